@@ -1,0 +1,3 @@
+from tbps.datasets.pedes import CuhkPedes
+
+__all__ = ["CuhkPedes"]

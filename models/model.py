@@ -1,0 +1,3 @@
+from tbps.models.model import Model
+
+__all__ = ["Model"]

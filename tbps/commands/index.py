@@ -1,0 +1,25 @@
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from tbps.recipe import overlay, validate
+from tbps.utils.logs import start_logging
+
+
+def run(options: Namespace, flags: dict[str, Any]) -> None:
+    validate(overlay({}, flags))
+
+    from tbps.encoder import load_model
+    from tbps.search.indexing import check_folders, update_index
+
+    folder, out = Path(options.folder), Path(options.out)
+    check_folders(folder, out)
+    start_logging()
+    changes = update_index(folder, out, load_model(**flags))
+    for message in changes.unreadable:
+        print(message, file=sys.stderr)
+    print(
+        f"{out}: {changes.encoded:,} images encoded, {changes.unchanged:,} unchanged, {changes.dropped:,} dropped, "
+        f"{len(changes.unreadable):,} unreadable"
+    )

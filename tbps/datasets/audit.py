@@ -1,0 +1,91 @@
+"""Everything that is wrong or odd in a data set, at once."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tbps.datasets.annotations import Annotations, read_annotations
+from tbps.datasets.images import image_faults
+from tbps.datasets.records import Fault, Record
+from tbps.errors import UserError
+from tbps.settings import Settings
+from tbps.utils.logs import progress
+
+
+@dataclass
+class Audit:
+    description: str = ""
+    counts: dict[str, dict[str, int]] = field(default_factory=dict)
+    faults: list[Fault] = field(default_factory=list)  # stop training or testing
+    warnings: list[Fault] = field(default_factory=list)
+    cut_captions: dict[str, str | float] = field(default_factory=dict)
+
+
+def audit(settings: Settings) -> Audit:
+    found = Audit()
+    try:
+        annotations = read_annotations(settings.image_dir, settings.anno_dir, found.faults)
+    except UserError as error:
+        found.faults.append(Fault("bad_file", str(error)))
+        return found
+    records, root = annotations.records, annotations.image_root
+    found.description = annotations.describe()
+    names = ("identities", "images", "captions")
+    found.counts = {split: dict(zip(names, numbers, strict=True)) for split, numbers in annotations.counts().items()}
+    found.faults += image_faults(root, [record.path for record in records], decode=True)
+    found.warnings += [*_unofficial_counts(annotations), *_identical_images(root, records), *_shared_captions(records)]
+    try:
+        found.cut_captions = _cut_captions(settings, [caption for record in records for caption in record.captions])
+    except UserError as error:
+        found.warnings.append(Fault("no_tokenizer", f"Cut captions were not counted. {error}"))
+    return found
+
+
+def _unofficial_counts(annotations: Annotations) -> Iterator[Fault]:
+    if not (source := annotations.layout.source):
+        return
+    counts, wording = annotations.counts(), "{:,} identities, {:,} images and {:,} captions"
+    for split in source.counts | counts:
+        here, official = counts.get(split, (0, 0, 0)), source.counts.get(split, (0, 0, 0))
+        if here != official:
+            message = (
+                f"{split} has {wording.format(*here)}; the official {source.name} has {wording.format(*official)}."
+            )
+            yield Fault("unofficial_counts", message)
+
+
+def _identical_images(root: Path, records: list[Record]) -> Iterator[Fault]:
+    by_content = defaultdict(list)
+    for record in progress(records, "Comparing images"):
+        with suppress(OSError), (root / record.path).open("rb") as file:  # `image_faults` reports those
+            by_content[hashlib.file_digest(file, "sha256").digest()].append(record)
+    by_content.pop(hashlib.sha256().digest(), None)
+    for copies in by_content.values():
+        if len({record.split for record in copies}) > 1:
+            places = ", ".join(f"{record.path} ({record.split})" for record in copies)
+            yield Fault("identical_images", f"Byte-identical images across splits: {places}.")
+
+
+def _shared_captions(records: list[Record]) -> Iterator[Fault]:
+    owners: dict[str, dict[str, str]] = defaultdict(dict)
+    for record in records:
+        for caption in record.captions:
+            owners[" ".join(caption.lower().split())].setdefault(record.identity, caption)
+    for identities in owners.values():
+        if len(identities) > 1:
+            caption = next(iter(identities.values()))
+            yield Fault("shared_caption", f"The caption {caption!r} is under the identities {', '.join(identities)}.")
+
+
+def _cut_captions(settings: Settings, captions: list[str]) -> dict[str, str | float]:
+    from tbps.models.hub import Parts  # imports PyTorch
+
+    if not captions:
+        return {}
+    parts = Parts(settings, captions=captions)
+    tokenizer, length = parts.tokenizer(), parts.text_length()
+    cut = sum(len(tokenizer.encode(caption)) > tokenizer.room(length) for caption in progress(captions, "Tokenising"))
+    return {"tokenizer": parts.name, "max_length": length, "captions": cut, "percent": 100 * cut / len(captions)}

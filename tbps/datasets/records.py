@@ -1,0 +1,127 @@
+"""Turns rows into records, one an image."""
+
+import ast
+import posixpath
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tbps import limits
+from tbps.datasets.tables import CAPTION_COLUMNS, NEEDED, PATH_COLUMNS
+from tbps.errors import UserError
+
+SPLITS = ("train", "val", "test")
+
+
+class Record(NamedTuple):
+    path: str
+    identity: str  # "" until `read_records` has seen that the file has no ids
+    split: str  # "" where the file has no splits
+    captions: list[str]
+    paraphrases: list[str] | None = None  # back-translations, parallel to `captions`
+
+
+class Fault(NamedTuple):
+    kind: str
+    message: str
+
+
+def identity_order(identity: str) -> tuple[int, str]:
+    """Sorts whole numbers by value, so that CUHK-PEDES's identity n gets NAFS's class n - 1."""
+    return len(identity), identity
+
+
+def read_records(files: Iterable[tuple[Path, str, Iterable[tuple[str, Any]]]], faults: list[Fault]) -> list[Record]:
+    """Joins the rows of each image. `files` gives each file, the split that its name implies, and its rows."""
+    records: dict[str, Record] = {}
+    first_without: dict[str, str] = {}
+    for file, file_split, rows in files:
+        for place, row in rows:
+            try:
+                record = _parse(row, file_split)
+                if record.path in records:
+                    _join(records, record)
+            except UserError as error:
+                faults.append(Fault("bad_record", f"{file}, {place} {error}"))
+                continue
+            records.setdefault(record.path, record)
+            for column, value in (("id", record.identity), ("split", record.split)):
+                if not value and column not in first_without:
+                    first_without[column] = f"{file}, {place} ({record.path})"
+    for column, place in first_without.items():
+        if any(record.identity if column == "id" else record.split for record in records.values()):
+            faults.append(Fault("bad_record", f"{place} has no {column}, though others have. Give all one, or none."))
+    found = [record if record.identity else record._replace(identity=record.path) for record in records.values()]
+    faults.extend(_identities_in_two_splits(found))
+    return found
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return "" if value is None or value != value else str(value).strip()  # NaN is pandas's blank
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, str) and value.lstrip().startswith(("['", '["', "[]")):
+        with suppress(ValueError, SyntaxError):  # a list that was saved into one cell
+            value = ast.literal_eval(value.strip())
+    texts = value if isinstance(value, list) else [value]
+    if not all(text is None or isinstance(text, str) for text in texts):
+        raise UserError("has a caption that is not text. Give one string, or a list of strings.")
+    return [_text(text) for text in texts]
+
+
+def _parse(row: Any, file_split: str) -> Record:
+    if not isinstance(row, dict):
+        raise UserError(f"is not a record. Each needs {NEEDED}.")
+    path = next(filter(None, map(_text, map(row.get, PATH_COLUMNS))), "")
+    if not path or "\0" in path:
+        raise UserError(f"has no image path. Each record needs {NEEDED}.")
+    path = posixpath.normpath(path.replace("\\", "/"))
+    written = _texts(next(filter(None, map(row.get, CAPTION_COLUMNS)), None))
+    captions = list(filter(None, written))
+    if not captions:
+        raise UserError(f"({path}) has no caption. Write one under `captions` or `caption`, or remove the record.")
+    paraphrases = None
+    if row.get("captions_bt"):
+        given = _texts(row["captions_bt"]) + [""] * len(written)
+        paraphrases = [paraphrase for caption, paraphrase in zip(written, given, strict=False) if caption]
+    if (longest := max(map(len, captions + (paraphrases or [])))) > limits.CAPTION_CHARACTERS:
+        raise UserError(
+            f"({path}) has a caption of {longest:,} characters. Shorten it to the limit of "
+            f"{limits.CAPTION_CHARACTERS:,}."
+        )
+    split = _text(row.get("split")) or file_split
+    if split and split.lower() not in SPLITS:
+        raise UserError(f"({path}) has the unknown split {split!r}. Use train, val or test.")
+    if isinstance(row.get("id"), list | dict):
+        raise UserError(f"({path}) has an id that is neither text nor a number. Give it one of those.")
+    return Record(path, _text(row.get("id")), split.lower(), captions, paraphrases)
+
+
+def _join(records: dict[str, Record], later: Record) -> None:
+    first = records[later.path]
+    for column, one, other in (("id", first.identity, later.identity), ("split", first.split, later.split)):
+        if one != other:
+            raise UserError(f"gives {later.path} the {column} {other!r}, but an earlier row gave {one!r}. Keep one.")
+    if later.paraphrases and not first.paraphrases:
+        first = records[later.path] = first._replace(paraphrases=[""] * len(first.captions))
+    if first.paraphrases:
+        first.paraphrases.extend(later.paraphrases or [""] * len(later.captions))
+    first.captions.extend(later.captions)
+
+
+def _identities_in_two_splits(records: list[Record]) -> list[Fault]:
+    first: dict[str, Record] = {}
+    faults = {}
+    for record in records:
+        earlier = first.setdefault(record.identity, record)
+        if earlier.split != record.split and earlier.split and record.split:
+            faults[record.identity] = Fault(
+                "identity_in_two_splits",
+                f"Identity {record.identity!r} is in both {earlier.split} ({earlier.path}) and {record.split} "
+                f"({record.path}). Keep each person in one split, and give different people different ids.",
+            )
+    return list(faults.values())

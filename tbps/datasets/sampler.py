@@ -1,0 +1,71 @@
+"""The order of training pairs: a function of the seed and the epoch alone."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from torch.utils.data import Sampler
+
+from tbps.errors import UserError
+from tbps.utils import distributed
+from tbps.utils.seeds import derive
+
+
+class EpochSampler(Sampler[list[tuple[int, int]]]):
+    """Yields this process's share of each batch, as (pair, seed of its augmentation).
+
+    With `pairs_per_identity`, a batch holds that many pairs of each of its identities.
+    """
+
+    def __init__(self, labels: np.ndarray, batch_size: int, seed: int, pairs_per_identity: int = 0) -> None:
+        if pairs_per_identity and (identities := len(np.unique(labels))) < batch_size // pairs_per_identity:
+            raise UserError(
+                f"--batch_size {batch_size} needs {batch_size // pairs_per_identity} identities, "
+                f"but the training split has {identities}. Lower it."
+            )
+        if not pairs_per_identity and batch_size > len(labels):
+            raise UserError(
+                f"--batch_size {batch_size} is larger than the training split's {len(labels)} pairs. Lower it."
+            )
+        if batch_size % distributed.world_size():
+            raise UserError(
+                f"--batch_size {batch_size} is shared by {distributed.world_size()} processes. Make it a multiple."
+            )
+        self.labels, self.batch_size, self.seed = labels, batch_size, seed
+        self.pairs_per_identity = pairs_per_identity
+        self.set_epoch(0)
+
+    def set_epoch(self, epoch: int, first_batch: int = 0, *, survey: bool = False) -> None:
+        """A `survey` is a plain shuffle that leaves no pair out: it fills its last batch with the first pairs."""
+        self._epoch_seed, self._first_batch = derive(self.seed, "survey" if survey else "epoch", epoch), first_batch
+        generator = np.random.default_rng(self._epoch_seed)
+        if self.pairs_per_identity and not survey:
+            self.batches = self._identity_batches(generator)
+        else:
+            count = (len(self.labels) + survey * (self.batch_size - 1)) // self.batch_size
+            self.batches = np.resize(generator.permutation(len(self.labels)), (count, self.batch_size))
+
+    def _identity_batches(self, generator: np.random.Generator) -> np.ndarray:
+        size = self.pairs_per_identity
+        order = np.argsort(self.labels, kind="stable")
+        groups = []  # for each identity, its groups that are left
+        for pairs in np.split(order, np.flatnonzero(np.diff(self.labels[order])) + 1):
+            drawn = generator.choice(pairs, size) if len(pairs) < size else generator.permutation(pairs)
+            groups.append(list(drawn[: len(drawn) // size * size].reshape(-1, size)))
+        batches = []
+        while len(groups) >= self.batch_size // size:
+            chosen = generator.choice(len(groups), self.batch_size // size, replace=False)
+            batches.append(np.concatenate([groups[identity].pop() for identity in chosen]))
+            for identity in sorted(chosen, reverse=True):
+                if not groups[identity]:
+                    groups[identity] = groups[-1]
+                    groups.pop()
+        return np.stack(batches)
+
+    def __len__(self) -> int:
+        return len(self.batches) - self._first_batch
+
+    def __iter__(self) -> Iterator[list[tuple[int, int]]]:
+        share = self.batch_size // distributed.world_size()
+        places = range(distributed.rank() * share, (distributed.rank() + 1) * share)
+        for number in range(self._first_batch, len(self.batches)):
+            yield [(int(self.batches[number, place]), derive(self._epoch_seed, number, place)) for place in places]

@@ -1,0 +1,70 @@
+"""Augmentation. Images stay 8-bit until they reach the device, where the model normalises them."""
+
+import random
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from PIL import Image
+from torchvision import transforms
+from torchvision.transforms import functional
+
+
+class Statistics(NamedTuple):
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+
+
+IMAGENET = Statistics((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+
+
+def resize(image: Image.Image, size: Sequence[int], resample: int = Image.Resampling.BILINEAR) -> Image.Image:
+    return image.resize((size[1], size[0]), resample)
+
+
+def to_pixels(image: Image.Image) -> torch.Tensor:
+    return functional.pil_to_tensor(image)  # [3, H, W] uint8
+
+
+def normalised(image: Image.Image) -> torch.Tensor:
+    return functional.normalize(functional.to_tensor(image), *IMAGENET)
+
+
+def training_transform(
+    names: Sequence[str], size: Sequence[int], statistics: Statistics
+) -> Callable[[Image.Image], torch.Tensor]:
+    """From an image of any size to augmented pixels. `names` are those of `--augment`."""
+    # IRRA erases with the mean's values after normalising; this is that colour before.
+    colour = tuple(round(255 * (mean * std + mean)) for mean, std in zip(*statistics, strict=True))
+    steps = [
+        (None, transforms.Resize(size)),
+        ("flip", transforms.RandomHorizontalFlip()),
+        ("jitter", transforms.ColorJitter(0.2, 0.2, 0.2)),
+        ("crop", transforms.RandomCrop(size, padding=max(1, round(10 * min(size) / 128)))),
+        (None, to_pixels),
+        ("erase", transforms.RandomErasing(scale=(0.02, 0.4), value=colour)),
+        ("pool", transforms.Compose([_tbps_clip_pool(size)] * 2)),
+    ]
+    return transforms.Compose([step for name, step in steps if name is None or name in names])
+
+
+def _tbps_clip_pool(size: Sequence[int]) -> Callable[[torch.Tensor], torch.Tensor]:
+    aspect = size[1] / size[0]
+    return transforms.RandomChoice(
+        [
+            transforms.ColorJitter(0.1, 0.1, 0.1),
+            transforms.RandomRotation(15),
+            transforms.RandomResizedCrop(size, (0.9, 1), (aspect * 3 / 4, aspect * 4 / 3)),
+            transforms.RandomGrayscale(0.1),
+            transforms.RandomHorizontalFlip(),
+            transforms.RandomErasing(scale=(0.1, 0.2)),
+        ]
+    )
+
+
+def augment_caption(caption: str, paraphrase: str, back_translation: float, word_dropout: float) -> str:
+    if paraphrase and random.random() < back_translation:
+        caption = paraphrase
+    if not word_dropout or not (words := caption.split()):
+        return caption
+    return " ".join([word for word in words if random.random() >= word_dropout] or [random.choice(words)])

@@ -1,0 +1,47 @@
+"""The word vocabulary that the Bi-LSTM reads with."""
+
+import io
+import json
+import pickle
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tbps.errors import UserError, first_line
+
+
+def split_words(text: str) -> list[str]:
+    from nltk.tokenize import wordpunct_tokenize  # slow to import; a regular expression, so it needs no corpus
+
+    return wordpunct_tokenize(text.lower())
+
+
+def build_vocabulary(captions: Iterable[str], min_word_count: int = 0) -> dict[str, int]:
+    counts = Counter(word for caption in captions for word in split_words(caption))
+    if not (words := sorted(word for word, count in counts.items() if count >= min_word_count)):
+        raise UserError(f"No word occurs --min_word_count {min_word_count} times in the training split. Lower it.")
+    return {word: index for index, word in enumerate(words)}
+
+
+class _PlainData(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError(f"it would run {module}.{name}")
+
+
+def read_vocabulary(path: str) -> dict[str, int]:
+    """A JSON object of word to index, or NAFS's pickle of the same dict."""
+    fix = "Give a JSON object of word to index, or a pickle of such a dict."
+    try:
+        content = Path(path).read_bytes()
+        is_json = content.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
+        vocabulary = json.loads(content) if is_json else _PlainData(io.BytesIO(content)).load()
+    except Exception as error:  # a damaged pickle can raise anything
+        raise UserError(f"Cannot read --vocab_path {path}: {first_line(error)}. {fix}") from None
+    if not (
+        isinstance(vocabulary, dict)
+        and vocabulary
+        and all(isinstance(word, str) and isinstance(i, int) and 0 <= i < 10**7 for word, i in vocabulary.items())
+    ):
+        raise UserError(f"--vocab_path {path} is not a vocabulary. {fix}")
+    return vocabulary

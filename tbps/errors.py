@@ -1,0 +1,29 @@
+"""The errors that a command reports as one message."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(ValueError):
+    """A fault in the user's input. The message names the cause and the fix."""
+
+
+class UnreadableImage(UserError):
+    """An image file is missing, damaged or too large."""
+
+
+class Interrupted(Exception):
+    """A signal stopped the run, after it was saved."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_status = 128 + signal_number
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    close = get_close_matches(name, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,118 @@
+"""The one evaluator. Every caption of a split is a query, and its distinct images are the gallery."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+from torch.utils.data import DataLoader
+
+from tbps.datasets.loading import ImageFiles, batches_of, make_loader
+from tbps.datasets.pedes import CuhkPedes
+from tbps.encoder import Encoder
+from tbps.evaluation.metrics import intervals, summarise
+from tbps.evaluation.table import ScoreTable
+from tbps.models.model import Model
+from tbps.settings import Settings
+from tbps.utils import distributed
+from tbps.utils.devices import Features, concatenate, take, to_device
+from tbps.utils.directory import atomic_file
+from tbps.utils.logs import progress
+
+CMC_RANKS = 50
+EXAMPLES = 6  # typical queries, and as many failures
+
+
+class Evaluation:
+    """Works in an order of its own, so that no score depends on the annotations' order, not even by rounding."""
+
+    def __init__(self, encoder: Encoder, dataset: CuhkPedes, num_workers: int, rerank_weight: float | None) -> None:
+        self.encoder, self.dataset = encoder, dataset
+        paths, captions = list(dataset.paths), list(dataset.captions)
+        self.image_order = np.array(sorted(range(len(paths)), key=paths.__getitem__))
+        # Captions of similar length share a batch, which then needs little padding.
+        keys = [(len(text), text, paths[image]) for text, image in zip(captions, dataset.image_of_pair, strict=True)]
+        self.caption_order = np.array(sorted(range(len(keys)), key=keys.__getitem__))
+        self.caption_labels, self.image_labels = (
+            dataset.labels[self.caption_order],
+            dataset.image_labels[self.image_order],
+        )
+
+        with distributed.shared_errors():
+            images = self._encode_images(num_workers)
+            batches = progress(self._my_batches(self.caption_order), "Encoding captions")
+            texts = [encoder.encode_texts([captions[index] for index in batch]) for batch in batches]
+        gallery = to_device(concatenate(distributed.gather_turns(images)), encoder.device)
+        texts = distributed.gather_turns(texts)
+        self.table = ScoreTable(encoder.score, texts, gallery)
+        self.ranked = self.table.rank(self.caption_labels, self.image_labels, rerank_weight)
+        self.result: dict[str, Any] = {direction: summarise(ranked) for direction, ranked in self.ranked.items()}
+        self.result["intervals"] = {
+            direction: intervals(ranked, self.image_labels if direction == "i2t" else self.caption_labels)
+            for direction, ranked in self.ranked.items()
+        }
+        self.result |= {"split": dataset.split, "captions": len(captions), "images": len(paths)}
+
+    def _my_batches(self, order: np.ndarray) -> list[list[int]]:
+        """Whole batches go to each process in turn, so they are the ones that a single process would encode."""
+        size = self.encoder.batch_size
+        return [order[start : start + size].tolist() for start in distributed.my_turns(range(0, len(order), size))]
+
+    def _encode_images(self, num_workers: int) -> list[Features]:
+        model, batches = self.encoder.model, self._my_batches(self.image_order)
+        files = ImageFiles(
+            self.dataset.image_root, self.dataset.paths, model.settings.image_size, model.inputs.resample
+        )
+        with closing(batches_of(make_loader(files, num_workers, batch_sampler=batches))) as loaded:
+            return [
+                self.encoder.encode_pixels(pixels) for pixels in progress(loaded, "Encoding images", total=len(batches))
+            ]
+
+    def save_scores(self, path: Path) -> None:
+        """The plain scores as a .npy file, captions by images, both in annotation order."""
+        table, columns = self.table, np.argsort(self.image_order)
+        with atomic_file(path) as file:
+            header = {"descr": "<f4", "fortran_order": False, "shape": (table.height, table.width)}
+            np.lib.format.write_array_header_1_0(file, header)
+            start = file.tell()
+            for number, span in enumerate(table.spans):
+                for caption, row in zip(self.caption_order[span], table.rows(number).numpy(), strict=True):
+                    file.seek(start + int(caption) * 4 * table.width)
+                    file.write(row[columns].astype("<f4").tobytes())
+
+    def summary(self) -> dict[str, Any]:
+        """What a report shows, as plain data."""
+        first = self.ranked["t2i"][:, 0]
+        failures = [row for row in np.argsort(-first, kind="stable")[:EXAMPLES] if first[row] > 1]
+        drawn = np.random.default_rng(0).permutation(len(first))[: 2 * EXAMPLES]
+        return {
+            "result": self.result,
+            "cmc": [100 * float((first <= rank).mean()) for rank in range(1, min(CMC_RANKS, self.table.width) + 1)],
+            "samples": [self._example(row) for row in [row for row in drawn if row not in failures][:EXAMPLES]],
+            "failures": [self._example(row) for row in failures],
+        }
+
+    def _example(self, row: int) -> dict[str, Any]:
+        dataset, pair, text = self.dataset, self.caption_order[row], self.table.caption(row)
+        scores = self.encoder.score(text, self.table.images)[0].numpy()
+        right = self.image_labels == self.caption_labels[row]
+        own = int(np.flatnonzero(self.image_order == dataset.image_of_pair[pair])[0])
+        image = take(self.table.images, slice(own, own + 1))
+        return {
+            "caption": dataset.captions[pair],
+            "path": dataset.paths[dataset.image_of_pair[pair]],
+            "rank": int(self.ranked["t2i"][row, 0]),
+            "top": [
+                {"path": dataset.paths[self.image_order[i]], "score": float(scores[i]), "right": bool(right[i])}
+                for i in np.lexsort((right, -scores))[:10]
+            ],
+            "attention": self.encoder.model.explain(
+                dataset.captions[pair], to_device(text, self.encoder.device), image
+            ),
+        }
+
+
+def evaluate(model: Model, loader: DataLoader, settings: Settings) -> Evaluation:
+    """Scores the split of `loader`, which `data_config` made. Each image and caption is encoded once."""
+    rerank_weight = settings.rerank_weight if settings.reranking else None
+    return Evaluation(Encoder(model), cast(CuhkPedes, loader.dataset), loader.num_workers, rerank_weight)

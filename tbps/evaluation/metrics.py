@@ -1,0 +1,78 @@
+"""Rank-k, mAP and mINP. A gallery item is relevant when it has the query's identity.
+
+A relevant item ranks behind every other item that ties with it, so the gallery's order never matters and a constant
+score earns nothing. A query with no relevant item is left out of every mean.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from tbps.errors import UserError
+
+BLOCK_SCORES = 2**19  # sorted at a time by each thread; they fit a core's cache
+RESAMPLES = 1000
+
+
+class Gallery:
+    def __init__(self, identities: Any) -> None:
+        identities = np.asarray(identities)
+        self.order = np.argsort(identities, kind="stable")
+        self.sorted_identities = identities[self.order]
+
+    def rank(self, scores: Any, query_identities: Any) -> np.ndarray:
+        """For scores [queries, gallery], each query's first relevant rank (0 if it has none), AP and INP."""
+        scores = scores.detach().cpu().numpy() if isinstance(scores, torch.Tensor) else np.asarray(scores)
+        identities = np.asarray(query_identities)
+        if scores.shape != (len(identities), len(self.order)) or not scores.size:
+            raise UserError(f"Scores of shape {scores.shape} do not fit {len(identities)} x {len(self.order)} ids.")
+        rows = max(1, BLOCK_SCORES // len(self.order))
+        blocks = [slice(start, start + rows) for start in range(0, len(scores), rows)]
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return np.concatenate(list(pool.map(lambda block: self._rank(scores[block], identities[block]), blocks)))
+
+    def _rank(self, scores: np.ndarray, identities: np.ndarray) -> np.ndarray:
+        """The n-th best relevant item's rank is n plus the others that score as high. That needs no sort indices."""
+        others = np.array(scores, dtype=np.result_type(scores.dtype, np.float32), order="C")
+        if not np.isfinite(others).all():
+            raise UserError("Some scores are not finite. The weights are damaged, or overflow: try --precision fp32.")
+        first = np.searchsorted(self.sorted_identities, identities)
+        counts = np.searchsorted(self.sorted_identities, identities, side="right") - first
+        n = np.arange(1, max(counts.max(), 1) + 1)
+        query, slot = np.nonzero(n <= counts[:, None])
+        column = self.order[first[query] + slot]
+        relevant = np.full((len(others), len(n)), -np.inf, others.dtype)
+        relevant[query, slot] = others[query, column]
+        others[query, column] = -np.inf
+        others.sort()
+        lower = [row.searchsorted(best) for row, best in zip(others, -np.sort(-relevant), strict=True)]
+        ranks = n + others.shape[1] - np.array(lower)
+        precision = np.where(n <= counts[:, None], n / ranks, 0).sum(1) / counts.clip(1)
+        last = ranks[np.arange(len(ranks)), counts - 1]
+        return np.stack([ranks[:, 0] * (counts > 0), precision, counts / last], axis=1)
+
+
+def summarise(ranked: np.ndarray) -> dict[str, float]:
+    """The metrics in percent, from `Gallery.rank`'s rows."""
+    first, precision, penalty = ranked[ranked[:, 0] > 0].T
+    if not len(first):
+        raise UserError("No query has a match in the gallery, so there is nothing to score. Check the identities.")
+    values = {"rank1": first <= 1, "rank5": first <= 5, "rank10": first <= 10, "mAP": precision, "mINP": penalty}
+    return {name: 100 * float(value.mean()) for name, value in values.items()}
+
+
+def retrieval_metrics(scores: Any, query_identities: Any, gallery_identities: Any) -> dict[str, float]:
+    return summarise(Gallery(gallery_identities).rank(scores, query_identities))
+
+
+def intervals(ranked: np.ndarray, identities: np.ndarray) -> dict[str, list[float]]:
+    """95% intervals of Rank-1 and mAP. Whole identities are resampled, as one person's queries fail together."""
+    _, first_query, person = np.unique(identities, return_index=True, return_inverse=True)
+    columns = (ranked[:, 0] == 1, ranked[:, 1], ranked[:, 0] > 0)
+    totals = np.stack([np.bincount(person, column) for column in columns], axis=1)[np.argsort(first_query)]
+    generator = np.random.default_rng(0)
+    draws = np.array([totals[generator.integers(len(totals), size=len(totals))].sum(0) for _ in range(RESAMPLES)])
+    bounds = np.percentile(100 * draws[:, :2] / draws[:, 2:].clip(1), [2.5, 97.5], axis=0).T
+    return {"rank1": bounds[0].tolist(), "mAP": bounds[1].tolist()}

@@ -1,0 +1,110 @@
+"""The losses, as functions. Features are [B, D], scores are [images, captions], and `labels` are identities."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def same_identity(labels: Tensor) -> Tensor:
+    return labels[:, None] == labels
+
+
+def identity_targets(labels: Tensor) -> Tensor:
+    """Q_ij = M_ij / sum_k M_ik"""
+    same = same_identity(labels).float()
+    return same / same.sum(1, keepdim=True)
+
+
+def cosines(image: Tensor, text: Tensor) -> Tensor:
+    return F.normalize(image, dim=-1) @ F.normalize(text, dim=-1).T
+
+
+def _reverse_kl(logits: Tensor, targets: Tensor, epsilon: float) -> Tensor:
+    """mean_i sum_j P_ij (log P_ij - log(Q_ij + epsilon)), P = softmax(logits)"""
+    log_p = logits.log_softmax(1)
+    return (log_p.exp() * (log_p - (targets + epsilon).log())).sum(1).mean()
+
+
+def projection_matching(logits: Tensor, labels: Tensor) -> Tensor:
+    """NAFS's K. Its targets have unit Euclidean norm, not unit sum."""
+    return _reverse_kl(logits, F.normalize(same_identity(labels).float(), dim=1), 1e-8)
+
+
+def cmpm(image: Tensor, text: Tensor, labels: Tensor) -> Tensor:
+    image_to_text, text_to_image = image @ F.normalize(text, dim=1).T, text @ F.normalize(image, dim=1).T
+    return projection_matching(image_to_text, labels) + projection_matching(text_to_image, labels)
+
+
+def cmpc(image: Tensor, text: Tensor, labels: Tensor, weight: Tensor) -> Tensor:
+    """Classifies each feature's projection onto its partner. `weight` is [D, identities]."""
+    classes = F.normalize(weight, dim=0)
+
+    def classify(feature: Tensor, partner: Tensor) -> Tensor:
+        direction = F.normalize(partner, dim=1)
+        return F.cross_entropy(((feature * direction).sum(1, keepdim=True) * direction) @ classes, labels)
+
+    return classify(image, text) + classify(text, image)
+
+
+def identity_spread(features: Tensor, labels: Tensor) -> Tensor:
+    """The mean squared distance between two features of one identity; 0 if the batch has no such two."""
+    pairs = same_identity(labels).triu(1)
+    squares = features.square().sum(1)
+    return ((squares[:, None] + squares - 2 * features @ features.T) * pairs).sum() / pairs.sum().clamp_min(1)
+
+
+def _both_ways(logits: Tensor, targets: Tensor) -> Tensor:
+    return (F.cross_entropy(logits, targets) + F.cross_entropy(logits.T, targets)) / 2
+
+
+def infonce(logits: Tensor) -> Tensor:
+    return _both_ways(logits, torch.arange(len(logits), device=logits.device))
+
+
+def identity_nce(logits: Tensor, labels: Tensor) -> Tensor:
+    """InfoNCE in which every pair of one identity is a positive."""
+    return _both_ways(logits, identity_targets(labels))
+
+
+def sdm(logits: Tensor, labels: Tensor, epsilon: float = 1e-8) -> Tensor:
+    """IRRA's similarity distribution matching."""
+    targets = identity_targets(labels)
+    return _reverse_kl(logits, targets, epsilon) + _reverse_kl(logits.T, targets, epsilon)
+
+
+def r_itc(logits: Tensor, labels: Tensor) -> Tensor:
+    return sdm(logits, labels, 0.01) / 2
+
+
+def n_itc(logits: Tensor, teacher_logits: Tensor, labels: Tensor, softness: float) -> Tensor:
+    """TBPS-CLIP's N: targets are the identities, mixed with a second pass's predictions."""
+    targets, teacher = identity_targets(labels), teacher_logits.detach()
+    image_to_text = F.cross_entropy(logits, targets.lerp(teacher.softmax(1), softness))
+    return (image_to_text + F.cross_entropy(logits.T, targets.lerp(teacher.T.softmax(1), softness))) / 2
+
+
+def c_itc(image: Tensor, text: Tensor) -> Tensor:
+    """The two modalities should share one geometry."""
+    across = cosines(image, text)
+    return (F.mse_loss(cosines(image, image), cosines(text, text)) + F.mse_loss(across, across.T)) / 4
+
+
+def image_nce(images: Tensor, labels: Tensor, temperature: float) -> Tensor:
+    """Each image picks the others of its label from the batch. One that has none is only a negative."""
+    itself = torch.eye(len(images), dtype=torch.bool, device=images.device)
+    positives = same_identity(labels) & ~itself
+    log_p = (cosines(images, images) / temperature).masked_fill(itself, -1e9).log_softmax(1)
+    counts = positives.sum(1)
+    return -((log_p * positives).sum(1) / counts.clamp_min(1)).sum() / counts.count_nonzero().clamp_min(1)
+
+
+def triplet_alignment(scores: Tensor, labels: Tensor, margin: float, temperature: float) -> Tensor:
+    """RDE's loss for each pair, [B]. A pair with no negative in the batch has 0."""
+    same = same_identity(labels)
+
+    def hinge(a: Tensor) -> Tensor:
+        weights = (a.detach() / temperature).masked_fill(~same, -torch.inf).softmax(1)
+        hardest = temperature * (a / temperature).masked_fill(same, -1e9).logsumexp(1)
+        return F.relu(margin - (weights * a).sum(1) + hardest)
+
+    return hinge(scores) + hinge(scores.T)

@@ -1,0 +1,5 @@
+"""The backbone's two towers and nothing else, trained with any of the shared losses."""
+
+from tbps.models.dual_encoder import DualEncoder
+
+METHOD = DualEncoder

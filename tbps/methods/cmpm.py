@@ -1,0 +1,39 @@
+"""The CMPM/CMPC baseline (Zhang and Lu, ECCV 2018): one pooled feature and one projection a branch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tbps.datasets.transforms import IMAGENET
+from tbps.models.cnn import Cnn
+from tbps.models.hub import Parts
+from tbps.models.inputs import Inputs
+from tbps.models.text import Bert, BiLstm, real_positions
+from tbps.models.two_branch import TwoBranch
+from tbps.utils.devices import Features
+
+
+class Cmpm(TwoBranch):
+    def build(self, parts: Parts) -> None:
+        settings, length = self.settings, parts.text_length()
+        self.image_model = Cnn(settings)
+        if settings.language_model == "bilstm":
+            self.language_model = BiLstm(parts.tokenizer().size, settings.lstm_size)
+        else:
+            self.language_model = Bert(parts)
+        self.inputs, self.width = Inputs(settings, parts.tokenizer(), length, IMAGENET), settings.feature_size
+        self.image_projection = nn.Linear(self.image_model.width * settings.pool_stripes, self.width)
+        self.text_projection = nn.Linear(self.language_model.width, self.width)
+
+    def image_features(self, images: Tensor, seed: int = 0) -> Features:
+        pooled = F.adaptive_avg_pool2d(self.image_model(images), (self.settings.pool_stripes, 1)).flatten(1)
+        return {"image": self.image_projection(self.drop(pooled))}
+
+    def text_features(self, text: Features) -> Features:
+        longest = int(text["length"].max())
+        hidden = self.language_model(text["tokens"][:, :longest], text["length"])
+        hidden = hidden.masked_fill(~real_positions(text["length"], longest)[..., None], -torch.inf)
+        return {"text": self.text_projection(hidden.amax(1))}
+
+
+METHOD = Cmpm

@@ -1,0 +1,147 @@
+"""NAFS (Gao et al., arXiv 2101.03036): a global score, plus a local one between stripes and words."""
+
+import re
+from collections import Counter
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tbps import losses
+from tbps.datasets.transforms import IMAGENET
+from tbps.errors import UserError
+from tbps.models.hub import Parts
+from tbps.models.inputs import Inputs
+from tbps.models.local_score import attention_weights, local_score
+from tbps.models.objective import Batch
+from tbps.models.staircase import Staircase
+from tbps.models.text import Bert
+from tbps.models.two_branch import TwoBranch
+from tbps.settings import Settings
+from tbps.utils.devices import Features
+
+LEADING_UNITS = ("(caption)", "(sub-sentence 1)", "(sub-sentence 2)")  # the text units before the words
+
+
+class NafsInputs(Inputs):
+    def text(self, caption: str) -> Features:
+        """The caption and its first two sub-sentences. A missing second one is the padding token, attended."""
+        pieces = [self.tokenizer.encode(piece) for piece in re.split(r"[;,!?.]", caption)[:2]]
+        rows = [self.tokenizer.encode(caption), *pieces, [self.tokenizer.pad_id]][:3]
+        framed = [self.tokenizer.frame(ids, self.length, keep_end=False) for ids in rows]
+        tokens, lengths = map(torch.stack, zip(*framed, strict=True))
+        return {"tokens": tokens[0], "length": lengths[0], "sentences": tokens[1:], "sentence_lengths": lengths[1:]}
+
+
+def _global_head(inputs: int, width: int) -> nn.Sequential:
+    norm = nn.BatchNorm1d(width)
+    norm.bias.requires_grad_(False)
+    return nn.Sequential(nn.Linear(inputs, width), norm)
+
+
+class Nafs(TwoBranch):
+    own_losses = ("cont",)
+
+    @classmethod
+    def check(cls, settings: Settings) -> None:
+        if settings.language_model == "bilstm":
+            raise UserError("--method nafs needs a BERT-like model. --language_model bilstm works with --method cmpm.")
+        super().check(settings)
+
+    def build(self, parts: Parts) -> None:
+        settings, self.local = self.settings, "cont" in self.settings.losses
+        self.image_model, self.language_model = Staircase(settings, branches=self.local), Bert(parts)
+        length = parts.text_length()
+        self.inputs = NafsInputs(settings, parts.tokenizer(), length, IMAGENET)
+        self.width = width = settings.feature_size
+        self.image_head = _global_head(self.image_model.width, width)
+        self.text_head = _global_head(self.language_model.width, width)
+        if self.local:
+            stripes = settings.part2 + settings.part3
+            self.stripe_heads = nn.ModuleList(nn.Linear(self.image_model.width, width) for _ in range(stripes))
+            self.image_queries, self.image_values = (
+                nn.ModuleList(nn.Linear(width, width) for _ in range(1 + stripes)) for _ in range(2)
+            )
+            self.text_keys, self.text_values = (
+                nn.Sequential(nn.Linear(self.language_model.width, width), nn.LayerNorm((length + 1, width)))
+                for _ in range(2)
+            )
+
+    def image_features(self, images: Tensor, seed: int = 0) -> Features:
+        whole, *stripes = self.drop(self.image_model(images, seed)).unbind(1)
+        image = self.image_head(whole)
+        if not self.local:
+            return {"image": image}
+        units = [image, *(head(stripe) for head, stripe in zip(self.stripe_heads, stripes, strict=True))]
+        query, value = (
+            torch.stack([head(unit) for head, unit in zip(heads, units, strict=True)], dim=1)  # [B, R, D]
+            for heads in (self.image_queries, self.image_values)
+        )
+        return {"image": image, "image_query": query, "image_value": value}
+
+    def text_features(self, text: Features) -> Features:
+        tokens, lengths = text["tokens"], text["length"]
+        if not self.local:
+            return {"text": self.text_head(self.language_model(tokens[:, : int(lengths.max())], lengths)[:, 0])}
+        # The caption keeps its padding: the LayerNorms below take their statistics over all units, padded or not.
+        hidden, sentences = self.language_model.with_sentences(
+            tokens, lengths, text["sentences"].flatten(0, 1), text["sentence_lengths"].flatten()
+        )
+        whole = self.text_head(hidden[:, 0])
+        first = whole if whole.shape[-1] == hidden.shape[-1] else hidden[:, 0]
+        units = torch.cat([first[:, None], sentences.unflatten(0, (-1, 2)), hidden[:, 1:-1]], dim=1)  # [B, L + 1, D]
+        return {
+            "text": whole,
+            "text_key": self.text_keys(units),
+            "text_value": self.text_values(units),
+            "text_length": (lengths + 3).clamp_max(units.shape[1]),
+        }
+
+    def _local_score(self, features: Features) -> Tensor:
+        names = ("image_query", "image_value", "text_key", "text_value", "text_length")
+        query, image_value, key, text_value, lengths = (features[name] for name in names)
+        settings = self.settings
+        return local_score(query, image_value, key, text_value, lengths, settings.lambda_softmax, settings.focal_type)
+
+    def loss(self, name: str, batch: Batch) -> Tensor:
+        if name != "cont":
+            return super().loss(name, batch)
+        logits = batch.settings.lambda_softmax * self._local_score(batch.features).T  # rows are images
+        return batch.settings.lambda_cont * losses.projection_matching(logits, batch.labels)
+
+    def index_image(self, features: Features) -> Features:
+        return super().index_image(features) | {name: units for name, units in features.items() if name != "image"}
+
+    def index_text(self, features: Features) -> Features:
+        kept = super().index_text(features)
+        if self.local:
+            lengths = kept["text_length"] = features["text_length"]
+            kept |= {name: features[name][:, : int(lengths.max())].clone() for name in ("text_key", "text_value")}
+        return kept
+
+    def score(self, texts: Features, images: Features) -> Tensor:
+        scores = super().score(texts, images)
+        return scores + self._local_score(texts | images) if self.local else scores
+
+    def explain(self, caption: str, text: Features, image: Features) -> dict[str, list[tuple[str, float]]]:
+        if not self.local:
+            return {}
+        settings = self.settings
+        query, key = F.normalize(image["image_query"], dim=-1).transpose(0, 1), F.normalize(text["text_key"], dim=-1)
+        weights = attention_weights(query, key, text["text_length"], settings.lambda_softmax, settings.focal_type)
+        words = [*LEADING_UNITS, *self.inputs.tokenizer.pieces(caption), *["(end)"] * key.shape[1]]
+        parts = ["whole image"] + [
+            f"{kind} stripe {number + 1} of {count}"
+            for kind, count in (("patch", settings.part2), ("region", settings.part3))
+            for number in range(count)
+        ]
+        explained = {}
+        for part, shares in zip(parts, F.normalize(weights[0, :, :, 0].T, p=1).tolist(), strict=True):
+            totals: Counter[str] = Counter()
+            for word, share in zip(words, shares, strict=False):
+                totals[word] += share
+            explained[part] = [(word, float(share)) for word, share in totals.most_common(5) if share > 0]
+        return explained
+
+
+METHOD = Nafs

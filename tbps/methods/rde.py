@@ -1,0 +1,154 @@
+"""RDE (Qin et al., CVPR 2024): a second embedding from selected tokens, and a vote on which pairs are clean."""
+
+import logging
+import random
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tbps import losses
+from tbps.errors import UserError
+from tbps.models.dual_encoder import DualEncoder
+from tbps.models.hub import Parts
+from tbps.models.inputs import Inputs
+from tbps.models.objective import Batch
+from tbps.models.towers import TowerOutput
+from tbps.settings import Settings
+from tbps.utils.devices import Features
+from tbps.utils.seeds import derive
+
+log = logging.getLogger(__name__)
+
+SELECTED_SHARE = 0.3
+
+
+class NoisyInputs(Inputs):
+    word_ids: list[int]
+
+    def training_text(self, caption: str) -> Features:
+        """Each word is kept (0.80), masked (0.12), replaced (0.04) or deleted (0.04)."""
+        ids = []
+        for token in self.tokenizer.encode(caption)[: self.tokenizer.room(self.length)]:
+            draw = 0.0 if token in self.tokenizer.special_ids else random.random()
+            if draw < 0.96:
+                ids.append(
+                    token if draw < 0.8 else self.tokenizer.mask_id if draw < 0.92 else random.choice(self.word_ids)
+                )
+        return self.frame(ids)
+
+
+class TokenSelection(nn.Module):
+    """The channel-wise maximum of a small network's outputs, over the most attended tokens."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(width, 2 * width)
+        self.mlp = nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Linear(width, 2 * width))
+
+    def forward(self, output: TowerOutput, candidates: Tensor, count: int) -> Tensor:
+        """`candidates` [B, L] marks the tokens to choose from. With fewer than `count`, the rest do not compete."""
+        attention, places = output.attention.masked_fill(~candidates, -1).topk(max(1, count))
+        x = output.tokens.take_along_dim(places[..., None], dim=1).float()
+        x = x / (x.norm(dim=-1, keepdim=True) + 1e-8)
+        hidden = self.linear(x) + self.mlp(x.flatten(0, 1)).unflatten(0, x.shape[:2])
+        spare = attention < 0
+        spare[:, 0] = False  # a caption may have lost all its words
+        return hidden.masked_fill(spare[..., None], -torch.inf).amax(1)
+
+
+def clean_pairs(pair_losses: Tensor, long_fit: bool, seed: int) -> Tensor:
+    """One branch's vote: the pairs that the lower of two Gaussians explains."""
+    from sklearn.mixture import GaussianMixture
+
+    if pair_losses.min() == pair_losses.max():
+        return torch.ones(len(pair_losses), dtype=torch.bool)
+    scaled = ((pair_losses - pair_losses.min()) / (pair_losses.max() - pair_losses.min())).double().numpy()[:, None]
+    iterations, tolerance, variance = (100, 1e-4, 1e-6) if long_fit else (10, 1e-2, 5e-4)
+    mixture = GaussianMixture(2, max_iter=iterations, tol=tolerance, reg_covar=variance, random_state=seed % 2**32)
+    with warnings.catch_warnings(action="ignore"):  # stopping before convergence is part of the method
+        posterior = mixture.fit(scaled).predict_proba(scaled)[:, mixture.means_.argmin()]
+    threshold = np.sort(posterior)[len(posterior) // 100] if posterior.min() > 0.5 else 0.5
+    return torch.from_numpy(posterior > threshold)
+
+
+class Rde(DualEncoder):
+    inputs_class = NoisyInputs
+    inputs: NoisyInputs
+
+    @classmethod
+    def check(cls, settings: Settings) -> None:
+        if "tal" not in settings.losses:
+            raise UserError("--method rde trains its token heads with the loss `tal`. Add it to --losses.")
+        super().check(settings)
+
+    def build(self, parts: Parts) -> None:
+        super().build(parts)
+        self.inputs.word_ids = parts.word_ids(self.inputs.tokenizer)
+        self.image_selection, self.text_selection = TokenSelection(self.width), TokenSelection(self.width)
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for head in (self.image_selection, self.text_selection):
+            head.mlp[1].train(mode and self.settings.head_batch_statistics)
+        return self
+
+    def image_features(self, images: Tensor, seed: int = 0) -> Features:
+        output, first = self.image_model(images, details=True), self.image_model.first_patch
+        places = torch.arange(output.tokens.shape[1], device=images.device)
+        selected = self.image_selection(output, places[None] >= first, int(SELECTED_SHARE * (len(places) - first)))
+        return {"image": output.pooled, "image_selected": selected}
+
+    def text_features(self, text: Features) -> Features:
+        output, tokenizer = self.language_model(text["tokens"], text["length"], details=True), self.inputs.tokenizer
+        places = torch.arange(output.tokens.shape[1], device=output.tokens.device)
+        words = (places >= len(tokenizer.prefix)) & (places < text["length"][:, None] - len(tokenizer.suffix))
+        selected = self.text_selection(output, words, int(SELECTED_SHARE * tokenizer.room(self.inputs.length)))
+        return {"text": output.pooled, "text_selected": selected}
+
+    def _pair_losses(self, batch: Batch) -> Tensor:
+        """[B, 2]: by the global embeddings, and by the selected tokens'."""
+        selected = losses.cosines(batch.features["image_selected"], batch.features["text_selected"])
+        return torch.stack([batch.triplet_alignment(batch.cosines), batch.triplet_alignment(selected)], dim=1)
+
+    def loss(self, name: str, batch: Batch) -> Tensor:
+        if name != "tal":
+            return super().loss(name, batch)
+        return (batch.features["weight"] * self._pair_losses(batch).sum(1)).sum()
+
+    def pair_weights(self, survey: Callable[[], Iterable[Features]], epoch: int, data_set: str) -> Tensor | None:
+        if not self.settings.consensus:
+            return None
+        by_pair = {}
+        for features in survey():
+            pair_losses = self._pair_losses(Batch(features, self.settings, epoch, 1.0))
+            by_pair.update(zip(features["index"].tolist(), pair_losses.tolist(), strict=True))
+        branches = torch.tensor([by_pair[index] for index in range(len(by_pair))]).T
+        if not branches.isfinite().all():
+            raise UserError("The loss term tal is not finite in RDE's division. Lower --lr.")
+        seed = derive(self.settings.seed, "consensus", epoch)
+        long_fit = data_set == "RSTPReid" or self.settings.caption_noise > 0.4
+        first, second = (clean_pairs(branch, long_fit, seed) for branch in branches)
+        coin = torch.rand(len(first), generator=torch.Generator().manual_seed(seed)) < 0.5
+        clean = torch.where(first == second, first, coin)
+        log.info("Consensus: %d of %d pairs count as clean", clean.sum(), len(clean))
+        return clean.float()
+
+    def index_image(self, features: Features) -> Features:
+        return _joined(features["image"], features["image_selected"])
+
+    def index_text(self, features: Features) -> Features:
+        return _joined(features["text"], features["text_selected"])
+
+
+def _joined(whole: Tensor, selected: Tensor) -> Features:
+    """One vector whose dot product is the mean of the two cosines."""
+    return {"embedding": torch.cat([F.normalize(whole, dim=-1), F.normalize(selected, dim=-1)], dim=-1) / 2**0.5}
+
+
+METHOD = Rde

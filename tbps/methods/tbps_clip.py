@@ -1,0 +1,102 @@
+"""TBPS-CLIP (Cao et al., AAAI 2024): soft targets, a learned temperature, and more views of each image."""
+
+import re
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torchvision import transforms
+
+from tbps import losses
+from tbps.datasets.transforms import IMAGENET, to_pixels
+from tbps.models.dual_encoder import DualEncoder
+from tbps.models.hub import Parts
+from tbps.models.inputs import Inputs
+from tbps.models.objective import Batch
+from tbps.settings import Settings
+from tbps.utils.devices import Features
+
+MAX_SCALE = 100.0
+SOFTNESS = 0.5  # the second pass's share of the targets, reached after one epoch
+
+
+def clean_caption(caption: str) -> str:
+    return " ".join(re.sub(r'[.!"()*#:;~]', " ", caption.lower()).split()[:77])
+
+
+class ViewInputs(Inputs):
+    resample = Image.Resampling.BICUBIC
+
+    @cached_property
+    def strong_view(self) -> Callable[[Image.Image], Tensor]:
+        height, width = size = self.settings.image_size
+        return transforms.Compose(
+            [
+                transforms.RandomResizedCrop(size, (0.2, 1), (width / height * 3 / 4, width / height * 4 / 3)),
+                transforms.RandomApply([transforms.ColorJitter(0.4, 0.4, 0.4, 0.1)], 0.8),
+                transforms.RandomGrayscale(0.2),
+                transforms.RandomApply([transforms.GaussianBlur(13, (0.1, 2))]),
+                transforms.RandomHorizontalFlip(),
+                to_pixels,
+            ]
+        )
+
+    def text(self, caption: str) -> Features:
+        return super().text(clean_caption(caption))
+
+    def training_images(self, image: Image.Image) -> Features:
+        views = super().training_images(image)
+        if "multi_view" in self.settings.losses:
+            views["second_pixels"] = self.augment(image)
+        if "ss" in self.settings.losses:
+            views["strong_pixels"] = torch.stack([self.strong_view(image), self.strong_view(image)])
+        return views
+
+
+class TbpsClip(DualEncoder):
+    own_losses = ("n_itc", "multi_view", "ss")
+    inputs_class = ViewInputs
+    clip_statistics = IMAGENET  # as the original normalises
+
+    def build(self, parts: Parts) -> None:
+        super().build(parts)
+        self.image_model.embeddings.patch_embedding.requires_grad_(False)
+        if "ss" in self.settings.losses:
+            self.projector = nn.Sequential(nn.Linear(self.width, 128), nn.ReLU(), nn.Linear(128, self.width))
+
+    def build_objective(self) -> None:
+        super().build_objective()
+        self.objective.register_parameter("log_scale", nn.Parameter(torch.tensor(self.pretrained_logit_scale)))
+
+    def logit_scale(self, settings: Settings) -> Tensor:
+        scale = self.objective.get_parameter("log_scale").exp()
+        return scale + (scale.clamp_max(MAX_SCALE) - scale).detach()  # capped, but the gradient passes
+
+    def forward(self, batch: Features, seed: int = 0) -> Features:
+        features = super().forward(batch, seed)
+        # Only the text tower has dropout, so only its second pass can differ from the first.
+        with torch.no_grad():
+            varies = self.training and self.settings.text_dropout
+            features["teacher_text"] = (self.text_features(batch) if varies else features)["text"].detach()
+        if "second_pixels" in batch:
+            features["second_image"] = self.image_model(self.normalise(batch["second_pixels"])).pooled
+        if "strong_pixels" in batch:
+            pooled = self.image_model(self.normalise(batch["strong_pixels"].flatten(0, 1))).pooled
+            features["strong_views"] = self.projector(pooled).unflatten(0, (-1, 2))
+        return features
+
+    def loss(self, name: str, batch: Batch) -> Tensor:
+        features = batch.features
+        if name == "ss":
+            pairs = torch.arange(len(batch.labels), device=batch.labels.device).repeat_interleave(2)
+            return losses.image_nce(features["strong_views"].flatten(0, 1), pairs, batch.settings.view_temperature)
+        if name in ("n_itc", "multi_view"):
+            image = features["image" if name == "n_itc" else "second_image"]
+            logits, teacher = (batch.scale * losses.cosines(image, features[key]) for key in ("text", "teacher_text"))
+            return losses.n_itc(logits, teacher, batch.labels, SOFTNESS * min(1.0, batch.epochs_done))
+        return super().loss(name, batch)
+
+
+METHOD = TbpsClip

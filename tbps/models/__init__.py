@@ -1,0 +1,1 @@
+"""The networks and tokenizers that methods are made of."""

@@ -1,0 +1,89 @@
+"""What the methods on a CLIP or SigLIP backbone share."""
+
+from collections import defaultdict
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from tbps.datasets.transforms import Statistics
+from tbps.errors import UserError
+from tbps.models.hub import Parts
+from tbps.models.inputs import Inputs
+from tbps.models.model import Model
+from tbps.models.towers import KINDS, ImageTower, TextTower
+from tbps.settings import Settings
+from tbps.utils.devices import Features
+
+CLIP_STATISTICS = Statistics((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
+SIGLIP_STATISTICS = Statistics((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
+
+
+class DualEncoder(Model):
+    inputs_class: ClassVar[type[Inputs]] = Inputs
+    clip_statistics: ClassVar[Statistics] = CLIP_STATISTICS
+
+    @classmethod
+    def check(cls, settings: Settings) -> None:
+        if not settings.backbone:
+            raise UserError(f"--method {settings.method} needs --backbone, such as google/siglip2-base-patch16-224.")
+        for name in ("image_model", "language_model", "model_path"):
+            if settings.given(name) and not (name == "model_path" and settings.resume):
+                raise UserError(
+                    f"--method {settings.method} takes both towers from --backbone, so --{name} does not apply. "
+                    "Drop it; to start from a checkpoint's weights, use --init_from."
+                )
+        super().check(settings)
+
+    def build(self, parts: Parts) -> None:
+        settings, backbone = self.settings, parts.transformer(KINDS)
+        self.image_model = ImageTower(backbone, settings.activation_checkpointing)
+        self.language_model = TextTower(backbone, settings.activation_checkpointing)
+        self.width = self.language_model.width
+        self.pretrained_logit_scale = parts.state.setdefault("logit_scale", backbone.logit_scale.item())
+        settings.image_size = settings.image_size or (self.image_model.native_side,) * 2
+        if min(settings.image_size) < self.image_model.patch:
+            raise UserError(f"--image_size is smaller than one patch of {self.image_model.patch} pixels. Raise it.")
+        statistics = self.clip_statistics if self.image_model.kind == "clip" else SIGLIP_STATISTICS
+        self.inputs = self.inputs_class(settings, parts.tokenizer(), parts.text_length(), statistics)
+        self.language_model.pad_id = self.inputs.tokenizer.pad_id
+        for block in self.language_model.blocks():
+            block.dropout = settings.text_dropout
+        if settings.frozen_layers:
+            for name, parameter in self.named_parameters():
+                level, top = self._depth(name)
+                parameter.requires_grad_(level > settings.frozen_layers or level == top)
+
+    def _depth(self, name: str) -> tuple[int, int]:
+        """A tower parameter's level (0 for embeddings, then one a block, then the output layers), and the top level."""
+        tower, part, *rest = name.split(".")
+        top = len(getattr(self, tower).layers) + 1
+        return 0 if part in ("embeddings", "first_norm") else int(rest[0]) + 1 if part == "layers" else top, top
+
+    def image_features(self, images: Tensor, seed: int = 0) -> Features:
+        return {"image": self.image_model(images).pooled}
+
+    def text_features(self, text: Features) -> Features:
+        return {"text": self.language_model(text["tokens"], text["length"]).pooled}
+
+    def rate_factor(self, name: str) -> float:
+        if not name.startswith(("image_model.", "language_model.")):
+            return self.settings.head_lr_factor
+        level, top = self._depth(name)
+        bias = self.settings.bias_lr_factor if name.endswith("bias") else 1
+        return bias * self.settings.layer_decay ** (top - level)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """One for each rate and decay. The first runs at `lr`."""
+        groups = defaultdict(list)
+        for name, parameter in self.named_parameters():
+            if parameter.requires_grad:
+                decays = not name.endswith("bias") and (parameter.ndim > 1 or self.settings.decay_gains)
+                groups[self.rate_factor(name), decays].append(parameter)
+        return [
+            {
+                "params": groups[factor, decays],
+                "lr": self.settings.lr * factor,
+                "weight_decay": self.settings.wd * decays,
+            }
+            for factor, decays in sorted(groups, key=lambda key: (key[0] != 1, -key[0], not key[1]))
+        ]

@@ -1,0 +1,36 @@
+"""What a method makes of an image and a caption. This runs in the loader's workers, so it holds no weights."""
+
+from PIL import Image
+
+from tbps.datasets.transforms import Statistics, augment_caption, training_transform
+from tbps.models.tokenizer import Tokenizer
+from tbps.settings import Settings
+from tbps.utils.devices import Features
+
+
+class Inputs:
+    resample = Image.Resampling.BILINEAR  # of images that are scored
+
+    def __init__(self, settings: Settings, tokenizer: Tokenizer, length: int, statistics: Statistics) -> None:
+        self.settings, self.tokenizer, self.length, self.statistics = settings, tokenizer, length, statistics
+        self.augment = training_transform(settings.augment, settings.image_size, statistics)
+
+    def text(self, caption: str) -> Features:
+        return self.frame(self.tokenizer.encode(caption))
+
+    def frame(self, ids: list[int]) -> Features:
+        tokens, length = self.tokenizer.frame(ids, self.length)
+        return {"tokens": tokens, "length": length}
+
+    def cuts(self, caption: str) -> bool:
+        return len(self.tokenizer.encode(caption)) > self.tokenizer.room(self.length)
+
+    def training_images(self, image: Image.Image) -> Features:
+        return {"pixels": self.augment(image)}
+
+    def training_text(self, caption: str) -> Features:
+        return self.text(caption)
+
+    def __call__(self, image: Image.Image, caption: str, paraphrase: str = "") -> Features:
+        caption = augment_caption(caption, paraphrase, self.settings.back_translation, self.settings.word_dropout)
+        return self.training_images(image) | self.training_text(caption)

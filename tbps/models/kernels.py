@@ -1,0 +1,73 @@
+"""Operations that PyTorch's defaults do slowly on a CPU, and running blocks within less memory."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+
+class _Drop(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rate: float) -> Tensor:
+        bits = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+        dropped = round(rate * 2**16)
+        keep = (bits.view(torch.int16)[: x.numel()].view(x.shape) >= dropped - 2**15).view(torch.uint8)
+        ctx.save_for_backward(keep)
+        ctx.scale = 2**16 / (2**16 - dropped)
+        return keep.to(x.dtype).mul_(x).mul_(ctx.scale)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.saved_tensors[0].to(gradient.dtype).mul_(gradient).mul_(ctx.scale), None
+
+
+def dropout(x: Tensor, rate: float) -> Tensor:
+    """On the CPU, cuts four decisions from each random number and keeps the mask in bytes. `rate` is kept to 2^-16."""
+    if not rate:
+        return x
+    if x.device.type != "cpu" or rate > 0.999 or torch.compiler.is_compiling():
+        return F.dropout(x, rate)
+    return _Drop.apply(x, rate)
+
+
+class Dropout(nn.Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout(input, self.p * self.training)
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, rate: float = 0.0) -> Tensor:
+    """[B, heads, tokens, width] in, [B, tokens, heads * width] out. `mask` is True where a query may look."""
+    # The CPU's fused kernel has no dropout, and its bf16 backward pass takes four times as long as two products.
+    if query.device.type == "cpu" and (rate or (query.requires_grad and query.dtype == torch.bfloat16)):
+        logits = (query * query.shape[-1] ** -0.5) @ key.mT
+        if mask is not None:
+            logits = logits + torch.zeros_like(mask, dtype=logits.dtype).masked_fill_(~mask, -torch.inf)
+        mixed = dropout(logits.softmax(-1), rate) @ value
+    else:
+        mixed = F.scaled_dot_product_attention(query, key, value, mask, rate)
+    return mixed.transpose(1, 2).flatten(2)
+
+
+@contextmanager
+def buffers_kept(module: nn.Module) -> Iterator[None]:
+    """For a pass that repeats another: BatchNorm's running statistics must count each sample once."""
+    originals = [(owner, name, buffer) for owner in module.modules() for name, buffer in owner.named_buffers("", False)]
+    for owner, name, buffer in originals:
+        setattr(owner, name, buffer.clone())
+    try:
+        yield
+    finally:
+        for owner, name, buffer in originals:
+            setattr(owner, name, buffer)
+
+
+def run_block(block: nn.Module, recompute: bool) -> Callable[..., Any]:
+    """The block's call. With `recompute`, the backward pass makes its activations again instead of keeping them."""
+    if not (recompute and torch.is_grad_enabled()):
+        return block
+    return partial(checkpoint, block, use_reentrant=False, context_fn=lambda: (nullcontext(), buffers_kept(block)))

@@ -1,0 +1,104 @@
+"""One tokenizer class for words and word pieces, made from plain data that a checkpoint can hold."""
+
+import html
+import json
+import re
+import string
+from typing import Any
+
+import tokenizers
+import torch
+
+from tbps.datasets.vocabulary import split_words
+from tbps.errors import UserError
+
+
+class Tokenizer:
+    def __init__(self, state: dict[str, Any]) -> None:
+        self.state = state
+        self.prefix: list[int] = state["prefix"]  # the start token, if any
+        self.suffix: list[int] = state["suffix"]  # the end token, if any
+        self.pad_id: int = state["pad"]
+        self.mask_id: int = state["mask"]
+        self.special_ids = frozenset(state["special"])
+        if "words" in state:
+            self._ids: dict[str, int] = json.loads(state["words"])
+            self.size = max(self._ids.values()) + 1
+        else:
+            self._pieces = tokenizers.Tokenizer.from_str(state["pieces"])
+            self._pieces.no_padding()
+            self._pieces.no_truncation()
+            self._pieces.encode_special_tokens = True  # "[SEP]" in a caption is text
+            self.size = self._pieces.get_vocab_size()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, (self.state,)
+
+    @staticmethod
+    def describe_words(vocabulary: dict[str, int]) -> dict[str, Any]:
+        """Id 0 pads and 1 is the unknown word, so a word's id is its index plus 2."""
+        words = json.dumps({word: index + 2 for word, index in vocabulary.items()})
+        return {"words": words, "prefix": [], "suffix": [], "pad": 0, "mask": 1, "special": [0, 1], "cleaning": "none"}
+
+    @staticmethod
+    def describe(source: Any, cleaning: str) -> dict[str, Any]:
+        """From a tokenizer of the transformers library."""
+        if len(source) <= len(source.all_special_ids):
+            raise UserError(f"{source.name_or_path} has no tokenizer files. Save its tokenizer into that folder too.")
+        framed, bare = source("a").input_ids, source("a", add_special_tokens=False).input_ids
+        start = next(i for i in range(len(framed)) if framed[i : i + len(bare)] == bare)
+        pad = 0 if cleaning == "clip" else source.pad_token_id or 0  # as OpenAI's CLIP pads
+        pieces = source.backend_tokenizer if source.is_fast else _from_sentencepiece(source.sp_model)
+        return {
+            "pieces": pieces.to_str(),
+            "prefix": framed[:start],
+            "suffix": framed[start + len(bare) :],
+            "pad": pad,
+            "mask": next(i for i in (source.mask_token_id, source.unk_token_id, pad) if i is not None),
+            "special": sorted({*source.all_special_ids, pad}),
+            "cleaning": cleaning,
+        }
+
+    def _clean(self, text: str) -> str:
+        text = text.encode(errors="replace").decode()  # half an emoji is not text that tokenizers accepts
+        if self.state["cleaning"] == "clip":
+            import ftfy
+
+            text = html.unescape(ftfy.fix_text(text))
+        return text if self.state["cleaning"] == "none" else " ".join(text.lower().split())
+
+    def encode(self, text: str) -> list[int]:
+        """The ids, without start and end tokens."""
+        if "words" in self.state:
+            return [self._ids.get(word, self.mask_id) for word in split_words(text)] or [self.mask_id]
+        return self._pieces.encode(self._clean(text), add_special_tokens=False).ids
+
+    def pieces(self, text: str) -> list[str]:
+        """The text of each of `encode`'s ids."""
+        text = self._clean(text)
+        return [text[start:end] for start, end in self._pieces.encode(text, add_special_tokens=False).offsets]
+
+    def room(self, length: int) -> int:
+        return length - len(self.prefix) - len(self.suffix)
+
+    def frame(self, ids: list[int], length: int, *, keep_end: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
+        """Adds start and end tokens, and cuts or pads to `length`. Also returns the count before padding."""
+        framed = (self.prefix + (ids[: self.room(length)] if keep_end else ids) + self.suffix)[:length]
+        return torch.tensor(framed + [self.pad_id] * (length - len(framed))), torch.tensor(len(framed))
+
+
+def _from_sentencepiece(model: Any) -> tokenizers.Tokenizer:
+    """The first SigLIP's tokenizer, which transformers has only in Python. It drops punctuation."""
+    vocabulary = [(model.id_to_piece(i), model.get_score(i)) for i in range(model.get_piece_size())]
+    pieces = tokenizers.Tokenizer(tokenizers.models.Unigram(vocabulary, model.unk_id()))
+    normalizers = tokenizers.normalizers
+    pieces.normalizer = normalizers.Sequence(
+        [
+            normalizers.Replace(tokenizers.Regex(f"[{re.escape(string.punctuation)}]"), ""),
+            normalizers.NFKC(),
+            normalizers.Replace(tokenizers.Regex(r"\s+"), " "),
+            normalizers.Strip(),
+        ]
+    )
+    pieces.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    return pieces

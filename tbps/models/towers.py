@@ -1,0 +1,135 @@
+"""The image and text towers of CLIP, SigLIP and SigLIP 2, with the weights and layers of transformers."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tbps.models.kernels import attention, run_block
+
+KINDS = ("clip", "siglip", "siglip2")
+
+
+class TowerOutput(NamedTuple):
+    pooled: Tensor  # [B, width]
+    tokens: Tensor  # [B, L, width], in the joint space; empty unless asked for
+    attention: Tensor  # [B, L]: what the pooled token gives each one, averaged over heads; likewise
+
+
+def _at(x: Tensor, places: Tensor) -> Tensor:
+    return x[torch.arange(len(x), device=x.device), places][:, None]
+
+
+class Block(nn.Module):
+    """One encoder layer. With `only` [B], it computes just the output at that place, which pooling reads."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.layer_norm1, self.self_attn = layer.layer_norm1, layer.self_attn
+        self.layer_norm2, self.mlp = layer.layer_norm2, layer.mlp
+        self.heads, self.dropout = layer.self_attn.num_heads, layer.self_attn.dropout
+
+    def _project(self, projection: nn.Module, x: Tensor) -> Tensor:
+        return projection(x).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+
+    def _normed(self, x: Tensor) -> Tensor:
+        normed, device = self.layer_norm1(x), x.device.type
+        # Cast once here, or autocast makes and keeps a copy for each of the three projections.
+        return normed.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else normed
+
+    def forward(self, x: Tensor, causal: bool, only: Tensor | None = None) -> Tensor:
+        normed, layer = self._normed(x), self.self_attn
+        key, value = self._project(layer.k_proj, normed), self._project(layer.v_proj, normed)
+        places = torch.arange(x.shape[1], device=x.device)
+        mask = (places <= (places[:, None] if only is None else only[:, None, None, None])) if causal else None
+        if only is not None:
+            x, normed = _at(x, only), _at(normed, only)
+        query = self._project(layer.q_proj, normed)
+        x = x + layer.out_proj(attention(query, key, value, mask, self.dropout * self.training))
+        return x + self.mlp(self.layer_norm2(x))
+
+    @torch.no_grad()
+    def attention_row(self, x: Tensor, causal: bool, places: Tensor) -> Tensor:
+        normed = self._normed(x)
+        query = self._project(self.self_attn.q_proj, _at(normed, places))
+        logits = (query @ self._project(self.self_attn.k_proj, normed).mT)[:, :, 0].float() * query.shape[-1] ** -0.5
+        if causal:
+            logits = logits.masked_fill(torch.arange(x.shape[1], device=x.device) > places[:, None, None], -torch.inf)
+        return logits.softmax(-1).mean(1)
+
+
+class Tower(nn.Module):
+    def __init__(self, model: Any, recompute: bool) -> None:
+        super().__init__()
+        self.recompute = recompute
+        self.embeddings = model.embeddings
+        self.layers = nn.ModuleList(Block(layer) for layer in model.encoder.layers)
+
+    def blocks(self) -> list[Any]:
+        return list(self.layers)
+
+    def _lower(self, x: Tensor, causal: bool) -> Tensor:
+        for block in self.blocks()[:-1]:
+            x = run_block(block, self.recompute)(x, causal)
+        return x
+
+    def _pool_at(self, x: Tensor, places: Tensor, causal: bool, head: nn.Module, details: bool) -> TowerOutput:
+        x, last = self._lower(x, causal), self.blocks()[-1]
+        if not details:
+            return TowerOutput(head(last(x, causal, places))[:, 0], x[:, :0], x[:, :0, 0])
+        tokens = head(run_block(last, self.recompute)(x, causal))
+        return TowerOutput(_at(tokens, places)[:, 0], tokens, last.attention_row(x, causal, places))
+
+
+class ImageTower(Tower):
+    def __init__(self, model: Any, recompute: bool) -> None:
+        vision, config = model.vision_model, model.config.vision_config
+        super().__init__(vision, recompute)
+        self.kind, self.patch = model.config.model_type, config.patch_size
+        self.native_side = int(config.num_patches**0.5) * self.patch if self.kind == "siglip2" else config.image_size
+        self.first_patch = int(self.kind == "clip")  # after the class token
+        if self.kind == "clip":
+            self.first_norm = vision.pre_layrnorm
+            self.head = nn.Sequential(vision.post_layernorm, model.visual_projection)
+        else:
+            self.last_norm, self.pooling = vision.post_layernorm, vision.head
+
+    def _embed(self, images: Tensor) -> Tensor:
+        if self.kind != "siglip2":
+            return self.embeddings(images, interpolate_pos_encoding=True)
+        # The variable-resolution SigLIP 2 takes flat patches, each as rows x columns x colours.
+        patches = images.unfold(2, self.patch, self.patch).unfold(3, self.patch, self.patch).permute(0, 2, 3, 4, 5, 1)
+        grid = torch.tensor([patches.shape[1:3]], device=images.device).expand(len(images), 2)
+        return self.embeddings(patches.flatten(3).flatten(1, 2), grid)
+
+    def forward(self, images: Tensor, details: bool = False) -> TowerOutput:
+        x = self._embed(images)
+        if self.kind == "clip":
+            class_token = torch.zeros(len(x), dtype=torch.long, device=x.device)
+            return self._pool_at(self.first_norm(x), class_token, False, self.head, details)
+        tokens = self.last_norm(run_block(self.layers[-1], self.recompute)(self._lower(x, False), False))
+        pooling = self.pooling
+        pooled, weights = pooling.attention(pooling.probe.expand(len(x), -1, -1), tokens, tokens)
+        pooled = pooled + pooling.mlp(pooling.layernorm(pooled))
+        return TowerOutput(pooled[:, 0], tokens, weights[:, 0].detach())
+
+
+class TextTower(Tower):
+    """CLIP is causal and pools at the end token. SigLIP attends to its padding too, and pools at the last position."""
+
+    def __init__(self, model: Any, recompute: bool) -> None:
+        text = model.text_model
+        super().__init__(text, recompute)
+        self.causal = model.config.model_type == "clip"
+        self.positions = model.config.text_config.max_position_embeddings
+        self.pad_id = 0
+        projection = model.text_projection if self.causal else text.head
+        self.head, self.width = nn.Sequential(text.final_layer_norm, projection), projection.out_features
+
+    def forward(self, tokens: Tensor, lengths: Tensor, details: bool = False) -> TowerOutput:
+        if self.causal and not details:
+            tokens = tokens[:, : int(lengths.max())]
+        elif not self.causal:  # a shorter --max_length cuts words, but SigLIP still needs every position
+            tokens = nn.functional.pad(tokens, (0, self.positions - tokens.shape[1]), value=self.pad_id)
+        places = lengths - 1 if self.causal else torch.full_like(lengths, tokens.shape[1] - 1)
+        return self._pool_at(self.embeddings(input_ids=tokens), places, self.causal, self.head, details)

@@ -1,0 +1,104 @@
+"""One table of several runs. Runs that differ only in their seed share a row."""
+
+import csv
+import io
+import json
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from tbps.errors import UserError
+from tbps.evaluation.results import HEADERS, SELECTIONS, selection_score, with_interval
+from tbps.recipe import read_recipe, validate
+from tbps.run_folder import METRICS, SETTINGS, read_metrics
+from tbps.settings import ABOUT
+from tbps.utils.directory import read_text
+
+# These change where and how fast a run goes, and not what it learns.
+UNLISTED = {name for name, about in ABOUT.items() if about.group == "machine"} | {
+    *("seed", "ckpt_steps", "save_every", "tensorboard", "anno_dir", "generate_sample", "image_dir")
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    settings: dict[str, Any]
+    results: dict[tuple[str, str], dict[str, Any]]  # by what was scored, and how the model was selected
+
+
+def read_run(folder: Path) -> Run:
+    if not (folder / SETTINGS).is_file() or not (folder / METRICS).is_file():
+        raise UserError(f"{folder} has no {SETTINGS} and {METRICS}. Give the --log_dir of a run with a finished epoch.")
+    settings = validate(read_recipe(str(folder / SETTINGS)))
+    lines, results = read_metrics(folder), {}
+    how = SELECTIONS[settings.select_on]
+    if lines and lines[-1]["val"]:
+        best = max(lines, key=lambda line: selection_score(settings, line))
+        done = (
+            f", {len(lines)} of {settings.num_epoches} epochs" if lines[-1]["epoch"] + 1 < settings.num_epoches else ""
+        )
+        results[f"{best['val']['split']}, in training{done}", how] = best["val"]
+    for path in sorted(folder.glob("*.json")):
+        try:
+            result = json.loads(read_text(path))
+        except json.JSONDecodeError as error:
+            raise UserError(f"{path} is not valid JSON, at line {error.lineno}. Write it again, or move it.") from None
+        if isinstance(result, dict) and {"t2i", "tested_on", "split", "selected_on"} <= result.keys():
+            results[f"{result['tested_on']} {result['split']}", SELECTIONS[result["selected_on"]]] = result
+    shown = {
+        name: value for name, value in settings.stored().items() if name not in UNLISTED and ABOUT[name].used(settings)
+    }
+    shown["data"] = (
+        "generated sample" if Path(settings.image_dir).parts[-2:] == (folder.name, "sample") else settings.image_dir
+    )
+    return Run(str(folder), shown, results or {("nothing yet", how): {}})
+
+
+def _setting(value: Any) -> str:
+    if isinstance(value, dict):
+        return ",".join(name if weight == 1 else f"{name}:{weight:g}" for name, weight in value.items())
+    return ",".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
+
+
+def _score(results: list[dict[str, Any]], metric: str) -> str:
+    if not all(results):
+        return ""
+    if len(results) == 1:
+        return with_interval(results[0], "t2i", metric)
+    values = [result["t2i"][metric] for result in results]
+    return f"{statistics.mean(values):.2f} ± {statistics.stdev(values):.2f}"
+
+
+def comparison(runs: Sequence[Run]) -> list[list[str]]:
+    """The header, then the rows."""
+    names = dict.fromkeys(name for run in runs for name in run.settings)
+    differing = [name for name in names if len({_setting(run.settings.get(name)) for run in runs}) > 1]
+    groups: dict[tuple[str, ...], dict[str, dict[str, Any]]] = defaultdict(dict)
+    for run in runs:
+        for key, result in run.results.items():
+            groups[*(_setting(run.settings.get(name)) for name in differing), *key][run.name] = result
+    rows = [
+        [", ".join(group), str(len(group)), *key, *(_score(list(group.values()), metric) for metric in HEADERS)]
+        for key, group in groups.items()
+    ]
+    return [["runs", "n", *differing, "scored on", "checkpoint", *HEADERS.values()], *rows]
+
+
+def render(table: list[list[str]], style: str) -> str:
+    if style == "csv":
+        text = io.StringIO()
+        # A leading apostrophe keeps a spreadsheet from reading the cell as a formula.
+        cells = [[f"'{cell}" if re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell for cell in row] for row in table]
+        csv.writer(text, lineterminator="\n").writerows(cells)
+        return text.getvalue().removesuffix("\n")
+    table = [[cell if cell.isprintable() else ascii(cell) for cell in row] for row in table]
+    if style == "markdown":
+        table = [[re.sub(r"([\\`*|<>&~]|\](?=\()|\b_|_\b)", r"\\\1", cell) for cell in row] for row in table]
+    return tabulate(table, "firstrow", "github" if style == "markdown" else "simple", disable_numparse=True)

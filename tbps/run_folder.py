@@ -1,0 +1,62 @@
+"""The names of what a run leaves, and keeping one run from destroying another."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from tbps.errors import UserError
+from tbps.settings import Settings
+from tbps.utils.directory import read_text
+
+LAST = Path("last.pth.tar")
+BEST = Path("model_best/best_model.pth.tar")
+METRICS = Path("metrics.jsonl")
+SETTINGS = Path("settings.toml")
+SPLITS = Path("splits.json")
+REPORT = Path("report.html")
+TENSORBOARD = Path("tensorboard")
+
+
+def run_folders(settings: Settings) -> tuple[Path, Path]:
+    """The checkpoint folder and the log folder. One that is not given is the other, or else lies under runs/."""
+    default = str(Path("runs") / (settings.nsave or Path(settings.recipe).stem or settings.method))
+    return (
+        Path(settings.checkpoint_dir or settings.log_dir or default),
+        Path(settings.log_dir or settings.checkpoint_dir or default),
+    )
+
+
+def numbered_checkpoints(folder: Path) -> dict[int, Path]:
+    matches = ((re.fullmatch(r"(\d+)\.pth\.tar", path.name), path) for path in folder.glob("*.pth.tar"))
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+def earlier_run(settings: Settings) -> list[Path]:
+    """The files of an earlier run that this one would replace."""
+    checkpoints, logs = run_folders(settings)
+    files = [checkpoints / LAST, checkpoints / BEST, checkpoints / BEST.name, logs / METRICS]
+    return [path for path in (*files, *numbered_checkpoints(checkpoints).values()) if path.is_file()]
+
+
+def refuse_to_replace(settings: Settings) -> None:
+    if (files := earlier_run(settings)) and not settings.overwrite:
+        raise UserError(
+            f"{files[0]} belongs to an earlier run. Continue it with --resume, choose another --checkpoint_dir "
+            "and --log_dir, or replace it with --overwrite."
+        )
+
+
+def remove_earlier_run(settings: Settings) -> None:
+    logs = run_folders(settings)[1]
+    for path in (*earlier_run(settings), logs / REPORT, logs / SPLITS):
+        path.unlink(missing_ok=True)
+    shutil.rmtree(logs / TENSORBOARD, ignore_errors=True)
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    try:
+        return [json.loads(line) for line in read_text(folder / METRICS).splitlines() if line.strip()]
+    except json.JSONDecodeError as error:
+        raise UserError(f"{folder / METRICS} is damaged: {error.msg}. `train --resume` writes it again.") from None

@@ -1,0 +1,103 @@
+"""Brings an index up to date with a folder of images."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from PIL import Image
+
+from tbps import limits
+from tbps.datasets.images import SUFFIXES
+from tbps.encoder import Encoder
+from tbps.errors import UnreadableImage, UserError
+from tbps.search.store import ImageFile, Store
+from tbps.utils.directory import exclusive, makedir
+from tbps.utils.logs import progress
+
+# Kept with the index, so that a search scores as the model did when it was indexed.
+RECORDED_SETTINGS = {"image_size", "flip_test", "precision", "focal_type", "lambda_softmax", "losses", "language_model"}
+
+
+@dataclass
+class Changes:
+    encoded: int = 0
+    unchanged: int = 0
+    dropped: int = 0
+    unreadable: list[str] = field(default_factory=list)  # a message each
+
+
+def check_folders(folder: Path, out: Path) -> None:
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder. Give the folder that holds the images.")
+    if Store.exists(out):
+        earlier = Path(Store(out).about["images"])
+        if earlier.is_dir() and not earlier.samefile(folder):
+            raise UserError(f"{out} is the index of {earlier}, not of {folder}. Choose another --out.")
+    elif out.is_file() or any(path.suffix != ".f32" for path in out.glob("[!.]*")):
+        raise UserError(f"--out {out} exists and is not an index. Choose a new or empty folder.")
+
+
+def check_model(store: Store, encoder: Encoder) -> None:
+    if encoder.fingerprint() != store.about["fingerprint"]:
+        raise UserError(
+            f"{store.folder} was made with a different model: {', '.join(store.about['model'].values())}, as it was "
+            "then. Use that model with the same --image_size and --flip_test, or index into a new --out."
+        )
+
+
+def _walk(folder: Path, unreadable: list[str]) -> Iterator[ImageFile]:
+    for parent, _, names in os.walk(folder, onerror=lambda error: unreadable.append(str(error))):
+        for path in (Path(parent, name) for name in names if name.lower().endswith(SUFFIXES)):
+            if path.is_file():
+                status = path.stat()
+                yield ImageFile(os.fsencode(path.relative_to(folder)), status.st_size, status.st_mtime_ns)
+            else:
+                unreadable.append(f"Cannot read the image {path}: it is a broken link, or not a file.")
+
+
+def update_index(folder: Path, out: Path, encoder: Encoder) -> Changes:
+    check_folders(folder, out)
+    changes = Changes()
+    present = set(progress(_walk(folder, changes.unreadable), "Finding images"))
+    if len(present) > limits.INDEX_IMAGES:
+        raise UserError(f"{folder} has more images than the limit of {limits.INDEX_IMAGES:,}. Index it in parts.")
+    if not present and not Store.exists(out):
+        raise UserError(f"{folder} has no images ({', '.join(SUFFIXES)}). Give the folder that holds them.")
+    makedir(out)
+    with exclusive(out):
+        store = _open_store(folder, out, encoder)
+        known = store.files()
+        store.drop(known - present)
+        changes.unchanged = len(known & present)
+        changes.dropped = len({file.name for file in known} - {file.name for file in present})
+        batch: dict[ImageFile, torch.Tensor] = {}
+        pending = sorted(present - known)
+        for file in progress(pending, "Encoding images"):
+            try:
+                batch[file] = encoder.pixels(folder / os.fsdecode(file.name))
+            except UnreadableImage as error:
+                changes.unreadable.append(str(error))
+            if batch and (len(batch) == encoder.batch_size or file is pending[-1]):
+                store.add(list(batch), encoder.encode_pixels(torch.stack(list(batch.values()))))
+                changes.encoded += len(batch)
+                batch.clear()
+    return changes
+
+
+def _open_store(folder: Path, out: Path, encoder: Encoder) -> Store:
+    about = {
+        "images": str(folder.resolve()),
+        "model": encoder.origin,
+        "settings": encoder.settings.model_dump(mode="json", include=RECORDED_SETTINGS),
+        "folder": str(out.resolve()),
+    }
+    if not Store.exists(out):
+        probe = encoder.encode_images([Image.new("RGB", (1, 1))])
+        shapes = {name: tensor.shape[1:] for name, tensor in probe.items()}
+        return Store.create(out, about | {"fingerprint": encoder.fingerprint(), "shapes": shapes})
+    store = Store(out)
+    check_model(store, encoder)
+    store.update_about(about)  # the images or the model may have moved
+    return store

@@ -1,0 +1,122 @@
+"""An index on disk: a SQLite catalogue of files, and a flat fp32 array for each feature, one row an image."""
+
+import json
+import math
+import os
+import sqlite3
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tbps.errors import UserError
+from tbps.utils.devices import Features
+
+FORMAT_VERSION = 1
+CATALOGUE = "catalogue.sqlite"
+
+
+class ImageFile(NamedTuple):
+    name: bytes  # relative to the indexed folder, as the file system has it
+    size: int
+    modified: int  # nanoseconds
+
+
+class Store:
+    """A row counts once the catalogue names it, which happens after its features are on disk.
+
+    A dropped image leaves a row with no name, for a later image to take. The other rows keep their numbers.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        if not self.exists(folder):
+            raise UserError(f"{folder} is not an index. Make one with `tbps index FOLDER --out {folder}`.")
+        with self._catalogue() as catalogue:
+            self.about: dict[str, Any] = json.loads(catalogue.execute("SELECT json FROM about").fetchone()[0])
+        if self.about["format_version"] != FORMAT_VERSION:
+            raise UserError(f"{folder} has format version {self.about['format_version']}, which needs a newer tbps.")
+        self._mapped: Features = {}
+
+    @staticmethod
+    def exists(folder: Path) -> bool:
+        return (folder / CATALOGUE).is_file()
+
+    @classmethod
+    def create(cls, folder: Path, about: dict[str, Any]) -> "Store":
+        """`about` holds at least `shapes`: the shape of one image's features, by name."""
+        partial = folder / f".{CATALOGUE}.partial"
+        partial.unlink(missing_ok=True)
+        with closing(sqlite3.connect(partial)) as catalogue, catalogue:
+            catalogue.execute("CREATE TABLE about (json TEXT)")
+            catalogue.execute("CREATE TABLE images (row INTEGER PRIMARY KEY, name BLOB UNIQUE, size INT, modified INT)")
+            catalogue.execute("INSERT INTO about VALUES (?)", [json.dumps(about | {"format_version": FORMAT_VERSION})])
+        for name in about["shapes"]:
+            (folder / f"{name}.f32").touch()
+        partial.replace(folder / CATALOGUE)
+        return cls(folder)
+
+    @contextmanager
+    def _catalogue(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with closing(sqlite3.connect(self.folder / CATALOGUE, timeout=30)) as catalogue, catalogue:
+                yield catalogue
+        except sqlite3.Error as error:
+            raise UserError(f"Cannot use the index {self.folder}: {error}. If it is damaged, index anew.") from None
+
+    def update_about(self, changes: dict[str, Any]) -> None:
+        self.about |= changes
+        with self._catalogue() as catalogue:
+            catalogue.execute("UPDATE about SET json = ?", [json.dumps(self.about)])
+
+    def files(self) -> set[ImageFile]:
+        with self._catalogue() as catalogue:
+            rows = catalogue.execute("SELECT name, size, modified FROM images WHERE name IS NOT NULL")
+            return {ImageFile(*row) for row in rows}
+
+    def rows(self) -> tuple[int, list[int]]:
+        """How many rows there are, and which of them are vacant."""
+        with self._catalogue() as catalogue:
+            count = catalogue.execute("SELECT coalesce(max(row) + 1, 0) FROM images").fetchone()[0]
+            return count, [row for (row,) in catalogue.execute("SELECT row FROM images WHERE name IS NULL")]
+
+    def names(self, rows: Sequence[int]) -> list[str | None]:
+        with self._catalogue() as catalogue:
+            found = [catalogue.execute("SELECT name FROM images WHERE row = ?", [row]).fetchone() for row in rows]
+        return [os.fsdecode(record[0]) if record and record[0] else None for record in found]
+
+    def drop(self, files: set[ImageFile]) -> None:
+        with self._catalogue() as catalogue:
+            catalogue.executemany("UPDATE images SET name = NULL WHERE name = ?", ([file.name] for file in files))
+
+    def add(self, files: Sequence[ImageFile], features: Features) -> None:
+        with self._catalogue() as catalogue:
+            vacant = catalogue.execute("SELECT row FROM images WHERE name IS NULL LIMIT ?", [len(files)]).fetchall()
+            end = catalogue.execute("SELECT coalesce(max(row) + 1, 0) FROM images").fetchone()[0]
+            rows = [row for (row,) in vacant] + list(range(end, end + len(files) - len(vacant)))
+            for name, tensor in features.items():
+                with (self.folder / f"{name}.f32").open("r+b") as array:
+                    for row, values in zip(rows, tensor.numpy().astype("<f4"), strict=True):
+                        array.seek(row * values.nbytes)
+                        array.write(values.tobytes())
+                    array.flush()
+                    os.fsync(array.fileno())
+            records = ((row, *file) for row, file in zip(rows, files, strict=True))
+            catalogue.executemany("INSERT OR REPLACE INTO images VALUES (?, ?, ?, ?)", records)
+
+    def features(self, count: int) -> Features:
+        """The first `count` rows, memory-mapped."""
+        if not self._mapped or len(self._mapped["embedding"]) != count:
+            self._mapped = {name: self._map(name, (count, *shape)) for name, shape in self.about["shapes"].items()}
+        return self._mapped
+
+    def _map(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        path = self.folder / f"{name}.f32"
+        if not path.is_file() or path.stat().st_size < 4 * math.prod(shape):
+            raise UserError(f"{path} is missing or truncated. Delete the index, and make it again.")
+        with warnings.catch_warnings(action="ignore"):  # that the tensor is read-only
+            return torch.from_numpy(np.memmap(path, "<f4", "r", shape=shape))

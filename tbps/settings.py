@@ -1,0 +1,362 @@
+"""Every setting, declared once. Flags, recipes, `settings.toml` and checkpoints all follow from this class."""
+
+import pkgutil
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, field_validator, model_validator
+
+from tbps import limits
+
+METHODS = sorted(module.name for module in pkgutil.iter_modules([str(Path(__file__).parent / "methods")]))
+
+DasslSchedule = Literal["single_step", "multi_step", "cosine"]
+StepSchedule = Literal[
+    "warmup_cosine_lr", "warmup_exp_decay_lr", "warmup_linear_lr", "constant_lr", "annealed_cosine_lr"
+]
+Metric = Literal["rank1", "rank5", "rank10", "mAP", "mINP"]
+METRICS: tuple[str, ...] = get_args(Metric)
+ABSOLUTE_WARMUP: tuple[str, ...] = get_args(DasslSchedule)
+PER_STEP: tuple[str, ...] = get_args(StepSchedule)
+WITH_MILESTONES = ("step", "single_step", "multi_step")
+
+
+def _items(value: Any, separators: str = ",") -> Any:
+    if isinstance(value, str):
+        return [item.strip() for item in re.split(f"[{separators}]", value.lower())] if value.strip() else []
+    return [value] if isinstance(value, int) else value
+
+
+def _weights(value: Any) -> Any:
+    """`sdm,id:0.5` or a list of names, as a table of weights."""
+    value = _items(value)
+    if isinstance(value, list):
+        return {name: weight or 1 for name, _, weight in (str(item).partition(":") for item in value)}
+    return value
+
+
+List = BeforeValidator(lambda value: _items(value))
+Text = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
+
+
+@dataclass(frozen=True)
+class About:
+    """How a setting is treated."""
+
+    group: str
+    free: bool = False  # may change when a run resumes
+    saved: bool = True  # stands in settings.toml and checkpoints
+    shape: bool = False  # decides the network's shape, so a checkpoint fixes it
+    stretches: bool = False  # counts epochs, so a recipe's value stretches to --num_epoches
+    used: Callable[[Any], Any] = lambda settings: True  # whether it has an effect, given the other settings
+
+
+def _group(title: str, **shared: Any) -> Callable[..., Any]:
+    def setting(default: Any, description: str, **options: Any) -> Any:
+        options = shared | options
+        traits = {name: options.pop(name) for name in About.__annotations__ if name in options}
+        field = Field(default, description=description, **options)
+        field.metadata.append(About(title, **traits))
+        return field
+
+    return setting
+
+
+def _has(*losses: str) -> Callable[[Any], bool]:
+    return lambda settings: any(loss in settings.losses for loss in losses)
+
+
+def _is(name: str, *values: str) -> Callable[[Any], bool]:
+    return lambda settings: getattr(settings, name) in values
+
+
+def _has_cnn(settings: Any) -> bool:
+    return not settings.backbone
+
+
+def _has_towers(settings: Any) -> bool:
+    return bool(settings.backbone)
+
+
+def _warms_up(settings: Any) -> bool:
+    return bool(settings.warmup_epochs or settings.warmup_iters)
+
+
+def _decays_in_steps(settings: Any) -> bool:
+    return settings.scheduler in WITH_MILESTONES and settings.lr_decay_type != "fixed"
+
+
+run = _group("run", free=True, saved=False)
+data = _group("data")
+model = _group("model")
+loss = _group("losses")
+augmentation = _group("augmentation")
+training = _group("training")
+update = _group("optimizer")
+schedule = _group("schedule")
+plateau = _group("schedule", used=_is("scheduler", "plateau"))
+adapt = _group("a loss setting on plateau", used=lambda settings: settings.adapt_setting)
+scoring = _group("scoring")
+machine = _group("machine", free=True)
+
+
+class Settings(BaseModel):
+    """The settings of a run. `tbps.recipe.resolve` makes them from a recipe and flags."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    recipe: Text = run("", "a built-in recipe's name, or a TOML file; flags override it")
+    checkpoint_dir: Text = run("", "folder for checkpoints (default: --log_dir, or a folder under runs/)")
+    log_dir: Text = run("", "folder for the log, metrics and report (default: --checkpoint_dir)")
+    nsave: Text = run("", "name of the default folder under runs/ (default: the recipe's or method's)")
+    resume: bool = run(False, "go on from last.pth.tar, or from the checkpoint in --model_path")
+    overwrite: bool = run(False, "replace the run that is in the folder")
+    model_path: Text = run("", "pretrained CNN weights (file or hub id); with --resume, a checkpoint", saved=True)
+    init_from: Text = run("", "start a new run from this checkpoint's weights, with a new classifier", saved=True)
+    ckpt_steps: int = run(5000, "save last.pth.tar every this many steps", ge=1, saved=True)
+    save_every: int = run(0, "also keep <epoch>.pth.tar every this many epochs", ge=0, saved=True)
+    tensorboard: bool = run(False, "also log to <log_dir>/tensorboard", saved=True)
+
+    image_dir: Text = data("", "the data set's folder, its imgs/, or its parent", free=True)
+    anno_dir: Text = data("", "annotation file or folder (default: found from --image_dir)", free=True)
+    generate_sample: bool = data(False, "with no --image_dir, train on a generated sample", free=True)
+    select_on: Literal["val", "last", "test"] = data("val", "how the best checkpoint is chosen")
+    select_metric: Metric = data("rank1", "the text-to-image score that chooses it")
+    holdout: float = data(0.1, "share of the identities in each split that has to be made", gt=0, lt=0.5)
+    split_seed: int = data(0, "seed of the splits that have to be made", ge=0)
+    vocab_path: Text = data(
+        "", "word vocabulary: JSON or NAFS's pickle", free=True, used=_is("language_model", "bilstm")
+    )
+    min_word_count: int = data(0, "rarer words become unknown", ge=0, used=_is("language_model", "bilstm"))
+    num_classes: int = data(0, "size of the identity classifier (default: from the data)", ge=0, shape=True)
+
+    method: str = model("nafs", f"one of {', '.join(METHODS)}", shape=True)
+    pretrained: bool = model(True, "start from pretrained weights")
+    image_model: Literal["resnet50", "resnet18", "mobilenet_v2", "resnet_tiny"] = model(
+        "resnet50", "the CNN", shape=True, used=_has_cnn
+    )
+    language_model: Text = model(
+        "google-bert/bert-base-uncased", "bilstm, or a BERT-like hub id or folder", shape=True, used=_has_cnn
+    )
+    backbone: Text = model("", "a CLIP, SigLIP or SigLIP 2 hub id or folder", shape=True)
+    image_size: Annotated[tuple[int, ...], BeforeValidator(lambda value: _items(value, "x,"))] = model(
+        (384, 128), "height x width, such as 384x128; `native` is the backbone's own"
+    )
+    max_length: int = model(100, "tokens kept of a caption, at most the text model's positions", ge=4, shape=True)
+    feature_size: int = model(768, "width of the joint embedding", ge=1, shape=True, used=_has_cnn)
+    part2: int = model(3, "NAFS's patch stripes", ge=1, shape=True, used=_has("cont"))
+    part3: int = model(2, "NAFS's region stripes", ge=1, shape=True, used=_has("cont"))
+    pool_stripes: int = model(1, "horizontal bands pooled apart", ge=1, shape=True, used=_is("method", "cmpm"))
+    lstm_size: int = model(
+        512, "width of word vectors and LSTM directions", ge=1, shape=True, used=_is("language_model", "bilstm")
+    )
+    cnn_dropout_keep: float = model(1.0, "keep rate of dropout on pooled image features", gt=0, le=1, used=_has_cnn)
+    text_dropout: float = model(0.0, "dropout on the text tower's attention", ge=0, lt=1, used=_has_towers)
+    frozen_layers: int = model(0, "freeze the towers' embeddings and this many blocks", ge=0, used=_has_towers)
+
+    losses: Annotated[dict[str, Annotated[float, Field(gt=0)]], BeforeValidator(_weights)] = loss(
+        {"cmpm": 1.0, "cmpc": 1.0, "cont": 1.0}, "the losses and their weights, such as sdm,id:0.5"
+    )
+    CMPM: bool = loss(False, "cross-modal projection matching; these three replace the recipe's losses", saved=False)
+    CMPC: bool = loss(False, "cross-modal projection classification", saved=False)
+    CONT: bool = loss(False, "NAFS's local score and its loss", saved=False)
+    constraints_images: bool = loss(False, "add the mean squared distance between one identity's images")
+    constraints_text: bool = loss(False, "add the mean squared distance between one identity's captions")
+    focal_type: Literal["none", "equal", "prob"] = loss("none", "which words a stripe attends to", used=_has("cont"))
+    lambda_softmax: float = loss(20.0, "sharpness of the local attention", gt=0, used=_has("cont"))
+    lambda_cont: float = loss(0.2, "weight of the local loss", ge=0, used=_has("cont"))
+    temperature: float = loss(
+        0.02,
+        "divides the cosines in the softmax losses",
+        gt=0,
+        used=lambda s: s.method != "tbps_clip" and _has("infonce", "identity_nce", "sdm", "r_itc")(s),
+    )
+    view_temperature: float = loss(0.1, "the same, between images", gt=0, used=_has("ss", "image_nce"))
+    margin: float = loss(0.1, "margin of the triplet alignment loss", ge=0, used=_has("tal"))
+    tal_temperature: float = loss(0.015, "temperature of the triplet alignment loss", gt=0, used=_has("tal"))
+    masked_retrieval: bool = loss(True, "IRRA's retrieval losses see the masked caption", used=_has("mlm"))
+    consensus: bool = loss(True, "RDE divides clean from noisy pairs before each epoch", used=_is("method", "rde"))
+    head_batch_statistics: bool = loss(
+        False, "RDE's heads train BatchNorm's statistics, unlike the published run", used=_is("method", "rde")
+    )
+
+    augment: Annotated[tuple[Literal["flip", "jitter", "crop", "erase", "pool"], ...], List] = augmentation(
+        ("flip",), "image augmentations, of flip, jitter, crop, erase and pool"
+    )
+    word_dropout: float = augmentation(0.0, "chance that a word is dropped from a training caption", ge=0, lt=1)
+    back_translation: float = augmentation(0.0, "chance that a caption's `captions_bt` entry replaces it", ge=0, le=1)
+    caption_noise: float = augmentation(0.0, "share of training pairs whose captions are shuffled", ge=0, le=1)
+
+    seed: int = training(0, "seed of weights, order, augmentation and dropout", ge=0, lt=2**63)
+    num_epoches: int = training(100, "length of the run", ge=1, free=True)
+    batch_size: int = training(16, "pairs a step, over all devices", ge=1)
+    micro_batch_size: int = training(0, "pairs in memory at once; the loss still sees the whole batch", ge=0)
+    sampler: Literal["random", "identity"] = training("random", "how batches are drawn")
+    pairs_per_identity: int = training(4, "for the identity sampler", ge=1, used=_is("sampler", "identity"))
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = training("auto", "auto is bf16 where the hardware has it")
+    ema_decay: float = training(0.0, "score a moving average of the weights, with this decay a step", ge=0, lt=1)
+
+    optimizer: Literal["adam", "adamw", "sgd", "rmsprop", "adadelta", "adagrad"] = update("adam", "the optimizer")
+    lr: float = update(2e-4, "rate of the heads, or of the towers with --backbone", gt=0)
+    branch_lr_factor: float = update(0.1, "the CNN's and text model's rate, over --lr", ge=0, used=_has_cnn)
+    head_lr_factor: float = update(1.0, "the heads' rate, over --lr", ge=0, used=_has_towers)
+    bias_lr_factor: float = update(1.0, "the towers' biases' rate, over --lr", ge=0, used=_has_towers)
+    layer_decay: float = update(1.0, "each block's rate, over the next one's", gt=0, le=1, used=_has_towers)
+    wd: float = update(4e-5, "weight decay", ge=0)
+    decay_gains: bool = update(True, "decay also one-dimensional weights, such as gains", used=_has_towers)
+    adam_alpha: float = update(
+        0.9, "Adam's first beta; SGD's momentum", ge=0, lt=1, used=_is("optimizer", "adam", "adamw", "sgd")
+    )
+    adam_beta: float = update(0.999, "Adam's second beta", ge=0, lt=1, used=_is("optimizer", "adam", "adamw"))
+    epsilon: float = update(1e-8, "the optimizer's epsilon", gt=0, used=lambda s: s.optimizer != "sgd")
+    clip_grad_norm: float = update(0.0, "scale longer gradients down to this norm (0: never)", ge=0)
+
+    scheduler: Literal["step", DasslSchedule, "annealed_cosine", StepSchedule, "plateau"] = schedule(
+        "step", "the rate's schedule; replaces the recipe's"
+    )
+    epoches_decay: Annotated[tuple[int, ...], BeforeValidator(lambda value: _items(value, "_,"))] = schedule(
+        (50, 100), "a period (20) or rising milestones (20_40), in epochs", stretches=True, used=_decays_in_steps
+    )
+    lr_decay_ratio: float = schedule(
+        0.1,
+        "factor of each decay",
+        gt=0,
+        le=1,
+        used=lambda s: _decays_in_steps(s) or s.scheduler in ("warmup_exp_decay_lr", "plateau"),
+    )
+    lr_decay_type: Literal["exponential", "fixed"] = schedule("exponential", "fixed holds the rate")
+    end_lr: float = schedule(0.0, "floor of the first group's rate", ge=0)
+    warmup_epochs: float = schedule(
+        0.0, "length of the warm-up", ge=0, stretches=True, used=lambda s: s.scheduler != "constant_lr"
+    )
+    warmup_type: Literal["linear", "constant"] = schedule("linear", "shape of the warm-up", used=_warms_up)
+    warmup_factor: float = schedule(
+        0.001,
+        "share of the rate that the warm-up starts at",
+        ge=0,
+        le=1,
+        used=lambda s: _warms_up(s) and s.scheduler not in ABSOLUTE_WARMUP,
+    )
+    warmup_lr: float = schedule(
+        1e-5,
+        "absolute rate that the warm-up starts at",
+        ge=0,
+        used=lambda s: _warms_up(s) and s.scheduler in ABSOLUTE_WARMUP,
+    )
+    warmup_recount: bool = schedule(
+        True, "the clock starts after the warm-up", used=lambda s: _warms_up(s) and s.scheduler in ABSOLUTE_WARMUP
+    )
+    warmup_iters: int = schedule(0, "length of the warm-up in steps", ge=0, stretches=True)
+    max_iters: int = schedule(0, "length of the schedule in steps (default: the run's)", ge=0, stretches=True)
+    cycle_epochs: float = schedule(
+        1.0, "epochs between decays", gt=0, stretches=True, used=_is("scheduler", "warmup_exp_decay_lr")
+    )
+    plateau_metric: Literal["loss", Metric] = plateau("rank1", "a validation score, or the epoch's training loss")
+    plateau_patience: int = plateau(10, "bad epochs that pass before a decay", ge=0)
+    plateau_threshold: float = plateau(1e-4, "how much better than the best counts as better", ge=0)
+    plateau_threshold_mode: Literal["rel", "abs"] = plateau("rel", "the threshold is relative or absolute")
+    plateau_cooldown: int = plateau(0, "epochs ignored after a decay", ge=0)
+
+    adapt_setting: Literal["", "lambda_cont", "temperature", "view_temperature", "margin", "tal_temperature"] = adapt(
+        "", "the loss setting to move"
+    )
+    adapt_metric: Literal["loss", Metric] = adapt("loss", "a validation score, or the epoch's training loss")
+    adapt_change: Literal["reduce", "add", "multi", "div"] = adapt("reduce", "how the factor changes the setting")
+    adapt_factor: float = adapt(0.05, "size of a change", gt=0)
+    adapt_range: Annotated[tuple[float, float], List] = adapt((-1.0, 1.0), "where changes stop, as low,high")
+    adapt_threshold: float = adapt(1e-4, "how much better than the last epoch counts as better", ge=0)
+    adapt_patience: int = adapt(10, "bad epochs that pass before a change", ge=0)
+    adapt_cooldown: int = adapt(0, "epochs ignored at the start and after a change", ge=0)
+
+    flip_test: bool = scoring(False, "average each image's features with its mirror image's")
+    reranking: bool = scoring(False, "also report scores re-ranked by visual neighbours", free=True)
+    rerank_weight: float = scoring(1.0, "weight of the neighbours' overlap", ge=0, free=True)
+
+    gpus: Annotated[tuple[Annotated[int, Field(ge=0)], ...], List] = machine(
+        (), "GPUs to use, such as 0,1 (default: all visible)", saved=False
+    )
+    num_workers: int = machine(-1, "loader processes (default: up to 8 with a GPU, else none)", ge=-1)
+    compile: bool = machine(False, "compile the network's blocks with torch.compile")
+    activation_checkpointing: bool = machine(False, "recompute activations in the backward pass, to save memory")
+
+    start_epoch: int = Field(0, exclude=True)  # set by `network_config`; not a flag
+    _given: frozenset[str] = PrivateAttr(frozenset())  # the settings given as flags
+
+    @field_validator("method")
+    @classmethod
+    def _known_method(cls, method: str) -> str:
+        if method not in METHODS:
+            raise ValueError(f"choose one of {', '.join(METHODS)}")
+        return method
+
+    @field_validator("image_size", mode="wrap")
+    @classmethod
+    def _height_and_width(cls, value: Any, parse: Callable[[Any], tuple[int, ...]]) -> tuple[int, ...]:
+        size = parse(() if value == "native" else value)
+        if len(size) > 2 or not all(16 <= side <= limits.INPUT_SIDE for side in size):
+            raise ValueError(f"give height x width, such as 384x128, each from 16 to {limits.INPUT_SIDE}")
+        return size * 2 if len(size) == 1 else size
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.losses:
+            raise ValueError("--losses is empty: name at least one loss")
+        if self.resume and self.overwrite:
+            raise ValueError("--resume continues a run and --overwrite replaces it: give one of them")
+        if self.sampler == "identity" and self.batch_size % self.pairs_per_identity:
+            raise ValueError(
+                f"--batch_size {self.batch_size} must be a multiple of --pairs_per_identity {self.pairs_per_identity}"
+            )
+        self._check_schedule()
+        self._check_adaptation()
+        return self
+
+    def _check_schedule(self) -> None:
+        decay = self.epoches_decay
+        whole_run = self.scheduler == "single_step" and len(decay) == 1  # there, a period of 0 or less is allowed
+        if not whole_run and (not decay or any(a >= b for a, b in pairwise((0, *decay)))):
+            raise ValueError(
+                f"--epoches_decay {'_'.join(map(str, decay))}: give a positive period (20) or rising milestones (20_40)"
+            )
+        if self.end_lr > self.lr:
+            raise ValueError(f"--end_lr {self.end_lr} is above --lr {self.lr}: lower the floor")
+        if self.lr_decay_type == "fixed" and self.scheduler not in ("step", "constant_lr"):
+            raise ValueError(f"--lr_decay_type fixed contradicts --scheduler {self.scheduler}: give one of them")
+        if self.scheduler == "plateau" and self.lr_decay_ratio == 1:
+            raise ValueError("--scheduler plateau needs --lr_decay_ratio below 1")
+        if self.scheduler not in PER_STEP and (self.warmup_iters or self.max_iters or self.warmup_epochs % 1):
+            raise ValueError(
+                f"--scheduler {self.scheduler} moves once an epoch, so it takes whole --warmup_epochs, and neither "
+                f"--warmup_iters nor --max_iters. These move each step: {', '.join(PER_STEP)}"
+            )
+
+    def _check_adaptation(self) -> None:
+        if not (name := self.adapt_setting):
+            return
+        low, high = self.adapt_range
+        if not ABOUT[name].used(self):
+            raise ValueError(f"--adapt_setting {name} would have no effect: none of this run's losses uses it")
+        if not low <= getattr(self, name) <= high:
+            raise ValueError(f"--{name} {getattr(self, name)} lies outside --adapt_range {low},{high}")
+        if "temperature" in name and self.adapt_change == "reduce" and low <= 0:
+            raise ValueError(f"--{name} must stay positive: give an --adapt_range above 0, such as 0.005,1")
+
+    def stored(self) -> dict[str, Any]:
+        """Plain values, for `settings.toml` and checkpoints."""
+        return self.model_dump(mode="json", include={name for name, about in ABOUT.items() if about.saved})
+
+    def given(self, name: str) -> bool:
+        return name in self._given
+
+    def idle_flags(self) -> list[str]:
+        """Flags that were given, but that the other settings leave without effect."""
+        return [f"--{name}" for name, about in ABOUT.items() if self.given(name) and not about.used(self)]
+
+
+ABOUT = {
+    name: about for name, field in Settings.model_fields.items() for about in field.metadata if isinstance(about, About)
+}

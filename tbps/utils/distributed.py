@@ -1,0 +1,108 @@
+"""Working with the other processes of a torchrun launch. Alone, each function does the obvious thing."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from tbps.errors import UserError
+
+T = TypeVar("T")
+
+
+def launched() -> bool:
+    return "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def join(gpus: list[int]) -> None:
+    """Joins the launch, once. Tensors on the CPU always travel by gloo."""
+    if launched() and not dist.is_initialized():
+        if gpus:
+            torch.cuda.set_device(gpus[0])
+        dist.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
+
+
+def leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def is_writer() -> bool:
+    return rank() == 0
+
+
+def gather_objects(value: T) -> list[T]:
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def my_turns(items: Sequence[T]) -> Sequence[T]:
+    return items[rank() :: world_size()]
+
+
+def gather_turns(mine: list[T]) -> list[T]:
+    """The results of every process's turns, in the items' order."""
+    shares = gather_objects(mine)
+    return [shares[i % len(shares)][i // len(shares)] for i in range(sum(map(len, shares)))]
+
+
+def largest(*numbers: int) -> list[int]:
+    values = torch.tensor(numbers)
+    if world_size() > 1:
+        dist.all_reduce(values, dist.ReduceOp.MAX)
+    return values.tolist()
+
+
+def share_buffers(module: torch.nn.Module) -> None:
+    """Gives every process the writer's BatchNorm statistics, which are the ones that it saves."""
+    if world_size() > 1:
+        for buffer in module.buffers():
+            if buffer.is_floating_point():
+                dist.broadcast(buffer, 0)
+
+
+@contextmanager
+def shared_errors() -> Iterator[None]:
+    """Waits for every process. A `UserError` on one of them is raised on all."""
+    failure = None
+    try:
+        yield
+    except UserError as error:
+        failure = error
+    if failure := next(filter(None, gather_objects(failure)), None):
+        raise failure
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor) -> torch.Tensor:
+        parts = [torch.empty_like(rows) for _ in range(world_size())]
+        dist.all_gather(parts, rows)
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        # Every process computes the same loss, so its own rows' gradient is already whole.
+        # DistributedDataParallel will average what should be summed: scale up for that.
+        return gradient.chunk(world_size())[rank()] * world_size()
+
+
+def gather_rows(features: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The rows of every process, in order. Gradients flow back to this process's."""
+    if world_size() == 1:
+        return features
+    return {name: _Gather.apply(rows.contiguous()) for name, rows in features.items()}

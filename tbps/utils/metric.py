@@ -1,0 +1,40 @@
+"""The losses and metrics, under NAFS's import path."""
+
+from tbps.evaluation.metrics import retrieval_metrics
+from tbps.evaluation.rerank import rerank, visual_neighbours
+from tbps.losses import (
+    c_itc,
+    cmpc,
+    cmpm,
+    cosines,
+    identity_nce,
+    identity_spread,
+    image_nce,
+    infonce,
+    n_itc,
+    projection_matching,
+    r_itc,
+    sdm,
+    triplet_alignment,
+)
+from tbps.models.local_score import local_score
+
+__all__ = [
+    "c_itc",
+    "cmpc",
+    "cmpm",
+    "cosines",
+    "identity_nce",
+    "identity_spread",
+    "image_nce",
+    "infonce",
+    "local_score",
+    "n_itc",
+    "projection_matching",
+    "r_itc",
+    "rerank",
+    "retrieval_metrics",
+    "sdm",
+    "triplet_alignment",
+    "visual_neighbours",
+]

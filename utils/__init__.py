@@ -1,0 +1,1 @@
+"""NAFS's import path for `tbps.utils`."""

@@ -1,0 +1,1 @@
+from tbps.utils.metric import *  # noqa: F403
