@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps import losses
+from tbps.models.hub import Parts
 from tbps.utils.devices import Features
 
 
@@ -104,11 +105,24 @@ class Nafs(nn.Module):
 
 
 class Dual(nn.Module):
-    """A backbone as transformers runs it, with InfoNCE."""
+    """A copy of a SigLIP model's weights, as transformers runs them, with InfoNCE."""
 
-    def __init__(self, backbone: Any, model: Any) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
-        self.backbone, self.temperature = backbone, model.settings.temperature
+        self.backbone = Parts(model.settings, model.parts).transformer(["siglip"])
+        vision, text = self.backbone.vision_model, self.backbone.text_model
+        image_tower, text_tower = model.image_model, model.language_model
+        for copy, original in (
+            (vision.embeddings, image_tower.embeddings),
+            (vision.encoder.layers, image_tower.layers),
+            (vision.post_layernorm, image_tower.last_norm),
+            (vision.head, image_tower.pooling),
+            (text.embeddings, text_tower.embeddings),
+            (text.encoder.layers, text_tower.layers),
+            (nn.Sequential(text.final_layer_norm, text.head), text_tower.head),
+        ):
+            copy.load_state_dict(original.state_dict())
+        self.temperature = model.settings.temperature
         self.pixel_mean, self.pixel_std = model.pixel_mean, model.pixel_std
 
     def forward(self, batch: Features) -> Tensor:

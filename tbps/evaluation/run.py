@@ -31,12 +31,9 @@ def test(options: Namespace, flags: dict[str, Any]) -> None:
     if ignored:
         log.info("These flags are for training, and change no score: %s", ", ".join(ignored))
     paths = _models(flags.get("model_path") or flags.get("checkpoint_dir"), options)
-    try:
-        results = [_score(open_checkpoint(path) if path else None, annotations, options, flags) for path in paths]
-        if options.json and distributed.is_writer():
-            write_json(results[0] if len(results) == 1 else results, options.json)
-    finally:
-        distributed.leave()
+    results = [_score(open_checkpoint(path) if path else None, annotations, options, flags) for path in paths]
+    if options.json and distributed.is_writer():
+        write_json(results[0] if len(results) == 1 else results, options.json)
 
 
 def _models(model_path: str | None, options: Namespace) -> list[Path | None]:

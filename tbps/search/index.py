@@ -36,6 +36,19 @@ def check_query(text: str, top_k: int) -> None:
         raise UserError(f"top_k is {top_k}. Ask for at least 1.")
 
 
+def best_rows(store: Store, embedding: torch.Tensor, how_many: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The rows with the highest exact dot products, in the rows' order, and those products."""
+    count, vacant = store.rows()
+    if count == len(vacant):
+        return torch.empty(0, dtype=torch.long), torch.empty(0)
+    scores = torch.from_numpy(store.features(count)["embedding"].numpy() @ embedding.numpy())
+    if not scores.isfinite().all():
+        raise UserError("Some scores are not finite. The model or the index is damaged: index anew.")
+    scores[vacant] = -torch.inf
+    rows = scores.topk(min(how_many, count - len(vacant))).indices.sort().values
+    return rows, scores[rows]
+
+
 class Index:
     """An index with its model, which is loaded from where the index recorded it unless one is given.
 
@@ -93,21 +106,14 @@ class Index:
         if warning := self.cut_warning(text):
             log.warning("%s", warning)
         with self._turn:
-            return self.rank(self.model.encode_texts([text]), top_k)
+            return self._rank(self.model.encode_texts([text]), top_k)
 
-    def rank(self, query: Features, top_k: int) -> list[Match]:
-        count, vacant = self.store.rows()
-        if count == len(vacant):
-            return []
-        images = self.store.features(count)
-        scores = torch.from_numpy(images["embedding"].numpy() @ query["embedding"][0].numpy())
-        if not scores.isfinite().all():
-            raise UserError("Some scores are not finite. The model or the index is damaged: index anew.")
-        scores[vacant] = -torch.inf
-        rescore = len(images) > 1
-        rows = scores.topk(min(max(top_k, self.shortlist * rescore), count - len(vacant))).indices.sort().values
-        if rescore:
-            scores[rows] = torch.cat([self.model.score(query, take(images, part))[0] for part in rows.split(4096)])
-        best = rows[scores[rows].argsort(descending=True, stable=True)[:top_k]]
-        found = zip(self.store.names(best.tolist()), scores[best].tolist(), best.tolist(), strict=True)
+    def _rank(self, query: Features, top_k: int) -> list[Match]:
+        rescore = len(self.store.about["shapes"]) > 1
+        rows, scores = best_rows(self.store, query["embedding"][0], max(top_k, self.shortlist * rescore))
+        if rescore and len(rows):
+            images = self.store.features(self.store.rows()[0])
+            scores = torch.cat([self.model.score(query, take(images, part))[0] for part in rows.split(4096)])
+        best = scores.argsort(descending=True, stable=True)[:top_k]
+        found = zip(self.store.names(rows[best].tolist()), scores[best].tolist(), rows[best].tolist(), strict=True)
         return [Match(str(self.image_folder / name), score, row) for name, score, row in found if name]

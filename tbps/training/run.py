@@ -47,11 +47,8 @@ def inherit(settings: Settings, flags: dict[str, Any]) -> Settings:
 def train(settings: Settings) -> None:
     method_class(settings.method).check(settings)
     distributed.join(gpu_indices(settings.gpus))
-    try:
-        with ExitStack() as locks:
-            _train(settings, locks)
-    finally:
-        distributed.leave()
+    with ExitStack() as locks:
+        _train(settings, locks)
 
 
 def _train(settings: Settings, locks: ExitStack) -> None:

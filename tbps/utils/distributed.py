@@ -1,5 +1,6 @@
 """Working with the other processes of a torchrun launch. Alone, each function does the obvious thing."""
 
+import atexit
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,11 +24,7 @@ def join(gpus: list[int]) -> None:
         if gpus:
             torch.cuda.set_device(gpus[0])
         dist.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
-
-
-def leave() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
+        atexit.register(dist.destroy_process_group)
 
 
 def rank() -> int:

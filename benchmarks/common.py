@@ -1,0 +1,88 @@
+"""Timing, generated inputs, and the machine's limit."""
+
+import json
+import random
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+WORDS = (  # noqa: SIM905
+    "the a man woman person is wearing wears has and with in carrying holding his her long short dark black white "
+    "blue red grey green hair shirt jacket coat jeans pants shorts skirt shoes sneakers bag backpack purse striped"
+).split()
+
+
+def caption_lengths(count: int) -> list[int]:
+    """In words, as CUHK-PEDES's: about 24, from 10 to 90."""
+    generator = random.Random(0)
+    return [min(90, max(10, round(generator.lognormvariate(3.11, 0.36)))) for _ in range(count)]
+
+
+def captions(count: int) -> list[str]:
+    """A comma or full stop follows every tenth word or so."""
+    generator = random.Random(1)
+
+    def word() -> str:
+        return generator.choice(WORDS) + (generator.choice(",.") if generator.random() < 0.1 else "")
+
+    return [" ".join(word() for _ in range(length)) + "." for length in caption_lengths(count)]
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    started = time.perf_counter()
+    work()
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def race(plain: Callable[[], Any], tuned: Callable[[], Any], repeats: int) -> dict[str, Any]:
+    """Medians of alternating runs, with their least and most. The caller has warmed both up."""
+    plain_times, tuned_times = zip(*((seconds(plain), seconds(tuned)) for _ in range(repeats)), strict=True)
+    result = compared(statistics.median(plain_times), statistics.median(tuned_times), "s")
+    spreads = {"plain": [min(plain_times), max(plain_times)], "tuned": [min(tuned_times), max(tuned_times)]}
+    return result | {"spread": spreads}
+
+
+def compared(plain: float, tuned: float, unit: str) -> dict[str, Any]:
+    return {"plain": plain, "tuned": tuned, "ratio": plain / tuned, "unit": unit}
+
+
+def agreement(plain: Any, tuned: Any, tolerance: float) -> float:
+    """The largest difference, relative where the values exceed 1. More than `tolerance` fails the benchmark."""
+    plain, tuned = torch.as_tensor(plain).cpu(), torch.as_tensor(tuned).cpu()
+    difference = ((plain - tuned).abs() / plain.abs().clamp_min(1)).max().item()
+    if not difference <= tolerance:
+        raise SystemExit(f"The plain and tuned versions differ by {difference:.2g}, more than {tolerance:g}.")
+    return difference
+
+
+def peak_gflops(dtype: torch.dtype) -> float:
+    side = 8192 if DEVICE.type == "cuda" else 2048
+    matrix = torch.randn(side, side, device=DEVICE).to(dtype)
+    return 2 * side**3 / min(seconds(lambda: matrix @ matrix) for _ in range(6)) / 1e9
+
+
+def peak_gigabytes(*, on_device: bool = False) -> float:
+    if on_device and DEVICE.type == "cuda":
+        return torch.cuda.max_memory_allocated() / 1e9
+    if (status := Path("/proc/self/status")).exists():  # unlike ru_maxrss, this forgets the parent's peak
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9  # macOS counts bytes
+
+
+def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    module, name = function.__module__, function.__name__
+    code = f"import json, {module}; print(json.dumps({module}.{name}(*{arguments!r})))"
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, check=True
+    )
+    return json.loads(done.stdout.splitlines()[-1])

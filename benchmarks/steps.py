@@ -1,0 +1,126 @@
+"""Training steps. The models have their real sizes and random weights, so nothing is downloaded."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+from torch.utils.data import default_collate
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks import plain
+from benchmarks.common import DEVICE, WORDS, agreement, captions, compared, in_own_process, peak_gigabytes, race
+from tbps.config import network_config
+from tbps.models.model import Model
+from tbps.recipe import resolve
+from tbps.training.step import Stepper
+from tbps.utils.devices import Features, compute_dtype, to_device
+
+NAFS = {"batch_size": 16}
+DUAL = {"recipe": "clip", "batch_size": 32}
+
+
+def _model_folder(folder: str, dual: bool) -> dict[str, Any]:
+    """The configuration of BERT-base or SigLIP 2 base, with a tokenizer that knows the captions' words."""
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ",", ".", *WORDS]
+    transformers.logging.set_verbosity_error()
+    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(folder)
+    config = transformers.SiglipConfig(text_config={"vocab_size": 256000}) if dual else transformers.BertConfig()
+    config.save_pretrained(Path(folder))
+    return {
+        "backbone" if dual else "language_model": folder,
+        "pretrained": False,
+        "gpus": "0" * (DEVICE.type == "cuda"),
+    }
+
+
+def _batch(model: Model) -> Features:
+    settings = model.settings
+    torch.manual_seed(0)
+    images = torch.randint(256, (settings.batch_size, 16, 6, 3), dtype=torch.uint8).numpy()
+    samples = [model.inputs(Image.fromarray(i), text) for i, text in zip(images, captions(len(images)), strict=True)]
+    return to_device(default_collate(samples) | {"label": torch.arange(len(samples))}, DEVICE)
+
+
+def _stepper(flags: dict[str, Any]) -> Stepper:
+    settings = resolve(flags)
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        settings = resolve(flags | _model_folder(folder, bool(settings.backbone)))
+        return Stepper(*network_config(settings), settings)
+
+
+def _tuned_step(stepper: Stepper, batch: Features) -> Callable[[], None]:
+    def step() -> None:
+        stepper.gradients(batch, 0, 0.0, stepper.settings)
+        stepper.update()
+
+    return step
+
+
+def _plain_step(model: torch.nn.Module, batch: Features) -> Callable[[], None]:
+    optimizer = torch.optim.Adam(model.parameters(), 1e-5, foreach=False)
+
+    def step() -> None:
+        loss = model(batch)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        loss.item()
+
+    return step
+
+
+def _race_steps(stepper: Stepper, reference: torch.nn.Module, repeats: int) -> dict[str, Any]:
+    batch, settings = _batch(stepper.model), stepper.settings
+    few = {name: tensor[:4] for name, tensor in batch.items()}
+    stepper.network.eval()
+    with torch.no_grad():  # without dropout and shuffled stripes, both must compute one loss
+        tuned_loss = sum(stepper.model.losses(stepper.features(few), settings, 0.0).values())
+        exact = compute_dtype(settings.precision, DEVICE) == torch.float32
+        difference = agreement(reference.eval()(few), tuned_loss, 1e-3 if exact else 5e-2)
+    stepper.network.train()
+    plain_step, tuned_step = _plain_step(reference.train(), batch), _tuned_step(stepper, batch)
+    with FlopCounterMode(display=False) as plain_count:  # the warm-up
+        plain_step()
+    with FlopCounterMode(display=False) as tuned_count:
+        tuned_step()
+    tflop = {"plain": plain_count.get_total_flops() / 1e12, "tuned": tuned_count.get_total_flops() / 1e12}
+    if settings.compile:  # counting ran it uncompiled
+        tuned_step()
+    return race(plain_step, tuned_step, repeats) | {"difference": difference, "tflop": tflop}
+
+
+def nafs_step(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
+    stepper = _stepper(NAFS | flags)
+    return _race_steps(stepper, plain.Nafs(stepper.model), repeats)
+
+
+def dual_step(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
+    stepper = _stepper(DUAL | flags)
+    return _race_steps(stepper, plain.Dual(stepper.model).to(DEVICE), repeats)
+
+
+def nafs_peak(flags: dict[str, Any] | None) -> float:
+    """Of two steps, so that the optimizer's state is there. None means the plain version."""
+    if flags is None:
+        with tempfile.TemporaryDirectory() as folder:
+            reference = plain.Nafs(Model(resolve(NAFS | _model_folder(folder, False)))).to(DEVICE)
+        step = _plain_step(reference, _batch(reference.model))
+    else:
+        stepper = _stepper(NAFS | flags)
+        step = _tuned_step(stepper, _batch(stepper.model))
+    step()
+    step()
+    return peak_gigabytes(on_device=True)
+
+
+def nafs_memory(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
+    return compared(in_own_process(nafs_peak, None), in_own_process(nafs_peak, flags), "GB")
+
+
+def micro_batch_memory(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
+    return {"peak_gb": in_own_process(nafs_peak, flags | {"batch_size": 64, "micro_batch_size": 8})}

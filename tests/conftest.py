@@ -1,0 +1,84 @@
+import logging
+import os
+from types import SimpleNamespace
+
+# No test needs a network. One thread each keeps parallel tests from fighting over the cores.
+os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+
+import pytest
+
+from tbps.cli import main
+from tbps.datasets.sample import write_sample
+from tests import tiny
+from tests.helpers import as_flags
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """8 training identities (32 pairs), 2 for val and 2 for test."""
+    folder = tmp_path_factory.mktemp("sets") / "people"
+    write_sample(folder, 12)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    tiny.write_bert(folder / "bert")
+    for kind in ("clip", "siglip", "siglip2"):
+        tiny.write_backbone(folder / kind, kind)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, models, data):
+    """The folder of a finished run of a method. Tests leave it as it is."""
+    folder = tmp_path_factory.mktemp("runs")
+
+    def run_of(method):
+        if not (folder / method).exists():
+            assert main(["train", *as_flags(tiny.flags_for(method, models, data, checkpoint_dir=folder / method))]) == 0
+        return folder / method
+
+    return run_of
+
+
+@pytest.fixture(autouse=True)
+def own_folder_and_log(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    root = logging.getLogger()
+    for handler in [handler for handler in root.handlers if handler.name == "tbps"]:
+        root.removeHandler(handler)
+        handler.close()
+
+
+@pytest.fixture
+def tbps(capsys):
+    """Runs a command in this process. Keywords become flags."""
+
+    def run(*arguments, status=0, **flags):
+        capsys.readouterr()
+        found = main([*map(str, arguments), *as_flags(flags)])
+        out, err = capsys.readouterr()
+        assert found == status, err
+        return SimpleNamespace(out=out, err=err)
+
+    return run
+
+
+@pytest.fixture
+def refused(tbps):
+    """Runs a command that must fail with one message, and returns it."""
+
+    def run(*arguments, **flags):
+        message = tbps(*arguments, status=2, **flags).err
+        assert message.startswith("error: ") and message.count("error: ") == 1 and "Traceback" not in message
+        return message
+
+    return run
+
+
+@pytest.fixture
+def demo(data):
+    return {"recipe": "demo", "image_dir": data, "batch_size": 8, "num_epoches": 1, "checkpoint_dir": "run"}

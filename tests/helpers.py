@@ -1,0 +1,49 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parents[1]
+
+
+def reference(name):
+    return json.loads((ROOT / f"tests/reference/{name}.json").read_text())
+
+
+def command(*arguments):
+    return [sys.executable, *map(str, arguments)]
+
+
+def run_python(*arguments, **options):
+    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=400, **{"cwd": ROOT} | options)
+
+
+def as_flags(values):
+    flags = []
+    for name, value in values.items():
+        flags += [f"--{name}" if value else f"--no_{name}"] if isinstance(value, bool) else [f"--{name}", str(value)]
+    return flags
+
+
+def load(path):
+    return torch.load(path, weights_only=True)
+
+
+def metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def assert_same_run(one, other):
+    first, second = load(one / "last.pth.tar"), load(other / "last.pth.tar")
+    for part in ("network", "average"):
+        torch.testing.assert_close(first[part], second[part], rtol=0, atol=0)
+    assert metrics(one) == metrics(other)
+
+
+def assert_same_gradients(found, expected):
+    """To 1e-5 of the largest gradient: some, such as an attention key's bias, are zero but for rounding."""
+    largest = max(gradient.abs().max().item() for gradient in expected.values())
+    assert largest > 0
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5 * largest)

@@ -1,0 +1,38 @@
+"""Launched by test_distributed.py under torchrun. One launch does all the work, as each costs seconds."""
+
+import signal
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+from tbps.cli import main
+from tbps.training.step import Stepper
+from tbps.utils import distributed
+from tests import tiny
+from tests.helpers import as_flags
+
+
+def train(flags, stop_after=0):
+    original, updates = Stepper.update, []
+
+    def update(self):
+        updates.append(original(self))
+        if len(updates) == stop_after and distributed.rank() == 1:  # one process alone is told
+            signal.raise_signal(signal.SIGUSR1)
+
+    with patch.object(Stepper, "update", update):
+        assert main(["train", *as_flags(flags), "--resume"]) == (138 if stop_after else 0)
+
+
+if __name__ == "__main__":
+    models, data, out = map(Path, sys.argv[1:])
+    for micro in (0, 4):
+        found = {name: tiny.gradients(f) for name, f in tiny.every_loss(models, data, micro_batch_size=micro).items()}
+        torch.save(found, out / f"gradients {micro} {distributed.rank()}")
+    for method in tiny.METHODS:
+        train(tiny.flags_for(method, models, data, checkpoint_dir=out / method))
+    for method in ("nafs", "rde"):
+        for stop_after in (3, 3, 0):
+            train(tiny.flags_for(method, models, data, checkpoint_dir=out / f"{method} resumed"), stop_after)

@@ -1,0 +1,60 @@
+"""The real commands, each in its own process."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.helpers import ROOT, run_python
+
+
+def run_script(name, *arguments, cwd):
+    line, environment = ["bash", ROOT / "scripts" / name, *map(str, arguments)], os.environ | {"PYTHON": sys.executable}
+    done = subprocess.run(line, cwd=cwd, env=environment, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_demo_learns_searches_and_reports(tmp_path):
+    output = run_script("demo.sh", tmp_path / "demo run", cwd=tmp_path)
+    result = json.loads((tmp_path / "demo run/test.json").read_text())
+    assert result["t2i"]["rank1"] >= 10 * 100 * 2 / result["images"]  # each person has two images
+    *_, match, report = filter(None, output.splitlines())
+    assert match.endswith(".png") and report.endswith("demo run/report.html")
+
+
+def test_a_sweep_trains_tests_and_compares_each_seed(data, tmp_path):
+    output = run_script("sweep.sh", "demo", data, tmp_path, "3 4", "--num_epoches", 1, cwd=tmp_path)
+    assert (tmp_path / "seed_4/test.json").exists() and output.count("±") > 10
+
+
+@pytest.mark.parametrize(("arguments", "status"), [("--help", 0), ("--lr=fast", 2), ("--image_dir=nowhere", 2)])
+def test_help_and_flag_errors_do_not_wait_for_pytorch(arguments, status):
+    done = run_python("-X", "importtime", "train.py", arguments)
+    assert done.returncode == status and "tbps.cli" in done.stderr
+    assert "torch" not in done.stderr and "Traceback" not in done.stderr
+
+
+def test_sample_does_not_replace_a_data_set(tbps, refused):
+    tbps("sample", "set", identities=3)
+    assert "already holds" in refused("sample", "set")
+
+
+def test_the_wheel_holds_only_tbps_and_runs_in_an_empty_folder(tmp_path):
+    source = shutil.copytree(
+        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
+    )
+    built = run_python("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source)
+    assert built.returncode == 0, built.stderr
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        names = wheel.namelist()
+        wheel.extractall(tmp_path / "site")
+    assert {name.split("/")[0].split("-")[0] for name in names} == {"tbps"} and "tbps/search/page/search.js" in names
+    (tmp_path / "empty").mkdir()
+    options = {"cwd": tmp_path / "empty", "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    done = run_python("-m", "tbps", "train", "--recipe", "demo", "--num_epoches", 1, **options)
+    assert done.returncode == 0 and not done.stderr and (tmp_path / "empty/runs/demo/report.html").exists()

@@ -1,0 +1,68 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests import tiny
+from tests.helpers import as_flags, assert_same_gradients, assert_same_run, load, metrics, run_python
+
+TORCHRUN = ("-m", "torch.distributed.run", "--nproc_per_node", 2, "--rdzv_backend", "c10d")
+TORCHRUN += ("--rdzv_endpoint", "127.0.0.1:0", "--local_addr", "127.0.0.1")
+
+
+@pytest.fixture(scope="module")
+def uneven(data, tmp_path_factory):
+    """Its val split has 9 images and 17 captions: neither divides by the batch or by two."""
+    folder = shutil.copytree(data, tmp_path_factory.mktemp("uneven") / "data")
+    records = json.loads((folder / "reid_raw.json").read_text())
+    records = records[:15] + [record | {"split": "val", "id": max(record["id"], 9)} for record in records[15:]]
+    records[-1]["captions"].pop()
+    (folder / "reid_raw.json").write_text(json.dumps(records))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def out(models, uneven, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two")
+    done = run_python(*TORCHRUN, "-m", "tests.on_two_processes", models, uneven, folder)
+    assert done.returncode == 0, done.stderr[-6000:]
+    return folder
+
+
+@pytest.mark.parametrize("method", tiny.METHODS)
+def test_two_processes_have_the_gradients_of_one(method, out, models, uneven):
+    losses, gradients = tiny.gradients(tiny.every_loss(models, uneven)[method])
+    for name in ("0 0", "0 1", "4 0", "4 1"):  # whole and in micro-batches, on each process
+        found_losses, found = load(out / f"gradients {name}")[method]
+        assert found_losses == pytest.approx(losses, rel=1e-5)
+        assert_same_gradients(found, gradients)
+
+
+@pytest.mark.parametrize("method", tiny.METHODS)
+def test_two_processes_log_the_score_that_test_finds_alone(method, out, uneven, tbps):
+    tbps("test", model_path=out / method / "last.pth.tar", image_dir=uneven, split="val", json="alone.json")
+    alone, lines = json.loads(Path("alone.json").read_text()), metrics(out / method)
+    assert len(lines) == 2 and (out / method / "train.log").read_text().count("Settings:") == 1
+    assert all(lines[-1]["val"][key] == alone[key] for key in ("t2i", "i2t", "captions", "images"))
+
+
+def test_two_processes_take_the_steps_of_one(out, models, uneven, tbps):
+    tbps("train", **tiny.flags_for("irra", models, uneven, checkpoint_dir="alone"))  # no dropout, no BatchNorm
+    for one, two in zip(metrics(Path("alone")), metrics(out / "irra"), strict=True):
+        assert (one["step"], one["lr"]) == (two["step"], two["lr"])
+        assert two["loss"] == pytest.approx(one["loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("method", ["nafs", "rde"])
+def test_two_processes_resume_exactly(method, out):
+    assert_same_run(out / method, out / f"{method} resumed")
+
+
+def test_a_bad_image_on_one_process_saves_and_ends_both(demo, data, tmp_path):
+    image = shutil.copytree(data, tmp_path / "copy") / "imgs/camera_2/00004.png"
+    image.write_bytes(image.read_bytes()[:200])
+    done = run_python(
+        *TORCHRUN, "train.py", *as_flags(demo | {"image_dir": tmp_path / "copy", "checkpoint_dir": tmp_path})
+    )
+    assert done.returncode != 0 and "00004.png" in done.stderr and (tmp_path / "last.pth.tar").exists()

@@ -1,0 +1,170 @@
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from tbps.datasets import pedes
+from tbps.datasets.sample import write_sample
+from tbps.training.step import Stepper
+from tests import tiny
+from tests.helpers import ROOT, as_flags, assert_same_run, command, load, metrics
+
+
+@pytest.fixture
+def signal_after(monkeypatch):
+    def arm(updates, number=signal.SIGUSR1):
+        original, left = Stepper.update, iter(range(updates - 1, -1, -1))
+
+        def update(self):
+            original(self)
+            if next(left, None) == 0:
+                signal.raise_signal(number)
+
+        monkeypatch.setattr(Stepper, "update", update)
+
+    return arm
+
+
+def test_a_run_killed_three_times_ends_as_if_it_had_not_been(tbps, tmp_path):
+    write_sample(tmp_path / "data", 60)  # 42 steps an epoch
+    flags = {"recipe": "demo", "image_dir": "data", "batch_size": 4, "num_epoches": 3, "ckpt_steps": 5}
+    flags |= {
+        "augment": "flip,crop,erase",
+        "cnn_dropout_keep": 0.8,
+        "scheduler": "warmup_cosine_lr",
+        "warmup_epochs": 2,
+    }
+    tbps("train", **flags, checkpoint_dir="whole")
+    line = command(ROOT / "train.py", *as_flags(flags), "--checkpoint_dir", "cut", "--num_workers", 2, "--resume")
+    last = Path("cut/last.pth.tar")
+    # The last stop is a polite one, sent to the workers too, as a terminal or a cluster does.
+    for step, number in ((10, signal.SIGKILL), (50, signal.SIGKILL), (65, signal.SIGKILL), (90, signal.SIGTERM)):
+        process = subprocess.Popen(line, start_new_session=True, stdout=subprocess.DEVNULL)
+        while process.poll() is None and not (last.exists() and load(last)["step"] >= step):
+            time.sleep(0.02)
+        os.killpg(process.pid, number)
+        assert process.wait(60) == (143 if number == signal.SIGTERM else -9)
+        assert load(last)["current"]["batches_done"]
+    subprocess.run(line, check=True, stdout=subprocess.DEVNULL)
+    assert_same_run(Path("whole"), Path("cut"))
+
+
+@pytest.mark.parametrize("method", tiny.METHODS)
+def test_every_method_resumes_exactly(method, tbps, signal_after, trained, models, data):
+    whole, flags = trained(method), tiny.flags_for(method, models, data, checkpoint_dir="run", resume=True)
+    for number in (signal.SIGUSR1, signal.SIGINT, signal.SIGTERM):  # mid-epoch, before validation, and mid-epoch
+        signal_after(2, number)
+        assert number.name in tbps("train", **flags, status=128 + number).err
+    tbps("train", **flags)
+    assert_same_run(whole, Path("run"))
+
+
+def test_plateaus_the_scaler_and_the_best_score_resume(tbps, signal_after, demo):
+    flags = demo | {"num_epoches": 4, "scheduler": "plateau", "plateau_patience": 1, "plateau_threshold": 1000}
+    flags |= {"losses": "sdm", "adapt_setting": "temperature", "adapt_change": "multi", "adapt_factor": 2}
+    flags |= {"adapt_patience": 1, "adapt_threshold": 1000, "precision": "fp16", "image_size": 32}
+    tbps("train", **flags | {"checkpoint_dir": "whole"})
+    signal_after(9)
+    tbps("train", **flags, status=138)
+    tbps("train", **flags, resume=True)
+    assert_same_run(Path("whole"), Path("run"))
+    assert metrics(Path("run"))[3]["temperature"] == 0.04
+    whole, resumed = load("whole/last.pth.tar"), load("run/last.pth.tar")
+    assert whole["scaler"] and (whole["scaler"], whole["best"]) == (resumed["scaler"], resumed["best"])
+
+
+def test_resuming_decodes_no_skipped_batch(tbps, signal_after, demo, monkeypatch):
+    signal_after(2)
+    tbps("train", **demo, status=138)
+    assert load("run/last.pth.tar")["epoch"] == -1
+    decoded, original = [], pedes.load_image
+    monkeypatch.setattr(pedes, "load_image", lambda path: decoded.append(path) or original(path))
+    tbps("train", **demo, resume=True)
+    assert len(decoded) == 16
+
+
+def test_changes_are_refused_with_their_difference(tbps, refused, demo, data):
+    tbps("train", **demo | {"num_epoches": 2})
+    message = refused("train", **demo, resume=True, lr=0.5, seed=3)
+    assert "--lr: was 0.002, is now 0.5" in message and "--seed" in message and "--num_epoches" in message
+    records = json.loads((data / "reid_raw.json").read_text())
+    records[0]["captions"][0] += " Changed."
+    Path("edited.json").write_text(json.dumps(records))
+    assert "train split" in refused("train", **demo | {"num_epoches": 2}, resume=True, anno_dir="edited.json")
+
+
+def test_a_moved_run_goes_on_for_more_epochs(tbps, demo, data):
+    tbps("train", **demo)
+    shutil.move("run", "moved")
+    flags = demo | {"image_dir": shutil.copytree(data, "elsewhere"), "checkpoint_dir": "moved", "resume": True}
+    with Path("moved/metrics.jsonl").open("a") as file:
+        file.write('{"epoch": 1, "st')
+    assert "already finished" in tbps("train", **flags).out
+    assert "new length's schedule" in tbps("train", **flags | {"num_epoches": 4, "num_workers": 1}).out
+    assert [line["lr"][0] for line in metrics(Path("moved"))] == pytest.approx([2e-3, 2e-3, 2e-3, 2e-4])
+
+
+def test_a_run_resumed_into_another_folder_takes_its_best_model(tbps, trained, models, data):
+    flags = tiny.flags_for("cmpm", models, data, checkpoint_dir="run", resume=True)
+    tbps("train", **flags, model_path=trained("cmpm") / "last.pth.tar")
+    best = "model_best/best_model.pth.tar"
+    assert Path("run", best).read_bytes() == (trained("cmpm") / best).read_bytes()
+
+
+def test_a_requeued_command_may_still_name_its_pretrained_weights(tbps, signal_after, demo):
+    torch.save({"conv1.weight": torch.full((16, 3, 7, 7), 0.01)}, "cnn.pth")
+    signal_after(2)
+    assert "Filled 1 of" in tbps("train", **demo, model_path="cnn.pth", resume=True, status=138).out
+    assert "step 2" in tbps("train", **demo, model_path="cnn.pth", resume=True).out
+
+
+def test_a_full_disk_leaves_the_earlier_checkpoint_whole(tbps, refused, demo):
+    tbps("train", **demo)
+    before, limits = Path("run/last.pth.tar").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
+    try:
+        message = refused("train", **demo | {"num_epoches": 2}, resume=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Cannot write" in message and Path("run/last.pth.tar").read_bytes() == before
+    assert len(metrics(Path("run"))) == 1 and not list(Path("run").rglob("*.partial"))
+
+
+def test_a_loss_that_is_not_finite_is_named_and_keeps_the_checkpoint(refused, demo, monkeypatch):
+    from tbps import losses
+
+    original, factors = losses.cmpc, iter([1, 1, torch.nan])
+    monkeypatch.setattr(losses, "cmpc", lambda *inputs: original(*inputs) * next(factors))
+    assert "term cmpc is not finite at step 2" in refused("train", **demo, ckpt_steps=1)
+    saved = load("run/last.pth.tar")
+    assert saved["step"] == 2 and all(tensor.isfinite().all() for tensor in saved["network"].values())
+
+
+@pytest.mark.parametrize(("name", "workers"), [("00003.png", 0), ("00003.png", 2), ("00009.png", 0)])
+def test_a_corrupt_image_saves_and_stops_the_run(name, workers, tbps, refused, trained, models, data):
+    image = Path(shutil.copytree(data, "copy"), "imgs/camera_1", name)
+    whole = image.read_bytes()
+    image.write_bytes(whole[: len(whole) // 2])
+    flags = tiny.flags_for("cmpm", models, "copy", checkpoint_dir="run", num_workers=workers)
+    assert f"camera_1/{name}" in refused("train", **flags) and Path("run/last.pth.tar").exists()
+    image.write_bytes(whole)
+    tbps("train", **flags, resume=True)
+    assert_same_run(trained("cmpm"), Path("run"))
+
+
+def test_init_from_takes_the_weights_and_rebuilds_the_classifier(tbps, trained, tmp_path):
+    write_sample(tmp_path / "more", 20)
+    for method, classifier in (("cmpm", "objective.W"), ("irra", "objective.classifier.bias")):
+        source = trained(method) / "last.pth.tar"
+        tbps("train", init_from=source, image_dir="more", lr=1e-12, num_epoches=1, checkpoint_dir=method)
+        old, new = load(source)["network"], load(f"{method}/last.pth.tar")["network"]
+        assert (old[classifier].shape[-1], new[classifier].shape[-1]) == (8, 14)
+        for key in [key for key in old if key.startswith("language_model")]:
+            torch.testing.assert_close(new[key], old[key])

@@ -1,0 +1,83 @@
+import os
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from selenium.webdriver import Keys
+from selenium.webdriver.support.ui import WebDriverWait
+
+from tbps import Index, load_model
+from tests.browser import chromium
+from tests.helpers import ROOT, command
+from tests.tiny import WORDS
+
+ODD_NAME = "Côté <b>1.PNG"
+
+
+@pytest.fixture(scope="module")
+def served(trained, data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    crops = shutil.copytree(data / "imgs", folder / "crops")
+    (crops / "camera_1/00001.png").rename(crops / ODD_NAME)
+    index = Index.build(crops, folder / "index", load_model(trained("nafs")))
+    line = command("-m", "tbps", "serve", folder / "index", "--port", 0)
+    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, cwd=ROOT) as server:
+        try:
+            url = server.stdout.readline().split()[-1]
+            assert url.startswith("http://127.0.0.1:")
+            with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
+                yield SimpleNamespace(url=url, get=client.get, index=index)
+        finally:
+            server.terminate()
+
+
+def test_twenty_requests_at_once_each_get_their_own_answer(served):
+    queries = [f"a {word} jacket" for word in WORDS[-20:]]
+    with ThreadPoolExecutor(20) as pool:
+        answers = list(pool.map(lambda q: served.get("/api/search", params={"q": q, "top_k": 5}).json(), queries))
+    for query, answer in zip(queries, answers, strict=True):
+        expected = [(match.number, pytest.approx(match.score)) for match in served.index.search(query, 5)]
+        assert [(result["number"], result["score"]) for result in answer["results"]] == expected
+
+
+def test_the_api_keeps_its_limits_and_serves_only_indexed_images(served):
+    for parameters in ({"q": " "}, {"q": "x" * 2001}, {"q": "red", "top_k": 201}, {"q": "red", "top_k": "many"}):
+        response = served.get("/api/search", params=parameters)
+        assert response.status_code == 400 and response.json()["error"]
+    assert served.get("/api/images/0").headers["content-type"] == "image/jpeg"
+    for name in (24, -1, 10**30, "camera_2/00001.png", "..%2Findex%2Fcatalogue.sqlite"):
+        assert served.get(f"/api/images/{name}").status_code in (400, 404)
+    assert served.get("/", headers={"Host": "elsewhere.example"}).status_code == 400
+
+
+@pytest.mark.skipif(
+    not (os.environ.get("CI") or (shutil.which("chromium") and shutil.which("chromedriver"))),
+    reason="chromium and chromedriver are not on PATH",
+)
+def test_the_page_in_a_browser(served):
+    with chromium() as browser:
+        wait, run = WebDriverWait(browser, 60).until, browser.execute_script
+
+        def status():
+            return browser.find_element("id", "status").text
+
+        browser.get(served.url)
+        wait(lambda _: "24 images" in status())
+        browser.switch_to.active_element.send_keys("a <i>red</i> jacket", Keys.ENTER)
+        wait(lambda _: run("return [...document.querySelectorAll('li img')].filter(i => i.naturalWidth).length") == 24)
+        assert ODD_NAME in [name.text for name in browser.find_elements("class name", "name")]
+        assert not browser.find_elements("css selector", "b, i") and "q=a+%3Ci%3Ered" in browser.current_url
+        for key in (Keys.TAB, Keys.TAB, Keys.ENTER, Keys.ARROW_RIGHT):
+            browser.switch_to.active_element.send_keys(key)
+        assert browser.find_element("id", "caption").text.startswith("2. ")
+        browser.switch_to.active_element.send_keys(Keys.ESCAPE)
+        assert not run("return document.querySelector('dialog').open")
+        assert all(
+            name.startswith(served.url)
+            for name in run("return performance.getEntriesByType('resource').map(e => e.name)")
+        )
+        browser.get(f"{served.url}?q=red&top_k=0")
+        wait(lambda _: "top_k" in status())

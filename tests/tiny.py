@@ -1,0 +1,92 @@
+"""Real architectures at a tiny size, and the flags that train each method on them."""
+
+import string
+
+import tokenizers
+import torch
+import transformers
+
+from tbps.config import data_config, network_config
+from tbps.recipe import resolve
+from tbps.training.step import Stepper
+
+WORDS = (  # noqa: SIM905
+    "a an and with in person someone has have hair wears carries no bag backpack handbag jacket shirt trousers shorts "
+    "skirt red orange yellow green blue purple pink white black dark blond , . -"
+).split()
+SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+METHODS = ("nafs", "cmpm", "clip", "irra", "rde", "tbps_clip", "best")
+
+
+def write_bert(folder, kind="bert"):
+    vocabulary = {word: i for i, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])}
+    transformers.BertTokenizer(vocabulary).save_pretrained(folder)
+    config = transformers.AutoConfig.for_model(kind, vocab_size=len(vocabulary), pad_token_id=0, **SIZES)
+    torch.manual_seed(0)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+
+
+def write_backbone(folder, kind):
+    if kind == "clip":  # its own byte-pair tokenizer, with single letters for a vocabulary
+        letters = string.ascii_lowercase + ",.-&"
+        names = ["!", *letters, *(f"{letter}</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
+        tokenizer = transformers.CLIPTokenizer({name: i for i, name in enumerate(names)}, [])
+        text = {"max_position_embeddings": 77, "bos_token_id": len(names) - 2, "eos_token_id": len(names) - 1}
+    else:  # like SigLIP 2's, it keeps letter case and adds only an end token
+        names = ["<pad>", "<eos>", "<unk>", *WORDS]
+        backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({n: i for i, n in enumerate(names)}, "<unk>"))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+        backend.post_processor = tokenizers.processors.TemplateProcessing("$A <eos>", special_tokens=[("<eos>", 1)])
+        special = {"pad_token": "<pad>", "eos_token": "<eos>", "unk_token": "<unk>"}
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
+        text = {"max_position_embeddings": 32, "bos_token_id": None, "eos_token_id": 1}
+    tokenizer.save_pretrained(folder)
+    vision = {"patch_size": 16} | ({"num_patches": 4} if kind == "siglip2" else {"image_size": 32})
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=SIZES | text | {"vocab_size": len(names)}, vision_config=SIZES | vision, projection_dim=24
+    )
+    torch.manual_seed(0)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+
+
+def flags_for(method, models, data, **changes):
+    nafs = {"image_model": "resnet_tiny", "language_model": models / "bert", "feature_size": 32, "max_length": 30}
+    own = {
+        "nafs": nafs,
+        "cmpm": {"recipe": "demo"},
+        "clip": {"backbone": models / "clip"},
+        "irra": {"backbone": models / "clip"},
+        "rde": {"backbone": models / "siglip", "caption_noise": 0.2},
+        "tbps_clip": {"backbone": models / "clip"},
+        "best": {"backbone": models / "siglip", "frozen_layers": 1, "ema_decay": 0.9},
+    }[method]
+    common = {"image_dir": data, "image_size": "64x32", "batch_size": 8, "num_epoches": 2, "precision": "fp32"}
+    return {"recipe": method} | common | own | changes
+
+
+def build(flags):
+    """A stepper, and the first training batch."""
+    settings = resolve({name: value if isinstance(value, int | float) else str(value) for name, value in flags.items()})
+    torch.manual_seed(0)
+    stepper = Stepper(*network_config(settings), settings)
+    place = (settings.image_dir, None, settings.batch_size, "train", 100, None)
+    batch = next(iter(data_config(*place, seed=0, views=stepper.model.inputs)))
+    return stepper, batch | {"weight": (batch["index"] % 5 > 0).float()}
+
+
+def gradients(flags):
+    """Of one step, with dropout and batch statistics off. NAFS still shuffles its stripes."""
+    stepper, batch = build(flags)
+    stepper.model.eval().image_model.training = True
+    losses = stepper.gradients(batch, 3, 0.5, stepper.settings)
+    return losses, {name: p.grad for name, p in stepper.model.named_parameters() if p.requires_grad}
+
+
+def every_loss(models, data, **changes):
+    """Flags for batches of 16 that, between them, use every loss."""
+    more = {
+        "nafs": {"constraints_images": True, "constraints_text": True, "focal_type": "equal"},
+        "clip": {"losses": "infonce,tal,cmpm,cmpc"},
+    }
+    small = {"batch_size": 16, "num_classes": 20}
+    return {method: flags_for(method, models, data, **small | more.get(method, {}) | changes) for method in METHODS}
