@@ -61,7 +61,7 @@ class Nafs(nn.Module):
         self.model = deepcopy(model).to(memory_format=torch.contiguous_format)
         self.bert = self.model.language_model.encoder
         self.bert.set_attn_implementation("eager")
-        self.bert.gradient_checkpointing_disable()
+        self.bert.activation_checkpointing_disable()
         for module in self.bert.modules():
             if isinstance(module, nn.Dropout):
                 module.__class__ = nn.Dropout

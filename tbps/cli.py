@@ -1,6 +1,7 @@
 """The command line. It imports nothing heavy until the flags are known to be sound."""
 
 import argparse
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from importlib import import_module
@@ -110,6 +111,8 @@ def build_parser() -> Parser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status."""
+    # Large tensors then sit on huge pages, which spares a CPU step most of its page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         options, unknown = build_parser().parse_known_args(arguments)
         if unknown:

@@ -83,7 +83,7 @@ class Encoder:
 def load_model(model_path: PathLike | None = None, **settings: Any) -> Encoder:
     """Opens a checkpoint or a run's folder, or else the untuned `backbone=`. Other settings are as the flags'."""
     checkpoint = open_checkpoint(str(model_path)) if model_path else None
-    resolved = scoring_settings(settings, checkpoint and checkpoint.settings)
+    resolved = scoring_settings(settings, checkpoint.settings if checkpoint else None)
     network, _ = config.network_config(resolved, "test", resume=bool(checkpoint), checkpoint=checkpoint)
     if checkpoint:
         return Encoder(network.module, {"model_path": str(checkpoint.path.resolve())})

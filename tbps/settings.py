@@ -283,7 +283,7 @@ class Settings(BaseModel):
     compile: bool = machine(False, "compile the network's blocks with torch.compile")
     activation_checkpointing: bool = machine(False, "recompute activations in the backward pass, to save memory")
 
-    start_epoch: int = Field(0, exclude=True)  # set by `network_config`; not a flag
+    start_epoch: int = Field(default=0, exclude=True)  # set by `network_config`; not a flag
     _given: frozenset[str] = PrivateAttr(frozenset())  # the settings given as flags
 
     @field_validator("method")

@@ -3,7 +3,7 @@ import os
 from types import SimpleNamespace
 
 # No test needs a network. One thread each keeps parallel tests from fighting over the cores.
-os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", HF_HUB_CACHE=os.devnull)
 
 import pytest
 

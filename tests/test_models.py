@@ -27,9 +27,11 @@ CAPTION = "A person with Dark hair wears a red jacket, and no bag."
 def test_nafs_has_the_plain_versions_loss_and_gradients(kind, models, data, tmp_path):
     tiny.write_bert(tmp_path / kind, kind)
     stepper, batch = tiny.build(tiny.flags_for("nafs", models, data, language_model=tmp_path / kind))
-    slow = plain.Nafs(stepper.model.eval()).eval()
+    model = stepper.model.eval().double()
+    slow = plain.Nafs(model).eval()
     (expected := slow(batch)).backward()
-    assert stepper.gradients(batch, 0, 0, stepper.settings)["total"] == pytest.approx(expected.item(), rel=1e-5)
+    (loss := sum(model.losses(model(batch) | {"label": batch["label"]}, stepper.settings, 0).values())).backward()
+    torch.testing.assert_close(loss, expected)
     found, wanted = (
         {n: p.grad for n, p in m.named_parameters() if p.requires_grad} for m in (stepper.model, slow.model)
     )
@@ -119,7 +121,11 @@ def test_towers_compute_what_transformers_does(kind, size, models):
         }
     length = theirs.config.text_config.max_position_embeddings
     ids = tokenizer(
-        [text.lower() for text in texts], padding="max_length", max_length=length, return_tensors="pt"
+        [text.lower() for text in texts],
+        padding="max_length",
+        padding_side="right",
+        max_length=length,
+        return_tensors="pt",
     ).input_ids
     expected = theirs(input_ids=ids, **inputs)
     torch.testing.assert_close(ours.encode_images([image])["embedding"], expected.image_embeds)

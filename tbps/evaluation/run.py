@@ -62,7 +62,7 @@ def _with_splits(annotations: Annotations, checkpoint: Checkpoint | None, split:
 def _score(
     checkpoint: Checkpoint | None, annotations: Annotations, options: Namespace, flags: dict[str, Any]
 ) -> dict[str, Any]:
-    settings = scoring_settings(flags, checkpoint and checkpoint.settings)
+    settings = scoring_settings(flags, checkpoint.settings if checkpoint else None)
     if settings.log_dir:
         config.log_config(settings, "test")
     annotations = _with_splits(annotations, checkpoint, options.split)

@@ -63,7 +63,7 @@ class Nafs(TwoBranch):
                 nn.ModuleList(nn.Linear(width, width) for _ in range(1 + stripes)) for _ in range(2)
             )
             self.text_keys, self.text_values = (
-                nn.Sequential(nn.Linear(self.language_model.width, width), nn.LayerNorm((length + 1, width)))
+                nn.Sequential(nn.Linear(self.language_model.width, width), nn.LayerNorm([length + 1, width]))
                 for _ in range(2)
             )
 

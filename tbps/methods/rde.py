@@ -124,7 +124,7 @@ class Rde(DualEncoder):
     def pair_weights(self, survey: Callable[[], Iterable[Features]], epoch: int, data_set: str) -> Tensor | None:
         if not self.settings.consensus:
             return None
-        by_pair = {}
+        by_pair: dict[int, list[float]] = {}
         for features in survey():
             pair_losses = self._pair_losses(Batch(features, self.settings, epoch, 1.0))
             by_pair.update(zip(features["index"].tolist(), pair_losses.tolist(), strict=True))

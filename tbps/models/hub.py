@@ -27,7 +27,7 @@ def fetching(name: str, fix: str) -> Iterator[None]:
 
 
 def _transformers() -> Any:
-    import transformers.initialization  # takes seconds, and the Bi-LSTM does without
+    import transformers  # takes seconds, and the Bi-LSTM does without
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -77,9 +77,11 @@ class Parts:
         if (kind := values.pop("model_type")) not in kinds:
             raise UserError(f"{self._flag} {self.name} is a {kind} model. Choose one of the kinds {', '.join(kinds)}.")
         if not self.pretrained:
+            from transformers.initialization import no_init_weights
+
             config = library.AutoConfig.for_model(kind, **values)
             # Drawing random weights for a large model takes longer than reading the saved ones.
-            with library.initialization.no_init_weights() if self._weights_follow else nullcontext():
+            with no_init_weights() if self._weights_follow else nullcontext():
                 return library.AutoModel.from_config(config, dtype=torch.float32)
         with fetching(self.name, self._fix):
             return library.AutoModel.from_pretrained(self.name, dtype=torch.float32).train()

@@ -58,14 +58,19 @@ class Bert(nn.Module):
                 if isinstance(child, nn.Dropout):
                     setattr(owner, name, Dropout(child.p))
         if parts.settings.activation_checkpointing:
-            self.encoder.gradient_checkpointing_enable({"use_reentrant": False})
+            self.encoder.activation_checkpointing_enable()
 
     def _run(self, tokens: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
         mask = mask[:, None].expand(-1, 1, tokens.shape[1], -1)  # [B, 1, queries, keys]
         return self.encoder(tokens, attention_mask=mask, position_ids=positions + self.first_position)[0]
 
+    def _positions(self, lengths: Tensor, size: int) -> Tensor:
+        positions = torch.arange(size, device=lengths.device).expand(len(lengths), -1)
+        # RoBERTa gives all its padding the position before the first.
+        return positions.where(real_positions(lengths, size), -1) if self.first_position else positions
+
     def forward(self, tokens: Tensor, lengths: Tensor) -> Tensor:
-        positions = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
+        positions = self._positions(lengths, tokens.shape[1])
         return self._run(tokens, positions, real_positions(lengths, tokens.shape[1])[:, None])
 
     def with_sentences(
@@ -83,7 +88,7 @@ class Bert(nn.Module):
         packed_tokens, packed_positions, owner = packed.view(3, -1, size)
         hidden = self._run(
             torch.cat([tokens, packed_tokens]),
-            torch.cat([torch.arange(size, device=tokens.device).expand(count, -1), packed_positions]),
+            torch.cat([self._positions(lengths, size), packed_positions]),
             torch.cat(
                 [real_positions(lengths, size)[:, None].expand(-1, size, -1), owner[..., None] == owner[:, None]]
             ),

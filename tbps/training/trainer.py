@@ -3,6 +3,7 @@
 import logging
 import signal
 import time
+import warnings
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -91,6 +92,8 @@ class Trainer:
                 self.scheduler.load_state_dict(saved["scheduler"])
 
     def run(self) -> None:
+        # That is as it should be after resuming at an epoch's end, or when the loss scaler skips the first update.
+        warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
         with deferred_signals() as self.signals, closing(self.history):
             with distributed.shared_errors():
                 self.history.write()

@@ -4,7 +4,6 @@ import pickle
 import re
 import tarfile
 import warnings
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +20,8 @@ def read_tensor_file(path: Path) -> dict[str, Any]:
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
-        with warnings.catch_warnings(action="ignore"):
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=file.read(2) == b"PK")
     except Exception as error:  # a damaged file can raise anything
         if "legacy .tar format" in str(error) and tarfile.is_tarfile(path):
             raise UserError(
