@@ -1,6 +1,7 @@
 """The command line. It imports nothing heavy until the flags are known to be sound."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -113,6 +114,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status."""
     # Large tensors then sit on huge pages, which spares a CPU step most of its page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not end the command
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options, unknown = build_parser().parse_known_args(arguments)
         if unknown:

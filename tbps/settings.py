@@ -187,6 +187,9 @@ class Settings(BaseModel):
     augment: Annotated[tuple[Literal["flip", "jitter", "crop", "erase", "pool"], ...], List] = augmentation(
         ("flip",), "image augmentations, of flip, jitter, crop, erase and pool"
     )
+    erase_area: float = augmentation(
+        0.4, "largest share of an image that `erase` hides", ge=0.02, le=1, used=lambda s: "erase" in s.augment
+    )
     word_dropout: float = augmentation(0.0, "chance that a word is dropped from a training caption", ge=0, lt=1)
     back_translation: float = augmentation(0.0, "chance that a caption's `captions_bt` entry replaces it", ge=0, le=1)
     caption_noise: float = augmentation(0.0, "share of training pairs whose captions are shuffled", ge=0, le=1)

@@ -160,6 +160,14 @@ def test_any_records_in_any_form_read_back_the_same(images, form, habits, random
     assert {record.path: (record.identity, record.split, sorted(record.captions)) for record in found} == expected
 
 
+def test_spreadsheet_numbers_and_spaces_are_read_as_typed(data):
+    Path("a.csv").write_bytes(
+        "image,caption,id\na.png,red\N{NO-BREAK SPACE}bag,7.0\na.png,blue,7\nb.png,hat,007".encode()
+    )
+    found = [(record.identity, record.captions) for record in load_annotations(str(data), "a.csv").records]
+    assert found == [("7", ["red bag", "blue"]), ("007", ["hat"])]
+
+
 def test_back_translations_replace_captions(data, records, models):
     from tests.tiny import build
 

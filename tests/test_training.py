@@ -104,7 +104,13 @@ EFFECTS = {
         *({"seed": 5}, {"pretrained": False}, {"precision": "bf16"}, {"precision": "fp16"}),
     ],
     "rde": [{"margin": 0.01}, {"tal_temperature": 0.1}, {"head_batch_statistics": True}, {"max_length": 8}],
-    "best": [{"temperature": 0.5}, {"text_dropout": 0.5}, {"decay_gains": True}, {"losses": "sdm,id:0.5"}],
+    "best": [
+        {"temperature": 0.5},
+        {"text_dropout": 0.5},
+        {"erase_area": 0.9},
+        {"decay_gains": True},
+        {"losses": "sdm,id:0.5"},
+    ],
 }
 
 

@@ -58,9 +58,13 @@ def read_records(files: Iterable[tuple[Path, str, Iterable[tuple[str, Any]]]], f
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
     return "" if value is None or value != value else str(value).strip()  # NaN is pandas's blank
+
+
+def _identity(value: Any) -> str:
+    """Spreadsheets and pandas may save 7 as 7.0."""
+    text = _text(value)
+    return text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdecimal() else text
 
 
 def _texts(value: Any) -> list[str]:
@@ -70,7 +74,7 @@ def _texts(value: Any) -> list[str]:
     texts = value if isinstance(value, list) else [value]
     if not all(text is None or isinstance(text, str) for text in texts):
         raise UserError("has a caption that is not text. Give one string, or a list of strings.")
-    return [_text(text) for text in texts]
+    return [_text(text).replace("\N{NO-BREAK SPACE}", " ") for text in texts]
 
 
 def _parse(row: Any, file_split: str) -> Record:
@@ -98,7 +102,7 @@ def _parse(row: Any, file_split: str) -> Record:
         raise UserError(f"({path}) has the unknown split {split!r}. Use train, val or test.")
     if isinstance(row.get("id"), list | dict):
         raise UserError(f"({path}) has an id that is neither text nor a number. Give it one of those.")
-    return Record(path, _text(row.get("id")), split.lower(), captions, paraphrases)
+    return Record(path, _identity(row.get("id")), split.lower(), captions, paraphrases)
 
 
 def _join(records: dict[str, Record], later: Record) -> None:

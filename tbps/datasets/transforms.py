@@ -9,6 +9,8 @@ from PIL import Image
 from torchvision import transforms
 from torchvision.transforms import functional
 
+from tbps.settings import Settings
+
 
 class Statistics(NamedTuple):
     mean: tuple[float, float, float]
@@ -30,10 +32,9 @@ def normalised(image: Image.Image) -> torch.Tensor:
     return functional.normalize(functional.to_tensor(image), *IMAGENET)
 
 
-def training_transform(
-    names: Sequence[str], size: Sequence[int], statistics: Statistics
-) -> Callable[[Image.Image], torch.Tensor]:
-    """From an image of any size to augmented pixels. `names` are those of `--augment`."""
+def training_transform(settings: Settings, statistics: Statistics) -> Callable[[Image.Image], torch.Tensor]:
+    """From an image of any size to augmented pixels."""
+    size, names = settings.image_size, settings.augment
     # IRRA erases with the mean's values after normalising; this is that colour before.
     colour = tuple(round(255 * (mean * std + mean)) for mean, std in zip(*statistics, strict=True))
     steps = [
@@ -42,7 +43,7 @@ def training_transform(
         ("jitter", transforms.ColorJitter(0.2, 0.2, 0.2)),
         ("crop", transforms.RandomCrop(size, padding=max(1, round(10 * min(size) / 128)))),
         (None, to_pixels),
-        ("erase", transforms.RandomErasing(scale=(0.02, 0.4), value=colour)),
+        ("erase", transforms.RandomErasing(scale=(0.02, settings.erase_area), value=colour)),
         ("pool", transforms.Compose([_tbps_clip_pool(size)] * 2)),
     ]
     return transforms.Compose([step for name, step in steps if name is None or name in names])

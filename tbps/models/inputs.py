@@ -13,7 +13,7 @@ class Inputs:
 
     def __init__(self, settings: Settings, tokenizer: Tokenizer, length: int, statistics: Statistics) -> None:
         self.settings, self.tokenizer, self.length, self.statistics = settings, tokenizer, length, statistics
-        self.augment = training_transform(settings.augment, settings.image_size, statistics)
+        self.augment = training_transform(settings, statistics)
 
     def text(self, caption: str) -> Features:
         return self.frame(self.tokenizer.encode(caption))
