@@ -5,8 +5,11 @@ set -euo pipefail
 recipe=$1 data=$2 run=$3
 shift 3
 annotations=()
-for ((i = 1; i < $#; i++)); do
-  if [ "${!i}" = --anno_dir ]; then annotations=("${@:i:2}"); fi
+for ((i = 1; i <= $#; i++)); do
+  case ${!i} in
+    --anno_dir) annotations=("${@:i:2}") ;;
+    --anno_dir=*) annotations=("${!i}") ;;
+  esac
 done
 
 "${PYTHON:-python}" -m tbps train --recipe "$recipe" --image_dir "$data" --checkpoint_dir "$run" --resume "$@"

@@ -42,6 +42,12 @@ class Checkpoint:
         return int(self.content.get("epoch", -1))
 
     @property
+    def was_best(self) -> bool:
+        """Whether this was the run's selected model when it was written."""
+        best = self.content.get("best")
+        return bool(best and best["epoch"] == self.epoch and not self.content["current"]["batches_done"])
+
+    @property
     def parts(self) -> dict[str, Any] | None:
         return self.content.get("parts")
 

@@ -94,8 +94,13 @@ def resolve(flags: Mapping[str, Any], base: Mapping[str, Any] | None = None) -> 
     if "num_epoches" in base:
         kept = overlay(base, flags).keys() - flags.keys()
         _stretch(settings, kept, settings.num_epoches / validate({"num_epoches": base["num_epoches"]}).num_epoches)
-    settings._given = frozenset(flags)
+    settings._flags, settings._base = dict(flags), dict(base)
     return settings
+
+
+def at_length(settings: Settings, epochs: int) -> Settings:
+    """What the same recipe and flags give for a run of another length."""
+    return resolve(settings._flags | {"num_epoches": epochs}, settings._base)
 
 
 def _stretch(settings: Settings, from_recipe: set[str], ratio: float) -> None:

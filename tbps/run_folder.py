@@ -22,6 +22,8 @@ TENSORBOARD = Path("tensorboard")
 def run_folders(settings: Settings) -> tuple[Path, Path]:
     """The checkpoint folder and the log folder. One that is not given is the other, or else lies under runs/."""
     default = str(Path("runs") / (settings.nsave or Path(settings.recipe).stem or settings.method))
+    if settings.resume and not settings.nsave and Path(settings.recipe).name == SETTINGS.name:
+        default = str(Path(settings.recipe).parent)
     return (
         Path(settings.checkpoint_dir or settings.log_dir or default),
         Path(settings.log_dir or settings.checkpoint_dir or default),

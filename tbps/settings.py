@@ -287,7 +287,8 @@ class Settings(BaseModel):
     activation_checkpointing: bool = machine(False, "recompute activations in the backward pass, to save memory")
 
     start_epoch: int = Field(default=0, exclude=True)  # set by `network_config`; not a flag
-    _given: frozenset[str] = PrivateAttr(frozenset())  # the settings given as flags
+    _flags: dict[str, Any] = PrivateAttr({})  # what `resolve` made these from
+    _base: dict[str, Any] = PrivateAttr({})
 
     @field_validator("method")
     @classmethod
@@ -353,7 +354,7 @@ class Settings(BaseModel):
         return self.model_dump(mode="json", include={name for name, about in ABOUT.items() if about.saved})
 
     def given(self, name: str) -> bool:
-        return name in self._given
+        return name in self._flags
 
     def idle_flags(self) -> list[str]:
         """Flags that were given, but that the other settings leave without effect."""

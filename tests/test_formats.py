@@ -97,6 +97,8 @@ def test_a_file_with_no_ids_and_no_splits(tbps, demo, data, records):
     tbps("test", model_path="run", image_dir=folder, report=True)
     shown = [path for path in made if path in Path("run/report.html").read_text()]
     assert [made[path] for path in shown] == ["test", "test"]
+    Path("other.csv").write_text(table([[f"Other. {caption}", path] for caption, path in rows], ("caption", "image")))
+    assert "48 captions, 24 images" in tbps("test", model_path="run", image_dir=folder, anno_dir="other.csv").out
     tbps("train", **demo | {"image_dir": folder}, overwrite=True)
     assert json.loads(Path("run/splits.json").read_text()) != made
 

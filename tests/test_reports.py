@@ -32,3 +32,6 @@ def test_compare_joins_seeds_and_shows_what_differs(tbps, refused, demo, data):
     assert tested["scored on"] == "people test"
     assert r"| =1+1\|" in tbps("compare", "=1+1|", format="markdown").out
     assert "settings.toml" in refused("compare", data)
+    tbps("train", **demo | {"checkpoint_dir": "a"}, overwrite=True, anno_dir=data)
+    table = tbps("compare", "a", "b").out
+    assert "NOT OF THIS RUN" in table and "anno_dir" in table

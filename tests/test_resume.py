@@ -168,3 +168,27 @@ def test_init_from_takes_the_weights_and_rebuilds_the_classifier(tbps, trained, 
         assert (old[classifier].shape[-1], new[classifier].shape[-1]) == (8, 14)
         for key in [key for key in old if key.startswith("language_model")]:
             torch.testing.assert_close(new[key], old[key])
+
+
+def test_more_epochs_do_not_excuse_another_schedule(tbps, refused, demo):
+    tbps("train", **demo, epoches_decay="1_2")
+    assert "--epoches_decay: was [1, 2]" in refused("train", **demo | {"num_epoches": 2}, resume=True)
+    tbps("train", recipe="run/settings.toml", resume=True, num_epoches=2)
+    assert len(metrics(Path("run"))) == 2
+
+
+def test_resume_never_starts_afresh_over_something(tbps, refused, demo, models, data):
+    tbps("train", **demo)
+    assert "metrics.jsonl" in refused("train", **demo | {"checkpoint_dir": "new"}, log_dir="run", resume=True)
+    assert "no checkpoint" in refused("train", **tiny.flags_for("clip", models, data), resume=True, model_path="a/typo")
+
+
+def test_going_back_to_an_earlier_checkpoint_keeps_the_later_best_aside(tbps, signal_after, demo, data):
+    flags = demo | {"num_epoches": 3, "select_on": "last", "save_every": 1}
+    tbps("train", **flags)
+    assert "not the run's selected" in tbps("test", model_path="run/0.pth.tar", image_dir=data).out
+    signal_after(1)
+    tbps("train", **flags, resume=True, model_path="run/0.pth.tar", status=138)
+    assert [load(f"run/model_best/{name}.pth.tar")["epoch"] for name in ("best_model", "earlier_best_2")] == [0, 2]
+    assert "step 5" in tbps("train", **flags, resume=True, model_path="run/0.pth.tar").out
+    assert 'model_path = ""' in Path("run/settings.toml").read_text()

@@ -231,3 +231,16 @@ def test_gpus_may_repeat_cuda_visible_devices(monkeypatch):
     assert [gpu_indices(gpus) for gpus in ((), (2, 3), (3,), (1,))] == [[0, 1], [0, 1], [1], [1]]
     with pytest.raises(ValueError, match="GPU 5"):
         gpu_indices((5,))
+
+
+def test_a_replicas_thread_computes_in_the_chosen_precision(models, data):
+    stepper, batch = tiny.build(tiny.flags_for("cmpm", models, data, precision="bf16"))
+    with torch.autocast("cpu", torch.float16):  # what DataParallel's threads start with
+        assert stepper.model(batch)["image"].dtype == torch.bfloat16
+
+
+def test_a_head_that_no_loss_uses_still_gets_a_gradient(models, data):
+    """DistributedDataParallel would wait for it."""
+    for micro_batch_size in (0, 4):
+        flags = tiny.flags_for("nafs", models, data, CONT=True, feature_size=16, micro_batch_size=micro_batch_size)
+        assert all(gradient is not None for gradient in tiny.gradients(flags)[1].values())

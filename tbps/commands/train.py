@@ -9,7 +9,12 @@ from tbps.run_folder import refuse_to_replace
 
 
 def run(options: Namespace, flags: dict[str, Any]) -> None:
-    settings = resolve(flags)
+    if flags.get("init_from"):
+        from tbps.training.run import inherit
+
+        settings = inherit(flags)
+    else:
+        settings = resolve(flags)
     if settings.image_dir or not settings.generate_sample:
         check_paths(settings.image_dir, settings.anno_dir)
     if not settings.resume:
@@ -17,6 +22,6 @@ def run(options: Namespace, flags: dict[str, Any]) -> None:
     if settings.tensorboard and not find_spec("tensorboard"):
         raise UserError('--tensorboard needs an optional extra. In the clone, run: pip install ".[tensorboard]"')
 
-    from tbps.training.run import inherit, train
+    from tbps.training.run import train
 
-    train(inherit(settings, flags) if settings.init_from else settings)
+    train(settings)

@@ -39,7 +39,7 @@ class Annotations:
 
     def counts(self) -> dict[str, tuple[int, int, int]]:
         """Identities, images and captions of each split that has any."""
-        groups = {split: [record for record in self.records if record.split == split] for split in SPLITS}
+        groups = {split or "no split": [r for r in self.records if r.split == split] for split in (*SPLITS, "")}
         return {
             split: (len({record.identity for record in group}), len(group), sum(len(r.captions) for r in group))
             for split, group in groups.items()
@@ -62,6 +62,11 @@ class Annotations:
             return record._replace(captions=list(captions), paraphrases=list(paraphrases))
 
         return replace(self, records=[sort_captions(record) for record in sorted(self.records, key=lambda r: r.path)])
+
+    def landmarks(self) -> set[int]:
+        """A hash of each path with its caption. Two data sets may share file names, but not these."""
+        pairs = (ascii((record.path, min(record.captions))).encode() for record in self.records)
+        return {int.from_bytes(hashlib.sha256(pair).digest()[:7]) for pair in pairs}
 
     def fingerprint(self, split: str) -> str:
         """Changes with any of the split's paths, identities or captions, but not with where the data set lies."""

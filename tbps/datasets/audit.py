@@ -37,6 +37,9 @@ def audit(settings: Settings) -> Audit:
     found.counts = {split: dict(zip(names, numbers, strict=True)) for split, numbers in annotations.counts().items()}
     found.faults += image_faults(root, [record.path for record in records], decode=True)
     found.warnings += [*_unofficial_counts(annotations), *_identical_images(root, records), *_shared_captions(records)]
+    for split in ("train", "test"):
+        if not annotations.has(split) and not annotations.has(""):
+            found.warnings.append(Fault("empty_split", f"The {split} split is empty, and `tbps {split}` needs it."))
     try:
         found.cut_captions = _cut_captions(settings, [caption for record in records for caption in record.captions])
     except UserError as error:

@@ -52,11 +52,14 @@ def _models(model_path: str | None, options: Namespace) -> list[Path | None]:
 
 def _with_splits(annotations: Annotations, checkpoint: Checkpoint | None, split: str) -> Annotations:
     """Applies the splits that the model's run made, if this is the data set that it made them for."""
-    made = checkpoint.made_splits if checkpoint and not annotations.has(split) else {}
-    if annotations.has("") and not any(record.path in made for record in annotations.records):
-        log.info("The file has no splits and the model has seen none of it, so all of it is scored")
-        return apply_splits(annotations, {}, split)
-    return apply_splits(annotations, made)
+    if annotations.has(split):
+        return annotations
+    if checkpoint and checkpoint.made_splits and not annotations.landmarks().isdisjoint(checkpoint.data["landmarks"]):
+        log.info("The model was trained on this data set, so the splits that its run made are used")
+        return apply_splits(annotations, checkpoint.made_splits)
+    if annotations.has(""):
+        log.info("The file has no splits and is new to the model, so all of it is scored")
+    return apply_splits(annotations, {}, split)
 
 
 def _score(
@@ -80,6 +83,7 @@ def _score(
     if checkpoint:
         result |= {"trained_on": checkpoint.data.get("name"), "model": str(checkpoint.path), "epoch": checkpoint.epoch}
         result["selected_on"] = _selection(checkpoint)
+        result["training_loss"] = next((line["loss"] for line in checkpoint.content.get("history", [])[::-1]), None)
         log.info("Checkpoint %s, epoch %d", checkpoint.path, checkpoint.epoch)
     log.info("%s", describe(result))
     if options.save_scores and distributed.is_writer():
@@ -101,6 +105,6 @@ def _score(
 def _selection(checkpoint: Checkpoint) -> str:
     if checkpoint.from_nafs:
         return "nafs"
-    best, select_on = checkpoint.content["best"], checkpoint.settings["select_on"]
-    is_best = best and best["epoch"] == checkpoint.epoch and not checkpoint.content["current"]["batches_done"]
-    return select_on if is_best or select_on == "test" else "none"
+    select_on, best = checkpoint.settings["select_on"], checkpoint.path.parent / BEST
+    outdone = best.is_file() and open_checkpoint(best).epoch != checkpoint.epoch
+    return select_on if (checkpoint.was_best and not outdone) or select_on == "test" else "none"

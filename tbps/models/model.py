@@ -1,6 +1,7 @@
 """What the training loop, the evaluator and search ask of a method."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Any, ClassVar
 
@@ -14,7 +15,7 @@ from tbps.models.inputs import Inputs
 from tbps.models.objective import SHARED_LOSSES, Batch, Objective
 from tbps.recipe import as_settings
 from tbps.settings import Settings
-from tbps.utils.devices import Features
+from tbps.utils.devices import Features, autocast
 
 
 def method_class(name: str) -> type["Model"]:
@@ -115,6 +116,12 @@ class Model(nn.Module):
         return {}
 
     # The same for every method
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        # DataParallel's threads inherit that autocast is on, but not its dtype.
+        device = self.get_buffer("pixel_mean").device
+        with autocast(self.settings.precision, device) if torch.is_autocast_enabled(device.type) else nullcontext():
+            return super().__call__(*inputs, **options)
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """8-bit pixels are normalised here. Floating-point images are taken to be normalised already."""

@@ -6,7 +6,7 @@ import json
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from tbps.utils.directory import read_text
 
 # These change where and how fast a run goes, and not what it learns.
 UNLISTED = {name for name, about in ABOUT.items() if about.group == "machine"} | {
-    *("seed", "ckpt_steps", "save_every", "tensorboard", "anno_dir", "generate_sample", "image_dir")
+    *("seed", "ckpt_steps", "save_every", "tensorboard", "generate_sample")
 }
 
 
@@ -34,31 +34,39 @@ class Run:
 
 
 def read_run(folder: Path) -> Run:
-    if not (folder / SETTINGS).is_file() or not (folder / METRICS).is_file():
+    if not (folder / SETTINGS).is_file() or not (folder / METRICS).is_file() or not (lines := read_metrics(folder)):
         raise UserError(f"{folder} has no {SETTINGS} and {METRICS}. Give the --log_dir of a run with a finished epoch.")
     settings = validate(read_recipe(str(folder / SETTINGS)))
-    lines, results = read_metrics(folder), {}
-    how = SELECTIONS[settings.select_on]
-    if lines and lines[-1]["val"]:
-        best = max(lines, key=lambda line: selection_score(settings, line))
-        done = (
-            f", {len(lines)} of {settings.num_epoches} epochs" if lines[-1]["epoch"] + 1 < settings.num_epoches else ""
+    best, how = max(lines, key=lambda line: selection_score(settings, line)), SELECTIONS[settings.select_on]
+    results = {}
+    if best["val"]:
+        done = lines[-1]["epoch"] + 1
+        unfinished = f", {done} of {settings.num_epoches} epochs" * (done < settings.num_epoches)
+        results[f"{best['val']['split']}, in training{unfinished}", how] = best["val"]
+    for path, result in _test_results(folder):
+        # An epoch's mean losses tell this run's model from that of a run that it replaced.
+        line = next((line for line in lines if line["loss"] == result.get("training_loss")), None)
+        chosen = (
+            how if line is best and result["selected_on"] != "none" else f"epoch {result.get('epoch')}, not selected"
         )
-        results[f"{best['val']['split']}, in training{done}", how] = best["val"]
+        key = (f"{result['tested_on']} {result['split']}", chosen if line else "NOT OF THIS RUN")
+        results[(f"{key[0]} ({path.name})", key[1]) if key in results else key] = result
+    values = settings.stored()
+    shown = {name: values[name] for name in values if name not in UNLISTED and ABOUT[name].used(settings)}
+    if Path(settings.image_dir).parts[-2:] == (folder.name, "sample"):
+        shown["image_dir"] = "generated sample"
+    return Run(str(folder), shown, results or {("nothing yet", how): {}})
+
+
+def _test_results(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
     for path in sorted(folder.glob("*.json")):
         try:
-            result = json.loads(read_text(path))
+            content = json.loads(read_text(path))
         except json.JSONDecodeError as error:
             raise UserError(f"{path} is not valid JSON, at line {error.lineno}. Write it again, or move it.") from None
-        if isinstance(result, dict) and {"t2i", "tested_on", "split", "selected_on"} <= result.keys():
-            results[f"{result['tested_on']} {result['split']}", SELECTIONS[result["selected_on"]]] = result
-    shown = {
-        name: value for name, value in settings.stored().items() if name not in UNLISTED and ABOUT[name].used(settings)
-    }
-    shown["data"] = (
-        "generated sample" if Path(settings.image_dir).parts[-2:] == (folder.name, "sample") else settings.image_dir
-    )
-    return Run(str(folder), shown, results or {("nothing yet", how): {}})
+        for result in content if isinstance(content, list) else [content]:
+            if isinstance(result, dict) and {"t2i", "tested_on", "split", "selected_on"} <= result.keys():
+                yield path, result
 
 
 def _setting(value: Any) -> str:

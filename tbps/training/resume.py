@@ -7,9 +7,9 @@ from typing import Any
 
 from tbps.checkpoint import Checkpoint, NotACheckpoint, open_checkpoint
 from tbps.errors import UserError
+from tbps.recipe import at_length
 from tbps.run_folder import BEST, LAST, earlier_run, refuse_to_replace, run_folders
 from tbps.settings import ABOUT, Settings
-from tbps.utils import distributed
 from tbps.utils.directory import atomic_file
 
 log = logging.getLogger(__name__)
@@ -20,37 +20,40 @@ def checkpoint_to_resume(settings: Settings) -> Checkpoint | None:
     folder, named = run_folders(settings)[0], Path(settings.model_path)
     last = open_checkpoint(folder / LAST) if (folder / LAST).is_file() else None
     # A requeued command still names what the run started from, but the run has moved on since.
-    if last and settings.model_path in ("", last.settings.get("model_path")):
+    if last and settings.model_path in ("", last.data.get("started_from")):
         return last
-    if settings.model_path and (named.exists() or named.suffix == ".tar"):
+    if settings.model_path and (named.exists() or named.suffix == ".tar" or settings.backbone):
         try:
             checkpoint = open_checkpoint(named / LAST if (named / LAST).is_file() else named)
-        except NotACheckpoint:  # pretrained weights
-            return last
-        if not checkpoint.path.resolve().is_relative_to(folder.resolve()):
-            refuse_to_replace(settings)
-        return checkpoint
-    others = [path for path in earlier_run(settings) if path.suffix == ".tar"]
-    if last or not others:
+        except NotACheckpoint:  # a CNN's pretrained weights
+            if settings.backbone:
+                raise
+        else:
+            if not checkpoint.path.resolve().is_relative_to(folder.resolve()):
+                refuse_to_replace(settings)
+            return checkpoint
+    if last or not (others := earlier_run(settings)):
         return last
-    if (checkpoint := open_checkpoint(others[0])).epoch > 0:
-        raise UserError(f"{folder} has no {LAST}. Resume from {others[0]} with --model_path, or move it away.")
-    return checkpoint  # the run was killed between its first epoch's saves
+    if others[0].suffix == ".tar" and (checkpoint := open_checkpoint(others[0])).epoch == 0:
+        return checkpoint  # the run was killed between its first epoch's saves
+    raise UserError(
+        f"{folder} has no {LAST} to resume, and starting afresh would replace {others[0]}. "
+        "Name a checkpoint with --model_path, or choose other folders."
+    )
 
 
 def check_resumable(checkpoint: Checkpoint, settings: Settings, data: dict[str, Any]) -> None:
     if checkpoint.from_nafs:
         return
-    before, now = checkpoint.settings_with({}).stored(), settings.stored()
-    longer = now["num_epoches"] > before["num_epoches"]
+    before = checkpoint.settings_with({}).stored()
+    longer = settings.num_epoches > before["num_epoches"]
+    now = (at_length(settings, before["num_epoches"]) if longer else settings).stored()
 
     def may_differ(name: str) -> bool:
         if name in ("backbone", "language_model") and before[name] not in ("", "bilstm"):  # a folder may have moved
             old, new = Path(before[name]), Path(now[name])
             return old.name == new.name or (bool(now[name]) and new.is_dir() and not old.exists())
-        if name == "num_epoches":
-            return longer
-        return ABOUT[name].free or (longer and ABOUT[name].stretches and not settings.given(name))
+        return ABOUT[name].free and name != "num_epoches"
 
     differences = [
         f"  --{name}: was {before[name]}, is now {value}"
@@ -69,21 +72,25 @@ def check_resumable(checkpoint: Checkpoint, settings: Settings, data: dict[str, 
     if longer:
         log.info(
             "The run grows from %d to %d epochs, and follows the new length's schedule from here",
-            *(before["num_epoches"], now["num_epoches"]),
+            *(before["num_epoches"], settings.num_epoches),
         )
 
 
 def bring_best(checkpoint: Checkpoint, folder: Path) -> None:
-    """A run that goes on in another folder takes its best model along, or else forgets its best score."""
+    """For a run that goes on in another folder, or from an earlier checkpoint: makes the folder's best model the
+    one that the checkpoint remembers, or else forgets that one's score. Any other is renamed, not lost."""
     best = checkpoint.content.get("best")
-    if not best or distributed.gather_objects((folder / BEST).is_file())[0]:
+    if not best or checkpoint.path.resolve() == (folder / LAST).resolve():
         return
-    is_best = checkpoint.epoch == best["epoch"] and not checkpoint.content["current"]["batches_done"]
-    source = checkpoint.path if is_best else checkpoint.path.parent / BEST
+    if (folder / BEST).is_file():
+        if (epoch := open_checkpoint(folder / BEST).epoch) == best["epoch"]:
+            return
+        kept = (folder / BEST).rename(folder / BEST.with_name(f"earlier_best_{epoch}.pth.tar"))
+        log.warning("The best model of the abandoned epochs is now %s", kept)
+    source = checkpoint.path if checkpoint.was_best else checkpoint.path.parent / BEST
     if source.is_file() and open_checkpoint(source).epoch == best["epoch"]:
-        if distributed.is_writer():
-            with source.open("rb") as original, atomic_file(folder / BEST) as copy:
-                shutil.copyfileobj(original, copy)
+        with source.open("rb") as original, atomic_file(folder / BEST) as copy:
+            shutil.copyfileobj(original, copy)
     else:
         log.warning("The best model so far, of epoch %d, is gone: selection starts again", best["epoch"])
         checkpoint.content["best"] = None

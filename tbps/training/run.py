@@ -19,7 +19,7 @@ from tbps.datasets.splits import MadeSplits, apply_splits, make_splits
 from tbps.errors import UserError
 from tbps.evaluation.results import SELECTIONS
 from tbps.models.model import method_class
-from tbps.recipe import RECIPES, read_recipe, recipe_text, resolve
+from tbps.recipe import RECIPES, read_recipe, recipe_text, resolve, validate
 from tbps.reports.report import write_report
 from tbps.run_folder import BEST, REPORT, SETTINGS, SPLITS, refuse_to_replace, remove_earlier_run, run_folders
 from tbps.settings import ABOUT, Settings
@@ -32,14 +32,20 @@ from tbps.utils.seeds import derive
 
 log = logging.getLogger(__name__)
 
+LANDMARKS = 256  # kept with the run, to know its data set again after edits
 
-def inherit(settings: Settings, flags: dict[str, Any]) -> Settings:
+
+def inherit(flags: dict[str, Any]) -> Settings:
     """For `--init_from`: the checkpoint gives the network's shape, and is the recipe too if no other is named."""
-    gone = settings.resume and not Path(settings.init_from).exists()  # a run that has started no longer needs it
-    stored = ((checkpoint_to_resume(settings) if gone else None) or open_checkpoint(settings.init_from)).settings
+    place = validate({name: value for name, value in flags.items() if ABOUT[name].group == "run"})
+    gone = place.resume and not Path(place.init_from).exists()  # a run that has started no longer needs it
+    stored = ((checkpoint_to_resume(place) if gone else None) or open_checkpoint(place.init_from)).settings
+    for name in ("backbone", "language_model"):
+        if name in flags and name in stored and flags[name] != stored[name]:
+            raise UserError(f"--init_from brings its own --{name}, {stored[name]!r}. Drop that flag.")
     shape = {name: stored[name] for name in stored if ABOUT[name].shape and name not in ("method", "num_classes")}
-    if name := settings.recipe or flags.get("method"):
-        return resolve(flags, (read_recipe(name) if settings.recipe or name in RECIPES else {}) | shape)
+    if name := place.recipe or flags.get("method", ""):
+        return resolve(flags, (read_recipe(name) if place.recipe or name in RECIPES else {}) | shape)
     kept = {name: value for name, value in stored.items() if ABOUT[name].group not in ("run", "data", "machine")}
     return resolve(flags, kept)
 
@@ -75,10 +81,10 @@ def _train(settings: Settings, locks: ExitStack) -> None:
         "fingerprints": {split: annotations.fingerprint(split) for split in ("train", scored_split) if split},
         "identities": annotations.counts()["train"][0],
         "made_splits": json.dumps(made),
+        "landmarks": sorted(annotations.landmarks())[:LANDMARKS],
+        "started_from": settings.model_path,
     }
-    checkpoint = checkpoint_to_resume(settings) if settings.resume else None
-    if checkpoint:
-        check_resumable(checkpoint, settings, data)
+    checkpoint = _resumed(settings, data)
     trainer = _build(settings, annotations, scored_split, data, checkpoint)
     image_root = annotations.image_root
     del annotations  # the data sets hold their own, compact copy
@@ -103,6 +109,26 @@ def _train(settings: Settings, locks: ExitStack) -> None:
             logs / REPORT, settings.stored(), trainer.history.lines, best["evaluation"], image_root, best["epoch"]
         )
         log.info("Report: %s", logs / REPORT)
+
+
+def _resumed(settings: Settings, data: dict[str, Any]) -> Checkpoint | None:
+    with distributed.shared_errors():
+        checkpoint = checkpoint_to_resume(settings) if settings.resume else None
+        if checkpoint:
+            check_resumable(checkpoint, settings, data)
+    views = distributed.gather_objects((checkpoint and checkpoint.content.get("step", -1), data["fingerprints"]))
+    if any(view != views[0] for view in views):
+        raise UserError("The processes see different data or checkpoints. Give each machine the same, or share a disk.")
+    if not checkpoint:
+        if settings.resume:
+            log.info("There is nothing to resume, so the run starts afresh")
+        return None
+    data["started_from"] = settings.model_path or checkpoint.data.get("started_from", "")
+    settings.model_path = checkpoint.settings.get("model_path", "")  # in settings.toml it means pretrained weights
+    if checkpoint.from_nafs:
+        for name, value in checkpoint.settings.items():
+            setattr(settings, name, value)
+    return checkpoint
 
 
 def _checked_data(settings: Settings) -> tuple[Annotations, MadeSplits, str]:
@@ -163,8 +189,9 @@ def _build(
         sized, "train", None, bool(checkpoint), settings.model_path, checkpoint=checkpoint, captions=dataset.captions
     )
     settings.start_epoch, dataset.views = sized.start_epoch, network.module.inputs
-    if checkpoint:
-        bring_best(checkpoint, run_folders(settings)[0])
+    with distributed.shared_errors():
+        if checkpoint and distributed.is_writer():
+            bring_best(checkpoint, run_folders(settings)[0])
     trainer = Trainer(
         settings, network, optimizer, training, loader(scored_split) if scored_split else None, data, checkpoint
     )

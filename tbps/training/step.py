@@ -1,6 +1,7 @@
 """One training step, the same on one device, on many, and in micro-batches."""
 
 import math
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -33,9 +34,11 @@ class Stepper:
         self.chunks = math.ceil(share / (settings.micro_batch_size or share))
         normalises = any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in self.model.modules())
         devices = len(getattr(network, "device_ids", None) or [0])
-        if share // self.chunks < 2 * devices and normalises and not settings.backbone:
+        sizes = {share // self.chunks, math.ceil(share / self.chunks)}
+        smallest = min(len(torch.arange(size).chunk(devices)[-1]) for size in sizes)  # as DataParallel splits
+        if smallest < 2 and normalises and not settings.backbone:
             raise UserError(
-                "BatchNorm needs at least 2 pairs at a time on each device. Raise --batch_size or --micro_batch_size."
+                "BatchNorm needs at least 2 pairs at a time on each device. Change --batch_size or --micro_batch_size."
             )
 
     def _split(self, batch: Features) -> list[Features]:
@@ -60,10 +63,14 @@ class Stepper:
         distributes = isinstance(self.network, DistributedDataParallel)
         return self.network.no_sync() if distributes and not now else nullcontext()
 
-    def _backward(self, outputs: list[Tensor], gradients: list[Any]) -> None:
-        # DistributedDataParallel waits until the pass has reached every parameter, the losses' own too.
-        own = list(self.model.objective.parameters())
-        torch.autograd.backward([*outputs, *own], [*gradients, *map(torch.zeros_like, own)])
+    def _backward(self, features: Features, gradients: Mapping[str, Tensor | None]) -> None:
+        # DistributedDataParallel waits until the pass has reached every parameter, also those that no loss uses.
+        roots = {name: tensor for name, tensor in features.items() if tensor.requires_grad}
+        roots |= dict(self.model.objective.named_parameters("objective"))
+        given = [
+            torch.zeros_like(root) if gradients.get(name) is None else gradients[name] for name, root in roots.items()
+        ]
+        torch.autograd.backward(list(roots.values()), given)
 
     def features(self, batch: Features) -> Features:
         """Of the whole batch, without gradients."""
@@ -87,12 +94,11 @@ class Stepper:
                     f"The loss term {', '.join(broken[1:] or broken)} is not finite at step {step}, so the run stopped "
                     "before the update. Any last.pth.tar is from before. Lower --lr, or try --precision fp32."
                 )
-            self._backward([self.scaler.scale(total)], [None])
+            self._backward(live | {"loss": self.scaler.scale(total)}, {"loss": torch.ones_like(total)})
         for number, leaves in enumerate(cached):
             with self._sharing_gradients(number == len(cached) - 1):
                 again = self._forward(self.network, chunks, number, step)
-                names = [name for name in again if again[name].requires_grad and leaves[name].grad is not None]
-                self._backward([again[name] for name in names], [leaves[name].grad for name in names])
+                self._backward(again, {name: leaf.grad for name, leaf in leaves.items()})
         return values
 
     def update(self) -> None:

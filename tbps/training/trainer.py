@@ -37,6 +37,7 @@ from tbps.utils.tensor_files import write_tensor_file
 log = logging.getLogger(__name__)
 
 LOG_STEPS = 100
+LONG_EPOCH_SECONDS = 300
 
 
 @dataclass
@@ -105,6 +106,9 @@ class Trainer:
                     "Epoch %d: %s; %.0f s, %.1f%% of it waiting for data",
                     *(self.epoch, _named(self.current.losses), seconds, 100 * self.waited / seconds),
                 )
+                # A scheduler that has sent its signal may not wait for a long validation.
+                if distributed.largest(int(seconds))[0] > LONG_EPOCH_SECONDS:
+                    self._save(LAST)
                 self._finish_epoch(self._validate())
 
     def _train_epoch(self) -> None:

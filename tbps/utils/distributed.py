@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -24,7 +25,12 @@ def join(gpus: list[int]) -> None:
         if gpus:
             torch.cuda.set_device(gpus[0])
         dist.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
-        atexit.register(dist.destroy_process_group)
+        atexit.register(_leave)
+
+
+def _leave() -> None:
+    if not hasattr(sys, "last_value"):  # after a crash, NCCL would wait for processes that wait for this one
+        dist.destroy_process_group()
 
 
 def rank() -> int:
