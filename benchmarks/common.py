@@ -1,5 +1,6 @@
 """Timing, generated inputs, and the machine's limit."""
 
+import ctypes
 import json
 import random
 import resource
@@ -7,7 +8,8 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +46,22 @@ def seconds(work: Callable[[], Any]) -> float:
     return time.perf_counter() - started
 
 
+@contextmanager
+def default_pages() -> Iterator[None]:
+    """The product asks Linux for huge pages and the originals do not, so the plain side must not get them that way."""
+    mode = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    on_request = mode.exists() and "[madvise]" in mode.read_text()
+    set_thp_disable = 41
+    if on_request:
+        ctypes.CDLL(None).prctl(set_thp_disable, 1, 0, 0, 0)
+    yield
+    if on_request:
+        ctypes.CDLL(None).prctl(set_thp_disable, 0, 0, 0, 0)
+
+
 def race(plain: Callable[[], Any], tuned: Callable[[], Any], repeats: int) -> dict[str, Any]:
     """Medians of alternating runs, with their least and most. The caller has warmed both up."""
+    plain = default_pages()(plain)
     plain_times, tuned_times = zip(*((seconds(plain), seconds(tuned)) for _ in range(repeats)), strict=True)
     result = compared(statistics.median(plain_times), statistics.median(tuned_times), "s")
     spreads = {"plain": [min(plain_times), max(plain_times)], "tuned": [min(tuned_times), max(tuned_times)]}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the commands do; both sides gain from it
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the commands do
 
 import torch
 

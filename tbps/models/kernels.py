@@ -40,6 +40,14 @@ class Dropout(nn.Dropout):
         return dropout(input, self.p * self.training)
 
 
+def dot_products(rows: Tensor, columns: Tensor) -> Tensor:
+    """`rows @ columns.T`. On AMD processors oneDNN's fp32 product beats the default one, but it has no gradient."""
+    plain_fp32 = rows.is_cpu and rows.dtype == torch.float32 and not (rows.requires_grad or columns.requires_grad)
+    if plain_fp32 and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._linear_pointwise(rows, columns, None, "none", [], "")
+    return rows @ columns.T
+
+
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, rate: float = 0.0) -> Tensor:
     """[B, heads, tokens, width] in, [B, tokens, heads * width] out. `mask` is True where a query may look."""
     # The CPU's fused kernel has no dropout, and its bf16 backward pass takes four times as long as two products.

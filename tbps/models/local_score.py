@@ -4,15 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tbps.models.kernels import dot_products
 from tbps.models.text import real_positions
 
 CAPTION_BLOCK = 16
-IMAGE_BLOCK = 512
+IMAGE_BLOCK = 128  # a block's attention then stays in a CPU's cache; a GPU takes 16 times as many
 
 
 def _products(text: Tensor, image: Tensor) -> Tensor:
     """[C, W, D] and [R, N, D] give [C, W, R, N]. With the images last, every later step runs along whole vectors."""
-    return (text.flatten(0, 1) @ image.flatten(0, 1).T).view(*text.shape[:2], *image.shape[:2])
+    return dot_products(text.flatten(0, 1), image.flatten(0, 1)).view(*text.shape[:2], *image.shape[:2])
 
 
 def attention_weights(query: Tensor, key: Tensor, lengths: Tensor, sharpness: float, focal_type: str) -> Tensor:
@@ -44,9 +45,10 @@ def local_score(
     With G the Gram matrix of a caption's values t, cos(v, sum_w a_w t_w) = sum_w a_w (t_w . v / |v|) / sqrt(a^T G a).
     That needs no D-wide weighted sum, and no renormalising of a. Captions go in blocks of similar length.
     """
+    size = IMAGE_BLOCK * (16 if image_query.is_cuda else 1)
     images = [
         [F.normalize(units, dim=-1).transpose(0, 1).contiguous() for units in block]
-        for block in zip(image_query.split(IMAGE_BLOCK), image_value.split(IMAGE_BLOCK), strict=True)
+        for block in zip(image_query.split(size), image_value.split(size), strict=True)
     ]
     order = lengths.argsort(stable=True)
     rows = []
