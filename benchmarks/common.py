@@ -98,7 +98,8 @@ def peak_gigabytes(*, on_device: bool = False) -> float:
 def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
     module, name = function.__module__, function.__name__
     code = f"import json, {module}; print(json.dumps({module}.{name}(*{arguments!r})))"
-    done = subprocess.run(
-        [sys.executable, "-c", code], cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, check=True
-    )
+    done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], stdout=subprocess.PIPE)
+    if done.returncode:
+        cause = "was killed, probably for lack of memory" if done.returncode == -9 else "failed"
+        raise SystemExit(f"{name} {cause}.")
     return json.loads(done.stdout.splitlines()[-1])

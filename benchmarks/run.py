@@ -14,7 +14,7 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the commands do
 import torch
 
 from benchmarks import loading, scoring, steps
-from benchmarks.common import DEVICE, peak_gflops
+from benchmarks.common import DEVICE, in_own_process, peak_gflops
 from tbps.utils.devices import compute_dtype
 
 COMPARISONS = (steps.nafs_step, steps.nafs_memory, scoring.local_score, scoring.metrics, steps.dual_step)
@@ -60,7 +60,7 @@ def main() -> None:
     about = {"device": machine, "threads": torch.get_num_threads(), "torch": torch.__version__, "has_bf16": native_bf16}
     report("setup", about | {"tuned_configuration": flags, "tuned_dtype": str(dtype), "peak_gflops": peaks})
     for name in options.names or [benchmark.__name__ for benchmark in COMPARISONS]:
-        result = known[name](flags, options.repeats)
+        result = in_own_process(known[name], flags, options.repeats)  # so none inherits the memory of another
         if "tflop" in result:
             result["share_of_peak"] = {side: 1e3 * result["tflop"][side] / result[side] / peaks[side] for side in peaks}
         report(name, result)

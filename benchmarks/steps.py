@@ -12,7 +12,17 @@ from torch.utils.data import default_collate
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import plain
-from benchmarks.common import DEVICE, WORDS, agreement, captions, compared, in_own_process, peak_gigabytes, race
+from benchmarks.common import (
+    DEVICE,
+    WORDS,
+    agreement,
+    captions,
+    compared,
+    default_pages,
+    in_own_process,
+    peak_gigabytes,
+    race,
+)
 from tbps.config import network_config
 from tbps.models.model import Model
 from tbps.recipe import resolve
@@ -119,7 +129,9 @@ def nafs_peak(flags: dict[str, Any] | None) -> float:
 
 
 def nafs_memory(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
-    return compared(in_own_process(nafs_peak, None), in_own_process(nafs_peak, flags), "GB")
+    with default_pages():
+        plain_peak = in_own_process(nafs_peak, None)
+    return compared(plain_peak, in_own_process(nafs_peak, flags), "GB")
 
 
 def micro_batch_memory(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
