@@ -78,6 +78,10 @@ def _has_cnn(settings: Any) -> bool:
     return not settings.backbone
 
 
+def _has_plain_resnet(settings: Any) -> bool:
+    return settings.method == "cmpm" and settings.image_model.startswith("resnet")
+
+
 def _has_towers(settings: Any) -> bool:
     return bool(settings.backbone)
 
@@ -150,6 +154,10 @@ class Settings(BaseModel):
     feature_size: int = model(768, "width of the joint embedding", ge=1, shape=True, used=_has_cnn)
     part2: int = model(3, "NAFS's patch stripes", ge=1, shape=True, used=_has("cont"))
     part3: int = model(2, "NAFS's region stripes", ge=1, shape=True, used=_has("cont"))
+    cnn_stages: int = model(4, "ResNet stages to keep", ge=1, le=4, shape=True, used=_has_plain_resnet)
+    text_pooling: Literal["max", "mean"] = model(
+        "max", "how a caption's tokens become one feature", shape=True, used=_is("method", "cmpm")
+    )
     pool_stripes: int = model(1, "horizontal bands pooled apart", ge=1, shape=True, used=_is("method", "cmpm"))
     lstm_size: int = model(
         512, "width of word vectors and LSTM directions", ge=1, shape=True, used=_is("language_model", "bilstm")

@@ -103,6 +103,7 @@ EFFECTS = {
         *({"part2": 2}, {"part3": 3}, {"feature_size": 16}, {"focal_type": "prob"}, {"word_dropout": 0.5}),
         *({"seed": 5}, {"pretrained": False}, {"precision": "bf16"}, {"precision": "fp16"}),
     ],
+    "cmpm": [{"cnn_stages": 3}, {"text_pooling": "mean"}, {"pool_stripes": 1}],
     "rde": [{"margin": 0.01}, {"tal_temperature": 0.1}, {"head_batch_statistics": True}, {"max_length": 8}],
     "best": [
         {"temperature": 0.5},

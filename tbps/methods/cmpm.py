@@ -16,7 +16,7 @@ from tbps.utils.devices import Features
 class Cmpm(TwoBranch):
     def build(self, parts: Parts) -> None:
         settings, length = self.settings, parts.text_length()
-        self.image_model = Cnn(settings)
+        self.image_model = Cnn(settings, settings.cnn_stages)
         if settings.language_model == "bilstm":
             self.language_model = BiLstm(parts.tokenizer().size, settings.lstm_size)
         else:
@@ -32,8 +32,12 @@ class Cmpm(TwoBranch):
     def text_features(self, text: Features) -> Features:
         longest = int(text["length"].max())
         hidden = self.language_model(text["tokens"][:, :longest], text["length"])
-        hidden = hidden.masked_fill(~real_positions(text["length"], longest)[..., None], -torch.inf)
-        return {"text": self.text_projection(hidden.amax(1))}
+        padding = ~real_positions(text["length"], longest)[..., None]
+        if self.settings.text_pooling == "mean":
+            pooled = hidden.masked_fill(padding, 0).sum(1) / text["length"][:, None]
+        else:
+            pooled = hidden.masked_fill(padding, -torch.inf).amax(1)
+        return {"text": self.text_projection(pooled)}
 
 
 METHOD = Cmpm

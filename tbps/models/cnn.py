@@ -32,7 +32,7 @@ def _tiny_resnet() -> tuple[ResNet, int]:
 class Cnn(nn.Module):
     """A torchvision network without its classifier, under torchvision's key names. Gives a map [B, width, h, w]."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, resnet_stages: int = 4) -> None:
         super().__init__()
         self.recompute = settings.activation_checkpointing
         if settings.image_model == "resnet_tiny":
@@ -41,6 +41,10 @@ class Cnn(nn.Module):
             network = torchvision.models.get_model(settings.image_model)
             self.width = network.last_channel if settings.image_model == "mobilenet_v2" else network.fc.in_features
         self.stages = [name for name, _ in network.named_children() if name not in ("avgpool", "fc", "classifier")]
+        if isinstance(network, ResNet):
+            for _ in range(4 - resnet_stages):  # each stage doubles the width
+                self.stages.pop()
+                self.width //= 2
         for name in self.stages:
             self.add_module(name, getattr(network, name))
 
