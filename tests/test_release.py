@@ -1,0 +1,108 @@
+"""What users stored with the release at commit 09b2e41, or wrote against it, keeps working."""
+
+import json
+import tarfile
+from functools import reduce
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tbps import Index
+from tbps.recipe import resolve
+from tests import tiny
+from tests.helpers import ROOT, load, metrics
+from tests.release import interface
+
+RELEASED = json.loads((ROOT / "tests/release/interface.json").read_text())
+
+
+@pytest.fixture
+def stored():
+    with tarfile.open(ROOT / "tests/release/files.tar.xz") as files:
+        files.extractall(filter="data")
+    return Path("runs")
+
+
+def accepts_every_call(now, released):
+    """Positional parameters keep their places, keywords their names, and anything new has a default."""
+    positional = [name.rstrip("=") for name in released if name[0] not in "*."]
+    if [name.rstrip("=") for name in now[: len(positional)]] != positional:
+        return False
+    required, was_required = ({n.lstrip("*") for n in names if n[-1] not in "=."} for names in (now, released))
+    kept = {name.strip("*=") for name in released} <= {name.strip("*=") for name in now}
+    return required <= was_required and (kept or "..." in now)
+
+
+def test_a_changed_signature_is_noticed():
+    released = ["a", "b=", "*c="]
+    assert accepts_every_call(["a=", "b=", "c=", "*d="], released)
+    for now in (["b=", "a", "*c="], ["a", "b", "*c="], ["a", "b="], ["a", "b=", "*c=", "*d"], ["a", "*b=", "*c="]):
+        assert not accepts_every_call(now, released)
+
+
+def test_every_public_name_takes_its_released_arguments():
+    broken = {}
+    for key, released in RELEASED["names"].items():
+        module, name = key.split(":")
+        try:
+            value = reduce(getattr, name.split("."), import_module(module))
+        except (ImportError, AttributeError) as error:
+            broken[key] = str(error)
+            continue
+        if released is not None and not accepts_every_call(now := interface.parameters(value), released):
+            broken[key] = f"{released} became {now}"
+    assert broken == {}
+
+
+@pytest.mark.parametrize("kind", ["flags", "routes"])
+def test_every_flag_and_route_is_still_there(kind):
+    now = getattr(interface, kind)()
+    missing = {name: set(released) - set(now[name]) for name, released in RELEASED[kind].items()}
+    assert not any(missing.values()), missing
+
+
+@pytest.mark.parametrize("recipe", RELEASED["recipes"])
+def test_every_recipe_and_default_keeps_its_values(recipe):
+    now, released = resolve({"recipe": recipe}).stored(), RELEASED["recipes"][recipe]
+    assert {name: now[name] for name in released} == released
+
+
+@pytest.mark.parametrize("method", tiny.METHODS)
+def test_a_released_checkpoint_gives_its_scores(method, stored, tbps):
+    tbps("test", model_path=stored / method / "last.pth.tar", image_dir="data", json="now.json", save_scores="now.npy")
+    np.testing.assert_allclose(np.load("now.npy"), np.load(stored / method / "scores.npy"), atol=1e-5)
+    now, released = (json.loads(path.read_text()) for path in (Path("now.json"), stored / method / "test.json"))
+    assert released.keys() <= now.keys()
+    for key in ("t2i", "i2t"):
+        assert now[key] == pytest.approx(released[key])
+    assert "data test" in tbps("compare", stored / method).out
+
+
+@pytest.mark.parametrize("method", tiny.METHODS)
+def test_a_released_run_goes_on_by_its_own_command_to_the_same_losses(method, stored, tbps):
+    run = stored / method
+    assert "step 6" in tbps("train", *json.loads((run / "flags.json").read_text()), resume=True).out
+    expected = json.loads((run / "metrics_when_finished.jsonl").read_text().splitlines()[-1])
+    found = metrics(run)[-1]
+    assert (found["step"], found["lr"]) == (expected["step"], pytest.approx(expected["lr"]))
+    assert found["loss"] == pytest.approx(expected["loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize("method", [method for method in tiny.METHODS if method != "nafs"])  # its CNN's file is gone
+def test_a_released_settings_toml_repeats_its_run(method, stored, tbps):
+    tbps("train", recipe=stored / method / "settings.toml", checkpoint_dir="again")
+    released, now = load(stored / method / "last.pth.tar"), load("again/last.pth.tar")
+    assert released["settings"].items() <= now["settings"].items()
+    assert now["history"][0]["loss"] == pytest.approx(released["history"][0]["loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize("method", ["nafs", "best"])
+def test_a_released_index_gives_its_matches_and_is_updated(method, stored, tbps):
+    released = json.loads(Path(f"indexes/{method}.json").read_text())
+    matches = Index(f"indexes/{method}").search(released["query"], 24)
+    found = {Path(path).relative_to(Path.cwd()).as_posix(): score for path, score, _ in matches}
+    assert found == pytest.approx(released["matches"], abs=1e-5)
+    model = stored / method / "last.pth.tar"
+    assert "0 dropped" in tbps("index", "data/imgs", model_path=model, out=f"indexes/{method}").out
