@@ -16,6 +16,7 @@ from PIL import Image
 from torchvision import transforms
 
 from benchmarks.common import captions, in_own_process, peak_gigabytes, race, seconds
+from benchmarks.steps import model_folder
 from tbps.config import data_config
 from tbps.datasets.annotations import load_annotations
 from tbps.datasets.images import image_faults
@@ -23,7 +24,7 @@ from tbps.datasets.loading import batches_of
 from tbps.datasets.pedes import CuhkPedes
 from tbps.datasets.transforms import IMAGENET
 from tbps.models.model import Model
-from tbps.recipe import resolve
+from tbps.recipe import RECIPES, resolve
 
 
 def _write_data_set(folder: Path, records: int, files: int) -> None:
@@ -70,6 +71,26 @@ def loading(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
         result = race(plain, tuned, repeats)
         torch.set_num_threads(threads)
     return result | {"images_a_second": {side: count / result[side] for side in ("plain", "tuned")}}
+
+
+def worker_time(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
+    """Milliseconds that one worker needs for a training pair of each recipe, and that over `irra`'s."""
+    count, datasets = 200, {}
+    torch.set_num_threads(1)  # as in a worker
+    with tempfile.TemporaryDirectory() as folder:
+        _write_data_set(Path(folder), count // 2, count // 2)
+        for recipe in RECIPES:
+            networks = model_folder(f"{folder}/{recipe}", bool(resolve({"recipe": recipe}).backbone), tiny=True)
+            model = Model(resolve({"recipe": recipe, "image_dir": folder, "num_classes": 1} | networks))
+            datasets[recipe] = CuhkPedes(folder, None, "train", 100, views=model.inputs)
+
+        def milliseconds(recipe: str) -> float:
+            return 1000 * seconds(lambda: [datasets[recipe][pair, pair] for pair in range(count)]) / count
+
+        _warm_up, *rounds = ({recipe: milliseconds(recipe) for recipe in RECIPES} for _ in range(1 + repeats))
+    medians = {recipe: statistics.median(times[recipe] for times in rounds) for recipe in RECIPES}
+    ratios = {recipe: time / medians["irra"] for recipe, time in medians.items()}
+    return {"milliseconds": medians, "over_irra": ratios, "worst_ratio": max(ratios.values())}
 
 
 def _private_megabytes(batch: Any) -> float:

@@ -20,7 +20,7 @@ from tbps.utils.devices import compute_dtype
 COMPARISONS = (steps.nafs_step, steps.nafs_memory, scoring.local_score, scoring.metrics, steps.dual_step)
 FURTHER = (
     *(steps.micro_batch_memory, scoring.growth, scoring.search),
-    *(loading.loading, loading.annotations, loading.start_up),
+    *(loading.loading, loading.worker_time, loading.annotations, loading.start_up),
 )
 
 

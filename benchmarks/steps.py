@@ -33,17 +33,19 @@ NAFS = {"batch_size": 16}
 DUAL = {"recipe": "clip", "batch_size": 32}
 
 
-def _model_folder(folder: str, dual: bool) -> dict[str, Any]:
+def model_folder(folder: str, dual: bool, *, tiny: bool = False) -> dict[str, Any]:
     """The configuration of BERT-base or SigLIP 2 base, with a tokenizer that knows the captions' words."""
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ",", ".", *WORDS]
     transformers.logging.set_verbosity_error()
     transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(folder)
-    config = transformers.SiglipConfig(text_config={"vocab_size": 256000}) if dual else transformers.BertConfig()
+    sizes = {"hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 1} if tiny else {}
+    siglip = transformers.SiglipConfig(text_config=sizes or {"vocab_size": 256000}, vision_config=sizes)
+    config = siglip if dual else transformers.BertConfig(**sizes)
     config.save_pretrained(Path(folder))
     return {
         "backbone" if dual else "language_model": folder,
         "pretrained": False,
-        "gpus": "0" * (DEVICE.type == "cuda"),
+        "device": "cuda:0" if DEVICE.type == "cuda" else "cpu",
     }
 
 
@@ -52,14 +54,14 @@ def _batch(model: Model) -> Features:
     torch.manual_seed(0)
     images = torch.randint(256, (settings.batch_size, 16, 6, 3), dtype=torch.uint8).numpy()
     samples = [model.inputs(Image.fromarray(i), text) for i, text in zip(images, captions(len(images)), strict=True)]
-    return to_device(default_collate(samples) | {"label": torch.arange(len(samples))}, DEVICE)
+    return default_collate(samples) | {"label": torch.arange(len(samples))}
 
 
 def _stepper(flags: dict[str, Any]) -> Stepper:
     settings = resolve(flags)
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        settings = resolve(flags | _model_folder(folder, bool(settings.backbone)))
+        settings = resolve(flags | model_folder(folder, bool(settings.backbone)))
         return Stepper(*network_config(settings), settings)
 
 
@@ -72,10 +74,10 @@ def _tuned_step(stepper: Stepper, batch: Features) -> Callable[[], None]:
 
 
 def _plain_step(model: torch.nn.Module, batch: Features) -> Callable[[], None]:
-    optimizer = torch.optim.Adam(model.parameters(), 1e-5, foreach=False)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-5)
 
     def step() -> None:
-        loss = model(batch)
+        loss = model(to_device(batch, DEVICE))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -91,7 +93,7 @@ def _race_steps(stepper: Stepper, reference: torch.nn.Module, repeats: int) -> d
     with torch.no_grad():  # without dropout and shuffled stripes, both must compute one loss
         tuned_loss = sum(stepper.model.losses(stepper.features(few), settings, 0.0).values())
         exact = compute_dtype(settings.precision, DEVICE) == torch.float32
-        difference = agreement(reference.eval()(few), tuned_loss, 1e-3 if exact else 5e-2)
+        difference = agreement(reference.eval()(to_device(few, DEVICE)), tuned_loss, 1e-3 if exact else 5e-2)
     stepper.network.train()
     plain_step, tuned_step = _plain_step(reference.train(), batch), _tuned_step(stepper, batch)
     with FlopCounterMode(display=False) as plain_count:  # the warm-up
@@ -118,7 +120,7 @@ def nafs_peak(flags: dict[str, Any] | None) -> float:
     """Of two steps, so that the optimizer's state is there. None means the plain version."""
     if flags is None:
         with tempfile.TemporaryDirectory() as folder:
-            reference = plain.Nafs(Model(resolve(NAFS | _model_folder(folder, False)))).to(DEVICE)
+            reference = plain.Nafs(Model(resolve(NAFS | model_folder(folder, False)))).to(DEVICE)
         step = _plain_step(reference, _batch(reference.model))
     else:
         stepper = _stepper(NAFS | flags)

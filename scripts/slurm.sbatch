@@ -10,8 +10,13 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+# If a signal reaches torchrun itself, it kills its workers after this many seconds (30 by default): let them save.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-540}
+
 torchrun --standalone --nproc_per_node=gpu -m tbps train --resume "$@" &
 launcher=$!
-# The signal goes to torchrun's workers, which finish their step, save and exit.
+# Each signal goes on to torchrun's workers, which finish their step, save and exit.
+# USR1 announces the time limit. TERM is a preemption, which Slurm requeues by itself, or scancel.
 trap 'pkill -USR1 -P "$launcher"; wait "$launcher" || scontrol requeue "$SLURM_JOB_ID"; exit' USR1
+trap 'pkill -TERM -P "$launcher"; wait "$launcher"; exit 143' TERM
 wait "$launcher"

@@ -69,6 +69,16 @@ class Checkpoint:
         allowed = {name: value for name, value in changes.items() if not (ABOUT[name].shape and name in self.settings)}
         return validate(overlay(self.settings, allowed))
 
+    def build_model(self, changes: dict[str, Any], *, scoring: bool) -> Model:
+        """The stored model on the CPU, with `changes` to its settings."""
+        settings = self.settings_with(changes)
+        settings.num_classes = settings.num_classes or self.data.get("identities", 0)
+        if self.from_nafs:  # it holds no tokenizer, so that is fetched, but all the weights
+            settings = settings.model_copy(update={"pretrained": False, "model_path": ""})
+        model = Model(settings, parts=self.parts)
+        self.restore(model, scoring=scoring)
+        return model
+
     def restore(self, model: Model, *, scoring: bool) -> None:
         """Loads the weights. The losses' parameters are loaded where they fit."""
         own, weights = model.state_dict(), self.scored_weights if scoring else self.weights
@@ -115,9 +125,10 @@ def find_checkpoint(path: str | Path) -> Path:
     raise UserError(f"{path} holds no {BEST}. {hint}")
 
 
-def open_checkpoint(path: str | Path) -> Checkpoint:
+def open_checkpoint(path: str | Path, *, mapped: bool = True) -> Checkpoint:
+    """A `mapped` file's tensors are read only when used. Windows refuses to replace a file while it is mapped."""
     path = find_checkpoint(path)
-    content = read_tensor_file(path)
+    content = read_tensor_file(path, mapped=mapped)
     if "format_version" in content:
         if content["format_version"] != FORMAT_VERSION:
             raise UserError(f"{path} has format version {content['format_version']}, which needs a newer tbps.")

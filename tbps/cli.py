@@ -14,11 +14,11 @@ from tbps.settings import ABOUT, Settings
 
 SCORING_FLAGS = (
     *("model_path", "backbone", "language_model", "image_size", "batch_size", "precision", "flip_test", "gpus"),
-    *("focal_type", "lambda_softmax", "CMPM", "CMPC", "CONT"),
+    *("device", "num_workers", "focal_type", "lambda_softmax", "CMPM", "CMPC", "CONT"),
 )
 TEST_FLAGS = (
     *SCORING_FLAGS,
-    *("image_dir", "anno_dir", "checkpoint_dir", "log_dir", "reranking", "rerank_weight", "num_workers"),
+    *("image_dir", "anno_dir", "checkpoint_dir", "log_dir", "reranking", "rerank_weight"),
 )
 NAFS_SHAPE_FLAGS = ("feature_size", "part2", "part3")  # `test` checks them against the checkpoint
 DATA_FLAGS = ("image_dir", "anno_dir")
@@ -96,7 +96,7 @@ def build_parser() -> Parser:
     for user in (search, serve):
         user.add_argument("index", metavar="INDEX")
         user.add_argument("--shortlist", type=int, metavar="N", help="images that NAFS rescores (default: 2000)")
-        user.add_settings(("model_path", "backbone"))
+        user.add_settings(("model_path", "backbone", "device", "gpus"))
     search.add_argument("text")
     search.add_argument("--top_k", type=int, default=10, metavar="K", help="how many to list (default: 10)")
     search.add_argument("--json", action="store_true", help="print a JSON list of path and score")

@@ -5,11 +5,11 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
@@ -27,10 +27,9 @@ from tbps.recipe import as_settings, given_values
 from tbps.run_folder import BEST, LAST, run_folders
 from tbps.settings import Settings
 from tbps.training.optimizer import build_optimizer
+from tbps.training.placement import place, training_devices
 from tbps.training.plateau import RateOnPlateau
 from tbps.training.schedules import build_schedule
-from tbps.utils import distributed
-from tbps.utils.devices import gpu_indices
 from tbps.utils.directory import PathLike, makedir
 from tbps.utils.logs import start_logging
 
@@ -56,6 +55,8 @@ def data_config(
     pairs_per_identity: int = 0,
     annotations: Annotations | None = None,
     views: Views | None = None,
+    device: torch.device | None = None,
+    persistent: bool = False,
 ) -> DataLoader:
     """A loader of (images, captions, labels). `train` shuffles and drops the last short batch.
 
@@ -69,12 +70,13 @@ def data_config(
         annotations=annotations,
         views=views,
     )
+    loader = partial(make_loader, dataset, num_workers, device=device, persistent=persistent)
     if dataset.split != "train":
-        return make_loader(dataset, num_workers, batch_size=batch_size)
+        return loader(batch_size=batch_size)
     sampler = EpochSampler(dataset.labels, batch_size, seed or 0, pairs_per_identity)  # refuses too large a batch
     if seed is None and not pairs_per_identity:
-        return make_loader(dataset, num_workers, batch_size=batch_size, shuffle=True, drop_last=True)
-    return make_loader(dataset, num_workers, batch_sampler=sampler)
+        return loader(batch_size=batch_size, shuffle=True, drop_last=True)
+    return loader(batch_sampler=sampler)
 
 
 def get_image_unique(
@@ -94,6 +96,7 @@ def network_config(
     *,
     checkpoint: Checkpoint | None = None,
     captions: Sequence[str] | None = None,
+    devices: Sequence[torch.device] | None = None,
 ) -> tuple[Any, Any]:
     """The network, wrapped for its devices, and its optimizer, which is None unless `split` is `train`.
 
@@ -102,13 +105,9 @@ def network_config(
     """
     settings = as_settings(args)
     if resume:
-        checkpoint = checkpoint or open_checkpoint(str(model_path or run_folders(settings)[0] / LAST))
-        settings = checkpoint.settings_with(given_values(args))
-        settings.num_classes = settings.num_classes or checkpoint.data.get("identities", 0)
-        if checkpoint.from_nafs:  # it holds no tokenizer, so that is fetched, but all the weights
-            settings = settings.model_copy(update={"pretrained": False, "model_path": ""})
-        model = Model(settings, parts=checkpoint.parts)
-        checkpoint.restore(model, scoring=split != "train")
+        checkpoint = checkpoint or open_checkpoint(str(model_path or run_folders(settings)[0] / LAST), mapped=False)
+        model = checkpoint.build_model(given_values(args), scoring=split != "train")
+        settings = model.settings
     elif settings.init_from:
         model = _initialised(settings, open_checkpoint(settings.init_from), captions)
     else:
@@ -119,7 +118,7 @@ def network_config(
         "%s: %s parameters, %s of them trainable",
         *(settings.method, f"{sum(n for n, _ in counts):,}", f"{sum(n for n, trains in counts if trains):,}"),
     )
-    network = _placed(model.train(split == "train"), settings)
+    network = place(model.train(split == "train"), devices or training_devices(settings))
     if split != "train":
         return network, None
 
@@ -137,25 +136,6 @@ def _initialised(settings: Settings, source: Checkpoint, captions: Sequence[str]
     model = Model(settings.model_copy(update={"pretrained": False, "model_path": ""}), parts=parts, captions=captions)
     source.initialise(model)
     return model
-
-
-def _placed(model: Model, settings: Settings) -> nn.Module:
-    gpus = gpu_indices(settings.gpus)
-    distributed.join(gpus)
-    model.to(f"cuda:{gpus[0]}" if gpus else "cpu", memory_format=torch.channels_last)  # type: ignore[call-overload]
-    if gpus:
-        torch.backends.cudnn.benchmark = True
-    elif settings.gpus:
-        log.warning("There is no GPU for --gpus to choose, so this runs on the CPU")
-    if settings.compile:
-        if len(gpus) > 1:
-            raise UserError("--compile needs one process a GPU. Launch with torchrun, or choose one with --gpus.")
-        for block in (*model.image_model.blocks(), *model.language_model.blocks()):
-            block.compile()
-    if distributed.launched():
-        network = DistributedDataParallel(model, device_ids=gpus or None, forward_sync_buffers=False)
-        return network.train(model.training)
-    return nn.DataParallel(model, device_ids=gpus or None).train(model.training)
 
 
 def _restore_optimizer(optimizer: Optimizer, checkpoint: Checkpoint) -> None:

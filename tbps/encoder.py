@@ -10,17 +10,17 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from tbps import config
 from tbps.checkpoint import open_checkpoint
 from tbps.datasets.images import as_seen, load_image
 from tbps.datasets.transforms import resize, to_pixels
 from tbps.errors import UserError
 from tbps.models.model import Model, in_fp32
-from tbps.recipe import scoring_settings
-from tbps.utils.devices import Features, autocast, concatenate, device_of, to_device
+from tbps.recipe import given_values, scoring_settings
+from tbps.utils.devices import CPU, Features, autocast, choose_devices, concatenate, device_of, send, to_device
 from tbps.utils.directory import PathLike
 
-CPU = torch.device("cpu")
+CPU_BATCH = 64  # at most
+GPU_BATCH = 256
 
 
 class Encoder:
@@ -29,21 +29,37 @@ class Encoder:
     def __init__(self, model: Model, origin: dict[str, str] | None = None) -> None:
         self.model, self.settings, self.device = model.eval(), model.settings, device_of(model)
         self.origin = origin or {}  # `model_path` or `backbone`
-        self.batch_size = min(self.settings.micro_batch_size or 64, self.settings.batch_size)
+        if self.settings.micro_batch_size:
+            self.batch_size = min(self.settings.micro_batch_size, self.settings.batch_size)
+        else:
+            self.batch_size = GPU_BATCH if self.device.type == "cuda" else min(CPU_BATCH, self.settings.batch_size)
 
     def pixels(self, image: Image.Image | PathLike) -> Tensor:
         opened = as_seen(image) if isinstance(image, Image.Image) else load_image(Path(image))
         return to_pixels(resize(opened, self.settings.image_size, self.model.inputs.resample))
 
     @torch.no_grad()
-    def encode_pixels(self, pixels: Tensor) -> Features:
-        images = self.model.normalise(pixels.to(self.device, non_blocking=True))
+    def image_batch(self, pixels: Tensor) -> Features:
+        """The features of one batch of pixels, left on the model's device."""
+        images = self.model.normalise(send(pixels, self.device))
         with autocast(self.settings.precision, self.device):
             features = in_fp32(self.model.image_features(images))
             if self.settings.flip_test:
                 mirrored = self.model.image_features(images.flip(-1))
                 features = {name: (tensor + mirrored[name]) / 2 for name, tensor in features.items()}
-        return to_device(self.model.index_image(features), CPU)
+        return self.model.index_image(features)
+
+    @torch.no_grad()
+    def text_batch(self, texts: Sequence[str]) -> Features:
+        """The features of one batch of sentences, left on the model's device."""
+        inputs = default_collate([self.model.inputs.text(text) for text in texts])
+        inputs = to_device(inputs, self.device, keep=self.model.host_inputs)
+        with autocast(self.settings.precision, self.device):
+            features = in_fp32(self.model.text_features(inputs))
+        return self.model.index_text(features)
+
+    def encode_pixels(self, pixels: Tensor) -> Features:
+        return to_device(self.image_batch(pixels), CPU)
 
     def encode_images(self, images: Sequence[Image.Image | PathLike]) -> Features:
         batches = self._batches([images] if isinstance(images, str | Path | Image.Image) else images)
@@ -51,15 +67,9 @@ class Encoder:
             [self.encode_pixels(torch.stack([self.pixels(image) for image in part])) for part in batches]
         )
 
-    @torch.no_grad()
     def encode_texts(self, texts: Sequence[str]) -> Features:
-        parts = []
-        for batch in self._batches([texts] if isinstance(texts, str) else texts):
-            inputs = to_device(default_collate([self.model.inputs.text(text) for text in batch]), self.device)
-            with autocast(self.settings.precision, self.device):
-                features = in_fp32(self.model.text_features(inputs))
-            parts.append(to_device(self.model.index_text(features), CPU))
-        return concatenate(parts)
+        batches = self._batches([texts] if isinstance(texts, str) else texts)
+        return concatenate([to_device(self.text_batch(batch), CPU) for batch in batches])
 
     @torch.no_grad()
     def score(self, texts: Features, images: Features) -> Tensor:
@@ -84,8 +94,14 @@ def load_model(model_path: PathLike | None = None, **settings: Any) -> Encoder:
     """Opens a checkpoint or a run's folder, or else the untuned `backbone=`. Other settings are as the flags'."""
     checkpoint = open_checkpoint(str(model_path)) if model_path else None
     resolved = scoring_settings(settings, checkpoint.settings if checkpoint else None)
-    network, _ = config.network_config(resolved, "test", resume=bool(checkpoint), checkpoint=checkpoint)
+    device = choose_devices(resolved.device, resolved.gpus)[0]
     if checkpoint:
-        return Encoder(network.module, {"model_path": str(checkpoint.path.resolve())})
-    folder = Path(resolved.backbone)
-    return Encoder(network.module, {"backbone": str(folder.resolve()) if folder.is_dir() else resolved.backbone})
+        model = checkpoint.build_model(given_values(resolved), scoring=True)
+        origin = {"model_path": str(checkpoint.path.resolve())}
+    else:
+        model, folder = Model(resolved), Path(resolved.backbone)
+        origin = {"backbone": str(folder.resolve()) if folder.is_dir() else resolved.backbone}
+    model.move_to(device)
+    if resolved.compile:
+        model.compile_blocks()
+    return Encoder(model, origin)

@@ -135,6 +135,8 @@ def scoring_settings(flags: Mapping[str, Any], stored: Mapping[str, Any] | None)
     """Settings for using a model: a checkpoint's `stored` ones, or with None those of an untuned `backbone`."""
     if unknown := [name for name in flags if name not in ABOUT]:
         raise UserError(f"There is no setting {unknown[0]!r}.{did_you_mean(unknown[0], ABOUT)}")
+    if "batch_size" in flags:  # here it is how many to encode at once
+        flags = {"micro_batch_size": flags["batch_size"], **flags}
     if stored is None:
         if not flags.get("backbone"):
             raise UserError("Give --model_path a checkpoint or a run's folder, or --backbone a model to use untuned.")
@@ -150,4 +152,4 @@ def scoring_settings(flags: Mapping[str, Any], stored: Mapping[str, Any] | None)
         "adapt_setting": "",
         "sampler": "random",
     }
-    return validate(overlay(kept, {"micro_batch_size": 0, **flags} if "batch_size" in flags else flags))
+    return validate(overlay(kept, flags))

@@ -154,6 +154,9 @@ class Settings(BaseModel):
     feature_size: int = model(768, "width of the joint embedding", ge=1, shape=True, used=_has_cnn)
     part2: int = model(3, "NAFS's patch stripes", ge=1, shape=True, used=_has("cont"))
     part3: int = model(2, "NAFS's region stripes", ge=1, shape=True, used=_has("cont"))
+    staircase_stages: int = model(
+        4, "ResNet stages that NAFS keeps", ge=3, le=4, shape=True, used=_is("method", "nafs")
+    )
     cnn_stages: int = model(4, "ResNet stages to keep", ge=1, le=4, shape=True, used=_has_plain_resnet)
     text_pooling: Literal["max", "mean"] = model(
         "max", "how a caption's tokens become one feature", shape=True, used=_is("method", "cmpm")
@@ -287,10 +290,11 @@ class Settings(BaseModel):
     reranking: bool = scoring(False, "also report scores re-ranked by visual neighbours", free=True)
     rerank_weight: float = scoring(1.0, "weight of the neighbours' overlap", ge=0, free=True)
 
+    device: str = machine("auto", "auto, cpu, cuda, cuda:N or mps; auto takes a GPU where one works", saved=False)
     gpus: Annotated[tuple[Annotated[int, Field(ge=0)], ...], List] = machine(
-        (), "GPUs to use, such as 0,1 (default: all visible)", saved=False
+        (), "GPUs to use, such as 0,1 (default: all that get 8 pairs or more)", saved=False
     )
-    num_workers: int = machine(-1, "loader processes (default: up to 8 with a GPU, else none)", ge=-1)
+    num_workers: int = machine(-1, "loader processes (default: with a GPU, the job's spare cores, up to 16)", ge=-1)
     compile: bool = machine(False, "compile the network's blocks with torch.compile")
     activation_checkpointing: bool = machine(False, "recompute activations in the backward pass, to save memory")
 
@@ -304,6 +308,13 @@ class Settings(BaseModel):
         if method not in METHODS:
             raise ValueError(f"choose one of {', '.join(METHODS)}")
         return method
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+)?", device.lower()):
+            raise ValueError("there is no such device")
+        return device.lower()
 
     @field_validator("image_size", mode="wrap")
     @classmethod
@@ -319,6 +330,8 @@ class Settings(BaseModel):
             raise ValueError("--losses is empty: name at least one loss")
         if self.resume and self.overwrite:
             raise ValueError("--resume continues a run and --overwrite replaces it: give one of them")
+        if self.gpus and self.device not in ("auto", "cuda"):
+            raise ValueError(f"--device {self.device} and --gpus both choose the device: give one of them")
         if self.sampler == "identity" and self.batch_size % self.pairs_per_identity:
             raise ValueError(
                 f"--batch_size {self.batch_size} must be a multiple of --pairs_per_identity {self.pairs_per_identity}"

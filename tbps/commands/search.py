@@ -13,7 +13,10 @@ from tbps.utils.logs import start_logging
 def open_index(options: Namespace, flags: dict[str, Any]) -> Index:
     start_logging(console=sys.stderr, level=logging.WARNING)  # standard output is for the matches
     shortlist = SHORTLIST if options.shortlist is None else options.shortlist
-    return Index(options.index, flags.get("model_path") or flags.get("backbone"), shortlist=shortlist)
+    model = flags.get("model_path") or flags.get("backbone")
+    return Index(
+        options.index, model, shortlist=shortlist, device=flags.get("device", "auto"), gpus=flags.get("gpus", ())
+    )
 
 
 def run(options: Namespace, flags: dict[str, Any]) -> None:

@@ -53,14 +53,19 @@ def _tbps_clip_pool(size: Sequence[int]) -> Callable[[torch.Tensor], torch.Tenso
     aspect = size[1] / size[0]
     return transforms.RandomChoice(
         [
-            transforms.ColorJitter(0.1, 0.1, 0.1),
-            transforms.RandomRotation(15),
-            transforms.RandomResizedCrop(size, (0.9, 1), (aspect * 3 / 4, aspect * 4 / 3)),
+            _in_pillow(transforms.ColorJitter(0.1, 0.1, 0.1)),
+            _in_pillow(transforms.RandomRotation(15)),
+            _in_pillow(transforms.RandomResizedCrop(size, (0.9, 1), (aspect * 3 / 4, aspect * 4 / 3))),
             transforms.RandomGrayscale(0.1),
             transforms.RandomHorizontalFlip(),
             transforms.RandomErasing(scale=(0.1, 0.2)),
         ]
     )
+
+
+def _in_pillow(transform: Callable[[Image.Image], Image.Image]) -> Callable[[torch.Tensor], torch.Tensor]:
+    """On one 8-bit image, Pillow is several times as fast as the tensor version, which works in floats."""
+    return transforms.Compose([functional.to_pil_image, transform, to_pixels])
 
 
 def augment_caption(caption: str, paraphrase: str, back_translation: float, word_dropout: float) -> str:

@@ -1,5 +1,6 @@
 """The one evaluator. Every caption of a split is a query, and its distinct images are the gallery."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, cast
@@ -7,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 from torch.utils.data import DataLoader
 
-from tbps.datasets.loading import ImageFiles, batches_of, make_loader
+from tbps.datasets.loading import ImageFiles, batches_of, make_loader, stop_workers
 from tbps.datasets.pedes import CuhkPedes
 from tbps.encoder import Encoder
 from tbps.evaluation.metrics import intervals, summarise
@@ -23,50 +24,72 @@ CMC_RANKS = 50
 EXAMPLES = 6  # typical queries, and as many failures
 
 
-class Evaluation:
-    """Works in an order of its own, so that no score depends on the annotations' order, not even by rounding."""
+class Evaluator:
+    """Scores one split, as often as it is asked. Its loader's workers stay alive until `close`.
 
-    def __init__(self, encoder: Encoder, dataset: CuhkPedes, num_workers: int, rerank_weight: float | None) -> None:
+    It works in an order of its own, so that no score depends on the annotations' order, not even by rounding.
+    """
+
+    def __init__(self, encoder: Encoder, dataset: CuhkPedes, num_workers: int) -> None:
         self.encoder, self.dataset = encoder, dataset
         paths, captions = list(dataset.paths), list(dataset.captions)
         self.image_order = np.array(sorted(range(len(paths)), key=paths.__getitem__))
         # Captions of similar length share a batch, which then needs little padding.
         keys = [(len(text), text, paths[image]) for text, image in zip(captions, dataset.image_of_pair, strict=True)]
         self.caption_order = np.array(sorted(range(len(keys)), key=keys.__getitem__))
-        self.caption_labels, self.image_labels = (
-            dataset.labels[self.caption_order],
-            dataset.image_labels[self.image_order],
-        )
+        model = encoder.model
+        files = ImageFiles(dataset.image_root, dataset.paths, model.settings.image_size, model.inputs.resample)
+        # Whole batches go to each process in turn, so they are the ones that a single process would encode.
+        batches = distributed.my_turns(self._batches(self.image_order))
+        self._loader = make_loader(files, num_workers, device=encoder.device, persistent=True, batch_sampler=batches)
 
-        with distributed.shared_errors():
-            images = self._encode_images(num_workers)
-            batches = progress(self._my_batches(self.caption_order), "Encoding captions")
-            texts = [encoder.encode_texts([captions[index] for index in batch]) for batch in batches]
-        gallery = to_device(concatenate(distributed.gather_turns(images)), encoder.device)
-        texts = distributed.gather_turns(texts)
-        self.table = ScoreTable(encoder.score, texts, gallery)
-        self.ranked = self.table.rank(self.caption_labels, self.image_labels, rerank_weight)
+    def _batches(self, order: np.ndarray) -> list[list[int]]:
+        size = self.encoder.batch_size
+        return [order[start : start + size].tolist() for start in range(0, len(order), size)]
+
+    def evaluate(self, rerank_weight: float | None = None) -> "ScoredSplit":
+        """Encodes and ranks with the model's present weights. The features stay on its device."""
+        encoder = self.encoder
+        encoder.model.eval()
+        with distributed.shared_errors(), closing(batches_of(self._loader)) as batches:
+            shown = progress(batches, "Encoding images", total=len(self._loader))
+            images = [encoder.image_batch(pixels) for pixels in shown]
+        gallery = concatenate(distributed.gather_batches(images, encoder.device))
+        del images
+        texts = [[self.dataset.captions[pair] for pair in batch] for batch in self._batches(self.caption_order)]
+        table = ScoreTable(encoder.score, _EncodedOnDemand(encoder, texts), gallery, sizes=list(map(len, texts)))
+        return ScoredSplit(self, table, rerank_weight)
+
+    def close(self) -> None:
+        stop_workers(self._loader)
+
+
+class _EncodedOnDemand(Sequence[Features]):
+    def __init__(self, encoder: Encoder, batches: list[list[str]]) -> None:
+        self.encoder, self.batches = encoder, batches
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __getitem__(self, number: Any) -> Any:
+        return self.encoder.text_batch(self.batches[number])
+
+
+class ScoredSplit:
+    """The ranks and metrics of one evaluation."""
+
+    def __init__(self, evaluator: Evaluator, table: ScoreTable, rerank_weight: float | None) -> None:
+        self.encoder, self.dataset, self.table = evaluator.encoder, evaluator.dataset, table
+        self.image_order, self.caption_order = evaluator.image_order, evaluator.caption_order
+        self.caption_labels = self.dataset.labels[self.caption_order]
+        self.image_labels = self.dataset.image_labels[self.image_order]
+        self.ranked = table.rank(self.caption_labels, self.image_labels, rerank_weight)
         self.result: dict[str, Any] = {direction: summarise(ranked) for direction, ranked in self.ranked.items()}
         self.result["intervals"] = {
             direction: intervals(ranked, self.image_labels if direction == "i2t" else self.caption_labels)
             for direction, ranked in self.ranked.items()
         }
-        self.result |= {"split": dataset.split, "captions": len(captions), "images": len(paths)}
-
-    def _my_batches(self, order: np.ndarray) -> list[list[int]]:
-        """Whole batches go to each process in turn, so they are the ones that a single process would encode."""
-        size = self.encoder.batch_size
-        return [order[start : start + size].tolist() for start in distributed.my_turns(range(0, len(order), size))]
-
-    def _encode_images(self, num_workers: int) -> list[Features]:
-        model, batches = self.encoder.model, self._my_batches(self.image_order)
-        files = ImageFiles(
-            self.dataset.image_root, self.dataset.paths, model.settings.image_size, model.inputs.resample
-        )
-        with closing(batches_of(make_loader(files, num_workers, batch_sampler=batches))) as loaded:
-            return [
-                self.encoder.encode_pixels(pixels) for pixels in progress(loaded, "Encoding images", total=len(batches))
-            ]
+        self.result |= {"split": self.dataset.split, "captions": table.height, "images": table.width}
 
     def save_scores(self, path: Path) -> None:
         """The plain scores as a .npy file, captions by images, both in annotation order."""
@@ -110,6 +133,14 @@ class Evaluation:
                 dataset.captions[pair], to_device(text, self.encoder.device), image
             ),
         }
+
+
+class Evaluation(ScoredSplit):
+    """Scores a split once, as it is constructed."""
+
+    def __init__(self, encoder: Encoder, dataset: CuhkPedes, num_workers: int, rerank_weight: float | None) -> None:
+        with closing(Evaluator(encoder, dataset, num_workers)) as evaluator:
+            vars(self).update(vars(evaluator.evaluate(rerank_weight)))
 
 
 def evaluate(model: Model, loader: DataLoader, settings: Settings) -> Evaluation:

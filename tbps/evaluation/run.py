@@ -17,6 +17,7 @@ from tbps.recipe import NAFS_TRAINING_FLAGS, scoring_settings
 from tbps.reports.report import write_report
 from tbps.run_folder import BEST, METRICS, REPORT, numbered_checkpoints, read_metrics
 from tbps.utils import distributed
+from tbps.utils.devices import choose_devices
 from tbps.utils.directory import write_json
 from tbps.utils.logs import start_logging
 
@@ -75,8 +76,11 @@ def _score(
         *(settings.image_dir, settings.anno_dir, settings.batch_size, options.split, settings.max_length, None),
         num_workers=settings.num_workers,
         annotations=annotations,
+        device=(devices := choose_devices(settings.device, settings.gpus))[0],
     )
-    network, _ = config.network_config(settings, "test", resume=bool(checkpoint), checkpoint=checkpoint)
+    network, _ = config.network_config(
+        settings, "test", resume=bool(checkpoint), checkpoint=checkpoint, devices=devices
+    )
     evaluation = evaluate(network.module, loader, settings)
     result = evaluation.result
     result |= {"tested_on": annotations.name, "trained_on": None, "selected_on": "untuned", "model": settings.backbone}

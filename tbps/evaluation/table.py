@@ -1,6 +1,7 @@
 """Every caption's score against every image, within a bounded amount of memory."""
 
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -18,40 +19,60 @@ BLOCK_SCORES = 2**24
 
 
 class ScoreTable:
-    """Rows are captions, in groups that are each padded only to their own longest caption."""
+    """Rows are captions, in groups that are each padded only to their own longest caption.
+
+    Under torchrun the processes take the groups in turn, and each holds the features of its own groups alone.
+    """
 
     def __init__(
-        self, score: Callable[[Features, Features], Tensor], batches: list[Features], images: Features
+        self,
+        score: Callable[[Features, Features], Tensor],
+        batches: Sequence[Features],
+        images: Features,
+        *,
+        sizes: Sequence[int] | None = None,
     ) -> None:
-        """Empties `batches`, the captions' features, as it joins them."""
-        self.score, self.images = score, images
+        """`batches` are the captions' features. With their `sizes` given, a batch is read only where it is needed."""
+        self.score, self.images, self._batches = score, images, batches
         self.width = len(images["embedding"])
-        joined = max(1, min(256, BLOCK_SCORES // self.width) // len(batches[0]["embedding"]))
-        self.groups = []
-        while batches:
-            self.groups.append(concatenate(batches[:joined]))
-            del batches[:joined]
-        ends = list(accumulate(len(group["embedding"]) for group in self.groups))
+        sizes = sizes or [len(batch["embedding"]) for batch in batches]
+        joined = max(1, min(256, BLOCK_SCORES // self.width) // sizes[0])
+        self._members = [range(start, min(start + joined, len(sizes))) for start in range(0, len(sizes), joined)]
+        ends = list(accumulate(sum(sizes[number] for number in members) for members in self._members))
         self.spans = [slice(*span) for span in pairwise([0, *ends])]
         self.height = ends[-1]
-        self._kept = None
-        if self.height * self.width <= KEPT_SCORES and distributed.world_size() == 1:
-            kept = torch.empty(self.height, self.width)
-            for number in progress(range(len(self.groups)), "Scoring"):
-                kept[self.spans[number]] = self.rows(number)
-            self._kept = kept
+        self._mine = distributed.my_turns(range(len(self.spans)))
+        self._features: dict[int, Features] = {}
+        self._scores: dict[int, Tensor] = {}
+
+    def _group(self, group: int) -> Features:
+        if group in self._features:
+            return self._features[group]
+        features = concatenate([self._batches[number] for number in self._members[group]])
+        if group in self._mine:
+            self._features[group] = features
+        return features
 
     def rows(self, group: int) -> Tensor:
-        return self.score(self.groups[group], self.images) if self._kept is None else self._kept[self.spans[group]]
+        if group in self._scores:
+            return self._scores[group]
+        scores = self.score(self._group(group), self.images)
+        if self.height * self.width <= KEPT_SCORES:
+            self._scores[group] = scores
+        return scores
+
+    def _block(self, group: int, span: slice) -> Tensor:
+        if group in self._scores:
+            return self._scores[group][:, span].clone()  # pickling a view would send all of its base
+        return self.score(self._group(group), take(self.images, span))
 
     def columns(self, span: slice) -> Tensor:
-        if self._kept is not None:
-            return self._kept[:, span]
-        return torch.cat([self.score(group, take(self.images, span)) for group in self.groups])
+        return torch.cat([self._block(group, span) for group in range(len(self.spans))])
 
     def caption(self, row: int) -> Features:
-        group, span = next(pair for pair in zip(self.groups, self.spans, strict=True) if row < pair[1].stop)
-        return take(group, slice(row - span.start, row - span.start + 1))
+        group = next(number for number, span in enumerate(self.spans) if row < span.stop)
+        place = row - self.spans[group].start
+        return take(self._group(group), slice(place, place + 1))
 
     def rank(
         self, caption_labels: np.ndarray, image_labels: np.ndarray, rerank_weight: float | None = None
@@ -62,13 +83,17 @@ class ScoreTable:
         step = max(1, BLOCK_SCORES // self.height)
         ranked: dict[str, list[np.ndarray]] = {"t2i": [], "i2t": [], "t2i_reranked": []}
         with distributed.shared_errors():
-            for number in progress(distributed.my_turns(range(len(self.groups))), "Ranking images"):
+            for number in progress(self._mine, "Scoring captions"):
                 scores, labels = self.rows(number), caption_labels[self.spans[number]]
                 ranked["t2i"].append(images.rank(scores, labels))
                 if neighbours is not None:
                     ranked["t2i_reranked"].append(images.rank(rerank(scores, neighbours, rerank_weight or 0), labels))
-            for start in progress(distributed.my_turns(range(0, self.width, step)), "Ranking captions"):
-                span = slice(start, start + step)
-                ranked["i2t"].append(captions.rank(self.columns(span).T, image_labels[span]))
+        for turn, start in enumerate(progress(range(0, self.width, step), "Ranking captions")):
+            span = slice(start, start + step)
+            mine = {group: self._block(group, span) for group in self._mine}
+            if shares := distributed.gather_at(turn % distributed.world_size(), mine):
+                blocks = ChainMap(*shares)
+                columns = torch.cat([blocks[group] for group in range(len(self.spans))])
+                ranked["i2t"].append(captions.rank(columns.T, image_labels[span]))
         gathered = {direction: distributed.gather_turns(blocks) for direction, blocks in ranked.items()}
         return {direction: np.concatenate(blocks) for direction, blocks in gathered.items() if blocks}

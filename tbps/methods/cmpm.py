@@ -10,7 +10,7 @@ from tbps.models.hub import Parts
 from tbps.models.inputs import Inputs
 from tbps.models.text import Bert, BiLstm, real_positions
 from tbps.models.two_branch import TwoBranch
-from tbps.utils.devices import Features
+from tbps.utils.devices import Features, on_host
 
 
 class Cmpm(TwoBranch):
@@ -30,7 +30,7 @@ class Cmpm(TwoBranch):
         return {"image": self.image_projection(self.drop(pooled))}
 
     def text_features(self, text: Features) -> Features:
-        longest = int(text["length"].max())
+        longest = int(on_host(text, "length").max())
         hidden = self.language_model(text["tokens"][:, :longest], text["length"])
         padding = ~real_positions(text["length"], longest)[..., None]
         if self.settings.text_pooling == "mean":

@@ -11,7 +11,7 @@ from tbps.models.dual_encoder import DualEncoder
 from tbps.models.hub import Parts
 from tbps.models.inputs import Inputs
 from tbps.models.objective import Batch
-from tbps.utils.devices import Features
+from tbps.utils.devices import Features, on_host, send
 
 NO_TARGET = -100
 
@@ -72,6 +72,7 @@ def _initialise_mlp(first: nn.Linear, last: nn.Linear) -> None:
 
 class Irra(DualEncoder):
     own_losses = ("mlm",)
+    host_inputs = ("length", "targets")
     inputs_class = MaskedInputs
     inputs: MaskedInputs
 
@@ -90,7 +91,7 @@ class Irra(DualEncoder):
             return super().forward(batch, seed)
         image = self.image_model(self.normalise(batch["pixels"]), details=True)
         masked = self.language_model(batch["masked_tokens"], batch["length"], details=True)
-        pair, place = (batch["targets"] != NO_TARGET).nonzero(as_tuple=True)
+        pair, place = send((on_host(batch, "targets") != NO_TARGET).nonzero(), batch["targets"].device).unbind(1)
         logits = self.word_head(self.reasoning(masked.tokens, image.tokens)[pair, place])
         errors = F.cross_entropy(logits.float(), batch["targets"][pair, place], reduction="none")
         return {

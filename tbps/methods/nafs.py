@@ -18,7 +18,7 @@ from tbps.models.staircase import Staircase
 from tbps.models.text import Bert
 from tbps.models.two_branch import TwoBranch
 from tbps.settings import Settings
-from tbps.utils.devices import Features
+from tbps.utils.devices import Features, on_host
 
 LEADING_UNITS = ("(caption)", "(sub-sentence 1)", "(sub-sentence 2)")  # the text units before the words
 
@@ -41,6 +41,7 @@ def _global_head(inputs: int, width: int) -> nn.Sequential:
 
 class Nafs(TwoBranch):
     own_losses = ("cont",)
+    host_inputs = ("length", "sentence_lengths")
 
     @classmethod
     def check(cls, settings: Settings) -> None:
@@ -82,10 +83,11 @@ class Nafs(TwoBranch):
     def text_features(self, text: Features) -> Features:
         tokens, lengths = text["tokens"], text["length"]
         if not self.local:
-            return {"text": self.text_head(self.language_model(tokens[:, : int(lengths.max())], lengths)[:, 0])}
+            longest = int(on_host(text, "length").max())
+            return {"text": self.text_head(self.language_model(tokens[:, :longest], lengths)[:, 0])}
         # The caption keeps its padding: the LayerNorms below take their statistics over all units, padded or not.
         hidden, sentences = self.language_model.with_sentences(
-            tokens, lengths, text["sentences"].flatten(0, 1), text["sentence_lengths"].flatten()
+            tokens, lengths, text["sentences"].flatten(0, 1), on_host(text, "sentence_lengths").flatten()
         )
         whole = self.text_head(hidden[:, 0])
         first = whole if whole.shape[-1] == hidden.shape[-1] else hidden[:, 0]

@@ -57,7 +57,7 @@ class TokenSelection(nn.Module):
         x = x / (x.norm(dim=-1, keepdim=True) + 1e-8)
         hidden = self.linear(x) + self.mlp(x.flatten(0, 1)).unflatten(0, x.shape[:2])
         spare = attention < 0
-        spare[:, 0] = False  # a caption may have lost all its words
+        spare[:, 0].fill_(False)  # a caption may have lost all its words
         return hidden.masked_fill(spare[..., None], -torch.inf).amax(1)
 
 
@@ -124,10 +124,11 @@ class Rde(DualEncoder):
     def pair_weights(self, survey: Callable[[], Iterable[Features]], epoch: int, data_set: str) -> Tensor | None:
         if not self.settings.consensus:
             return None
-        by_pair: dict[int, list[float]] = {}
+        pairs, pair_losses = [], []
         for features in survey():
-            pair_losses = self._pair_losses(Batch(features, self.settings, epoch, 1.0))
-            by_pair.update(zip(features["index"].tolist(), pair_losses.tolist(), strict=True))
+            pairs.append(features["index"])
+            pair_losses.append(self._pair_losses(Batch(features, self.settings, epoch, 1.0)))
+        by_pair = dict(zip(torch.cat(pairs).tolist(), torch.cat(pair_losses).tolist(), strict=True))
         branches = torch.tensor([by_pair[index] for index in range(len(by_pair))]).T
         if not branches.isfinite().all():
             raise UserError("The loss term tal is not finite in RDE's division. Lower --lr.")

@@ -1,8 +1,6 @@
 """TBPS-CLIP (Cao et al., AAAI 2024): soft targets, a learned temperature, and more views of each image."""
 
 import re
-from collections.abc import Callable
-from functools import cached_property
 
 import torch
 from PIL import Image
@@ -10,6 +8,7 @@ from torch import Tensor, nn
 from torchvision import transforms
 
 from tbps import losses
+from tbps.datasets.batch_transforms import distort, draw_distortion
 from tbps.datasets.transforms import IMAGENET, to_pixels
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.hub import Parts
@@ -29,19 +28,17 @@ def clean_caption(caption: str) -> str:
 class ViewInputs(Inputs):
     resample = Image.Resampling.BICUBIC
 
-    @cached_property
-    def strong_view(self) -> Callable[[Image.Image], Tensor]:
+    def strong_crop(self, image: Image.Image) -> tuple[Tensor, Tensor]:
+        """The pixels of a view for self-supervision, and the random numbers with which `distort` finishes it."""
         height, width = size = self.settings.image_size
-        return transforms.Compose(
-            [
-                transforms.RandomResizedCrop(size, (0.2, 1), (width / height * 3 / 4, width / height * 4 / 3)),
-                transforms.RandomApply([transforms.ColorJitter(0.4, 0.4, 0.4, 0.1)], 0.8),
-                transforms.RandomGrayscale(0.2),
-                transforms.RandomApply([transforms.GaussianBlur(13, (0.1, 2))]),
-                transforms.RandomHorizontalFlip(),
-                to_pixels,
-            ]
-        )
+        crop = transforms.RandomResizedCrop(size, (0.2, 1), (width / height * 3 / 4, width / height * 4 / 3))(image)
+        distortion = draw_distortion()
+        return to_pixels(transforms.RandomHorizontalFlip()(crop)), distortion
+
+    def strong_view(self, image: Image.Image) -> Tensor:
+        """One finished view, to look at. Training distorts whole batches on the device."""
+        pixels, distortion = self.strong_crop(image)
+        return distort(pixels[None], distortion[None])[0]
 
     def text(self, caption: str) -> Features:
         return super().text(clean_caption(caption))
@@ -51,7 +48,8 @@ class ViewInputs(Inputs):
         if "multi_view" in self.settings.losses:
             views["second_pixels"] = self.augment(image)
         if "ss" in self.settings.losses:
-            views["strong_pixels"] = torch.stack([self.strong_view(image), self.strong_view(image)])
+            pixels, distortions = zip(self.strong_crop(image), self.strong_crop(image), strict=True)
+            views |= {"strong_pixels": torch.stack(pixels), "distortions": torch.stack(distortions)}
         return views
 
 
@@ -83,7 +81,8 @@ class TbpsClip(DualEncoder):
         if "second_pixels" in batch:
             features["second_image"] = self.image_model(self.normalise(batch["second_pixels"])).pooled
         if "strong_pixels" in batch:
-            pooled = self.image_model(self.normalise(batch["strong_pixels"].flatten(0, 1))).pooled
+            pixels = distort(batch["strong_pixels"].flatten(0, 1), batch["distortions"].flatten(0, 1))
+            pooled = self.image_model(self.normalise(pixels)).pooled
             features["strong_views"] = self.projector(pooled).unflatten(0, (-1, 2))
         return features
 

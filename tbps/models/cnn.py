@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock, ResNet
 
 from tbps.errors import UserError
-from tbps.models.hub import fetching
+from tbps.models.hub import download, fetching, split_revision
 from tbps.models.kernels import run_block
 from tbps.settings import Settings
 from tbps.utils.tensor_files import read_tensor_file
@@ -63,11 +63,12 @@ class Cnn(nn.Module):
     def blocks(self) -> list[nn.Module]:
         return [block for stage in self.children() if isinstance(stage, nn.Sequential) for block in stage]
 
-    def load_pretrained(self, settings: Settings) -> None:
+    def load_pretrained(self, settings: Settings) -> dict[str, str]:
+        """Returns the hub repository and commit that the weights came from, if they did."""
         name = settings.model_path or HUB_WEIGHTS.get(settings.image_model, "")
         if not settings.model_path and (not settings.pretrained or settings.image_model == "resnet_tiny"):
-            return
-        weights = _read_weights(name)
+            return {}
+        weights, revisions = _read_weights(name)
         name = name or "torchvision's MobileNetV2"
         own = self.state_dict()
         filled, left = remap(weights, own)
@@ -83,6 +84,7 @@ class Cnn(nn.Module):
         log.info(
             "Filled %d of the CNN's %d tensors from %s. Keys left: %s", len(filled), len(own), name, left or "none"
         )
+        return revisions
 
 
 def remap(weights: dict[str, Tensor], own: dict[str, Tensor]) -> tuple[dict[str, Tensor], str]:
@@ -97,19 +99,20 @@ def remap(weights: dict[str, Tensor], own: dict[str, Tensor]) -> tuple[dict[str,
     return filled, ", ".join(left)
 
 
-def _read_weights(name: str) -> dict[str, Tensor]:
+def _read_weights(name: str) -> tuple[dict[str, Tensor], dict[str, str]]:
     fix = "Check the connection, give --model_path a weights file, or start from random weights with --no_pretrained."
     if not name:
         url = torchvision.models.MobileNet_V2_Weights.DEFAULT.url
         with fetching(url, fix):
-            return torch.hub.load_state_dict_from_url(url, progress=False, check_hash=True, weights_only=True)
-    path = Path(name)
+            return torch.hub.load_state_dict_from_url(url, check_hash=True, weights_only=True), {}
+    path, revisions = Path(name), {}
     if not path.exists():
-        if name.count("/") != 1 or path.suffix in (".pth", ".pt", ".tar", ".bin", ".safetensors"):
+        repository = split_revision(name)[0]
+        if repository.count("/") != 1 or path.suffix in (".pth", ".pt", ".tar", ".bin", ".safetensors"):
             raise UserError(f"--model_path {name} does not exist. Give a weights file or a hub id.")
-        from huggingface_hub import hf_hub_download
-
         with fetching(name, fix):
-            path = Path(hf_hub_download(name, "model.safetensors"))
+            path, commit = download(name, "model.safetensors")
+        revisions[repository] = commit
+        log.info("Using %s@%s", repository, commit)
     weights = read_tensor_file(path / "model.safetensors" if path.is_dir() else path)
-    return weights.get("state_dict", weights)
+    return weights.get("state_dict", weights), revisions

@@ -12,7 +12,7 @@ from tbps.models.inputs import Inputs
 from tbps.models.model import Model
 from tbps.models.towers import KINDS, ImageTower, TextTower
 from tbps.settings import Settings
-from tbps.utils.devices import Features
+from tbps.utils.devices import Features, on_host
 
 CLIP_STATISTICS = Statistics((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
 SIGLIP_STATISTICS = Statistics((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
@@ -63,7 +63,7 @@ class DualEncoder(Model):
         return {"image": self.image_model(images).pooled}
 
     def text_features(self, text: Features) -> Features:
-        return {"text": self.language_model(text["tokens"], text["length"]).pooled}
+        return {"text": self.language_model(text["tokens"], on_host(text, "length")).pooled}
 
     def rate_factor(self, name: str) -> float:
         if not name.startswith(("image_model.", "language_model.")):

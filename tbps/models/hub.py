@@ -1,8 +1,11 @@
 """Everything that comes from the Hugging Face hub or a model folder, and the copy that a checkpoint keeps of it."""
 
 import json
+import logging
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +16,10 @@ from tbps.errors import UserError, first_line
 from tbps.models.tokenizer import Tokenizer
 from tbps.settings import Settings
 
+log = logging.getLogger(__name__)
+
 CLEANING = {"clip": "clip", "siglip": "lower", "siglip2": "lower"}  # as each family's training text was
+NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"  # or a repository with only .bin weights is downloaded twice
 
 
 @contextmanager
@@ -26,12 +32,39 @@ def fetching(name: str, fix: str) -> Iterator[None]:
         raise UserError(f"Cannot download or open {name}: {first_line(error).rstrip('.')}. {fix}") from None
 
 
-def _transformers() -> Any:
+def split_revision(name: str) -> tuple[str, str | None]:
+    """`NAME@REVISION` as its two parts. A path that exists is never split."""
+    repository, _, revision = (name, "", "") if Path(name).exists() else name.partition("@")
+    return repository, revision or None
+
+
+def download(name: str, file: str) -> tuple[Path, str]:
+    """One file of the hub repository `NAME` or `NAME@REVISION`, and the commit that it came from."""
+    from huggingface_hub import hf_hub_download
+
+    repository, revision = split_revision(name)
+    path = Path(hf_hub_download(repository, file, revision=revision))
+    return path, path.parent.name  # the cache keeps it in snapshots/<commit>/
+
+
+@contextmanager
+def _transformers() -> Iterator[Any]:
+    """The library, silent but for its download bars. Its global settings are put back afterwards."""
     import transformers  # takes seconds, and the Bi-LSTM does without
 
+    verbosity, conversion = transformers.logging.get_verbosity(), os.environ.get(NO_CONVERSION)
     transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    return transformers
+    hook = transformers.logging.set_tqdm_hook(lambda bar, inputs, options: bar(*inputs, **options | {"disable": True}))
+    os.environ[NO_CONVERSION] = "1"
+    try:
+        yield transformers
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        transformers.logging.set_tqdm_hook(hook)
+        if conversion is None:
+            del os.environ[NO_CONVERSION]
+        else:
+            os.environ[NO_CONVERSION] = conversion
 
 
 class Parts:
@@ -53,9 +86,20 @@ class Parts:
                 self.state[key] = make()
         return self.state[key]
 
+    def _from_pretrained(self, auto_class: str, **options: Any) -> Any:
+        """Loads from the folder, or from one commit of the hub repository, which `state` records."""
+        repository, revision = split_revision(self.name)
+        if not Path(repository).exists():
+            if repository not in self.state.setdefault("revisions", {}):
+                self.state["revisions"][repository] = download(self.name, "config.json")[1]
+                log.info("Using %s@%s", repository, self.state["revisions"][repository])
+            revision = self.state["revisions"][repository]
+        with _transformers() as library:
+            return getattr(library, auto_class).from_pretrained(repository, revision=revision, **options)
+
     def _config(self) -> dict[str, Any]:
         def fetch() -> str:
-            return _transformers().AutoConfig.from_pretrained(self.name).to_json_string(use_diff=False)
+            return self._from_pretrained("AutoConfig").to_json_string(use_diff=False)
 
         return json.loads(self._once("config", fetch))
 
@@ -73,24 +117,36 @@ class Parts:
         return min(self.settings.max_length, positions - self.first_position())
 
     def transformer(self, kinds: Sequence[str]) -> Any:
-        library, values = _transformers(), self._config()
+        values = self._config()
         if (kind := values.pop("model_type")) not in kinds:
             raise UserError(f"{self._flag} {self.name} is a {kind} model. Choose one of the kinds {', '.join(kinds)}.")
         if not self.pretrained:
             from transformers.initialization import no_init_weights
 
-            config = library.AutoConfig.for_model(kind, **values)
             # Drawing random weights for a large model takes longer than reading the saved ones.
-            with no_init_weights() if self._weights_follow else nullcontext():
-                return library.AutoModel.from_config(config, dtype=torch.float32)
+            with _transformers() as library, no_init_weights() if self._weights_follow else nullcontext():
+                return library.AutoModel.from_config(library.AutoConfig.for_model(kind, **values), dtype=torch.float32)
         with fetching(self.name, self._fix):
-            return library.AutoModel.from_pretrained(self.name, dtype=torch.float32).train()
+            model, report = self._from_pretrained(
+                "AutoModel",
+                dtype=torch.float32,
+                use_kernels=False,  # or a GPU would download and run code from the hub
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # they are refused below, by name
+            )
+        unfilled = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+        if unfilled := sorted(key for key in unfilled if not key.startswith("pooler.")):  # BERT's pooler is not used
+            raise UserError(
+                f"{self._flag} {self.name} has no weights that fit {unfilled[0]} ({len(unfilled)} tensors in all), so "
+                "they would stay random. Give a model that transformers saved whole, or add --no_pretrained."
+            )
+        return model.train()
 
     def tokenizer(self) -> Tokenizer:
         def describe() -> dict[str, Any]:
             if self.name != "bilstm":
                 cleaning = CLEANING.get(self._config()["model_type"], "none")
-                return Tokenizer.describe(_transformers().AutoTokenizer.from_pretrained(self.name), cleaning)
+                return Tokenizer.describe(self._from_pretrained("AutoTokenizer"), cleaning)
             if self.settings.vocab_path:
                 return Tokenizer.describe_words(read_vocabulary(self.settings.vocab_path))
             return Tokenizer.describe_words(build_vocabulary(self._training_captions(), self.settings.min_word_count))

@@ -48,16 +48,23 @@ def dot_products(rows: Tensor, columns: Tensor) -> Tensor:
     return rows @ columns.T
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, rate: float = 0.0) -> Tensor:
-    """[B, heads, tokens, width] in, [B, tokens, heads * width] out. `mask` is True where a query may look."""
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, rate: float = 0.0, *, causal: bool = False
+) -> Tensor:
+    """[B, heads, tokens, width] in, [B, tokens, heads * width] out. `mask` is True where a query may look.
+
+    `causal` stands in for a triangular mask, which would rule out flash attention.
+    """
     # The CPU's fused kernel has no dropout, and its bf16 backward pass takes four times as long as two products.
     if query.device.type == "cpu" and (rate or (query.requires_grad and query.dtype == torch.bfloat16)):
         logits = (query * query.shape[-1] ** -0.5) @ key.mT
+        if causal:
+            mask = torch.ones(logits.shape[-2:], dtype=torch.bool).tril()
         if mask is not None:
             logits = logits + torch.zeros_like(mask, dtype=logits.dtype).masked_fill_(~mask, -torch.inf)
         mixed = dropout(logits.softmax(-1), rate) @ value
     else:
-        mixed = F.scaled_dot_product_attention(query, key, value, mask, rate)
+        mixed = F.scaled_dot_product_attention(query, key, value, mask, rate, is_causal=causal)
     return mixed.transpose(1, 2).flatten(2)
 
 

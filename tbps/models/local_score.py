@@ -50,10 +50,12 @@ def local_score(
         [F.normalize(units, dim=-1).transpose(0, 1).contiguous() for units in block]
         for block in zip(image_query.split(size), image_value.split(size), strict=True)
     ]
+    on_cpu = lengths.is_cpu
     order = lengths.argsort(stable=True)
     rows = []
-    for captions in order.split(CAPTION_BLOCK):
-        longest = int(lengths[captions[-1]])
+    for captions in order.split(CAPTION_BLOCK if on_cpu else 2 * CAPTION_BLOCK):
+        # A GPU loses less by computing the padding than by making the host wait for the length.
+        longest = int(lengths[captions[-1]]) if on_cpu else text_key.shape[1]
         key, value = F.normalize(text_key[captions, :longest], dim=-1), text_value[captions, :longest]
         gram = value @ value.mT  # [C, W, W]
         row = []

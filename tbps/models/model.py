@@ -30,6 +30,7 @@ class Model(nn.Module):
     """
 
     own_losses: ClassVar[tuple[str, ...]] = ()  # beyond the shared ones; `loss` computes them
+    host_inputs: ClassVar[tuple[str, ...]] = ("length",)  # also kept on the CPU, for `on_host`
     image_model: Any
     language_model: Any
     inputs: Inputs
@@ -122,6 +123,13 @@ class Model(nn.Module):
         device = self.get_buffer("pixel_mean").device
         with autocast(self.settings.precision, device) if torch.is_autocast_enabled(device.type) else nullcontext():
             return super().__call__(*inputs, **options)
+
+    def move_to(self, device: torch.device) -> None:
+        self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def compile_blocks(self) -> None:
+        for block in (*self.image_model.blocks(), *self.language_model.blocks()):
+            block.compile()
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """8-bit pixels are normalised here. Floating-point images are taken to be normalised already."""

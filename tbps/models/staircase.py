@@ -21,34 +21,35 @@ def pool(x: Tensor) -> Tensor:
 
 
 class Staircase(Cnn):
-    layer3: nn.Sequential
-    layer4: nn.Sequential
+    """The ResNet's last two stages are its steps. The patch branch copies both, and the region branch the last."""
 
     def __init__(self, settings: Settings, *, branches: bool) -> None:
         if settings.image_model == "mobilenet_v2":
             raise UserError("--method nafs needs a ResNet. --image_model mobilenet_v2 works with --method cmpm.")
-        super().__init__(settings)
-        for module in self.layer4.modules():
-            if isinstance(module, nn.Conv2d):
-                module.stride = (1, 1)
+        super().__init__(settings, settings.staircase_stages)
+        *self.trunk, self.middle, self.top = self.stages
+        if self.top == "layer4":  # stride 1, so that the last map has a row for every 16 pixels, as layer3's has
+            for module in self.get_submodule("layer4").modules():
+                if isinstance(module, nn.Conv2d):
+                    module.stride = (1, 1)
         self.parts = (settings.part2, settings.part3) if branches else ()
         if branches:
             if max(self.parts) > (rows := -(-settings.image_size[0] // 16)):
                 raise UserError(
                     f"At this --image_size there are {rows} rows to cut: lower --part2 and --part3 to that."
                 )
-            self.branch2_layer3, self.branch2_layer4 = deepcopy(self.layer3), deepcopy(self.layer4)
-            self.branch3_layer4 = deepcopy(self.layer4)
+            for branch, stage in (("branch2", self.middle), ("branch2", self.top), ("branch3", self.top)):
+                self.add_module(f"{branch}_{stage}", deepcopy(self.get_submodule(stage)))
 
     def forward(self, images: Tensor, seed: int = 0) -> Tensor:
         """Pooled features [B, units, width]: global, patch stripes, region stripes. `seed` draws the permutations."""
-        x2 = self.run(images, "conv1", "bn1", "relu", "maxpool", "layer1", "layer2")
-        x3 = self.run(x2, "layer3")
-        units = [pool(self.run(x3, "layer4"))]
+        low = self.run(images, *self.trunk)
+        middle = self.run(low, self.middle)
+        units = [pool(self.run(middle, self.top))]
         if self.parts:
             generator = torch.Generator().manual_seed(seed)
-            units += self._branch(x2, self.parts[0], generator, "branch2_layer3", "branch2_layer4")
-            units += self._branch(x3, self.parts[1], generator, "branch3_layer4")
+            units += self._branch(low, self.parts[0], generator, f"branch2_{self.middle}", f"branch2_{self.top}")
+            units += self._branch(middle, self.parts[1], generator, f"branch3_{self.top}")
         return torch.stack(units, dim=1)
 
     def _branch(self, x: Tensor, count: int, generator: torch.Generator, *stages: str) -> list[Tensor]:

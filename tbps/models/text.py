@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from tbps.models.hub import Parts
 from tbps.models.kernels import Dropout, attention
+from tbps.utils.devices import send
 
 BERT_KINDS = ("bert", "distilbert", "electra", "roberta", "xlm-roberta")
 
@@ -80,10 +81,12 @@ class Bert(nn.Module):
 
         The sentences lose their padding and share a few more rows of the same pass, each attending only to itself.
         """
-        count, size = tokens.shape
-        starts = torch.tensor(_pack(sentence_lengths.tolist(), size), device=tokens.device)
+        size, device = tokens.shape[1], tokens.device
+        sentence_lengths = sentence_lengths.cpu()  # the packing is planned on the host
+        starts = torch.tensor(_pack(sentence_lengths.tolist(), size))
         sentence, position = real_positions(sentence_lengths, size).nonzero(as_tuple=True)
         packed = tokens.new_zeros(3, (int(starts.max()) // size + 1) * size)
+        starts, sentence, position = send(starts, device), send(sentence, device), send(position, device)
         packed[:, starts[sentence] + position] = torch.stack([sentences[sentence, position], position, sentence + 1])
         packed_tokens, packed_positions, owner = packed.view(3, -1, size)
         hidden = self._run(
@@ -93,7 +96,7 @@ class Bert(nn.Module):
                 [real_positions(lengths, size)[:, None].expand(-1, size, -1), owner[..., None] == owner[:, None]]
             ),
         )
-        return hidden[:count], hidden[count:].flatten(0, 1)[starts]
+        return hidden[: len(tokens)], hidden[len(tokens) :].flatten(0, 1)[starts]
 
     def blocks(self) -> list[nn.Module]:
         return list(next(module for module in self.encoder.modules() if isinstance(module, nn.ModuleList)))

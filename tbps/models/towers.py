@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tbps.models.kernels import attention, run_block
+from tbps.utils.devices import send
 
 KINDS = ("clip", "siglip", "siglip2")
 
@@ -40,12 +41,13 @@ class Block(nn.Module):
     def forward(self, x: Tensor, causal: bool, only: Tensor | None = None) -> Tensor:
         normed, layer = self._normed(x), self.self_attn
         key, value = self._project(layer.k_proj, normed), self._project(layer.v_proj, normed)
-        places = torch.arange(x.shape[1], device=x.device)
-        mask = (places <= (places[:, None] if only is None else only[:, None, None, None])) if causal else None
+        mask = None
         if only is not None:
+            if causal:
+                mask = torch.arange(x.shape[1], device=x.device) <= only[:, None, None, None]
             x, normed = _at(x, only), _at(normed, only)
-        query = self._project(layer.q_proj, normed)
-        x = x + layer.out_proj(attention(query, key, value, mask, self.dropout * self.training))
+        query, rate = self._project(layer.q_proj, normed), self.dropout if self.training else 0.0
+        x = x + layer.out_proj(attention(query, key, value, mask, rate, causal=causal and only is None))
         return x + self.mlp(self.layer_norm2(x))
 
     @torch.no_grad()
@@ -99,7 +101,7 @@ class ImageTower(Tower):
             return self.embeddings(images, interpolate_pos_encoding=True)
         # The variable-resolution SigLIP 2 takes flat patches, each as rows x columns x colours.
         patches = images.unfold(2, self.patch, self.patch).unfold(3, self.patch, self.patch).permute(0, 2, 3, 4, 5, 1)
-        grid = torch.tensor([patches.shape[1:3]], device=images.device).expand(len(images), 2)
+        grid = torch.tensor([patches.shape[1:3]]).expand(len(images), 2)
         return self.embeddings(patches.flatten(3).flatten(1, 2), grid)
 
     def forward(self, images: Tensor, details: bool = False) -> TowerOutput:
@@ -127,9 +129,11 @@ class TextTower(Tower):
         self.head, self.width = nn.Sequential(text.final_layer_norm, projection), projection.out_features
 
     def forward(self, tokens: Tensor, lengths: Tensor, details: bool = False) -> TowerOutput:
+        """`lengths` may be on the CPU, which spares a GPU's host a wait."""
         if self.causal and not details:
             tokens = tokens[:, : int(lengths.max())]
         elif not self.causal:  # a shorter --max_length cuts words, but SigLIP still needs every position
             tokens = nn.functional.pad(tokens, (0, self.positions - tokens.shape[1]), value=self.pad_id)
+        lengths = send(lengths, tokens.device)
         places = lengths - 1 if self.causal else torch.full_like(lengths, tokens.shape[1] - 1)
         return self._pool_at(self.embeddings(input_ids=tokens), places, self.causal, self.head, details)

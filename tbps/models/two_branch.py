@@ -23,7 +23,7 @@ class TwoBranch(Model):
         super().check(settings)
 
     def load_pretrained(self) -> None:
-        self.image_model.load_pretrained(self.settings)
+        self.parts.setdefault("revisions", {}).update(self.image_model.load_pretrained(self.settings))
 
     def drop(self, pooled: Tensor) -> Tensor:
         return dropout(pooled, (1 - self.settings.cnn_dropout_keep) * self.training)

@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,13 +57,19 @@ class Index:
     """
 
     def __init__(
-        self, folder: PathLike, model: Encoder | PathLike | None = None, *, shortlist: int = SHORTLIST
+        self,
+        folder: PathLike,
+        model: Encoder | PathLike | None = None,
+        *,
+        shortlist: int = SHORTLIST,
+        device: str = "auto",
+        gpus: Sequence[int] = (),
     ) -> None:
         if shortlist < 1:
             raise UserError(f"--shortlist is {shortlist}. Give at least 1.")
         self.store, self.shortlist = Store(Path(folder)), shortlist
         self.image_folder = self._found(self.store.about["images"])
-        self.model = model if isinstance(model, Encoder) else self._load(model)
+        self.model = model if isinstance(model, Encoder) else self._load(model, device, gpus)
         check_model(self.store, self.model)
         self._turn = threading.Lock()  # one query already uses every core
 
@@ -75,15 +82,18 @@ class Index:
 
     def _found(self, recorded: str) -> Path:
         """A recorded path; or, if it moved along with the index, its new place."""
-        moved = self.store.folder.resolve() / os.path.relpath(recorded, self.store.about["folder"])
+        try:
+            moved = self.store.folder.resolve() / os.path.relpath(recorded, self.store.about["folder"])
+        except ValueError:  # on another of Windows's drives, so it cannot have moved along
+            return Path(recorded)
         return moved.resolve() if not Path(recorded).exists() and moved.exists() else Path(recorded)
 
-    def _load(self, given: PathLike | None) -> Encoder:
+    def _load(self, given: PathLike | None, device: str, gpus: Sequence[int]) -> Encoder:
         ((kind, recorded),) = self.store.about["model"].items()
         place = given or (self._found(recorded) if Path(recorded).is_absolute() else recorded)
         if kind == "model_path" and not Path(place).exists():
             raise UserError(f"The index's model, {place}, is not there. Give its new place with --model_path.")
-        settings = self.store.about["settings"]
+        settings = self.store.about["settings"] | {"device": device, "gpus": gpus}
         if kind == "backbone" and not Path(place).is_file():
             return load_model(backbone=str(place), **settings)
         return load_model(place, **settings)

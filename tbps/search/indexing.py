@@ -2,16 +2,18 @@
 
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
 from PIL import Image
 
 from tbps import limits
 from tbps.datasets.images import SUFFIXES
+from tbps.datasets.loading import ReadableImages, batches_of, make_loader
 from tbps.encoder import Encoder
-from tbps.errors import UnreadableImage, UserError
+from tbps.errors import UserError
 from tbps.search.store import ImageFile, Store
 from tbps.utils.directory import exclusive, makedir
 from tbps.utils.logs import progress
@@ -52,7 +54,7 @@ def _walk(folder: Path, unreadable: list[str]) -> Iterator[ImageFile]:
         for path in (Path(parent, name) for name in names if name.lower().endswith(SUFFIXES)):
             if path.is_file():
                 status = path.stat()
-                yield ImageFile(os.fsencode(path.relative_to(folder)), status.st_size, status.st_mtime_ns)
+                yield ImageFile(os.fsencode(path.relative_to(folder).as_posix()), status.st_size, status.st_mtime_ns)
             else:
                 unreadable.append(f"Cannot read the image {path}: it is a broken link, or not a file.")
 
@@ -72,18 +74,33 @@ def update_index(folder: Path, out: Path, encoder: Encoder) -> Changes:
         store.drop(known - present)
         changes.unchanged = len(known & present)
         changes.dropped = len({file.name for file in known} - {file.name for file in present})
-        batch: dict[ImageFile, torch.Tensor] = {}
-        pending = sorted(present - known)
-        for file in progress(pending, "Encoding images"):
-            try:
-                batch[file] = encoder.pixels(folder / os.fsdecode(file.name))
-            except UnreadableImage as error:
-                changes.unreadable.append(str(error))
-            if batch and (len(batch) == encoder.batch_size or file is pending[-1]):
-                store.add(list(batch), encoder.encode_pixels(torch.stack(list(batch.values()))))
-                changes.encoded += len(batch)
-                batch.clear()
+        _encode(folder, sorted(present - known), encoder, store, changes)
     return changes
+
+
+def _encode(folder: Path, files: list[ImageFile], encoder: Encoder, store: Store, changes: Changes) -> None:
+    """Workers decode ahead, and a thread writes each batch to the disk while the next one is encoded."""
+    names = [os.fsdecode(file.name) for file in files]
+    images = ReadableImages(folder, names, encoder.settings.image_size, encoder.model.inputs.resample)
+    options = {"batch_size": encoder.batch_size, "collate_fn": images.collate}
+    loader = make_loader(images, encoder.settings.num_workers, device=encoder.device, **options)
+    writing = None
+    with (
+        ThreadPoolExecutor(1) as writer,
+        closing(batches_of(loader)) as batches,
+        progress(None, "Encoding images", total=len(files)) as bar,
+    ):
+        for batch in batches:
+            changes.unreadable += batch["errors"]
+            if batch["numbers"]:
+                features = encoder.encode_pixels(batch["pixels"])
+                if writing:
+                    writing.result()
+                writing = writer.submit(store.add, [files[number] for number in batch["numbers"]], features)
+                changes.encoded += len(batch["numbers"])
+            bar.update(len(batch["numbers"]) + len(batch["errors"]))
+        if writing:
+            writing.result()
 
 
 def _open_store(folder: Path, out: Path, encoder: Encoder) -> Store:

@@ -18,13 +18,13 @@ log = logging.getLogger(__name__)
 def checkpoint_to_resume(settings: Settings) -> Checkpoint | None:
     """None where the run starts afresh."""
     folder, named = run_folders(settings)[0], Path(settings.model_path)
-    last = open_checkpoint(folder / LAST) if (folder / LAST).is_file() else None
+    last = open_checkpoint(folder / LAST, mapped=False) if (folder / LAST).is_file() else None
     # A requeued command still names what the run started from, but the run has moved on since.
     if last and settings.model_path in ("", last.data.get("started_from")):
         return last
     if settings.model_path and (named.exists() or named.suffix == ".tar" or settings.backbone):
         try:
-            checkpoint = open_checkpoint(named / LAST if (named / LAST).is_file() else named)
+            checkpoint = open_checkpoint(named / LAST if (named / LAST).is_file() else named, mapped=False)
         except NotACheckpoint:  # a CNN's pretrained weights
             if settings.backbone:
                 raise
@@ -34,7 +34,7 @@ def checkpoint_to_resume(settings: Settings) -> Checkpoint | None:
             return checkpoint
     if last or not (others := earlier_run(settings)):
         return last
-    if others[0].suffix == ".tar" and (checkpoint := open_checkpoint(others[0])).epoch == 0:
+    if others[0].suffix == ".tar" and (checkpoint := open_checkpoint(others[0], mapped=False)).epoch == 0:
         return checkpoint  # the run was killed between its first epoch's saves
     raise UserError(
         f"{folder} has no {LAST} to resume, and starting afresh would replace {others[0]}. "

@@ -23,11 +23,13 @@ from tbps.recipe import RECIPES, read_recipe, recipe_text, resolve, validate
 from tbps.reports.report import write_report
 from tbps.run_folder import BEST, REPORT, SETTINGS, SPLITS, refuse_to_replace, remove_earlier_run, run_folders
 from tbps.settings import ABOUT, Settings
+from tbps.training.placement import gpus_among, training_devices
 from tbps.training.resume import bring_best, check_resumable, checkpoint_to_resume
 from tbps.training.trainer import Trainer
 from tbps.utils import distributed
-from tbps.utils.devices import compute_dtype, gpu_indices
+from tbps.utils.devices import compute_dtype
 from tbps.utils.directory import exclusive, write_json, write_text
+from tbps.utils.logs import start_logging
 from tbps.utils.seeds import derive
 
 log = logging.getLogger(__name__)
@@ -52,12 +54,14 @@ def inherit(flags: dict[str, Any]) -> Settings:
 
 def train(settings: Settings) -> None:
     method_class(settings.method).check(settings)
-    distributed.join(gpu_indices(settings.gpus))
+    start_logging()
+    devices = training_devices(settings)
+    distributed.join(gpus_among(devices))
     with ExitStack() as locks:
-        _train(settings, locks)
+        _train(settings, devices, locks)
 
 
-def _train(settings: Settings, locks: ExitStack) -> None:
+def _train(settings: Settings, devices: list[torch.device], locks: ExitStack) -> None:
     checkpoints, logs = run_folders(settings)
     if not settings.image_dir and settings.generate_sample:
         settings.image_dir = str(checkpoints / "sample")
@@ -85,7 +89,7 @@ def _train(settings: Settings, locks: ExitStack) -> None:
         "started_from": settings.model_path,
     }
     checkpoint = _resumed(settings, data)
-    trainer = _build(settings, annotations, scored_split, data, checkpoint)
+    trainer = _build(settings, annotations, scored_split, data, checkpoint, devices)
     image_root = annotations.image_root
     del annotations  # the data sets hold their own, compact copy
 
@@ -167,7 +171,12 @@ def _log_plan(settings: Settings, annotations: Annotations, made: MadeSplits) ->
 
 
 def _build(
-    settings: Settings, annotations: Annotations, scored_split: str, data: dict[str, Any], checkpoint: Checkpoint | None
+    settings: Settings,
+    annotations: Annotations,
+    scored_split: str,
+    data: dict[str, Any],
+    checkpoint: Checkpoint | None,
+    devices: list[torch.device],
 ) -> Trainer:
     def loader(split: str, **options: Any) -> DataLoader:
         return config.data_config(
@@ -175,18 +184,26 @@ def _build(
             *(settings.vocab_path, settings.min_word_count),
             num_workers=settings.num_workers,
             annotations=annotations,
+            device=devices[0],
             **options,
         )
 
     per_identity = settings.pairs_per_identity if settings.sampler == "identity" else 0
-    training = loader("train", seed=settings.seed, pairs_per_identity=per_identity)
+    training = loader("train", seed=settings.seed, pairs_per_identity=per_identity, persistent=True)
     dataset = cast(CuhkPedes, training.dataset)
     dataset.shuffle_captions(settings.caption_noise, derive(settings.seed, "noise"))
 
     torch.manual_seed(settings.seed)
     sized = settings.model_copy(update={"num_classes": settings.num_classes or dataset.num_identities})
     network, optimizer = config.network_config(
-        sized, "train", None, bool(checkpoint), settings.model_path, checkpoint=checkpoint, captions=dataset.captions
+        sized,
+        "train",
+        None,
+        bool(checkpoint),
+        settings.model_path,
+        checkpoint=checkpoint,
+        captions=dataset.captions,
+        devices=devices,
     )
     settings.start_epoch, dataset.views = sized.start_epoch, network.module.inputs
     with distributed.shared_errors():
@@ -195,9 +212,9 @@ def _build(
     trainer = Trainer(
         settings, network, optimizer, training, loader(scored_split) if scored_split else None, data, checkpoint
     )
-    device = trainer.stepper.device
+    dtype = compute_dtype(trainer.stepper.precision, devices[0])
     log.info(
         "Training on %s in %s with %d process(es), %d steps an epoch",
-        *(device, compute_dtype(settings.precision, device), distributed.world_size(), trainer.steps_per_epoch),
+        *(", ".join(map(str, devices)), dtype, distributed.world_size(), trainer.steps_per_epoch),
     )
     return trainer

@@ -14,8 +14,8 @@ from tbps.models.kernels import buffers_kept
 from tbps.models.model import Model, in_fp32
 from tbps.settings import Settings
 from tbps.utils import distributed
-from tbps.utils.devices import Features, autocast, compute_dtype, concatenate, device_of, to_device
-from tbps.utils.seeds import derive
+from tbps.utils.devices import Features, autocast, concatenate, device_of, has_fast_bf16, smallest_share, to_device
+from tbps.utils.seeds import derive, seed_gpus
 
 CARRIED = ("label", "index", "weight")  # go from the batch to the losses as they are
 
@@ -28,27 +28,34 @@ class Stepper:
         self.network, self.optimizer, self.settings = network, optimizer, settings
         self.model: Model = network.module
         self.device = device_of(self.model)
-        in_fp16 = compute_dtype(settings.precision, self.device) == torch.float16
-        self.scaler = torch.amp.GradScaler(self.device.type, enabled=in_fp16)
+        self.gpus: list[int] = list(network.device_ids) if isinstance(network, nn.DataParallel) else []
+        self.precision = settings.precision
+        if self.precision == "auto" and not all(has_fast_bf16(torch.device("cuda", gpu)) for gpu in self.gpus):
+            self.precision = "fp32"  # the replicas must agree
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
+        self._norm = torch.zeros(())
+        self.gradient_norm = 0.0  # of the last step, before clipping
         share = settings.batch_size // distributed.world_size()
         self.chunks = math.ceil(share / (settings.micro_batch_size or share))
         normalises = any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in self.model.modules())
-        devices = len(getattr(network, "device_ids", None) or [0])
         sizes = {share // self.chunks, math.ceil(share / self.chunks)}
-        smallest = min(len(torch.arange(size).chunk(devices)[-1]) for size in sizes)  # as DataParallel splits
+        smallest = min(smallest_share(size, len(self.gpus) or 1) for size in sizes)
         if smallest < 2 and normalises and not settings.backbone:
             raise UserError(
                 "BatchNorm needs at least 2 pairs at a time on each device. Change --batch_size or --micro_batch_size."
             )
 
     def _split(self, batch: Features) -> list[Features]:
-        pieces = [tensor.tensor_split(self.chunks) for tensor in to_device(batch, self.device).values()]
+        batch = to_device(batch, self.device, keep=self.model.host_inputs)
+        pieces = [tensor.tensor_split(self.chunks) for tensor in batch.values()]
         return [dict(zip(batch, chunk, strict=True)) for chunk in zip(*pieces, strict=True)]
 
     def _forward(self, network: Any, chunks: list[Features], number: int, step: int) -> Features:
         seed = derive(self.settings.seed, "step", step)
         torch.manual_seed(derive(seed, distributed.rank(), number))
-        with autocast(self.settings.precision, self.device):
+        if len(self.gpus) > 1:  # or every replica would draw the same dropout masks
+            seed_gpus({gpu: derive(seed, "replica", replica, number) for replica, gpu in enumerate(self.gpus)})
+        with autocast(self.precision, self.device):
             features = in_fp32(network(chunks[number], seed))
         return features | {name: chunks[number][name] for name in CARRIED if name in chunks[number]}
 
@@ -87,24 +94,37 @@ class Stepper:
             features = distributed.gather_rows(concatenate([*cached, live]) if cached else live)
             terms = self.model.losses(features, settings, epochs_done)
             total = torch.stack(list(terms.values())).sum()
-            # The step's one read from the device: a non-finite loss has to stop the run before the update.
-            values = dict(zip(("total", *terms), torch.stack([total, *terms.values()]).tolist(), strict=True))
-            if broken := [name for name, value in values.items() if not math.isfinite(value)]:
-                raise UserError(
-                    f"The loss term {', '.join(broken[1:] or broken)} is not finite at step {step}, so the run stopped "
-                    "before the update. Any last.pth.tar is from before. Lower --lr, or try --precision fp32."
-                )
             self._backward(live | {"loss": self.scaler.scale(total)}, {"loss": torch.ones_like(total)})
         for number, leaves in enumerate(cached):
             with self._sharing_gradients(number == len(cached) - 1):
                 again = self._forward(self.network, chunks, number, step)
                 self._backward(again, {name: leaf.grad for name, leaf in leaves.items()})
+        self.scaler.unscale_(self.optimizer)
+        gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
+        self._norm = nn.utils.get_total_norm(gradients)
+        # The step's one wait for the device. It comes once the backward pass is queued, and before any weight changes.
+        self.gradient_norm, *numbers = torch.stack([self._norm, total, *terms.values()]).tolist()
+        values = dict(zip(("total", *terms), numbers, strict=True))
+        self._check_finite(values, step)
         return values
 
+    def _check_finite(self, losses: dict[str, float], step: int) -> None:
+        if broken := [name for name, value in losses.items() if not math.isfinite(value)]:
+            culprit = f"loss term {', '.join(broken[1:] or broken)}"
+        elif not math.isfinite(self.gradient_norm) and not self.scaler.is_enabled():
+            culprit = "gradient"
+        else:
+            return
+        raise UserError(
+            f"The {culprit} is not finite at step {step}, so the run stopped before the update. "
+            "Any last.pth.tar is from before. Lower --lr, or try --precision fp32."
+        )
+
     def update(self) -> None:
-        if self.settings.clip_grad_norm:
-            self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.clip_grad_norm)
-        self.scaler.step(self.optimizer)
+        """Applies the gradients. In fp16, a step whose gradients overflowed is skipped, and the loss scale falls."""
+        if math.isfinite(self.gradient_norm):
+            if self.settings.clip_grad_norm:
+                nn.utils.clip_grads_with_norm_(self.model.parameters(), self.settings.clip_grad_norm, self._norm)
+            self.optimizer.step()
         self.scaler.update()
         self.optimizer.zero_grad()

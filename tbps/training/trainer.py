@@ -5,7 +5,7 @@ import signal
 import time
 import warnings
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -16,10 +16,12 @@ from torch.utils.data import DataLoader
 
 from tbps import config
 from tbps.checkpoint import FORMAT_VERSION, Checkpoint
-from tbps.datasets.loading import batches_of
+from tbps.datasets.loading import batches_of, stop_workers
+from tbps.datasets.pedes import CuhkPedes
 from tbps.datasets.sampler import EpochSampler
+from tbps.encoder import Encoder
 from tbps.errors import Interrupted, UnreadableImage, UserError
-from tbps.evaluation.evaluator import Evaluation, evaluate
+from tbps.evaluation.evaluator import Evaluator, ScoredSplit
 from tbps.evaluation.results import describe, selection_score
 from tbps.models.model import Model
 from tbps.run_folder import BEST, LAST, run_folders
@@ -67,6 +69,9 @@ class Trainer:
         self.settings, self.optimizer, self.data = settings, optimizer, data
         self.loader, self.validation = loader, validation
         self.model: Model = network.module
+        self.evaluator = None
+        if validation is not None:
+            self.evaluator = Evaluator(Encoder(self.model), cast(CuhkPedes, validation.dataset), validation.num_workers)
         self.sampler = cast(EpochSampler, loader.batch_sampler)
         self.stepper = Stepper(network, optimizer, settings)
         self.average = WeightAverage(self.model, settings.ema_decay)
@@ -95,7 +100,7 @@ class Trainer:
     def run(self) -> None:
         # That is as it should be after resuming at an epoch's end, or when the loss scaler skips the first update.
         warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
-        with deferred_signals() as self.signals, closing(self.history):
+        with deferred_signals() as self.signals, closing(self.history), self._workers():
             with distributed.shared_errors():
                 self.history.write()
             while self.epoch < self.settings.num_epoches:
@@ -110,6 +115,15 @@ class Trainer:
                 if distributed.largest(int(seconds))[0] > LONG_EPOCH_SECONDS:
                     self._save(LAST)
                 self._finish_epoch(self._validate())
+
+    @contextmanager
+    def _workers(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            stop_workers(self.loader)
+            if self.evaluator:
+                self.evaluator.close()
 
     def _train_epoch(self) -> None:
         settings = self.settings
@@ -173,20 +187,20 @@ class Trainer:
         self._save(LAST)
         return f"The run is saved at step {self.step}: the same command with --resume goes on from there."
 
-    def _validate(self) -> Evaluation | None:
-        if self.validation is None:
+    def _validate(self) -> ScoredSplit | None:
+        if self.evaluator is None:
             return None
         distributed.share_buffers(self.model)
         try:
             with self.average.applied():
-                evaluation = evaluate(self.model, self.validation, self.settings)
+                evaluation = self.evaluator.evaluate(self.settings.rerank_weight if self.settings.reranking else None)
         except UnreadableImage as error:
             raise UserError(f"{error} {self._pause()}") from None
         evaluation.result["selected_on"] = self.settings.select_on
         log.info("%s", describe(evaluation.result))
         return evaluation
 
-    def _finish_epoch(self, evaluation: Evaluation | None) -> None:
+    def _finish_epoch(self, evaluation: ScoredSplit | None) -> None:
         settings, losses = self.settings, self.current.losses
         line = {"epoch": self.epoch, "step": self.step, "lr": self.current.rates, "loss": losses}
         line["val"] = evaluation.result if evaluation else None
@@ -205,18 +219,23 @@ class Trainer:
         if settings.save_every and (self.epoch + 1) % settings.save_every == 0:
             files.append(Path(f"{self.epoch}.pth.tar"))
         if self.best is None or score > self.best["score"]:
-            self.best = {"score": score, "epoch": self.epoch, "evaluation": evaluation and evaluation.summary()}
+            self.best = {"score": score, "epoch": self.epoch, "evaluation": evaluation and self._summary(evaluation)}
             files.append(BEST)
         self.history.lines.append(line)
         self.epoch, self.current = self.epoch + 1, EpochState()
         self._save(*files, LAST)  # last of all: until it is replaced, a resumed run repeats this and writes the same
+
+    def _summary(self, evaluation: ScoredSplit) -> dict[str, Any]:
+        with self.average.applied():
+            return evaluation.summary()
 
     def _save(self, *files: Path) -> None:
         with distributed.shared_errors():
             if not distributed.is_writer():
                 return
             weights = self.model.state_dict()
-            if broken := [name for name, tensor in weights.items() if not tensor.sum().isfinite()]:
+            finite = torch.stack([tensor.sum().isfinite() for tensor in weights.values()]).tolist()
+            if broken := [name for name, is_finite in zip(weights, finite, strict=True) if not is_finite]:
                 raise UserError(
                     f"The weights ({broken[0]}) are not finite at step {self.step}, so they were not saved. "
                     "Any last.pth.tar is from before. Lower --lr, or try --precision fp32."

@@ -1,24 +1,38 @@
-"""Which device runs the network, and in which precision."""
+"""Which devices run the network, and in which precision."""
 
+import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
-from tbps.errors import UserError
+from tbps.errors import UserError, first_line
 from tbps.utils import distributed
+
+log = logging.getLogger(__name__)
 
 Features = dict[str, torch.Tensor]  # tensors by name, each with one row a sample
 
+CPU = torch.device("cpu")
+HOST_PREFIX = "host_"  # marks a copy of an input that stays on the CPU
+PAIRS_PER_GPU = 8  # with fewer, BatchNorm's statistics are noisy and the GPU is mostly idle
+WHEEL_HINT = (
+    "This build of PyTorch does not suit the GPU or its driver: install one that does (docs/devices.md lists them)"
+)
+
 
 def gpu_indices(gpus: Sequence[int]) -> list[int]:
-    """PyTorch's indices of the GPUs that this process uses."""
+    """PyTorch's indices of the GPUs that `--gpus` names, or of all. Under torchrun, just this process's."""
     count = torch.cuda.device_count()
     if not count:
         return []
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(" ", "").split(",")
-    if all(str(gpu) in visible for gpu in gpus):  # NAFS's scripts give the same list twice
-        gpus = [visible.index(str(gpu)) for gpu in gpus]
+    named = [str(gpu) for gpu in gpus]
+    # NAFS's scripts repeat CUDA_VISIBLE_DEVICES as --gpus. A part of that list is taken only where its numbers
+    # cannot be mistaken for PyTorch's, which count from 0.
+    unambiguous = set(visible).isdisjoint(map(str, range(count)))
+    if set(named) == set(visible) or (unambiguous and set(named) <= set(visible)):
+        gpus = [visible.index(name) for name in named]
     if any(gpu >= count for gpu in gpus):
         raise UserError(f"--gpus names GPU {max(gpus)}, but {count} are visible. They are numbered from 0.")
     indices = list(gpus or range(count))
@@ -29,28 +43,130 @@ def gpu_indices(gpus: Sequence[int]) -> list[int]:
     return [indices[local_rank]]
 
 
+def smallest_share(pairs: int, gpus: int) -> int:
+    """The pairs that the last GPU gets when `DataParallel` splits a batch."""
+    return len(torch.arange(pairs).chunk(gpus)[-1])
+
+
+def choose_devices(device: str = "auto", gpus: Sequence[int] = (), pairs: int = 0) -> list[torch.device]:
+    """The devices that `--device` and `--gpus` mean. Several are chosen only to train on `pairs` at a time."""
+    if device == "cpu":
+        return [CPU]
+    if device == "mps":
+        if not torch.backends.mps.is_available() or distributed.launched():
+            raise UserError("--device mps needs a Mac with Apple silicon, and one process. Use --device cpu.")
+        return [_mps()]
+
+    problem = ""
+    if torch.cuda.is_available():
+        chosen = _choose_gpus(device, gpus, pairs)
+        if not (problem := _kernel_failure(chosen)):
+            return chosen
+    elif torch.cuda.device_count():
+        problem = "CUDA does not start"
+    if device != "auto":
+        cause = f"{problem}. {WHEEL_HINT}" if problem else "PyTorch sees no GPU. Check nvidia-smi"
+        raise UserError(f"--device {device} cannot be used: {cause}, or use --device cpu.")
+    if problem:
+        log.warning("There is a GPU, but %s, so this runs on the CPU. %s", problem, WHEEL_HINT)
+    elif torch.backends.mps.is_available() and not distributed.launched():
+        return [_mps()]
+    elif gpus:
+        log.warning("There is no GPU for --gpus to choose, so this runs on the CPU")
+    return [CPU]
+
+
+def _mps() -> torch.device:
+    log.warning("This runs on Apple's MPS, where tbps is untested. If it fails, use --device cpu")
+    return torch.device("mps")
+
+
+def _choose_gpus(device: str, gpus: Sequence[int], pairs: int) -> list[torch.device]:
+    if device.startswith("cuda:"):
+        indices, count = [int(device.removeprefix("cuda:"))], torch.cuda.device_count()
+        if indices[0] >= count:
+            raise UserError(f"There is no --device {device}: {count} GPUs are visible, and they are numbered from 0.")
+        if distributed.launched() and os.environ.get("LOCAL_WORLD_SIZE", "1") != "1":
+            raise UserError(f"--device {device} would put all of torchrun's processes on one GPU. Use --device cuda.")
+    else:
+        indices = gpu_indices(gpus)
+    if not pairs:
+        indices = indices[:1]
+    elif not gpus:
+        available = len(indices)
+        while len(indices) > 1 and smallest_share(pairs, len(indices)) < PAIRS_PER_GPU:
+            indices.pop()
+        if len(indices) < available:
+            log.info(
+                "Using %d of the %d GPUs, so that each has %d pairs or more. A larger --batch_size uses more of them",
+                len(indices),
+                available,
+                PAIRS_PER_GPU,
+            )
+    elif len(indices) > 1 and (share := smallest_share(pairs, len(indices))) < PAIRS_PER_GPU:
+        log.warning(
+            "--gpus leaves a GPU only %d pairs at a time. With fewer than %d, BatchNorm's statistics are noisy and "
+            "the GPU is mostly idle. Name fewer GPUs, or raise --batch_size",
+            share,
+            PAIRS_PER_GPU,
+        )
+    return [torch.device("cuda", index) for index in indices]
+
+
+def _kernel_failure(gpus: Iterable[torch.device]) -> str:
+    """A wheel that was not built for a GPU finds it all the same, and fails only when it runs a kernel there."""
+    for gpu in gpus:
+        try:
+            torch.ones(1, device=gpu).add_(1)
+        except RuntimeError as error:
+            if "no kernel image" not in str(error):
+                raise UserError(f"Cannot use {gpu}: {first_line(error)}. Choose another with --device.") from None
+            return f"PyTorch has no kernels for {gpu}"
+    return ""
+
+
 def device_of(module: torch.nn.Module) -> torch.device:
     return next(module.parameters()).device
 
 
-def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
-    if precision != "auto":
-        return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
-    # Emulated bf16 is several times slower than fp32, so only real instructions count.
+def has_fast_bf16(device: torch.device) -> bool:
+    """Emulated bf16 is several times slower than fp32, and so is an ARM processor's without oneDNN's kernels."""
     if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return torch.bfloat16 if native else torch.float32
+        return torch.cuda.get_device_properties(device).major >= 8  # Ampere
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    if not hasattr(torch.cpu, "get_capabilities"):  # older PyTorch
+        return torch.cpu._is_avx512_bf16_supported()
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "auto":
+        return torch.bfloat16 if has_fast_bf16(device) else torch.float32
+    return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
 
 
 def autocast(precision: str, device: torch.device) -> torch.autocast:
     dtype = compute_dtype(precision, device)
-    return torch.autocast(device.type, dtype=dtype, enabled=dtype != torch.float32)
+    if dtype == torch.float32:
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, dtype=dtype)
 
 
-def to_device(features: Features, device: torch.device) -> Features:
-    return {name: tensor.to(device, non_blocking=device.type == "cuda") for name, tensor in features.items()}
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copies to a GPU without making the host wait for it."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def to_device(features: Features, device: torch.device, *, keep: Iterable[str] = ()) -> Features:
+    """The inputs named in `keep` also stay on the CPU, where `on_host` finds them."""
+    kept = {HOST_PREFIX + name: features[name] for name in keep if name in features and features[name].device != device}
+    return {name: send(tensor, device) for name, tensor in features.items()} | kept
+
+
+def on_host(features: Features, name: str) -> torch.Tensor:
+    """An input that decides a shape, on the CPU. Reading it back from a GPU would wait for all of that GPU's work."""
+    return features.get(HOST_PREFIX + name, features[name]).cpu()
 
 
 def take(features: Features, rows: slice | torch.Tensor) -> Features:

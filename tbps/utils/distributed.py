@@ -63,6 +63,33 @@ def gather_turns(mine: list[T]) -> list[T]:
     return [shares[i % len(shares)][i // len(shares)] for i in range(sum(map(len, shares)))]
 
 
+def gather_at(owner: int, value: T) -> list[T]:
+    """Every process's value, on the process `owner` alone. The others get an empty list."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size() if rank() == owner else []
+    dist.gather_object(value, values or None, owner)
+    return values
+
+
+def gather_batches(mine: list[dict[str, torch.Tensor]], device: torch.device) -> list[dict[str, torch.Tensor]]:
+    """`gather_turns` for batches of tensors. They go from device to device, and only their shapes are pickled."""
+    if world_size() == 1:
+        return mine
+    layouts = gather_turns([{name: (rows.shape, rows.dtype) for name, rows in batch.items()} for batch in mine])
+    batches = []
+    for number, layout in enumerate(layouts):
+        turn, owner = divmod(number, world_size())
+        if owner == rank():
+            batch = {name: rows.contiguous() for name, rows in mine[turn].items()}
+        else:
+            batch = {name: torch.empty(shape, dtype=dtype, device=device) for name, (shape, dtype) in layout.items()}
+        for rows in batch.values():
+            dist.broadcast(rows, owner)
+        batches.append(batch)
+    return batches
+
+
 def largest(*numbers: int) -> list[int]:
     values = torch.tensor(numbers)
     if world_size() > 1:

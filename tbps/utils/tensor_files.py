@@ -14,14 +14,14 @@ from tbps.errors import UserError, first_line
 from tbps.utils.directory import atomic_file
 
 
-def read_tensor_file(path: Path) -> dict[str, Any]:
+def read_tensor_file(path: Path, *, mapped: bool = True) -> dict[str, Any]:
     if not path.is_file():
         raise UserError(f"There is no file {path}. Check the path.")
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=file.read(2) == b"PK")
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped and file.read(2) == b"PK")
     except Exception as error:  # a damaged file can raise anything
         if "legacy .tar format" in str(error) and tarfile.is_tarfile(path):
             raise UserError(
