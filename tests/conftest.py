@@ -1,14 +1,20 @@
 import logging
 import os
+import signal
 from types import SimpleNamespace
 
 # No test needs a network. One thread each keeps parallel tests from fighting over the cores.
-os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", HF_HUB_CACHE=os.devnull)
+os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", HF_HUB_CACHE=os.devnull)
+# Most tests compare bit for bit, which holds only on the CPU. test_cuda.py hands the GPUs back to the CUDA checks.
+os.environ.setdefault("TBPS_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+if "TBPS_CUDA_CHECKS" not in os.environ:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 
 from tbps.cli import main
 from tbps.datasets.sample import write_sample
+from tbps.training.step import Stepper
 from tests import tiny
 from tests.helpers import as_flags
 
@@ -77,6 +83,23 @@ def refused(tbps):
         return message
 
     return run
+
+
+@pytest.fixture
+def signal_after(monkeypatch):
+    """Sends this process a signal after that many more updates."""
+
+    def arm(updates, number=signal.SIGUSR1):
+        original, left = Stepper.update, iter(range(updates - 1, -1, -1))
+
+        def update(self):
+            original(self)
+            if next(left, None) == 0:
+                signal.raise_signal(number)
+
+        monkeypatch.setattr(Stepper, "update", update)
+
+    return arm
 
 
 @pytest.fixture

@@ -6,6 +6,8 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parents[1]
+TORCHRUN = ("-m", "torch.distributed.run", "--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0")
+TORCHRUN += ("--local_addr", "127.0.0.1", "--nproc_per_node")
 
 
 def reference(name):

@@ -5,10 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
-from tests.helpers import as_flags, assert_same_gradients, assert_same_run, load, metrics, run_python
-
-TORCHRUN = ("-m", "torch.distributed.run", "--nproc_per_node", 2, "--rdzv_backend", "c10d")
-TORCHRUN += ("--rdzv_endpoint", "127.0.0.1:0", "--local_addr", "127.0.0.1")
+from tests.helpers import TORCHRUN, as_flags, assert_same_gradients, assert_same_run, load, metrics, run_python
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +22,7 @@ def uneven(data, tmp_path_factory):
 @pytest.fixture(scope="module")
 def out(models, uneven, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
-    done = run_python(*TORCHRUN, "-m", "tests.on_two_processes", models, uneven, folder)
+    done = run_python(*TORCHRUN, 2, "-m", "tests.on_two_processes", models, uneven, folder)
     assert done.returncode == 0, done.stderr[-6000:]
     return folder
 
@@ -63,6 +60,6 @@ def test_a_bad_image_on_one_process_saves_and_ends_both(demo, data, tmp_path):
     image = shutil.copytree(data, tmp_path / "copy") / "imgs/camera_2/00004.png"
     image.write_bytes(image.read_bytes()[:200])
     done = run_python(
-        *TORCHRUN, "train.py", *as_flags(demo | {"image_dir": tmp_path / "copy", "checkpoint_dir": tmp_path})
+        *TORCHRUN, 2, "train.py", *as_flags(demo | {"image_dir": tmp_path / "copy", "checkpoint_dir": tmp_path})
     )
     assert done.returncode != 0 and "00004.png" in done.stderr and (tmp_path / "last.pth.tar").exists()

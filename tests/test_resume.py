@@ -12,24 +12,8 @@ import torch
 
 from tbps.datasets import pedes
 from tbps.datasets.sample import write_sample
-from tbps.training.step import Stepper
 from tests import tiny
 from tests.helpers import ROOT, as_flags, assert_same_run, command, load, metrics
-
-
-@pytest.fixture
-def signal_after(monkeypatch):
-    def arm(updates, number=signal.SIGUSR1):
-        original, left = Stepper.update, iter(range(updates - 1, -1, -1))
-
-        def update(self):
-            original(self)
-            if next(left, None) == 0:
-                signal.raise_signal(number)
-
-        monkeypatch.setattr(Stepper, "update", update)
-
-    return arm
 
 
 def test_a_run_killed_three_times_ends_as_if_it_had_not_been(tbps, tmp_path):

@@ -224,16 +224,6 @@ def test_a_run_is_replaced_only_when_asked(tbps, refused, demo):
     assert Path("runs/mine/last.pth.tar").read_bytes() != before and not Path("runs/mine/0.pth.tar").exists()
 
 
-def test_gpus_may_repeat_cuda_visible_devices(monkeypatch):
-    from tbps.utils.devices import gpu_indices
-
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
-    assert [gpu_indices(gpus) for gpus in ((), (2, 3), (3,), (1,))] == [[0, 1], [0, 1], [1], [1]]
-    with pytest.raises(ValueError, match="GPU 5"):
-        gpu_indices((5,))
-
-
 def test_a_replicas_thread_computes_in_the_chosen_precision(models, data):
     stepper, batch = tiny.build(tiny.flags_for("cmpm", models, data, precision="bf16"))
     with torch.autocast("cpu", torch.float16):  # what DataParallel's threads start with

@@ -64,6 +64,19 @@ def flags_for(method, models, data, **changes):
     return {"recipe": method} | common | own | changes
 
 
+def recipe_flags(recipe, models, data, **changes):
+    """A built-in recipe as it is, but on tiny networks."""
+    settings = resolve({"recipe": recipe})
+    if settings.backbone:
+        networks = {"backbone": models / ("siglip" if "siglip" in settings.backbone else "clip")}
+        networks |= {"frozen_layers": 1} if settings.frozen_layers else {}
+    else:
+        text = {"lstm_size": 8} if settings.language_model == "bilstm" else {"language_model": models / "bert"}
+        networks = {"image_model": "resnet_tiny", "feature_size": 32, "max_length": 30, **text}
+    common = {"image_dir": data, "image_size": "64x32", "batch_size": 16, "num_epoches": 1, "num_workers": 0}
+    return {"recipe": recipe} | common | networks | changes
+
+
 def build(flags):
     """A stepper, and the first training batch."""
     settings = resolve({name: value if isinstance(value, int | float) else str(value) for name, value in flags.items()})

@@ -1,0 +1,46 @@
+import os
+import warnings
+from collections import Counter
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from tbps.recipe import RECIPES
+
+REAL = os.environ.get("TBPS_CUDA_CHECKS") == "real"
+
+
+@pytest.fixture(params=RECIPES)
+def recipe(request):
+    return request.param
+
+
+@pytest.fixture
+def gpus(request):
+    """As many GPUs as the module's `GPUS`. Gives a context manager that counts the host's waits by place."""
+    if REAL:
+        yield _real_waits
+        return
+    from tests.cuda.pretend_cuda import pretend_gpus
+
+    with pretend_gpus(request.module.GPUS) as seen:
+
+        @contextmanager
+        def waits():
+            seen.clear()
+            yield (found := Counter())
+            found.update({place: count for (kind, place), count in seen.items() if kind == "wait"})
+
+        yield waits
+
+
+@contextmanager
+def _real_waits():
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield (found := Counter())
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    found.update(f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message))

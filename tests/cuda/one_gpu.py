@@ -1,0 +1,80 @@
+import pytest
+import torch
+
+from tbps import load_model
+from tbps.datasets.pedes import CuhkPedes
+from tbps.evaluation.evaluator import Evaluator
+from tests import tiny
+from tests.cuda import shared
+from tests.helpers import load
+
+GPUS = 1
+
+
+def test_a_recipe_trains_resumes_tests_indexes_and_searches(recipe, gpus, tbps, signal_after, models, data):
+    flags = tiny.recipe_flags(recipe, models, data, gpus=0)
+    shared.train_resume_test_index_and_search(tbps, signal_after, flags, "cuda:0")
+
+
+@pytest.mark.parametrize("changes", [{}, {"micro_batch_size": 8, "ema_decay": 0.9, "precision": "fp16"}])
+def test_the_host_waits_once_a_step(recipe, changes, gpus, models, data):
+    waits = shared.waits_of_a_step(gpus, tiny.recipe_flags(recipe, models, data, gpus=0, **changes))
+    assert waits.total() == 1, waits
+
+
+def test_the_variable_resolution_siglip_waits_once_too(gpus, models, data):
+    waits = shared.waits_of_a_step(gpus, tiny.recipe_flags("best", models, data, gpus=0, backbone=models / "siglip2"))
+    assert waits.total() == 1, waits
+
+
+def test_the_wait_comes_after_the_backward_pass(gpus, models, data, monkeypatch):
+    stepper, batch = tiny.build(tiny.recipe_flags("nafs", models, data, gpus=0))
+
+    def stop(*_):
+        raise StopIteration
+
+    monkeypatch.setattr(torch.nn.utils, "get_total_norm", stop)
+    with gpus() as waits, pytest.raises(StopIteration):
+        stepper.gradients(batch, 0, 0, stepper.settings)
+    assert not waits and stepper.model.image_model.conv1.weight.grad is not None
+
+
+def test_evaluation_leaves_the_features_on_the_device(gpus, tbps, models, data):
+    tbps("train", **tiny.recipe_flags("nafs", models, data, checkpoint_dir="run", device="cpu"))
+    table = Evaluator(load_model("run"), CuhkPedes(data, None, "test", 100), 0).evaluate().table
+    assert all(features.is_cuda for features in (*table.images.values(), *table.caption(0).values()))
+
+
+def test_device_cpu_stays_off_the_gpu(gpus, tbps, models, data):
+    flags = tiny.recipe_flags("demo", models, data, device="cpu")
+    with gpus() as waits:
+        assert "Training on cpu" in tbps("train", **flags, checkpoint_dir="run").out
+        tbps("index", data / "imgs", model_path="run", out="index", device="cpu")
+        tbps("search", "index", "red", device="cpu")
+    assert not waits and load_model("run").device.type == "cuda"
+
+
+def test_fp16_skips_the_steps_that_overflow(gpus, tbps, models, data):
+    tbps("train", **tiny.recipe_flags("irra", models, data, checkpoint_dir="run", precision="fp16", gpus=0))
+    saved = load("run/last.pth.tar")
+    assert saved["scaler"]["scale"] < 2**16 and all(tensor.isfinite().all() for tensor in saved["network"].values())
+
+
+@shared.only_pretend
+def test_causal_attention_needs_no_mask(gpus, models, data):
+    from tests.cuda.pretend_cuda import seen
+
+    shared.waits_of_a_step(gpus, tiny.recipe_flags("irra", models, data))
+    ours = {kind for kind, place in seen if kind.startswith("attention") and place.startswith("models/kernels")}
+    assert ours == {"attention torch.bfloat16 without a mask"}
+
+
+@shared.only_real
+def test_workers_and_pinned_memory(tbps, signal_after, models, data):
+    flags = tiny.recipe_flags("rde", models, data, gpus=0, num_workers=2)
+    shared.train_resume_test_index_and_search(tbps, signal_after, flags, "cuda:0")
+
+
+@shared.only_real
+def test_nccl_with_one_process(tbps, models, data):
+    shared.trains_under_torchrun(1, tiny.recipe_flags("nafs", models, data), tbps)

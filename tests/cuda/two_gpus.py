@@ -1,0 +1,69 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from tbps import load_model
+from tests import tiny
+from tests.cuda import shared
+
+GPUS = 2
+
+
+def test_the_main_command_trains_and_tests_offline(gpus, tbps, models, data):
+    """With a pretrained BERT, for which transformers would fetch GPU kernels from the hub unless told not to."""
+    small = {"image_model": "resnet_tiny", "language_model": models / "bert", "feature_size": 32, "image_size": "64x32"}
+    log = tbps("train", image_dir=data, epoches_decay="20_40", num_epoches=2, num_workers=0, **small).out
+    assert "Training on cuda:0, cuda:1 in" in log
+    tbps("test", model_path="runs/nafs", image_dir=data, json="test.json", report=True, num_workers=0)
+    assert json.loads(Path("test.json").read_text())["captions"] == 8
+
+
+def test_a_recipe_trains_resumes_tests_indexes_and_searches(recipe, gpus, tbps, signal_after, models, data):
+    flags = tiny.recipe_flags(recipe, models, data)
+    shared.train_resume_test_index_and_search(tbps, signal_after, flags, "cuda:0, cuda:1")
+
+
+@shared.only_pretend  # PyTorch's own copies between real GPUs would be counted too
+def test_the_host_waits_once_a_step(recipe, gpus, models, data):
+    waits = shared.waits_of_a_step(gpus, tiny.recipe_flags(recipe, models, data))
+    assert waits.total() == 1, waits
+
+
+@pytest.mark.parametrize("method", tiny.METHODS)
+def test_two_gpus_have_the_cpus_gradients(method, gpus, models, data):
+    shared.has_the_cpus_gradients(tiny.every_loss(models, data)[method])
+
+
+def test_replicas_draw_different_dropout_masks(gpus, models, data):
+    stepper, batch = tiny.build(tiny.recipe_flags("demo", models, data, cnn_dropout_keep=0.5))
+    twice = {name: torch.cat([rows[:8], rows[:8]]) for name, rows in batch.items()}
+    first, second = stepper.features(twice)["image"].cpu().chunk(2)
+    assert not torch.allclose(first, second, atol=1e-3)
+
+
+def test_a_small_batch_uses_fewer_gpus_unless_they_are_named(gpus, tbps, refused, models, data):
+    flags = tiny.recipe_flags("demo", models, data, batch_size=8, overwrite=True)
+    log = tbps("train", **flags).out
+    assert "Using 1 of the" in log and "Training on cuda:0 in" in log
+    log = tbps("train", **flags, gpus="0,1").out
+    assert "only 4 pairs" in log and "Training on cuda:0, cuda:1 in" in log
+    assert "Training on cuda:1 in" in tbps("train", **flags, device="cuda:1").out
+    assert load_model("runs/demo", device="cuda:1").device == torch.device("cuda:1")
+    assert "no --device cuda:99" in refused("train", **flags, device="cuda:99")
+
+
+@shared.only_pretend
+@pytest.mark.parametrize(("named", "dtype"), [("0", "bfloat16"), ("1", "float32"), ("0,1", "float32")])
+def test_bf16_is_chosen_only_if_every_gpu_in_use_has_it(named, dtype, tbps, models, data):
+    from tests.cuda.pretend_cuda import pretend_gpus
+
+    with pretend_gpus(2, majors=[8, 7]):
+        assert f"in torch.{dtype} with" in tbps("train", **tiny.recipe_flags("clip", models, data, gpus=named)).out
+
+
+@shared.only_real
+@pytest.mark.parametrize("name", ["nafs", "rde"])
+def test_nccl_with_two_processes(name, tbps, models, data):
+    shared.trains_under_torchrun(2, tiny.recipe_flags(name, models, data), tbps)
