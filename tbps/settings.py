@@ -82,6 +82,11 @@ def _has_plain_resnet(settings: Any) -> bool:
     return settings.method == "cmpm" and settings.image_model.startswith("resnet")
 
 
+def _downloads_resnet(settings: Any) -> bool:
+    from_hub = settings.pretrained and not settings.model_path and not settings.backbone
+    return from_hub and settings.image_model in ("resnet50", "resnet18")
+
+
 def _has_towers(settings: Any) -> bool:
     return bool(settings.backbone)
 
@@ -140,6 +145,9 @@ class Settings(BaseModel):
 
     method: str = model("nafs", f"one of {', '.join(METHODS)}", shape=True)
     pretrained: bool = model(True, "start from pretrained weights")
+    imagenet_weights: Literal["a1", "tv"] = model(
+        "a1", "a ResNet's pretrained weights: timm's A1, or torchvision's first", free=True, used=_downloads_resnet
+    )
     image_model: Literal["resnet50", "resnet18", "mobilenet_v2", "resnet_tiny"] = model(
         "resnet50", "the CNN", shape=True, used=_has_cnn
     )

@@ -17,6 +17,7 @@ from tbps.utils.tensor_files import read_tensor_file
 log = logging.getLogger(__name__)
 
 HUB_WEIGHTS = {"resnet50": "timm/resnet50.a1_in1k", "resnet18": "timm/resnet18.a1_in1k"}
+TORCHVISION_HUB_WEIGHTS = {"resnet50": "timm/resnet50.tv_in1k", "resnet18": "timm/resnet18.tv_in1k"}
 BRANCH_PREFIXES = ("", "branch2_", "branch3_")
 
 
@@ -65,7 +66,8 @@ class Cnn(nn.Module):
 
     def load_pretrained(self, settings: Settings) -> dict[str, str]:
         """Returns the hub repository and commit that the weights came from, if they did."""
-        name = settings.model_path or HUB_WEIGHTS.get(settings.image_model, "")
+        default = {"a1": HUB_WEIGHTS, "tv": TORCHVISION_HUB_WEIGHTS}[settings.imagenet_weights]
+        name = settings.model_path or default.get(settings.image_model, "")
         if not settings.model_path and (not settings.pretrained or settings.image_model == "resnet_tiny"):
             return {}
         weights, revisions = _read_weights(name)
