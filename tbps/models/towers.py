@@ -101,8 +101,11 @@ class ImageTower(Tower):
             return self.embeddings(images, interpolate_pos_encoding=True)
         # The variable-resolution SigLIP 2 takes flat patches, each as rows x columns x colours.
         patches = images.unfold(2, self.patch, self.patch).unfold(3, self.patch, self.patch).permute(0, 2, 3, 4, 5, 1)
-        grid = torch.tensor([patches.shape[1:3]]).expand(len(images), 2)
-        return self.embeddings(patches.flatten(3).flatten(1, 2), grid)
+        embeddings, side = self.embeddings, self.embeddings.position_embedding_size
+        # As transformers resizes the positions, but once for the batch, and with no grid to copy to the device.
+        square = embeddings.position_embedding.weight.T.reshape(1, -1, side, side).float()
+        positions = nn.functional.interpolate(square, patches.shape[1:3], mode="bilinear", antialias=True)
+        return embeddings.patch_embedding(patches.flatten(3).flatten(1, 2)) + positions.flatten(2).mT
 
     def forward(self, images: Tensor, details: bool = False) -> TowerOutput:
         x = self._embed(images)

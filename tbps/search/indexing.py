@@ -82,8 +82,8 @@ def _encode(folder: Path, files: list[ImageFile], encoder: Encoder, store: Store
     """Workers decode ahead, and a thread writes each batch to the disk while the next one is encoded."""
     names = [os.fsdecode(file.name) for file in files]
     images = ReadableImages(folder, names, encoder.settings.image_size, encoder.model.inputs.resample)
-    options = {"batch_size": encoder.batch_size, "collate_fn": images.collate}
-    loader = make_loader(images, encoder.settings.num_workers, device=encoder.device, **options)
+    workers, size = encoder.settings.num_workers, encoder.batch_size
+    loader = make_loader(images, workers, device=encoder.device, batch_size=size, collate_fn=images.collate)
     writing = None
     with (
         ThreadPoolExecutor(1) as writer,
