@@ -1,16 +1,35 @@
+import json
+import os
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
-from tests.cuda.launch import GROUPS, checks
+from tests.cuda.launch import GROUPS, real_gpus
 from tests.helpers import ROOT
 
 
-@pytest.mark.parametrize("group", GROUPS)
-def test_the_cuda_checks_pass(group):
-    line, environment = checks(group)
-    if environment["TBPS_CUDA_CHECKS"] == "pretend" and torch.__version__ < "2.14":
+def gpu_check(*arguments):
+    line = ["bash", ROOT / "scripts/gpu_check.sh", *arguments]
+    return subprocess.run(line, env=os.environ | {"PYTHON": sys.executable}, capture_output=True, text=True)
+
+
+def test_the_cuda_checks_pass():
+    if real_gpus() < max(GROUPS.values()) and torch.__version__ < "2.14":
         pytest.skip("pretend GPUs need PyTorch 2.14")
-    done = subprocess.run(line, env=environment, cwd=ROOT, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
+    done = gpu_check("--pretend", "--seconds", "3000", "--benchmarks", "local_score")
+    found = json.loads(Path("gpu_check.json").read_text())
+    for group in GROUPS:
+        assert found["tests"][group]["outcome"] == "passed", found["tests"][group]["output"]
+        assert list(found["tests"][group]["tests"].values()).count("passed") > 20
+    timed = found["benchmarks"]["local_score"]
+    assert timed["local_score"]["difference"] < 1e-4 and timed["setup"]["torch"] == torch.__version__
+    assert done.returncode == 0 and found["passed"]
+
+
+def test_the_gpu_check_ends_at_its_time_limit_and_says_so():
+    assert gpu_check("--pretend", "--seconds", "0").returncode == 1
+    found = json.loads(Path("gpu_check.json").read_text())
+    assert {part["outcome"] for part in (*found["tests"].values(), *found["benchmarks"].values())} == {"out of time"}
