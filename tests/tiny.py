@@ -18,10 +18,10 @@ SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "nu
 METHODS = ("nafs", "cmpm", "clip", "irra", "rde", "tbps_clip", "best")
 
 
-def write_bert(folder, kind="bert"):
+def write_bert(folder, kind="bert", **options):
     vocabulary = {word: i for i, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])}
     transformers.BertTokenizer(vocabulary).save_pretrained(folder)
-    config = transformers.AutoConfig.for_model(kind, vocab_size=len(vocabulary), pad_token_id=0, **SIZES)
+    config = transformers.AutoConfig.for_model(kind, vocab_size=len(vocabulary), pad_token_id=0, **SIZES, **options)
     torch.manual_seed(0)
     transformers.AutoModel.from_config(config).save_pretrained(folder)
 
