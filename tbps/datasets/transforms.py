@@ -2,17 +2,20 @@
 
 import random
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from PIL import Image
 from torchvision import transforms
-from torchvision.transforms import functional
+from torchvision.transforms import functional, v2
 
 from tbps.settings import Settings
 
 
 class Statistics(NamedTuple):
+    """The mean and deviation of each colour that a network expects, for pixels from 0 to 1."""
+
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
 
@@ -21,14 +24,17 @@ IMAGENET = Statistics((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 
 def resize(image: Image.Image, size: Sequence[int], resample: int = Image.Resampling.BILINEAR) -> Image.Image:
+    """Stretches an image to `size`, which is height and width."""
     return image.resize((size[1], size[0]), resample)
 
 
 def to_pixels(image: Image.Image) -> torch.Tensor:
-    return functional.pil_to_tensor(image)  # [3, H, W] uint8
+    """An image as a tensor, [3, H, W] uint8."""
+    return functional.pil_to_tensor(image)
 
 
 def normalised(image: Image.Image) -> torch.Tensor:
+    """An image as floats, normalised with ImageNet's statistics."""
     return functional.normalize(functional.to_tensor(image), *IMAGENET)
 
 
@@ -49,13 +55,19 @@ def training_transform(settings: Settings, statistics: Statistics) -> Callable[[
     return transforms.Compose([step for name, step in steps if name is None or name in names])
 
 
-def _tbps_clip_pool(size: Sequence[int]) -> Callable[[torch.Tensor], torch.Tensor]:
+def random_resized_crop(pixels: torch.Tensor, size: Sequence[int], least_area: float) -> torch.Tensor:
+    """A random part, of roughly the shape of `size`, scaled to that size. PyTorch does this faster than Pillow."""
     aspect = size[1] / size[0]
+    box = transforms.RandomResizedCrop.get_params(pixels, [least_area, 1], [aspect * 3 / 4, aspect * 4 / 3])
+    return v2.functional.resized_crop(pixels, *box, list(size))
+
+
+def _tbps_clip_pool(size: Sequence[int]) -> Callable[[torch.Tensor], torch.Tensor]:
     return transforms.RandomChoice(
         [
-            _in_pillow(transforms.ColorJitter(0.1, 0.1, 0.1)),
+            v2.ColorJitter(0.1, 0.1, 0.1),
             _in_pillow(transforms.RandomRotation(15)),
-            _in_pillow(transforms.RandomResizedCrop(size, (0.9, 1), (aspect * 3 / 4, aspect * 4 / 3))),
+            partial(random_resized_crop, size=size, least_area=0.9),
             transforms.RandomGrayscale(0.1),
             transforms.RandomHorizontalFlip(),
             transforms.RandomErasing(scale=(0.1, 0.2)),
@@ -64,11 +76,12 @@ def _tbps_clip_pool(size: Sequence[int]) -> Callable[[torch.Tensor], torch.Tenso
 
 
 def _in_pillow(transform: Callable[[Image.Image], Image.Image]) -> Callable[[torch.Tensor], torch.Tensor]:
-    """On one 8-bit image, Pillow is several times as fast as the tensor version, which works in floats."""
+    """Pillow rotates an 8-bit image ten times as fast as the tensor version, which works in floats."""
     return transforms.Compose([functional.to_pil_image, transform, to_pixels])
 
 
 def augment_caption(caption: str, paraphrase: str, back_translation: float, word_dropout: float) -> str:
+    """Swaps the caption for its paraphrase, and drops each word, with the given chances."""
     if paraphrase and random.random() < back_translation:
         caption = paraphrase
     if not word_dropout or not (words := caption.split()):
