@@ -24,7 +24,7 @@ from tbps.datasets.loading import batches_of
 from tbps.datasets.pedes import CuhkPedes
 from tbps.datasets.transforms import IMAGENET
 from tbps.models.model import Model
-from tbps.recipe import RECIPES, resolve
+from tbps.settings import RECIPES, resolve
 
 
 def _write_data_set(folder: Path, records: int, files: int) -> None:

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps import losses
-from tbps.models.hub import Parts
-from tbps.utils.devices import Features
+from tbps.features import Features
+from tbps.models.hub import PretrainedParts
 
 
 def local_score(
@@ -109,7 +109,7 @@ class Dual(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.backbone = Parts(model.settings, model.parts).transformer(["siglip"])
+        self.backbone = PretrainedParts(model.settings, model.parts).transformer(["siglip"])
         vision, text = self.backbone.vision_model, self.backbone.text_model
         image_tower, text_tower = model.image_model, model.language_model
         for copy, original in (

@@ -13,8 +13,8 @@ from benchmarks import plain
 from benchmarks.common import DEVICE, agreement, caption_lengths, in_own_process, peak_gigabytes, race, seconds
 from tbps.evaluation.metrics import retrieval_metrics
 from tbps.evaluation.table import ScoreTable
-from tbps.models.local_score import local_score as tuned_local_score
-from tbps.search.index import best_rows
+from tbps.methods.nafs.local_scoring import local_score as tuned_local_score
+from tbps.search.ranking import first_stage, shortlist
 from tbps.search.store import ImageFile, Store
 
 WIDTH = 768
@@ -82,7 +82,7 @@ def evaluation_cost(images: int, reranking: bool, local: bool) -> dict[str, floa
 
 def growth(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     cases = {
-        f"{scale}x gallery{', re-ranked' * reranking}": (scale * CUHK_IMAGES, reranking, False)
+        f"{scale}x gallery{', re-ranked' if reranking else ''}": (scale * CUHK_IMAGES, reranking, False)
         for reranking in (False, True)
         for scale in (1, 10)
     }
@@ -97,7 +97,9 @@ def search(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
         store = Store.create(Path(folder), {"shapes": {"embedding": [WIDTH]}})
         for start in range(0, count, block):
             files = [ImageFile(b"%d.jpg" % number, 1, 1) for number in range(start, start + block)]
-            store.add(files, {"embedding": torch.rand(block, WIDTH)})
-        query = torch.randn(WIDTH)
-        times = [seconds(lambda: store.names(best_rows(store, query, 10)[0].tolist())) for _ in range(12)][2:]
+            store.add(files, {"embedding": torch.rand(block, WIDTH).numpy()})
+        query = torch.randn(WIDTH).numpy()
+        times = [seconds(lambda: store.names(shortlist(first_stage(store, query)[0], 10).tolist())) for _ in range(12)][
+            2:
+        ]
     return {"seconds": statistics.median(times), "spread": [min(times), max(times)]}

@@ -24,10 +24,11 @@ from benchmarks.common import (
     race,
 )
 from tbps.config import network_config
+from tbps.features import Features
 from tbps.models.model import Model
-from tbps.recipe import resolve
+from tbps.settings import resolve
 from tbps.training.step import Stepper
-from tbps.utils.devices import Features, compute_dtype, to_device
+from tbps.utils.devices import compute_dtype, to_device
 
 NAFS = {"batch_size": 16}
 DUAL = {"recipe": "clip", "batch_size": 32}

@@ -7,8 +7,7 @@ import torch
 from matplotlib.figure import Figure
 
 from tbps.config import lr_scheduler
-from tbps.recipe import resolve
-from tbps.settings import PER_STEP
+from tbps.settings import PER_STEP, resolve
 from tbps.training.plateau import RateOnPlateau, SettingOnPlateau
 
 EPOCHS, STEPS = 30, 10

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Sets up, then runs ruff, mypy and the tests.
+# Sets up, then runs ruff, mypy, import-linter and the tests.
 #   scripts/test.sh [PYTEST_ARGUMENTS]
 source "$(dirname "$0")/setup.sh" dev
 cd "$root"
@@ -7,4 +7,5 @@ cd "$root"
 "$PYTHON" -m ruff check .
 "$PYTHON" -m ruff format --check .
 "$PYTHON" -m mypy
+"$PYTHON" -c "from importlinter.cli import lint_imports_command; lint_imports_command()" --no-cache
 "$PYTHON" -m pytest --numprocesses 2 --dist loadfile -ra "$@"

@@ -1,14 +1,52 @@
-"""Text-based person search."""
+"""Text-based person search. docs/python.md describes these names."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tbps.api.index import Index
+    from tbps.api.run import Run
+    from tbps.api.testing import test
+    from tbps.api.training import train
+    from tbps.datasets.sources import register_dataset
     from tbps.encoder import load_model
-    from tbps.search.index import Index
+    from tbps.errors import Interrupted, UserError
+    from tbps.evaluation.metrics import evaluate_scores
+    from tbps.results import Result
+    from tbps.settings import Options, register_loss, register_method, setting
 
-__all__ = ["Index", "load_model"]
-_HOMES = {"Index": "tbps.search.index", "load_model": "tbps.encoder"}
+__all__ = [
+    "Index",
+    "Interrupted",
+    "Options",
+    "Result",
+    "Run",
+    "UserError",
+    "evaluate_scores",
+    "load_model",
+    "register_dataset",
+    "register_loss",
+    "register_method",
+    "setting",
+    "test",
+    "train",
+]
+_HOMES = {
+    "Index": "tbps.api.index",
+    "Interrupted": "tbps.errors",
+    "Options": "tbps.settings",
+    "Result": "tbps.results",
+    "Run": "tbps.api.run",
+    "UserError": "tbps.errors",
+    "evaluate_scores": "tbps.evaluation.metrics",
+    "load_model": "tbps.encoder",
+    "register_dataset": "tbps.datasets.sources",
+    "register_loss": "tbps.settings",
+    "register_method": "tbps.settings",
+    "setting": "tbps.settings",
+    "test": "tbps.api.testing",
+    "train": "tbps.api.training",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -16,3 +54,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'tbps' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -1,11 +1,10 @@
-"""The six builders that training and testing are made of.
+"""NAFS's six builders, as adapters over the functions that `tbps.train` calls.
 
 `args` is the parsed settings, or any namespace with NAFS's attribute names, the rest taking their defaults.
 """
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,19 +16,13 @@ from torch.utils.data import DataLoader
 from tbps.checkpoint import Checkpoint, open_checkpoint
 from tbps.datasets.annotations import Annotations
 from tbps.datasets.layout import check_paths
-from tbps.datasets.loading import make_loader
 from tbps.datasets.pedes import CuhkPedes, Views
-from tbps.datasets.sampler import EpochSampler
 from tbps.datasets.transforms import normalised
-from tbps.errors import UserError, first_line
-from tbps.models.model import Model
-from tbps.recipe import as_settings, given_values
-from tbps.run_folder import BEST, LAST, run_folders
-from tbps.settings import Settings
-from tbps.training.optimizer import build_optimizer
+from tbps.run_folder import LAST, make_run_folders, run_folders
+from tbps.settings import as_settings
+from tbps.settings.resolved import describe_settings, given_values
+from tbps.training.building import log_size, new_model, optimizer_for, pair_loader, scheduler_for
 from tbps.training.placement import place, training_devices
-from tbps.training.plateau import RateOnPlateau
-from tbps.training.schedules import build_schedule
 from tbps.utils.directory import PathLike, makedir
 from tbps.utils.logs import start_logging
 
@@ -64,19 +57,27 @@ def data_config(
     a torchrun launch gets its share of a batch. With `views`, a batch is a dict of a method's inputs.
     """
     dataset = CuhkPedes(
-        *(image_dir, anno_dir, split, max_length, transform or normalised, None),
-        *(cap_transform, vocab_path, min_word_count),
+        image_dir,
+        anno_dir,
+        split,
+        max_length,
+        transform or normalised,
+        cap_transform=cap_transform,
+        vocab_path=vocab_path,
+        min_word_count=min_word_count,
         image_size=image_size,
         annotations=annotations,
         views=views,
     )
-    loader = partial(make_loader, dataset, num_workers, device=device, persistent=persistent)
-    if dataset.split != "train":
-        return loader(batch_size=batch_size)
-    sampler = EpochSampler(dataset.labels, batch_size, seed or 0, pairs_per_identity)  # refuses too large a batch
-    if seed is None and not pairs_per_identity:
-        return loader(batch_size=batch_size, shuffle=True, drop_last=True)
-    return loader(batch_sampler=sampler)
+    return pair_loader(
+        dataset,
+        batch_size,
+        num_workers,
+        seed=seed,
+        pairs_per_identity=pairs_per_identity,
+        device=device,
+        persistent=persistent,
+    )
 
 
 def get_image_unique(
@@ -103,52 +104,24 @@ def network_config(
     With `resume`, `model_path` is a checkpoint to restore, unless it is already open as `checkpoint`.
     Without, it is pretrained CNN weights. `param` and `param2` join the first group.
     """
-    settings = as_settings(args)
+    settings, resumed = as_settings(args), None
     if resume:
-        checkpoint = checkpoint or open_checkpoint(str(model_path or run_folders(settings)[0] / LAST), mapped=False)
-        model = checkpoint.build_model(given_values(args), scoring=split != "train")
-        settings = model.settings
-    elif settings.init_from:
-        model = _initialised(settings, open_checkpoint(settings.init_from), captions)
+        resumed = checkpoint or open_checkpoint(str(model_path or run_folders(settings)[0] / LAST), mapped=False)
+        model = resumed.build_model(given_values(args), scoring=split != "train")
     else:
-        model = Model(settings.model_copy(update={"model_path": str(model_path or "")}), captions=captions)
-    args.start_epoch = checkpoint.epoch + 1 if resume and checkpoint else 0
-    counts = [(parameter.numel(), parameter.requires_grad) for parameter in model.parameters()]
-    log.info(
-        "%s: %s parameters, %s of them trainable",
-        *(settings.method, f"{sum(n for n, _ in counts):,}", f"{sum(n for n, trains in counts if trains):,}"),
-    )
-    network = place(model.train(split == "train"), devices or training_devices(settings))
+        model = new_model(settings.replace(model_path=str(model_path or "")), captions)
+    args.start_epoch = resumed.epoch + 1 if resumed else 0  # NAFS's loop reads it there
+    log_size(model)
+    network = place(model.train(split == "train"), devices or training_devices(model.settings))
     if split != "train":
         return network, None
-
-    groups = model.parameter_groups()
-    for extra in (param, param2):
-        groups[0]["params"] += [] if extra is None else [extra] if isinstance(extra, Tensor) else list(extra)
-    optimizer = build_optimizer(groups, settings)
-    if resume and checkpoint:
-        _restore_optimizer(optimizer, checkpoint)
-    return network, optimizer
+    return network, optimizer_for(model, resumed, [*_listed(param), *_listed(param2)])
 
 
-def _initialised(settings: Settings, source: Checkpoint, captions: Sequence[str] | None) -> Model:
-    parts = source.parts and {name: part for name, part in source.parts.items() if name != "word_ids"}
-    model = Model(settings.model_copy(update={"pretrained": False, "model_path": ""}), parts=parts, captions=captions)
-    source.initialise(model)
-    return model
-
-
-def _restore_optimizer(optimizer: Optimizer, checkpoint: Checkpoint) -> None:
-    if checkpoint.from_nafs:
-        log.warning("NAFS wrote %s: its weights and epoch are taken, with a fresh optimizer", checkpoint.path)
-        return
-    try:
-        optimizer.load_state_dict(checkpoint.content["optimizer"])
-    except ValueError as error:
-        raise UserError(
-            f"The optimizer in {checkpoint.path} is for other parameters: {first_line(error)}. "
-            "Use the losses, `param` and `param2` that it was saved with."
-        ) from None
+def _listed(parameters: Parameters) -> list[Tensor]:
+    if parameters is None:
+        return []
+    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
 
 
 def lr_scheduler(optimizer: Optimizer, args: Any, *, steps_per_epoch: int = 0, step: int | None = None) -> LRScheduler:
@@ -156,29 +129,23 @@ def lr_scheduler(optimizer: Optimizer, args: Any, *, steps_per_epoch: int = 0, s
 
     Those need `steps_per_epoch`, here or in `args`. `plateau` is stepped with its metric.
     """
-    settings, epoch = as_settings(args), getattr(args, "start_epoch", 0)
-    if settings.scheduler == "plateau":
-        return RateOnPlateau(optimizer, settings)
+    epoch = getattr(args, "start_epoch", 0)
     steps_per_epoch = steps_per_epoch or getattr(args, "steps_per_epoch", 0)
-    return build_schedule(
-        optimizer, settings, steps_per_epoch, epoch, epoch * steps_per_epoch if step is None else step
-    )
+    step = epoch * steps_per_epoch if step is None else step
+    return scheduler_for(optimizer, as_settings(args), steps_per_epoch, epoch, step)
 
 
 def log_config(args: Any, ca: str) -> None:
     """Logs to the console and to `<log_dir>/<ca>.log`, starting with the settings."""
     settings = as_settings(args)
-    checkpoints, logs = run_folders(settings)
+    logs = run_folders(settings)[1]
     makedir(logs)
     start_logging(logs / f"{ca}.log")
-    values = settings.stored() | {"checkpoint_dir": checkpoints, "log_dir": logs}
-    log.info("Settings: %s", ", ".join(f"{name}={value}" for name, value in values.items()))
+    log.info("Settings: %s", describe_settings(settings))
 
 
 def dir_config(args: Any) -> None:
     """Checks the data's folders, and makes the run's."""
     settings = as_settings(args)
     check_paths(settings.image_dir, settings.anno_dir)
-    checkpoints, logs = run_folders(settings)
-    makedir(logs)
-    makedir(checkpoints / BEST.parent)
+    make_run_folders(settings)

@@ -1,22 +1,30 @@
 """A model for use: images and sentences in, features and scores out. Evaluation and search both go through it."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from tbps.checkpoint import open_checkpoint
+from tbps.checkpoint import Checkpoint, open_checkpoint
 from tbps.datasets.images import as_seen, load_image
+from tbps.datasets.loading import ReadableImages, batches_of, make_loader
 from tbps.datasets.transforms import resize, to_pixels
 from tbps.errors import UserError
+from tbps.features import Features, concatenate
 from tbps.models.model import Model, in_fp32
-from tbps.recipe import given_values, scoring_settings
-from tbps.utils.devices import CPU, Features, autocast, choose_devices, concatenate, device_of, send, to_device
+from tbps.search.embedder import Arrays, EmbeddedFiles
+from tbps.search.indexing import RECORDED_SETTINGS
+from tbps.settings import Settings, scoring_settings
+from tbps.settings.plugins import load_plugins, plugin_names
+from tbps.settings.resolved import given_values
+from tbps.utils.devices import CPU, autocast, choose_devices, device_of, send, to_device
 from tbps.utils.directory import PathLike
 
 CPU_BATCH = 64  # at most
@@ -24,17 +32,22 @@ GPU_BATCH = 256
 
 
 class Encoder:
-    """Features are dicts of fp32 tensors on the CPU, a row each. Their `embedding` is a unit vector."""
+    """Encodes images and sentences, and scores them against each other.
+
+    Features are dicts of fp32 tensors on the CPU, with one row for each input. Their `embedding` holds unit vectors.
+    """
 
     def __init__(self, model: Model, origin: dict[str, str] | None = None) -> None:
         self.model, self.settings, self.device = model.eval(), model.settings, device_of(model)
         self.origin = origin or {}  # `model_path` or `backbone`
+        self.shortlist = self.settings.shortlist
         if self.settings.micro_batch_size:
             self.batch_size = min(self.settings.micro_batch_size, self.settings.batch_size)
         else:
             self.batch_size = GPU_BATCH if self.device.type == "cuda" else min(CPU_BATCH, self.settings.batch_size)
 
     def pixels(self, image: Image.Image | PathLike) -> Tensor:
+        """One image at the model's input size, [3, H, W] uint8."""
         opened = as_seen(image) if isinstance(image, Image.Image) else load_image(Path(image))
         return to_pixels(resize(opened, self.settings.image_size, self.model.inputs.resample))
 
@@ -59,15 +72,18 @@ class Encoder:
         return self.model.index_text(features)
 
     def encode_pixels(self, pixels: Tensor) -> Features:
+        """The features of one batch of `pixels`."""
         return to_device(self.image_batch(pixels), CPU)
 
     def encode_images(self, images: Sequence[Image.Image | PathLike]) -> Features:
+        """The features of any number of image files or PIL images."""
         batches = self._batches([images] if isinstance(images, str | Path | Image.Image) else images)
         return concatenate(
             [self.encode_pixels(torch.stack([self.pixels(image) for image in part])) for part in batches]
         )
 
     def encode_texts(self, texts: Sequence[str]) -> Features:
+        """The features of any number of sentences."""
         batches = self._batches([texts] if isinstance(texts, str) else texts)
         return concatenate([to_device(self.text_batch(batch), CPU) for batch in batches])
 
@@ -81,6 +97,45 @@ class Encoder:
             raise UserError("There is nothing to encode. Give at least one image or text.")
         return [items[start : start + self.batch_size] for start in range(0, len(items), self.batch_size)]
 
+    # What search asks of a model: see `Embedder`
+
+    @property
+    def rescores(self) -> bool:
+        """Whether the final score is more than the embeddings' dot product."""
+        return self.model.rescores
+
+    def recorded_settings(self) -> dict[str, Any]:
+        """The keywords with which `load_model` gives the same features and scores again."""
+        options_of_method = self.settings.plugin_parts().get(f"method {self.settings.method}", [])
+        return self.settings.model_dump(mode="json", include={*RECORDED_SETTINGS, "shortlist", *options_of_method})
+
+    def image_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each of one image's features."""
+        return {name: tuple(rows.shape[1:]) for name, rows in self.encode_images([Image.new("RGB", (1, 1))]).items()}
+
+    def embed_files(self, folder: Path, names: Sequence[str]) -> Generator[EmbeddedFiles, None, None]:
+        """The features of these image files, in batches that workers decode ahead."""
+        images = ReadableImages(folder, names, self.settings.image_size, self.model.inputs.resample)
+        workers, size = self.settings.num_workers, self.batch_size
+        loader = make_loader(images, workers, device=self.device, batch_size=size, collate_fn=images.collate)
+        with closing(batches_of(loader)) as batches:
+            for batch in batches:
+                features = self.encode_pixels(batch["pixels"]) if batch["numbers"] else {}
+                yield EmbeddedFiles(batch["numbers"], _arrays(features), batch["errors"])
+
+    def embed_text(self, text: str) -> Arrays:
+        """The features of one sentence, as arrays."""
+        return _arrays(self.encode_texts([text]))
+
+    def rescore(self, text: Arrays, images: Arrays) -> np.ndarray:
+        """One sentence's final score against each of the images."""
+        return self.score(_tensors(text), _tensors(images))[0].numpy()
+
+    def cut_warning(self, text: str) -> str | None:
+        """A message if the sentence is longer than the model reads."""
+        inputs = self.model.inputs
+        return f"The model reads {inputs.length} tokens, so the query's end was cut off." if inputs.cuts(text) else None
+
     def fingerprint(self) -> str:
         """Changes with anything that changes the features, rounding apart."""
         digest = hashlib.sha256(repr((self.settings.image_size, self.settings.flip_test)).encode())
@@ -90,18 +145,31 @@ class Encoder:
         return digest.hexdigest()
 
 
+def _arrays(features: Features) -> Arrays:
+    return {name: tensor.numpy() for name, tensor in features.items()}
+
+
+def _tensors(arrays: Arrays) -> Features:
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
 def load_model(model_path: PathLike | None = None, **settings: Any) -> Encoder:
-    """Opens a checkpoint or a run's folder, or else the untuned `backbone=`. Other settings are as the flags'."""
+    """Opens a checkpoint or a run's folder, or else the untuned `backbone=`. Any scoring flag is a keyword."""
+    load_plugins(plugin_names(settings.get("plugin", [])))
     checkpoint = open_checkpoint(str(model_path)) if model_path else None
-    resolved = scoring_settings(settings, checkpoint.settings if checkpoint else None)
-    device = choose_devices(resolved.device, resolved.gpus)[0]
+    return make_encoder(checkpoint, scoring_settings(settings, checkpoint.settings if checkpoint else None))
+
+
+def make_encoder(checkpoint: Checkpoint | None, settings: Settings) -> Encoder:
+    """The checkpoint's model, or the untuned backbone, on the device that `settings` choose."""
+    device = choose_devices(settings.device, settings.gpus)[0]
     if checkpoint:
-        model = checkpoint.build_model(given_values(resolved), scoring=True)
+        model = checkpoint.build_model(given_values(settings), scoring=True)
         origin = {"model_path": str(checkpoint.path.resolve())}
     else:
-        model, folder = Model(resolved), Path(resolved.backbone)
-        origin = {"backbone": str(folder.resolve()) if folder.is_dir() else resolved.backbone}
+        model, folder = Model(settings), Path(settings.backbone)
+        origin = {"backbone": str(folder.resolve()) if folder.is_dir() else settings.backbone}
     model.move_to(device)
-    if resolved.compile:
+    if settings.compile:
         model.compile_blocks()
     return Encoder(model, origin)

@@ -21,9 +21,11 @@ class Interrupted(Exception):
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the closest known name, or nothing if none is close."""
     close = get_close_matches(name, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
 
 def first_line(error: BaseException) -> str:
+    """The start of a library's error, to quote in a message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

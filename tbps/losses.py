@@ -6,6 +6,7 @@ from torch import Tensor
 
 
 def same_identity(labels: Tensor) -> Tensor:
+    """M, [B, B]: True where two pairs show the same person."""
     return labels[:, None] == labels
 
 
@@ -16,6 +17,7 @@ def identity_targets(labels: Tensor) -> Tensor:
 
 
 def cosines(image: Tensor, text: Tensor) -> Tensor:
+    """The cosine of every image with every caption."""
     return F.normalize(image, dim=-1) @ F.normalize(text, dim=-1).T
 
 
@@ -31,6 +33,7 @@ def projection_matching(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def cmpm(image: Tensor, text: Tensor, labels: Tensor) -> Tensor:
+    """Cross-modal projection matching (Zhang and Lu, 2018), in both directions."""
     image_to_text, text_to_image = image @ F.normalize(text, dim=1).T, text @ F.normalize(image, dim=1).T
     return projection_matching(image_to_text, labels) + projection_matching(text_to_image, labels)
 
@@ -50,7 +53,7 @@ def identity_spread(features: Tensor, labels: Tensor) -> Tensor:
     """The mean squared distance between two features of one identity; 0 if the batch has no such two."""
     pairs = same_identity(labels).triu(1)
     squares = features.square().sum(1)
-    return ((squares[:, None] + squares - 2 * features @ features.T) * pairs).sum() / pairs.sum().clamp_min(1)
+    return ((squares[:, None] + squares - 2 * features @ features.T).where(pairs, 0)).sum() / pairs.sum().clamp_min(1)
 
 
 def _both_ways(logits: Tensor, targets: Tensor) -> Tensor:
@@ -58,6 +61,7 @@ def _both_ways(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def infonce(logits: Tensor) -> Tensor:
+    """CLIP's loss: each image picks its own caption from the batch, and each caption its own image."""
     return _both_ways(logits, torch.arange(len(logits), device=logits.device))
 
 
@@ -73,6 +77,7 @@ def sdm(logits: Tensor, labels: Tensor, epsilon: float = 1e-8) -> Tensor:
 
 
 def r_itc(logits: Tensor, labels: Tensor) -> Tensor:
+    """TBPS-CLIP's reverse divergence: `sdm` with a larger epsilon, averaged over the directions."""
     return sdm(logits, labels, 0.01) / 2
 
 
@@ -95,7 +100,7 @@ def image_nce(images: Tensor, labels: Tensor, temperature: float) -> Tensor:
     positives = same_identity(labels) & ~itself
     log_p = (cosines(images, images) / temperature).masked_fill(itself, -1e9).log_softmax(1)
     counts = positives.sum(1)
-    return -((log_p * positives).sum(1) / counts.clamp_min(1)).sum() / counts.count_nonzero().clamp_min(1)
+    return -(log_p.where(positives, 0).sum(1) / counts.clamp_min(1)).sum() / counts.count_nonzero().clamp_min(1)
 
 
 def triplet_alignment(scores: Tensor, labels: Tensor, margin: float, temperature: float) -> Tensor:

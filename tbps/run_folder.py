@@ -4,11 +4,11 @@ import json
 import re
 import shutil
 from pathlib import Path
-from typing import Any
 
 from tbps.errors import UserError
+from tbps.results import EpochLine
 from tbps.settings import Settings
-from tbps.utils.directory import read_text
+from tbps.utils.directory import makedir, read_text
 
 LAST = Path("last.pth.tar")
 BEST = Path("model_best/best_model.pth.tar")
@@ -30,7 +30,15 @@ def run_folders(settings: Settings) -> tuple[Path, Path]:
     )
 
 
+def make_run_folders(settings: Settings) -> None:
+    """Makes the folders that a run writes to."""
+    checkpoints, logs = run_folders(settings)
+    makedir(logs)
+    makedir(checkpoints / BEST.parent)
+
+
 def numbered_checkpoints(folder: Path) -> dict[int, Path]:
+    """The files that `--save_every` left, by epoch."""
     matches = ((re.fullmatch(r"(\d+)\.pth\.tar", path.name), path) for path in folder.glob("*.pth.tar"))
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
@@ -43,6 +51,7 @@ def earlier_run(settings: Settings) -> list[Path]:
 
 
 def refuse_to_replace(settings: Settings) -> None:
+    """Refuses to start where an earlier run is, unless `overwrite` is set."""
     if (files := earlier_run(settings)) and not settings.overwrite:
         raise UserError(
             f"{files[0]} belongs to an earlier run. Continue it with --resume, choose another --checkpoint_dir "
@@ -51,13 +60,15 @@ def refuse_to_replace(settings: Settings) -> None:
 
 
 def remove_earlier_run(settings: Settings) -> None:
+    """Deletes the files of the run that is in this one's folders."""
     logs = run_folders(settings)[1]
     for path in (*earlier_run(settings), logs / REPORT, logs / SPLITS):
         path.unlink(missing_ok=True)
     shutil.rmtree(logs / TENSORBOARD, ignore_errors=True)
 
 
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
+def read_metrics(folder: Path) -> list[EpochLine]:
+    """The lines of the folder's metrics.jsonl."""
     try:
         return [json.loads(line) for line in read_text(folder / METRICS).splitlines() if line.strip()]
     except json.JSONDecodeError as error:

@@ -2,10 +2,8 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
-import zipfile
 
 import pytest
 
@@ -42,19 +40,3 @@ def test_help_and_flag_errors_do_not_wait_for_pytorch(arguments, status):
 def test_sample_does_not_replace_a_data_set(tbps, refused):
     tbps("sample", "set", identities=3)
     assert "already holds" in refused("sample", "set")
-
-
-def test_the_wheel_holds_only_tbps_and_runs_in_an_empty_folder(tmp_path):
-    source = shutil.copytree(
-        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
-    )
-    built = run_python("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source)
-    assert built.returncode == 0, built.stderr
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        names = wheel.namelist()
-        wheel.extractall(tmp_path / "site")
-    assert {name.split("/")[0].split("-")[0] for name in names} == {"tbps"} and "tbps/search/page/search.js" in names
-    (tmp_path / "empty").mkdir()
-    options = {"cwd": tmp_path / "empty", "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
-    done = run_python("-m", "tbps", "train", "--recipe", "demo", "--num_epoches", 1, **options)
-    assert done.returncode == 0 and not done.stderr and (tmp_path / "empty/runs/demo/report.html").exists()

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 from benchmarks import plain
 from tbps import losses
+from tbps.methods.nafs import local_scoring as fast
 from tbps.models import kernels
-from tbps.models import local_score as fast
 from tests.helpers import reference
 
 EXPECTED = reference("losses")

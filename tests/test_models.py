@@ -15,7 +15,7 @@ from tbps.methods import rde
 from tbps.models.model import Model
 from tbps.models.text import BERT_KINDS, BiLstm
 from tbps.models.tokenizer import Tokenizer
-from tbps.recipe import resolve
+from tbps.settings import resolve
 from tbps.utils.seeds import seeded
 from tests import tiny
 from tests.helpers import assert_same_gradients, load

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tbps import Index
-from tbps.recipe import resolve
+from tbps.settings import resolve
 from tests import tiny
 from tests.helpers import ROOT, load, metrics
 from tests.release import interface

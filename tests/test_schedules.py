@@ -8,7 +8,7 @@ import torch
 from torch.optim.lr_scheduler import MultiStepLR, StepLR
 
 from tbps.config import lr_scheduler
-from tbps.recipe import resolve
+from tbps.settings import resolve
 from tbps.training.plateau import SettingOnPlateau
 from tests.helpers import metrics, reference
 

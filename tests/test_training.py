@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from tbps.datasets.sampler import EpochSampler
-from tbps.recipe import RECIPES, resolve
-from tbps.settings import Settings
+from tbps.settings import RECIPES, Settings, resolve
 from tests import tiny
 from tests.helpers import assert_same_gradients, assert_same_run, load, metrics
 

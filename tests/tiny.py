@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from tbps.config import data_config, network_config
-from tbps.recipe import resolve
+from tbps.settings import resolve
 from tbps.training.step import Stepper
 
 WORDS = (  # noqa: SIM905

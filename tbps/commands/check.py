@@ -1,12 +1,15 @@
+"""`tbps check`"""
+
 import json
 import sys
 from argparse import Namespace
 from collections import Counter
 from typing import Any
 
-from tbps.datasets.audit import Audit, audit
+from tbps.api.checking import audit
+from tbps.datasets.findings import Audit
 from tbps.datasets.layout import check_paths
-from tbps.recipe import resolve
+from tbps.settings import resolve
 from tbps.utils.directory import write_json
 from tbps.utils.logs import start_logging
 

@@ -1,3 +1,5 @@
+"""`tbps compare`"""
+
 from argparse import Namespace
 from pathlib import Path
 from typing import Any

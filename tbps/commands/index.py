@@ -1,9 +1,11 @@
+"""`tbps index`"""
+
 import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from tbps.recipe import overlay, validate
+from tbps.settings import overlay, validate
 from tbps.utils.logs import start_logging
 
 

@@ -1,3 +1,5 @@
+"""`tbps sample`"""
+
 from argparse import Namespace
 from pathlib import Path
 from typing import Any

@@ -1,3 +1,5 @@
+"""`tbps search`"""
+
 import json
 import logging
 import sys
@@ -5,18 +7,18 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from tbps.api.index import Index
 from tbps.reports.pictures import write_contact_sheet
-from tbps.search.index import SHORTLIST, Index, check_query
+from tbps.search.searcher import check_query
 from tbps.utils.logs import start_logging
 
 
 def open_index(options: Namespace, flags: dict[str, Any]) -> Index:
+    """The index that `search` or `serve` names, with its model."""
     start_logging(console=sys.stderr, level=logging.WARNING)  # standard output is for the matches
-    shortlist = SHORTLIST if options.shortlist is None else options.shortlist
     model = flags.get("model_path") or flags.get("backbone")
-    return Index(
-        options.index, model, shortlist=shortlist, device=flags.get("device", "auto"), gpus=flags.get("gpus", ())
-    )
+    settings = {name: flags[name] for name in ("device", "gpus", "plugin") if name in flags}
+    return Index(options.index, model, shortlist=options.shortlist, **settings)
 
 
 def run(options: Namespace, flags: dict[str, Any]) -> None:

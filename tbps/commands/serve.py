@@ -1,3 +1,5 @@
+"""`tbps serve`"""
+
 import socket
 from argparse import Namespace
 from importlib.util import find_spec

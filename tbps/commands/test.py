@@ -1,14 +1,19 @@
+"""`tbps test`"""
+
 from argparse import Namespace
 from typing import Any
 
-from tbps.datasets.layout import check_paths
-from tbps.recipe import overlay, validate
+from tbps.api.testing import test
+from tbps.utils.logs import start_logging
 
 
 def run(options: Namespace, flags: dict[str, Any]) -> None:
-    given = validate(overlay({}, flags))
-    check_paths(given.image_dir, given.anno_dir)
-
-    from tbps.evaluation.run import test
-
-    test(options, flags)
+    start_logging()
+    test(
+        split=options.split,
+        epoch_start=options.epoch_start,
+        json=options.json,
+        save_scores=options.save_scores,
+        report=True if options.report == "" else options.report,
+        **flags,
+    )

@@ -14,22 +14,28 @@ from tbps.errors import UserError
 
 @dataclass(frozen=True)
 class Annotations:
+    """The records of a data set, and where its files lie."""
+
     layout: Layout
     image_root: Path
     records: list[Record]
 
     @property
     def name(self) -> str:
+        """The data set's name, which is its folder's."""
         return self.layout.folder.resolve().name
 
     @property
     def files(self) -> str:
+        """The annotation files, for a message."""
         return ", ".join(map(str, self.layout.files))
 
     def has(self, split: str) -> bool:
+        """Whether any record is in this split. "" stands for the records that have none."""
         return any(record.split == split for record in self.records)
 
     def split(self, split: str) -> list[Record]:
+        """The records of one split. An empty split is an error."""
         if records := [record for record in self.records if record.split == split]:
             return records
         raise UserError(
@@ -47,13 +53,14 @@ class Annotations:
         }
 
     def describe(self) -> str:
+        """A few lines for the log: what was found, and how much."""
         kind = f"{self.layout.source.name}'s layout" if self.layout.source else "your own data"
         lines = [f"Data set {self.name}, recognised as {kind}: {self.files}, images under {self.image_root}"]
-        lines += ["  {}: {:,} identities, {:,} images, {:,} captions".format(s, *n) for s, n in self.counts().items()]
+        lines += [f"  {split}: {describe_counts(counts)}" for split, counts in self.counts().items()]
         return "\n".join(lines)
 
     def sorted(self) -> Self:
-        """In an order that does not depend on the file's."""
+        """The same records, in an order that does not depend on the file's."""
 
         def sort_captions(record: Record) -> Record:
             if not record.paraphrases:
@@ -73,9 +80,13 @@ class Annotations:
         digest = hashlib.sha256()
         for record in self.split(split):
             digest.update(json.dumps(record).encode())
-        return "{:,} identities, {:,} images, {:,} captions".format(*self.counts()[split]) + (
-            f" (digest {digest.hexdigest()[:12]})"
-        )
+        return f"{describe_counts(self.counts()[split])} (digest {digest.hexdigest()[:12]})"
+
+
+def describe_counts(counts: tuple[int, int, int]) -> str:
+    """A split's size, in words."""
+    identities, images, captions = counts
+    return f"{identities:,} identities, {images:,} images, {captions:,} captions"
 
 
 def read_annotations(image_dir: str, anno_dir: str, faults: list[Fault]) -> Annotations:
@@ -90,13 +101,20 @@ def read_annotations(image_dir: str, anno_dir: str, faults: list[Fault]) -> Anno
 
 
 def load_annotations(image_dir: str, anno_dir: str = "") -> Annotations:
+    """Reads a data set. Its first fault is raised as a `UserError`."""
     faults: list[Fault] = []
     annotations = read_annotations(image_dir, anno_dir, faults)
     raise_first(faults)
     return annotations
 
 
+def training_captions(image_dir: str, anno_dir: str = "") -> list[str]:
+    """Every caption of the training split."""
+    return [caption for record in load_annotations(image_dir, anno_dir).split("train") for caption in record.captions]
+
+
 def raise_first(faults: list[Fault]) -> None:
+    """Raises the first of the faults, if there is any."""
     if faults:
         more = f" `tbps check` lists this and {len(faults) - 1:,} more." if len(faults) > 1 else ""
         raise UserError(faults[0].message + more)

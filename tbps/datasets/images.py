@@ -1,5 +1,6 @@
 """Opens image files, and says what is wrong with them."""
 
+import io
 import posixpath
 import warnings
 from collections import defaultdict
@@ -37,6 +38,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def load_image(path: Path) -> Image.Image:
+    """Decodes an image file, as a viewer would show it."""
     with _opened(path) as image:
         image.load()
         return as_seen(image)
@@ -51,6 +53,15 @@ def as_seen(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def jpeg(path: Path, box: tuple[int, int]) -> bytes:
+    """The image, shrunk to fit `box`. Only its pixels are passed on."""
+    image, buffer = load_image(path), io.BytesIO()
+    image.thumbnail(box)
+    image.info.clear()
+    image.save(buffer, "JPEG", quality=88)
+    return buffer.getvalue()
 
 
 def image_faults(root: Path, paths: Sequence[str], *, decode: bool = False) -> list[Fault]:
@@ -70,7 +81,8 @@ def image_faults(root: Path, paths: Sequence[str], *, decode: bool = False) -> l
     if missing:
         folders = sorted(missing, key=lambda folder: -len(missing[folder]))
         counts = [f"{len(missing[name]):,} in {root / name} (such as {missing[name][0]})" for name in folders[:20]]
-        counts += [f"more in {len(folders) - 20:,} other folders"] * (len(folders) > 20)
+        if len(folders) > 20:
+            counts.append(f"more in {len(folders) - 20:,} other folders")
         message = (
             f"{sum(map(len, missing.values())):,} of {len(paths):,} images are missing: {'; '.join(counts)}. "
             "Restore them, or point --image_dir at the folder that the paths start from."

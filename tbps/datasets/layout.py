@@ -14,12 +14,15 @@ SPLIT_FILE = re.compile(r"(train|val|test)(_reid)?")
 
 @dataclass(frozen=True)
 class Layout:
+    """Where a data set's annotations are."""
+
     folder: Path  # the data set's own
     files: dict[Path, str]  # each annotation file, and the split that its name implies
     source: Source | None
 
 
 def check_paths(image_dir: str, anno_dir: str) -> None:
+    """Refuses folders that do not exist."""
     if not image_dir:
         raise UserError("--image_dir is missing. Give the data set's folder, or try `tbps train --recipe demo`.")
     if not Path(image_dir).is_dir():
@@ -29,6 +32,7 @@ def check_paths(image_dir: str, anno_dir: str) -> None:
 
 
 def find_layout(image_dir: str, anno_dir: str) -> Layout:
+    """Finds the annotation files, in `anno_dir` or else around `image_dir`."""
     check_paths(image_dir, anno_dir)
     given, sources = Path(image_dir).absolute(), known_sources()
     children = {child.name.lower(): child for child in given.iterdir()}

@@ -15,6 +15,8 @@ SPLITS = ("train", "val", "test")
 
 
 class Record(NamedTuple):
+    """One image, with all of its captions."""
+
     path: str
     identity: str  # "" until `read_records` has seen that the file has no ids
     split: str  # "" where the file has no splits
@@ -23,6 +25,8 @@ class Record(NamedTuple):
 
 
 class Fault(NamedTuple):
+    """Something that is wrong or odd in a data set."""
+
     kind: str
     message: str
 
@@ -51,7 +55,12 @@ def read_records(files: Iterable[tuple[Path, str, Iterable[tuple[str, Any]]]], f
                     first_without[column] = f"{file}, {place} ({record.path})"
     for column, place in first_without.items():
         if any(record.identity if column == "id" else record.split for record in records.values()):
-            faults.append(Fault("bad_record", f"{place} has no {column}, though others have. Give all one, or none."))
+            faults.append(
+                Fault(
+                    "bad_record",
+                    f"{place} has no {column}, though others have. Fill in its {column}, or remove that column from every row.",
+                )
+            )
     found = [record if record.identity else record._replace(identity=record.path) for record in records.values()]
     faults.extend(_identities_in_two_splits(found))
     return found

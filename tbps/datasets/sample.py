@@ -30,6 +30,8 @@ IMAGES_EACH = 2
 
 
 class Person(NamedTuple):
+    """How one drawn figure looks."""
+
     top_colour: str
     bottom_colour: str
     top: str

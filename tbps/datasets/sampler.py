@@ -1,5 +1,6 @@
 """The order of training pairs: a function of the seed and the epoch alone."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -35,13 +36,16 @@ class EpochSampler(Sampler[list[tuple[int, int]]]):
         self.set_epoch(0)
 
     def set_epoch(self, epoch: int, first_batch: int = 0, *, survey: bool = False) -> None:
-        """A `survey` is a plain shuffle that leaves no pair out: it fills its last batch with the first pairs."""
+        """Draws the batches of this epoch, and skips those before `first_batch`.
+
+        With `survey`, it draws a plain shuffle that holds every pair: the last batch is filled up with the first pairs.
+        """
         self._epoch_seed, self._first_batch = derive(self.seed, "survey" if survey else "epoch", epoch), first_batch
         generator = np.random.default_rng(self._epoch_seed)
         if self.pairs_per_identity and not survey:
             self.batches = self._identity_batches(generator)
         else:
-            count = (len(self.labels) + survey * (self.batch_size - 1)) // self.batch_size
+            count = math.ceil(len(self.labels) / self.batch_size) if survey else len(self.labels) // self.batch_size
             self.batches = np.resize(generator.permutation(len(self.labels)), (count, self.batch_size))
 
     def _identity_batches(self, generator: np.random.Generator) -> np.ndarray:

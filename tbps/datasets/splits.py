@@ -13,8 +13,9 @@ MadeSplits = dict[str, str]  # image path to split
 def make_splits(annotations: Annotations, settings: Settings) -> MadeSplits:
     """Val and test for a file with no splits, or val from the training identities. Nothing if none is needed."""
     unsplit = annotations.has("")
-    needs_val = settings.select_on == "val" and not annotations.has("val")
-    wanted = ["test"] * unsplit + ["val"] * needs_val
+    wanted = ["test"] if unsplit else []
+    if settings.select_on == "val" and not annotations.has("val"):
+        wanted.append("val")
     if not wanted:
         return {}
     pool = annotations.records if unsplit else annotations.split("train")

@@ -12,12 +12,14 @@ from tbps.errors import UserError, first_line
 
 
 def split_words(text: str) -> list[str]:
+    """The words and punctuation marks of a text, in lower case."""
     from nltk.tokenize import wordpunct_tokenize  # slow to import; a regular expression, so it needs no corpus
 
     return wordpunct_tokenize(text.lower())
 
 
 def build_vocabulary(captions: Iterable[str], min_word_count: int = 0) -> dict[str, int]:
+    """Numbers the words that occur often enough, in alphabetical order."""
     counts = Counter(word for caption in captions for word in split_words(caption))
     if not (words := sorted(word for word, count in counts.items() if count >= min_word_count)):
         raise UserError(f"No word occurs --min_word_count {min_word_count} times in the training split. Lower it.")

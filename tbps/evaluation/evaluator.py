@@ -11,12 +11,14 @@ from torch.utils.data import DataLoader
 from tbps.datasets.loading import ImageFiles, batches_of, make_loader, stop_workers
 from tbps.datasets.pedes import CuhkPedes
 from tbps.encoder import Encoder
-from tbps.evaluation.metrics import intervals, summarise
+from tbps.evaluation.metrics import make_result
 from tbps.evaluation.table import ScoreTable
+from tbps.features import Features, concatenate, take
 from tbps.models.model import Model
+from tbps.results import Example, Summary
 from tbps.settings import Settings
 from tbps.utils import distributed
-from tbps.utils.devices import Features, concatenate, take, to_device
+from tbps.utils.devices import to_device
 from tbps.utils.directory import atomic_file
 from tbps.utils.logs import progress
 
@@ -40,7 +42,7 @@ class Evaluator:
         model = encoder.model
         files = ImageFiles(dataset.image_root, dataset.paths, model.settings.image_size, model.inputs.resample)
         # Whole batches go to each process in turn, so they are the ones that a single process would encode.
-        batches = distributed.my_turns(self._batches(self.image_order))
+        batches = distributed.my_share(self._batches(self.image_order))
         self._loader = make_loader(files, num_workers, device=encoder.device, persistent=True, batch_sampler=batches)
 
     def _batches(self, order: np.ndarray) -> list[list[int]]:
@@ -57,10 +59,12 @@ class Evaluator:
         gallery = concatenate(distributed.gather_batches(images, encoder.device))
         del images
         texts = [[self.dataset.captions[pair] for pair in batch] for batch in self._batches(self.caption_order)]
-        table = ScoreTable(encoder.score, _EncodedOnDemand(encoder, texts), gallery, sizes=list(map(len, texts)))
+        sizes, shortlist = list(map(len, texts)), encoder.shortlist if encoder.rescores else 0
+        table = ScoreTable(encoder.score, _EncodedOnDemand(encoder, texts), gallery, sizes=sizes, shortlist=shortlist)
         return ScoredSplit(self, table, rerank_weight)
 
     def close(self) -> None:
+        """Ends the loader's workers."""
         stop_workers(self._loader)
 
 
@@ -84,12 +88,8 @@ class ScoredSplit:
         self.caption_labels = self.dataset.labels[self.caption_order]
         self.image_labels = self.dataset.image_labels[self.image_order]
         self.ranked = table.rank(self.caption_labels, self.image_labels, rerank_weight)
-        self.result: dict[str, Any] = {direction: summarise(ranked) for direction, ranked in self.ranked.items()}
-        self.result["intervals"] = {
-            direction: intervals(ranked, self.image_labels if direction == "i2t" else self.caption_labels)
-            for direction, ranked in self.ranked.items()
-        }
-        self.result |= {"split": self.dataset.split, "captions": table.height, "images": table.width}
+        self.result = make_result(self.ranked, self.caption_labels, self.image_labels)
+        self.result["split"] = self.dataset.split
 
     def save_scores(self, path: Path) -> None:
         """The plain scores as a .npy file, captions by images, both in annotation order."""
@@ -103,7 +103,7 @@ class ScoredSplit:
                     file.seek(start + int(caption) * 4 * table.width)
                     file.write(row[columns].astype("<f4").tobytes())
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Summary:
         """What a report shows, as plain data."""
         first = self.ranked["t2i"][:, 0]
         failures = [row for row in np.argsort(-first, kind="stable")[:EXAMPLES] if first[row] > 1]
@@ -115,9 +115,9 @@ class ScoredSplit:
             "failures": [self._example(row) for row in failures],
         }
 
-    def _example(self, row: int) -> dict[str, Any]:
+    def _example(self, row: int) -> Example:
         dataset, pair, text = self.dataset, self.caption_order[row], self.table.caption(row)
-        scores = self.encoder.score(text, self.table.images)[0].numpy()
+        scores = self.table.row(row).numpy()
         right = self.image_labels == self.caption_labels[row]
         own = int(np.flatnonzero(self.image_order == dataset.image_of_pair[pair])[0])
         image = take(self.table.images, slice(own, own + 1))

@@ -11,12 +11,15 @@ import numpy as np
 import torch
 
 from tbps.errors import UserError
+from tbps.results import Metrics, Result
 
 BLOCK_SCORES = 2**19  # sorted at a time by each thread; they fit a core's cache
 RESAMPLES = 1000
 
 
 class Gallery:
+    """The identities of the items that are ranked."""
+
     def __init__(self, identities: Any) -> None:
         identities = np.asarray(identities)
         self.order = np.argsort(identities, kind="stable")
@@ -24,8 +27,7 @@ class Gallery:
 
     def rank(self, scores: Any, query_identities: Any) -> np.ndarray:
         """For scores [queries, gallery], each query's first relevant rank (0 if it has none), AP and INP."""
-        scores = scores.detach().cpu().numpy() if isinstance(scores, torch.Tensor) else np.asarray(scores)
-        identities = np.asarray(query_identities)
+        scores, identities = _as_array(scores), _as_array(query_identities)
         if scores.shape != (len(identities), len(self.order)) or not scores.size:
             raise UserError(f"Scores of shape {scores.shape} do not fit {len(identities)} x {len(self.order)} ids.")
         rows = max(1, BLOCK_SCORES // len(self.order))
@@ -51,10 +53,10 @@ class Gallery:
         ranks = n + others.shape[1] - np.array(lower)
         precision = np.where(n <= counts[:, None], n / ranks, 0).sum(1) / counts.clip(1)
         last = ranks[np.arange(len(ranks)), counts - 1]
-        return np.stack([ranks[:, 0] * (counts > 0), precision, counts / last], axis=1)
+        return np.stack([np.where(counts > 0, ranks[:, 0], 0), precision, counts / last], axis=1)
 
 
-def summarise(ranked: np.ndarray) -> dict[str, float]:
+def summarise(ranked: np.ndarray) -> Metrics:
     """The metrics in percent, from `Gallery.rank`'s rows."""
     first, precision, penalty = ranked[ranked[:, 0] > 0].T
     if not len(first):
@@ -63,7 +65,8 @@ def summarise(ranked: np.ndarray) -> dict[str, float]:
     return {name: 100 * float(value.mean()) for name, value in values.items()}
 
 
-def retrieval_metrics(scores: Any, query_identities: Any, gallery_identities: Any) -> dict[str, float]:
+def retrieval_metrics(scores: Any, query_identities: Any, gallery_identities: Any) -> Metrics:
+    """The metrics of one direction, for scores [queries, gallery]."""
     return summarise(Gallery(gallery_identities).rank(scores, query_identities))
 
 
@@ -76,3 +79,33 @@ def intervals(ranked: np.ndarray, identities: np.ndarray) -> dict[str, list[floa
     draws = np.array([totals[generator.integers(len(totals), size=len(totals))].sum(0) for _ in range(RESAMPLES)])
     bounds = np.percentile(100 * draws[:, :2] / draws[:, 2:].clip(1), [2.5, 97.5], axis=0).T
     return {"rank1": bounds[0].tolist(), "mAP": bounds[1].tolist()}
+
+
+def make_result(ranked: dict[str, np.ndarray], caption_ids: np.ndarray, image_ids: np.ndarray) -> Result:
+    """The metrics and their intervals, from `Gallery.rank`'s rows for each direction."""
+    result = Result(
+        t2i=summarise(ranked["t2i"]),
+        i2t=summarise(ranked["i2t"]),
+        intervals={way: intervals(rows, image_ids if way == "i2t" else caption_ids) for way, rows in ranked.items()},
+        captions=len(caption_ids),
+        images=len(image_ids),
+    )
+    if "t2i_reranked" in ranked:
+        result["t2i_reranked"] = summarise(ranked["t2i_reranked"])
+    return result
+
+
+def evaluate_scores(scores: Any, caption_ids: Any, image_ids: Any) -> Result:
+    """Scores anyone's matrix of captions by images, given the identity of each row and of each column."""
+    scores, caption_ids, image_ids = map(_as_array, (scores, caption_ids, image_ids))
+    ranked = {
+        "t2i": Gallery(image_ids).rank(scores, caption_ids),
+        "i2t": Gallery(caption_ids).rank(scores.T, image_ids),
+    }
+    return make_result(ranked, caption_ids, image_ids)
+
+
+def _as_array(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):  # NumPy has no bf16
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    return np.asarray(values)

@@ -1,9 +1,11 @@
 """How results are ranked and shown."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from tabulate import tabulate
 
+from tbps.results import EpochLine, Result
 from tbps.settings import METRICS, Settings
 
 DIRECTIONS = {"t2i": "text to image", "t2i_reranked": "text to image, re-ranked", "i2t": "image to text"}
@@ -18,19 +20,21 @@ SELECTIONS = {
 }
 
 
-def selection_score(settings: Settings, line: dict[str, Any]) -> list[float]:
-    """Of a line of metrics.jsonl. The first epoch with the highest is selected; mAP breaks ties."""
-    if settings.select_on == "last":
+def selection_score(settings: Settings, line: EpochLine) -> list[float]:
+    """What an epoch is judged by. The first epoch with the highest is selected, and mAP breaks ties."""
+    if settings.select_on == "last" or not line["val"]:
         return [line["epoch"]]
     return [line["val"]["t2i"][settings.select_metric], line["val"]["t2i"]["mAP"]]
 
 
-def with_interval(result: dict[str, Any], direction: str, metric: str) -> str:
+def with_interval(result: Mapping[str, Any], direction: str, metric: str) -> str:
+    """One score as text, followed by its interval if it has one."""
     interval = result.get("intervals", {}).get(direction, {}).get(metric)
     return f"{result[direction][metric]:.2f}" + (" [{:.1f}, {:.1f}]".format(*interval) if interval else "")
 
 
-def result_rows(result: dict[str, Any]) -> list[list[str]]:
+def result_rows(result: Result) -> list[list[str]]:
+    """A table's row for each direction."""
     return [
         [title, *(with_interval(result, direction, metric) for metric in METRICS)]
         for direction, title in DIRECTIONS.items()
@@ -38,15 +42,18 @@ def result_rows(result: dict[str, Any]) -> list[list[str]]:
     ]
 
 
-def headline(result: dict[str, Any]) -> str:
+def headline(result: Result) -> str:
+    """One line that says what was scored."""
     where = f"{result['tested_on']} " if "tested_on" in result else ""
     notes = [f"{result['captions']:,} captions, {result['images']:,} images"]
-    notes += [f"trained on {result['trained_on']}"] if result.get("trained_on") else []
+    if result.get("trained_on"):
+        notes.append(f"trained on {result['trained_on']}")
     if "tested_on" in result or result["selected_on"] == "test":
         notes.append(SELECTIONS[result["selected_on"]])
     return f"Scores on the {where}{result['split']} split ({'; '.join(notes)})"
 
 
-def describe(result: dict[str, Any]) -> str:
+def describe(result: Result) -> str:
+    """The headline and the table, for the log."""
     table = tabulate(result_rows(result), ["in %, with [95% interval]", *HEADERS.values()], disable_numparse=True)
     return f"{headline(result)}\n{table}"

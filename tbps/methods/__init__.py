@@ -1,1 +1,1 @@
-"""The methods. Each module is one value of `--method`, and names its `Model` subclass `METHOD`."""
+"""The built-in methods. Each module here is one value of `--method`, and `options` holds their settings."""

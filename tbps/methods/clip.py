@@ -1,5 +1,6 @@
 """The backbone's two towers and nothing else, trained with any of the shared losses."""
 
 from tbps.models.dual_encoder import DualEncoder
+from tbps.settings import register_method
 
-METHOD = DualEncoder
+METHOD = register_method("clip")(DualEncoder)

@@ -5,16 +5,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps.datasets.transforms import IMAGENET
+from tbps.features import Features
+from tbps.methods.options import CmpmOptions
 from tbps.models.cnn import Cnn
-from tbps.models.hub import Parts
+from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
 from tbps.models.text import Bert, BiLstm, real_positions
 from tbps.models.two_branch import TwoBranch
-from tbps.utils.devices import Features, on_host
+from tbps.settings import register_method
+from tbps.utils.devices import on_host
 
 
+@register_method("cmpm", options=CmpmOptions)
 class Cmpm(TwoBranch):
-    def build(self, parts: Parts) -> None:
+    """Pools each branch, and projects it linearly."""
+
+    def build(self, parts: PretrainedParts) -> None:
         settings, length = self.settings, parts.text_length()
         self.image_model = Cnn(settings, settings.cnn_stages)
         if settings.language_model == "bilstm":

@@ -7,16 +7,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tbps.features import Features
+from tbps.methods.options import IrraOptions
 from tbps.models.dual_encoder import DualEncoder
-from tbps.models.hub import Parts
+from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
 from tbps.models.objective import Batch
-from tbps.utils.devices import Features, on_host, send
+from tbps.settings import register_method
+from tbps.utils.devices import on_host, send
 
 NO_TARGET = -100
 
 
 class MaskedInputs(Inputs):
+    """Adds a copy of the caption with 15% of its words masked, as BERT does."""
+
     word_ids: list[int]  # the tokens of the training captions; a target is a place in this list
     classes: dict[int, int]
 
@@ -36,6 +41,8 @@ class MaskedInputs(Inputs):
 
 
 class QuickGelu(nn.Module):
+    """CLIP's approximation of GELU."""
+
     def forward(self, x: Tensor) -> Tensor:
         return x * torch.sigmoid(1.702 * x)
 
@@ -70,13 +77,17 @@ def _initialise_mlp(first: nn.Linear, last: nn.Linear) -> None:
     nn.init.normal_(last.weight, std=(8 * first.in_features) ** -0.5)  # 1/64
 
 
+@register_method("irra", options=IrraOptions)
 class Irra(DualEncoder):
+    """With the loss `mlm`, training also predicts masked words. Scoring uses the towers alone."""
+
+    default_recipe = "irra"
     own_losses = ("mlm",)
     host_inputs = ("length", "targets")
     inputs_class = MaskedInputs
     inputs: MaskedInputs
 
-    def build(self, parts: Parts) -> None:
+    def build(self, parts: PretrainedParts) -> None:
         super().build(parts)
         if "mlm" in self.settings.losses:
             word_ids = self.inputs.word_ids = parts.word_ids(self.inputs.tokenizer)

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from tbps import losses
 from tbps.errors import UserError
+from tbps.features import Features
+from tbps.methods.options import RdeOptions
 from tbps.models.dual_encoder import DualEncoder
-from tbps.models.hub import Parts
+from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
 from tbps.models.objective import Batch
 from tbps.models.towers import TowerOutput
-from tbps.settings import Settings
-from tbps.utils.devices import Features
+from tbps.settings import Settings, register_method
 from tbps.utils.seeds import derive
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,8 @@ SELECTED_SHARE = 0.3
 
 
 class NoisyInputs(Inputs):
+    """Damages some of a training caption's words."""
+
     word_ids: list[int]
 
     def training_text(self, caption: str) -> Features:
@@ -76,7 +79,11 @@ def clean_pairs(pair_losses: Tensor, long_fit: bool, seed: int) -> Tensor:
     return torch.from_numpy(posterior > threshold)
 
 
+@register_method("rde", options=RdeOptions)
 class Rde(DualEncoder):
+    """Scores by the mean of two cosines: the towers' own, and that of the selected tokens."""
+
+    default_recipe = "rde"
     inputs_class = NoisyInputs
     inputs: NoisyInputs
 
@@ -86,7 +93,7 @@ class Rde(DualEncoder):
             raise UserError("--method rde trains its token heads with the loss `tal`. Add it to --losses.")
         super().check(settings)
 
-    def build(self, parts: Parts) -> None:
+    def build(self, parts: PretrainedParts) -> None:
         super().build(parts)
         self.inputs.word_ids = parts.word_ids(self.inputs.tokenizer)
         self.image_selection, self.text_selection = TokenSelection(self.width), TokenSelection(self.width)

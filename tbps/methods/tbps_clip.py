@@ -5,60 +5,74 @@ import re
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torchvision import transforms
 
 from tbps import losses
 from tbps.datasets.batch_transforms import distort, draw_distortion
-from tbps.datasets.transforms import IMAGENET, to_pixels
+from tbps.datasets.transforms import IMAGENET, random_resized_crop, resize, to_pixels
+from tbps.features import Features
 from tbps.models.dual_encoder import DualEncoder
-from tbps.models.hub import Parts
+from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
 from tbps.models.objective import Batch
-from tbps.settings import Settings
-from tbps.utils.devices import Features
+from tbps.settings import Settings, register_method
 
 MAX_SCALE = 100.0
 SOFTNESS = 0.5  # the second pass's share of the targets, reached after one epoch
 
 
 def clean_caption(caption: str) -> str:
+    """Lower case, without most punctuation, and cut to 77 words, as the original prepares it."""
     return " ".join(re.sub(r'[.!"()*#:;~]', " ", caption.lower()).split()[:77])
 
 
+def _finished(pixels: Tensor, draws: Tensor) -> Tensor:
+    """The last of each view's random numbers says whether it is mirrored. The others are for `distort`."""
+    mirrored = draws[:, -1, None, None, None] > 0
+    return distort(torch.where(mirrored, pixels.flip(-1), pixels), draws[:, :-1])
+
+
 class ViewInputs(Inputs):
+    """Adds a second view of the image for `multi_view`, and two strongly distorted ones for `ss`."""
+
     resample = Image.Resampling.BICUBIC
 
-    def strong_crop(self, image: Image.Image) -> tuple[Tensor, Tensor]:
-        """The pixels of a view for self-supervision, and the random numbers with which `distort` finishes it."""
-        height, width = size = self.settings.image_size
-        crop = transforms.RandomResizedCrop(size, (0.2, 1), (width / height * 3 / 4, width / height * 4 / 3))(image)
-        distortion = draw_distortion()
-        return to_pixels(transforms.RandomHorizontalFlip()(crop)), distortion
+    def strong_crop(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """The pixels of a view for self-supervision, and the random numbers that finish it on the device."""
+        crop, distortion = random_resized_crop(pixels, self.settings.image_size, 0.2), draw_distortion()
+        return crop, torch.cat([distortion, (torch.rand(1) < 0.5).float()])
 
     def strong_view(self, image: Image.Image) -> Tensor:
         """One finished view, to look at. Training distorts whole batches on the device."""
-        pixels, distortion = self.strong_crop(image)
-        return distort(pixels[None], distortion[None])[0]
+        pixels, distortion = self.strong_crop(to_pixels(image))
+        return _finished(pixels[None], distortion[None])[0]
 
     def text(self, caption: str) -> Features:
         return super().text(clean_caption(caption))
 
     def training_images(self, image: Image.Image) -> Features:
-        views = super().training_images(image)
+        resized = resize(image, self.settings.image_size)  # once, for both views
+        views = super().training_images(resized)
         if "multi_view" in self.settings.losses:
-            views["second_pixels"] = self.augment(image)
+            views["second_pixels"] = self.augment(resized)
         if "ss" in self.settings.losses:
-            pixels, distortions = zip(self.strong_crop(image), self.strong_crop(image), strict=True)
-            views |= {"strong_pixels": torch.stack(pixels), "distortions": torch.stack(distortions)}
+            pixels = to_pixels(image)
+            (first, first_draws), (second, second_draws) = self.strong_crop(pixels), self.strong_crop(pixels)
+            # Stacking them with the colours last, as they lie in memory, is a plain copy.
+            views["strong_pixels"] = torch.stack([first.movedim(0, 2), second.movedim(0, 2)]).movedim(3, 1)
+            views["distortions"] = torch.stack([first_draws, second_draws])
         return views
 
 
+@register_method("tbps_clip")
 class TbpsClip(DualEncoder):
+    """Differs from `DualEncoder` in training only."""
+
+    default_recipe = "tbps_clip"
     own_losses = ("n_itc", "multi_view", "ss")
     inputs_class = ViewInputs
     clip_statistics = IMAGENET  # as the original normalises
 
-    def build(self, parts: Parts) -> None:
+    def build(self, parts: PretrainedParts) -> None:
         super().build(parts)
         self.image_model.embeddings.patch_embedding.requires_grad_(False)
         if "ss" in self.settings.losses:
@@ -81,7 +95,7 @@ class TbpsClip(DualEncoder):
         if "second_pixels" in batch:
             features["second_image"] = self.image_model(self.normalise(batch["second_pixels"])).pooled
         if "strong_pixels" in batch:
-            pixels = distort(batch["strong_pixels"].flatten(0, 1), batch["distortions"].flatten(0, 1))
+            pixels = _finished(batch["strong_pixels"].flatten(0, 1), batch["distortions"].flatten(0, 1))
             pooled = self.image_model(self.normalise(pixels)).pooled
             features["strong_views"] = self.projector(pooled).unflatten(0, (-1, 2))
         return features

@@ -7,18 +7,22 @@ from torch import Tensor
 
 from tbps.datasets.transforms import Statistics
 from tbps.errors import UserError
-from tbps.models.hub import Parts
+from tbps.features import Features
+from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
 from tbps.models.model import Model
 from tbps.models.towers import KINDS, ImageTower, TextTower
 from tbps.settings import Settings
-from tbps.utils.devices import Features, on_host
+from tbps.utils.devices import on_host
 
 CLIP_STATISTICS = Statistics((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
 SIGLIP_STATISTICS = Statistics((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
 
 
 class DualEncoder(Model):
+    """An image tower and a text tower from `--backbone`, scored by the cosine of their outputs."""
+
+    default_recipe = "clip"
     inputs_class: ClassVar[type[Inputs]] = Inputs
     clip_statistics: ClassVar[Statistics] = CLIP_STATISTICS
 
@@ -34,13 +38,14 @@ class DualEncoder(Model):
                 )
         super().check(settings)
 
-    def build(self, parts: Parts) -> None:
+    def build(self, parts: PretrainedParts) -> None:
         settings, backbone = self.settings, parts.transformer(KINDS)
         self.image_model = ImageTower(backbone, settings.activation_checkpointing)
         self.language_model = TextTower(backbone, settings.activation_checkpointing)
         self.width = self.language_model.width
         self.pretrained_logit_scale = parts.state.setdefault("logit_scale", backbone.logit_scale.item())
-        settings.image_size = settings.image_size or (self.image_model.native_side,) * 2
+        if not settings.image_size:
+            self.settings = settings = settings.replace(image_size=(self.image_model.native_side,) * 2)
         if min(settings.image_size) < self.image_model.patch:
             raise UserError(f"--image_size is smaller than one patch of {self.image_model.patch} pixels. Raise it.")
         statistics = self.clip_statistics if self.image_model.kind == "clip" else SIGLIP_STATISTICS
@@ -66,6 +71,7 @@ class DualEncoder(Model):
         return {"text": self.language_model(text["tokens"], on_host(text, "length")).pooled}
 
     def rate_factor(self, name: str) -> float:
+        """The rate of the parameter with this name, as a multiple of `--lr`."""
         if not name.startswith(("image_model.", "language_model.")):
             return self.settings.head_lr_factor
         level, top = self._depth(name)
@@ -83,7 +89,7 @@ class DualEncoder(Model):
             {
                 "params": groups[factor, decays],
                 "lr": self.settings.lr * factor,
-                "weight_decay": self.settings.wd * decays,
+                "weight_decay": self.settings.wd if decays else 0.0,
             }
             for factor, decays in sorted(groups, key=lambda key: (key[0] != 1, -key[0], not key[1]))
         ]

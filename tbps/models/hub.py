@@ -3,17 +3,17 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 
-from tbps.datasets.annotations import load_annotations
+from tbps.datasets.annotations import training_captions
 from tbps.datasets.vocabulary import build_vocabulary, read_vocabulary
 from tbps.errors import UserError, first_line
-from tbps.models.tokenizer import Tokenizer
+from tbps.models.tokenizer import Tokenizer, TokenizerRecord
 from tbps.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,7 @@ NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"  # or a repository with only .b
 
 @contextmanager
 def fetching(name: str, fix: str) -> Iterator[None]:
+    """Turns any failure to download or open `name` into one message, which ends with `fix`."""
     try:
         yield
     except UserError:
@@ -67,24 +68,29 @@ def _transformers() -> Iterator[Any]:
             os.environ[NO_CONVERSION] = conversion
 
 
-class Parts:
-    """Hands a model its third-party parts. `state` then builds them again, without weights, files or a network."""
+class PartsRecord(TypedDict, total=False):
+    """What a checkpoint keeps in order to build its pretrained parts again, with no download."""
+
+    config: str  # the configuration of the transformers model, as JSON
+    tokenizer: TokenizerRecord
+    word_ids: list[int]
+    logit_scale: float  # the backbone's own, as a logarithm
+    revisions: dict[str, str]  # the commit of each hub repository that was used
+
+
+class PretrainedParts:
+    """Gives a model its transformer and tokenizer: from the hub or a folder, or else from a checkpoint's `state`."""
 
     def __init__(
-        self, settings: Settings, state: dict[str, Any] | None = None, captions: Sequence[str] | None = None
+        self, settings: Settings, state: PartsRecord | None = None, captions: Sequence[str] | None = None
     ) -> None:
-        self.settings, self.state, self._captions = settings, dict(state or {}), captions
+        self.settings, self._captions = settings, captions
+        self.state = state.copy() if state else PartsRecord()
         self.name = settings.backbone or settings.language_model
         self.pretrained = settings.pretrained and state is None
         self._weights_follow = state is not None
         self._flag = "--backbone" if settings.backbone else "--language_model"
         self._fix = f"Check the name and the connection, or give {self._flag} a folder that holds the model."
-
-    def _once(self, key: str, make: Callable[[], Any]) -> Any:
-        if key not in self.state:
-            with fetching(self.name, self._fix):
-                self.state[key] = make()
-        return self.state[key]
 
     def _from_pretrained(self, auto_class: str, **options: Any) -> Any:
         """Loads from the folder, or from one commit of the hub repository, which `state` records."""
@@ -98,10 +104,10 @@ class Parts:
             return getattr(library, auto_class).from_pretrained(repository, revision=revision, **options)
 
     def _config(self) -> dict[str, Any]:
-        def fetch() -> str:
-            return self._from_pretrained("AutoConfig").to_json_string(use_diff=False)
-
-        return json.loads(self._once("config", fetch))
+        if "config" not in self.state:
+            with fetching(self.name, self._fix):
+                self.state["config"] = self._from_pretrained("AutoConfig").to_json_string(use_diff=False)
+        return json.loads(self.state["config"])
 
     def first_position(self) -> int:
         """RoBERTa counts its positions from past the padding id."""
@@ -117,6 +123,7 @@ class Parts:
         return min(self.settings.max_length, positions - self.first_position())
 
     def transformer(self, kinds: Sequence[str]) -> Any:
+        """The transformers model, which must be of one of these `kinds`."""
         values = self._config()
         if (kind := values.pop("model_type")) not in kinds:
             raise UserError(f"{self._flag} {self.name} is a {kind} model. Choose one of the kinds {', '.join(kinds)}.")
@@ -143,27 +150,31 @@ class Parts:
         return model.train()
 
     def tokenizer(self) -> Tokenizer:
-        def describe() -> dict[str, Any]:
-            if self.name != "bilstm":
-                cleaning = CLEANING.get(self._config()["model_type"], "none")
-                return Tokenizer.describe(self._from_pretrained("AutoTokenizer"), cleaning)
-            if self.settings.vocab_path:
-                return Tokenizer.describe_words(read_vocabulary(self.settings.vocab_path))
-            return Tokenizer.describe_words(build_vocabulary(self._training_captions(), self.settings.min_word_count))
+        """The text model's own tokenizer. For the Bi-LSTM, one over the words of the training captions."""
+        if "tokenizer" not in self.state:
+            with fetching(self.name, self._fix):
+                self.state["tokenizer"] = self._describe_tokenizer()
+        return Tokenizer(self.state["tokenizer"])
 
-        return Tokenizer(self._once("tokenizer", describe))
+    def _describe_tokenizer(self) -> TokenizerRecord:
+        if self.name != "bilstm":
+            cleaning = CLEANING.get(self._config()["model_type"], "none")
+            return Tokenizer.describe(self._from_pretrained("AutoTokenizer"), cleaning)
+        if self.settings.vocab_path:
+            return Tokenizer.describe_words(read_vocabulary(self.settings.vocab_path))
+        return Tokenizer.describe_words(build_vocabulary(self._training_captions(), self.settings.min_word_count))
 
     def word_ids(self, tokenizer: Tokenizer) -> list[int]:
         """The ordinary token ids that occur in the training captions."""
-
-        def collect() -> list[int]:
+        if "word_ids" not in self.state:
             seen = {token for caption in self._training_captions() for token in tokenizer.encode(caption)}
-            return sorted(seen - tokenizer.special_ids) or [tokenizer.mask_id]
-
-        return self._once("word_ids", collect)
+            self.state["word_ids"] = sorted(seen - tokenizer.special_ids) or [tokenizer.mask_id]
+        return self.state["word_ids"]
 
     def _training_captions(self) -> Sequence[str]:
-        if self._captions is None:
-            records = load_annotations(self.settings.image_dir, self.settings.anno_dir).split("train")
-            self._captions = [caption for record in records for caption in record.captions]
+        if self._captions is None:  # training passes them in, but NAFS's `Model(args)` has only the data's folder
+            self._captions = training_captions(self.settings.image_dir, self.settings.anno_dir)
         return self._captions
+
+
+Parts = PretrainedParts  # its released name

@@ -3,12 +3,14 @@
 from PIL import Image
 
 from tbps.datasets.transforms import Statistics, augment_caption, training_transform
+from tbps.features import Features
 from tbps.models.tokenizer import Tokenizer
 from tbps.settings import Settings
-from tbps.utils.devices import Features
 
 
 class Inputs:
+    """Prepares one sample. A method with other inputs subclasses this. Every tensor must have a fixed shape."""
+
     resample = Image.Resampling.BILINEAR  # of images that are scored
 
     def __init__(self, settings: Settings, tokenizer: Tokenizer, length: int, statistics: Statistics) -> None:
@@ -16,19 +18,24 @@ class Inputs:
         self.augment = training_transform(settings, statistics)
 
     def text(self, caption: str) -> Features:
+        """A caption's inputs for scoring: at least `tokens` and `length`."""
         return self.frame(self.tokenizer.encode(caption))
 
     def frame(self, ids: list[int]) -> Features:
+        """Token ids, with their start and end tokens and their padding."""
         tokens, length = self.tokenizer.frame(ids, self.length)
         return {"tokens": tokens, "length": length}
 
     def cuts(self, caption: str) -> bool:
+        """Whether the caption is longer than the model reads."""
         return len(self.tokenizer.encode(caption)) > self.tokenizer.room(self.length)
 
     def training_images(self, image: Image.Image) -> Features:
+        """The augmented `pixels`, and any further views."""
         return {"pixels": self.augment(image)}
 
     def training_text(self, caption: str) -> Features:
+        """A caption's inputs for training."""
         return self.text(caption)
 
     def __call__(self, image: Image.Image, caption: str, paraphrase: str = "") -> Features:

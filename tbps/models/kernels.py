@@ -36,8 +36,10 @@ def dropout(x: Tensor, rate: float) -> Tensor:
 
 
 class Dropout(nn.Dropout):
+    """`dropout` as a module."""
+
     def forward(self, input: Tensor) -> Tensor:
-        return dropout(input, self.p * self.training)
+        return dropout(input, self.p) if self.training else input
 
 
 def dot_products(rows: Tensor, columns: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from importlib import import_module
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -10,25 +10,39 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps.errors import UserError
-from tbps.models.hub import Parts
+from tbps.features import Features
+from tbps.models.hub import PartsRecord, PretrainedParts
 from tbps.models.inputs import Inputs
-from tbps.models.objective import SHARED_LOSSES, Batch, Objective
-from tbps.recipe import as_settings
-from tbps.settings import Settings
-from tbps.utils.devices import Features, autocast
+from tbps.models.objective import Batch, Objective
+from tbps.settings import Settings, as_settings
+from tbps.settings.registry import find_method, registered_losses
+from tbps.utils.devices import autocast
 
 
 def method_class(name: str) -> type["Model"]:
-    return import_module(f"tbps.methods.{name}").METHOD
+    """The class of `--method NAME`."""
+    return find_method(name)
+
+
+@dataclass(frozen=True)
+class ImportedModel:
+    """A model that another code base saved, in our terms."""
+
+    written_by: str  # such as "NAFS"
+    weights: dict[str, Tensor]
+    settings: dict[str, Any]  # only those that the file implies
+    parts: PartsRecord = field(default_factory=lambda: PartsRecord())  # any that are missing here are fetched
 
 
 class Model(nn.Module):
-    """`Model(args)` is the network of `args.method`: the subclass that `tbps/methods/<method>.py` names `METHOD`.
+    """The base class of every method. `Model(args)` gives an instance of the subclass that `args.method` names.
 
-    With `parts`, a checkpoint's record of the third-party parts, nothing is fetched and the caller loads the weights.
-    `captions` are the training captions, for a method that builds a vocabulary; by default they are read.
+    `parts` is a checkpoint's record of the tokenizer and the pretrained networks' shapes. With it, nothing is
+    downloaded, and the caller loads the weights. `captions` are the training captions, for a method that builds a
+    vocabulary from them.
     """
 
+    default_recipe: ClassVar[str] = ""  # what `--method` starts from, if no recipe has the method's name
     own_losses: ClassVar[tuple[str, ...]] = ()  # beyond the shared ones; `loss` computes them
     host_inputs: ClassVar[tuple[str, ...]] = ("length",)  # also kept on the CPU, for `on_host`
     image_model: Any
@@ -39,13 +53,11 @@ class Model(nn.Module):
     def __new__(cls, args: Any = None, **_: Any) -> "Model":
         return super().__new__(method_class(as_settings(args).method) if cls is Model else cls)
 
-    def __init__(
-        self, args: Any, *, parts: dict[str, Any] | None = None, captions: Sequence[str] | None = None
-    ) -> None:
+    def __init__(self, args: Any, *, parts: PartsRecord | None = None, captions: Sequence[str] | None = None) -> None:
         super().__init__()
-        self.settings = as_settings(args).model_copy()
+        self.settings = as_settings(args).replace()
         self.check(self.settings)
-        source = Parts(self.settings, parts, captions)
+        source = PretrainedParts(self.settings, parts, captions)
         self.build(source)
         self.build_objective()
         self.parts = source.state
@@ -57,14 +69,18 @@ class Model(nn.Module):
     @classmethod
     def check(cls, settings: Settings) -> None:
         """Refuses what the method does not support, before anything is downloaded."""
-        known = (*SHARED_LOSSES, *cls.own_losses)
+        known = (*registered_losses(), *cls.own_losses)
         for name in settings.losses:
-            if name not in known:
-                raise UserError(f"--method {settings.method} has no loss {name!r}. Choose from: {', '.join(known)}.")
+            # A checkpoint can be scored without the plug-in of one of its losses.
+            if name not in known and f"loss {name}" not in settings.from_plugins:
+                raise UserError(
+                    f"--method {settings.method} has no loss {name!r}. Choose from: {', '.join(known)}. "
+                    "A loss of your own needs its --plugin."
+                )
 
     # What a method defines
 
-    def build(self, parts: Parts) -> None:
+    def build(self, parts: PretrainedParts) -> None:
         """Sets `image_model`, `language_model`, `inputs` and `width`, and adds the heads."""
         raise NotImplementedError
 
@@ -77,11 +93,18 @@ class Model(nn.Module):
         raise NotImplementedError
 
     def parameter_groups(self) -> list[dict[str, Any]]:
+        """The optimizer's groups, each with `params`, `lr` and `weight_decay`."""
         raise NotImplementedError
 
     # What a method may change
 
+    @classmethod
+    def import_checkpoint(cls, content: dict[str, Any]) -> ImportedModel | None:
+        """Converts a file that the method's original code saved. Gives None if `content` is something else."""
+        return None
+
     def build_objective(self) -> None:
+        """Sets `objective`, which holds the parameters that only the losses use."""
         self.objective = Objective(self.settings, self.width)
 
     def load_pretrained(self) -> None:
@@ -92,13 +115,18 @@ class Model(nn.Module):
         return self.image_features(self.normalise(batch["pixels"]), seed) | self.text_features(batch)
 
     def logit_scale(self, settings: Settings) -> float | Tensor:
+        """The factor from cosines to `Batch.logits`."""
         return 1 / settings.temperature
 
     def loss(self, name: str, batch: Batch) -> Tensor:
-        return SHARED_LOSSES[name](self.objective, batch)
+        """One unweighted term. A method computes its `own_losses` here, and passes the others on."""
+        return self.objective.term(name, batch)
 
     def pair_weights(self, survey: Callable[[], Iterable[Features]], epoch: int, data_set: str) -> Tensor | None:
-        """Called before each epoch. `survey()` is a pass over all pairs, without gradients, with `index`."""
+        """Called before each epoch, to give each training pair the `weight` that the losses see. None means all 1.
+
+        `survey()` yields the features of every pair in batches, without gradients. Their `index` says which pairs.
+        """
         return None
 
     def index_image(self, features: Features) -> Features:
@@ -106,11 +134,17 @@ class Model(nn.Module):
         return {"embedding": F.normalize(features["image"], dim=-1)}
 
     def index_text(self, features: Features) -> Features:
+        """What scoring keeps of a caption: at least a unit vector, `embedding`."""
         return {"embedding": F.normalize(features["text"], dim=-1)}
 
     def score(self, texts: Features, images: Features) -> Tensor:
-        """[captions, images]"""
+        """Every caption's score against every image, [captions, images]. A score depends on its own pair alone."""
         return texts["embedding"] @ images["embedding"].T
+
+    @property
+    def rescores(self) -> bool:
+        """Whether `score` is more than the embeddings' dot product. Search then applies it to a shortlist."""
+        return type(self).score is not Model.score
 
     def explain(self, caption: str, text: Features, image: Features) -> dict[str, list[tuple[str, float]]]:
         """For the report: the words that each part of one image attends to, with their shares."""
@@ -125,9 +159,11 @@ class Model(nn.Module):
             return super().__call__(*inputs, **options)
 
     def move_to(self, device: torch.device) -> None:
+        """Moves the weights, in the memory format that convolutions are fastest in."""
         self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def compile_blocks(self) -> None:
+        """Hands each residual or transformer block to `torch.compile`."""
         for block in (*self.image_model.blocks(), *self.language_model.blocks()):
             block.compile()
 
@@ -145,4 +181,5 @@ class Model(nn.Module):
 
 
 def in_fp32(features: Features) -> Features:
+    """Casts the floating-point features, whatever precision they were computed in."""
     return {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in features.items()}

@@ -1,16 +1,21 @@
 """The losses that any method can use, by name, and the parameters that they own."""
 
+import inspect
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps import losses
-from tbps.settings import Settings
-from tbps.utils.devices import Features
+from tbps.features import Features
+from tbps.models.options import ImageContrastOptions, SoftmaxOptions, TripletOptions
+from tbps.settings import Settings, register_loss
+from tbps.settings.registry import registered_losses
 
 CUHK_PEDES_IDENTITIES = 11003
 
@@ -23,24 +28,30 @@ class Batch:
     settings: Settings  # with any setting that a plateau has moved
     epochs_done: float
     scale: float | Tensor  # multiplies cosines before a softmax
+    objective: Any = None  # the `Objective`, for the identity classifiers that it holds
 
     @property
     def pair(self) -> tuple[Tensor, Tensor]:
+        """The image and the text features, each [B, width] and not normalised."""
         return self.features["image"], self.features["text"]
 
     @property
     def labels(self) -> Tensor:
+        """The identity of each pair, [B], numbered from 0."""
         return self.features["label"]
 
     @cached_property
     def cosines(self) -> Tensor:
+        """[images, captions], with each pair's own cosine on the diagonal."""
         return losses.cosines(*self.pair)
 
     @property
     def logits(self) -> Tensor:
+        """The cosines, divided by the temperature."""
         return self.scale * self.cosines
 
     def triplet_alignment(self, scores: Tensor) -> Tensor:
+        """RDE's loss of each pair, [B], for these scores."""
         return losses.triplet_alignment(scores, self.labels, self.settings.margin, self.settings.tal_temperature)
 
 
@@ -56,22 +67,87 @@ class Objective(nn.Module):
             self.classifier = nn.Linear(width, identities)
             nn.init.normal_(self.classifier.weight, std=0.001)
             nn.init.zeros_(self.classifier.bias)
+        for name in settings.losses:
+            loss = registered_losses().get(name)
+            if isinstance(loss, nn.Module):
+                self.add_module(f"loss_{name}", deepcopy(loss))
+            elif isinstance(loss, type):
+                offered = {"settings": settings, "width": width, "identities": identities}
+                asked = inspect.signature(loss).parameters
+                self.add_module(f"loss_{name}", loss(**{key: value for key, value in offered.items() if key in asked}))
+
+    def term(self, name: str, batch: Batch) -> Tensor:
+        """The registered loss of that name."""
+        batch.objective = self
+        return getattr(self, f"loss_{name}", registered_losses()[name])(batch)
 
     def identity_loss(self, batch: Batch) -> Tensor:
+        """IRRA's: one linear classifier names the identity from the image, and from the caption."""
         return F.cross_entropy(self.classifier(torch.cat(batch.pair)), batch.labels.repeat(2))
 
 
-SHARED_LOSSES: dict[str, Callable[[Objective, Batch], Tensor]] = {
-    "cmpm": lambda _, batch: losses.cmpm(*batch.pair, batch.labels),
-    "cmpc": lambda objective, batch: losses.cmpc(*batch.pair, batch.labels, objective.W),
-    "id": Objective.identity_loss,
-    "infonce": lambda _, batch: losses.infonce(batch.logits),
-    "identity_nce": lambda _, batch: losses.identity_nce(batch.logits, batch.labels),
-    "image_nce": lambda _, batch: losses.image_nce(batch.pair[0], batch.labels, batch.settings.view_temperature),
-    "sdm": lambda _, batch: losses.sdm(batch.logits, batch.labels),
-    "r_itc": lambda _, batch: losses.r_itc(batch.logits, batch.labels),
-    "c_itc": lambda _, batch: losses.c_itc(*batch.pair),
-    "tal": lambda _, batch: batch.triplet_alignment(batch.cosines).sum(),
-    "constraints_images": lambda _, batch: losses.identity_spread(batch.pair[0], batch.labels),
-    "constraints_text": lambda _, batch: losses.identity_spread(batch.pair[1], batch.labels),
-}
+@register_loss("cmpm")
+def _cmpm(batch: Batch) -> Tensor:
+    return losses.cmpm(*batch.pair, batch.labels)
+
+
+@register_loss("cmpc")
+def _cmpc(batch: Batch) -> Tensor:
+    return losses.cmpc(*batch.pair, batch.labels, batch.objective.W)
+
+
+@register_loss("id")
+def _id(batch: Batch) -> Tensor:
+    return batch.objective.identity_loss(batch)
+
+
+@register_loss("infonce", options=SoftmaxOptions)
+def _infonce(batch: Batch) -> Tensor:
+    return losses.infonce(batch.logits)
+
+
+@register_loss("identity_nce", options=SoftmaxOptions)
+def _identity_nce(batch: Batch) -> Tensor:
+    return losses.identity_nce(batch.logits, batch.labels)
+
+
+@register_loss("image_nce", options=ImageContrastOptions)
+def _image_nce(batch: Batch) -> Tensor:
+    return losses.image_nce(batch.features["image"], batch.labels, batch.settings.view_temperature)
+
+
+@register_loss("sdm", options=SoftmaxOptions)
+def _sdm(batch: Batch) -> Tensor:
+    return losses.sdm(batch.logits, batch.labels)
+
+
+@register_loss("r_itc", options=SoftmaxOptions)
+def _r_itc(batch: Batch) -> Tensor:
+    return losses.r_itc(batch.logits, batch.labels)
+
+
+@register_loss("c_itc")
+def _c_itc(batch: Batch) -> Tensor:
+    return losses.c_itc(*batch.pair)
+
+
+@register_loss("tal", options=TripletOptions)
+def _tal(batch: Batch) -> Tensor:
+    return batch.triplet_alignment(batch.cosines).sum()
+
+
+@register_loss("constraints_images")
+def _constraints_images(batch: Batch) -> Tensor:
+    return losses.identity_spread(batch.features["image"], batch.labels)
+
+
+@register_loss("constraints_text")
+def _constraints_text(batch: Batch) -> Tensor:
+    return losses.identity_spread(batch.features["text"], batch.labels)
+
+
+def _taking_an_objective(name: str) -> Callable[[Objective, Batch], Tensor]:
+    return lambda objective, batch: objective.term(name, batch)
+
+
+SHARED_LOSSES = {name: _taking_an_objective(name) for name in registered_losses()}  # the form that was released

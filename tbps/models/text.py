@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tbps.models.hub import Parts
+from tbps.models.hub import PretrainedParts
 from tbps.models.kernels import Dropout, attention
 from tbps.utils.devices import send
 
@@ -13,10 +13,13 @@ BERT_KINDS = ("bert", "distilbert", "electra", "roberta", "xlm-roberta")
 
 
 def real_positions(lengths: Tensor, size: int) -> Tensor:
+    """[B, size]: True at the positions that are not padding."""
     return torch.arange(size, device=lengths.device) < lengths[:, None]
 
 
 class BiLstm(nn.Module):
+    """Word vectors, read by one LSTM in each direction."""
+
     def __init__(self, words: int, size: int) -> None:
         super().__init__()
         self.width = 2 * size
@@ -44,7 +47,9 @@ def _attend(
 
 
 class Bert(nn.Module):
-    def __init__(self, parts: Parts) -> None:
+    """A BERT-like encoder from transformers, without its pooler."""
+
+    def __init__(self, parts: PretrainedParts) -> None:
         super().__init__()
         self.encoder = parts.transformer(BERT_KINDS)
         self.encoder.pooler = None

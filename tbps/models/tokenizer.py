@@ -4,7 +4,7 @@ import html
 import json
 import re
 import string
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import tokenizers
 import torch
@@ -13,8 +13,23 @@ from tbps.datasets.vocabulary import split_words
 from tbps.errors import UserError
 
 
+class TokenizerRecord(TypedDict):
+    """A tokenizer as plain data. It has either `words` or `pieces`."""
+
+    words: NotRequired[str]  # a JSON object of word to id
+    pieces: NotRequired[str]  # the JSON of the tokenizers library
+    prefix: list[int]
+    suffix: list[int]
+    pad: int
+    mask: int
+    special: list[int]
+    cleaning: str  # clip, lower or none
+
+
 class Tokenizer:
-    def __init__(self, state: dict[str, Any]) -> None:
+    """Turns text into ids, in the same way in training, testing and search."""
+
+    def __init__(self, state: TokenizerRecord) -> None:
         self.state = state
         self.prefix: list[int] = state["prefix"]  # the start token, if any
         self.suffix: list[int] = state["suffix"]  # the end token, if any
@@ -35,13 +50,13 @@ class Tokenizer:
         return Tokenizer, (self.state,)
 
     @staticmethod
-    def describe_words(vocabulary: dict[str, int]) -> dict[str, Any]:
+    def describe_words(vocabulary: dict[str, int]) -> TokenizerRecord:
         """Id 0 pads and 1 is the unknown word, so a word's id is its index plus 2."""
         words = json.dumps({word: index + 2 for word, index in vocabulary.items()})
         return {"words": words, "prefix": [], "suffix": [], "pad": 0, "mask": 1, "special": [0, 1], "cleaning": "none"}
 
     @staticmethod
-    def describe(source: Any, cleaning: str) -> dict[str, Any]:
+    def describe(source: Any, cleaning: str) -> TokenizerRecord:
         """From a tokenizer of the transformers library."""
         if len(source) <= len(source.all_special_ids):
             raise UserError(f"{source.name_or_path} has no tokenizer files. Save its tokenizer into that folder too.")
@@ -79,6 +94,7 @@ class Tokenizer:
         return [text[start:end] for start, end in self._pieces.encode(text, add_special_tokens=False).offsets]
 
     def room(self, length: int) -> int:
+        """How many of `length` positions the start and end tokens leave for the text."""
         return length - len(self.prefix) - len(self.suffix)
 
     def frame(self, ids: list[int], length: int, *, keep_end: bool = True) -> tuple[torch.Tensor, torch.Tensor]:

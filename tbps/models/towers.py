@@ -12,6 +12,8 @@ KINDS = ("clip", "siglip", "siglip2")
 
 
 class TowerOutput(NamedTuple):
+    """What a tower gives. `tokens` and `attention` are filled only with `details=True`."""
+
     pooled: Tensor  # [B, width]
     tokens: Tensor  # [B, L, width], in the joint space; empty unless asked for
     attention: Tensor  # [B, L]: what the pooled token gives each one, averaged over heads; likewise
@@ -61,6 +63,8 @@ class Block(nn.Module):
 
 
 class Tower(nn.Module):
+    """The embeddings and blocks that both towers have."""
+
     def __init__(self, model: Any, recompute: bool) -> None:
         super().__init__()
         self.recompute = recompute
@@ -84,6 +88,8 @@ class Tower(nn.Module):
 
 
 class ImageTower(Tower):
+    """CLIP's pools at its class token, and SigLIP's with an attention head."""
+
     def __init__(self, model: Any, recompute: bool) -> None:
         vision, config = model.vision_model, model.config.vision_config
         super().__init__(vision, recompute)

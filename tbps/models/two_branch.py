@@ -11,6 +11,10 @@ from tbps.settings import Settings
 
 
 class TwoBranch(Model):
+    """A CNN from `--image_model`, and a text model from `--language_model`."""
+
+    default_recipe = "cmpm"
+
     @classmethod
     def check(cls, settings: Settings) -> None:
         if settings.backbone:
@@ -26,7 +30,8 @@ class TwoBranch(Model):
         self.parts.setdefault("revisions", {}).update(self.image_model.load_pretrained(self.settings))
 
     def drop(self, pooled: Tensor) -> Tensor:
-        return dropout(pooled, (1 - self.settings.cnn_dropout_keep) * self.training)
+        """Dropout on pooled image features."""
+        return dropout(pooled, 1 - self.settings.cnn_dropout_keep) if self.training else pooled
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """NAFS's three: the heads with the losses' parameters, the CNN, the text model."""

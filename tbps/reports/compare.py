@@ -15,33 +15,32 @@ from tabulate import tabulate
 
 from tbps.errors import UserError
 from tbps.evaluation.results import HEADERS, SELECTIONS, selection_score, with_interval
-from tbps.recipe import read_recipe, validate
 from tbps.run_folder import METRICS, SETTINGS, read_metrics
-from tbps.settings import ABOUT
+from tbps.settings import ABOUT, read_recipe, validate
 from tbps.utils.directory import read_text
 
-# These change where and how fast a run goes, and not what it learns.
-UNLISTED = {name for name, about in ABOUT.items() if about.group == "machine"} | {
-    *("seed", "ckpt_steps", "save_every", "tensorboard", "generate_sample")
-}
+UNLISTED = {name for name, about in ABOUT.items() if not about.compared}
 
 
 @dataclass(frozen=True)
 class Run:
+    """What a comparison needs of one run."""
+
     name: str
     settings: dict[str, Any]
     results: dict[tuple[str, str], dict[str, Any]]  # by what was scored, and how the model was selected
 
 
 def read_run(folder: Path) -> Run:
+    """Reads a run's log folder."""
     if not (folder / SETTINGS).is_file() or not (folder / METRICS).is_file() or not (lines := read_metrics(folder)):
         raise UserError(f"{folder} has no {SETTINGS} and {METRICS}. Give the --log_dir of a run with a finished epoch.")
-    settings = validate(read_recipe(str(folder / SETTINGS)))
+    settings = validate(read_recipe(str(folder / SETTINGS), plugins=False))
     best, how = max(lines, key=lambda line: selection_score(settings, line)), SELECTIONS[settings.select_on]
-    results = {}
+    results: dict[tuple[str, str], Any] = {}
     if best["val"]:
         done = lines[-1]["epoch"] + 1
-        unfinished = f", {done} of {settings.num_epoches} epochs" * (done < settings.num_epoches)
+        unfinished = f", {done} of {settings.num_epoches} epochs" if done < settings.num_epoches else ""
         results[f"{best['val']['split']}, in training{unfinished}", how] = best["val"]
     for path, result in _test_results(folder):
         # An epoch's mean losses tell this run's model from that of a run that it replaced.
@@ -52,7 +51,11 @@ def read_run(folder: Path) -> Run:
         key = (f"{result['tested_on']} {result['split']}", chosen if line else "NOT OF THIS RUN")
         results[(f"{key[0]} ({path.name})", key[1]) if key in results else key] = result
     values = settings.stored()
-    shown = {name: values[name] for name in values if name not in UNLISTED and ABOUT[name].used(settings)}
+    shown = {
+        name: values[name]
+        for name in values
+        if name not in ABOUT or (ABOUT[name].compared and ABOUT[name].used(settings))
+    }
     if Path(settings.image_dir).parts[-2:] == (folder.name, "sample"):
         shown["image_dir"] = "generated sample"
     return Run(str(folder), shown, results or {("nothing yet", how): {}})
@@ -100,6 +103,7 @@ def comparison(runs: Sequence[Run]) -> list[list[str]]:
 
 
 def render(table: list[list[str]], style: str) -> str:
+    """The table as text, Markdown or CSV."""
     if style == "csv":
         text = io.StringIO()
         # A leading apostrophe keeps a spreadsheet from reading the cell as a formula.

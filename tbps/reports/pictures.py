@@ -1,10 +1,10 @@
-"""Small copies of images, for pages and contact sheets."""
+"""Contact sheets: the matches of a search, in one picture."""
 
-import io
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageOps
 
+from tbps.datasets.images import jpeg as jpeg  # released under this module's name
 from tbps.datasets.images import load_image
 from tbps.errors import UnreadableImage, UserError
 from tbps.utils.directory import atomic_file
@@ -12,15 +12,6 @@ from tbps.utils.directory import atomic_file
 CELL = (96, 224)
 SHEET_COLUMNS = 10
 SHEET_IMAGES = 500
-
-
-def jpeg(path: Path, box: tuple[int, int]) -> bytes:
-    """The image, shrunk to fit `box`. Only its pixels are passed on."""
-    image, buffer = load_image(path), io.BytesIO()
-    image.thumbnail(box)
-    image.info.clear()
-    image.save(buffer, "JPEG", quality=88)
-    return buffer.getvalue()
 
 
 def write_contact_sheet(matches: list[tuple[str, float]], path: Path) -> None:

@@ -7,8 +7,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from tbps.datasets.images import jpeg
 from tbps.evaluation.results import HEADERS, headline, result_rows
-from tbps.reports.pictures import CELL, jpeg
+from tbps.reports.pictures import CELL
 from tbps.utils.directory import write_text
 
 
@@ -31,7 +32,7 @@ def _chart(title: str, x_label: str, x: Sequence[int], curves: Mapping[str, Sequ
     return {"title": title, "url": _data_url("png", buffer.getvalue())}
 
 
-def _charts(history: list[dict[str, Any]], evaluation: dict[str, Any] | None) -> list[dict[str, str]]:
+def _charts(history: list[Any], evaluation: Any) -> list[dict[str, str]]:
     charts, epochs = [], [line["epoch"] for line in history]
     if history:
         losses = {name: [line["loss"][name] for line in history] for name in history[0]["loss"]}
@@ -53,8 +54,8 @@ def _charts(history: list[dict[str, Any]], evaluation: dict[str, Any] | None) ->
 def write_report(
     path: Path,
     settings: Mapping[str, Any],
-    history: list[dict[str, Any]],
-    evaluation: dict[str, Any] | None,
+    history: list[Any],
+    evaluation: Any,
     image_root: Path,
     epoch: int | None,
 ) -> None:

@@ -7,13 +7,10 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from PIL import Image
-
 from tbps import limits
 from tbps.datasets.images import SUFFIXES
-from tbps.datasets.loading import ReadableImages, batches_of, make_loader
-from tbps.encoder import Encoder
 from tbps.errors import UserError
+from tbps.search.embedder import Embedder
 from tbps.search.store import ImageFile, Store
 from tbps.utils.directory import exclusive, makedir
 from tbps.utils.logs import progress
@@ -24,6 +21,8 @@ RECORDED_SETTINGS = {"image_size", "flip_test", "precision", "focal_type", "lamb
 
 @dataclass
 class Changes:
+    """What an update did, in numbers of images."""
+
     encoded: int = 0
     unchanged: int = 0
     dropped: int = 0
@@ -31,6 +30,7 @@ class Changes:
 
 
 def check_folders(folder: Path, out: Path) -> None:
+    """Refuses an `out` that is neither new nor the index of `folder`."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Give the folder that holds the images.")
     if Store.exists(out):
@@ -41,7 +41,8 @@ def check_folders(folder: Path, out: Path) -> None:
         raise UserError(f"--out {out} exists and is not an index. Choose a new or empty folder.")
 
 
-def check_model(store: Store, encoder: Encoder) -> None:
+def check_model(store: Store, encoder: Embedder) -> None:
+    """Refuses any model but the one that the index was made with."""
     if encoder.fingerprint() != store.about["fingerprint"]:
         raise UserError(
             f"{store.folder} was made with a different model: {', '.join(store.about['model'].values())}, as it was "
@@ -59,7 +60,8 @@ def _walk(folder: Path, unreadable: list[str]) -> Iterator[ImageFile]:
                 unreadable.append(f"Cannot read the image {path}: it is a broken link, or not a file.")
 
 
-def update_index(folder: Path, out: Path, encoder: Encoder) -> Changes:
+def update_index(folder: Path, out: Path, encoder: Embedder) -> Changes:
+    """Makes the index `out` of the images below `folder`, or brings it up to date."""
     check_folders(folder, out)
     changes = Changes()
     present = set(progress(_walk(folder, changes.unreadable), "Finding images"))
@@ -78,42 +80,35 @@ def update_index(folder: Path, out: Path, encoder: Encoder) -> Changes:
     return changes
 
 
-def _encode(folder: Path, files: list[ImageFile], encoder: Encoder, store: Store, changes: Changes) -> None:
-    """Workers decode ahead, and a thread writes each batch to the disk while the next one is encoded."""
-    names = [os.fsdecode(file.name) for file in files]
-    images = ReadableImages(folder, names, encoder.settings.image_size, encoder.model.inputs.resample)
-    workers, size = encoder.settings.num_workers, encoder.batch_size
-    loader = make_loader(images, workers, device=encoder.device, batch_size=size, collate_fn=images.collate)
+def _encode(folder: Path, files: list[ImageFile], encoder: Embedder, store: Store, changes: Changes) -> None:
+    """A thread writes each batch to the disk while the next one is encoded."""
     writing = None
     with (
         ThreadPoolExecutor(1) as writer,
-        closing(batches_of(loader)) as batches,
+        closing(encoder.embed_files(folder, [os.fsdecode(file.name) for file in files])) as batches,
         progress(None, "Encoding images", total=len(files)) as bar,
     ):
         for batch in batches:
-            changes.unreadable += batch["errors"]
-            if batch["numbers"]:
-                features = encoder.encode_pixels(batch["pixels"])
+            changes.unreadable += batch.errors
+            if batch.numbers:
                 if writing:
                     writing.result()
-                writing = writer.submit(store.add, [files[number] for number in batch["numbers"]], features)
-                changes.encoded += len(batch["numbers"])
-            bar.update(len(batch["numbers"]) + len(batch["errors"]))
+                writing = writer.submit(store.add, [files[number] for number in batch.numbers], batch.features)
+                changes.encoded += len(batch.numbers)
+            bar.update(len(batch.numbers) + len(batch.errors))
         if writing:
             writing.result()
 
 
-def _open_store(folder: Path, out: Path, encoder: Encoder) -> Store:
+def _open_store(folder: Path, out: Path, encoder: Embedder) -> Store:
     about = {
         "images": str(folder.resolve()),
         "model": encoder.origin,
-        "settings": encoder.settings.model_dump(mode="json", include=RECORDED_SETTINGS),
+        "settings": encoder.recorded_settings(),
         "folder": str(out.resolve()),
     }
     if not Store.exists(out):
-        probe = encoder.encode_images([Image.new("RGB", (1, 1))])
-        shapes = {name: tensor.shape[1:] for name, tensor in probe.items()}
-        return Store.create(out, about | {"fingerprint": encoder.fingerprint(), "shapes": shapes})
+        return Store.create(out, about | {"fingerprint": encoder.fingerprint(), "shapes": encoder.image_shapes()})
     store = Store(out)
     check_model(store, encoder)
     store.update_about(about)  # the images or the model may have moved

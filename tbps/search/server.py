@@ -12,9 +12,9 @@ from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
 
 from tbps import limits
+from tbps.datasets.images import jpeg
 from tbps.errors import UnreadableImage, UserError
-from tbps.reports.pictures import jpeg
-from tbps.search.index import Index
+from tbps.search.searcher import Searcher
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1", "[::1]")
 BOXES = {"small": (256, 512), "large": (1600, 1600)}
@@ -30,7 +30,8 @@ def _error(status: int, message: str) -> JSONResponse:
     return JSONResponse({"error": message}, status)
 
 
-def create_app(index: Index, host: str = "127.0.0.1") -> FastAPI:
+def create_app(index: Searcher, host: str = "127.0.0.1") -> FastAPI:
+    """The web application that searches `index`. `host` is the address that it will listen on."""
     app = FastAPI(title="tbps", docs_url=None, redoc_url=None)  # those pages load scripts from elsewhere
     if host in LOOPBACK:  # or another site could reach it through a name that resolves to this machine
         app.add_middleware(TrustedHostMiddleware, allowed_hosts=LOOPBACK)

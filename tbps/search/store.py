@@ -7,20 +7,22 @@ import sqlite3
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from tbps.errors import UserError
-from tbps.utils.devices import Features
+from tbps.search.embedder import Arrays
 
 FORMAT_VERSION = 1
 CATALOGUE = "catalogue.sqlite"
 
 
 class ImageFile(NamedTuple):
+    """A file as it was when it was encoded."""
+
     name: bytes  # relative to the indexed folder, as the file system has it
     size: int
     modified: int  # nanoseconds
@@ -40,10 +42,11 @@ class Store:
             self.about: dict[str, Any] = json.loads(catalogue.execute("SELECT json FROM about").fetchone()[0])
         if self.about["format_version"] != FORMAT_VERSION:
             raise UserError(f"{folder} has format version {self.about['format_version']}, which needs a newer tbps.")
-        self._mapped: Features = {}
+        self._mapped: Arrays = {}
 
     @staticmethod
     def exists(folder: Path) -> bool:
+        """Whether `folder` is an index."""
         return (folder / CATALOGUE).is_file()
 
     @classmethod
@@ -68,12 +71,22 @@ class Store:
         except sqlite3.Error as error:
             raise UserError(f"Cannot use the index {self.folder}: {error}. If it is damaged, index anew.") from None
 
+    def locate(self, recorded: str) -> Path:
+        """Where a path that the index recorded is now. If it is gone, it may have been moved along with the index."""
+        try:
+            moved = self.folder.resolve() / os.path.relpath(recorded, self.about["folder"])
+        except ValueError:  # on another of Windows's drives, so it cannot have moved along
+            return Path(recorded)
+        return moved.resolve() if not Path(recorded).exists() and moved.exists() else Path(recorded)
+
     def update_about(self, changes: dict[str, Any]) -> None:
+        """Changes what the index records about its images and its model."""
         self.about |= changes
         with self._catalogue() as catalogue:
             catalogue.execute("UPDATE about SET json = ?", [json.dumps(self.about)])
 
     def files(self) -> set[ImageFile]:
+        """The files whose features are stored."""
         with self._catalogue() as catalogue:
             rows = catalogue.execute("SELECT name, size, modified FROM images WHERE name IS NOT NULL")
             return {ImageFile(*row) for row in rows}
@@ -85,22 +98,25 @@ class Store:
             return count, [row for (row,) in catalogue.execute("SELECT row FROM images WHERE name IS NULL")]
 
     def names(self, rows: Sequence[int]) -> list[str | None]:
+        """Each row's file name, or None for a vacant row."""
         with self._catalogue() as catalogue:
             found = [catalogue.execute("SELECT name FROM images WHERE row = ?", [row]).fetchone() for row in rows]
         return [os.fsdecode(record[0]) if record and record[0] else None for record in found]
 
     def drop(self, files: set[ImageFile]) -> None:
+        """Leaves these files' rows vacant."""
         with self._catalogue() as catalogue:
             catalogue.executemany("UPDATE images SET name = NULL WHERE name = ?", ([file.name] for file in files))
 
-    def add(self, files: Sequence[ImageFile], features: Features) -> None:
+    def add(self, files: Sequence[ImageFile], features: Arrays) -> None:
+        """Stores one row of each feature for each file, in vacant rows first."""
         with self._catalogue() as catalogue:
             vacant = catalogue.execute("SELECT row FROM images WHERE name IS NULL LIMIT ?", [len(files)]).fetchall()
             end = catalogue.execute("SELECT coalesce(max(row) + 1, 0) FROM images").fetchone()[0]
             rows = [row for (row,) in vacant] + list(range(end, end + len(files) - len(vacant)))
-            for name, tensor in features.items():
+            for name, batch in features.items():
                 with (self.folder / f"{name}.f32").open("r+b") as array:
-                    for row, values in zip(rows, tensor.numpy().astype("<f4"), strict=True):
+                    for row, values in zip(rows, np.asarray(batch).astype("<f4"), strict=True):
                         array.seek(row * values.nbytes)
                         array.write(values.tobytes())
                     array.flush()
@@ -108,15 +124,19 @@ class Store:
             records = ((row, *file) for row, file in zip(rows, files, strict=True))
             catalogue.executemany("INSERT OR REPLACE INTO images VALUES (?, ?, ?, ?)", records)
 
-    def features(self, count: int) -> Features:
+    def features(self, count: int) -> dict[str, Any]:
+        """`arrays` as PyTorch tensors, the form that was released. Nothing in tbps calls it."""
+        with warnings.catch_warnings(action="ignore"):  # that the tensors are read-only
+            return {name: import_module("torch").from_numpy(array) for name, array in self.arrays(count).items()}
+
+    def arrays(self, count: int) -> Arrays:
         """The first `count` rows, memory-mapped."""
         if not self._mapped or len(self._mapped["embedding"]) != count:
             self._mapped = {name: self._map(name, (count, *shape)) for name, shape in self.about["shapes"].items()}
         return self._mapped
 
-    def _map(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+    def _map(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         path = self.folder / f"{name}.f32"
         if not path.is_file() or path.stat().st_size < 4 * math.prod(shape):
             raise UserError(f"{path} is missing or truncated. Delete the index, and make it again.")
-        with warnings.catch_warnings(action="ignore"):  # that the tensor is read-only
-            return torch.from_numpy(np.memmap(path, "<f4", "r", shape=shape))
+        return np.memmap(path, "<f4", "r", shape=shape)

@@ -11,6 +11,7 @@ from tbps.settings import Settings
 
 
 def build_optimizer(groups: list[dict[str, Any]], settings: Settings) -> optim.Optimizer:
+    """The optimizer that `--optimizer` names."""
     if settings.optimizer in ("adam", "adamw"):
         adam = optim.AdamW if settings.optimizer == "adamw" else optim.Adam
         return adam(groups, settings.lr, (settings.adam_alpha, settings.adam_beta), settings.epsilon, fused=True)
@@ -30,12 +31,14 @@ class WeightAverage:
 
     @torch.no_grad()
     def update(self, step: int) -> None:
+        """Moves the average toward the weights, after an update."""
         decay = min(self.decay, (1 + step) / (10 + step))  # a young average forgets the initial weights fast
         for name, parameter in self.parameters.items():
             self.values[name].lerp_(parameter, 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
+        """Meanwhile, the model has the averaged weights."""
         trained = {name: parameter.data for name, parameter in self.parameters.items()}
         for name, parameter in self.parameters.items():
             parameter.data = self.values[name]
@@ -46,8 +49,10 @@ class WeightAverage:
                 parameter.data = trained[name]
 
     def state_dict(self) -> dict[str, Tensor]:
+        """The averaged parameters, by name."""
         return self.values
 
     def load_state_dict(self, state_dict: dict[str, Tensor]) -> None:
+        """Restores them."""
         for name, value in self.values.items():
             value.copy_(state_dict[name])

@@ -39,11 +39,13 @@ class DataParallel(nn.DataParallel):
 
 
 def training_devices(settings: Settings) -> list[torch.device]:
+    """The devices that this process trains on."""
     pairs = min(settings.micro_batch_size or settings.batch_size, settings.batch_size)
     return choose_devices(settings.device, settings.gpus, pairs)
 
 
 def gpus_among(devices: Sequence[torch.device]) -> list[int]:
+    """The indices of the CUDA devices."""
     return [device.index for device in devices if device.type == "cuda"]
 
 

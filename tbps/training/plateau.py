@@ -72,6 +72,7 @@ class SettingOnPlateau:
         self.bad_epochs, self.cooling = 0, settings.adapt_cooldown
 
     def step(self, metric: float) -> None:
+        """Takes an epoch's metric, and may change `value`."""
         settings = self.settings
         better = self.previous is None or _gain(settings.adapt_metric, metric, self.previous) > settings.adapt_threshold
         self.previous, self.bad_epochs = metric, 0 if better or self.cooling else self.bad_epochs + 1
@@ -83,7 +84,9 @@ class SettingOnPlateau:
             self.value = min(max(CHANGES[settings.adapt_change](self.value, settings.adapt_factor), low, 0.0), high)
 
     def state_dict(self) -> dict[str, Any]:
+        """The value and the counters, for a checkpoint."""
         return {name: value for name, value in vars(self).items() if name != "settings"}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores them."""
         vars(self).update(state_dict)

@@ -3,13 +3,12 @@
 import logging
 import shutil
 from pathlib import Path
-from typing import Any
 
-from tbps.checkpoint import Checkpoint, NotACheckpoint, open_checkpoint
+from tbps.checkpoint import Checkpoint, DataRecord, NotACheckpoint, open_checkpoint
 from tbps.errors import UserError
-from tbps.recipe import at_length
 from tbps.run_folder import BEST, LAST, earlier_run, refuse_to_replace, run_folders
 from tbps.settings import ABOUT, Settings
+from tbps.settings.resolved import at_length
 from tbps.utils.directory import atomic_file
 
 log = logging.getLogger(__name__)
@@ -42,8 +41,9 @@ def checkpoint_to_resume(settings: Settings) -> Checkpoint | None:
     )
 
 
-def check_resumable(checkpoint: Checkpoint, settings: Settings, data: dict[str, Any]) -> None:
-    if checkpoint.from_nafs:
+def check_resumable(checkpoint: Checkpoint, settings: Settings, data: DataRecord) -> None:
+    """Refuses settings or data that differ from the run's, and lists the differences."""
+    if not checkpoint.training:
         return
     before = checkpoint.settings_with({}).stored()
     longer = settings.num_epoches > before["num_epoches"]
@@ -53,12 +53,12 @@ def check_resumable(checkpoint: Checkpoint, settings: Settings, data: dict[str, 
         if name in ("backbone", "language_model") and before[name] not in ("", "bilstm"):  # a folder may have moved
             old, new = Path(before[name]), Path(now[name])
             return old.name == new.name or (bool(now[name]) and new.is_dir() and not old.exists())
-        return ABOUT[name].free and name != "num_epoches"
+        return name in ABOUT and ABOUT[name].free and name != "num_epoches"
 
     differences = [
-        f"  --{name}: was {before[name]}, is now {value}"
+        f"  --{name}: was {before.get(name)}, is now {value}"
         for name, value in now.items()
-        if value != before[name] and not may_differ(name)
+        if value != before.get(name) and not may_differ(name)
     ]
     saved_splits = checkpoint.data["fingerprints"]
     differences += [
@@ -72,15 +72,19 @@ def check_resumable(checkpoint: Checkpoint, settings: Settings, data: dict[str, 
     if longer:
         log.info(
             "The run grows from %d to %d epochs, and follows the new length's schedule from here",
-            *(before["num_epoches"], settings.num_epoches),
+            before["num_epoches"],
+            settings.num_epoches,
         )
 
 
 def bring_best(checkpoint: Checkpoint, folder: Path) -> None:
-    """For a run that goes on in another folder, or from an earlier checkpoint: makes the folder's best model the
-    one that the checkpoint remembers, or else forgets that one's score. Any other is renamed, not lost."""
-    best = checkpoint.content.get("best")
-    if not best or checkpoint.path.resolve() == (folder / LAST).resolve():
+    """Makes the best model in `folder` the one that `checkpoint` remembers.
+
+    They can differ when a run goes on in another folder, or from an earlier checkpoint. A different best model is
+    renamed, not deleted. If the remembered one cannot be found, selection starts again.
+    """
+    state = checkpoint.training
+    if not state or not (best := state.best) or checkpoint.path.resolve() == (folder / LAST).resolve():
         return
     if (folder / BEST).is_file():
         if (epoch := open_checkpoint(folder / BEST).epoch) == best["epoch"]:
@@ -93,4 +97,4 @@ def bring_best(checkpoint: Checkpoint, folder: Path) -> None:
             shutil.copyfileobj(original, copy)
     else:
         log.warning("The best model so far, of epoch %d, is gone: selection starts again", best["epoch"])
-        checkpoint.content["best"] = None
+        state.best = None

@@ -50,7 +50,7 @@ def _per_epoch(settings: Settings, base_rate: float, floor: float) -> Curve:
     if settings.scheduler == "annealed_cosine":
         return _annealed(settings, warmup, settings.num_epoches, floor)
     if settings.scheduler not in ABSOLUTE_WARMUP:
-        return lambda epoch: max(ramp(settings, epoch, warmup) * shape(epoch), floor * (epoch >= warmup))
+        return lambda epoch: max(ramp(settings, epoch, warmup) * shape(epoch), floor if epoch >= warmup else 0)
 
     def curve(epoch: int) -> float:
         if epoch >= warmup:
@@ -81,7 +81,7 @@ def _per_step(settings: Settings, steps_per_epoch: int, floor: float) -> Curve:
             return settings.lr_decay_ratio ** milestones(step, max(1, int(settings.cycle_epochs * steps_per_epoch)))
         return 1 - milestones(step, steps_per_epoch) / max(1, milestones(total, steps_per_epoch))
 
-    return lambda step: max(ramp(settings, step, warmup) * shape(step), floor * (step > warmup))
+    return lambda step: max(ramp(settings, step, warmup) * shape(step), floor if step > warmup else 0)
 
 
 def rewind(optimizer: Optimizer) -> list[float]:

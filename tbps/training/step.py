@@ -10,19 +10,24 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from tbps.errors import UserError
+from tbps.features import Features, concatenate
 from tbps.models.kernels import buffers_kept
 from tbps.models.model import Model, in_fp32
 from tbps.settings import Settings
 from tbps.utils import distributed
-from tbps.utils.devices import Features, autocast, concatenate, device_of, has_fast_bf16, smallest_share, to_device
+from tbps.utils.devices import autocast, device_of, has_fast_bf16, smallest_share, to_device
 from tbps.utils.seeds import derive, seed_gpus
 
 CARRIED = ("label", "index", "weight")  # go from the batch to the losses as they are
 
 
 class Stepper:
-    """With several chunks, all but the last are first run without a graph. The loss then sees the whole batch, and
-    gives those chunks' features their gradients; each is run again, with the same seed, to pass them on."""
+    """Computes one batch's gradients, and applies them.
+
+    A batch in several micro-batches uses gradient caching (Gao et al., 2021). All chunks but the last first run without
+    a graph. The loss then sees the whole batch, and gives those chunks' features their gradients. Finally each of
+    those chunks runs again, with the same seed, to pass the gradients on to the weights.
+    """
 
     def __init__(self, network: Any, optimizer: torch.optim.Optimizer, settings: Settings) -> None:
         self.network, self.optimizer, self.settings = network, optimizer, settings
@@ -67,6 +72,7 @@ class Stepper:
             return [self._forward(network, chunks, number, step) for number in range(count)]
 
     def _sharing_gradients(self, now: bool) -> AbstractContextManager[Any]:
+        """The processes need to average their gradients only in a step's last backward pass."""
         distributes = isinstance(self.network, DistributedDataParallel)
         return self.network.no_sync() if distributes and not now else nullcontext()
 
@@ -80,7 +86,7 @@ class Stepper:
         torch.autograd.backward(list(roots.values()), given)
 
     def features(self, batch: Features) -> Features:
-        """Of the whole batch, without gradients."""
+        """The features of the whole batch, without gradients."""
         return distributed.gather_rows(concatenate(self._without_graph(self._split(batch), self.chunks, 0)))
 
     def gradients(self, batch: Features, step: int, epochs_done: float, settings: Settings) -> dict[str, float]:

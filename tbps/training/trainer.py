@@ -1,21 +1,20 @@
 """The one training loop."""
 
 import logging
+import math
 import signal
 import time
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader
 
-from tbps import config
-from tbps.checkpoint import FORMAT_VERSION, Checkpoint
+from tbps.checkpoint import Checkpoint, DataRecord, EpochState, TrainingState, write_checkpoint
 from tbps.datasets.loading import batches_of, stop_workers
 from tbps.datasets.pedes import CuhkPedes
 from tbps.datasets.sampler import EpochSampler
@@ -23,18 +22,19 @@ from tbps.encoder import Encoder
 from tbps.errors import Interrupted, UnreadableImage, UserError
 from tbps.evaluation.evaluator import Evaluator, ScoredSplit
 from tbps.evaluation.results import describe, selection_score
+from tbps.features import Features
 from tbps.models.model import Model
+from tbps.results import EpochLine, StepLine, Summary
 from tbps.run_folder import BEST, LAST, run_folders
 from tbps.settings import PER_STEP, Settings
+from tbps.training.building import scheduler_for
 from tbps.training.history import History
 from tbps.training.optimizer import WeightAverage
 from tbps.training.plateau import RateOnPlateau, SettingOnPlateau
 from tbps.training.step import Stepper
 from tbps.utils import distributed
-from tbps.utils.devices import Features
-from tbps.utils.logs import progress
+from tbps.utils.logs import in_notebook, progress
 from tbps.utils.signals import deferred_signals
-from tbps.utils.tensor_files import write_tensor_file
 
 log = logging.getLogger(__name__)
 
@@ -42,19 +42,9 @@ LOG_STEPS = 100
 LONG_EPOCH_SECONDS = 300
 
 
-@dataclass
-class EpochState:
-    batches_done: int = 0
-    rates: list[float] = field(default_factory=list)  # at its start
-    loss_sums: dict[str, float] = field(default_factory=dict)
-    pair_weights: Tensor | None = None
-
-    @property
-    def losses(self) -> dict[str, float]:
-        return {name: total / self.batches_done for name, total in self.loss_sums.items()}
-
-
 class Trainer:
+    """Trains, validates after each epoch, and saves checkpoints."""
+
     def __init__(
         self,
         settings: Settings,
@@ -62,12 +52,14 @@ class Trainer:
         optimizer: torch.optim.Optimizer,
         loader: DataLoader,
         validation: DataLoader | None,
-        data: dict[str, Any],
+        data: DataRecord,
         checkpoint: Checkpoint | None,
     ) -> None:
         """`data` describes the data set, for the checkpoints. With `checkpoint`, the run goes on from there."""
         self.settings, self.optimizer, self.data = settings, optimizer, data
         self.loader, self.validation = loader, validation
+        self.on_step: Callable[[StepLine], object] | None = None
+        self.on_epoch: Callable[[EpochLine], object] | None = None
         self.model: Model = network.module
         self.evaluator = None
         if validation is not None:
@@ -81,25 +73,23 @@ class Trainer:
         self.signals: list[int] = []
         self.waited = 0.0  # seconds, for data
 
-        saved = checkpoint.content if checkpoint and not checkpoint.from_nafs else {}
-        self.epoch = settings.start_epoch
-        self.step: int = saved.get("step", self.epoch * self.steps_per_epoch)
-        self.current = EpochState(**saved.get("current", {}))
-        self.best: dict[str, Any] | None = saved.get("best")
-        self.history = History(log_folder, saved.get("history", []), settings.tensorboard)
-        self.scheduler = config.lr_scheduler(optimizer, settings, steps_per_epoch=self.steps_per_epoch, step=self.step)
+        saved = checkpoint.training if checkpoint else None
+        self.epoch = checkpoint.epoch + 1 if checkpoint else settings.start_epoch
+        self.step = saved.step if saved else self.epoch * self.steps_per_epoch
+        self.current, self.best = (saved.current, saved.best) if saved else (EpochState(), None)
+        self.history = History(log_folder, saved.history if saved else [], settings.tensorboard)
+        self.scheduler = scheduler_for(optimizer, settings, self.steps_per_epoch, self.epoch, self.step)
         if saved:
-            self.average.load_state_dict(saved["average"])
-            if saved["scaler"]:
-                self.stepper.scaler.load_state_dict(saved["scaler"])
-            if self.adapted:
-                self.adapted.load_state_dict(saved["adapted"])
-            if isinstance(self.scheduler, RateOnPlateau):  # the others follow from the epoch, the step and the length
-                self.scheduler.load_state_dict(saved["scheduler"])
+            self.average.load_state_dict(saved.average)
+            if saved.scaler:
+                self.stepper.scaler.load_state_dict(saved.scaler)
+            if self.adapted and saved.adapted:
+                self.adapted.load_state_dict(saved.adapted)
+            if isinstance(self.scheduler, RateOnPlateau):  # the other schedules keep no state of their own
+                self.scheduler.load_state_dict(saved.scheduler)
 
     def run(self) -> None:
-        # That is as it should be after resuming at an epoch's end, or when the loss scaler skips the first update.
-        warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
+        """Trains to the last epoch. A stop signal saves the run and raises `Interrupted`."""
         with deferred_signals() as self.signals, closing(self.history), self._workers():
             with distributed.shared_errors():
                 self.history.write()
@@ -109,9 +99,13 @@ class Trainer:
                 seconds = time.perf_counter() - started
                 log.info(
                     "Epoch %d: %s; %.0f s, %.1f%% of it waiting for data",
-                    *(self.epoch, _named(self.current.losses), seconds, 100 * self.waited / seconds),
+                    self.epoch,
+                    _named(self.current.losses),
+                    seconds,
+                    100 * self.waited / seconds,
                 )
-                # A scheduler that has sent its signal may not wait for a long validation.
+                # Validation cannot be interrupted, and a cluster may kill the job before it ends. So a long epoch is
+                # saved first.
                 if distributed.largest(int(seconds))[0] > LONG_EPOCH_SECONDS:
                     self._save(LAST)
                 self._finish_epoch(self._validate())
@@ -128,24 +122,30 @@ class Trainer:
     def _train_epoch(self) -> None:
         settings = self.settings
         if not self.current.batches_done:
-            rates = [float(group["lr"]) for group in self.optimizer.param_groups]
-            weights = self.model.pair_weights(self._survey, self.epoch, self.data["source"])
-            self.current = EpochState(rates=rates, pair_weights=weights)
+            weights = self.model.pair_weights(self._features_of_all_pairs, self.epoch, self.data["source"])
+            self.current = EpochState(rates=self._rates(), pair_weights=weights)
         if self.adapted:
-            settings = settings.model_copy(update={settings.adapt_setting: self.adapted.value})
+            settings = settings.replace(**{settings.adapt_setting: self.adapted.value})
         current = self.current
         self.sampler.set_epoch(self.epoch, current.batches_done)
         self.stepper.network.train()
-        bar = progress(None, f"Epoch {self.epoch}", total=len(self.sampler.batches), initial=current.batches_done)
+        bar = progress(
+            None,
+            f"Epoch {self.epoch}",
+            total=len(self.sampler.batches),
+            initial=current.batches_done,
+            leave=in_notebook(),
+        )
         with bar, closing(self._batches()) as batches:
             for batch in batches:
                 weights = current.pair_weights
                 batch["weight"] = torch.ones(len(batch["index"])) if weights is None else weights[batch["index"]]
                 losses = self.stepper.gradients(batch, self.step, self.step / self.steps_per_epoch, settings)
+                rates = self._rates()
                 self.stepper.update()
                 self.average.update(self.step)
                 if settings.scheduler in PER_STEP:
-                    self.scheduler.step()
+                    self._step_scheduler()
                 self.step += 1
                 current.batches_done += 1
                 current.loss_sums = {name: current.loss_sums.get(name, 0) + value for name, value in losses.items()}
@@ -155,15 +155,29 @@ class Trainer:
                     log.info("Epoch %d, step %d: %s", self.epoch, self.step, _named(current.losses))
                 if self.step % settings.ckpt_steps == 0:
                     self._save(LAST)
+                if self.on_step and distributed.is_writer():
+                    norm = self.stepper.gradient_norm if math.isfinite(self.stepper.gradient_norm) else None
+                    self.on_step(StepLine(epoch=self.epoch, step=self.step, lr=rates, loss=losses, gradient_norm=norm))
 
-    def _survey(self) -> Iterator[Features]:
+    def _rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
+
+    def _step_scheduler(self) -> None:
+        # PyTorch warns if the optimizer has not stepped yet. That is as it should be when a run resumes at an epoch's
+        # end, or when fp16's first update overflows.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            self.scheduler.step()
+
+    def _features_of_all_pairs(self) -> Iterator[Features]:
         self.sampler.set_epoch(self.epoch, survey=True)
         self.model.eval()
         with closing(self._batches()) as batches:
-            yield from map(self.stepper.features, progress(batches, "Surveying pairs", total=len(self.sampler)))
+            yield from map(
+                self.stepper.features, progress(batches, "Scoring the training pairs", total=len(self.sampler))
+            )
 
     def _batches(self) -> Generator[Features, None, None]:
-        """Between batches the run's state is whole: here a signal or a bad image, on any process, stops it."""
+        """The loader's batches. A run can be saved only between two, so signals and bad images stop it here."""
         with closing(batches_of(self.loader)) as batches:
             while True:
                 started, batch, fault = time.perf_counter(), None, ""
@@ -202,30 +216,38 @@ class Trainer:
 
     def _finish_epoch(self, evaluation: ScoredSplit | None) -> None:
         settings, losses = self.settings, self.current.losses
-        line = {"epoch": self.epoch, "step": self.step, "lr": self.current.rates, "loss": losses}
-        line["val"] = evaluation.result if evaluation else None
+        result = evaluation.result if evaluation else None
+        line = EpochLine(epoch=self.epoch, step=self.step, lr=self.current.rates, loss=losses, val=result)
         watched = {"loss": losses["total"], **(evaluation.result["t2i"] if evaluation else {})}
         if self.adapted:
-            line[settings.adapt_setting] = self.adapted.value
+            cast(dict[str, Any], line)[settings.adapt_setting] = self.adapted.value
             self.adapted.step(watched[settings.adapt_metric])
             log.info("%s is now %g", settings.adapt_setting, self.adapted.value)
         if isinstance(self.scheduler, RateOnPlateau):
             self.scheduler.step(watched[settings.plateau_metric])
         elif settings.scheduler not in PER_STEP:
-            self.scheduler.step()
+            self._step_scheduler()
 
         score = selection_score(settings, line)
         files = []
         if settings.save_every and (self.epoch + 1) % settings.save_every == 0:
             files.append(Path(f"{self.epoch}.pth.tar"))
         if self.best is None or score > self.best["score"]:
-            self.best = {"score": score, "epoch": self.epoch, "evaluation": evaluation and self._summary(evaluation)}
+            self.best = {
+                "score": score,
+                "epoch": self.epoch,
+                "evaluation": self._summary(evaluation) if evaluation else None,
+            }
             files.append(BEST)
         self.history.lines.append(line)
         self.epoch, self.current = self.epoch + 1, EpochState()
-        self._save(*files, LAST)  # last of all: until it is replaced, a resumed run repeats this and writes the same
+        # last.pth.tar is written after the others. If the run is killed in between, it resumes from the earlier
+        # last.pth.tar, and writes the others again.
+        self._save(*files, LAST)
+        if self.on_epoch and distributed.is_writer():
+            self.on_epoch(deepcopy(line))
 
-    def _summary(self, evaluation: ScoredSplit) -> dict[str, Any]:
+    def _summary(self, evaluation: ScoredSplit) -> Summary:
         with self.average.applied():
             return evaluation.summary()
 
@@ -240,25 +262,19 @@ class Trainer:
                     f"The weights ({broken[0]}) are not finite at step {self.step}, so they were not saved. "
                     "Any last.pth.tar is from before. Lower --lr, or try --precision fp32."
                 )
-            content = {
-                "format_version": FORMAT_VERSION,
-                "network": weights,
-                "optimizer": self.optimizer.state_dict(),
-                "epoch": self.epoch - 1,
-                "settings": self.settings.stored(),
-                "parts": self.model.parts,
-                "data": self.data,
-                "average": self.average.state_dict(),
-                "scheduler": self.scheduler.state_dict(),
-                "adapted": self.adapted and self.adapted.state_dict(),
-                "scaler": self.stepper.scaler.state_dict(),
-                "step": self.step,
-                "current": vars(self.current),
-                "best": self.best,
-                "history": self.history.lines,
-            }
-            for file in files:
-                write_tensor_file(content, self.folder / file)
+            state = TrainingState(
+                epoch=self.epoch - 1,
+                step=self.step,
+                current=self.current,
+                best=self.best,
+                history=self.history.lines,
+                average=self.average.state_dict(),
+                optimizer=self.optimizer.state_dict(),
+                scheduler=self.scheduler.state_dict(),
+                adapted=self.adapted.state_dict() if self.adapted else None,
+                scaler=self.stepper.scaler.state_dict(),
+            )
+            write_checkpoint([self.folder / file for file in files], self.model, self.settings, self.data, state)
             self.history.write()
 
 

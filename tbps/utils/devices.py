@@ -7,11 +7,12 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from tbps.errors import UserError, first_line
+from tbps.features import Features
+from tbps.features import concatenate as concatenate  # released under this module's name
+from tbps.features import take as take
 from tbps.utils import distributed
 
 log = logging.getLogger(__name__)
-
-Features = dict[str, torch.Tensor]  # tensors by name, each with one row a sample
 
 CPU = torch.device("cpu")
 HOST_PREFIX = "host_"  # marks a copy of an input that stays on the CPU
@@ -126,6 +127,7 @@ def _kernel_failure(gpus: Iterable[torch.device]) -> str:
 
 
 def device_of(module: torch.nn.Module) -> torch.device:
+    """Where a module's weights lie."""
     return next(module.parameters()).device
 
 
@@ -141,12 +143,14 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """The type that `--precision` means on this device."""
     if precision == "auto":
         return torch.bfloat16 if has_fast_bf16(device) else torch.float32
     return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
 
 
 def autocast(precision: str, device: torch.device) -> torch.autocast:
+    """A context in which the network computes in that type."""
     dtype = compute_dtype(precision, device)
     if dtype == torch.float32:
         return torch.autocast(device.type, enabled=False)
@@ -167,18 +171,3 @@ def to_device(features: Features, device: torch.device, *, keep: Iterable[str] =
 def on_host(features: Features, name: str) -> torch.Tensor:
     """An input that decides a shape, on the CPU. Reading it back from a GPU would wait for all of that GPU's work."""
     return features.get(HOST_PREFIX + name, features[name]).cpu()
-
-
-def take(features: Features, rows: slice | torch.Tensor) -> Features:
-    return {name: tensor[rows] for name, tensor in features.items()}
-
-
-def concatenate(parts: Sequence[Features]) -> Features:
-    """Joins batches. Where their second dimensions differ, the shorter are padded with zeros."""
-    joined = {}
-    for name in parts[0]:
-        tensors = [part[name] for part in parts]
-        if tensors[0].ndim == 3 and len(lengths := {tensor.shape[1] for tensor in tensors}) > 1:
-            tensors = [torch.nn.functional.pad(tensor, (0, 0, 0, max(lengths) - tensor.shape[1])) for tensor in tensors]
-        joined[name] = torch.cat(tensors)
-    return joined

@@ -13,6 +13,7 @@ PathLike = str | os.PathLike[str]
 
 
 def makedir(root: PathLike) -> None:
+    """Makes a folder and its parents, unless it exists."""
     Path(root).mkdir(parents=True, exist_ok=True)
 
 
@@ -22,15 +23,18 @@ def write_json(data: Any, root: PathLike) -> None:
 
 
 def check_exists(root: PathLike) -> bool:
+    """Whether the file or folder exists."""
     return Path(root).exists()
 
 
 def check_file(root: PathLike, keyword: str) -> None:
+    """Raises a `RuntimeError` that starts with `keyword` if the file is missing."""
     if not Path(root).is_file():
         raise RuntimeError(f"{keyword}: there is no file {root}")
 
 
 def read_text(path: Path) -> str:
+    """The content of a UTF-8 file, with or without a byte-order mark."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
@@ -38,6 +42,7 @@ def read_text(path: Path) -> str:
 
 
 def write_text(path: PathLike, text: str) -> None:
+    """Writes a UTF-8 file, whole or not at all."""
     with atomic_file(path) as file:
         file.write(text.encode(errors="replace"))
 

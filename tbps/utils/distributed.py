@@ -1,4 +1,4 @@
-"""Working with the other processes of a torchrun launch. Alone, each function does the obvious thing."""
+"""Working with the other processes of a torchrun launch. A process that runs alone counts as a launch of one."""
 
 import atexit
 import os
@@ -16,11 +16,14 @@ T = TypeVar("T")
 
 
 def launched() -> bool:
+    """Whether torchrun started this process."""
     return "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
 def join(gpus: list[int]) -> None:
-    """Joins the launch, once. Tensors on the CPU always travel by gloo."""
+    """Joins the launch, unless the program has already made a process group. Tensors on the CPU travel by gloo."""
+    if launched() and dist.is_initialized() and "cpu" not in dist.get_backend_config():
+        raise UserError('tbps also sends tensors on the CPU. Call init_process_group("cpu:gloo,cuda:nccl").')
     if launched() and not dist.is_initialized():
         if gpus:
             torch.cuda.set_device(gpus[0])
@@ -33,19 +36,28 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
+def _joined() -> bool:
+    """A process group that torchrun did not launch is the host program's own business."""
+    return launched() and dist.is_initialized()
+
+
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    """This process's number, from 0."""
+    return dist.get_rank() if _joined() else 0
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    """The number of processes."""
+    return dist.get_world_size() if _joined() else 1
 
 
 def is_writer() -> bool:
+    """Whether this is the one process that writes files."""
     return rank() == 0
 
 
 def gather_objects(value: T) -> list[T]:
+    """Every process's value, on every process."""
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
@@ -53,12 +65,13 @@ def gather_objects(value: T) -> list[T]:
     return values
 
 
-def my_turns(items: Sequence[T]) -> Sequence[T]:
+def my_share(items: Sequence[T]) -> Sequence[T]:
+    """The items that fall to this process when they are dealt out round-robin."""
     return items[rank() :: world_size()]
 
 
-def gather_turns(mine: list[T]) -> list[T]:
-    """The results of every process's turns, in the items' order."""
+def gather_shares(mine: list[T]) -> list[T]:
+    """The reverse of `my_share`: every process's results, in the items' order."""
     shares = gather_objects(mine)
     return [shares[i % len(shares)][i // len(shares)] for i in range(sum(map(len, shares)))]
 
@@ -73,10 +86,10 @@ def gather_at(owner: int, value: T) -> list[T]:
 
 
 def gather_batches(mine: list[dict[str, torch.Tensor]], device: torch.device) -> list[dict[str, torch.Tensor]]:
-    """`gather_turns` for batches of tensors. They go from device to device, and only their shapes are pickled."""
+    """`gather_shares` for batches of tensors. They go from device to device, and only their shapes are pickled."""
     if world_size() == 1:
         return mine
-    layouts = gather_turns([{name: (rows.shape, rows.dtype) for name, rows in batch.items()} for batch in mine])
+    layouts = gather_shares([{name: (rows.shape, rows.dtype) for name, rows in batch.items()} for batch in mine])
     batches = []
     for number, layout in enumerate(layouts):
         turn, owner = divmod(number, world_size())
@@ -91,6 +104,7 @@ def gather_batches(mine: list[dict[str, torch.Tensor]], device: torch.device) ->
 
 
 def largest(*numbers: int) -> list[int]:
+    """The maximum of each number over all processes."""
     values = torch.tensor(numbers)
     if world_size() > 1:
         dist.all_reduce(values, dist.ReduceOp.MAX)
@@ -136,3 +150,6 @@ def gather_rows(features: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     if world_size() == 1:
         return features
     return {name: _Gather.apply(rows.contiguous()) for name, rows in features.items()}
+
+
+my_turns, gather_turns = my_share, gather_shares  # their released names

@@ -3,11 +3,14 @@
 import logging
 import os
 import sys
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from tqdm import tqdm
+with warnings.catch_warnings(action="ignore"):  # that a notebook has no widgets; it then gets a bar in text
+    from tqdm.auto import tqdm
 
 HANDLER_NAME = "tbps"
 CHATTY = ("httpx", "httpcore", "huggingface_hub", "matplotlib", "filelock")
@@ -19,7 +22,19 @@ class _Console(logging.StreamHandler):
             super().emit(record)
 
 
+class _ToRoot(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        logging.getLogger().handle(record)
+
+
+class _File(logging.FileHandler):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, encoding="utf-8", errors="replace")
+        self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+
+
 def is_first_process() -> bool:
+    """Whether this is the one process of a torchrun launch that logs."""
     return os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ
 
 
@@ -33,8 +48,7 @@ def start_logging(file: Path | None = None, console: TextIO | None = None, level
     if is_first_process():
         handlers = [_Console(console or sys.stdout)]
         if file:
-            handlers.append(logging.FileHandler(file, encoding="utf-8", errors="replace"))
-            handlers[-1].setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+            handlers.append(_File(file))
     for handler in handlers:
         handler.name = HANDLER_NAME
         handler.addFilter(lambda record: record.levelno > logging.WARNING or not record.name.startswith(CHATTY))
@@ -42,6 +56,34 @@ def start_logging(file: Path | None = None, console: TextIO | None = None, level
     root.setLevel(level)
 
 
-def progress(items: Iterable[Any] | None, title: str, **options: Any) -> tqdm:
-    """A bar, where there is a terminal to show it."""
-    return tqdm(items, title, leave=False, dynamic_ncols=True, disable=None if is_first_process() else True, **options)
+@contextmanager
+def log_file(path: Path) -> Iterator[None]:
+    """Meanwhile, tbps's log also goes to `path`. The host program's handlers get just what they got before."""
+    logger = logging.getLogger("tbps")
+    level, propagate, shown = logger.level, logger.propagate, logger.getEffectiveLevel()
+    handlers: list[logging.Handler] = [_File(path)] if is_first_process() else []
+    if propagate:  # propagation would ignore the root logger's level
+        handlers.append(_ToRoot(shown))
+    logger.setLevel(min(shown, logging.INFO))
+    logger.propagate = False
+    for handler in handlers:
+        logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        logger.propagate = propagate
+        for handler in handlers:
+            logger.removeHandler(handler)
+            handler.close()
+
+
+def in_notebook() -> bool:
+    """Whether this process is a Jupyter kernel, whose output is no terminal but can show a bar."""
+    return "ipykernel" in sys.modules and not sys.stderr.isatty()
+
+
+def progress(items: Iterable[Any] | None, title: str, *, leave: bool = False, **options: Any) -> tqdm:
+    """A bar, where there is a terminal or a notebook to show it."""
+    shown = is_first_process() and (in_notebook() or sys.stderr.isatty())
+    return tqdm(items, title, leave=leave, dynamic_ncols=True, disable=not shown, **options)

@@ -17,7 +17,7 @@ from tbps.losses import (
     sdm,
     triplet_alignment,
 )
-from tbps.models.local_score import local_score
+from tbps.methods.nafs.local_scoring import local_score
 
 __all__ = [
     "c_itc",

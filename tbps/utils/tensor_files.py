@@ -15,6 +15,7 @@ from tbps.utils.directory import atomic_file
 
 
 def read_tensor_file(path: Path, *, mapped: bool = True) -> dict[str, Any]:
+    """Opens a PyTorch or safetensors file on the CPU. If it is `mapped`, tensors are read only when used."""
     if not path.is_file():
         raise UserError(f"There is no file {path}. Check the path.")
     try:
@@ -43,6 +44,7 @@ def read_tensor_file(path: Path, *, mapped: bool = True) -> dict[str, Any]:
 
 
 def write_tensor_file(content: dict[str, Any], path: Path) -> None:
+    """Writes a PyTorch file, whole or not at all."""
     with atomic_file(path) as file:
         try:
             torch.save(content, file)

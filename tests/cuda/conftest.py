@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from tbps.recipe import RECIPES
+from tbps.settings import RECIPES
 
 REAL = os.environ.get("TBPS_CUDA_CHECKS") == "real"
 

@@ -1,7 +1,7 @@
 """The public data sets. Each module here declares one, as `SOURCE`."""
 
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -12,11 +12,39 @@ from tbps.datasets.tables import read_rows
 
 @dataclass(frozen=True)
 class Source:
+    """A data set that is recognised by its annotation file's name, or by its folder's."""
+
     name: str  # also its folder's name
     annotation_files: tuple[str, ...]
     counts: dict[str, tuple[int, int, int]]  # official identities, images and captions of each split
     read: Callable[[Path], Iterable[tuple[str, Any]]] = read_rows
 
 
+Reader = Callable[[Path], Iterable[dict[str, Any]]]
+
+_registered: dict[str, Source] = {}
+
+
+def register_dataset(
+    name: str, *, files: str | Sequence[str], counts: dict[str, tuple[int, int, int]] | None = None
+) -> Callable[[Reader], Reader]:
+    """A decorator for a function that reads an annotation file with one of the names in `files`.
+
+    The function gets the file's path. It yields a dict for each row, with the keys `image` and `caption`, and if it
+    likes `id` and `split`. `counts` are the official numbers of identities, images and captions in each split.
+    """
+
+    def register(reader: Reader) -> Reader:
+        def read(path: Path) -> Iterable[tuple[str, Any]]:
+            return ((f"row {number}", row) for number, row in enumerate(reader(path), 1))
+
+        _registered[name] = Source(name, (files,) if isinstance(files, str) else tuple(files), counts or {}, read)
+        return reader
+
+    return register
+
+
 def known_sources() -> list[Source]:
-    return [import_module(f"{__name__}.{module.name}").SOURCE for module in pkgutil.iter_modules(__path__)]
+    """The public data sets, and those that plug-ins have registered."""
+    built_in = [import_module(f"{__name__}.{module.name}").SOURCE for module in pkgutil.iter_modules(__path__)]
+    return [*built_in, *_registered.values()]

@@ -1,18 +1,18 @@
-"""Every setting, declared once. Flags, recipes, `settings.toml` and checkpoints all follow from this class."""
+"""The settings that every run has. A method or a loss declares its own in an `Options` class."""
 
-import pkgutil
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from tbps import limits
-
-METHODS = sorted(module.name for module in pkgutil.iter_modules([str(Path(__file__).parent / "methods")]))
+from tbps.errors import did_you_mean
+from tbps.settings.declaration import setting_group, when
+from tbps.settings.plugins import plugin_names
+from tbps.settings.registry import ABOUT, METHODS, OWNERS, add_settings
 
 DasslSchedule = Literal["single_step", "multi_step", "cosine"]
 StepSchedule = Literal[
@@ -43,43 +43,8 @@ List = BeforeValidator(lambda value: _items(value))
 Text = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
 
 
-@dataclass(frozen=True)
-class About:
-    """How a setting is treated."""
-
-    group: str
-    free: bool = False  # may change when a run resumes
-    saved: bool = True  # stands in settings.toml and checkpoints
-    shape: bool = False  # decides the network's shape, so a checkpoint fixes it
-    stretches: bool = False  # counts epochs, so a recipe's value stretches to --num_epoches
-    used: Callable[[Any], Any] = lambda settings: True  # whether it has an effect, given the other settings
-
-
-def _group(title: str, **shared: Any) -> Callable[..., Any]:
-    def setting(default: Any, description: str, **options: Any) -> Any:
-        options = shared | options
-        traits = {name: options.pop(name) for name in About.__annotations__ if name in options}
-        field = Field(default, description=description, **options)
-        field.metadata.append(About(title, **traits))
-        return field
-
-    return setting
-
-
-def _has(*losses: str) -> Callable[[Any], bool]:
-    return lambda settings: any(loss in settings.losses for loss in losses)
-
-
-def _is(name: str, *values: str) -> Callable[[Any], bool]:
-    return lambda settings: getattr(settings, name) in values
-
-
 def _has_cnn(settings: Any) -> bool:
     return not settings.backbone
-
-
-def _has_plain_resnet(settings: Any) -> bool:
-    return settings.method == "cmpm" and settings.image_model.startswith("resnet")
 
 
 def _downloads_resnet(settings: Any) -> bool:
@@ -99,24 +64,25 @@ def _decays_in_steps(settings: Any) -> bool:
     return settings.scheduler in WITH_MILESTONES and settings.lr_decay_type != "fixed"
 
 
-run = _group("run", free=True, saved=False)
-data = _group("data")
-model = _group("model")
-loss = _group("losses")
-augmentation = _group("augmentation")
-training = _group("training")
-update = _group("optimizer")
-schedule = _group("schedule")
-plateau = _group("schedule", used=_is("scheduler", "plateau"))
-adapt = _group("a loss setting on plateau", used=lambda settings: settings.adapt_setting)
-scoring = _group("scoring")
-machine = _group("machine", free=True)
+run = setting_group("run", free=True, saved=False, inherited=False)
+data = setting_group("data", inherited=False)
+model = setting_group("model")
+loss = setting_group("losses")
+augmentation = setting_group("augmentation")
+training = setting_group("training")
+update = setting_group("optimizer")
+schedule = setting_group("schedule", in_schedule=True)
+plateau = setting_group("schedule", in_schedule=True, used=when("scheduler", "plateau"))
+adapt = setting_group("a loss setting on plateau", used=lambda settings: settings.adapt_setting)
+scoring = setting_group("scoring")
+machine = setting_group("machine", free=True, inherited=False, compared=False)
+housekeeping = setting_group("run", free=True, inherited=False, compared=False)
 
 
-class Settings(BaseModel):
-    """The settings of a run. `tbps.recipe.resolve` makes them from a recipe and flags."""
+class CoreSettings(BaseModel):
+    """The fields and their checks. The options of methods and losses are attributes too."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     recipe: Text = run("", "a built-in recipe's name, or a TOML file; flags override it")
     checkpoint_dir: Text = run("", "folder for checkpoints (default: --log_dir, or a folder under runs/)")
@@ -126,24 +92,32 @@ class Settings(BaseModel):
     overwrite: bool = run(False, "replace the run that is in the folder")
     model_path: Text = run("", "pretrained CNN weights (file or hub id); with --resume, a checkpoint", saved=True)
     init_from: Text = run("", "start a new run from this checkpoint's weights, with a new classifier", saved=True)
-    ckpt_steps: int = run(5000, "save last.pth.tar every this many steps", ge=1, saved=True)
-    save_every: int = run(0, "also keep <epoch>.pth.tar every this many epochs", ge=0, saved=True)
-    tensorboard: bool = run(False, "also log to <log_dir>/tensorboard", saved=True)
+    ckpt_steps: int = housekeeping(5000, "save last.pth.tar every this many steps", ge=1)
+    save_every: int = housekeeping(0, "also keep <epoch>.pth.tar every this many epochs", ge=0)
+    tensorboard: bool = housekeeping(False, "also log to <log_dir>/tensorboard")
+    plugin: Annotated[tuple[str, ...], BeforeValidator(lambda value: plugin_names(value))] = housekeeping(
+        (), "a .py file or a module that registers methods, losses or data sets; may be repeated"
+    )
+    from_plugins: dict[str, list[str]] = housekeeping(
+        {}, "the run's method and losses that came from plug-ins, each with its settings", flag=False
+    )
 
     image_dir: Text = data("", "the data set's folder, its imgs/, or its parent", free=True)
     anno_dir: Text = data("", "annotation file or folder (default: found from --image_dir)", free=True)
-    generate_sample: bool = data(False, "with no --image_dir, train on a generated sample", free=True)
+    generate_sample: bool = data(False, "with no --image_dir, train on a generated sample", free=True, compared=False)
     select_on: Literal["val", "last", "test"] = data("val", "how the best checkpoint is chosen")
-    select_metric: Metric = data("rank1", "the text-to-image score that chooses it")
-    holdout: float = data(0.1, "share of the identities in each split that has to be made", gt=0, lt=0.5)
-    split_seed: int = data(0, "seed of the splits that have to be made", ge=0)
-    vocab_path: Text = data(
-        "", "word vocabulary: JSON or NAFS's pickle", free=True, used=_is("language_model", "bilstm")
+    select_metric: Metric = data("rank1", "the text-to-image score that chooses it", inherited=True)
+    holdout: float = data(
+        0.1, "share of the identities in each split that has to be made", gt=0, lt=0.5, splits_data=True
     )
-    min_word_count: int = data(0, "rarer words become unknown", ge=0, used=_is("language_model", "bilstm"))
+    split_seed: int = data(0, "seed of the splits that have to be made", ge=0, splits_data=True)
+    vocab_path: Text = data(
+        "", "word vocabulary: JSON or NAFS's pickle", free=True, used=when("language_model", "bilstm")
+    )
+    min_word_count: int = data(0, "rarer words become unknown", ge=0, used=when("language_model", "bilstm"))
     num_classes: int = data(0, "size of the identity classifier (default: from the data)", ge=0, shape=True)
 
-    method: str = model("nafs", f"one of {', '.join(METHODS)}", shape=True)
+    method: str = model("nafs", f"one of {', '.join(METHODS)}, or a plug-in's", shape=True)
     pretrained: bool = model(True, "start from pretrained weights")
     imagenet_weights: Literal["a1", "tv"] = model(
         "a1", "a ResNet's pretrained weights: timm's A1, or torchvision's first", free=True, used=_downloads_resnet
@@ -160,19 +134,6 @@ class Settings(BaseModel):
     )
     max_length: int = model(100, "tokens kept of a caption, at most the text model's positions", ge=4, shape=True)
     feature_size: int = model(768, "width of the joint embedding", ge=1, shape=True, used=_has_cnn)
-    part2: int = model(3, "NAFS's patch stripes", ge=1, shape=True, used=_has("cont"))
-    part3: int = model(2, "NAFS's region stripes", ge=1, shape=True, used=_has("cont"))
-    staircase_stages: int = model(
-        4, "ResNet stages that NAFS keeps", ge=3, le=4, shape=True, used=_is("method", "nafs")
-    )
-    cnn_stages: int = model(4, "ResNet stages to keep", ge=1, le=4, shape=True, used=_has_plain_resnet)
-    text_pooling: Literal["max", "mean"] = model(
-        "max", "how a caption's tokens become one feature", shape=True, used=_is("method", "cmpm")
-    )
-    pool_stripes: int = model(1, "horizontal bands pooled apart", ge=1, shape=True, used=_is("method", "cmpm"))
-    lstm_size: int = model(
-        512, "width of word vectors and LSTM directions", ge=1, shape=True, used=_is("language_model", "bilstm")
-    )
     cnn_dropout_keep: float = model(1.0, "keep rate of dropout on pooled image features", gt=0, le=1, used=_has_cnn)
     text_dropout: float = model(0.0, "dropout on the text tower's attention", ge=0, lt=1, used=_has_towers)
     frozen_layers: int = model(0, "freeze the towers' embeddings and this many blocks", ge=0, used=_has_towers)
@@ -185,23 +146,6 @@ class Settings(BaseModel):
     CONT: bool = loss(False, "NAFS's local score and its loss", saved=False)
     constraints_images: bool = loss(False, "add the mean squared distance between one identity's images")
     constraints_text: bool = loss(False, "add the mean squared distance between one identity's captions")
-    focal_type: Literal["none", "equal", "prob"] = loss("none", "which words a stripe attends to", used=_has("cont"))
-    lambda_softmax: float = loss(20.0, "sharpness of the local attention", gt=0, used=_has("cont"))
-    lambda_cont: float = loss(0.2, "weight of the local loss", ge=0, used=_has("cont"))
-    temperature: float = loss(
-        0.02,
-        "divides the cosines in the softmax losses",
-        gt=0,
-        used=lambda s: s.method != "tbps_clip" and _has("infonce", "identity_nce", "sdm", "r_itc")(s),
-    )
-    view_temperature: float = loss(0.1, "the same, between images", gt=0, used=_has("ss", "image_nce"))
-    margin: float = loss(0.1, "margin of the triplet alignment loss", ge=0, used=_has("tal"))
-    tal_temperature: float = loss(0.015, "temperature of the triplet alignment loss", gt=0, used=_has("tal"))
-    masked_retrieval: bool = loss(True, "IRRA's retrieval losses see the masked caption", used=_has("mlm"))
-    consensus: bool = loss(True, "RDE divides clean from noisy pairs before each epoch", used=_is("method", "rde"))
-    head_batch_statistics: bool = loss(
-        False, "RDE's heads train BatchNorm's statistics, unlike the published run", used=_is("method", "rde")
-    )
 
     augment: Annotated[tuple[Literal["flip", "jitter", "crop", "erase", "pool"], ...], List] = augmentation(
         ("flip",), "image augmentations, of flip, jitter, crop, erase and pool"
@@ -213,12 +157,12 @@ class Settings(BaseModel):
     back_translation: float = augmentation(0.0, "chance that a caption's `captions_bt` entry replaces it", ge=0, le=1)
     caption_noise: float = augmentation(0.0, "share of training pairs whose captions are shuffled", ge=0, le=1)
 
-    seed: int = training(0, "seed of weights, order, augmentation and dropout", ge=0, lt=2**63)
+    seed: int = training(0, "seed of weights, order, augmentation and dropout", ge=0, lt=2**63, compared=False)
     num_epoches: int = training(100, "length of the run", ge=1, free=True)
     batch_size: int = training(16, "pairs a step, over all devices", ge=1)
     micro_batch_size: int = training(0, "pairs in memory at once; the loss still sees the whole batch", ge=0)
     sampler: Literal["random", "identity"] = training("random", "how batches are drawn")
-    pairs_per_identity: int = training(4, "for the identity sampler", ge=1, used=_is("sampler", "identity"))
+    pairs_per_identity: int = training(4, "for the identity sampler", ge=1, used=when("sampler", "identity"))
     precision: Literal["auto", "fp32", "bf16", "fp16"] = training("auto", "auto is bf16 where the hardware has it")
     ema_decay: float = training(0.0, "score a moving average of the weights, with this decay a step", ge=0, lt=1)
 
@@ -231,9 +175,9 @@ class Settings(BaseModel):
     wd: float = update(4e-5, "weight decay", ge=0)
     decay_gains: bool = update(True, "decay also one-dimensional weights, such as gains", used=_has_towers)
     adam_alpha: float = update(
-        0.9, "Adam's first beta; SGD's momentum", ge=0, lt=1, used=_is("optimizer", "adam", "adamw", "sgd")
+        0.9, "Adam's first beta; SGD's momentum", ge=0, lt=1, used=when("optimizer", "adam", "adamw", "sgd")
     )
-    adam_beta: float = update(0.999, "Adam's second beta", ge=0, lt=1, used=_is("optimizer", "adam", "adamw"))
+    adam_beta: float = update(0.999, "Adam's second beta", ge=0, lt=1, used=when("optimizer", "adam", "adamw"))
     epsilon: float = update(1e-8, "the optimizer's epsilon", gt=0, used=lambda s: s.optimizer != "sgd")
     clip_grad_norm: float = update(0.0, "scale longer gradients down to this norm (0: never)", ge=0)
 
@@ -275,7 +219,7 @@ class Settings(BaseModel):
     warmup_iters: int = schedule(0, "length of the warm-up in steps", ge=0, stretches=True)
     max_iters: int = schedule(0, "length of the schedule in steps (default: the run's)", ge=0, stretches=True)
     cycle_epochs: float = schedule(
-        1.0, "epochs between decays", gt=0, stretches=True, used=_is("scheduler", "warmup_exp_decay_lr")
+        1.0, "epochs between decays", gt=0, stretches=True, used=when("scheduler", "warmup_exp_decay_lr")
     )
     plateau_metric: Literal["loss", Metric] = plateau("rank1", "a validation score, or the epoch's training loss")
     plateau_patience: int = plateau(10, "bad epochs that pass before a decay", ge=0)
@@ -296,7 +240,10 @@ class Settings(BaseModel):
 
     flip_test: bool = scoring(False, "average each image's features with its mirror image's")
     reranking: bool = scoring(False, "also report scores re-ranked by visual neighbours", free=True)
-    rerank_weight: float = scoring(1.0, "weight of the neighbours' overlap", ge=0, free=True)
+    rerank_weight: float = scoring(1.0, "weight of the neighbours' overlap", ge=0, free=True, scores=True)
+    shortlist: int = scoring(
+        0, "a method's second stage rescores only this many images a caption (default: all; 2000 in search)", ge=0
+    )
 
     device: str = machine("auto", "auto, cpu, cuda, cuda:N or mps; auto takes a GPU where one works", saved=False)
     gpus: Annotated[tuple[Annotated[int, Field(ge=0)], ...], List] = machine(
@@ -307,15 +254,23 @@ class Settings(BaseModel):
     activation_checkpointing: bool = machine(False, "recompute activations in the backward pass, to save memory")
 
     start_epoch: int = Field(default=0, exclude=True)  # set by `network_config`; not a flag
-    _flags: dict[str, Any] = PrivateAttr({})  # what `resolve` made these from
-    _base: dict[str, Any] = PrivateAttr({})
 
-    @field_validator("method")
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    @model_validator(mode="before")
     @classmethod
-    def _known_method(cls, method: str) -> str:
-        if method not in METHODS:
-            raise ValueError(f"choose one of {', '.join(METHODS)}")
-        return method
+    def _with_options(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Lets each `Options` class check its own settings, and fill in its defaults."""
+        if unknown := unknown_settings(values):
+            raise ValueError(f"There is no setting {unknown[0]!r}.{did_you_mean(unknown[0], ABOUT)}".rstrip("."))
+        values = dict(values)
+        for owner in dict.fromkeys(OWNERS.values()):
+            if owner is not CoreSettings:
+                checked = owner(**{name: values[name] for name in owner.model_fields if name in values})
+                values |= {name: value for name, value in checked if OWNERS[name] is owner}
+        return values
 
     @field_validator("device")
     @classmethod
@@ -334,6 +289,8 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.method not in METHODS and f"method {self.method}" not in self.from_plugins:
+            raise ValueError(f"--method {self.method!r}: choose one of {', '.join(METHODS)}, or pass its --plugin")
         if not self.losses:
             raise ValueError("--losses is empty: name at least one loss")
         if self.resume and self.overwrite:
@@ -378,18 +335,12 @@ class Settings(BaseModel):
         if "temperature" in name and self.adapt_change == "reduce" and low <= 0:
             raise ValueError(f"--{name} must stay positive: give an --adapt_range above 0, such as 0.005,1")
 
-    def stored(self) -> dict[str, Any]:
-        """Plain values, for `settings.toml` and checkpoints."""
-        return self.model_dump(mode="json", include={name for name, about in ABOUT.items() if about.saved})
 
-    def given(self, name: str) -> bool:
-        return name in self._flags
-
-    def idle_flags(self) -> list[str]:
-        """Flags that were given, but that the other settings leave without effect."""
-        return [f"--{name}" for name, about in ABOUT.items() if self.given(name) and not about.used(self)]
+def unknown_settings(values: dict[str, Any]) -> list[str]:
+    """The names in `values` that are not declared, and that do not belong to a plug-in which the run records."""
+    recorded = values.get("from_plugins")
+    of_plugins = {name for names in recorded.values() for name in names} if isinstance(recorded, dict) else set()
+    return [name for name in values if name not in ABOUT and name not in of_plugins and name != "start_epoch"]
 
 
-ABOUT = {
-    name: about for name, field in Settings.model_fields.items() for about in field.metadata if isinstance(about, About)
-}
+add_settings(CoreSettings)

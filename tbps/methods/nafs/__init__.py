@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,20 +11,26 @@ from torch import Tensor, nn
 from tbps import losses
 from tbps.datasets.transforms import IMAGENET
 from tbps.errors import UserError
-from tbps.models.hub import Parts
+from tbps.features import Features
+from tbps.methods.nafs import importer
+from tbps.methods.nafs.local_scoring import attention_weights, local_score
+from tbps.methods.nafs.staircase import Staircase
+from tbps.methods.options import NafsOptions
+from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
-from tbps.models.local_score import attention_weights, local_score
+from tbps.models.model import ImportedModel
 from tbps.models.objective import Batch
-from tbps.models.staircase import Staircase
 from tbps.models.text import Bert
 from tbps.models.two_branch import TwoBranch
-from tbps.settings import Settings
-from tbps.utils.devices import Features, on_host
+from tbps.settings import Settings, register_method
+from tbps.utils.devices import on_host
 
 LEADING_UNITS = ("(caption)", "(sub-sentence 1)", "(sub-sentence 2)")  # the text units before the words
 
 
 class NafsInputs(Inputs):
+    """Adds the caption's first two sub-sentences."""
+
     def text(self, caption: str) -> Features:
         """The caption and its first two sub-sentences. A missing second one is the padding token, attended."""
         pieces = [self.tokenizer.encode(piece) for piece in re.split(r"[;,!?.]", caption)[:2]]
@@ -39,7 +46,11 @@ def _global_head(inputs: int, width: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(inputs, width), norm)
 
 
+@register_method("nafs", options=NafsOptions)
 class Nafs(TwoBranch):
+    """Without the loss `cont`, it builds no stripe branches and scores globally."""
+
+    default_recipe = "nafs"
     own_losses = ("cont",)
     host_inputs = ("length", "sentence_lengths")
 
@@ -49,7 +60,11 @@ class Nafs(TwoBranch):
             raise UserError("--method nafs needs a BERT-like model. --language_model bilstm works with --method cmpm.")
         super().check(settings)
 
-    def build(self, parts: Parts) -> None:
+    @classmethod
+    def import_checkpoint(cls, content: dict[str, Any]) -> ImportedModel | None:
+        return ImportedModel("NAFS", *importer.convert(content)) if importer.is_nafs_file(content) else None
+
+    def build(self, parts: PretrainedParts) -> None:
         settings, self.local = self.settings, "cont" in self.settings.losses
         self.image_model, self.language_model = Staircase(settings, branches=self.local), Bert(parts)
         length = parts.text_length()
@@ -124,6 +139,10 @@ class Nafs(TwoBranch):
     def score(self, texts: Features, images: Features) -> Tensor:
         scores = super().score(texts, images)
         return scores + self._local_score(texts | images) if self.local else scores
+
+    @property
+    def rescores(self) -> bool:
+        return self.local or type(self).score is not Nafs.score
 
     def explain(self, caption: str, text: Features, image: Features) -> dict[str, list[tuple[str, float]]]:
         if not self.local:

@@ -1,0 +1,55 @@
+"""`tbps.Index`: an index together with its model."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from tbps.errors import UserError
+from tbps.search.embedder import Embedder
+from tbps.search.indexing import update_index
+from tbps.search.searcher import Searcher
+from tbps.search.store import Store
+from tbps.utils.directory import PathLike
+
+log = logging.getLogger(__name__)
+
+
+class Index(Searcher):
+    """An index, ready to `search`. Its model is loaded from where the index recorded it, unless one is given.
+
+    `model` is a path or the result of `load_model`. Other keywords, such as `device` and `plugin`, go to `load_model`.
+    """
+
+    def __init__(
+        self,
+        folder: PathLike,
+        model: Embedder | PathLike | None = None,
+        *,
+        shortlist: int | None = None,
+        **settings: Any,
+    ) -> None:
+        store = Store(Path(folder))
+        if model is None or isinstance(model, str | os.PathLike):
+            model = _recorded_model(store, model, settings)
+        super().__init__(store, model, shortlist)
+
+    @classmethod
+    def build(cls, images: PathLike, folder: PathLike, model: Embedder) -> "Index":
+        """Makes or updates the index of a folder of images, and opens it."""
+        for message in update_index(Path(images), Path(folder), model).unreadable:
+            log.warning("%s", message)
+        return cls(folder, model)
+
+
+def _recorded_model(store: Store, given: PathLike | None, settings: dict[str, Any]) -> Embedder:
+    from tbps.encoder import load_model
+
+    ((kind, recorded),) = store.about["model"].items()
+    place = given or (store.locate(recorded) if Path(recorded).is_absolute() else recorded)
+    if kind == "model_path" and not Path(place).exists():
+        raise UserError(f"The index's model, {place}, is not there. Give its new place with --model_path.")
+    settings = store.about["settings"] | settings
+    if kind == "backbone" and not Path(place).is_file():
+        return load_model(backbone=str(place), **settings)
+    return load_model(place, **settings)

@@ -1,0 +1,65 @@
+"""`tbps.Run`: a training run on disk."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tbps.api.testing import test
+from tbps.errors import UserError
+from tbps.results import EpochLine, Result
+from tbps.run_folder import BEST, LAST, METRICS, read_metrics
+from tbps.settings import Settings, validate
+from tbps.utils.directory import PathLike
+
+if TYPE_CHECKING:
+    from tbps.checkpoint import Checkpoint
+    from tbps.encoder import Encoder
+
+
+class Run:
+    """A run, finished or not. `folder` holds its checkpoints, and `log_dir` its metrics if they lie elsewhere."""
+
+    def __init__(self, folder: PathLike, log_dir: PathLike | None = None) -> None:
+        self.folder, self.log_dir = Path(folder), Path(log_dir or folder)
+        if not any((self.folder / file).is_file() for file in (LAST, BEST)):
+            raise UserError(f"{folder} is not a run: it holds neither {LAST} nor {BEST}.")
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r})"
+
+    def _checkpoint(self) -> "Checkpoint":
+        from tbps.checkpoint import open_checkpoint
+
+        return open_checkpoint(self.folder / LAST if (self.folder / LAST).is_file() else self.folder)
+
+    @property
+    def history(self) -> list[EpochLine]:
+        """The lines of metrics.jsonl, one for each finished epoch."""
+        if (self.log_dir / METRICS).is_file():
+            return read_metrics(self.log_dir)
+        state = self._checkpoint().training
+        return state.history if state else []
+
+    @property
+    def settings(self) -> Settings:
+        """The settings that it was trained with."""
+        return validate(self._checkpoint().settings)
+
+    def test(self, **options: Any) -> Result:
+        """Scores the selected model, as `tbps.test` does. The data is the run's own, unless `image_dir` is given."""
+        return test(self.folder, **options if "image_dir" in options else self._own_data() | options)
+
+    def _own_data(self) -> dict[str, Any]:
+        checkpoint = self._checkpoint()
+        places: list[Any] = [checkpoint.data, checkpoint.settings]  # the absolute paths, and those that were typed
+        if checkpoint.settings.get("generate_sample"):
+            places.append({"image_dir": self.folder / "sample"})
+        for place in places:
+            if place.get("image_dir") and Path(place["image_dir"]).is_dir():
+                return {"image_dir": place["image_dir"], "anno_dir": place.get("anno_dir", "")}
+        raise UserError(f"The data of {self.folder} is no longer where it was. Give its place as image_dir.")
+
+    def model(self, **settings: Any) -> "Encoder":
+        """The selected model, as `tbps.load_model` gives it."""
+        from tbps.encoder import load_model
+
+        return load_model(self.folder, **settings)

@@ -1,0 +1,68 @@
+"""`tbps.test`. It checks what it can before PyTorch is imported, so that a mistake is reported at once."""
+
+import logging
+from pathlib import Path
+from typing import Any, overload
+
+from tbps.datasets.layout import check_paths
+from tbps.errors import UserError
+from tbps.results import Result
+from tbps.run_folder import numbered_checkpoints
+from tbps.settings import overlay, validate
+from tbps.settings.plugins import load_plugins, plugin_names
+from tbps.settings.resolved import NAFS_TRAINING_FLAGS
+from tbps.utils.directory import PathLike
+
+log = logging.getLogger(__name__)
+
+
+@overload
+def test(model_path: PathLike | None = None, *, epoch_start: None = None, **options: Any) -> Result: ...
+@overload
+def test(model_path: PathLike | None = None, *, epoch_start: int, **options: Any) -> Result | list[Result]: ...
+def test(
+    model_path: PathLike | None = None,
+    *,
+    split: str = "test",
+    epoch_start: int | None = None,
+    json: PathLike | None = None,
+    save_scores: PathLike | None = None,
+    report: PathLike | bool | None = None,
+    **settings: Any,
+) -> Result | list[Result]:
+    """Scores a checkpoint, a run's folder or an untuned `backbone=` on one split, as `tbps test` does.
+
+    Any of that command's flags is a keyword. The result is what `--json` writes: a list if `epoch_start` selects
+    several checkpoints. `report=True` writes the report into the run's folder.
+    """
+    settings = {name: value for name, value in settings.items() if value is not None}
+    load_plugins(plugin_names(settings.get("plugin", [])))
+    given = validate(overlay({}, settings))
+    check_paths(given.image_dir, given.anno_dir)
+    if split not in ("val", "test"):
+        raise UserError(f"--split is {split!r}. Give val or test.")
+    if ignored := [f"--{name}" for name in settings if name in NAFS_TRAINING_FLAGS]:
+        log.info("These flags are for training, and change no score: %s", ", ".join(ignored))
+    flags = {name: value for name, value in settings.items() if name not in NAFS_TRAINING_FLAGS}
+    models = _models(model_path or given.checkpoint_dir, epoch_start)
+    if len(models) > 1 and (save_scores or report):
+        raise UserError("--save_scores and --report are for one checkpoint. Drop --epoch_start, and name the file.")
+
+    from tbps.api.scoring import Outputs, score_models
+
+    return score_models(models, split, flags, Outputs(json, save_scores, report))
+
+
+test.__test__ = False  # type: ignore[attr-defined]  # or pytest would run it, wherever a test imports it
+
+
+def _models(model_path: PathLike | None, epoch_start: int | None) -> list[Path | None]:
+    if not model_path or epoch_start is None or not Path(model_path).is_dir():
+        return [Path(model_path) if model_path else None]
+    numbered = [path for epoch, path in numbered_checkpoints(Path(model_path)).items() if epoch >= epoch_start]
+    if not numbered:
+        raise UserError(
+            f"{model_path} has no <epoch>.pth.tar from --epoch_start {epoch_start} on. "
+            "`tbps train --save_every` keeps those. Drop the flag to score the best checkpoint."
+        )
+    return list(numbered)

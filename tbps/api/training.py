@@ -1,0 +1,59 @@
+"""`tbps.train`. It checks what it can before PyTorch is imported, so that a mistake is reported at once."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tbps.api.run import Run
+from tbps.datasets.layout import check_paths
+from tbps.errors import UserError
+from tbps.results import EpochLine, StepLine
+from tbps.run_folder import refuse_to_replace, run_folders
+from tbps.settings import Settings, resolve, validate
+from tbps.settings.plugins import load_plugins, plugin_names
+from tbps.settings.resolved import inherited_settings
+from tbps.utils.directory import PathLike
+
+PLACE_SETTINGS = ("recipe", "checkpoint_dir", "log_dir", "nsave", "resume", "overwrite", "model_path", "init_from")
+
+
+def train(
+    recipe: PathLike | None = None,
+    *,
+    on_step: Callable[[StepLine], object] | None = None,
+    on_epoch: Callable[[EpochLine], object] | None = None,
+    **settings: Any,
+) -> Run:
+    """Trains a model, as `tbps train` does. Any of that command's flags is a keyword.
+
+    `on_step` is called after each update, and `on_epoch` once each epoch is saved. Bad input raises a `UserError`.
+    """
+    flags = {name: value for name, value in {"recipe": recipe, **settings}.items() if value is not None}
+    resolved = training_settings(flags)
+    if resolved.image_dir or not resolved.generate_sample:
+        check_paths(resolved.image_dir, resolved.anno_dir)
+    if not resolved.resume:
+        refuse_to_replace(resolved)
+    if resolved.tensorboard and not find_spec("tensorboard"):
+        raise UserError('--tensorboard needs an optional extra. In the clone, run: pip install ".[tensorboard]"')
+
+    from tbps.api.session import run_training
+
+    run_training(resolved, on_step, on_epoch)
+    return Run(*run_folders(resolved))
+
+
+def training_settings(flags: dict[str, Any]) -> Settings:
+    """The settings that these flags mean. With `init_from`, some come from that checkpoint."""
+    if not flags.get("init_from"):
+        return resolve(flags)
+
+    from tbps.checkpoint import open_checkpoint
+    from tbps.training.resume import checkpoint_to_resume
+
+    load_plugins(plugin_names(flags.get("plugin", [])))
+    place = validate({name: value for name, value in flags.items() if name in PLACE_SETTINGS})
+    gone = place.resume and not Path(place.init_from).exists()  # a run that has started no longer needs it
+    source = (checkpoint_to_resume(place) if gone else None) or open_checkpoint(place.init_from)
+    return inherited_settings(flags, source.settings)

@@ -1,0 +1,18 @@
+"""Checkpoints: the one place that reads and writes them. docs/files.md describes the format."""
+
+from tbps.checkpoint.format import FORMAT_VERSION, Checkpoint, write_checkpoint
+from tbps.checkpoint.opening import NotACheckpoint, find_checkpoint, open_checkpoint
+from tbps.checkpoint.state import Best, DataRecord, EpochState, TrainingState
+
+__all__ = [
+    "FORMAT_VERSION",
+    "Best",
+    "Checkpoint",
+    "DataRecord",
+    "EpochState",
+    "NotACheckpoint",
+    "TrainingState",
+    "find_checkpoint",
+    "open_checkpoint",
+    "write_checkpoint",
+]

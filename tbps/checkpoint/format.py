@@ -1,0 +1,147 @@
+"""The checkpoint's layout, and loading its weights into a model."""
+
+import json
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from tbps.checkpoint.state import DataRecord, EpochState, TrainingState
+from tbps.datasets.splits import MadeSplits
+from tbps.errors import UserError
+from tbps.models.hub import PartsRecord
+from tbps.models.model import ImportedModel, Model
+from tbps.settings import ABOUT, Settings, overlay, validate
+from tbps.utils.tensor_files import write_tensor_file
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+def write_checkpoint(
+    paths: Iterable[Path], model: Model, settings: Settings, data: DataRecord, state: TrainingState
+) -> None:
+    """Writes the same checkpoint to each path in turn. A file is replaced only once its successor is whole."""
+    content = {
+        "format_version": FORMAT_VERSION,
+        "network": model.state_dict(),
+        "settings": settings.stored(),
+        "parts": model.parts,
+        "data": data,
+        **vars(state),
+        "current": vars(state.current),
+    }
+    for path in paths:
+        write_tensor_file(content, path)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """An open checkpoint: one of ours, or one that another code base wrote."""
+
+    path: Path
+    content: dict[str, Any]  # the file as it is
+    weights: dict[str, Tensor]
+    settings: dict[str, Any]  # as stored; for another code base's file, only those that it implies
+    imported: ImportedModel | None = None
+
+    @property
+    def written_by(self) -> str:
+        """`tbps`, or the name of the other code base."""
+        return self.imported.written_by if self.imported else "tbps"
+
+    @property
+    def from_nafs(self) -> bool:
+        """Whether NAFS's own code wrote the file."""
+        return self.written_by == "NAFS"
+
+    @cached_property
+    def training(self) -> TrainingState | None:
+        """The state of the run that wrote it. Only our own training writes one."""
+        if self.imported or "step" not in self.content:
+            return None
+        values = {field.name: self.content[field.name] for field in fields(TrainingState)}
+        values["current"] = EpochState(**values["current"])
+        return TrainingState(**values)
+
+    @property
+    def epoch(self) -> int:
+        """The last finished epoch, counted from 0, or -1."""
+        return int(self.content.get("epoch", -1))
+
+    @property
+    def was_best(self) -> bool:
+        """Whether this was the run's selected model when it was written."""
+        state = self.training
+        return bool(state and state.best and state.best["epoch"] == self.epoch and not state.current.batches_done)
+
+    @property
+    def parts(self) -> PartsRecord | None:
+        """The tokenizer and the pretrained networks' shapes, where the file has them."""
+        return (self.imported.parts or None) if self.imported else self.content.get("parts")
+
+    @property
+    def data(self) -> DataRecord:
+        """What the model was trained on. It is empty where the file does not say."""
+        return DataRecord() if self.imported else self.content.get("data", DataRecord())
+
+    @property
+    def made_splits(self) -> MadeSplits:
+        """The splits that the run had to make, by image path."""
+        return json.loads(self.data.get("made_splits", "{}"))
+
+    @property
+    def scored_weights(self) -> dict[str, Tensor]:
+        """The weights, or their moving average if the run kept one."""
+        return self.weights | self.training.average if self.training else self.weights
+
+    def settings_with(self, changes: dict[str, Any]) -> Settings:
+        """The stored settings with `changes`, except those that would change the network's shape."""
+        fixed = {name for name in self.settings if name in ABOUT and ABOUT[name].shape}
+        return validate(overlay(self.settings, {name: value for name, value in changes.items() if name not in fixed}))
+
+    def build_model(self, changes: dict[str, Any], *, scoring: bool) -> Model:
+        """The stored model on the CPU, with `changes` to its settings."""
+        settings = self.settings_with(changes)
+        settings = settings.replace(num_classes=settings.num_classes or self.data.get("identities", 0))
+        if self.imported:  # its tokenizer may have to be fetched, but it holds all the weights
+            settings = settings.replace(pretrained=False, model_path="")
+        model = Model(settings, parts=self.parts)
+        self.restore(model, scoring=scoring)
+        return model
+
+    def restore(self, model: Model, *, scoring: bool) -> None:
+        """Loads the weights. The losses' parameters are loaded where they fit."""
+        own, weights = model.state_dict(), self.scored_weights if scoring else self.weights
+        fitting = {key: tensor for key, tensor in weights.items() if key in own and tensor.shape == own[key].shape}
+        unfilled = [key for key in own if key not in fitting and not key.endswith("num_batches_tracked")]
+        if needed := [key for key in unfilled if not key.startswith("objective.")]:
+            raise UserError(
+                f"{self.path} has no weights that fit {needed[0]} ({len(needed)} tensors in all). "
+                "Use the losses and the text model that it was trained with."
+            )
+        model.load_state_dict(fitting, strict=False)
+        if unfilled and not scoring:
+            log.warning("%s has nothing that fits %s, which starts afresh", self.path, ", ".join(unfilled))
+
+    def initialise(self, model: Model) -> None:
+        """For a new run: the branches must fit, the heads may, and the identity classifiers start afresh."""
+        own = model.state_dict()
+        fitting = {
+            key: tensor
+            for key, tensor in self.scored_weights.items()
+            if key in own and tensor.shape == own[key].shape and not key.startswith(("objective.W", "objective.class"))
+        }
+        fresh = [key for key in own if key not in fitting]
+        if needed := [
+            key for key in fresh if key.startswith(("image_model.", "language_model.")) and "branch" not in key
+        ]:
+            raise UserError(f"--init_from {self.path} holds another network: nothing fits {needed[0]}. Check --method.")
+        model.load_state_dict(fitting, strict=False)
+        modules = sorted({".".join(key.split(".")[:2]) for key in fresh})
+        log.info("Took %d tensors from %s. New: %s", len(fitting), self.path, ", ".join(modules) or "nothing")

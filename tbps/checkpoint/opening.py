@@ -1,0 +1,48 @@
+"""Finds a checkpoint, and opens it whoever wrote it."""
+
+from pathlib import Path
+from typing import Any
+
+from tbps.checkpoint.format import FORMAT_VERSION, Checkpoint
+from tbps.errors import UserError
+from tbps.models.model import ImportedModel, method_class
+from tbps.run_folder import BEST, LAST
+from tbps.settings import METHODS
+from tbps.settings.migrations import upgraded
+from tbps.utils.tensor_files import read_tensor_file
+
+
+class NotACheckpoint(UserError):
+    """The file opens, but holds something else, such as a CNN's weights."""
+
+
+def find_checkpoint(path: str | Path) -> Path:
+    """The file that `path` means. A run's folder means its best checkpoint."""
+    path = Path(path)
+    if not path.exists():
+        raise UserError(f"There is no checkpoint {path}. Give a checkpoint file or a run's folder.")
+    if not path.is_dir():
+        return path
+    for best in (path / BEST, path / BEST.name):
+        if best.is_file():
+            return best
+    hint = f"Name {path / LAST} itself." if (path / LAST).is_file() else "Give the folder of a run's checkpoints."
+    raise UserError(f"{path} holds no {BEST}. {hint}")
+
+
+def open_checkpoint(path: str | Path, *, mapped: bool = True) -> Checkpoint:
+    """A `mapped` file's tensors are read only when used. Windows refuses to replace a file while it is mapped."""
+    path = find_checkpoint(path)
+    content = read_tensor_file(path, mapped=mapped)
+    if "format_version" in content:
+        if content["format_version"] != FORMAT_VERSION:
+            raise UserError(f"{path} has format version {content['format_version']}, which needs a newer tbps.")
+        return Checkpoint(path, content, content["network"], upgraded(content["settings"], path))
+    if imported := _imported(content):
+        return Checkpoint(path, content, imported.weights, imported.settings, imported)
+    raise NotACheckpoint(f"{path} is not a checkpoint of tbps or NAFS. Give one that training wrote.")
+
+
+def _imported(content: dict[str, Any]) -> ImportedModel | None:
+    """Each method knows the files of its own original."""
+    return next(filter(None, (method_class(name).import_checkpoint(content) for name in list(METHODS))), None)

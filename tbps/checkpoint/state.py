@@ -1,0 +1,62 @@
+"""What a checkpoint holds besides its model."""
+
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+from torch import Tensor
+
+from tbps.results import EpochLine, Summary
+
+
+class DataRecord(TypedDict, total=False):
+    """What a run was trained on."""
+
+    name: str
+    source: str  # the public data set that it was recognised as, if any
+    image_dir: str  # absolute, like `anno_dir`
+    anno_dir: str
+    identities: int  # in the training split
+    fingerprints: dict[str, str]  # of the annotations of each split in use
+    made_splits: str  # JSON, of image path to split
+    landmarks: list[int]  # see `Annotations.landmarks`
+    started_from: str  # the --model_path of the run's first command
+
+
+class Best(TypedDict):
+    """The selected model so far."""
+
+    score: list[float]
+    epoch: int
+    evaluation: Summary | None
+
+
+@dataclass
+class EpochState:
+    """How far the current epoch has come."""
+
+    batches_done: int = 0
+    rates: list[float] = field(default_factory=list)  # at its start
+    loss_sums: dict[str, float] = field(default_factory=dict)
+    pair_weights: Tensor | None = None
+
+    @property
+    def losses(self) -> dict[str, float]:
+        """The mean of each term so far."""
+        return {name: total / self.batches_done for name, total in self.loss_sums.items()}
+
+
+@dataclass
+class TrainingState:
+    """Everything that a run needs in order to go on, apart from its weights."""
+
+    epoch: int  # the last finished one, or -1
+    step: int
+    current: EpochState
+    best: Best | None
+    history: list[EpochLine]
+    average: dict[str, Tensor]  # the moving average of the weights, if the run keeps one
+    # The state dicts of the optimizer, the rate's schedule, a loss setting's schedule, and fp16's loss scaler:
+    optimizer: dict[str, Any]
+    scheduler: dict[str, Any]
+    adapted: dict[str, Any] | None
+    scaler: dict[str, Any]

@@ -1,0 +1,73 @@
+"""Everything that is wrong or odd in a data set, at once."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tbps.datasets.annotations import Annotations
+from tbps.datasets.images import image_faults
+from tbps.datasets.records import Fault, Record
+from tbps.utils.logs import progress
+
+
+@dataclass
+class Audit:
+    """What `tbps check` found."""
+
+    description: str = ""
+    counts: dict[str, dict[str, int]] = field(default_factory=dict)
+    faults: list[Fault] = field(default_factory=list)  # stop training or testing
+    warnings: list[Fault] = field(default_factory=list)
+    cut_captions: dict[str, str | float] = field(default_factory=dict)
+
+
+def examine(annotations: Annotations, found: Audit) -> None:
+    """Adds to `found` whatever is wrong or odd in the sound records and their images."""
+    records, root = annotations.records, annotations.image_root
+    found.description = annotations.describe()
+    names = ("identities", "images", "captions")
+    found.counts = {split: dict(zip(names, numbers, strict=True)) for split, numbers in annotations.counts().items()}
+    found.faults += image_faults(root, [record.path for record in records], decode=True)
+    found.warnings += [*_unofficial_counts(annotations), *_identical_images(root, records), *_shared_captions(records)]
+    for split in ("train", "test"):
+        if not annotations.has(split) and not annotations.has(""):
+            found.warnings.append(Fault("empty_split", f"The {split} split is empty, and `tbps {split}` needs it."))
+
+
+def _unofficial_counts(annotations: Annotations) -> Iterator[Fault]:
+    if not (source := annotations.layout.source):
+        return
+    counts, wording = annotations.counts(), "{:,} identities, {:,} images and {:,} captions"
+    for split in source.counts | counts:
+        here, official = counts.get(split, (0, 0, 0)), source.counts.get(split, (0, 0, 0))
+        if here != official:
+            message = (
+                f"{split} has {wording.format(*here)}; the official {source.name} has {wording.format(*official)}."
+            )
+            yield Fault("unofficial_counts", message)
+
+
+def _identical_images(root: Path, records: list[Record]) -> Iterator[Fault]:
+    by_content = defaultdict(list)
+    for record in progress(records, "Comparing images"):
+        with suppress(OSError), (root / record.path).open("rb") as file:  # `image_faults` reports those
+            by_content[hashlib.file_digest(file, "sha256").digest()].append(record)
+    by_content.pop(hashlib.sha256().digest(), None)
+    for copies in by_content.values():
+        if len({record.split for record in copies}) > 1:
+            places = ", ".join(f"{record.path} ({record.split})" for record in copies)
+            yield Fault("identical_images", f"Byte-identical images across splits: {places}.")
+
+
+def _shared_captions(records: list[Record]) -> Iterator[Fault]:
+    owners: dict[str, dict[str, str]] = defaultdict(dict)
+    for record in records:
+        for caption in record.captions:
+            owners[" ".join(caption.lower().split())].setdefault(record.identity, caption)
+    for identities in owners.values():
+        if len(identities) > 1:
+            caption = next(iter(identities.values()))
+            yield Fault("shared_caption", f"The caption {caption!r} is under the identities {', '.join(identities)}.")

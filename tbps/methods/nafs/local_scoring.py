@@ -1,0 +1,68 @@
+"""NAFS's local score: each image unit attends over a caption's units, and is compared with what it finds."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tbps.models.kernels import dot_products
+from tbps.models.text import real_positions
+
+CAPTION_BLOCK = 16
+IMAGE_BLOCK = 128  # a block's attention then stays in a CPU's cache; a GPU takes 16 times as many
+
+
+def _products(text: Tensor, image: Tensor) -> Tensor:
+    """[C, W, D] and [R, N, D] give [C, W, R, N]. With the images last, every later step runs along whole vectors."""
+    return dot_products(text.flatten(0, 1), image.flatten(0, 1)).view(*text.shape[:2], *image.shape[:2])
+
+
+def attention_weights(query: Tensor, key: Tensor, lengths: Tensor, sharpness: float, focal_type: str) -> Tensor:
+    """Unit queries [R, N, D] over unit keys [C, W, D], as [C, W, R, N]. Focal types zero some and leave the rest."""
+    cosines = F.leaky_relu(_products(key, query), 0.1, inplace=True)
+    norms = cosines.square().sum(2, keepdim=True).clamp_min(1e-30).sqrt() + 1e-8
+    padding = torch.where(real_positions(lengths, key.shape[1]), 0, -torch.inf)[..., None, None]
+    weights = torch.addcmul(padding, cosines, sharpness / norms).softmax(1)
+    if focal_type == "none":
+        return weights
+    a = weights.detach()
+    if focal_type == "equal":
+        return weights * (a * lengths[:, None, None, None] > a.sum(1, keepdim=True))
+    root = a.sqrt()
+    return weights * (a * root.sum(1, keepdim=True) > (a * root).sum(1, keepdim=True))
+
+
+def local_score(
+    image_query: Tensor,
+    image_value: Tensor,
+    text_key: Tensor,
+    text_value: Tensor,
+    lengths: Tensor,
+    sharpness: float = 20.0,
+    focal_type: str = "none",
+) -> Tensor:
+    """Images [N, R, D] against captions [C, W, D], as [C, N].
+
+    With G the Gram matrix of a caption's values t, cos(v, sum_w a_w t_w) = sum_w a_w (t_w . v / |v|) / sqrt(a^T G a).
+    That needs no D-wide weighted sum, and no renormalising of a. Captions go in blocks of similar length.
+    """
+    size = IMAGE_BLOCK * (16 if image_query.is_cuda else 1)
+    images = [
+        [F.normalize(units, dim=-1).transpose(0, 1).contiguous() for units in block]
+        for block in zip(image_query.split(size), image_value.split(size), strict=True)
+    ]
+    on_cpu = lengths.is_cpu
+    order = lengths.argsort(stable=True)
+    rows = []
+    for captions in order.split(CAPTION_BLOCK if on_cpu else 2 * CAPTION_BLOCK):
+        # A GPU loses less by computing the padding than by making the host wait for the length.
+        longest = int(lengths[captions[-1]]) if on_cpu else text_key.shape[1]
+        key, value = F.normalize(text_key[captions, :longest], dim=-1), text_value[captions, :longest]
+        gram = value @ value.mT  # [C, W, W]
+        row = []
+        for query, unit_value in images:
+            a = attention_weights(query, key, lengths[captions], sharpness, focal_type)
+            along = (a * _products(value, unit_value)).sum(1)  # [C, R, N]
+            squared_norm = (a * (gram @ a.flatten(2)).view_as(a)).sum(1)
+            row.append((along * squared_norm.clamp_min(1e-16).rsqrt()).mean(1))
+        rows.append(torch.cat(row, dim=1))
+    return torch.cat(rows)[order.argsort()]

@@ -1,0 +1,63 @@
+"""The settings of each built-in method. They stand apart from the methods because --help must not import PyTorch."""
+
+from typing import Any, Literal
+
+from tbps.settings.declaration import Options, setting_group, when, with_loss
+from tbps.settings.registry import ENTRIES, add_settings
+
+
+def _builds_on(method: str, name: str) -> Any:
+    """For `used`: the run's method is this one, or a plug-in's subclass of its class `name`."""
+
+    def used(settings: Any) -> bool:
+        entry = ENTRIES.get(f"method {settings.method}")
+        return settings.method == method or bool(entry and any(base.__name__ == name for base in entry.value.__mro__))
+
+    return used
+
+
+nafs = setting_group("method nafs", used=with_loss("cont"))
+cmpm = setting_group("method cmpm", shape=True, used=_builds_on("cmpm", "Cmpm"))
+irra = setting_group("method irra", used=with_loss("mlm"))
+rde = setting_group("method rde", used=_builds_on("rde", "Rde"))
+
+
+def _has_plain_resnet(settings: Any) -> bool:
+    return _builds_on("cmpm", "Cmpm")(settings) and settings.image_model.startswith("resnet")
+
+
+class NafsOptions(Options):
+    """NAFS's stripes and its local score."""
+
+    part2: int = nafs(3, "number of patch stripes", ge=1, shape=True)
+    part3: int = nafs(2, "number of region stripes", ge=1, shape=True)
+    staircase_stages: int = nafs(4, "ResNet stages to keep", ge=3, le=4, shape=True, used=_builds_on("nafs", "Nafs"))
+    focal_type: Literal["none", "equal", "prob"] = nafs("none", "which words a stripe attends to")
+    lambda_softmax: float = nafs(20.0, "sharpness of the local attention", gt=0)
+    lambda_cont: float = nafs(0.2, "weight of the local loss", ge=0)
+
+
+class CmpmOptions(Options):
+    """How the baseline pools each branch."""
+
+    cnn_stages: int = cmpm(4, "ResNet stages to keep", ge=1, le=4, used=_has_plain_resnet)
+    text_pooling: Literal["max", "mean"] = cmpm("max", "how a caption's tokens become one feature")
+    pool_stripes: int = cmpm(1, "horizontal bands that are pooled separately", ge=1)
+    lstm_size: int = cmpm(512, "width of word vectors and LSTM directions", ge=1, used=when("language_model", "bilstm"))
+
+
+class IrraOptions(Options):
+    """IRRA's masked word prediction."""
+
+    masked_retrieval: bool = irra(True, "the retrieval losses see the masked caption, as in the published run")
+
+
+class RdeOptions(Options):
+    """RDE's handling of noisy pairs."""
+
+    consensus: bool = rde(True, "divide clean from noisy pairs before each epoch")
+    head_batch_statistics: bool = rde(False, "the heads train BatchNorm's statistics, unlike the published run")
+
+
+for options in (NafsOptions, CmpmOptions, IrraOptions, RdeOptions):
+    add_settings(options)

@@ -1,0 +1,41 @@
+"""Ranks in two stages: all images by one dot product, and then the best of them by a method's full score."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tbps.errors import UserError
+from tbps.search.store import Store
+
+RESCORED_AT_ONCE = 4096
+
+
+def shortlist(scores: np.ndarray, size: int) -> np.ndarray:
+    """The places of the `size` highest scores, in rising order of place."""
+    if size >= len(scores):
+        return np.arange(len(scores))
+    return np.sort(np.argpartition(scores, -size)[-size:])
+
+
+def rescore_shortlist(
+    scores: np.ndarray, size: int, rescore: Callable[[np.ndarray], np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """One query's shortlist by its first-stage `scores`, and what `rescore` makes of those places.
+
+    Search and the evaluator both rank this way, so `test --shortlist N` measures what `search --shortlist N` does.
+    """
+    places = shortlist(scores, size)
+    parts = np.split(places, range(RESCORED_AT_ONCE, len(places), RESCORED_AT_ONCE))
+    return places, np.concatenate([rescore(part) for part in parts])
+
+
+def first_stage(store: Store, embedding: np.ndarray) -> tuple[np.ndarray, int]:
+    """Each row's exact dot product with `embedding`, and the number of rows in use. A vacant row scores -inf."""
+    count, vacant = store.rows()
+    if count == len(vacant):
+        return np.empty(0, np.float32), 0
+    scores = np.asarray(store.arrays(count)["embedding"] @ embedding)
+    if not np.isfinite(scores).all():
+        raise UserError("Some scores are not finite, so the model or the index is damaged. Make the index again.")
+    scores[vacant] = -np.inf
+    return scores, count - len(vacant)

@@ -1,0 +1,24 @@
+"""Brings the settings that an older tbps stored up to date."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tbps.errors import UserError
+from tbps.settings.core import unknown_settings
+from tbps.settings.plugins import load_plugins
+
+# Each setting that was added after the first release, with the value that means what tbps did before it.
+BEFORE_IT_EXISTED: dict[str, Any] = {
+    "imagenet_weights": "a1",
+    "staircase_stages": 4,
+    "shortlist": 0,
+}
+
+
+def upgraded(stored: Mapping[str, Any], source: Path) -> dict[str, Any]:
+    """A run's stored settings, with those that its version lacked. `source` is the file that they came from."""
+    load_plugins()
+    if unknown := unknown_settings(dict(stored)):
+        raise UserError(f"{source} has the setting {unknown[0]!r}, which this version does not know. Upgrade tbps.")
+    return {**stored, **{name: value for name, value in BEFORE_IT_EXISTED.items() if name not in stored}}

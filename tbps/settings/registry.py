@@ -1,0 +1,136 @@
+"""The methods, losses and settings that are known by name: the built-in ones, and those of plug-ins."""
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from tbps.errors import UserError
+from tbps.settings.declaration import About, Options
+
+T = TypeVar("T")
+
+METHODS_FOLDER = Path(__file__).parents[1] / "methods"
+# The modules there need PyTorch, so each is imported, and registers itself, only when its method is asked for.
+METHODS = sorted(module.name for module in pkgutil.iter_modules([str(METHODS_FOLDER)]) if module.name != "options")
+
+ABOUT: dict[str, About] = {}
+FIELDS: dict[str, FieldInfo] = {}
+OWNERS: dict[str, type[BaseModel]] = {}  # for each setting, the class that declares it
+PLUGIN_SETTINGS: set[str] = set()
+RESERVED = frozenset((*dir(BaseModel), "stored", "given", "idle_flags", "replace", "base", "on_step", "on_epoch"))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A registered method or loss."""
+
+    value: Any
+    options: type[Options] | None
+
+    @property
+    def from_plugin(self) -> bool:
+        """Whether it was defined outside the package."""
+        return not self.value.__module__.startswith("tbps.")
+
+
+ENTRIES: dict[str, Entry] = {}  # under keys such as "method nafs" and "loss sdm"
+
+
+def parts_of(settings: Any) -> list[str]:
+    """The keys of the method and the losses that a run uses."""
+    return [f"method {settings.method}", *(f"loss {name}" for name in settings.losses)]
+
+
+def add_settings(owner: type[BaseModel], *, from_plugin: bool = False) -> None:
+    """Makes the fields of `owner` known. A class that is defined again, as in a notebook, replaces the earlier one."""
+    new = {}
+    for name, field in owner.model_fields.items():
+        earlier = OWNERS.get(name)
+        if earlier and issubclass(owner, earlier):  # already added, or inherited from a class that was
+            continue
+        redefined = earlier and (earlier.__module__, earlier.__name__) == (owner.__module__, owner.__name__)
+        if name in RESERVED or (earlier and not redefined):
+            raise UserError(f"{owner.__name__} declares the setting {name!r}, but that name is taken. Rename it.")
+        if field.is_required():
+            raise UserError(f"{owner.__name__}.{name} has no default. Give it one.")
+        new[name] = field
+    for name, field in new.items():
+        about = next((item for item in field.metadata if isinstance(item, About)), None)
+        if from_plugin:
+            about = _used_with_its_owner(name, about or About("plug-ins"))
+            PLUGIN_SETTINGS.add(name)
+        if about:
+            ABOUT[name], FIELDS[name], OWNERS[name] = about, field, owner
+
+
+def _used_with_its_owner(name: str, about: About) -> About:
+    def used(settings: Any) -> bool:
+        classes = [ENTRIES[part].options for part in parts_of(settings) if part in ENTRIES]
+        return any(options and name in options.model_fields for options in classes) and about.used(settings)
+
+    return replace(about, used=used)
+
+
+def _register(kind: str, name: str, options: type[Options] | None) -> Callable[[T], T]:
+    if not isinstance(name, str) or not name.isidentifier() or not name.islower():
+        raise UserError(f'register_{kind} needs a name in lower case, as in @tbps.register_{kind}("my_{kind}").')
+
+    def register(value: T) -> T:
+        entry, earlier = Entry(value, options), ENTRIES.get(f"{kind} {name}")
+        if earlier:
+            taken = earlier.value.__module__ != value.__module__
+        else:
+            taken = kind == "method" and name in METHODS and entry.from_plugin
+        if taken:
+            raise UserError(f"There is already a {kind} called {name!r}. Choose another name.")
+        if options:
+            add_settings(options, from_plugin=True)
+        ENTRIES[f"{kind} {name}"] = entry
+        if kind == "method" and name not in METHODS:
+            METHODS.append(name)
+        return value
+
+    return register
+
+
+def register_method(name: str, *, options: type[Options] | None = None) -> Callable[[T], T]:
+    """A decorator that makes a subclass of `Model` available as `--method NAME`, with `options` as its settings."""
+    return _register("method", name, options)
+
+
+def register_loss(name: str, *, options: type[Options] | None = None) -> Callable[[T], T]:
+    """A decorator that makes a loss available in `--losses`, with `options` as its settings.
+
+    The loss is a function from a `Batch` to a scalar. One with parameters is a subclass of `nn.Module` whose `forward`
+    is that function. Its constructor may ask, by name, for any of `settings`, `width` and `identities`.
+    """
+    import_module("tbps.models.objective")  # the built-in losses take their names first
+    return _register("loss", name, options)
+
+
+def find_method(name: str) -> Any:
+    """The class that is registered under `name`, or that `tbps/methods/<name>.py` calls `METHOD`."""
+    if f"method {name}" not in ENTRIES:
+        if name not in METHODS:
+            raise missing_plugin(f"method {name}")
+        module = import_module(f"tbps.methods.{name}")
+        if f"method {name}" not in ENTRIES:
+            ENTRIES[f"method {name}"] = Entry(module.METHOD, None)
+    return ENTRIES[f"method {name}"].value
+
+
+def registered_losses() -> dict[str, Any]:
+    """Each loss that any method can use, by name."""
+    return {key.removeprefix("loss "): entry.value for key, entry in ENTRIES.items() if key.startswith("loss ")}
+
+
+def missing_plugin(part: str) -> UserError:
+    """The error for a method or loss that a stored run names, and that nothing has registered."""
+    kind, name = part.split()
+    return UserError(f"The {kind} {name!r} comes from a plug-in that is not loaded. Pass its file with --plugin.")

@@ -1,0 +1,199 @@
+"""`Settings`, and the ways to arrive at them: from a recipe and flags, from a namespace, or from a checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import tomli_w
+from pydantic import PrivateAttr, ValidationInfo, model_validator
+
+from tbps.errors import UserError
+from tbps.settings.core import WITH_MILESTONES, CoreSettings
+from tbps.settings.plugins import load_plugins, plugin_names
+from tbps.settings.recipes import (
+    FORMAT_VERSION,
+    RECIPE_APPLIED,
+    RECIPES,
+    checked,
+    overlay,
+    read_recipe,
+    stretched_overlay,
+)
+from tbps.settings.registry import ABOUT, ENTRIES, PLUGIN_SETTINGS, parts_of
+
+# NAFS's scripts pass these to its test.py too.
+NAFS_TRAINING_FLAGS = (
+    "pretrained",
+    "resume",
+    "num_epoches",
+    "ckpt_steps",
+    "lambda_cont",
+    "constraints_images",
+    "constraints_text",
+    "num_classes",
+    "cnn_dropout_keep",
+    "optimizer",
+    "lr",
+    "wd",
+    "adam_alpha",
+    "adam_beta",
+    "epsilon",
+    "nsave",
+    "epoches_decay",
+    "lr_decay_ratio",
+    "lr_decay_type",
+    "end_lr",
+)
+UNTUNED = {"method": "clip", "losses": "infonce", "image_size": "native", "rerank_weight": 0.05}
+
+
+class Settings(CoreSettings):
+    """The settings of a run. tbps never changes them in place: `replace` gives a changed copy."""
+
+    _flags: dict[str, Any] = PrivateAttr({})  # what `resolve` made these from
+    _base: dict[str, Any] = PrivateAttr({})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_recipe(cls, values: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if values.get("recipe") and info.context != RECIPE_APPLIED:
+            return stretched_overlay(read_recipe(str(values["recipe"])), values)
+        return values
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other values, which are not checked."""
+        return self.model_copy(update=changes)
+
+    def plugin_parts(self) -> dict[str, list[str]]:
+        """This run's method and losses that come from plug-ins, each with the names of its settings."""
+        found = {}
+        for part in parts_of(self):
+            if (entry := ENTRIES.get(part)) and entry.from_plugin:
+                found[part] = list(entry.options.model_fields) if entry.options else []
+            elif part in self.from_plugins:  # a stored run's, whose plug-in is not loaded
+                found[part] = self.from_plugins[part]
+        return found
+
+    def stored(self) -> dict[str, Any]:
+        """Plain values, for `settings.toml` and checkpoints. Plug-ins that the run does not use leave no trace."""
+        parts = self.plugin_parts()
+        names = {name for name, about in ABOUT.items() if about.saved} - PLUGIN_SETTINGS
+        values = self.replace(from_plugins=parts).model_dump(mode="json", include=names.union(*parts.values()))
+        return {name: value for name, value in values.items() if value or name not in ("plugin", "from_plugins")}
+
+    def given(self, name: str) -> bool:
+        """Whether the setting came from a flag or keyword, and not from a recipe or a default."""
+        return name in self._flags
+
+    def idle_flags(self) -> list[str]:
+        """Flags that were given, but that the other settings leave without effect."""
+        return [f"--{name}" for name, about in ABOUT.items() if self.given(name) and not about.used(self)]
+
+
+def validate(values: Mapping[str, Any]) -> Settings:
+    """Settings with exactly these values, and defaults for the rest."""
+    return checked(Settings, values)
+
+
+def method_recipe(method: str) -> str:
+    """The recipe that `--method` starts from when none is named. NAFS has none: it runs on its flags' defaults."""
+    if method in RECIPES:
+        return "" if method == "nafs" else method
+    entry = ENTRIES.get(f"method {method}")
+    return entry.value.default_recipe if entry else ""
+
+
+def resolve(flags: Mapping[str, Any], base: Mapping[str, Any] | None = None) -> Settings:
+    """Settings from flags, over `base` or else over the recipe that they name or imply."""
+    load_plugins(plugin_names(flags.get("plugin", [])))
+    if base is None:
+        name = flags.get("recipe") or method_recipe(flags.get("method", "clip" if flags.get("backbone") else "nafs"))
+        base = read_recipe(str(name)) if name else {}
+    settings = validate(stretched_overlay(base, flags))
+    if "epoches_decay" in flags and settings.scheduler not in WITH_MILESTONES:
+        raise UserError(
+            f"--epoches_decay contradicts --scheduler {settings.scheduler}, which has no milestones. "
+            f"Drop it, or choose one of: {', '.join(WITH_MILESTONES)}."
+        )
+    if "warmup_epochs" in flags and "warmup_iters" in flags:
+        raise UserError("--warmup_epochs and --warmup_iters both give the warm-up's length. Give one of them.")
+    settings._flags, settings._base = dict(flags), dict(base)
+    return settings
+
+
+def at_length(settings: Settings, epochs: int) -> Settings:
+    """What the same recipe and flags give for a run of another length."""
+    return resolve(settings._flags | {"num_epoches": epochs}, settings._base)
+
+
+def inherited_settings(flags: Mapping[str, Any], stored: Mapping[str, Any]) -> Settings:
+    """For `--init_from`. The checkpoint fixes the network's shape, and is the recipe too if no other is named."""
+    load_plugins(plugin_names(flags.get("plugin", [])))
+    for name in ("backbone", "language_model"):
+        if name in flags and name in stored and str(flags[name]) != stored[name]:
+            raise UserError(f"--init_from brings its own --{name}, {stored[name]!r}. Drop that flag.")
+    known = {name: value for name, value in stored.items() if name in ABOUT}
+    splits = {name: value for name, value in known.items() if ABOUT[name].splits_data}
+    if not flags.get("recipe") and not flags.get("method"):
+        inherited = {name: value for name, value in known.items() if ABOUT[name].inherited}
+        return resolve(flags, splits | inherited | {"from_plugins": stored.get("from_plugins", {})})
+    method = flags.get("method", "")
+    recipe = flags.get("recipe") or (method if method in RECIPES else method_recipe(method))
+    shape = {name: known[name] for name in known if ABOUT[name].shape and name not in ("method", "num_classes")}
+    return resolve(flags, splits | (read_recipe(str(recipe)) if recipe else {}) | shape)
+
+
+def recipe_text(settings: Settings) -> str:
+    """The content of a run's settings.toml."""
+    values = {name: value for name, value in settings.stored().items() if value is not None}  # TOML has no None
+    return tomli_w.dumps({"format_version": FORMAT_VERSION, **values})
+
+
+def describe_settings(settings: Settings) -> str:
+    """For the log: the settings that were given, or that differ from their defaults."""
+    defaults = Settings().stored()
+    shown = {n: value for n, value in settings.stored().items() if settings.given(n) or value != defaults.get(n)}
+    return ", ".join(f"{name}={as_typed(name, value)}" for name, value in shown.items()) or "the defaults"
+
+
+def as_typed(name: str, value: Any) -> str:
+    """A setting's value as it is written on the command line."""
+    if isinstance(value, dict):
+        return ",".join(key if item == 1 else f"{key}:{item}" for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return ("x" if name == "image_size" else ",").join(map(str, value))
+    return "" if value is None else str(value)
+
+
+def given_values(args: Any) -> dict[str, Any]:
+    """The settings that `args`, any namespace, holds."""
+    values = {name: getattr(args, name, None) for name in ABOUT}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def as_settings(args: Any) -> Settings:
+    """`args` is `Settings`, or any namespace with some of their names, the rest taking their defaults."""
+    return args if isinstance(args, Settings) else resolve(given_values(args))
+
+
+def scoring_settings(flags: Mapping[str, Any], stored: Mapping[str, Any] | None) -> Settings:
+    """Settings for using a model: a checkpoint's `stored` ones, or with None those of an untuned `backbone`."""
+    load_plugins(plugin_names(flags.get("plugin", [])))
+    if "batch_size" in flags:  # here it is how many to encode at once
+        flags = {"micro_batch_size": flags["batch_size"], **flags}
+    if stored is None:
+        settings = validate(overlay(UNTUNED, flags))
+        if not settings.backbone:
+            raise UserError("Give --model_path a checkpoint or a run's folder, or --backbone a model to use untuned.")
+        return settings
+    for name in flags.keys() & stored.keys() & ABOUT.keys() - {"num_classes", "language_model"}:
+        if ABOUT[name].shape and str(flags[name]) != str(stored[name]):
+            raise UserError(f"--{name} {flags[name]} contradicts the checkpoint's {stored[name]!r}. Drop the flag.")
+    # How the run used its machine and its data says nothing about this use. Only fp32 is a choice to keep.
+    kept = {name: stored[name] for name in stored if name not in ABOUT or not ABOUT[name].free or ABOUT[name].scores}
+    kept |= {
+        "precision": "fp32" if stored.get("precision") == "fp32" else "auto",
+        "adapt_setting": "",
+        "sampler": "random",
+        "from_plugins": stored.get("from_plugins", {}),
+    }
+    return validate(overlay(kept, flags))
