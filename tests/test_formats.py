@@ -67,10 +67,11 @@ def test_each_layout_needs_only_image_dir(name, tbps, demo, data, records):
     folder = lay_out(data, f"sets/{name}", LAYOUTS[name](records), "images" if name == "UFine6926" else "imgs")
     log = tbps("train", **demo | {"image_dir": folder}).out
     official = name not in ("cmpm", "rasa")
-    assert (f"recognised as {name}" if official else "val") in log
+    assert f"recognised as {name if official else 'your own data'}" in log and "  test: 2 identities, 4 images" in log
+    first_of_test = load_image(data / "imgs/camera_1/00011.png")
     assert ("held out" in log) == (name in ("ICFG-PEDES", "UFine6926"))
     for place in (folder, next(folder.glob("im*")), *[folder.parent] * official):
-        assert len(CuhkPedes(place, None, "test", 100).load(0).size) == 2
+        assert CuhkPedes(place, None, "test", 100).load(0).tobytes() == first_of_test.tobytes()
     tbps("test", model_path="run", image_dir=folder, split="val", json="val.json")
     assert json.loads(Path("val.json").read_text())["t2i"] == metrics(Path("run"))[0]["val"]["t2i"]
     tbps("test", model_path="run", image_dir=data, json="other.json")
@@ -98,7 +99,7 @@ def test_a_file_with_no_ids_and_no_splits(tbps, demo, data, records):
     shown = [path for path in made if path in Path("run/report.html").read_text()]
     assert [made[path] for path in shown] == ["test", "test"]
     Path("other.csv").write_text(table([[f"Other. {caption}", path] for caption, path in rows], ("caption", "image")))
-    assert "48 captions, 24 images" in tbps("test", model_path="run", image_dir=folder, anno_dir="other.csv").out
+    assert "4 captions, 2 images" in tbps("test", model_path="run", image_dir=folder, anno_dir="other.csv").out
     tbps("train", **demo | {"image_dir": folder}, overwrite=True)
     assert json.loads(Path("run/splits.json").read_text()) != made
 
@@ -215,7 +216,7 @@ FAULTS = [
     (lambda rs: {"a.json": "[]"}, "no records"),
     (lambda rs: {"a.json": '[\n{"id": 1},\n{"id" 2}]'}, "line 3"),
     (lambda rs: {"a.jsonl": json.dumps(rs[0]) + "\n\n{broken"}, "line 3"),
-    (lambda rs: {"a.csv": table(rows_of(rs), ("image", "text", "id", "split"))}, "no caption column"),
+    (lambda rs: {"a.csv": table(rows_of(rs), ("image", "remark", "id", "split"))}, "no caption column"),
     (lambda rs: {"a.csv": "image,caption\na.png,red, blue\n"}, "line 2 has more values"),
     (lambda rs: {"a.csv": 'image,caption\na.png,"red\nb.png,blue\n'}, "line 2 cannot be read"),
     (lambda rs: {"a.csv": "", "b.json": ""}, "--anno_dir"),

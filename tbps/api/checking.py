@@ -12,7 +12,7 @@ def audit(settings: Settings) -> Audit:
     """Every fault and warning of the data set that `settings` name. Nothing is changed."""
     found = Audit()
     try:
-        annotations = read_annotations(settings.image_dir, settings.anno_dir, found.faults)
+        annotations = read_annotations(settings.image_dir, settings.anno_dir, found.faults, columns=settings.columns)
     except UserError as error:
         found.faults.append(Fault("bad_file", str(error)))
         return found

@@ -1,16 +1,15 @@
 """Everything that is wrong or odd in a data set, at once."""
 
-import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tbps.datasets.annotations import Annotations
+from tbps.datasets.digests import UNREADABLE, content_digests
 from tbps.datasets.images import image_faults
 from tbps.datasets.records import Fault, Record
-from tbps.utils.logs import progress
 
 
 @dataclass
@@ -31,14 +30,15 @@ def examine(annotations: Annotations, found: Audit) -> None:
     names = ("identities", "images", "captions")
     found.counts = {split: dict(zip(names, numbers, strict=True)) for split, numbers in annotations.counts().items()}
     found.faults += image_faults(root, [record.path for record in records], decode=True)
-    found.warnings += [*_unofficial_counts(annotations), *_identical_images(root, records), *_shared_captions(records)]
+    found.warnings += [*annotations.warnings, *_unofficial_counts(annotations), *_identical_images(root, records)]
+    found.warnings += [*_shared_captions(records), *_noisy_captions(records)]
     for split in ("train", "test"):
         if not annotations.has(split) and not annotations.has(""):
             found.warnings.append(Fault("empty_split", f"The {split} split is empty, and `tbps {split}` needs it."))
 
 
 def _unofficial_counts(annotations: Annotations) -> Iterator[Fault]:
-    if not (source := annotations.layout.source):
+    if not (source := annotations.layout.source) or not source.counts:
         return
     counts, wording = annotations.counts(), "{:,} identities, {:,} images and {:,} captions"
     for split in source.counts | counts:
@@ -52,10 +52,9 @@ def _unofficial_counts(annotations: Annotations) -> Iterator[Fault]:
 
 def _identical_images(root: Path, records: list[Record]) -> Iterator[Fault]:
     by_content = defaultdict(list)
-    for record in progress(records, "Comparing images"):
-        with suppress(OSError), (root / record.path).open("rb") as file:  # `image_faults` reports those
-            by_content[hashlib.file_digest(file, "sha256").digest()].append(record)
-    by_content.pop(hashlib.sha256().digest(), None)
+    for record, digest in zip(records, content_digests(root, [record.path for record in records]), strict=True):
+        if digest != UNREADABLE:  # `image_faults` reports those
+            by_content[digest].append(record)
     for copies in by_content.values():
         if len({record.split for record in copies}) > 1:
             places = ", ".join(f"{record.path} ({record.split})" for record in copies)
@@ -71,3 +70,14 @@ def _shared_captions(records: list[Record]) -> Iterator[Fault]:
         if len(identities) > 1:
             caption = next(iter(identities.values()))
             yield Fault("shared_caption", f"The caption {caption!r} is under the identities {', '.join(identities)}.")
+
+
+def _noisy_captions(records: list[Record]) -> Iterator[Fault]:
+    from ftfy.badness import is_bad
+
+    for record in records:
+        for caption in record.captions:
+            if "\N{REPLACEMENT CHARACTER}" in caption or (not caption.isascii() and is_bad(caption)):
+                yield Fault("garbled_caption", f"A caption of {record.path} has garbled characters: {caption!r}.")
+            if re.search(r"</?[a-zA-Z][^<>]*>|&(#\d+|[a-z]{2,6});", caption):
+                yield Fault("markup_in_caption", f"A caption of {record.path} holds HTML markup: {caption!r}.")

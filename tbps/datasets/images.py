@@ -5,11 +5,12 @@ import posixpath
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageCms
 
 from tbps import limits
 from tbps.datasets.records import Fault
@@ -18,6 +19,16 @@ from tbps.utils.logs import progress
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif")
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF")
+UNREAD_SUFFIXES = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".psd", ".tga")
+UPRIGHT = {  # what undoes each EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 @contextmanager
@@ -30,10 +41,12 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             yield image
     except Image.DecompressionBombError:
         raise too_large from None
-    except UnreadableImage:
+    except (UnreadableImage, MemoryError):
         raise
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except Exception as error:  # each format's decoder has errors of its own
         reason = "the file is empty" if path.is_file() and not path.stat().st_size else first_line(error)
+        if path.suffix.lower() in UNREAD_SUFFIXES and path.is_file():
+            reason = f"tbps does not read {path.suffix} files, so it has to be converted to JPEG or PNG"
         raise UnreadableImage(f"Cannot read the image {path}: {reason}. Replace the file, or leave it out.") from None
 
 
@@ -45,14 +58,35 @@ def load_image(path: Path) -> Image.Image:
 
 
 def as_seen(image: Image.Image) -> Image.Image:
-    """The image as a viewer shows it: upright, in 8-bit RGB, and on white where it is transparent."""
-    if image.getexif():
-        image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # 16 bits: `convert` would clip them
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
+    """The image as a viewer shows it: upright, in 8-bit sRGB, and on white where it is transparent."""
+    profile = image.info.get("icc_profile")
+    # Pillow's exif_transpose also writes the other tags again, which fails on those that a camera got wrong.
+    if (turn := UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+        image = image.transpose(turn)
+    if image.mode == "F" or image.mode.startswith("I"):  # `convert` would clip these
+        values = np.nan_to_num(np.asarray(image))
+        white = 65535 if image.mode != "F" or values.max() > 256 else 255 if values.max() > 2 else 1
+        image = Image.fromarray((values.clip(0, white) / (white / 255)).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if image.mode not in ("RGB", "CMYK"):
+        image = image.convert("RGB")
+    if isinstance(profile, bytes) and (transform := _to_srgb(profile, image.mode)):
+        return transform.apply(image)
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@lru_cache(maxsize=16)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None where the colours stay as they are: the profile is sRGB, or damaged, or not for this kind of image."""
+    with suppress(OSError, ImageCms.PyCMSError):
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+        # A profile's name cannot be trusted, so it is tried on a grid of colours.
+        grid = Image.fromarray(np.indices((6, 6, 6), np.uint8).reshape(3, 1, -1).transpose(1, 2, 0) * 51)
+        if mode != "RGB" or np.abs(np.asarray(transform.apply(grid), int) - np.asarray(grid)).max() > 2:
+            return transform
+    return None
 
 
 def jpeg(path: Path, box: tuple[int, int]) -> bytes:
@@ -65,7 +99,7 @@ def jpeg(path: Path, box: tuple[int, int]) -> bytes:
 
 
 def image_faults(root: Path, paths: Sequence[str], *, decode: bool = False) -> list[Fault]:
-    """Missing and unreadable images. Without `decode`, only the headers are read."""
+    """Missing and unreadable images. Without `decode`, only headers are read, and missing files are summed up."""
     missing: dict[str, list[str]] = defaultdict(list)
     faults = []
     for path in progress(paths, "Checking images"):
@@ -76,8 +110,14 @@ def image_faults(root: Path, paths: Sequence[str], *, decode: bool = False) -> l
             with _opened(file) as image:
                 if decode:
                     image.load()
+                    as_seen(image)
         except UnreadableImage as error:
             faults.append(Fault("unreadable_image", str(error)))
+    if decode:
+        absent = [path for group in missing.values() for path in group]
+        return [
+            Fault("missing_images", f"The image {root / path} is missing.{_other_case(root / path)}") for path in absent
+        ] + faults
     if missing:
         folders = sorted(missing, key=lambda folder: -len(missing[folder]))
         counts = [f"{len(missing[name]):,} in {root / name} (such as {missing[name][0]})" for name in folders[:20]]
@@ -86,6 +126,21 @@ def image_faults(root: Path, paths: Sequence[str], *, decode: bool = False) -> l
         message = (
             f"{sum(map(len, missing.values())):,} of {len(paths):,} images are missing: {'; '.join(counts)}. "
             "Restore them, or point --image_dir at the folder that the paths start from."
+            f"{_other_case(root / missing[folders[0]][0])}"
         )
         faults.insert(0, Fault("missing_images", message))
     return faults
+
+
+def _other_case(path: Path) -> str:
+    found = (
+        _names_by_case(path.parent, path.parent.stat().st_mtime_ns).get(path.name.lower())
+        if path.parent.is_dir()
+        else None
+    )
+    return f" {path.name} is there as {found}: letter case matters." if found else ""
+
+
+@lru_cache(maxsize=1)
+def _names_by_case(folder: Path, modified: int) -> dict[str, str]:
+    return {path.name.lower(): path.name for path in folder.iterdir()}

@@ -1,15 +1,19 @@
 """Finds a data set's annotation files and the folder that its image paths start from."""
 
+import glob
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from tbps.datasets.columns import SPLIT_NAMES
 from tbps.datasets.records import Record
 from tbps.datasets.sources import Source, known_sources
-from tbps.datasets.tables import SUFFIXES
+from tbps.datasets.tables import SUFFIXES, WORKBOOK_SUFFIXES, read_rows
 from tbps.errors import UserError
 
 SPLIT_FILE = re.compile(r"(train|val|test)(_reid)?")
+PART_FILE = re.compile(r"(.*[\W_])?((part|shard|chunk)[\W_]?\d+|\d+-of-\d+)")
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,14 @@ class Layout:
     folder: Path  # the data set's own
     files: dict[Path, str]  # each annotation file, and the split that its name implies
     source: Source | None
+    ignored: list[Path] = field(default_factory=list)  # other tables beside those
+
+    def image_prefix(self, file: Path) -> str:
+        """The folder that this file's image paths start from, where each split has a folder of its own."""
+        if file.stem.lower() == "metadata" and file.parent.parent == self.folder and self.files[file]:  # Hugging Face's
+            return file.parent.name
+        coco = re.fullmatch(r"captions_((train|val|test)\d{4})", file.stem)
+        return coco[1] if coco and (self.folder / coco[1]).is_dir() else ""
 
 
 def check_paths(image_dir: str, anno_dir: str) -> None:
@@ -27,7 +39,7 @@ def check_paths(image_dir: str, anno_dir: str) -> None:
         raise UserError("--image_dir is missing. Give the data set's folder, or try `tbps train --recipe demo`.")
     if not Path(image_dir).is_dir():
         raise UserError(f"--image_dir {image_dir} is not a folder. Give the data set's folder or its imgs/.")
-    if anno_dir and not Path(anno_dir).exists():
+    if anno_dir and not Path(anno_dir).exists() and not glob.glob(anno_dir):  # noqa: PTH207
         raise UserError(f"--anno_dir {anno_dir} does not exist. Give the annotation file or its folder.")
 
 
@@ -38,11 +50,17 @@ def find_layout(image_dir: str, anno_dir: str) -> Layout:
     children = {child.name.lower(): child for child in given.iterdir()}
     nested = [children[source.name.lower()] for source in sources if source.name.lower() in children]
     folders = [given, *nested, *([given.parent] if given.name.lower() in ("imgs", "images") else [])]
+    ignored: list[Path] = []
     if Path(anno_dir).is_file():
         files = {Path(anno_dir).absolute(): ""}
+    elif anno_dir and not Path(anno_dir).exists():  # a pattern, such as "labels/*.json"
+        matched = [Path(name).absolute() for name in sorted(glob.glob(anno_dir))]  # noqa: PTH207
+        files = _by_split(matched) or dict.fromkeys(matched, "")
     else:
-        places = [Path(anno_dir).absolute()] if anno_dir else folders
-        files = _annotation_files([place / inner for place in places for inner in ("", "processed_data")], sources)
+        files = _annotation_files([Path(anno_dir).absolute()] if anno_dir else folders, sources)
+        ignored = [
+            path for path in _tables(next(iter(files)).parent, (*SUFFIXES, *WORKBOOK_SUFFIXES)) if path not in files
+        ]
     first = next(iter(files))
     source = next((source for source in sources if first.name.lower() in map(str.lower, source.annotation_files)), None)
     named = [folder for folder in nested if not source or folder.name.lower() == source.name.lower()]
@@ -51,33 +69,96 @@ def find_layout(image_dir: str, anno_dir: str) -> Layout:
     if folder == given and named and not (given / "imgs").is_dir():
         folder = named[0]
     source = source or next((source for source in sources if source.name.lower() == folder.name.lower()), None)
-    return Layout(folder, files, source)
+    source = source or next((source for source in sources if first.name.lower() == source.unsplit_file), None)
+    return Layout(folder, files, source, ignored)
 
 
-def _annotation_files(places: list[Path], sources: list[Source]) -> dict[Path, str]:
-    """In order of trust: an official name, one file a split, or a folder's only table."""
-    listings = [
-        sorted(path for path in place.iterdir() if not path.name.startswith((".", "~$")))
-        for place in places
-        if place.is_dir()
-    ]
+def _listing(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "~$"))) if folder.is_dir() else []
+
+
+def _tables(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    return [path for path in _listing(folder) if path.suffix.lower() in suffixes]
+
+
+def _split_in(name: str) -> str:
+    """The one split that a name such as `cuhk_train` or `validation` mentions, or ""."""
+    splits = {SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_NAMES}
+    return splits.pop() if len(splits) == 1 else ""
+
+
+def _by_split(tables: list[Path]) -> dict[Path, str]:
+    """The files with their splits, if their names differ in nothing but the split and the number of a part."""
+    splits = {path: _split_in(path.stem) for path in tables}
+    stems = {
+        tuple(word for word in re.findall("[a-z]+", path.name.lower()) if word not in SPLIT_NAMES) for path in tables
+    }
+    one_each = len(set(splits.values())) == len(tables) or all(PART_FILE.fullmatch(p.stem.lower()) for p in tables)
+    return splits if len(tables) > 1 and all(splits.values()) and len(stems) == 1 and one_each else {}
+
+
+def _has_records(path: Path) -> bool:
+    with suppress(UserError):
+        return any(read_rows(path, report=lambda message: None))
+    return False
+
+
+def _several(tables: list[Path]) -> UserError:
+    pattern = tables[0].with_stem("*")
+    return UserError(
+        f"{tables[0].parent} has several annotation files ({', '.join(path.name for path in tables[:10])}). Choose one "
+        f'with --anno_dir. If they are parts of one set, give it a pattern, such as "{pattern}".'
+    )
+
+
+def _split_files(tables: list[Path]) -> dict[Path, str]:
+    """Files that are named just after their splits, such as train.json and validation.json."""
+    splits = {path: match[1] for path in tables if (match := SPLIT_FILE.fullmatch(path.stem.lower()))}
+    if splits:
+        named = {path: SPLIT_NAMES.get(path.stem.lower()) for path in tables}
+        splits |= {path: split for path, split in named.items() if split and split not in splits.values()}
+    if len(set(splits.values())) < len(splits):
+        return {}
+    if len(splits) == 1 and (others := [path for path in tables if path not in splits and _has_records(path)]):
+        raise _several([*splits, *others])  # one stray test.json must not hide the real file
+    return splits
+
+
+def _whole_set(tables: list[Path]) -> dict[Path, str]:
+    """A folder's only table, or the tables that together make one set."""
+    if splits := _by_split(tables) or _by_split([path for path in tables if path.name.startswith("captions_")]):
+        return splits
+    parts = [PART_FILE.fullmatch(path.stem.lower()) for path in tables]
+    if len(tables) > 1 and not (all(parts) and len({re.sub(r"\d+", "", path.name) for path in tables}) == 1):
+        raise _several(tables)
+    return dict.fromkeys(tables, "")
+
+
+def _annotation_files(folders: list[Path], sources: list[Source]) -> dict[Path, str]:
+    """In order of trust: an official name, one file a split, a folder's tables, its workbook, or a folder a split."""
+    places = [folder / inner for folder in folders for inner in ("", "processed_data")]
     official = {name.lower() for source in sources for name in source.annotation_files}
-    for listing in listings:
-        if files := [path for path in listing if path.name.lower() in official]:
+    for place in places:
+        if files := [path for path in _listing(place) if path.name.lower() in official]:
             return {files[0]: ""}
-    tables = [[path for path in listing if path.suffix.lower() in SUFFIXES] for listing in listings]
-    for listing in tables:
-        splits = {path: match[1] for path in listing if (match := SPLIT_FILE.fullmatch(path.stem.lower()))}
-        if splits and len(set(splits.values())) == len(splits):
+    for place in places:
+        if splits := _split_files(_tables(place, SUFFIXES)):
             return splits
-    for listing in filter(None, tables):
-        if len(listing) > 1:
-            names = ", ".join(path.name for path in listing[:10])
-            raise UserError(f"{listing[0].parent} has several annotation files ({names}). Choose one with --anno_dir.")
-        return {listing[0]: ""}
+    places += [folder / inner for folder in folders for inner in ("annotations", "annotation")]
+    for suffixes in (SUFFIXES, WORKBOOK_SUFFIXES):
+        for tables in filter(None, (_tables(place, suffixes) for place in places)):
+            return _split_files(tables) or _whole_set(tables)
+    for folder in folders:  # Hugging Face's imagefolder
+        inner = {
+            child: SPLIT_NAMES[child.name.lower()] for child in _listing(folder) if child.name.lower() in SPLIT_NAMES
+        }
+        if splits := {
+            path: inner[child] for child in inner for path in _tables(child, SUFFIXES) if path.stem == "metadata"
+        }:
+            return splits
     raise UserError(
-        f"There is no annotation file (such as reid_raw.json, or any JSON, JSONL, CSV or TSV file) in {places[0]}. "
-        "Name it with --anno_dir."
+        f"There is no annotation file (such as reid_raw.json, or any JSON, JSONL, CSV, TSV or XLSX file) in "
+        f"{folders[0]}. Name it with --anno_dir."
     )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tbps import limits
-from tbps.datasets.tables import CAPTION_COLUMNS, NEEDED, PATH_COLUMNS
+from tbps.datasets.columns import CAPTION_COLUMNS, NEEDED, PATH_COLUMNS, SPLIT_NAMES, cell_text
 from tbps.errors import UserError
 
 SPLITS = ("train", "val", "test")
@@ -36,67 +36,85 @@ def identity_order(identity: str) -> tuple[int, str]:
     return len(identity), identity
 
 
-def read_records(files: Iterable[tuple[Path, str, Iterable[tuple[str, Any]]]], faults: list[Fault]) -> list[Record]:
-    """Joins the rows of each image. `files` gives each file, the split that its name implies, and its rows."""
+class _BlankCaption(UserError):
+    pass
+
+
+class _RepeatedPath(UserError):
+    pass
+
+
+def read_records(
+    files: Iterable[tuple[Path, str, Iterable[tuple[str, Any]]]],
+    faults: list[Fault],
+    *,
+    warnings: list[Fault] | None = None,
+    public: bool = False,
+) -> list[Record]:
+    """Joins the rows of each image. `files` gives each file, the split that its name implies, and its rows.
+
+    Users should not have to edit a `public` data set, so one blank caption or repeated path is only a warning.
+    """
+    warnings = [] if warnings is None else warnings
+    forgiven: set[type] = {_BlankCaption, _RepeatedPath} if public else set()
     records: dict[str, Record] = {}
-    first_without: dict[str, str] = {}
+    without: dict[str, list[str]] = {"id": [], "split": []}
     for file, file_split, rows in files:
         for place, row in rows:
             try:
-                record = _parse(row, file_split)
+                record, blanks = _parse(row, file_split)
                 if record.path in records:
                     _join(records, record)
             except UserError as error:
-                faults.append(Fault("bad_record", f"{file}, {place} {error}"))
+                if type(error) in forgiven:
+                    forgiven.remove(type(error))
+                    warnings.append(Fault("skipped_record", f"Skipped one record: {file}, {place} {error}"))
+                else:
+                    faults.append(Fault("bad_record", f"{file}, {place} {error}"))
                 continue
+            if blanks:
+                warnings.append(Fault("empty_caption", f"{file}, {place} has an empty caption, which is left out."))
             records.setdefault(record.path, record)
             for column, value in (("id", record.identity), ("split", record.split)):
-                if not value and column not in first_without:
-                    first_without[column] = f"{file}, {place} ({record.path})"
-    for column, place in first_without.items():
+                if not value:
+                    without[column].append(f"{file}, {place} ({record.path})")
+    for column, places in without.items():
         if any(record.identity if column == "id" else record.split for record in records.values()):
-            faults.append(
-                Fault(
-                    "bad_record",
-                    f"{place} has no {column}, though others have. Fill in its {column}, or remove that column from every row.",
-                )
-            )
+            fix = f"has no {column}, though other rows have one. Fill it in, or remove that column from every row."
+            faults += [Fault("bad_record", f"{place} {fix}") for place in places]
     found = [record if record.identity else record._replace(identity=record.path) for record in records.values()]
     faults.extend(_identities_in_two_splits(found))
     return found
 
 
-def _text(value: Any) -> str:
-    return "" if value is None or value != value else str(value).strip()  # NaN is pandas's blank
-
-
 def _identity(value: Any) -> str:
     """Spreadsheets and pandas may save 7 as 7.0."""
-    text = _text(value)
+    text = cell_text(value)
     return text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdecimal() else text
 
 
 def _texts(value: Any) -> list[str]:
     if isinstance(value, str) and value.lstrip().startswith(("['", '["', "[]")):
-        with suppress(ValueError, SyntaxError):  # a list that was saved into one cell
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):  # a list that was saved into one cell
             value = ast.literal_eval(value.strip())
     texts = value if isinstance(value, list) else [value]
     if not all(text is None or isinstance(text, str) for text in texts):
         raise UserError("has a caption that is not text. Give one string, or a list of strings.")
-    return [_text(text).replace("\N{NO-BREAK SPACE}", " ") for text in texts]
+    return [cell_text(text).replace("\N{NO-BREAK SPACE}", " ") for text in texts]
 
 
-def _parse(row: Any, file_split: str) -> Record:
+def _parse(row: Any, file_split: str) -> tuple[Record, int]:
+    """Also the number of empty captions beside the others."""
     if not isinstance(row, dict):
         raise UserError(f"is not a record. Each needs {NEEDED}.")
-    path = next(filter(None, map(_text, map(row.get, PATH_COLUMNS))), "")
+    path = next(filter(None, map(cell_text, map(row.get, PATH_COLUMNS))), "")
     if not path or "\0" in path:
         raise UserError(f"has no image path. Each record needs {NEEDED}.")
     path = posixpath.normpath(path.replace("\\", "/"))
     written = _texts(next(filter(None, map(row.get, CAPTION_COLUMNS)), None))
     captions = list(filter(None, written))
     if not captions:
-        raise UserError(f"({path}) has no caption. Write one under `captions` or `caption`, or remove the record.")
+        raise _BlankCaption(f"({path}) has no caption. Write one, or remove the record.")
     paraphrases = None
     if row.get("captions_bt"):
         given = _texts(row["captions_bt"]) + [""] * len(written)
@@ -106,19 +124,23 @@ def _parse(row: Any, file_split: str) -> Record:
             f"({path}) has a caption of {longest:,} characters. Shorten it to the limit of "
             f"{limits.CAPTION_CHARACTERS:,}."
         )
-    split = _text(row.get("split")) or file_split
-    if split and split.lower() not in SPLITS:
+    split = cell_text(row.get("split")) or file_split
+    if split and split.lower() not in SPLIT_NAMES:
         raise UserError(f"({path}) has the unknown split {split!r}. Use train, val or test.")
     if isinstance(row.get("id"), list | dict):
         raise UserError(f"({path}) has an id that is neither text nor a number. Give it one of those.")
-    return Record(path, _identity(row.get("id")), split.lower(), captions, paraphrases)
+    return Record(path, _identity(row.get("id")), SPLIT_NAMES.get(split.lower(), ""), captions, paraphrases), len(
+        written
+    ) - len(captions)
 
 
 def _join(records: dict[str, Record], later: Record) -> None:
     first = records[later.path]
     for column, one, other in (("id", first.identity, later.identity), ("split", first.split, later.split)):
         if one != other:
-            raise UserError(f"gives {later.path} the {column} {other!r}, but an earlier row gave {one!r}. Keep one.")
+            raise _RepeatedPath(
+                f"gives {later.path} the {column} {other!r}, but an earlier row gave {one!r}. Keep one."
+            )
     if later.paraphrases and not first.paraphrases:
         first = records[later.path] = first._replace(paraphrases=[""] * len(first.captions))
     if first.paraphrases:

@@ -39,6 +39,20 @@ def _weights(value: Any) -> Any:
     return value
 
 
+def _headers(value: Any) -> Any:
+    """`image=Foto,id=Wer` as a table."""
+    if isinstance(value, str):
+        pairs = (item.partition("=") for item in value.split(",") if item.strip())
+        value = {role.strip().lower(): header.strip() for role, _, header in pairs}
+    if isinstance(value, dict) and value.keys() - {"image", "caption", "id", "split"}:
+        raise ValueError("name only image, caption, id and split")
+    return value
+
+
+def _one_or_more(value: Any) -> Any:
+    return [value] if isinstance(value, str | Path) else value
+
+
 List = BeforeValidator(lambda value: _items(value))
 Text = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
 
@@ -104,6 +118,12 @@ class CoreSettings(BaseModel):
 
     image_dir: Text = data("", "the data set's folder, its imgs/, or its parent", free=True)
     anno_dir: Text = data("", "annotation file or folder (default: found from --image_dir)", free=True)
+    columns: Annotated[dict[str, str], BeforeValidator(_headers)] = data(
+        {}, 'the annotations\' headers, where they are not recognised, such as "image=Foto,id=Wer"', free=True
+    )
+    also_train_on: Annotated[tuple[Text, ...], BeforeValidator(_one_or_more)] = data(
+        (), "the folder of a further data set, whose training split is added; may be repeated", free=True
+    )
     generate_sample: bool = data(False, "with no --image_dir, train on a generated sample", free=True, compared=False)
     select_on: Literal["val", "last", "test"] = data("val", "how the best checkpoint is chosen")
     select_metric: Metric = data("rank1", "the text-to-image score that chooses it", inherited=True)
@@ -160,7 +180,10 @@ class CoreSettings(BaseModel):
     seed: int = training(0, "seed of weights, order, augmentation and dropout", ge=0, lt=2**63, compared=False)
     num_epoches: int = training(100, "length of the run", ge=1, free=True)
     batch_size: int = training(16, "pairs a step, over all devices", ge=1)
-    micro_batch_size: int = training(0, "pairs in memory at once; the loss still sees the whole batch", ge=0)
+    micro_batch_size: int = training(
+        0, "pairs in memory at once; the loss still sees the whole batch", ge=0, free=True, scores=True
+    )
+    eval_steps: int = training(0, "also validate, and select the best model, every this many steps", ge=0)
     sampler: Literal["random", "identity"] = training("random", "how batches are drawn")
     pairs_per_identity: int = training(4, "for the identity sampler", ge=1, used=when("sampler", "identity"))
     precision: Literal["auto", "fp32", "bf16", "fp16"] = training("auto", "auto is bf16 where the hardware has it")

@@ -13,6 +13,9 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     "imagenet_weights": "a1",
     "staircase_stages": 4,
     "shortlist": 0,
+    "columns": {},
+    "also_train_on": [],
+    "eval_steps": 0,
 }
 
 

@@ -18,11 +18,18 @@ class Source:
     annotation_files: tuple[str, ...]
     counts: dict[str, tuple[int, int, int]]  # official identities, images and captions of each split
     read: Callable[[Path], Iterable[tuple[str, Any]]] = read_rows
+    unsplit_file: str = ""  # a file that the set is also handed out with, which has no splits
+    last_ids: dict[str, int] | None = None  # where the official splits are ranges of ids: the last id of each
+
+    def is_official(self, split: str, counts: tuple[int, int, int]) -> bool:
+        """Whether a split of this size is the official one. Copies in circulation differ by a few captions."""
+        identities, images, captions = self.counts.get(split, (0, 0, 0))
+        return counts[0] == identities and abs(counts[1] - images) <= 1 and abs(counts[2] - captions) <= captions / 200
 
 
 Reader = Callable[[Path], Iterable[dict[str, Any]]]
 
-_registered: dict[str, Source] = {}
+_registered: dict[str, tuple[Source, Reader]] = {}
 
 
 def register_dataset(
@@ -38,7 +45,10 @@ def register_dataset(
         def read(path: Path) -> Iterable[tuple[str, Any]]:
             return ((f"row {number}", row) for number, row in enumerate(reader(path), 1))
 
-        _registered[name] = Source(name, (files,) if isinstance(files, str) else tuple(files), counts or {}, read)
+        _registered[name] = (
+            Source(name, (files,) if isinstance(files, str) else tuple(files), counts or {}, read),
+            reader,
+        )
         return reader
 
     return register
@@ -47,4 +57,9 @@ def register_dataset(
 def known_sources() -> list[Source]:
     """The public data sets, and those that plug-ins have registered."""
     built_in = [import_module(f"{__name__}.{module.name}").SOURCE for module in pkgutil.iter_modules(__path__)]
-    return [*built_in, *_registered.values()]
+    return [*built_in, *(source for source, _ in _registered.values())]
+
+
+def plugin_readers() -> list[Reader]:
+    """The functions that plug-ins have registered."""
+    return [reader for _, reader in _registered.values()]
