@@ -4,8 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tbps.api.comparing import compare
     from tbps.api.index import Index
     from tbps.api.run import Run
+    from tbps.api.sweeping import sweep
     from tbps.api.testing import test
     from tbps.api.training import train
     from tbps.datasets.sources import register_dataset
@@ -22,12 +24,14 @@ __all__ = [
     "Result",
     "Run",
     "UserError",
+    "compare",
     "evaluate_scores",
     "load_model",
     "register_dataset",
     "register_loss",
     "register_method",
     "setting",
+    "sweep",
     "test",
     "train",
 ]
@@ -38,12 +42,14 @@ _HOMES = {
     "Result": "tbps.results",
     "Run": "tbps.api.run",
     "UserError": "tbps.errors",
+    "compare": "tbps.api.comparing",
     "evaluate_scores": "tbps.evaluation.metrics",
     "load_model": "tbps.encoder",
     "register_dataset": "tbps.datasets.sources",
     "register_loss": "tbps.settings",
     "register_method": "tbps.settings",
     "setting": "tbps.settings",
+    "sweep": "tbps.api.sweeping",
     "test": "tbps.api.testing",
     "train": "tbps.api.training",
 }

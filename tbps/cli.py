@@ -4,15 +4,18 @@ import argparse
 import io
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from tbps.errors import Interrupted, UserError, did_you_mean
+from tbps.errors import Interrupted, UserError, did_you_mean, is_lost_worker, is_out_of_memory
 from tbps.settings import ABOUT, RECIPES, read_recipe
 from tbps.settings.plugins import load_plugins, plugin_names
 from tbps.settings.registry import FIELDS, PLUGIN_SETTINGS
 from tbps.settings.resolved import NAFS_TRAINING_FLAGS, as_typed
+from tbps.settings.sweeps import read_sweep
+from tbps.utils.environment import package_version
 
 SCORING_FLAGS = (
     "model_path",
@@ -34,7 +37,36 @@ SCORING_FLAGS = (
 )
 TEST_FLAGS = (*SCORING_FLAGS, "image_dir", "anno_dir", "checkpoint_dir", "log_dir", "reranking", "rerank_weight")
 NAFS_SHAPE_FLAGS = ("feature_size", "part2", "part3")  # `test` checks them against the checkpoint
-DATA_FLAGS = ("image_dir", "anno_dir")
+DATA_FLAGS = ("image_dir", "anno_dir", "columns")
+REPEATABLE = ("plugin", "also_train_on")
+# What these settings mean on the commands that use a model, and do not train one.
+SCORING_HELP = {
+    "model_path": "the model: a checkpoint, or a run's folder for its best one",
+    "backbone": "in place of --model_path: a CLIP or SigLIP hub id or folder, used untuned",
+    "language_model": "where the tokenizer is, for a checkpoint that NAFS wrote",
+    "batch_size": "how many images or captions to encode at once",
+    "checkpoint_dir": "the same as --model_path",
+    "log_dir": "folder for test.log, and for the report",
+    "gpus": "the GPU to use, such as 1",
+}
+SEARCH_HELP = SCORING_HELP | {
+    "model_path": "the index's model, if it has moved",
+    "backbone": "the index's untuned backbone, if it has moved",
+}
+
+
+class _Store(argparse.Action):
+    """As in argparse, the last value of a repeated flag counts. Here the user is told."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if (earlier := getattr(namespace, self.dest, values)) != values:
+            hint = (
+                " To train on both, use --also_train_on."
+                if self.dest == "image_dir" and parser.prog == "tbps train"
+                else ""
+            )
+            print(f"warning: {option_string} is given twice, so {earlier} is ignored.{hint}", file=sys.stderr)
+        setattr(namespace, self.dest, values)
 
 
 class Parser(argparse.ArgumentParser):
@@ -46,7 +78,14 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
-    def add_settings(self, names: Iterable[str], *, hidden: bool = False, defaults: bool = False) -> None:
+    def add_settings(
+        self,
+        names: Iterable[str],
+        *,
+        hidden: bool = False,
+        defaults: bool = False,
+        texts: Mapping[str, str] | None = None,
+    ) -> None:
         """Adds a flag for each setting. It stays out of the parsed namespace unless it is given."""
         groups: dict[str, Any] = {}
         for name in names:
@@ -55,7 +94,7 @@ class Parser(argparse.ArgumentParser):
                 raise UserError(f"A plug-in declares the setting {name!r}, but `{self.prog}` has that flag. Rename it.")
             if title not in groups:
                 groups[title] = self.add_argument_group(title)
-            text = setting_help(name)
+            text = (texts or {}).get(name) or setting_help(name)
             if defaults and field.default and "default" not in text:
                 text += f" (default: {as_typed(name, field.default)})"
             options: dict[str, Any] = {"default": argparse.SUPPRESS, "dest": name}
@@ -65,7 +104,13 @@ class Parser(argparse.ArgumentParser):
                 opposite = f"the opposite of --{name}" if field.default and not hidden else argparse.SUPPRESS
                 groups[title].add_argument(f"--no_{name}", action="store_false", help=opposite, **options)
             else:
-                groups[title].add_argument(f"--{name}", metavar="X", help=shown, **options)
+                action: Any = "append" if name in REPEATABLE else _Store
+                groups[title].add_argument(f"--{name}", action=action, metavar="X", help=shown, **options)
+
+    def flags_of(self, command: str) -> list[str]:
+        """Every flag that this command takes."""
+        commands = next(action for action in self._actions if isinstance(action, argparse._SubParsersAction))
+        return list(commands.choices[command]._option_string_actions)
 
 
 def setting_help(name: str) -> str:
@@ -78,6 +123,7 @@ def setting_help(name: str) -> str:
 def build_parser() -> Parser:
     """The parser of every command, with the flags of the plug-ins that have been loaded."""
     parser = Parser(prog="tbps", description="Text-based person search.")
+    parser.add_argument("--version", action="version", version=f"tbps {package_version('tbps')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, text: str, **options: Any) -> Any:
@@ -88,15 +134,29 @@ def build_parser() -> Parser:
 
     epilog = f"Recipes: {', '.join(RECIPES)}. A flag --X that takes no value is turned off by --no_X."
     train = command("train", "train a model", usage="tbps train [--recipe NAME] [flags]", epilog=epilog)
-    train.add_settings((name for name in ABOUT if ABOUT[name].flag and name != "plugin"), defaults=True)
+    train.add_argument("--dry_run", action="store_true", help="take a few steps, and estimate time, memory and disk")
+    training_flags = [name for name in ABOUT if ABOUT[name].flag and name != "plugin"]
+    train.add_settings(training_flags, defaults=True)
+
+    sweep = command(
+        "sweep",
+        "train and test each variant with each seed",
+        epilog="It also takes the flags of `tbps train`, which override the file's [settings].",
+    )
+    sweep.add_argument("file", metavar="FILE.toml", help="the recipe, the seeds, and the variants or a grid")
+    sweep.add_argument("--out", required=True, metavar="DIR", help="each run goes into DIR/<variant>/seed_N")
+    sweep.add_settings(training_flags, hidden=True)
 
     test = command("test", "score a model on a split", usage="tbps test --model_path M --image_dir D [flags]")
     test.add_argument("--split", choices=("val", "test"), default="test", help="default: test")
     test.add_argument("--epoch_start", type=int, metavar="N", help="score each <epoch>.pth.tar of a folder from N on")
     test.add_argument("--json", metavar="FILE", help="write the result; `compare` reads those in a run's folder")
     test.add_argument("--save_scores", metavar="FILE.npy", help="write the plain scores, captions by images")
-    test.add_argument("--report", nargs="?", const="", metavar="FILE", help="write report.html (default: in the run)")
-    test.add_settings((*TEST_FLAGS, *sorted(PLUGIN_SETTINGS)))
+    test.add_argument(
+        "--report", nargs="?", const="", metavar="FILE", help="write a report (default: in the run's folder)"
+    )
+    test.add_argument("--scores", metavar="FILE.npy", help="score this matrix of captions by images, and not a model")
+    test.add_settings((*TEST_FLAGS, "columns", *sorted(PLUGIN_SETTINGS)), texts=SCORING_HELP)
     test.add_settings((*NAFS_SHAPE_FLAGS, *NAFS_TRAINING_FLAGS), hidden=True)
 
     sample = command("sample", "write a generated data set in CUHK-PEDES's layout")
@@ -110,7 +170,8 @@ def build_parser() -> Parser:
     index = command("index", "encode a folder of person crops for searching")
     index.add_argument("folder", metavar="FOLDER")
     index.add_argument("--out", required=True, metavar="INDEX", help="the index's folder; made or brought up to date")
-    index.add_settings((*SCORING_FLAGS, *sorted(PLUGIN_SETTINGS)))
+    index.add_argument("--drop_missing", action="store_true", help="go on even if most indexed images are gone")
+    index.add_settings((*SCORING_FLAGS, *sorted(PLUGIN_SETTINGS)), texts=SCORING_HELP)
 
     search = command("search", "find the images that match a sentence")
     serve = command("serve", "search from a web page")
@@ -122,7 +183,7 @@ def build_parser() -> Parser:
             metavar="N",
             help="images that get a second stage, such as NAFS's local score (default: 2000)",
         )
-        user.add_settings(("model_path", "backbone", "device", "gpus"))
+        user.add_settings(("model_path", "backbone", "device", "gpus"), texts=SEARCH_HELP)
     search.add_argument("text")
     search.add_argument("--top_k", type=int, default=10, metavar="K", help="how many to list (default: 10)")
     search.add_argument("--json", action="store_true", help="print a JSON list of path and score")
@@ -131,8 +192,13 @@ def build_parser() -> Parser:
     serve.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes any free one")
 
     compare = command("compare", "one table of several runs")
-    compare.add_argument("runs", nargs="+", metavar="RUN", help="a run's log folder")
-    compare.add_argument("--format", choices=("text", "markdown", "csv"), default="text")
+    compare.add_argument("runs", nargs="+", metavar="RUN", help="a run's log folder, or a folder with runs below it")
+    compare.add_argument("--format", choices=("text", "markdown", "csv", "latex", "json"), default="text")
+    compare.add_argument(
+        "--baseline", metavar="NAME", help="add each row's paired difference from the row of this name"
+    )
+    compare.add_argument("--split", choices=("val", "test"), help="only the rows of this split")
+    compare.add_argument("--plot", metavar="FILE.png", help="draw the runs' curves together; also .pdf or .svg")
     return parser
 
 
@@ -141,10 +207,13 @@ def _load_plugins(arguments: Sequence[str] | None) -> None:
     early = Parser(prog="tbps", add_help=False)
     early.add_argument("--plugin", action="append", default=[])
     early.add_argument("--recipe")
-    found, _ = early.parse_known_args(arguments)
+    found, others = early.parse_known_args(arguments)
     load_plugins(plugin_names(found.plugin))
     if found.recipe:
         read_recipe(found.recipe)
+    if others[:1] == ["sweep"] and others[1:2] and Path(others[1]).is_file():
+        for variant in read_sweep(Path(others[1]), {}).variants.values():
+            load_plugins(variant.get("plugin", []))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -153,16 +222,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not end the command
         sys.stdout.reconfigure(errors="backslashreplace")
+    taken: list[str] = []
     try:
         _load_plugins(arguments)
-        options, unknown = build_parser().parse_known_args(arguments)
+        parser = build_parser()
+        options, unknown = parser.parse_known_args(arguments)
+        taken = parser.flags_of(options.command)
         if unknown:
-            hint = did_you_mean(unknown[0], (f"--{name}" for name in ABOUT if f"--{name}" != unknown[0]))
+            hint = did_you_mean(unknown[0].partition("=")[0], taken)
             raise UserError(f"`tbps {options.command}` does not take {unknown[0]}.{hint} See its --help.")
         flags = {name: value for name, value in vars(options).items() if name in ABOUT}
         return import_module(f"tbps.commands.{options.command}").run(options, flags) or 0
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
+        return 2
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error) and not is_lost_worker(error):
+            raise
+        cause, flag = (
+            ("Out of memory", "--batch_size") if is_out_of_memory(error) else ("A worker was killed", "--num_workers")
+        )
+        print(f"error: {cause}. Free some memory{f', or lower {flag}' if flag in taken else ''}.", file=sys.stderr)
         return 2
     except BrokenPipeError:  # as in `tbps search ... | head`
         return 141

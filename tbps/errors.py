@@ -29,3 +29,14 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """The start of a library's error, to quote in a message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch has a class for that only on a GPU. On the CPU it is a `RuntimeError` with a certain text."""
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "std::bad_alloc")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+
+
+def is_lost_worker(error: BaseException) -> bool:
+    """Whether a loader's worker process has died, which PyTorch reports as a `RuntimeError`."""
+    return str(error).startswith("DataLoader worker (pid")

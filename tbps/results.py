@@ -1,8 +1,15 @@
 """The types of what training and testing report. Each is a plain dict at run time, and is saved as JSON."""
 
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 Metrics = dict[str, float]  # rank1, rank5, rank10, mAP and mINP, in percent
+
+
+class SeenInTraining(TypedDict):
+    """How many of the scored images the model was trained on, and how many identities those show."""
+
+    images: int
+    identities: int
 
 
 class Result(TypedDict):
@@ -15,12 +22,29 @@ class Result(TypedDict):
     captions: int
     images: int
     split: NotRequired[str]
+    data_digest: NotRequired[str]  # of the split's images, captions and identities, wherever the files lie
+    seen_in_training: NotRequired[SeenInTraining | None]  # None where the checkpoint cannot tell
+    scored_with: NotRequired[dict[str, Any]]  # the settings that change the scores
+    cut_captions: NotRequired[int]  # how many were longer than the model reads
+    environment: NotRequired[dict[str, str]]  # the versions of tbps, torch and transformers, and the device
+    # For paired differences: each identity's number of `queries`, and its sum of each text-to-image metric.
+    per_identity: NotRequired[dict[str, list[float]]]
     selected_on: NotRequired[str]  # how the checkpoint was chosen: a key of `evaluation.results.SELECTIONS`
     tested_on: NotRequired[str]
     trained_on: NotRequired[str | None]
     model: NotRequired[str]
-    epoch: NotRequired[int]
+    run_id: NotRequired[str]
+    epoch: NotRequired[int]  # the one that the checkpoint ends, or lies within
+    step: NotRequired[int]
+    within_epoch: NotRequired[bool]
     training_loss: NotRequired[dict[str, float] | None]  # of that epoch, which tells one run's model from another's
+
+
+class StepValidation(TypedDict):
+    """A validation within an epoch, from `--eval_steps`."""
+
+    step: int
+    val: Result
 
 
 class EpochLine(TypedDict):
@@ -31,16 +55,18 @@ class EpochLine(TypedDict):
     lr: list[float]  # of each parameter group, at the epoch's start
     loss: dict[str, float]  # the means of the weighted terms, and their `total`
     val: Result | None
+    val_steps: NotRequired[list[StepValidation]]
 
 
 class StepLine(TypedDict):
-    """What `on_step` is given after each update."""
+    """One line of steps.jsonl, and what `on_step` is given after each update."""
 
     epoch: int
     step: int  # the number of updates so far, this one included
     lr: list[float]
     loss: dict[str, float]
     gradient_norm: float | None  # before clipping; None where fp16 overflowed and the update was skipped
+    pairs_per_second: float
 
 
 class RankedImage(TypedDict):
@@ -59,6 +85,7 @@ class Example(TypedDict):
     rank: int  # of its first right image
     top: list[RankedImage]
     attention: dict[str, list[tuple[str, float]]]  # from `Model.explain`
+    bands: NotRequired[dict[str, tuple[float, float]]]  # from `Model.explained_bands`
 
 
 class Summary(TypedDict):
@@ -67,4 +94,17 @@ class Summary(TypedDict):
     result: Result
     cmc: list[float]
     samples: list[Example]
-    failures: list[Example]
+    failures: list[Example]  # the worst query of each of the worst people
+    failure_count: NotRequired[int]  # of all the queries whose first image is wrong
+
+
+class RunRecord(TypedDict):
+    """run.json: which run a log folder belongs to."""
+
+    format_version: int
+    run_id: str
+    trained_on: str
+    training_digest: str  # of the training split's annotations and images
+    environment: dict[str, str]
+    selected: Result | None  # the selected model's validation result, with `per_identity`
+    selected_step: int | None

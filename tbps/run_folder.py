@@ -3,12 +3,14 @@
 import json
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, cast
 
 from tbps.errors import UserError
-from tbps.results import EpochLine
+from tbps.results import EpochLine, RunRecord, StepLine
 from tbps.settings import Settings
-from tbps.utils.directory import makedir, read_text
+from tbps.utils.directory import makedir, read_json, read_text
 
 LAST = Path("last.pth.tar")
 BEST = Path("model_best/best_model.pth.tar")
@@ -17,6 +19,10 @@ SETTINGS = Path("settings.toml")
 SPLITS = Path("splits.json")
 REPORT = Path("report.html")
 TENSORBOARD = Path("tensorboard")
+STEPS = Path("steps.jsonl")
+RECORD = Path("run.json")
+REPLACED = Path("replaced")  # holds an overwritten run until the new one has a best model
+RECORD_VERSION = 1
 
 
 def run_folders(settings: Settings) -> tuple[Path, Path]:
@@ -59,17 +65,56 @@ def refuse_to_replace(settings: Settings) -> None:
         )
 
 
+def set_earlier_run_aside(settings: Settings) -> None:
+    """Moves the files of the run that is in this one's folders into `replaced/`."""
+    checkpoints, logs = run_folders(settings)
+    for path in (*earlier_run(settings), *(logs / name for name in (SETTINGS, RECORD, STEPS, REPORT, SPLITS))):
+        if path.is_file():
+            folder = checkpoints if path.suffix == ".tar" else logs
+            makedir(target := (folder / REPLACED / path.relative_to(folder)).parent)
+            path.replace(target / path.name)
+    shutil.rmtree(logs / TENSORBOARD, ignore_errors=True)
+
+
+def delete_replaced_run(settings: Settings) -> None:
+    """Deletes what `set_earlier_run_aside` kept, and nothing else."""
+    for folder in (place / REPLACED for place in run_folders(settings)):
+        names = (LAST, BEST, BEST.name, METRICS, SETTINGS, RECORD, STEPS, REPORT, SPLITS)
+        for path in (*(folder / name for name in names), *numbered_checkpoints(folder).values()):
+            path.unlink(missing_ok=True)
+        for emptied in (folder / BEST.parent, folder):
+            with suppress(OSError):
+                emptied.rmdir()
+
+
 def remove_earlier_run(settings: Settings) -> None:
     """Deletes the files of the run that is in this one's folders."""
-    logs = run_folders(settings)[1]
-    for path in (*earlier_run(settings), logs / REPORT, logs / SPLITS):
-        path.unlink(missing_ok=True)
-    shutil.rmtree(logs / TENSORBOARD, ignore_errors=True)
+    set_earlier_run_aside(settings)
+    delete_replaced_run(settings)
+
+
+def read_record(folder: Path) -> RunRecord | None:
+    """The folder's run.json. The first release wrote none."""
+    record: Any = read_json(folder / RECORD) if (folder / RECORD).is_file() else None
+    if not isinstance(record, dict) or "training_digest" not in record:
+        return None
+    if record["format_version"] != RECORD_VERSION:
+        raise UserError(f"{folder / RECORD} has format version {record['format_version']}, which needs a newer tbps.")
+    return cast(RunRecord, record)
+
+
+def read_steps(folder: Path) -> list[StepLine]:
+    """The lines of the folder's steps.jsonl. One that a kill has cut short is left out."""
+    lines = []
+    for text in read_text(folder / STEPS).splitlines() if (folder / STEPS).is_file() else []:
+        with suppress(json.JSONDecodeError):
+            lines.append(json.loads(text))
+    return lines
 
 
 def read_metrics(folder: Path) -> list[EpochLine]:
     """The lines of the folder's metrics.jsonl."""
     try:
         return [json.loads(line) for line in read_text(folder / METRICS).splitlines() if line.strip()]
-    except json.JSONDecodeError as error:
-        raise UserError(f"{folder / METRICS} is damaged: {error.msg}. `train --resume` writes it again.") from None
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UserError(f"{folder / METRICS} is damaged: {error}. `tbps train --resume` writes it again.") from None

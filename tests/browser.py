@@ -1,7 +1,13 @@
 import os
 import shutil
 
+import pytest
 from selenium import webdriver
+
+needs_browser = pytest.mark.skipif(
+    not (os.environ.get("CI") or (shutil.which("chromium") and shutil.which("chromedriver"))),
+    reason="chromium and chromedriver are not on PATH",
+)
 
 
 def chromium():

@@ -1,5 +1,6 @@
 import logging
 import os
+import re
 import signal
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ if "TBPS_CUDA_CHECKS" not in os.environ:
 
 import pytest
 
-from tbps.cli import main
+from tbps.cli import build_parser, main
 from tbps.datasets.sample import write_sample
 from tbps.training.step import Stepper
 from tests import tiny
@@ -75,11 +76,14 @@ def tbps(capsys):
 
 @pytest.fixture
 def refused(tbps):
-    """Runs a command that must fail with one message, and returns it."""
+    """Runs a command that must fail with one message, and returns it. Each flag that it names must exist."""
 
     def run(*arguments, **flags):
         message = tbps(*arguments, status=2, **flags).err
         assert message.startswith("error: ") and message.count("error: ") == 1 and "Traceback" not in message
+        if not re.search("`tbps|torchrun", message):  # those hints say which command they mean
+            named = set(re.findall(r"(?<![\w-])--[a-zA-Z_]+", message)) - {*map(str, arguments), *as_flags(flags)}
+            assert named <= set(build_parser().flags_of(arguments[0])), message
         return message
 
     return run

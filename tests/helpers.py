@@ -37,11 +37,16 @@ def metrics(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
+def curves(run):
+    """steps.jsonl, without its timings."""
+    return [json.loads(line) | {"pairs_per_second": 0} for line in (run / "steps.jsonl").read_text().splitlines()]
+
+
 def assert_same_run(one, other):
     first, second = load(one / "last.pth.tar"), load(other / "last.pth.tar")
     for part in ("network", "average"):
         torch.testing.assert_close(first[part], second[part], rtol=0, atol=0)
-    assert metrics(one) == metrics(other)
+    assert metrics(one) == metrics(other) and curves(one) == curves(other)
 
 
 def assert_same_gradients(found, expected):

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -93,7 +94,21 @@ def test_saved_scores_are_in_annotation_order_for_a_gallery_of_three(tbps, train
     np.testing.assert_allclose(np.load("s.npy"), expected, atol=1e-5)
     result, ids = json.loads((tmp_path / "r.json").read_text()), torch.tensor([record["id"] for record in records])
     assert result["t2i"] == pytest.approx(plain.metrics(expected, ids.repeat_interleave(2), ids))
-    assert result["t2i_reranked"]["rank5"] == result["i2t"]["rank10"] == 100
+    assert result["i2t"] == pytest.approx(plain.metrics(expected.T, ids, ids.repeat_interleave(2)))
+
+
+def test_the_reranked_scores_are_those_of_the_saved_matrix(tbps, trained, data):
+    from tbps import load_model
+
+    records = [record | {"split": "test"} for record in json.loads((data / "reid_raw.json").read_text())]
+    Path("all.json").write_text(json.dumps(records))
+    place = {"model_path": trained("cmpm"), "image_dir": data, "anno_dir": "all.json"}
+    tbps("test", **place, save_scores="s.npy", json="r.json", reranking=True, rerank_weight=0.5)
+    gallery = load_model(trained("cmpm")).encode_images([data / "imgs" / record["file_path"] for record in records])
+    scores = rerank.rerank(torch.from_numpy(np.load("s.npy")), rerank.visual_neighbours(gallery["embedding"]), 0.5)
+    result, ids = json.loads(Path("r.json").read_text()), torch.tensor([record["id"] for record in records])
+    assert result["t2i_reranked"] == pytest.approx(plain.metrics(scores, ids.repeat_interleave(2), ids))
+    assert result["t2i_reranked"] != result["t2i"]
 
 
 def test_damaged_weights_give_no_result(refused, trained, data, tmp_path):

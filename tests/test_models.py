@@ -1,5 +1,6 @@
 import io
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,13 +13,14 @@ from PIL import Image
 from benchmarks import plain
 from tbps import load_model
 from tbps.methods import rde
+from tbps.methods.nafs import Nafs
 from tbps.models.model import Model
 from tbps.models.text import BERT_KINDS, BiLstm
 from tbps.models.tokenizer import Tokenizer
 from tbps.settings import resolve
 from tbps.utils.seeds import seeded
 from tests import tiny
-from tests.helpers import assert_same_gradients, load
+from tests.helpers import assert_same_gradients, load, reference
 
 CAPTION = "A person with Dark hair wears a red jacket, and no bag."
 
@@ -83,6 +85,18 @@ def write_nafs_file(ours, path):
         network[f"module.{key}"] = tensor[..., None, None] if re.match(r"conv_\w+.weight", key) else tensor
     content = {"network": network, "W": torch.nn.Parameter(network.pop("module.objective.W")), "epoch": 0}
     torch.save(content | {"optimizer": {"state": {}, "param_groups": []}}, path, _use_new_zipfile_serialization=False)
+
+
+def test_the_keys_that_nafs_really_saves_fill_every_tensor_of_ours(models, tmp_path):
+    """Shapes alone, so that the full-size networks take no memory."""
+    transformers.BertConfig().save_pretrained(shutil.copytree(models / "bert", tmp_path / "base"))
+    with torch.device("meta"):
+        imported = Nafs.import_checkpoint(
+            {"network": {key: torch.empty(n) for key, n in reference("nafs_keys").items()}}
+        )
+        ours = Model(resolve(imported.settings | {"language_model": tmp_path / "base", "pretrained": False}))
+    expected = {key: tensor.shape for key, tensor in ours.state_dict().items() if key != "objective.W"}
+    assert {key: tensor.shape for key, tensor in imported.weights.items()} == expected
 
 
 def test_a_file_that_nafs_wrote_is_tested_resumed_and_searched(tbps, models, data):

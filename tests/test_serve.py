@@ -1,4 +1,3 @@
-import os
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,7 @@ from selenium.webdriver import Keys
 from selenium.webdriver.support.ui import WebDriverWait
 
 from tbps import Index, load_model
-from tests.browser import chromium
+from tests.browser import chromium, needs_browser
 from tests.helpers import ROOT, command
 from tests.tiny import WORDS
 
@@ -53,10 +52,7 @@ def test_the_api_keeps_its_limits_and_serves_only_indexed_images(served):
     assert served.get("/", headers={"Host": "elsewhere.example"}).status_code == 400
 
 
-@pytest.mark.skipif(
-    not (os.environ.get("CI") or (shutil.which("chromium") and shutil.which("chromedriver"))),
-    reason="chromium and chromedriver are not on PATH",
-)
+@needs_browser
 def test_the_page_in_a_browser(served):
     with chromium() as browser:
         wait, run = WebDriverWait(browser, 60).until, browser.execute_script

@@ -29,6 +29,10 @@ def test_a_run_leaves_what_the_manual_lists(tbps, demo, data):
 
     events = EventAccumulator("logs/tensorboard").Reload().Scalars("loss/total")
     assert [event.value for event in events] == pytest.approx([line["loss"]["total"] for line in lines])
+    steps = [json.loads(line) for line in Path("logs/steps.jsonl").read_text().splitlines()]
+    events = EventAccumulator("logs/tensorboard").Reload().Scalars("step/gradient_norm")
+    assert [event.value for event in events] == pytest.approx([line["gradient_norm"] for line in steps])
+    assert np.mean([line["loss"]["total"] for line in steps[4:8]]) == pytest.approx(lines[1]["loss"]["total"])
 
 
 def test_settings_toml_repeats_the_run(tbps, trained):
@@ -207,7 +211,7 @@ def test_bad_input_gets_one_message(flags, message, refused, demo):
 def test_bad_checkpoints_get_one_message(refused, trained, data):
     whole = (trained("cmpm") / "last.pth.tar").read_bytes()
     Path("cut").write_bytes(whole[: len(whole) // 2])
-    torch.save({"format_version": 2}, "newer")
+    torch.save({"format_version": 99}, "newer")
     torch.save({"network": Path()}, "code")
     with tarfile.open("oldest", "w", format=tarfile.PAX_FORMAT) as archive:
         archive.add("newer", "storages")

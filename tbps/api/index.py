@@ -7,7 +7,7 @@ from typing import Any
 
 from tbps.errors import UserError
 from tbps.search.embedder import Embedder
-from tbps.search.indexing import update_index
+from tbps.search.indexing import describe_passed_over, update_index
 from tbps.search.searcher import Searcher
 from tbps.search.store import Store
 from tbps.utils.directory import PathLike
@@ -35,9 +35,10 @@ class Index(Searcher):
         super().__init__(store, model, shortlist)
 
     @classmethod
-    def build(cls, images: PathLike, folder: PathLike, model: Embedder) -> "Index":
+    def build(cls, images: PathLike, folder: PathLike, model: Embedder, *, drop_missing: bool = False) -> "Index":
         """Makes or updates the index of a folder of images, and opens it."""
-        for message in update_index(Path(images), Path(folder), model).unreadable:
+        changes = update_index(Path(images), Path(folder), model, drop_missing=drop_missing)
+        for message in filter(None, [*changes.unreadable, describe_passed_over(changes)]):
             log.warning("%s", message)
         return cls(folder, model)
 
@@ -45,7 +46,9 @@ class Index(Searcher):
 def _recorded_model(store: Store, given: PathLike | None, settings: dict[str, Any]) -> Embedder:
     from tbps.encoder import load_model
 
-    ((kind, recorded),) = store.about["model"].items()
+    if not store.about["model"] and not given:
+        raise UserError(f"{store.folder} was made with a model that had no file. Give that model with --model_path.")
+    ((kind, recorded),) = (store.about["model"] or {"model_path": ""}).items()
     place = given or (store.locate(recorded) if Path(recorded).is_absolute() else recorded)
     if kind == "model_path" and not Path(place).exists():
         raise UserError(f"The index's model, {place}, is not there. Give its new place with --model_path.")

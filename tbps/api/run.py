@@ -55,7 +55,11 @@ class Run:
             places.append({"image_dir": self.folder / "sample"})
         for place in places:
             if place.get("image_dir") and Path(place["image_dir"]).is_dir():
-                return {"image_dir": place["image_dir"], "anno_dir": place.get("anno_dir", "")}
+                return {
+                    "image_dir": place["image_dir"],
+                    "anno_dir": place.get("anno_dir", ""),
+                    "columns": checkpoint.settings.get("columns", {}),
+                }
         raise UserError(f"The data of {self.folder} is no longer where it was. Give its place as image_dir.")
 
     def model(self, **settings: Any) -> "Encoder":

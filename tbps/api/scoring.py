@@ -1,121 +1,216 @@
-"""Scores saved or untuned models on a split, and writes what was asked for."""
+"""Scores saved or untuned models, or a ready matrix, on a split, and writes what was asked for."""
 
+import json
 import logging
+import re
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tbps.checkpoint import Checkpoint, open_checkpoint
-from tbps.datasets.annotations import Annotations, load_annotations, raise_first
+from tbps.datasets.annotations import Annotations, log_annotations, raise_first
+from tbps.datasets.digests import ImageTable, SeenImages, content_digests
 from tbps.datasets.images import image_faults
 from tbps.datasets.pedes import CuhkPedes
-from tbps.datasets.splits import apply_splits
+from tbps.datasets.splits import MadeSplits, apply_splits
 from tbps.encoder import make_encoder
-from tbps.evaluation.evaluator import Evaluator, ScoredSplit
-from tbps.evaluation.results import describe
+from tbps.evaluation.evaluator import Evaluator
+from tbps.evaluation.provenance import SplitContent
+from tbps.evaluation.results import SELECTIONS, describe, position
+from tbps.evaluation.scored import ScoredSplit, score_matrix
 from tbps.reports.report import write_report
 from tbps.results import Result
-from tbps.run_folder import BEST, METRICS, REPORT, read_metrics
-from tbps.settings import Settings, scoring_settings
+from tbps.run_folder import BEST, METRICS, REPORT, read_metrics, read_steps
+from tbps.settings import scoring_settings
 from tbps.settings.resolved import describe_settings
 from tbps.training.placement import gpus_among
+from tbps.training.resume import logs_belong_to
 from tbps.utils import distributed
-from tbps.utils.directory import PathLike, makedir, write_json
+from tbps.utils.devices import CPU
+from tbps.utils.directory import PathLike, makedir, write_text
+from tbps.utils.environment import environment
 from tbps.utils.logs import log_file
 
 log = logging.getLogger(__name__)
 
 
-class Outputs(NamedTuple):
-    """The files to write, besides returning the result."""
+class Job(NamedTuple):
+    """What to score on, and which files to write."""
 
+    annotations: Annotations
+    split: str
+    flags: dict[str, Any]
     json: PathLike | None
-    scores: PathLike | None
+    save_scores: PathLike | None
     report: PathLike | bool | None
 
 
-def score_models(
-    models: list[Path | None], split: str, flags: dict[str, Any], outputs: Outputs
-) -> Result | list[Result]:
-    """Scores each checkpoint in turn. None stands for the untuned backbone that `flags` name."""
-    annotations = load_annotations(str(flags["image_dir"]), str(flags.get("anno_dir", "")))
+def score_all(models: list[Path | None], matrix: Path | None, job: Job) -> Result | list[Result]:
+    """Scores the `matrix`, or else each of the models in turn."""
+    results = []
     with ExitStack() as stack:
-        if flags.get("log_dir"):
-            makedir(flags["log_dir"])
-            stack.enter_context(log_file(Path(flags["log_dir"], "test.log")))
-        results = [
-            _score(open_checkpoint(path) if path else None, annotations, split, flags, outputs) for path in models
-        ]
-    found = results[0] if len(results) == 1 else results
-    if outputs.json and distributed.is_writer():
-        write_json(found, outputs.json)
-    return found
+        if job.flags.get("log_dir"):
+            makedir(job.flags["log_dir"])
+            stack.enter_context(log_file(Path(job.flags["log_dir"], "test.log")))
+        for path in models:
+            scored, checkpoint = (score_file(matrix, job), None) if matrix else score_model(path, job)
+            log.info("%s", describe(scored.result))
+            results.append(scored.result)
+            if not distributed.is_writer():
+                continue
+            if job.json:  # first, so that no later failure loses it
+                write_text(job.json, result_json(results if len(models) > 1 else results[0]))
+            if job.save_scores:
+                scored.save_scores(Path(job.save_scores))
+            if job.report:
+                report_on(scored, checkpoint, job)
+    return results if len(models) > 1 else results[0]
+
+
+def result_json(found: Result | list[Result]) -> str:
+    """Indented JSON, with each list of numbers on one line."""
+    text = json.dumps(found, indent=2)
+    return re.sub(r"\[\n[-+\d.e,\s]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), text) + "\n"
+
+
+def score_model(path: Path | None, job: Job) -> tuple[ScoredSplit, Checkpoint | None]:
+    """Scores a checkpoint, or with None the untuned backbone that the flags name."""
+    checkpoint = open_checkpoint(path) if path else None
+    settings = scoring_settings(job.flags, checkpoint.settings if checkpoint else None)
+    if settings.log_dir:
+        log.info("Settings: %s", describe_settings(settings))
+    annotations = _with_splits(job.annotations, checkpoint, job.split)
+    dataset, content = _split(annotations, job.split, _seen(checkpoint, annotations))
+    encoder = make_encoder(checkpoint, settings)
+    distributed.join(gpus_among([encoder.device]))
+    with closing(Evaluator(encoder, dataset, settings.num_workers)) as evaluator:
+        evaluator.content = content
+        scored = evaluator.evaluate(settings.rerank_weight if settings.reranking else None)
+    result = scored.result
+    result["tested_on"] = annotations.title(job.split)
+    result.update({"trained_on": None, "selected_on": "untuned", "model": settings.backbone})
+    if checkpoint:
+        _add_origin(result, checkpoint)
+    return scored, checkpoint
+
+
+def score_file(path: Path, job: Job) -> ScoredSplit:
+    """Scores anyone's matrix."""
+    annotations = _with_splits(job.annotations, None, job.split)
+    scored = score_matrix(path, *_split(annotations, job.split, SeenImages.none(complete=False)))
+    scored.result["tested_on"] = annotations.title(job.split)
+    scored.result.update({"trained_on": None, "selected_on": "unknown", "model": str(path)})
+    scored.result["environment"] = environment(CPU)
+    return scored
+
+
+def _split(annotations: Annotations, split: str, seen: SeenImages) -> tuple[CuhkPedes, SplitContent]:
+    paths = [record.path for record in annotations.split(split)]
+    raise_first(image_faults(annotations.image_root, paths))
+    log_annotations(annotations)
+    dataset = CuhkPedes(annotations.image_root, None, split, 0, annotations=annotations)
+    return dataset, SplitContent(dataset, content_digests(annotations.image_root, paths), seen)
 
 
 def _with_splits(annotations: Annotations, checkpoint: Checkpoint | None, split: str) -> Annotations:
     """Applies the splits that the model's run made, if this is the data set that it made them for."""
     if annotations.has(split):
         return annotations
-    if checkpoint and checkpoint.made_splits and not annotations.landmarks().isdisjoint(checkpoint.data["landmarks"]):
+    made = _made_splits(annotations, checkpoint) if checkpoint else {}
+    if made and (divided := apply_splits(annotations, made)).has(split):
         log.info("The model was trained on this data set, so the splits that its run made are used")
-        return apply_splits(annotations, checkpoint.made_splits)
+        return divided
     if annotations.has(""):
-        log.info("The file has no splits and is new to the model, so all of it is scored")
+        log.info("The file has no splits, so all of it is scored")
     return apply_splits(annotations, {}, split)
 
 
-def _score(
-    checkpoint: Checkpoint | None, annotations: Annotations, split: str, flags: dict[str, Any], outputs: Outputs
-) -> Result:
-    settings = scoring_settings(flags, checkpoint.settings if checkpoint else None)
-    if settings.log_dir:
-        log.info("Settings: %s", describe_settings(settings))
-    annotations = _with_splits(annotations, checkpoint, split)
-    raise_first(image_faults(annotations.image_root, [record.path for record in annotations.split(split)]))
-    log.info("%s", annotations.describe())
-    dataset = CuhkPedes(settings.image_dir, settings.anno_dir, split, settings.max_length, annotations=annotations)
-    encoder = make_encoder(checkpoint, settings)
-    distributed.join(gpus_among([encoder.device]))
-    with closing(Evaluator(encoder, dataset, settings.num_workers)) as evaluator:
-        evaluation = evaluator.evaluate(settings.rerank_weight if settings.reranking else None)
-    result = evaluation.result
-    result.update(
-        {"tested_on": annotations.name, "trained_on": None, "selected_on": "untuned", "model": settings.backbone}
-    )
-    if checkpoint:
-        history = checkpoint.training.history if checkpoint.training else []
-        result.update(
-            {"trained_on": checkpoint.data.get("name"), "model": str(checkpoint.path), "epoch": checkpoint.epoch}
-        )
-        result["selected_on"] = _selection(checkpoint)
-        result["training_loss"] = history[-1]["loss"] if history else None
-        log.info("Checkpoint %s, epoch %d", checkpoint.path, checkpoint.epoch)
-    log.info("%s", describe(result))
-    if outputs.scores and distributed.is_writer():
-        evaluation.save_scores(Path(outputs.scores))
-    if outputs.report and distributed.is_writer():
-        _report(evaluation, checkpoint, settings, None if outputs.report is True else Path(outputs.report))
-    return result
+def _made_splits(annotations: Annotations, checkpoint: Checkpoint) -> MadeSplits:
+    if not (images := checkpoint.images) or not checkpoint.data["made"]:
+        known = checkpoint.made_splits and not annotations.landmarks().isdisjoint(checkpoint.data["landmarks"])
+        return checkpoint.made_splits if known else {}
+    records = [record for record in annotations.records if record.split in ("", "train")]
+    splits = images.splits_of(ImageTable.read(annotations.image_root, records))
+    made = {record.path: split for record, split in zip(records, splits, strict=True) if split}
+    # A few shared images do not make it the same data set.
+    return made if 2 * len(made) > min(len(records), len(images.content)) else {}
 
 
-def _report(evaluation: ScoredSplit, checkpoint: Checkpoint | None, settings: Settings, path: Path | None) -> None:
-    folder = checkpoint.path.parent if checkpoint else Path()
-    folder = folder.parent if folder.name == BEST.parent.name else folder
-    folder = Path(settings.log_dir or folder)
-    history = checkpoint.training.history if checkpoint and checkpoint.training else []
-    if history and (folder / METRICS).is_file():  # goes on past the checkpoint's epoch
-        history = read_metrics(folder)
-    path = path or folder / REPORT
-    shown = checkpoint.settings if checkpoint else {"backbone": settings.backbone}
-    write_report(
-        path, shown, history, evaluation.summary(), evaluation.dataset.image_root, evaluation.result.get("epoch")
+def _seen(checkpoint: Checkpoint | None, annotations: Annotations) -> SeenImages:
+    if not checkpoint:
+        return SeenImages.none()
+    if not checkpoint.made_splits:
+        return checkpoint.seen_images
+    # Format 1 has no digests, but where its run made all the splits, it names the training images.
+    made = _made_splits(annotations, checkpoint)
+    trained = [record.path for record in annotations.records if made.get(record.path) == "train"]
+    return SeenImages(
+        content_digests(annotations.image_root, trained), bool(trained) and not checkpoint.settings["init_from"]
     )
-    log.info("Report: %s", path)
+
+
+def _add_origin(result: Result, checkpoint: Checkpoint) -> None:
+    result.update({"trained_on": checkpoint.data.get("name"), "model": str(checkpoint.path), "epoch": checkpoint.epoch})
+    result["selected_on"], result["training_loss"] = _selection(checkpoint), None
+    if state := checkpoint.training:
+        result["step"], result["within_epoch"] = state.step, bool(state.current.batches_done)
+        result["training_loss"] = state.history[-1]["loss"] if state.history else None
+        if result["within_epoch"]:
+            result["epoch"] += 1
+    if "run_id" in checkpoint.data:
+        result["run_id"] = checkpoint.data["run_id"]
+    log.info("Checkpoint %s: %s", checkpoint.path, _place_in_run(result))
+
+
+def _place_in_run(result: Result) -> str:
+    return position(result["epoch"], result.get("step"), result.get("within_epoch", False))
 
 
 def _selection(checkpoint: Checkpoint) -> str:
     if checkpoint.from_nafs:
         return "nafs"
-    select_on, best = checkpoint.settings["select_on"], checkpoint.path.parent / BEST
-    outdone = best.is_file() and open_checkpoint(best).epoch != checkpoint.epoch
-    return select_on if (checkpoint.was_best and not outdone) or select_on == "test" else "none"
+    best = checkpoint.path.parent / BEST
+    outdone = best.is_file() and open_checkpoint(best).step != checkpoint.step
+    return checkpoint.settings["select_on"] if checkpoint.was_best and not outdone else "none"
+
+
+def report_on(scored: ScoredSplit, checkpoint: Checkpoint | None, job: Job) -> None:
+    """Writes the report. Its curves are those of the checkpoint's own run, whatever else lies in the folder."""
+    result, state = scored.result, checkpoint.training if checkpoint else None
+    folder = checkpoint.path.parent if checkpoint else Path()
+    folder = Path(job.flags.get("log_dir") or (folder.parent if folder.name == BEST.parent.name else folder))
+    history, steps = state.history if state else [], []
+    own_logs = checkpoint and (folder / METRICS).is_file() and logs_belong_to(checkpoint, folder)
+    if own_logs:  # they go on past the checkpoint
+        history, steps = read_metrics(folder), read_steps(folder)
+    path = folder / REPORT
+    if job.report and job.report is not True:
+        path = Path(job.report)
+    elif path.exists() and (folder / METRICS).exists() and not (own_logs and _is_own_data(checkpoint, job.annotations)):
+        path = path.with_stem(re.sub(r"[^\w-]+", "_", f"report_{job.annotations.name}_{job.split}"))
+    about = {"Model": result["model"]}
+    if checkpoint:
+        about = {"Run": str(folder), "Checkpoint": result["model"], "Trained on": result["trained_on"] or "unknown"}
+        about["Model"] = f"{_place_in_run(result)}, {SELECTIONS[result['selected_on']]}"
+    write_report(
+        path,
+        checkpoint.settings if checkpoint else {},
+        history,
+        scored.summary(),
+        scored.dataset.image_root,
+        result.get("epoch"),
+        about=about,
+        step=result.get("step"),
+        steps=steps,
+        group_names=state.group_names if state else [],
+    )
+    log.info("Report: %s", path)
+
+
+def _is_own_data(checkpoint: Checkpoint | None, annotations: Annotations) -> bool:
+    if not checkpoint:
+        return False
+    if checkpoint.data.get("made") or checkpoint.made_splits:
+        return bool(_made_splits(annotations, checkpoint))
+    trained_on = checkpoint.data.get("fingerprints", {}).get("train")
+    return annotations.has("train") and annotations.sorted().fingerprint("train") == trained_on

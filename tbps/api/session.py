@@ -7,39 +7,43 @@ from pathlib import Path
 
 import torch
 
-from tbps.api.training_data import TrainingData, log_plan, read_training_data
+from tbps.api.training_data import TrainingData, add_digests, log_plan, read_training_data
 from tbps.checkpoint import Checkpoint, DataRecord
 from tbps.datasets.pedes import CuhkPedes
 from tbps.datasets.sample import write_sample
 from tbps.errors import UserError
-from tbps.evaluation.results import SELECTIONS
-from tbps.models.model import method_class
+from tbps.evaluation.provenance import SplitContent
+from tbps.evaluation.results import SELECTIONS, position
+from tbps.models.model import Model, method_class
 from tbps.reports.report import write_report
 from tbps.results import EpochLine, StepLine
 from tbps.run_folder import (
     BEST,
+    METRICS,
     REPORT,
-    SETTINGS,
-    SPLITS,
     make_run_folders,
+    read_steps,
     refuse_to_replace,
-    remove_earlier_run,
     run_folders,
 )
 from tbps.settings import Settings
 from tbps.settings.registry import ENTRIES, missing_plugin
-from tbps.settings.resolved import given_values, recipe_text
+from tbps.settings.resolved import as_first_resolved, given_values
 from tbps.training.building import log_size, new_model, optimizer_for, pair_loader
 from tbps.training.placement import gpus_among, place, training_devices
-from tbps.training.resume import bring_best, check_resumable, checkpoint_to_resume
+from tbps.training.published import departures
+from tbps.training.resume import bring_best, check_resumable, checkpoint_to_resume, logs_belong_to
 from tbps.training.trainer import Trainer
 from tbps.utils import distributed
 from tbps.utils.devices import compute_dtype
-from tbps.utils.directory import exclusive, write_json, write_text
+from tbps.utils.directory import exclusive
+from tbps.utils.environment import describe_environment, environment
 from tbps.utils.logs import log_file
 from tbps.utils.seeds import derive
 
 log = logging.getLogger(__name__)
+
+COUNTED_CAPTIONS = 2000  # a sample, to estimate how many training captions are cut
 
 
 def run_training(
@@ -52,43 +56,76 @@ def run_training(
     devices = training_devices(settings)
     distributed.join(gpus_among(devices))
     checkpoints, logs = run_folders(settings)
-    if not settings.image_dir and settings.generate_sample:
-        settings = with_sample(settings, checkpoints / "sample")
-    data = read_training_data(settings)
-    make_run_folders(settings)
     with ExitStack() as stack:
-        with distributed.shared_errors():
-            if distributed.is_writer():
-                stack.enter_context(exclusive(checkpoints))
-                if not settings.resume:
-                    refuse_to_replace(settings)
+        checkpoint = None
+        if settings.resume:  # locked first, so that no other process replaces the checkpoint after it is read
+            _claim_folders(settings, stack)
+            with distributed.shared_errors():
+                checkpoint = checkpoint_to_resume(settings)
+        if checkpoint and checkpoint.data.get("started_in_format") == 1:
+            settings = as_first_resolved(settings, checkpoint.settings)
+        settings = with_sample(settings, checkpoints / "sample")
+        data = read_training_data(settings, checkpoint)
+        if not settings.resume:
+            _claim_folders(settings, stack)
+        if checkpoint:
+            with distributed.shared_errors():
+                _refuse_other_logs(settings, checkpoint)
         stack.enter_context(log_file(logs / "train.log"))
         log_plan(settings, data)
-        settings, checkpoint = _resumed(settings, data.record)
+        settings = _resumed(settings, data.record, checkpoint)
         trainer = build_trainer(settings, data, checkpoint, devices)
         trainer.on_step, trainer.on_epoch = on_step, on_epoch
         if checkpoint:
             log.info("Resuming %s at epoch %d, step %d", checkpoint.path, trainer.epoch, trainer.step)
-        with distributed.shared_errors():
-            if distributed.is_writer():
-                if settings.overwrite:
-                    remove_earlier_run(settings)
-                write_text(logs / SETTINGS, recipe_text(settings))
-                if data.made:
-                    write_json(data.made, logs / SPLITS)
         image_root = data.annotations.image_root
         del data, checkpoint  # the trainer has its own copy of what it needs
         if trainer.epoch >= settings.num_epoches:
             log.info("The run is already finished. Raise --num_epoches to train on")
         trainer.run()
         with distributed.shared_errors():
-            if (best := trainer.best) and distributed.is_writer():
-                log.info(
-                    "Best model: %s (epoch %d, %s)", checkpoints / BEST, best["epoch"], SELECTIONS[settings.select_on]
-                )
-                history = trainer.history.lines
-                write_report(logs / REPORT, settings.stored(), history, best["evaluation"], image_root, best["epoch"])
-                log.info("Report: %s", logs / REPORT)
+            if distributed.is_writer():
+                _report(trainer, image_root)
+
+
+def _claim_folders(settings: Settings, stack: ExitStack) -> None:
+    """Makes the run's folders, and keeps other runs out of them."""
+    make_run_folders(settings)
+    with distributed.shared_errors():
+        if distributed.is_writer():
+            for folder in sorted({folder.resolve() for folder in run_folders(settings)}):
+                stack.enter_context(exclusive(folder))
+            if not settings.resume:
+                refuse_to_replace(settings)
+
+
+def _refuse_other_logs(settings: Settings, checkpoint: Checkpoint) -> None:
+    logs = run_folders(settings)[1]
+    if not logs_belong_to(checkpoint, logs):
+        raise UserError(f"{logs / METRICS} belongs to another run than {checkpoint.path}. Choose another --log_dir.")
+
+
+def _report(trainer: Trainer, image_root: Path) -> None:
+    if not (best := trainer.best):
+        return
+    settings, history = trainer.settings, trainer.history.lines
+    checkpoints, logs = run_folders(settings)
+    place_in_run = position(best["epoch"], best["step"], all(line["step"] != best["step"] for line in history))
+    log.info("Best model: %s (%s, %s)", checkpoints / BEST, place_in_run, SELECTIONS[settings.select_on])
+    about = {"Run": str(checkpoints), "Recipe": settings.recipe or "none", "Trained on": trainer.data["name"]}
+    write_report(
+        logs / REPORT,
+        settings.stored(),
+        history,
+        best["evaluation"],
+        image_root,
+        best["epoch"],
+        about=about | {"Model": f"{place_in_run}, {SELECTIONS[settings.select_on]}"},
+        step=best["step"],
+        steps=read_steps(logs),
+        group_names=trainer.state().group_names,
+    )
+    log.info("Report: %s", logs / REPORT)
 
 
 def check_method(settings: Settings) -> None:
@@ -100,33 +137,33 @@ def check_method(settings: Settings) -> None:
 
 
 def with_sample(settings: Settings, folder: Path) -> Settings:
-    """The settings, with a drawn data set in `folder` as their data."""
+    """The settings, with a drawn data set in `folder` as their data if they ask for one."""
+    if settings.image_dir or not settings.generate_sample:
+        return settings
     with distributed.shared_errors():
         if distributed.is_writer() and not (folder / "reid_raw.json").exists():
             write_sample(folder)
     return settings.replace(image_dir=str(folder))
 
 
-def _resumed(settings: Settings, data: DataRecord) -> tuple[Settings, Checkpoint | None]:
-    """The checkpoint that the run goes on from, if any, and the settings that it goes on with."""
+def _resumed(settings: Settings, data: DataRecord, checkpoint: Checkpoint | None) -> Settings:
+    """Checks that the run may go on from `checkpoint`, and gives the settings that it goes on with."""
     with distributed.shared_errors():
-        checkpoint = checkpoint_to_resume(settings) if settings.resume else None
         if checkpoint:
             check_resumable(checkpoint, settings, data)
             if distributed.is_writer():
                 bring_best(checkpoint, run_folders(settings)[0])
-    place_in_run = checkpoint and (checkpoint.training.step if checkpoint.training else -1)
-    views = distributed.gather_objects((place_in_run, data["fingerprints"]))
+    views = distributed.gather_objects((bool(checkpoint), checkpoint and checkpoint.step, data["fingerprints"]))
     if any(view != views[0] for view in views):
         raise UserError("The processes see different data or checkpoints. Give each machine the same, or share a disk.")
     if not checkpoint:
         if settings.resume:
             log.info("There is nothing to resume, so the run starts afresh")
-        return settings, None
+        return settings
     data["started_from"] = settings.model_path or checkpoint.data.get("started_from", "")
     # With --resume, model_path named the checkpoint. In settings.toml it must again mean the pretrained weights.
     settings = settings.replace(model_path=checkpoint.settings.get("model_path", ""))
-    return settings.replace(**checkpoint.settings) if checkpoint.imported else settings, checkpoint
+    return settings.replace(**checkpoint.settings) if checkpoint.imported else settings
 
 
 def build_trainer(
@@ -152,6 +189,9 @@ def build_trainer(
     if data.scored_split:
         validation = pair_loader(split(data.scored_split), settings.batch_size, settings.num_workers, device=devices[0])
 
+    images, seen = add_digests(settings, data, checkpoint)
+    data.record["environment"] = environment(devices[0])
+
     torch.manual_seed(settings.seed)
     sized = settings.replace(num_classes=settings.num_classes or dataset.num_identities)
     model = (
@@ -163,6 +203,13 @@ def build_trainer(
     trainer = Trainer(
         settings, network, optimizer_for(model, checkpoint), training, validation, data.record, checkpoint
     )
+    trainer.writer.made_splits = data.made
+    if trainer.evaluator:
+        trainer.evaluator.content = SplitContent(trainer.evaluator.dataset, images.contents_of(data.scored_split), seen)
+    _log_cut_captions(model, dataset)
+    for note in departures(settings, len(devices) * distributed.world_size()):
+        log.info("%s", note)
+    log.info("Versions: %s", describe_environment(data.record["environment"]))
     log.info(
         "Training on %s in %s with %d process(es), %d steps an epoch",
         ", ".join(map(str, devices)),
@@ -171,3 +218,13 @@ def build_trainer(
         trainer.steps_per_epoch,
     )
     return trainer
+
+
+def _log_cut_captions(model: Model, dataset: CuhkPedes) -> None:
+    pairs = range(0, len(dataset), len(dataset) // COUNTED_CAPTIONS + 1)
+    if cut := sum(model.inputs.cuts(dataset.captions[pair]) for pair in pairs):
+        log.warning(
+            "About %.1f%% of the training captions are longer than the %d tokens that the model reads, and are cut",
+            100 * cut / len(pairs),
+            model.inputs.length,
+        )

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any, overload
 
+from tbps.datasets.annotations import load_annotations
 from tbps.datasets.layout import check_paths
 from tbps.errors import UserError
 from tbps.results import Result
@@ -11,9 +12,11 @@ from tbps.run_folder import numbered_checkpoints
 from tbps.settings import overlay, validate
 from tbps.settings.plugins import load_plugins, plugin_names
 from tbps.settings.resolved import NAFS_TRAINING_FLAGS
-from tbps.utils.directory import PathLike
+from tbps.utils.directory import PathLike, check_writable
 
 log = logging.getLogger(__name__)
+
+MATRIX_SETTINGS = ("image_dir", "anno_dir", "columns", "log_dir", "plugin")  # all that `scores` can use
 
 
 @overload
@@ -24,6 +27,7 @@ def test(
     model_path: PathLike | None = None,
     *,
     split: str = "test",
+    scores: PathLike | None = None,
     epoch_start: int | None = None,
     json: PathLike | None = None,
     save_scores: PathLike | None = None,
@@ -33,7 +37,8 @@ def test(
     """Scores a checkpoint, a run's folder or an untuned `backbone=` on one split, as `tbps test` does.
 
     Any of that command's flags is a keyword. The result is what `--json` writes: a list if `epoch_start` selects
-    several checkpoints. `report=True` writes the report into the run's folder.
+    several checkpoints. `report=True` writes the report into the run's folder. With `scores`, a .npy file of captions
+    by images is scored in place of a model.
     """
     settings = {name: value for name, value in settings.items() if value is not None}
     load_plugins(plugin_names(settings.get("plugin", [])))
@@ -48,9 +53,22 @@ def test(
     if len(models) > 1 and (save_scores or report):
         raise UserError("--save_scores and --report are for one checkpoint. Drop --epoch_start, and name the file.")
 
-    from tbps.api.scoring import Outputs, score_models
+    if scores and (others := [f"--{name}" for name in flags if name not in MATRIX_SETTINGS]):
+        raise UserError(f"--scores needs no model, so {others[0]} does not apply. Drop one of the two.")
+    if scores and (model_path or save_scores):
+        raise UserError("--scores takes the place of --model_path and --save_scores. Drop one of them.")
+    if json and Path(json).is_dir():
+        json = Path(json, "data.json")  # as NAFS's write_json does
+    for flag, path in (("--json", json), ("--save_scores", save_scores), ("--report", report)):
+        if path and path is not True:
+            check_writable(path, flag)
+    annotations = load_annotations(given.image_dir, given.anno_dir, columns=given.columns)
 
-    return score_models(models, split, flags, Outputs(json, save_scores, report))
+    from tbps.api.scoring import Job, score_all
+
+    return score_all(
+        models, Path(scores) if scores else None, Job(annotations, split, flags, json, save_scores, report)
+    )
 
 
 test.__test__ = False  # type: ignore[attr-defined]  # or pytest would run it, wherever a test imports it

@@ -1,9 +1,10 @@
 """`tbps.train`. It checks what it can before PyTorch is imported, so that a mistake is reported at once."""
 
+import time
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from tbps.api.run import Run
 from tbps.datasets.layout import check_paths
@@ -15,28 +16,43 @@ from tbps.settings.plugins import load_plugins, plugin_names
 from tbps.settings.resolved import inherited_settings
 from tbps.utils.directory import PathLike
 
+if TYPE_CHECKING:
+    from tbps.api.dry_run import Plan
+
 PLACE_SETTINGS = ("recipe", "checkpoint_dir", "log_dir", "nsave", "resume", "overwrite", "model_path", "init_from")
 
 
+@overload
+def train(recipe: PathLike | None = None, *, dry_run: Literal[False] = False, **options: Any) -> Run: ...
+@overload
+def train(recipe: PathLike | None = None, *, dry_run: Literal[True], **options: Any) -> "Plan": ...
 def train(
     recipe: PathLike | None = None,
     *,
+    dry_run: bool = False,
     on_step: Callable[[StepLine], object] | None = None,
     on_epoch: Callable[[EpochLine], object] | None = None,
     **settings: Any,
-) -> Run:
+) -> "Run | Plan":
     """Trains a model, as `tbps train` does. Any of that command's flags is a keyword.
 
     `on_step` is called after each update, and `on_epoch` once each epoch is saved. Bad input raises a `UserError`.
+    With `dry_run`, it saves nothing, and returns an estimate of the run's time and size.
     """
+    started = time.perf_counter()
     flags = {name: value for name, value in {"recipe": recipe, **settings}.items() if value is not None}
     resolved = training_settings(flags)
     if resolved.image_dir or not resolved.generate_sample:
         check_paths(resolved.image_dir, resolved.anno_dir)
-    if not resolved.resume:
+    if not resolved.resume and not dry_run:
         refuse_to_replace(resolved)
     if resolved.tensorboard and not find_spec("tensorboard"):
         raise UserError('--tensorboard needs an optional extra. In the clone, run: pip install ".[tensorboard]"')
+
+    if dry_run:
+        from tbps.api.dry_run import dry_run as estimate
+
+        return estimate(resolved, started)
 
     from tbps.api.session import run_training
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from tbps.checkpoint.state import DataRecord, EpochState, TrainingState
+from tbps.datasets.digests import ImageTable, SeenImages
 from tbps.datasets.splits import MadeSplits
 from tbps.errors import UserError
 from tbps.models.hub import PartsRecord
@@ -20,13 +20,11 @@ from tbps.utils.tensor_files import write_tensor_file
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
-def write_checkpoint(
-    paths: Iterable[Path], model: Model, settings: Settings, data: DataRecord, state: TrainingState
-) -> None:
-    """Writes the same checkpoint to each path in turn. A file is replaced only once its successor is whole."""
+def write_checkpoint(path: Path, model: Model, settings: Settings, data: DataRecord, state: TrainingState) -> None:
+    """Writes a checkpoint. A file of that name is replaced only once the new one is whole."""
     content = {
         "format_version": FORMAT_VERSION,
         "network": model.state_dict(),
@@ -36,8 +34,17 @@ def write_checkpoint(
         **vars(state),
         "current": vars(state.current),
     }
-    for path in paths:
-        write_tensor_file(content, path)
+    write_tensor_file(content, path)
+
+
+def migrated(content: dict[str, Any]) -> dict[str, Any]:
+    """The content of a checkpoint of any format so far, in today's."""
+    if content["format_version"] == 1:
+        content = content | {"group_names": [], "data": content["data"] | {"started_in_format": 1}}
+        if best := content["best"]:
+            step = next(line["step"] for line in content["history"] if line["epoch"] == best["epoch"])
+            content["best"] = best | {"step": step}
+    return content
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,7 @@ class Checkpoint:
     """An open checkpoint: one of ours, or one that another code base wrote."""
 
     path: Path
-    content: dict[str, Any]  # the file as it is
+    content: dict[str, Any]
     weights: dict[str, Tensor]
     settings: dict[str, Any]  # as stored; for another code base's file, only those that it implies
     imported: ImportedModel | None = None
@@ -75,10 +82,15 @@ class Checkpoint:
         return int(self.content.get("epoch", -1))
 
     @property
+    def step(self) -> int | None:
+        """The number of updates so far, where the file says."""
+        return self.training.step if self.training else None
+
+    @property
     def was_best(self) -> bool:
         """Whether this was the run's selected model when it was written."""
         state = self.training
-        return bool(state and state.best and state.best["epoch"] == self.epoch and not state.current.batches_done)
+        return bool(state and state.best and state.best["step"] == state.step)
 
     @property
     def parts(self) -> PartsRecord | None:
@@ -92,8 +104,22 @@ class Checkpoint:
 
     @property
     def made_splits(self) -> MadeSplits:
-        """The splits that the run had to make, by image path."""
+        """The splits that the run had to make, by image path. Only format 1 holds paths: see `images`."""
         return json.loads(self.data.get("made_splits", "{}"))
+
+    @property
+    def images(self) -> ImageTable | None:
+        """The digests and splits of the run's images, where the file has them."""
+        columns = self.data.get("images")
+        return ImageTable(**{name: column.numpy().copy() for name, column in columns.items()}) if columns else None
+
+    @property
+    def seen_images(self) -> SeenImages:
+        """What this model, and any that it started from, was trained on."""
+        if not (images := self.images):
+            return SeenImages.none(complete=False)
+        before = SeenImages(self.data["seen_before"].numpy(), self.data["seen_completely"])
+        return before.including(images.contents_of("train"))
 
     @property
     def scored_weights(self) -> dict[str, Tensor]:

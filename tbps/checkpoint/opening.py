@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tbps.checkpoint.format import FORMAT_VERSION, Checkpoint
+from tbps.checkpoint.format import FORMAT_VERSION, Checkpoint, migrated
 from tbps.errors import UserError
 from tbps.models.model import ImportedModel, method_class
 from tbps.run_folder import BEST, LAST
@@ -35,9 +35,11 @@ def open_checkpoint(path: str | Path, *, mapped: bool = True) -> Checkpoint:
     path = find_checkpoint(path)
     content = read_tensor_file(path, mapped=mapped)
     if "format_version" in content:
-        if content["format_version"] != FORMAT_VERSION:
+        if content["format_version"] not in range(1, FORMAT_VERSION + 1):
             raise UserError(f"{path} has format version {content['format_version']}, which needs a newer tbps.")
-        return Checkpoint(path, content, content["network"], upgraded(content["settings"], path))
+        if missing := [key for key in ("network", "settings", "parts", "data", "best") if key not in content]:
+            raise NotACheckpoint(f"{path} is not a whole checkpoint of tbps: it lacks {missing[0]!r}. Use another.")
+        return Checkpoint(path, migrated(content), content["network"], upgraded(content["settings"], path))
     if imported := _imported(content):
         return Checkpoint(path, content, imported.weights, imported.settings, imported)
     raise NotACheckpoint(f"{path} is not a checkpoint of tbps or NAFS. Give one that training wrote.")

@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 
 from torch import Tensor
 
-from tbps.results import EpochLine, Summary
+from tbps.results import EpochLine, StepValidation, Summary
 
 
 class DataRecord(TypedDict, total=False):
@@ -17,16 +17,26 @@ class DataRecord(TypedDict, total=False):
     anno_dir: str
     identities: int  # in the training split
     fingerprints: dict[str, str]  # of the annotations of each split in use
+    started_from: str  # the --model_path of the run's first command
+    run_id: str  # drawn when the run starts
+    started_in_format: int
+    training_digest: str  # of the training split's annotations and images
+    made: list[str]  # the splits that the files lacked
+    images: dict[str, Tensor]  # the columns of an `ImageTable`
+    seen_before: Tensor  # digests of other images that the model has been trained on, as through --init_from
+    seen_completely: bool  # False if it started from a model that does not say what it was trained on
+    environment: dict[str, str]
+    # Format 1 had these in place of the digests:
     made_splits: str  # JSON, of image path to split
     landmarks: list[int]  # see `Annotations.landmarks`
-    started_from: str  # the --model_path of the run's first command
 
 
 class Best(TypedDict):
     """The selected model so far."""
 
     score: list[float]
-    epoch: int
+    epoch: int  # the one that it ends, or lies within
+    step: int
     evaluation: Summary | None
 
 
@@ -38,6 +48,7 @@ class EpochState:
     rates: list[float] = field(default_factory=list)  # at its start
     loss_sums: dict[str, float] = field(default_factory=dict)
     pair_weights: Tensor | None = None
+    validations: list[StepValidation] = field(default_factory=list)
 
     @property
     def losses(self) -> dict[str, float]:
@@ -60,3 +71,4 @@ class TrainingState:
     scheduler: dict[str, Any]
     adapted: dict[str, Any] | None
     scaler: dict[str, Any]
+    group_names: list[str]  # what each of the optimizer's groups holds

@@ -1,13 +1,24 @@
 """`tbps compare`"""
 
+import logging
+import sys
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
-from tbps.reports.compare import comparison, read_run, render
+from tbps.api.comparing import Comparison, compare
+from tbps.utils.logs import start_logging
 
 
 def run(options: Namespace, flags: dict[str, Any]) -> None:
-    print(render(comparison([read_run(Path(folder)) for folder in options.runs]), options.format))
-    if options.format != "csv":
+    start_logging(console=sys.stderr, level=logging.WARNING)  # standard output is for the table
+    more = {name: getattr(options, name, None) for name in ("baseline", "split", "plot")}
+    show(compare(*options.runs, **more), options.format)
+
+
+def show(rows: Comparison, style: str) -> None:
+    """Prints the table, and for a reader what its numbers mean."""
+    print(rows.format(style))
+    if style in ("text", "markdown"):
         print("\nText to image, in percent. One run: [95% interval]. Several seeds: mean ± standard deviation.")
+        if "difference" in rows[0]:
+            print("Differences are paired, with a 95% interval over identities and, where there are several, seeds.")

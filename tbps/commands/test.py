@@ -11,6 +11,7 @@ def run(options: Namespace, flags: dict[str, Any]) -> None:
     start_logging()
     test(
         split=options.split,
+        scores=getattr(options, "scores", None),
         epoch_start=options.epoch_start,
         json=options.json,
         save_scores=options.save_scores,

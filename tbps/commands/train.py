@@ -4,9 +4,12 @@ from argparse import Namespace
 from typing import Any
 
 from tbps.api.training import train
-from tbps.utils.logs import start_logging
+from tbps.utils.logs import is_first_process, start_logging
 
 
 def run(options: Namespace, flags: dict[str, Any]) -> None:
     start_logging()
-    train(**flags)
+    if not getattr(options, "dry_run", False):
+        train(**flags)
+    elif (plan := train(**flags, dry_run=True)) and is_first_process():
+        print(f"\n{plan}")

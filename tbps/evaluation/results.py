@@ -7,6 +7,7 @@ from tabulate import tabulate
 
 from tbps.results import EpochLine, Result
 from tbps.settings import METRICS, Settings
+from tbps.settings.resolved import as_typed
 
 DIRECTIONS = {"t2i": "text to image", "t2i_reranked": "text to image, re-ranked", "i2t": "image to text"}
 HEADERS = dict(zip(METRICS, ("Rank-1", "Rank-5", "Rank-10", "mAP", "mINP"), strict=True))
@@ -17,6 +18,7 @@ SELECTIONS = {
     "nafs": "written by NAFS, which selects on test",
     "none": "not the run's selected model",
     "untuned": "untuned",
+    "unknown": "selection unknown",
 }
 
 
@@ -24,7 +26,33 @@ def selection_score(settings: Settings, line: EpochLine) -> list[float]:
     """What an epoch is judged by. The first epoch with the highest is selected, and mAP breaks ties."""
     if settings.select_on == "last" or not line["val"]:
         return [line["epoch"]]
-    return [line["val"]["t2i"][settings.select_metric], line["val"]["t2i"]["mAP"]]
+    return validation_score(settings, line["val"])
+
+
+def validation_score(settings: Settings, result: Result) -> list[float]:
+    """What a validation result is judged by."""
+    return [result["t2i"][settings.select_metric], result["t2i"]["mAP"]]
+
+
+def seen_warning(result: Result) -> str:
+    """What has to stand beside a score whose images the model was, or may have been, trained on."""
+    if "seen_in_training" not in result:
+        return ""
+    if (seen := result["seen_in_training"]) is None:
+        return "unknown whether it was trained on these images"
+    if not seen["images"]:
+        return ""
+    return f"SEEN IN TRAINING: {seen['images']:,} of {result['images']:,} images, of {seen['identities']:,} identities"
+
+
+def position(epoch: int, step: int | None, within_epoch: bool) -> str:
+    """A checkpoint's place in its run, in words."""
+    return f"step {step}, within epoch {epoch}" if within_epoch else f"epoch {epoch}"
+
+
+def how_scored(result: Result) -> str:
+    """The settings that the scores depend on, in one line."""
+    return ", ".join(f"{name}={as_typed(name, value)}" for name, value in result.get("scored_with", {}).items())
 
 
 def with_interval(result: Mapping[str, Any], direction: str, metric: str) -> str:
@@ -50,10 +78,17 @@ def headline(result: Result) -> str:
         notes.append(f"trained on {result['trained_on']}")
     if "tested_on" in result or result["selected_on"] == "test":
         notes.append(SELECTIONS[result["selected_on"]])
+    if warning := seen_warning(result):
+        notes.append(warning)
     return f"Scores on the {where}{result['split']} split ({'; '.join(notes)})"
 
 
 def describe(result: Result) -> str:
     """The headline and the table, for the log."""
     table = tabulate(result_rows(result), ["in %, with [95% interval]", *HEADERS.values()], disable_numparse=True)
-    return f"{headline(result)}\n{table}"
+    lines = [headline(result), table]
+    if "tested_on" in result and "scored_with" in result:
+        lines.append(f"Scored with {how_scored(result)}")
+    if cut := result.get("cut_captions"):
+        lines.append(f"{cut:,} of the captions are longer than the model reads, and were cut")
+    return "\n".join(lines)

@@ -74,7 +74,7 @@ class Model(nn.Module):
             # A checkpoint can be scored without the plug-in of one of its losses.
             if name not in known and f"loss {name}" not in settings.from_plugins:
                 raise UserError(
-                    f"--method {settings.method} has no loss {name!r}. Choose from: {', '.join(known)}. "
+                    f"The method {settings.method} has no loss {name!r}. Choose from: {', '.join(known)}. "
                     "A loss of your own needs its --plugin."
                 )
 
@@ -149,6 +149,15 @@ class Model(nn.Module):
     def explain(self, caption: str, text: Features, image: Features) -> dict[str, list[tuple[str, float]]]:
         """For the report: the words that each part of one image attends to, with their shares."""
         return {}
+
+    def explained_bands(self) -> dict[str, tuple[float, float]]:
+        """Where each of those parts lies: its top and its bottom, as shares of the image's height."""
+        return {}
+
+    def scoring_options(self) -> dict[str, Any]:
+        """The method's own settings that change its scores. A result records them."""
+        own = self.settings.plugin_parts().get(f"method {self.settings.method}", [])
+        return self.settings.model_dump(mode="json", include=set(own))
 
     # The same for every method
 

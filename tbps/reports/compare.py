@@ -1,116 +1,164 @@
-"""One table of several runs. Runs that differ only in their seed share a row."""
+"""One table of several runs, as text, Markdown, CSV, LaTeX or JSON."""
 
 import csv
 import io
 import json
 import re
-import statistics
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
 from tabulate import tabulate
 
-from tbps.errors import UserError
-from tbps.evaluation.results import HEADERS, SELECTIONS, selection_score, with_interval
-from tbps.run_folder import METRICS, SETTINGS, read_metrics
-from tbps.settings import ABOUT, read_recipe, validate
-from tbps.utils.directory import read_text
+from tbps.evaluation.results import HEADERS, SELECTIONS
+from tbps.reports.rows import Row, Score, group_runs, make_rows
+from tbps.reports.runs import Run, read_run
+from tbps.settings import ABOUT
+
+__all__ = ["UNLISTED", "Run", "comparison", "format_rows", "read_run", "render"]
 
 UNLISTED = {name for name, about in ABOUT.items() if not about.compared}
+DIFFERENCES_SHOWN = ("rank1", "mAP")
+LATEX_ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # after the end of a row, these two would be read as its options
+    "*": "{*}",
+}
 
 
-@dataclass(frozen=True)
-class Run:
-    """What a comparison needs of one run."""
-
-    name: str
-    settings: dict[str, Any]
-    results: dict[tuple[str, str], dict[str, Any]]  # by what was scored, and how the model was selected
-
-
-def read_run(folder: Path) -> Run:
-    """Reads a run's log folder."""
-    if not (folder / SETTINGS).is_file() or not (folder / METRICS).is_file() or not (lines := read_metrics(folder)):
-        raise UserError(f"{folder} has no {SETTINGS} and {METRICS}. Give the --log_dir of a run with a finished epoch.")
-    settings = validate(read_recipe(str(folder / SETTINGS), plugins=False))
-    best, how = max(lines, key=lambda line: selection_score(settings, line)), SELECTIONS[settings.select_on]
-    results: dict[tuple[str, str], Any] = {}
-    if best["val"]:
-        done = lines[-1]["epoch"] + 1
-        unfinished = f", {done} of {settings.num_epoches} epochs" if done < settings.num_epoches else ""
-        results[f"{best['val']['split']}, in training{unfinished}", how] = best["val"]
-    for path, result in _test_results(folder):
-        # An epoch's mean losses tell this run's model from that of a run that it replaced.
-        line = next((line for line in lines if line["loss"] == result.get("training_loss")), None)
-        chosen = (
-            how if line is best and result["selected_on"] != "none" else f"epoch {result.get('epoch')}, not selected"
-        )
-        key = (f"{result['tested_on']} {result['split']}", chosen if line else "NOT OF THIS RUN")
-        results[(f"{key[0]} ({path.name})", key[1]) if key in results else key] = result
-    values = settings.stored()
-    shown = {
-        name: values[name]
-        for name in values
-        if name not in ABOUT or (ABOUT[name].compared and ABOUT[name].used(settings))
-    }
-    if Path(settings.image_dir).parts[-2:] == (folder.name, "sample"):
-        shown["image_dir"] = "generated sample"
-    return Run(str(folder), shown, results or {("nothing yet", how): {}})
-
-
-def _test_results(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
-    for path in sorted(folder.glob("*.json")):
-        try:
-            content = json.loads(read_text(path))
-        except json.JSONDecodeError as error:
-            raise UserError(f"{path} is not valid JSON, at line {error.lineno}. Write it again, or move it.") from None
-        for result in content if isinstance(content, list) else [content]:
-            if isinstance(result, dict) and {"t2i", "tested_on", "split", "selected_on"} <= result.keys():
-                yield path, result
-
-
-def _setting(value: Any) -> str:
-    if isinstance(value, dict):
-        return ",".join(name if weight == 1 else f"{name}:{weight:g}" for name, weight in value.items())
-    return ",".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
-
-
-def _score(results: list[dict[str, Any]], metric: str) -> str:
-    if not all(results):
-        return ""
-    if len(results) == 1:
-        return with_interval(results[0], "t2i", metric)
-    values = [result["t2i"][metric] for result in results]
-    return f"{statistics.mean(values):.2f} ± {statistics.stdev(values):.2f}"
+class _Number(str):
+    """A cell that a spreadsheet should read as a number."""
 
 
 def comparison(runs: Sequence[Run]) -> list[list[str]]:
     """The header, then the rows."""
-    names = dict.fromkeys(name for run in runs for name in run.settings)
-    differing = [name for name in names if len({_setting(run.settings.get(name)) for run in runs}) > 1]
-    groups: dict[tuple[str, ...], dict[str, dict[str, Any]]] = defaultdict(dict)
-    for run in runs:
-        for key, result in run.results.items():
-            groups[*(_setting(run.settings.get(name)) for name in differing), *key][run.name] = result
-    rows = [
-        [", ".join(group), str(len(group)), *key, *(_score(list(group.values()), metric) for metric in HEADERS)]
-        for key, group in groups.items()
-    ]
-    return [["runs", "n", *differing, "scored on", "checkpoint", *HEADERS.values()], *rows]
+    return _table(make_rows(group_runs(runs)))
+
+
+def format_rows(rows: Sequence[Row], style: str) -> str:
+    """The whole table, in the form that `--format` names."""
+    if style == "json":
+        return json.dumps(rows, indent=2)
+    if style == "latex":
+        return _latex(rows)
+    table = _table(rows)
+    if style == "csv":
+        table = [cells + numbers for cells, numbers in zip(table, _numeric_columns(rows), strict=True)]
+    return render(table, style)
+
+
+def _score(score: Score | None) -> str:
+    if not score:
+        return ""
+    if score["std"] is not None:
+        return f"{score['mean']:.2f} ± {score['std']:.2f}"
+    return f"{score['mean']:.2f}" + (" [{:.1f}, {:.1f}]".format(*score["interval"]) if score["interval"] else "")
+
+
+def _difference(row: Row, metric: str) -> str:
+    differences = row.get("difference")
+    if not differences:
+        return ""
+    mean, interval = differences[metric]["mean"], differences[metric]["interval"]
+    return f"{mean:+.2f}" + (" [{:+.1f}, {:+.1f}]".format(*interval) if interval else "")
+
+
+def _scored_on(row: Row) -> str:
+    return f"{row['scored_on']} ({row['seen_in_training']})" if row["seen_in_training"] else row["scored_on"]
+
+
+def _table(rows: Sequence[Row]) -> list[list[str]]:
+    differences = DIFFERENCES_SHOWN if "difference" in rows[0] else ()
+    header = ["runs", "n", *rows[0]["differs_in"], "scored on", "checkpoint", *HEADERS.values()]
+    table = [header + [f"{HEADERS[metric]} - baseline" for metric in differences]]
+    for row in rows:
+        about = [row["name"], str(row["n"]), *row["differs_in"].values(), _scored_on(row), row["checkpoint"]]
+        scores = [_score(row["scores"].get(metric)) for metric in HEADERS]
+        table.append(about + scores + [_difference(row, metric) for metric in differences])
+    return table
+
+
+def _numeric_columns(rows: Sequence[Row]) -> list[list[str]]:
+    def numbers(row: Row) -> dict[str, float | None]:
+        found: dict[str, float | None] = {}
+        for metric in HEADERS:
+            score, differences = row["scores"].get(metric), row.get("difference")
+            found[f"{metric}_mean"], found[f"{metric}_std"] = (score["mean"], score["std"]) if score else (None, None)
+            if "difference" in row:
+                low, high = (differences and differences[metric]["interval"]) or (None, None)
+                found[f"{metric}_difference"] = differences[metric]["mean"] if differences else None
+                found[f"{metric}_difference_low"], found[f"{metric}_difference_high"] = low, high
+        return found
+
+    cells: list[list[str]] = [[_Number("" if x is None else f"{x:.4f}") for x in numbers(row).values()] for row in rows]
+    return [list(numbers(rows[0])), *cells]
 
 
 def render(table: list[list[str]], style: str) -> str:
-    """The table as text, Markdown or CSV."""
+    """A header and its rows as `text`, `markdown` or `csv`."""
     if style == "csv":
         text = io.StringIO()
-        # A leading apostrophe keeps a spreadsheet from reading the cell as a formula.
-        cells = [[f"'{cell}" if re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell for cell in row] for row in table]
-        csv.writer(text, lineterminator="\n").writerows(cells)
+        csv.writer(text, lineterminator="\n").writerows([_as_text(cell) for cell in row] for row in table)
         return text.getvalue().removesuffix("\n")
-    table = [[cell if cell.isprintable() else ascii(cell) for cell in row] for row in table]
+    table = [[_printable(cell) for cell in row] for row in table]
     if style == "markdown":
         table = [[re.sub(r"([\\`*|<>&~]|\](?=\()|\b_|_\b)", r"\\\1", cell) for cell in row] for row in table]
     return tabulate(table, "firstrow", "github" if style == "markdown" else "simple", disable_numparse=True)
+
+
+def _as_text(cell: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from reading the cell as a formula."""
+    return f"'{cell}" if re.match(r"\s*[=+\-@]|[\t\r]", cell) and not isinstance(cell, _Number) else cell
+
+
+def _printable(cell: str) -> str:
+    return cell if cell.isprintable() else ascii(cell)
+
+
+def _escaped(text: str) -> str:
+    return _printable(text).translate(str.maketrans(LATEX_ESCAPES))
+
+
+def _latex(rows: Sequence[Row]) -> str:
+    """A booktabs table, with a block for each test set. A block's best mean in each column is bold."""
+    differences = DIFFERENCES_SHOWN if "difference" in rows[0] else ()
+    header = ["Method", "Seeds", *HEADERS.values(), *(rf"$\Delta$ {HEADERS[metric]}" for metric in differences)]
+    lines = [r"% needs \usepackage{booktabs}", rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}", r"\toprule"]
+    lines.append(" & ".join(header) + r" \\")
+    blocks: dict[tuple[str, str | None], list[Row]] = {}
+    for row in rows:
+        if row["scores"]:
+            blocks.setdefault((row["scored_on"], row["data_digest"]), []).append(row)
+    for (scored_on, _), block in blocks.items():
+        lines += [r"\midrule", rf"\multicolumn{{{len(header)}}}{{l}}{{\emph{{{_escaped(scored_on)}}}}} \\"]
+        best = {metric: max(round(row["scores"][metric]["mean"], 2) for row in block) for metric in HEADERS}
+        for row in block:
+            cells = [_escaped(_latex_name(row, block)), str(row["n"])]
+            cells += [_latex_score(row["scores"][metric], best[metric]) for metric in HEADERS]
+            cells += [
+                f"${text}$".replace(" [", r"\ [") if (text := _difference(row, metric)) else ""
+                for metric in differences
+            ]
+            lines.append(" & ".join(cells) + r" \\")
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
+
+
+def _latex_name(row: Row, block: Sequence[Row]) -> str:
+    """With whatever a reader must know in order to trust the row, or to tell it from its namesakes."""
+    namesakes = [other["differs_in"] for other in block if other["name"] == row["name"]]
+    notes = [f"{name}={value}" for name, value in row["differs_in"].items() if any(o[name] != value for o in namesakes)]
+    if row["checkpoint"] != SELECTIONS["val"]:
+        notes.append(row["checkpoint"])
+    if row["seen_in_training"]:
+        notes.append(row["seen_in_training"])
+    return f"{row['name']} ({'; '.join(notes)})" if notes else row["name"]
+
+
+def _latex_score(score: Score, best: float) -> str:
+    text = f"{score['mean']:.2f}"
+    if round(score["mean"], 2) == best:
+        text = rf"\textbf{{{text}}}"
+    return text if score["std"] is None else rf"{text} $\pm$ {score['std']:.2f}"

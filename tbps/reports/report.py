@@ -1,76 +1,76 @@
 """One self-contained page about a run or a test."""
 
-import base64
-import io
+import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from tbps.datasets.images import jpeg
-from tbps.evaluation.results import HEADERS, headline, result_rows
+from tbps.errors import UnreadableImage
+from tbps.evaluation.results import HEADERS, headline, how_scored, result_rows, seen_warning
+from tbps.reports.charts import data_url, draw, training_charts
 from tbps.reports.pictures import CELL
+from tbps.results import EpochLine, StepLine, Summary
+from tbps.settings.resolved import as_typed
 from tbps.utils.directory import write_text
+from tbps.utils.environment import describe_environment
 
-
-def _data_url(kind: str, content: bytes) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
-
-
-def _chart(title: str, x_label: str, x: Sequence[int], curves: Mapping[str, Sequence[float]]) -> dict[str, str]:
-    from matplotlib.figure import Figure  # slow to import, and needed only at a run's end
-
-    figure, buffer = Figure((4.8, 3.1)), io.BytesIO()
-    axes = figure.add_axes((0.17, 0.16, 0.8, 0.74), title=title, xlabel=x_label)
-    for number, (label, values) in enumerate(curves.items()):
-        axes.plot(x, values, label=label, marker="osD^v<>"[number % 7], markersize=3, markevery=len(x) // 25 + 1)
-    axes.locator_params(axis="x", integer=True)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-    axes.legend(frameon=False, fontsize="small")
-    figure.savefig(buffer, format="png", dpi=130)
-    return {"title": title, "url": _data_url("png", buffer.getvalue())}
-
-
-def _charts(history: list[Any], evaluation: Any) -> list[dict[str, str]]:
-    charts, epochs = [], [line["epoch"] for line in history]
-    if history:
-        losses = {name: [line["loss"][name] for line in history] for name in history[0]["loss"]}
-        rates: dict[tuple[float, ...], str] = {}  # groups that share a curve are drawn once
-        for number, curve in enumerate(zip(*(line["lr"] for line in history), strict=True)):
-            rates.setdefault(curve, f"group {number}")
-        charts.append(_chart("Training loss", "epoch", epochs, losses))
-        charts.append(_chart("Learning rate", "epoch", epochs, {name: c for c, name in list(rates.items())[:4]}))
-    if history and (first := history[0]["val"]):
-        scores = {title: [line["val"]["t2i"][name] for line in history] for name, title in HEADERS.items()}
-        title = "Scores (%), SELECTED ON TEST" if first["split"] == "test" else "Validation scores (%)"
-        charts.append(_chart(title, "epoch", epochs, scores))
-    if evaluation:
-        cmc = evaluation["cmc"]
-        charts.append(_chart("CMC curve (%)", "rank", range(1, len(cmc) + 1), {"text to image": cmc}))
-    return charts
+DIRECTION_CONTROLS = re.compile("[\u202a-\u202e\u2066-\u2069]")  # they could reverse the page's own text
 
 
 def write_report(
     path: Path,
     settings: Mapping[str, Any],
-    history: list[Any],
-    evaluation: Any,
+    history: list[EpochLine],
+    evaluation: Summary | None,
     image_root: Path,
     epoch: int | None,
+    *,
+    about: Mapping[str, str] | None = None,
+    step: int | None = None,
+    steps: Sequence[StepLine] = (),
+    group_names: Sequence[str] = (),
 ) -> None:
-    """`evaluation` is an `Evaluation.summary()`, of the model of `epoch`."""
+    """Writes the page. `evaluation` is of the model of this `epoch` and `step`, and `settings` are its training's.
+
+    `about` is listed at the top. `steps` are the lines of steps.jsonl, and `group_names` name their rates.
+    """
     from jinja2 import Environment, PackageLoader
 
-    template = Environment(loader=PackageLoader("tbps", "reports"), autoescape=True).get_template("report.html")
-    page = template.render(
-        settings=settings,
-        epoch=epoch,
-        charts=_charts(history, evaluation),
+    facts = dict(about or ({} if epoch is None else {"Model": f"epoch {epoch}"}))
+    step = step or next((line["step"] for line in history if line["epoch"] == epoch), None)
+    charts, scores = training_charts(history, steps, group_names, step), {}
+    if evaluation:
+        result, cmc = evaluation["result"], evaluation["cmc"]
+        facts |= {"Scored with": how_scored(result), "Versions": describe_environment(result.get("environment", {}))}
+        charts.insert(0, draw("CMC curve (%)", "rank", {"text to image": (range(1, len(cmc) + 1), cmc)}))
+        directions, *columns = zip(*result_rows(result), strict=True)
+        scores = {
+            "headline": headline(result),
+            "warning": seen_warning(result),
+            "directions": directions,
+            "rows": dict(zip(HEADERS.values(), columns, strict=True)),
+        }
+
+    @cache
+    def picture(name: str) -> str:
+        try:
+            return data_url("jpeg", jpeg(image_root / name, CELL))
+        except UnreadableImage:  # it has gone since it was scored; the page then shows its name
+            return "data:,"
+
+    def plain(value: Any) -> Any:
+        return DIRECTION_CONTROLS.sub("", value) if type(value) is str else value
+
+    pages = Environment(loader=PackageLoader("tbps", "reports"), autoescape=True, finalize=plain)
+    page = pages.get_template("report.html").render(
+        title=Path(facts.get("Run") or facts.get("Model") or "tbps").absolute().name,
+        facts={"Method": settings.get("method", "")} | facts,
+        settings={name: as_typed(name, value) for name, value in settings.items()},
+        charts=charts,
         evaluation=evaluation,
-        headline=evaluation and headline(evaluation["result"]),
-        headers=HEADERS.values(),
-        rows=evaluation and result_rows(evaluation["result"]),
-        picture=cache(lambda name: _data_url("jpeg", jpeg(image_root / name, CELL))),
+        picture=picture,
+        **scores,
     )
     write_text(path, page)

@@ -6,7 +6,7 @@ import os
 import sqlite3
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +26,16 @@ class ImageFile(NamedTuple):
     name: bytes  # relative to the indexed folder, as the file system has it
     size: int
     modified: int  # nanoseconds
+
+
+@contextmanager
+def _transaction(file: Path) -> Iterator[sqlite3.Connection]:
+    try:
+        with closing(sqlite3.connect(file, timeout=30)) as catalogue, catalogue:
+            yield catalogue
+    except sqlite3.Error as error:
+        fix = "Check the free space and the permissions. If it is damaged, make it again."
+        raise UserError(f"Cannot use the index {file.parent}: {error}. {fix}") from None
 
 
 class Store:
@@ -54,7 +64,7 @@ class Store:
         """`about` holds at least `shapes`: the shape of one image's features, by name."""
         partial = folder / f".{CATALOGUE}.partial"
         partial.unlink(missing_ok=True)
-        with closing(sqlite3.connect(partial)) as catalogue, catalogue:
+        with _transaction(partial) as catalogue:
             catalogue.execute("CREATE TABLE about (json TEXT)")
             catalogue.execute("CREATE TABLE images (row INTEGER PRIMARY KEY, name BLOB UNIQUE, size INT, modified INT)")
             catalogue.execute("INSERT INTO about VALUES (?)", [json.dumps(about | {"format_version": FORMAT_VERSION})])
@@ -63,13 +73,8 @@ class Store:
         partial.replace(folder / CATALOGUE)
         return cls(folder)
 
-    @contextmanager
-    def _catalogue(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with closing(sqlite3.connect(self.folder / CATALOGUE, timeout=30)) as catalogue, catalogue:
-                yield catalogue
-        except sqlite3.Error as error:
-            raise UserError(f"Cannot use the index {self.folder}: {error}. If it is damaged, index anew.") from None
+    def _catalogue(self) -> AbstractContextManager[sqlite3.Connection]:
+        return _transaction(self.folder / CATALOGUE)
 
     def locate(self, recorded: str) -> Path:
         """Where a path that the index recorded is now. If it is gone, it may have been moved along with the index."""
@@ -108,6 +113,17 @@ class Store:
         with self._catalogue() as catalogue:
             catalogue.executemany("UPDATE images SET name = NULL WHERE name = ?", ([file.name] for file in files))
 
+    def repair(self) -> int:
+        """Vacates the rows whose features are missing from a truncated file, and says how many there were."""
+        whole = []
+        for name, shape in self.about["shapes"].items():
+            (path := self.folder / f"{name}.f32").touch()
+            whole.append(path.stat().st_size // (4 * math.prod(shape)))
+        with self._catalogue() as catalogue:
+            lost = catalogue.execute("SELECT count(name) FROM images WHERE row >= ?", [min(whole)]).fetchone()[0]
+            catalogue.execute("DELETE FROM images WHERE row >= ?", [min(whole)])
+        return lost
+
     def add(self, files: Sequence[ImageFile], features: Arrays) -> None:
         """Stores one row of each feature for each file, in vacant rows first."""
         with self._catalogue() as catalogue:
@@ -138,5 +154,5 @@ class Store:
     def _map(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         path = self.folder / f"{name}.f32"
         if not path.is_file() or path.stat().st_size < 4 * math.prod(shape):
-            raise UserError(f"{path} is missing or truncated. Delete the index, and make it again.")
+            raise UserError(f"{path} is missing or truncated. Run `tbps index` again to repair it.")
         return np.memmap(path, "<f4", "r", shape=shape)

@@ -28,6 +28,8 @@ def read_toml(path: Path) -> dict[str, Any]:
         return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply to hold settings. Check that it is the right file.") from None
 
 
 def read_recipe(name: str, derived: tuple[Path, ...] = (), *, plugins: bool = True) -> dict[str, Any]:
@@ -51,7 +53,7 @@ def read_recipe(name: str, derived: tuple[Path, ...] = (), *, plugins: bool = Tr
     if unknown := unknown_settings(inherited | values):
         hint = did_you_mean(unknown[0], ABOUT) or " It may need a --plugin, or a newer tbps."
         raise UserError(f"The recipe {path} has the unknown setting {unknown[0]!r}.{hint}")
-    return overlay(inherited, values)
+    return stretched_overlay(inherited, values)
 
 
 def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,10 +90,12 @@ def stretched_overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> di
     values = overlay(base, changes)
     if "num_epoches" not in base or "num_epoches" not in changes:
         return values
-    settings = checked(CoreSettings, values)
+    # A recipe need not be valid before the flags are added to it, so only its schedule is checked here.
+    schedule = {name: value for name, value in values.items() if name in ABOUT and ABOUT[name].in_schedule}
+    settings = checked(CoreSettings, schedule | {"num_epoches": values["num_epoches"], "end_lr": 0})
     ratio = settings.num_epoches / checked(CoreSettings, {"num_epoches": base["num_epoches"]}).num_epoches
     for name in values.keys() - changes.keys():
-        if ratio != 1 and name in ABOUT and ABOUT[name].stretches and ABOUT[name].used(settings):
+        if ratio != 1 and name in schedule and ABOUT[name].stretches and ABOUT[name].used(settings):
             values[name] = _stretched(getattr(settings, name), ratio, per_step=settings.scheduler in PER_STEP)
     return values
 

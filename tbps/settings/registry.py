@@ -23,7 +23,9 @@ ABOUT: dict[str, About] = {}
 FIELDS: dict[str, FieldInfo] = {}
 OWNERS: dict[str, type[BaseModel]] = {}  # for each setting, the class that declares it
 PLUGIN_SETTINGS: set[str] = set()
-RESERVED = frozenset((*dir(BaseModel), "stored", "given", "idle_flags", "replace", "base", "on_step", "on_epoch"))
+RESERVED = frozenset(
+    (*dir(BaseModel), "stored", "given", "idle_flags", "replace", "base", "on_step", "on_epoch", "dry_run")
+)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """`Settings`, and the ways to arrive at them: from a recipe and flags, from a namespace, or from a checkpoint."""
 
+import textwrap
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -125,6 +126,20 @@ def at_length(settings: Settings, epochs: int) -> Settings:
     return resolve(settings._flags | {"num_epoches": epochs}, settings._base)
 
 
+def as_first_resolved(settings: Settings, stored: Mapping[str, Any]) -> Settings:
+    """For a run that the first release started, which made other settings of some commands than tbps does now.
+
+    It did not stretch a recipe's `base`, and `--init_from` forgot the splits' seed and the selecting metric. The run
+    goes on with the `stored` values of these.
+    """
+    names = [name for name, about in ABOUT.items() if about.stretches or about.splits_data or name == "select_metric"]
+    now = at_length(settings, stored["num_epoches"]).stored()
+    if all(now[name] == stored[name] for name in names):
+        return settings
+    first = {name: stored[name] for name in (*names, "num_epoches")}
+    return resolve(settings._flags | {"num_epoches": settings.num_epoches}, settings._base | first)
+
+
 def inherited_settings(flags: Mapping[str, Any], stored: Mapping[str, Any]) -> Settings:
     """For `--init_from`. The checkpoint fixes the network's shape, and is the recipe too if no other is named."""
     load_plugins(plugin_names(flags.get("plugin", [])))
@@ -152,11 +167,14 @@ def describe_settings(settings: Settings) -> str:
     """For the log: the settings that were given, or that differ from their defaults."""
     defaults = Settings().stored()
     shown = {n: value for n, value in settings.stored().items() if settings.given(n) or value != defaults.get(n)}
-    return ", ".join(f"{name}={as_typed(name, value)}" for name, value in shown.items()) or "the defaults"
+    text = ", ".join(f"{name}={as_typed(name, value)}" for name, value in shown.items()) or "the defaults"
+    return textwrap.fill(text, 110, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
 
 
 def as_typed(name: str, value: Any) -> str:
     """A setting's value as it is written on the command line."""
+    if name == "columns" and value:
+        return ",".join(f"{role}={header}" for role, header in value.items())
     if isinstance(value, dict):
         return ",".join(key if item == 1 else f"{key}:{item}" for key, item in value.items())
     if isinstance(value, list | tuple):

@@ -1,5 +1,6 @@
 """The optimizer, and the moving average of the weights."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -56,3 +57,18 @@ class WeightAverage:
         """Restores them."""
         for name, value in self.values.items():
             value.copy_(state_dict[name])
+
+
+def group_names(model: nn.Module, optimizer: optim.Optimizer) -> list[str]:
+    """What each parameter group holds, such as "image + text, block 11", for the report."""
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    words = {"image_model": "image", "language_model": "text"}
+    described = []
+    for group in optimizer.param_groups:
+        members = [names.get(parameter, "") for parameter in group["params"]]
+        text = " + ".join(dict.fromkeys(words.get(name.partition(".")[0], "heads") for name in members))
+        blocks = {match[1] if (match := re.search(r"_model\.layers\.(\d+)\.", name)) else "" for name in members}
+        if len(blocks) == 1 and "" not in blocks:
+            text += f", block {blocks.pop()}"
+        described.append(f"{text}, biases" if all(name.endswith("bias") for name in members) else text)
+    return described

@@ -1,15 +1,15 @@
 """Which checkpoint `--resume` means, and whether the run may go on from it."""
 
 import logging
-import shutil
+from itertools import count
 from pathlib import Path
 
 from tbps.checkpoint import Checkpoint, DataRecord, NotACheckpoint, open_checkpoint
 from tbps.errors import UserError
-from tbps.run_folder import BEST, LAST, earlier_run, refuse_to_replace, run_folders
-from tbps.settings import ABOUT, Settings
-from tbps.settings.resolved import at_length
-from tbps.utils.directory import atomic_file
+from tbps.run_folder import BEST, LAST, METRICS, earlier_run, read_metrics, read_record, refuse_to_replace, run_folders
+from tbps.settings import Settings
+from tbps.settings.comparing import changed_settings
+from tbps.utils.directory import copy_file
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,8 @@ def checkpoint_to_resume(settings: Settings) -> Checkpoint | None:
     # A requeued command still names what the run started from, but the run has moved on since.
     if last and settings.model_path in ("", last.data.get("started_from")):
         return last
-    if settings.model_path and (named.exists() or named.suffix == ".tar" or settings.backbone):
+    is_new_name = last and settings.model_path != last.settings.get("model_path")
+    if settings.model_path and (named.exists() or named.suffix == ".tar" or settings.backbone or is_new_name):
         try:
             checkpoint = open_checkpoint(named / LAST if (named / LAST).is_file() else named, mapped=False)
         except NotACheckpoint:  # a CNN's pretrained weights
@@ -33,8 +34,8 @@ def checkpoint_to_resume(settings: Settings) -> Checkpoint | None:
             return checkpoint
     if last or not (others := earlier_run(settings)):
         return last
-    if others[0].suffix == ".tar" and (checkpoint := open_checkpoint(others[0], mapped=False)).epoch == 0:
-        return checkpoint  # the run was killed between its first epoch's saves
+    if others[0].suffix == ".tar" and (checkpoint := open_checkpoint(others[0], mapped=False)).epoch <= 0:
+        return checkpoint  # the run was killed between the files of its first save
     raise UserError(
         f"{folder} has no {LAST} to resume, and starting afresh would replace {others[0]}. "
         "Name a checkpoint with --model_path, or choose other folders."
@@ -45,36 +46,36 @@ def check_resumable(checkpoint: Checkpoint, settings: Settings, data: DataRecord
     """Refuses settings or data that differ from the run's, and lists the differences."""
     if not checkpoint.training:
         return
-    before = checkpoint.settings_with({}).stored()
-    longer = settings.num_epoches > before["num_epoches"]
-    now = (at_length(settings, before["num_epoches"]) if longer else settings).stored()
-
-    def may_differ(name: str) -> bool:
-        if name in ("backbone", "language_model") and before[name] not in ("", "bilstm"):  # a folder may have moved
-            old, new = Path(before[name]), Path(now[name])
-            return old.name == new.name or (bool(now[name]) and new.is_dir() and not old.exists())
-        return name in ABOUT and ABOUT[name].free and name != "num_epoches"
-
-    differences = [
-        f"  --{name}: was {before.get(name)}, is now {value}"
-        for name, value in now.items()
-        if value != before.get(name) and not may_differ(name)
-    ]
-    saved_splits = checkpoint.data["fingerprints"]
+    before = checkpoint.settings_with({})
+    differences = [f"  {line}" for line in changed_settings(before, settings)]
+    saved, found = checkpoint.data["fingerprints"], data["fingerprints"]
     differences += [
-        f"  the data's {split} split: was {saved_splits.get(split)}, is now {fingerprint}"
-        for split, fingerprint in data["fingerprints"].items()
-        if fingerprint != saved_splits.get(split)
+        f"  the data's {split} split: was {saved.get(split)}, is now {found.get(split)}"
+        for split in saved | found
+        if found.get(split) != saved.get(split)
     ]
     if differences:
         fix = "Give the same ones (its settings.toml works as --recipe), or start a new run from it with --init_from."
         raise UserError("\n".join([f"Cannot resume {checkpoint.path} with other settings or data:", *differences, fix]))
-    if longer:
+    if settings.num_epoches > before.num_epoches:
         log.info(
             "The run grows from %d to %d epochs, and follows the new length's schedule from here",
-            before["num_epoches"],
+            before.num_epoches,
             settings.num_epoches,
         )
+
+
+def logs_belong_to(checkpoint: Checkpoint, logs: Path) -> bool:
+    """Whether the metrics in the folder `logs`, if it has any, are those of the checkpoint's run."""
+    if not (logs / METRICS).is_file() or not checkpoint.training:
+        return not (logs / METRICS).is_file()
+    if (record := read_record(logs)) and "run_id" in checkpoint.data:
+        return record["run_id"] == checkpoint.data["run_id"]
+    try:
+        lines = read_metrics(logs)
+    except UserError:  # a damaged file is written again
+        return True
+    return all(one["loss"] == other["loss"] for one, other in zip(lines[:1], checkpoint.training.history, strict=False))
 
 
 def bring_best(checkpoint: Checkpoint, folder: Path) -> None:
@@ -87,14 +88,17 @@ def bring_best(checkpoint: Checkpoint, folder: Path) -> None:
     if not state or not (best := state.best) or checkpoint.path.resolve() == (folder / LAST).resolve():
         return
     if (folder / BEST).is_file():
-        if (epoch := open_checkpoint(folder / BEST).epoch) == best["epoch"]:
+        present = open_checkpoint(folder / BEST, mapped=False)
+        if present.step == best["step"]:
             return
-        kept = (folder / BEST).rename(folder / BEST.with_name(f"earlier_best_{epoch}.pth.tar"))
+        names = (f"earlier_best_{present.epoch}{f'_{n}' if n else ''}.pth.tar" for n in count())
+        kept = (folder / BEST).rename(
+            next(path for name in names if not (path := folder / BEST.with_name(name)).exists())
+        )
         log.warning("The best model of the abandoned epochs is now %s", kept)
     source = checkpoint.path if checkpoint.was_best else checkpoint.path.parent / BEST
-    if source.is_file() and open_checkpoint(source).epoch == best["epoch"]:
-        with source.open("rb") as original, atomic_file(folder / BEST) as copy:
-            shutil.copyfileobj(original, copy)
+    if source.is_file() and open_checkpoint(source).step == best["step"]:
+        copy_file(source, folder / BEST)
     else:
         log.warning("The best model so far, of epoch %d, is gone: selection starts again", best["epoch"])
         state.best = None

@@ -21,6 +21,19 @@ from tbps.utils.seeds import derive, seed_gpus
 CARRIED = ("label", "index", "weight")  # go from the batch to the losses as they are
 
 
+def count_chunks(model: Model, settings: Settings, gpus: int) -> int:
+    """How many micro-batches this process divides its share of a batch into. It refuses too small ones."""
+    share = settings.batch_size // distributed.world_size()
+    chunks = math.ceil(share / (settings.micro_batch_size or share))
+    normalises = any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in model.modules())
+    smallest = min(smallest_share(size, gpus or 1) for size in (share // chunks, math.ceil(share / chunks)))
+    if smallest < 2 and normalises and not settings.backbone:
+        raise UserError(
+            "BatchNorm needs at least 2 pairs at a time on each device. Change --batch_size or --micro_batch_size."
+        )
+    return chunks
+
+
 class Stepper:
     """Computes one batch's gradients, and applies them.
 
@@ -40,15 +53,7 @@ class Stepper:
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
         self._norm = torch.zeros(())
         self.gradient_norm = 0.0  # of the last step, before clipping
-        share = settings.batch_size // distributed.world_size()
-        self.chunks = math.ceil(share / (settings.micro_batch_size or share))
-        normalises = any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in self.model.modules())
-        sizes = {share // self.chunks, math.ceil(share / self.chunks)}
-        smallest = min(smallest_share(size, len(self.gpus) or 1) for size in sizes)
-        if smallest < 2 and normalises and not settings.backbone:
-            raise UserError(
-                "BatchNorm needs at least 2 pairs at a time on each device. Change --batch_size or --micro_batch_size."
-            )
+        self.chunks = count_chunks(self.model, settings, len(self.gpus))
 
     def _split(self, batch: Features) -> list[Features]:
         batch = to_device(batch, self.device, keep=self.model.host_inputs)

@@ -14,23 +14,25 @@ from typing import Any, cast
 import torch
 from torch.utils.data import DataLoader
 
-from tbps.checkpoint import Checkpoint, DataRecord, EpochState, TrainingState, write_checkpoint
+from tbps.checkpoint import Checkpoint, DataRecord, EpochState, TrainingState
 from tbps.datasets.loading import batches_of, stop_workers
 from tbps.datasets.pedes import CuhkPedes
 from tbps.datasets.sampler import EpochSampler
 from tbps.encoder import Encoder
-from tbps.errors import Interrupted, UnreadableImage, UserError
-from tbps.evaluation.evaluator import Evaluator, ScoredSplit
-from tbps.evaluation.results import describe, selection_score
+from tbps.errors import Interrupted, UnreadableImage, UserError, is_lost_worker, is_out_of_memory
+from tbps.evaluation.evaluator import Evaluator
+from tbps.evaluation.results import describe, selection_score, validation_score
+from tbps.evaluation.scored import ScoredSplit
 from tbps.features import Features
 from tbps.models.model import Model
-from tbps.results import EpochLine, StepLine, Summary
+from tbps.results import EpochLine, Result, StepLine
 from tbps.run_folder import BEST, LAST, run_folders
 from tbps.settings import PER_STEP, Settings
 from tbps.training.building import scheduler_for
 from tbps.training.history import History
-from tbps.training.optimizer import WeightAverage
+from tbps.training.optimizer import WeightAverage, group_names
 from tbps.training.plateau import RateOnPlateau, SettingOnPlateau
+from tbps.training.saving import RunWriter
 from tbps.training.step import Stepper
 from tbps.utils import distributed
 from tbps.utils.logs import in_notebook, progress
@@ -39,6 +41,7 @@ from tbps.utils.signals import deferred_signals
 log = logging.getLogger(__name__)
 
 LOG_STEPS = 100
+CURVE_POINTS = 100  # steps.jsonl gets about this many lines an epoch, or one for each step
 LONG_EPOCH_SECONDS = 300
 
 
@@ -72,12 +75,14 @@ class Trainer:
         self.steps_per_epoch = len(self.sampler)
         self.signals: list[int] = []
         self.waited = 0.0  # seconds, for data
+        self._updating = False  # the weights and the counters disagree, so the run cannot be saved
 
         saved = checkpoint.training if checkpoint else None
         self.epoch = checkpoint.epoch + 1 if checkpoint else settings.start_epoch
         self.step = saved.step if saved else self.epoch * self.steps_per_epoch
         self.current, self.best = (saved.current, saved.best) if saved else (EpochState(), None)
-        self.history = History(log_folder, saved.history if saved else [], settings.tensorboard)
+        self.history = History(log_folder, saved.history if saved else [], settings.tensorboard, step=self.step)
+        self.writer = RunWriter(settings, data, self.history)
         self.scheduler = scheduler_for(optimizer, settings, self.steps_per_epoch, self.epoch, self.step)
         if saved:
             self.average.load_state_dict(saved.average)
@@ -90,9 +95,10 @@ class Trainer:
 
     def run(self) -> None:
         """Trains to the last epoch. A stop signal saves the run and raises `Interrupted`."""
-        with deferred_signals() as self.signals, closing(self.history), self._workers():
+        with deferred_signals() as self.signals, closing(self), self._saved_on_failure():
             with distributed.shared_errors():
-                self.history.write()
+                if distributed.is_writer():
+                    self.writer.start(self.state())
             while self.epoch < self.settings.num_epoches:
                 started, self.waited = time.perf_counter(), 0.0
                 self._train_epoch()
@@ -110,54 +116,88 @@ class Trainer:
                     self._save(LAST)
                 self._finish_epoch(self._validate())
 
+    def close(self) -> None:
+        """Ends the loaders' workers, and closes the run's files."""
+        stop_workers(self.loader)
+        if self.evaluator:
+            self.evaluator.close()
+        self.history.close()
+
     @contextmanager
-    def _workers(self) -> Iterator[None]:
+    def _saved_on_failure(self) -> Iterator[None]:
+        """These failures strike one process alone, so it saves without waiting for the others."""
         try:
             yield
-        finally:
-            stop_workers(self.loader)
-            if self.evaluator:
-                self.evaluator.close()
+        except (MemoryError, RuntimeError) as error:
+            if is_lost_worker(error):
+                cause, fix = "A loader's worker was killed, probably for lack of memory", "Lower --num_workers"
+            elif is_out_of_memory(error):
+                cause, fix = (
+                    "The run is out of memory",
+                    "Add or lower --micro_batch_size, or add --activation_checkpointing",
+                )
+            else:
+                raise
+            saved = "Any last.pth.tar is from before"
+            if self.step and not self._updating and distributed.is_writer():
+                self.optimizer.zero_grad()
+                self.writer.save([LAST], self.model, self.state())
+                saved = f"It is saved at step {self.step}"
+            raise UserError(f"{cause}. {saved}. {fix}, and go on with --resume.") from None
 
     def _train_epoch(self) -> None:
-        settings = self.settings
         if not self.current.batches_done:
             weights = self.model.pair_weights(self._features_of_all_pairs, self.epoch, self.data["source"])
             self.current = EpochState(rates=self._rates(), pair_weights=weights)
-        if self.adapted:
-            settings = settings.replace(**{settings.adapt_setting: self.adapted.value})
-        current = self.current
+        current, spacing = self.current, max(1, self.steps_per_epoch // CURVE_POINTS)
         self.sampler.set_epoch(self.epoch, current.batches_done)
         self.stepper.network.train()
-        bar = progress(
-            None,
-            f"Epoch {self.epoch}",
-            total=len(self.sampler.batches),
-            initial=current.batches_done,
-            leave=in_notebook(),
-        )
-        with bar, closing(self._batches()) as batches:
+        total = len(self.sampler.batches)
+        bar = progress(None, f"Epoch {self.epoch}", total=total, initial=current.batches_done, leave=in_notebook())
+        with bar, closing(self.batches()) as batches:
+            since = time.perf_counter()
             for batch in batches:
-                weights = current.pair_weights
-                batch["weight"] = torch.ones(len(batch["index"])) if weights is None else weights[batch["index"]]
-                losses = self.stepper.gradients(batch, self.step, self.step / self.steps_per_epoch, settings)
-                rates = self._rates()
-                self.stepper.update()
-                self.average.update(self.step)
-                if settings.scheduler in PER_STEP:
-                    self._step_scheduler()
-                self.step += 1
-                current.batches_done += 1
-                current.loss_sums = {name: current.loss_sums.get(name, 0) + value for name, value in losses.items()}
+                if self._validation_is_due():
+                    self._validate_within_epoch()
+                    since = time.perf_counter()
+                line = self.take_step(batch, since)
                 bar.set_postfix(loss=f"{current.losses['total']:.3f}", refresh=False)
                 bar.update()
+                if self.step % spacing == 0:
+                    self.history.add_step(line)
                 if current.batches_done % LOG_STEPS == 0:
                     log.info("Epoch %d, step %d: %s", self.epoch, self.step, _named(current.losses))
-                if self.step % settings.ckpt_steps == 0:
+                if self.step % self.settings.ckpt_steps == 0:
                     self._save(LAST)
                 if self.on_step and distributed.is_writer():
-                    norm = self.stepper.gradient_norm if math.isfinite(self.stepper.gradient_norm) else None
-                    self.on_step(StepLine(epoch=self.epoch, step=self.step, lr=rates, loss=losses, gradient_norm=norm))
+                    self.on_step(deepcopy(line))
+                since = time.perf_counter()
+
+    def take_step(self, batch: Features, since: float) -> StepLine:
+        """One update. `since` is when the wait for this batch began, by `time.perf_counter`."""
+        settings, current, rates = self.settings, self.current, self._rates()
+        if self.adapted:
+            settings = settings.replace(**{settings.adapt_setting: self.adapted.value})
+        weights = current.pair_weights
+        batch["weight"] = torch.ones(len(batch["index"])) if weights is None else weights[batch["index"]]
+        losses = self.stepper.gradients(batch, self.step, self.step / self.steps_per_epoch, settings)
+        self._updating = True
+        self.stepper.update()
+        self.average.update(self.step)
+        if settings.scheduler in PER_STEP:
+            self._step_scheduler()
+        self.step += 1
+        current.batches_done += 1
+        current.loss_sums = {name: current.loss_sums.get(name, 0) + value for name, value in losses.items()}
+        self._updating = False
+        return StepLine(
+            epoch=self.epoch,
+            step=self.step,
+            lr=rates,
+            loss=losses,
+            gradient_norm=self.stepper.gradient_norm if math.isfinite(self.stepper.gradient_norm) else None,
+            pairs_per_second=round(settings.batch_size / (time.perf_counter() - since), 2),
+        )
 
     def _rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
@@ -171,12 +211,12 @@ class Trainer:
     def _features_of_all_pairs(self) -> Iterator[Features]:
         self.sampler.set_epoch(self.epoch, survey=True)
         self.model.eval()
-        with closing(self._batches()) as batches:
+        with closing(self.batches()) as batches:
             yield from map(
                 self.stepper.features, progress(batches, "Scoring the training pairs", total=len(self.sampler))
             )
 
-    def _batches(self) -> Generator[Features, None, None]:
+    def batches(self) -> Generator[Features, None, None]:
         """The loader's batches. A run can be saved only between two, so signals and bad images stop it here."""
         with closing(batches_of(self.loader)) as batches:
             while True:
@@ -198,6 +238,8 @@ class Trainer:
                 yield batch
 
     def _pause(self) -> str:
+        if self.writer.replacing and not self.step:
+            return "Nothing was trained yet, so the earlier run is still in its folder."
         self._save(LAST)
         return f"The run is saved at step {self.step}: the same command with --resume goes on from there."
 
@@ -214,11 +256,43 @@ class Trainer:
         log.info("%s", describe(evaluation.result))
         return evaluation
 
+    def _validation_is_due(self) -> bool:
+        """It is asked before each step, so that a run that resumes there does what an unbroken one does."""
+        every, current = self.settings.eval_steps, self.current
+        done = any(validation["step"] == self.step for validation in current.validations[-1:])
+        return bool(every and current.batches_done and self.step % every == 0 and not done)
+
+    def _validate_within_epoch(self) -> None:
+        log.info("Epoch %d, step %d:", self.epoch, self.step)
+        if evaluation := self._validate():
+            selects = self.settings.select_on != "last"
+            improved = selects and self._select(validation_score(self.settings, evaluation.result), evaluation)
+            self.current.validations.append({"step": self.step, "val": _brief(evaluation.result)})
+            if improved:
+                self._save(BEST, LAST)
+        self.stepper.network.train()
+
+    def _select(self, score: list[float], evaluation: ScoredSplit | None) -> bool:
+        """Makes the present model the best one, if it beats that."""
+        if self.best and score <= self.best["score"]:
+            return False
+        with self.average.applied():
+            summary = evaluation.summary() if evaluation else None
+        self.best = {"score": score, "epoch": self.epoch, "step": self.step, "evaluation": summary}
+        return True
+
     def _finish_epoch(self, evaluation: ScoredSplit | None) -> None:
         settings, losses = self.settings, self.current.losses
-        result = evaluation.result if evaluation else None
+        result = _brief(evaluation.result) if evaluation else None
         line = EpochLine(epoch=self.epoch, step=self.step, lr=self.current.rates, loss=losses, val=result)
-        watched = {"loss": losses["total"], **(evaluation.result["t2i"] if evaluation else {})}
+        if self.current.validations:
+            line["val_steps"] = self.current.validations
+        self._updating = True
+        files = [BEST] if self._select(selection_score(settings, line), evaluation) else []
+        if settings.save_every and (self.epoch + 1) % settings.save_every == 0:
+            files.append(Path(f"{self.epoch}.pth.tar"))
+
+        watched = {"loss": losses["total"], **(result["t2i"] if result else {})}
         if self.adapted:
             cast(dict[str, Any], line)[settings.adapt_setting] = self.adapted.value
             self.adapted.step(watched[settings.adapt_metric])
@@ -227,55 +301,42 @@ class Trainer:
             self.scheduler.step(watched[settings.plateau_metric])
         elif settings.scheduler not in PER_STEP:
             self._step_scheduler()
-
-        score = selection_score(settings, line)
-        files = []
-        if settings.save_every and (self.epoch + 1) % settings.save_every == 0:
-            files.append(Path(f"{self.epoch}.pth.tar"))
-        if self.best is None or score > self.best["score"]:
-            self.best = {
-                "score": score,
-                "epoch": self.epoch,
-                "evaluation": self._summary(evaluation) if evaluation else None,
-            }
-            files.append(BEST)
         self.history.lines.append(line)
         self.epoch, self.current = self.epoch + 1, EpochState()
         # last.pth.tar is written after the others. If the run is killed in between, it resumes from the earlier
         # last.pth.tar, and writes the others again.
         self._save(*files, LAST)
+        self._updating = False
         if self.on_epoch and distributed.is_writer():
             self.on_epoch(deepcopy(line))
 
-    def _summary(self, evaluation: ScoredSplit) -> Summary:
-        with self.average.applied():
-            return evaluation.summary()
+    def state(self) -> TrainingState:
+        """Everything but the weights that the run needs in order to go on from here."""
+        return TrainingState(
+            epoch=self.epoch - 1,
+            step=self.step,
+            current=self.current,
+            best=self.best,
+            history=self.history.lines,
+            average=self.average.state_dict(),
+            optimizer=self.optimizer.state_dict(),
+            scheduler=self.scheduler.state_dict(),
+            adapted=self.adapted.state_dict() if self.adapted else None,
+            scaler=self.stepper.scaler.state_dict(),
+            group_names=group_names(self.model, self.optimizer),
+        )
 
     def _save(self, *files: Path) -> None:
         with distributed.shared_errors():
-            if not distributed.is_writer():
-                return
-            weights = self.model.state_dict()
-            finite = torch.stack([tensor.sum().isfinite() for tensor in weights.values()]).tolist()
-            if broken := [name for name, is_finite in zip(weights, finite, strict=True) if not is_finite]:
-                raise UserError(
-                    f"The weights ({broken[0]}) are not finite at step {self.step}, so they were not saved. "
-                    "Any last.pth.tar is from before. Lower --lr, or try --precision fp32."
-                )
-            state = TrainingState(
-                epoch=self.epoch - 1,
-                step=self.step,
-                current=self.current,
-                best=self.best,
-                history=self.history.lines,
-                average=self.average.state_dict(),
-                optimizer=self.optimizer.state_dict(),
-                scheduler=self.scheduler.state_dict(),
-                adapted=self.adapted.state_dict() if self.adapted else None,
-                scaler=self.stepper.scaler.state_dict(),
-            )
-            write_checkpoint([self.folder / file for file in files], self.model, self.settings, self.data, state)
-            self.history.write()
+            if distributed.is_writer():
+                self.writer.save(files, self.model, self.state())
+
+
+def _brief(result: Result) -> Result:
+    """Without the long lists that only a comparison needs."""
+    brief = result.copy()
+    brief.pop("per_identity", None)
+    return brief
 
 
 def _named(losses: dict[str, float]) -> str:

@@ -15,6 +15,7 @@ from tbps.utils import distributed
 log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
+PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 HOST_PREFIX = "host_"  # marks a copy of an input that stays on the CPU
 PAIRS_PER_GPU = 8  # with fewer, BatchNorm's statistics are noisy and the GPU is mostly idle
 WHEEL_HINT = (
@@ -146,7 +147,7 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     """The type that `--precision` means on this device."""
     if precision == "auto":
         return torch.bfloat16 if has_fast_bf16(device) else torch.float32
-    return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+    return next(dtype for dtype, name in PRECISIONS.items() if name == precision)
 
 
 def autocast(precision: str, device: torch.device) -> torch.autocast:

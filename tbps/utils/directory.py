@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import IO, Any
 from tbps.errors import UserError
 
 PathLike = str | os.PathLike[str]
+
+LOCK_SECONDS = 10  # a process that was just killed may still hold its lock
 
 
 def makedir(root: PathLike) -> None:
@@ -39,6 +42,29 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise UserError(f'{path} is not UTF-8 text. Save it again as UTF-8 (in Excel: "CSV UTF-8").') from None
+
+
+def read_json(path: Path) -> Any:
+    """The content of a JSON file that tbps wrote."""
+    try:
+        return json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}. Write it again, or move it away.") from None
+
+
+def check_writable(path: PathLike, flag: str) -> None:
+    """Refuses an output file that cannot be written, before any work is done for it."""
+    nearest = next(folder for folder in Path(path).absolute().parents if folder.exists())
+    if Path(path).is_dir():
+        raise UserError(f"{flag} {path} is a folder. Give the name of a file.")
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UserError(f"{flag} {path} cannot be written: {nearest} is not a writable folder. Choose another place.")
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """Copies a file, whole or not at all."""
+    with source.open("rb") as original, atomic_file(target) as copy:
+        shutil.copyfileobj(original, copy, 2**24)
 
 
 def write_text(path: PathLike, text: str) -> None:
@@ -74,7 +100,7 @@ def exclusive(folder: Path) -> Iterator[None]:
     """Keeps a second command from writing to `folder` meanwhile."""
     from filelock import FileLock, Timeout
 
-    lock = FileLock(folder / ".lock", timeout=10)
+    lock = FileLock(folder / ".lock", timeout=LOCK_SECONDS)
     try:
         lock.acquire()
     except Timeout:

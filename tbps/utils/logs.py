@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -31,6 +31,20 @@ class _File(logging.FileHandler):
     def __init__(self, path: Path) -> None:
         super().__init__(path, encoding="utf-8", errors="replace")
         self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        self._failed = False
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(error := sys.exception(), OSError):
+            super().handleError(record)
+        elif not self._failed:  # logging would print a traceback for every line
+            self._failed = True
+            print(
+                f"Cannot write the log {self.baseFilename}: {error.strerror}. It will be incomplete.", file=sys.stderr
+            )
+
+    def close(self) -> None:
+        with suppress(OSError):  # `handleError` has said so
+            super().close()
 
 
 def is_first_process() -> bool:

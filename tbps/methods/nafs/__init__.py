@@ -1,5 +1,6 @@
 """NAFS (Gao et al., arXiv 2101.03036): a global score, plus a local one between stripes and words."""
 
+import math
 import re
 from collections import Counter
 from typing import Any
@@ -150,19 +151,31 @@ class Nafs(TwoBranch):
         settings = self.settings
         query, key = F.normalize(image["image_query"], dim=-1).transpose(0, 1), F.normalize(text["text_key"], dim=-1)
         weights = attention_weights(query, key, text["text_length"], settings.lambda_softmax, settings.focal_type)
-        words = [*LEADING_UNITS, *self.inputs.tokenizer.pieces(caption), *["(end)"] * key.shape[1]]
-        parts = ["whole image"] + [
-            f"{kind} stripe {number + 1} of {count}"
-            for kind, count in (("patch", settings.part2), ("region", settings.part3))
-            for number in range(count)
-        ]
+        pieces = self.inputs.tokenizer.pieces(caption)
+        words = [*LEADING_UNITS, *_numbered(pieces), *["(end)"] * key.shape[1]]
         explained = {}
-        for part, shares in zip(parts, F.normalize(weights[0, :, :, 0].T, p=1).tolist(), strict=True):
+        for part, shares in zip(self.explained_bands(), F.normalize(weights[0, :, :, 0].T, p=1).tolist(), strict=True):
             totals: Counter[str] = Counter()
             for word, share in zip(words, shares, strict=False):
                 totals[word] += share
             explained[part] = [(word, float(share)) for word, share in totals.most_common(5) if share > 0]
         return explained
+
+    def explained_bands(self) -> dict[str, tuple[float, float]]:
+        bands, rows = {"whole image": (0.0, 1.0)}, math.ceil(self.settings.image_size[0] / 16)
+        for kind, count in zip(("patch", "region"), self.image_model.parts, strict=False):
+            edges = [number * (rows // count) / rows for number in range(count)] + [1.0]
+            bands |= {f"{kind} stripe {n + 1} of {count}": (edges[n], edges[n + 1]) for n in range(count)}
+        return bands
+
+    def scoring_options(self) -> dict[str, Any]:
+        local = {"focal_type": self.settings.focal_type, "lambda_softmax": self.settings.lambda_softmax}
+        return super().scoring_options() | {"local_score": self.local} | (local if self.local else {})
+
+
+def _numbered(words: list[str]) -> list[str]:
+    """A word that occurs more than once is told apart by a number, as in `black #2`."""
+    return [f"{word} #{words[: i + 1].count(word)}" if words.count(word) > 1 else word for i, word in enumerate(words)]
 
 
 METHOD = Nafs

@@ -1,0 +1,186 @@
+"""`--dry_run`: takes a few real steps, and estimates the whole run from them."""
+
+import logging
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tbps.api.session import build_trainer, check_method, with_sample
+from tbps.api.training_data import TrainingData, log_plan, read_training_data
+from tbps.datasets.pedes import CuhkPedes
+from tbps.evaluation.evaluator import Evaluator
+from tbps.models.model import Model
+from tbps.run_folder import LAST, earlier_run, make_run_folders, run_folders
+from tbps.settings import Settings
+from tbps.training.placement import gpus_among, training_devices
+from tbps.training.published import departures
+from tbps.training.trainer import LONG_EPOCH_SECONDS, Trainer
+from tbps.utils import distributed
+
+log = logging.getLogger(__name__)
+
+WARM_UP_STEPS, LEAST_STEPS, MOST_STEPS = 2, 3, 20
+STEP_SECONDS = 15  # after the least number of steps, timing stops once it has taken this long
+VALIDATED_IMAGES = 256  # at most
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a run would do, and what it would need. Printing it gives a summary."""
+
+    folder: Path
+    epochs: int
+    steps_per_epoch: int
+    step_seconds: float
+    validation_seconds: float
+    seconds: float  # of the whole run
+    memory_bytes: int | None  # the peak of this process, without loader workers; None on Windows
+    gpu_memory_bytes: int | None  # the peak of the fullest GPU
+    disk_bytes: int  # at the peak, while a checkpoint is written
+    notes: list[str]
+
+    def __str__(self) -> str:
+        sizes = {
+            "Peak memory": self.memory_bytes,
+            "Peak GPU memory": self.gpu_memory_bytes,
+            "Disk needed": self.disk_bytes,
+        }
+        return "\n".join(
+            [
+                f"Plan: {self.epochs} epochs of {self.steps_per_epoch:,} steps, into {self.folder}",
+                f"Expected time: {_duration(self.seconds)} "
+                f"({self.step_seconds:.2f} s a step, {self.validation_seconds:.1f} s a validation)",
+                *(f"{title}: {size / 1e9:.2f} GB" for title, size in sizes.items() if size),
+                *(f"Note: {note}." for note in self.notes),
+                "This was a dry run: nothing was saved.",
+            ]
+        )
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def dry_run(settings: Settings, started: float) -> Plan:
+    """Checks the data, and times some steps, a validation and a save. `started` is the command's start."""
+    check_method(settings)
+    devices = training_devices(settings)
+    distributed.join(gpus_among(devices))
+    folder = run_folders(settings)[0]
+    nearest = next(place for place in (folder.absolute(), *folder.absolute().parents) if place.is_dir())
+    notes = departures(settings, len(devices) * distributed.world_size())
+    if earlier_run(settings):
+        notes.append(f"{folder} holds an earlier run. These figures are for a whole new one")
+    with tempfile.TemporaryDirectory(prefix=".dry_run_", dir=nearest) as scratch:  # on the run's own disk
+        trial = settings.replace(checkpoint_dir=scratch, log_dir=scratch, tensorboard=False, overwrite=False)
+        trial = with_sample(
+            trial.replace(model_path="") if _names_a_checkpoint(settings) else trial, Path(scratch, "sample")
+        )
+        data = read_training_data(trial)
+        log_plan(trial, data)
+        make_run_folders(trial)
+        with closing(build_trainer(trial, data, None, devices)) as trainer:
+            start_up = time.perf_counter() - started
+            first, step = _time_steps(trainer)
+            epoch = step * trainer.steps_per_epoch + _time_pair_weights(trainer)
+            validation = _time_validation(trainer, data)
+            save = _seconds(lambda: trainer.writer.save([LAST], trainer.model, trainer.state()))
+        size = Path(scratch, LAST).stat().st_size
+
+    epochs, steps = settings.num_epoches, settings.num_epoches * trainer.steps_per_epoch
+    validations = epochs + (steps // settings.eval_steps if settings.eval_steps else 0)
+    kept = epochs // settings.save_every if settings.save_every else 0
+    # Each epoch writes last.pth.tar, about half of the validations a new best model, and a long epoch one more file.
+    saves = epochs * (2 if epoch > LONG_EPOCH_SECONDS else 1) + validations / 2 + kept + steps // settings.ckpt_steps
+    disk = size * (4 + kept)  # the last and the best, and the successor of each while it is written
+    if disk > (free := shutil.disk_usage(nearest).free):
+        notes.append(f"Only {free / 1e9:.2f} GB of that disk are free")
+    return Plan(
+        folder=folder,
+        epochs=epochs,
+        steps_per_epoch=trainer.steps_per_epoch,
+        step_seconds=step,
+        validation_seconds=validation,
+        seconds=start_up + first + epochs * epoch + validations * validation + saves * save,
+        memory_bytes=_peak_memory(),
+        gpu_memory_bytes=max(map(torch.cuda.max_memory_reserved, gpus_among(devices)), default=None),
+        disk_bytes=disk,
+        notes=notes,
+    )
+
+
+def _names_a_checkpoint(settings: Settings) -> bool:
+    return settings.resume and (settings.model_path.endswith(".tar") or Path(settings.model_path, LAST).is_file())
+
+
+def _seconds(work: Callable[[], Any]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def _time_steps(trainer: Trainer) -> tuple[float, float]:
+    """What the first steps take beyond the others, and then the time of one step."""
+    times: list[float] = []
+    while True:  # an epoch may have fewer steps than are timed
+        trainer.sampler.set_epoch(len(times))
+        with closing(trainer.batches()) as batches:
+            since = time.perf_counter()
+            for batch in batches:
+                trainer.take_step(batch, since)
+                times.append(time.perf_counter() - since)
+                timed = times[WARM_UP_STEPS:]
+                enough = len(timed) == MOST_STEPS or (len(timed) >= LEAST_STEPS and sum(timed) > STEP_SECONDS)
+                if distributed.largest(enough)[0]:
+                    return max(0, sum(times) - len(times) * statistics.mean(timed)), statistics.mean(timed)
+                since = time.perf_counter()
+
+
+def _time_pair_weights(trainer: Trainer) -> float:
+    """A method such as RDE runs every pair through the network before each epoch."""
+    if type(trainer.model).pair_weights is Model.pair_weights or not getattr(trainer.settings, "consensus", True):
+        return 0.0
+    trainer.sampler.set_epoch(0)
+    trainer.model.eval()
+    with closing(trainer.batches()) as batches:
+        batch = next(batches)
+    return trainer.steps_per_epoch * _seconds(lambda: trainer.stepper.features(batch)["image"].cpu())
+
+
+def _time_validation(trainer: Trainer, data: TrainingData) -> float:
+    """Measured on a part of the split. Encoding grows with its size, and scoring with the square of that."""
+    if not trainer.evaluator:
+        return 0.0
+    records, encoder = data.annotations.split(data.scored_split), trainer.evaluator.encoder
+    part = replace(data.annotations, records=records[:VALIDATED_IMAGES])
+    dataset = CuhkPedes(part.image_root, None, data.scored_split, 0, annotations=part)
+    with closing(Evaluator(encoder, dataset, trainer.settings.num_workers)) as evaluator:
+        started = time.perf_counter()
+        table = evaluator.evaluate().table
+        whole = time.perf_counter() - started
+    texts = encoder.text_batch([dataset.captions[pair] for pair in range(min(len(dataset), 32))])
+    scoring = _seconds(lambda: encoder.score(texts, table.images)) * len(dataset) / len(texts["embedding"])
+    scoring, growth = min(whole, scoring / distributed.world_size()), len(records) / len(part.records)
+    return (whole - scoring) * growth + scoring * growth**2
+
+
+def _peak_memory() -> int | None:
+    if sys.platform == "win32":
+        return None
+    if (status := Path("/proc/self/status")).exists():  # unlike ru_maxrss, this forgets the parent's peak
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS counts bytes

@@ -1,0 +1,42 @@
+"""What a result says about the data that it was scored on."""
+
+import hashlib
+import json
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from tbps.datasets.digests import SeenImages
+from tbps.datasets.pedes import CuhkPedes
+from tbps.results import SeenInTraining
+from tbps.settings import METRICS
+
+
+class SplitContent:
+    """A split, known by its images' bytes, its captions, and which of them belong to one person.
+
+    `contents` are the digests of the data set's images, in its order. `seen` is what the model was trained on.
+    """
+
+    def __init__(self, dataset: CuhkPedes, contents: np.ndarray, seen: SeenImages) -> None:
+        people: dict[int, list[Any]] = defaultdict(list)
+        for caption, image, label in zip(dataset.captions, dataset.image_of_pair, dataset.labels, strict=True):
+            people[int(label)].append((int(contents[image]), caption))
+        keys = {label: hashlib.sha256(json.dumps(sorted(pairs)).encode()).digest() for label, pairs in people.items()}
+        self.digest = hashlib.sha256(b"".join(sorted(keys.values()))).hexdigest()[:16]
+        # Two results with the same digest then list their identities in the same order.
+        self._place = {label: place for place, label in enumerate(sorted(keys, key=keys.__getitem__))}
+
+        trained_on = np.isin(contents, seen.digests)
+        self.seen: SeenInTraining | None = None
+        if seen.complete or trained_on.any():
+            self.seen = {"images": int(trained_on.sum()), "identities": len(set(dataset.image_labels[trained_on]))}
+
+    def per_identity(self, ranked: np.ndarray, caption_labels: np.ndarray) -> dict[str, list[float]]:
+        """Each identity's number of queries, and its sum of each metric, from `Gallery.rank`'s rows."""
+        places = [self._place[label] for label in caption_labels.tolist()]
+        first, precision, penalty = ranked.T
+        values = dict(zip(METRICS, (first <= 1, first <= 5, first <= 10, precision, penalty), strict=True))
+        sums = {name: np.bincount(places, column).round(8).tolist() for name, column in values.items()}
+        return {"queries": np.bincount(places).tolist(), **sums}

@@ -1,0 +1,95 @@
+"""Writes a run's files. Nothing is deleted before its replacement exists."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from tbps.checkpoint import DataRecord, TrainingState, write_checkpoint
+from tbps.datasets.splits import MadeSplits
+from tbps.errors import UserError
+from tbps.models.model import Model
+from tbps.results import RunRecord
+from tbps.run_folder import (
+    BEST,
+    RECORD,
+    RECORD_VERSION,
+    SETTINGS,
+    SPLITS,
+    delete_replaced_run,
+    earlier_run,
+    run_folders,
+    set_earlier_run_aside,
+)
+from tbps.settings import Settings
+from tbps.settings.resolved import recipe_text
+from tbps.training.history import History
+from tbps.utils.directory import copy_file, write_json, write_text
+
+NEXT = Path(".next.pth.tar")  # a whole checkpoint, on its way to its name
+
+
+class RunWriter:
+    """With `--overwrite`, the earlier run stays as it is until the new one has a checkpoint. It then waits in
+    `replaced/` until the new one has a best model."""
+
+    def __init__(self, settings: Settings, data: DataRecord, history: History) -> None:
+        self.settings, self.data, self.history = settings, data, history
+        self.checkpoints, self.logs = run_folders(settings)
+        self.made_splits: MadeSplits = {}  # for splits.json
+        self.replacing = settings.overwrite and bool(earlier_run(settings))
+
+    def start(self, state: TrainingState) -> None:
+        """Writes what describes the run, unless that would replace an earlier run's files."""
+        if not self.replacing:
+            write_text(self.logs / SETTINGS, recipe_text(self.settings))
+            if self.made_splits:
+                write_json(self.made_splits, self.logs / SPLITS)
+            self._write_progress(state)
+
+    def save(self, files: Sequence[Path], model: Model, state: TrainingState) -> None:
+        """Writes one checkpoint under each of these names, in their order."""
+        _refuse_broken_weights(model, state.step)
+        staged = self.checkpoints / NEXT
+        try:
+            write_checkpoint(staged, model, self.settings, self.data, state)
+            if self.replacing:
+                set_earlier_run_aside(self.settings)
+            for file in files[:-1]:
+                copy_file(staged, self.checkpoints / file)
+            staged.replace(self.checkpoints / files[-1])
+        finally:
+            staged.unlink(missing_ok=True)
+        if self.replacing:
+            self.replacing = False
+            self.start(state)
+        else:
+            self._write_progress(state)
+        if BEST in files:
+            delete_replaced_run(self.settings)
+
+    def _write_progress(self, state: TrainingState) -> None:
+        if "images" in self.data:
+            evaluation = state.best and state.best["evaluation"]
+            record = RunRecord(
+                format_version=RECORD_VERSION,
+                run_id=self.data["run_id"],
+                trained_on=self.data["name"],
+                training_digest=self.data["training_digest"],
+                environment=self.data["environment"],
+                selected=evaluation["result"] if evaluation else None,
+                selected_step=state.best["step"] if state.best else None,
+            )
+            write_text(self.logs / RECORD, json.dumps(record) + "\n")
+        self.history.write()
+
+
+def _refuse_broken_weights(model: Model, step: int) -> None:
+    weights = model.state_dict()
+    finite = torch.stack([tensor.sum().isfinite() for tensor in weights.values()]).tolist()
+    if broken := [name for name, is_finite in zip(weights, finite, strict=True) if not is_finite]:
+        raise UserError(
+            f"The weights ({broken[0]}) are not finite at step {step}, so they were not saved. "
+            "Any last.pth.tar is from before. Lower --lr, or try --precision fp32."
+        )

@@ -1,0 +1,27 @@
+"""The versions and the hardware that a result comes from."""
+
+import platform
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+
+def package_version(name: str) -> str:
+    """An installed package's version. tbps has none when it runs from a clone that was never installed."""
+    try:
+        return version(name)
+    except PackageNotFoundError:
+        return "not installed"
+
+
+def environment(device: Any) -> dict[str, str]:
+    """The versions of tbps, PyTorch and transformers, and the name of this PyTorch device."""
+    import torch
+
+    name = torch.cuda.get_device_properties(device).name if device.type == "cuda" else platform.machine()
+    versions = {package: package_version(package) for package in ("tbps", "torch", "transformers")}
+    return versions | {"device": f"{device.type} ({name})"}
+
+
+def describe_environment(found: dict[str, str]) -> str:
+    """The same, in one line."""
+    return ", ".join(f"{name} {value}" for name, value in found.items())
