@@ -78,3 +78,11 @@ def test_workers_and_pinned_memory(tbps, signal_after, models, data):
 @shared.only_real
 def test_nccl_with_one_process(tbps, models, data):
     shared.trains_under_torchrun(1, tiny.recipe_flags("nafs", models, data), tbps)
+
+
+def test_a_dry_run_validation_within_an_epoch_and_a_shortlist(gpus, tbps, models, data):
+    flags = tiny.recipe_flags("nafs", models, data, gpus=0, eval_steps=1, shortlist=2)
+    assert "Expected time" in tbps("train", **flags, dry_run=True).out
+    tbps("train", **flags, checkpoint_dir="run")
+    result = load("run/last.pth.tar")["history"][0]["val_steps"][0]["val"]
+    assert result["environment"]["device"].startswith("cuda") and result["scored_with"]["shortlist"] == 2

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from tbps import load_model
+from tbps.api import sweeping
+from tbps.api.sweep_plan import plan_sweep
 from tests import tiny
 from tests.cuda import shared
 
@@ -67,3 +69,13 @@ def test_bf16_is_chosen_only_if_every_gpu_in_use_has_it(named, dtype, tbps, mode
 @pytest.mark.parametrize("name", ["nafs", "rde"])
 def test_nccl_with_two_processes(name, tbps, models, data):
     shared.trains_under_torchrun(2, tiny.recipe_flags(name, models, data), tbps)
+
+
+def test_a_sweep_gives_each_gpu_a_run_of_its_own(gpus, data):
+    Path("s.toml").write_text('recipe = "demo"\nseeds = [0, 1]')
+    runs = plan_sweep(
+        Path("s.toml"), Path("out"), {"image_dir": data, "num_epoches": 1, "gpus": "0,1", "num_workers": 0}
+    )
+    for gpu, (run, slot) in enumerate(zip(runs, sweeping._slots(runs), strict=True)):
+        run.run(**slot)
+        assert f"Training on cuda:{gpu} in" in (run.folder / "train.log").read_text() and run.is_finished()

@@ -1,0 +1,74 @@
+"""Lists a sweep's runs, and checks all of them before the first one trains."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from tbps.api.sweep_run import SweepRun
+from tbps.api.training import training_settings
+from tbps.datasets.layout import check_paths
+from tbps.errors import UserError
+from tbps.run_folder import SETTINGS
+from tbps.settings import Settings, overlay, read_recipe, validate
+from tbps.settings.comparing import changed_settings
+from tbps.settings.migrations import upgraded
+from tbps.settings.sweeps import read_sweep
+
+log = logging.getLogger(__name__)
+
+
+def plan_sweep(file: Path, out: Path, flags: dict[str, Any]) -> list[SweepRun]:
+    """The runs, seed by seed, so that a sweep that is cut short already compares every variant."""
+    if "LOCAL_RANK" in os.environ:
+        raise UserError("A sweep shares out its runs by itself, one to a GPU. Start it without torchrun.")
+    sweep = read_sweep(file, flags)
+    runs, to_check = list[SweepRun](), dict[str, Settings]()
+    for seed in sweep.seeds:
+        for variant, values in sweep.variants.items():
+            folder = out / variant / f"seed_{seed}"
+            try:
+                settings = training_settings(values | {"seed": seed, "checkpoint_dir": folder, "resume": True})
+                _check_test(sweep.test)
+                _refuse_other_run(settings, folder)
+            except UserError as error:
+                raise UserError(f"The variant {variant}: {error}") from None
+            runs.append(
+                SweepRun(f"{variant}/seed_{seed}", folder, values | {"seed": seed}, sweep.test, settings.num_epoches)
+            )
+            if not runs[-1].is_finished():
+                to_check.setdefault(variant, settings)
+    log.info("Sweep: %d runs, of which %d are finished", len(runs), sum(run.is_finished() for run in runs))
+    if to_check:
+        from tbps.api.preflight import Preflight
+
+        with Preflight() as preflight:
+            for variant, settings in to_check.items():
+                try:
+                    preflight.check(settings, sweep.test)
+                except UserError as error:
+                    raise UserError(f"The variant {variant}: {error}") from None
+    return runs
+
+
+def _check_test(options: dict[str, Any]) -> None:
+    if options.get("split", "test") not in ("val", "test"):
+        raise UserError("In [test], split must be val or test.")
+    given = validate(overlay({}, {name: value for name, value in options.items() if name not in ("split", "report")}))
+    if given.image_dir:
+        check_paths(given.image_dir, given.anno_dir)
+
+
+def _refuse_other_run(settings: Settings, folder: Path) -> None:
+    if (folder / SETTINGS).is_file():
+        before = validate(upgraded(read_recipe(str(folder / SETTINGS), plugins=False), folder / SETTINGS))
+        changes = changed_settings(before, settings)
+        # A resumed run's data is checked by its content. A finished run is not opened again, so its paths must do.
+        for name in ("image_dir", "anno_dir", "init_from"):
+            old, new = getattr(before, name), getattr(settings, name)
+            if old and new and Path(old).exists() and Path(new).exists() and not Path(old).samefile(new):
+                changes.append(f"--{name}: was {old}, is now {new}")
+        if changes:
+            raise UserError(
+                f"{folder} was trained with other settings ({changes[0]}). Rename the variant, or change --out."
+            )
