@@ -2,7 +2,7 @@
 
 import sys
 
-from tbps.cli import main
+from tbps.cli import run_as_process
 
 if __name__ == "__main__":
-    sys.exit(main(["test", *sys.argv[1:]]))
+    sys.exit(run_as_process(["test"]))

@@ -48,8 +48,12 @@ def loading(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     count, size = 1000, (384, 128)
     pipeline = transforms.Compose(
         [
-            *(transforms.Resize(size), transforms.RandomHorizontalFlip(), transforms.RandomCrop(size, padding=10)),
-            *(transforms.ToTensor(), transforms.Normalize(*IMAGENET), transforms.RandomErasing(scale=(0.02, 0.4))),
+            transforms.Resize(size),
+            transforms.RandomHorizontalFlip(),
+            transforms.RandomCrop(size, padding=10),
+            transforms.ToTensor(),
+            transforms.Normalize(*IMAGENET),
+            transforms.RandomErasing(scale=(0.02, 0.4)),
         ]
     )
     with tempfile.TemporaryDirectory() as folder:

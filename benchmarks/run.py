@@ -13,14 +13,21 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the commands do
 
 import torch
 
-from benchmarks import loading, scoring, steps
+from benchmarks import loading, scoring, serving, steps
 from benchmarks.common import DEVICE, in_own_process, peak_gflops
 from tbps.utils.devices import compute_dtype
 
 COMPARISONS = (steps.nafs_step, steps.nafs_memory, scoring.local_score, scoring.metrics, steps.dual_step)
 FURTHER = (
-    *(steps.micro_batch_memory, scoring.growth, scoring.search),
-    *(loading.loading, loading.worker_time, loading.annotations, loading.start_up),
+    steps.micro_batch_memory,
+    scoring.growth,
+    scoring.search,
+    loading.loading,
+    loading.worker_time,
+    loading.annotations,
+    loading.start_up,
+    serving.cold_search,
+    serving.index_rate,
 )
 
 

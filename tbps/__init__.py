@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tbps.api.comparing import compare
+    from tbps.api.exporting import export_model
     from tbps.api.index import Index
+    from tbps.api.loading import load_model
     from tbps.api.run import Run
     from tbps.api.sweeping import sweep
     from tbps.api.testing import test
     from tbps.api.training import train
     from tbps.datasets.sources import register_dataset
-    from tbps.encoder import load_model
     from tbps.errors import Interrupted, UserError
     from tbps.evaluation.metrics import evaluate_scores
     from tbps.results import Result
@@ -26,6 +27,7 @@ __all__ = [
     "UserError",
     "compare",
     "evaluate_scores",
+    "export_model",
     "load_model",
     "register_dataset",
     "register_loss",
@@ -44,7 +46,8 @@ _HOMES = {
     "UserError": "tbps.errors",
     "compare": "tbps.api.comparing",
     "evaluate_scores": "tbps.evaluation.metrics",
-    "load_model": "tbps.encoder",
+    "export_model": "tbps.api.exporting",
+    "load_model": "tbps.api.loading",
     "register_dataset": "tbps.datasets.sources",
     "register_loss": "tbps.settings",
     "register_method": "tbps.settings",

@@ -1,6 +1,6 @@
 import sys
 
-from tbps.cli import main
+from tbps.cli import run_as_process
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_as_process())

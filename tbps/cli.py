@@ -15,12 +15,13 @@ from tbps.settings.plugins import load_plugins, plugin_names
 from tbps.settings.registry import FIELDS, PLUGIN_SETTINGS
 from tbps.settings.resolved import NAFS_TRAINING_FLAGS, as_typed
 from tbps.settings.sweeps import read_sweep
-from tbps.utils.environment import package_version
+from tbps.utils.environment import collect_garbage_rarely, package_version
 
 SCORING_FLAGS = (
     "model_path",
     "backbone",
     "language_model",
+    "tokenizer",
     "image_size",
     "batch_size",
     "precision",
@@ -41,18 +42,24 @@ DATA_FLAGS = ("image_dir", "anno_dir", "columns")
 REPEATABLE = ("plugin", "also_train_on")
 # What these settings mean on the commands that use a model, and do not train one.
 SCORING_HELP = {
-    "model_path": "the model: a checkpoint, or a run's folder for its best one",
+    "model_path": "the model: a checkpoint, a run's folder for its best one, or an export's folder or hub id",
     "backbone": "in place of --model_path: a CLIP or SigLIP hub id or folder, used untuned",
-    "language_model": "where the tokenizer is, for a checkpoint that NAFS wrote",
+    "language_model": "the BERT that a checkpoint of NAFS was made with",
     "batch_size": "how many images or captions to encode at once",
     "checkpoint_dir": "the same as --model_path",
     "log_dir": "folder for test.log, and for the report",
     "gpus": "the GPU to use, such as 1",
 }
 SEARCH_HELP = SCORING_HELP | {
-    "model_path": "the index's model, if it has moved",
+    "model_path": "the index's model, if it has moved, or an export of it",
     "backbone": "the index's untuned backbone, if it has moved",
 }
+EXPORT_HELP = SCORING_HELP | {
+    "backbone": "in place of MODEL: a CLIP or SigLIP hub id or folder, to export untuned",
+    "CMPM": "for NAFS: export only its global score",
+}
+# The search-only installation leaves these out.
+HEAVY_PACKAGES = ("torch", "torchvision", "transformers", "safetensors", "matplotlib", "tabulate", "openpyxl", "scipy")
 
 
 class _Store(argparse.Action):
@@ -183,13 +190,25 @@ def build_parser() -> Parser:
             metavar="N",
             help="images that get a second stage, such as NAFS's local score (default: 2000)",
         )
-        user.add_settings(("model_path", "backbone", "device", "gpus"), texts=SEARCH_HELP)
-    search.add_argument("text")
+        user.add_settings(("model_path", "backbone", "tokenizer", "device", "gpus"), texts=SEARCH_HELP)
+    search.add_argument("text", nargs="?", help="a sentence that describes the person")
+    search.add_argument("--queries", metavar="FILE", help="search for each line of this file")
     search.add_argument("--top_k", type=int, default=10, metavar="K", help="how many to list (default: 10)")
     search.add_argument("--json", action="store_true", help="print a JSON list of path and score")
     search.add_argument("--sheet", metavar="FILE.png", help="save the matches as a contact sheet")
     serve.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine alone")
     serve.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes any free one")
+
+    export = command("export", "write a model in a form to hand on, with its model card")
+    export.add_argument("model", nargs="?", metavar="MODEL", help="a checkpoint, a run's folder or a bundle")
+    export.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
+    export.add_argument(
+        "--format", choices=("bundle", "transformers", "onnx"), default="bundle", help="default: bundle"
+    )
+    export.add_argument("--int8", action="store_true", help="with onnx: smaller, and faster on a CPU")
+    export.add_settings(
+        ("backbone", "language_model", "tokenizer", "image_size", "flip_test", "CMPM"), texts=EXPORT_HELP
+    )
 
     compare = command("compare", "one table of several runs")
     compare.add_argument("runs", nargs="+", metavar="RUN", help="a run's log folder, or a folder with runs below it")
@@ -216,6 +235,12 @@ def _load_plugins(arguments: Sequence[str] | None) -> None:
             load_plugins(variant.get("plugin", []))
 
 
+def run_as_process(command: Sequence[str] = ()) -> int:
+    """`main`, for a process that does nothing else. `command` goes before the process's own arguments."""
+    collect_garbage_rarely()
+    return main([*command, *sys.argv[1:]])
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status."""
     # Large tensors then sit on huge pages, which spares a CPU step most of its page faults.
@@ -228,6 +253,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser = build_parser()
         options, unknown = parser.parse_known_args(arguments)
         taken = parser.flags_of(options.command)
+        # argparse gives up on an optional positional once a flag has come before it.
+        optional = {"search": "text", "export": "model"}.get(options.command)
+        if (
+            optional
+            and getattr(options, optional) is None
+            and unknown
+            and (unknown[0] == "--" or unknown[0][:2] != "--")
+        ):
+            setattr(options, optional, (unknown := unknown[1:] if unknown[0] == "--" else unknown).pop(0))
         if unknown:
             hint = did_you_mean(unknown[0].partition("=")[0], taken)
             raise UserError(f"`tbps {options.command}` does not take {unknown[0]}.{hint} See its --help.")
@@ -243,6 +277,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             ("Out of memory", "--batch_size") if is_out_of_memory(error) else ("A worker was killed", "--num_workers")
         )
         print(f"error: {cause}. Free some memory{f', or lower {flag}' if flag in taken else ''}.", file=sys.stderr)
+        return 2
+    except ModuleNotFoundError as error:
+        if error.name not in HEAVY_PACKAGES:
+            raise
+        fix = "Use an ONNX export, or install all of tbps with `pip install .` in the clone"
+        print(f"error: This needs {error.name}, which is not installed. {fix}.", file=sys.stderr)
         return 2
     except BrokenPipeError:  # as in `tbps search ... | head`
         return 141

@@ -1,6 +1,8 @@
 """A model for use: images and sentences in, features and scores out. Evaluation and search both go through it."""
 
 import hashlib
+import logging
+import os
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -17,15 +19,19 @@ from tbps.datasets.images import as_seen, load_image
 from tbps.datasets.loading import ReadableImages, batches_of, make_loader
 from tbps.datasets.transforms import resize, to_pixels
 from tbps.errors import UserError
+from tbps.exports import recorded_place
 from tbps.features import Features, concatenate
 from tbps.models.model import Model, in_fp32
-from tbps.search.embedder import Arrays, EmbeddedFiles
+from tbps.runtime.onnx_model import open_onnx
+from tbps.search.embedder import Arrays, EmbeddedFiles, cut_message
 from tbps.search.indexing import RECORDED_SETTINGS
 from tbps.settings import Settings, scoring_settings
 from tbps.settings.plugins import load_plugins, plugin_names
 from tbps.settings.resolved import given_values
 from tbps.utils.devices import CPU, autocast, choose_devices, device_of, send, to_device
 from tbps.utils.directory import PathLike
+
+log = logging.getLogger(__name__)
 
 CPU_BATCH = 64  # at most
 GPU_BATCH = 256
@@ -41,6 +47,7 @@ class Encoder:
         self.model, self.settings, self.device = model.eval(), model.settings, device_of(model)
         self.origin = origin or {}  # `model_path` or `backbone`
         self.shortlist = self.settings.shortlist
+        self._file, self._versions = "", 0  # see `stamp`
         if self.settings.micro_batch_size:
             self.batch_size = min(self.settings.micro_batch_size, self.settings.batch_size)
         else:
@@ -56,10 +63,7 @@ class Encoder:
         """The features of one batch of pixels, left on the model's device."""
         images = self.model.normalise(send(pixels, self.device))
         with autocast(self.settings.precision, self.device):
-            features = in_fp32(self.model.image_features(images))
-            if self.settings.flip_test:
-                mirrored = self.model.image_features(images.flip(-1))
-                features = {name: (tensor + mirrored[name]) / 2 for name, tensor in features.items()}
+            features = self.model.scored_image_features(images)
         return self.model.index_image(features)
 
     @torch.no_grad()
@@ -107,7 +111,10 @@ class Encoder:
     def recorded_settings(self) -> dict[str, Any]:
         """The keywords with which `load_model` gives the same features and scores again."""
         options_of_method = self.settings.plugin_parts().get(f"method {self.settings.method}", [])
-        return self.settings.model_dump(mode="json", include={*RECORDED_SETTINGS, "shortlist", *options_of_method})
+        found = self.settings.model_dump(mode="json", include={*RECORDED_SETTINGS, "shortlist", *options_of_method})
+        if tokenizer := self.settings.tokenizer:
+            found["tokenizer"] = str(Path(tokenizer).resolve()) if Path(tokenizer).exists() else tokenizer
+        return found
 
     def image_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each of one image's features."""
@@ -134,7 +141,21 @@ class Encoder:
     def cut_warning(self, text: str) -> str | None:
         """A message if the sentence is longer than the model reads."""
         inputs = self.model.inputs
-        return f"The model reads {inputs.length} tokens, so the query's end was cut off." if inputs.cuts(text) else None
+        return cut_message(inputs.length) if inputs.cuts(text) else None
+
+    def remember_file(self, status: os.stat_result) -> None:
+        """Notes the file that the weights have just been loaded from."""
+        self._file = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+        self._versions = self._count_changes()
+
+    def _count_changes(self) -> int:
+        return sum(tensor._version for tensor in self.model.state_dict().values())  # PyTorch counts in-place changes
+
+    @property
+    def stamp(self) -> str:
+        """Identifies the unchanged file that it was loaded from, which spares a search the `fingerprint`. May be ""."""
+        unchanged = self._file and self._versions == self._count_changes()
+        return f"{self._file} {self.settings.image_size} {self.settings.flip_test}" if unchanged else ""
 
     def fingerprint(self) -> str:
         """Changes with anything that changes the features, rounding apart."""
@@ -153,18 +174,27 @@ def _tensors(arrays: Arrays) -> Features:
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def load_model(model_path: PathLike | None = None, **settings: Any) -> Encoder:
-    """Opens a checkpoint or a run's folder, or else the untuned `backbone=`. Any scoring flag is a keyword."""
+def load_model(model_path: PathLike | None = None, *, lazily: bool = False, **settings: Any) -> Any:
+    """`tbps.load_model`, for a caller that has PyTorch in any case."""
+    if exported := open_onnx(model_path, settings):
+        return exported
     load_plugins(plugin_names(settings.get("plugin", [])))
     checkpoint = open_checkpoint(str(model_path)) if model_path else None
-    return make_encoder(checkpoint, scoring_settings(settings, checkpoint.settings if checkpoint else None))
+    encoder = make_encoder(
+        checkpoint, scoring_settings(settings, checkpoint.settings if checkpoint else None), lazily=lazily
+    )
+    if checkpoint and model_path:
+        encoder.origin = {"model_path": recorded_place(model_path, checkpoint.path)}
+    return encoder
 
 
-def make_encoder(checkpoint: Checkpoint | None, settings: Settings) -> Encoder:
+def make_encoder(checkpoint: Checkpoint | None, settings: Settings, *, lazily: bool = False) -> Encoder:
     """The checkpoint's model, or the untuned backbone, on the device that `settings` choose."""
     device = choose_devices(settings.device, settings.gpus)[0]
     if checkpoint:
-        model = checkpoint.build_model(given_values(settings), scoring=True)
+        if settings.tokenizer and "tokenizer" in (checkpoint.parts or {}):
+            log.warning("%s holds its own tokenizer, so --tokenizer has no effect", checkpoint.path)
+        model = checkpoint.build_model(given_values(settings), scoring=True, lazily=lazily)
         origin = {"model_path": str(checkpoint.path.resolve())}
     else:
         model, folder = Model(settings), Path(settings.backbone)
@@ -172,4 +202,7 @@ def make_encoder(checkpoint: Checkpoint | None, settings: Settings) -> Encoder:
     model.move_to(device)
     if settings.compile:
         model.compile_blocks()
-    return Encoder(model, origin)
+    encoder = Encoder(model, origin)
+    if checkpoint and checkpoint.file_status:
+        encoder.remember_file(checkpoint.file_status)
+    return encoder

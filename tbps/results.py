@@ -33,6 +33,7 @@ class Result(TypedDict):
     tested_on: NotRequired[str]
     trained_on: NotRequired[str | None]
     model: NotRequired[str]
+    written_by: NotRequired[str]  # the code base that trained it: tbps, NAFS, IRRA or RDE
     run_id: NotRequired[str]
     epoch: NotRequired[int]  # the one that the checkpoint ends, or lies within
     step: NotRequired[int]

@@ -15,6 +15,7 @@ import pytest
 
 from tbps.cli import build_parser, main
 from tbps.datasets.sample import write_sample
+from tbps.reports.charts import Chart
 from tbps.training.step import Stepper
 from tests import tiny
 from tests.helpers import as_flags
@@ -60,6 +61,14 @@ def own_folder_and_log(tmp_path, monkeypatch):
         handler.close()
 
 
+@pytest.fixture(autouse=True)
+def charts_only_where_they_are_looked_at(request, monkeypatch):
+    """Drawing them takes longer than a tiny run trains."""
+    if request.module.__name__ not in ("tests.test_reports", "tests.test_honest_scores"):
+        for module in ("charts", "report"):
+            monkeypatch.setattr(f"tbps.reports.{module}.draw", lambda title, *_: Chart(title, "data:,", "data:,", []))
+
+
 @pytest.fixture
 def tbps(capsys):
     """Runs a command in this process. Keywords become flags."""
@@ -82,7 +91,7 @@ def refused(tbps):
         message = tbps(*arguments, status=2, **flags).err
         assert message.startswith("error: ") and message.count("error: ") == 1 and "Traceback" not in message
         if not re.search("`tbps|torchrun", message):  # those hints say which command they mean
-            named = set(re.findall(r"(?<![\w-])--[a-zA-Z_]+", message)) - {*map(str, arguments), *as_flags(flags)}
+            named = set(re.findall(r"(?<![\w-])--\w+", message)) - {*map(str, arguments), *as_flags(flags)}
             assert named <= set(build_parser().flags_of(arguments[0])), message
         return message
 

@@ -9,11 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 import torchvision
+from nltk.tokenize import wordpunct_tokenize
 from torchvision.transforms.functional import to_tensor
 
 import config
 from datasets.pedes import CuhkPedes
 from models.model import Model
+from tbps.datasets.vocabulary import split_words
 from utils import directory, metric
 
 
@@ -45,6 +47,11 @@ def test_the_vocabulary_comes_from_the_training_split(data):
     assert "rare" in words and "unseen" not in words
     words = CuhkPedes(data, "a.json", "train", 100, min_word_count=2).vocabulary
     assert "twice" in words and "rare" not in words
+
+
+def test_words_are_split_as_nltk_splits_them():
+    text = "A WOMAN's T-shirt,  size 12... caf\xe9 cafe\u0301 \u4eba\U0001f642 x_y\t(3\xbd)"
+    assert split_words(text) == wordpunct_tokenize(text.lower())
 
 
 def test_a_vocabulary_file_is_read_without_running_code(data):

@@ -77,7 +77,7 @@ def test_a_checkpoint_that_cannot_tell_says_so(tbps, data):
     with tarfile.open(ROOT / "tests/release/files.tar.xz") as files:
         files.extractall(members=[member for member in files if member.name.startswith("runs/cmpm")], filter="data")
     assert "unknown whether" in tbps("test", model_path="runs/cmpm", image_dir=data).out
-    assert train(init_from="runs/cmpm", image_dir=data, num_epoches=1).test()["seen_in_training"] is None
+    assert train(init_from="runs/cmpm", image_dir=data, num_epoches=1, nsave="child").test()["seen_in_training"] is None
 
 
 def test_resuming_reads_only_the_images_that_changed(demo, data, monkeypatch):

@@ -179,11 +179,7 @@ def findings(tbps, status):
 
 
 def test_check_lists_every_fault(tbps):
-    lay_out(
-        {
-            "a.csv": 'image,caption,id\na.png,x,1,9\na.png,y,1,9\nb.png,u,\nc.png,v,\nd.png,w,1\ne.png,"z"z,1\nf.png,t,2\n'
-        }
-    )
+    lay_out({"a.csv": 'image,caption,id\na.png,x,1,9\na.png,y,1,9\nb.png,u,\nc.png,v,\nd.png,w,1\ne,"z"z,1\nf,t,2\n'})
     assert findings(tbps, 2)[0] == ["bad_record"] * 5 + ["missing_images"] * 2
     Path("set/a.csv").unlink()
     lay_out({"a.jsonl": '{"image": "a.png", "caption": "x"}\n{"image"\n{broken}\n{"image": "b.png"}\n'})
@@ -218,9 +214,7 @@ def test_a_public_set_may_have_one_blank_caption_and_one_repeated_path():
 
 def test_a_tag_that_a_camera_got_wrong_does_not_stop_an_image_from_turning():
     # The orientation, and a resolution that is text where it should be a number.
-    entries = struct.pack("<HHII", 0x112, 3, 1, 6) + struct.pack(
-        "<HHI4s", 0x11A, 2, 3, b"72\0\0"
-    )  # a resolution as text
+    entries = struct.pack("<HHII", 0x112, 3, 1, 6) + struct.pack("<HHI4s", 0x11A, 2, 3, b"72\0\0")
     Image.new("RGB", (16, 8)).save("a.jpg", exif=b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4))
     assert load_image(Path("a.jpg")).size == (8, 16)
 

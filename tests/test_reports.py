@@ -92,4 +92,4 @@ def test_compare_joins_seeds_and_shows_what_differs(tbps, refused, demo, data):
     assert "settings.toml" in refused("compare", data)
     tbps("train", **demo | {"checkpoint_dir": "a"}, overwrite=True, anno_dir=data)
     table = tbps("compare", "a", "b").out
-    assert "NOT OF THIS RUN" in table and "a, b" not in table
+    assert "NOT OF THIS RUN" in table and "anno_dir" in table

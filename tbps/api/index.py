@@ -5,7 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from tbps.api.loading import load_model
 from tbps.errors import UserError
+from tbps.exports import DESCRIPTION, is_hub_id
+from tbps.runtime.onnx_model import open_onnx
 from tbps.search.embedder import Embedder
 from tbps.search.indexing import describe_passed_over, update_index
 from tbps.search.searcher import Searcher
@@ -44,15 +47,18 @@ class Index(Searcher):
 
 
 def _recorded_model(store: Store, given: PathLike | None, settings: dict[str, Any]) -> Embedder:
-    from tbps.encoder import load_model
-
     if not store.about["model"] and not given:
         raise UserError(f"{store.folder} was made with a model that had no file. Give that model with --model_path.")
     ((kind, recorded),) = (store.about["model"] or {"model_path": ""}).items()
     place = given or (store.locate(recorded) if Path(recorded).is_absolute() else recorded)
-    if kind == "model_path" and not Path(place).exists():
+    if kind == "model_path" and not Path(place).exists() and not is_hub_id(str(place)):
         raise UserError(f"The index's model, {place}, is not there. Give its new place with --model_path.")
+    # An ONNX export's own settings are fixed, and its fingerprint covers them.
+    if (kind == "model_path" or Path(place).exists()) and (
+        exported := open_onnx(place, {name: value for name, value in settings.items() if name != "lazily"})
+    ):
+        return exported
     settings = store.about["settings"] | settings
-    if kind == "backbone" and not Path(place).is_file():
+    if kind == "backbone" and not Path(place).is_file() and not Path(place, DESCRIPTION).is_file():
         return load_model(backbone=str(place), **settings)
     return load_model(place, **settings)

@@ -7,21 +7,22 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tbps.checkpoint import Checkpoint, open_checkpoint
+from tbps.checkpoint import Checkpoint, open_checkpoint, selection
 from tbps.datasets.annotations import Annotations, log_annotations, raise_first
 from tbps.datasets.digests import ImageTable, SeenImages, content_digests
 from tbps.datasets.images import image_faults
 from tbps.datasets.pedes import CuhkPedes
 from tbps.datasets.splits import MadeSplits, apply_splits
 from tbps.encoder import make_encoder
-from tbps.evaluation.evaluator import Evaluator
+from tbps.evaluation.evaluator import Evaluator, evaluate_export
 from tbps.evaluation.provenance import SplitContent
 from tbps.evaluation.results import SELECTIONS, describe, position
 from tbps.evaluation.scored import ScoredSplit, score_matrix
 from tbps.reports.report import write_report
 from tbps.results import Result
 from tbps.run_folder import BEST, METRICS, REPORT, read_metrics, read_steps
-from tbps.settings import scoring_settings
+from tbps.runtime.onnx_model import OnnxModel, open_onnx
+from tbps.settings import scoring_settings, validate
 from tbps.settings.resolved import describe_settings
 from tbps.training.placement import gpus_among
 from tbps.training.resume import logs_belong_to
@@ -32,6 +33,10 @@ from tbps.utils.environment import environment
 from tbps.utils.logs import log_file
 
 log = logging.getLogger(__name__)
+
+
+MATRIX_SETTINGS = ("image_dir", "anno_dir", "columns", "log_dir", "plugin")  # these do not concern the model
+RERANKING = ("reranking", "rerank_weight")
 
 
 class Job(NamedTuple):
@@ -75,6 +80,11 @@ def result_json(found: Result | list[Result]) -> str:
 
 def score_model(path: Path | None, job: Job) -> tuple[ScoredSplit, Checkpoint | None]:
     """Scores a checkpoint, or with None the untuned backbone that the flags name."""
+    model_flags = {
+        name: value for name, value in job.flags.items() if name not in (*MATRIX_SETTINGS, *RERANKING, "checkpoint_dir")
+    }
+    if exported := open_onnx(path, model_flags):
+        return _score_export(exported, job), None
     checkpoint = open_checkpoint(path) if path else None
     settings = scoring_settings(job.flags, checkpoint.settings if checkpoint else None)
     if settings.log_dir:
@@ -92,6 +102,20 @@ def score_model(path: Path | None, job: Job) -> tuple[ScoredSplit, Checkpoint | 
     if checkpoint:
         _add_origin(result, checkpoint)
     return scored, checkpoint
+
+
+def _score_export(model: OnnxModel, job: Job) -> ScoredSplit:
+    # For what it was trained on, an export's description serves as a checkpoint without weights.
+    facts = Checkpoint(model.folder, {}, {}, model.description.settings, exported=model.description)
+    annotations = _with_splits(job.annotations, facts, job.split)
+    reranking = validate(
+        {name: (facts.settings | job.flags)[name] for name in RERANKING if name in facts.settings | job.flags}
+    )
+    weight = reranking.rerank_weight if reranking.reranking else None
+    scored = evaluate_export(model, *_split(annotations, job.split, facts.seen_images), weight)
+    scored.result["tested_on"] = annotations.title(job.split)
+    _add_origin(scored.result, facts)
+    return scored
 
 
 def score_file(path: Path, job: Job) -> ScoredSplit:
@@ -126,7 +150,7 @@ def _with_splits(annotations: Annotations, checkpoint: Checkpoint | None, split:
 
 
 def _made_splits(annotations: Annotations, checkpoint: Checkpoint) -> MadeSplits:
-    if not (images := checkpoint.images) or not checkpoint.data["made"]:
+    if not (images := checkpoint.images) or not checkpoint.data.get("made"):
         known = checkpoint.made_splits and not annotations.landmarks().isdisjoint(checkpoint.data["landmarks"])
         return checkpoint.made_splits if known else {}
     records = [record for record in annotations.records if record.split in ("", "train")]
@@ -151,7 +175,8 @@ def _seen(checkpoint: Checkpoint | None, annotations: Annotations) -> SeenImages
 
 def _add_origin(result: Result, checkpoint: Checkpoint) -> None:
     result.update({"trained_on": checkpoint.data.get("name"), "model": str(checkpoint.path), "epoch": checkpoint.epoch})
-    result["selected_on"], result["training_loss"] = _selection(checkpoint), None
+    result["selected_on"], result["training_loss"] = selection(checkpoint), None
+    result["written_by"] = checkpoint.written_by
     if state := checkpoint.training:
         result["step"], result["within_epoch"] = state.step, bool(state.current.batches_done)
         result["training_loss"] = state.history[-1]["loss"] if state.history else None
@@ -163,15 +188,9 @@ def _add_origin(result: Result, checkpoint: Checkpoint) -> None:
 
 
 def _place_in_run(result: Result) -> str:
+    if result["epoch"] < 0:
+        return "epoch unknown"
     return position(result["epoch"], result.get("step"), result.get("within_epoch", False))
-
-
-def _selection(checkpoint: Checkpoint) -> str:
-    if checkpoint.from_nafs:
-        return "nafs"
-    best = checkpoint.path.parent / BEST
-    outdone = best.is_file() and open_checkpoint(best).step != checkpoint.step
-    return checkpoint.settings["select_on"] if checkpoint.was_best and not outdone else "none"
 
 
 def report_on(scored: ScoredSplit, checkpoint: Checkpoint | None, job: Job) -> None:

@@ -14,6 +14,7 @@ from tbps.errors import Interrupted, UserError
 from tbps.run_folder import METRICS, SETTINGS, read_metrics, read_record
 from tbps.settings.plugins import load_plugins
 from tbps.utils.directory import read_json, write_text
+from tbps.utils.environment import collect_garbage_rarely
 from tbps.utils.logs import start_logging
 
 RESULT = Path("test.json")
@@ -70,6 +71,7 @@ def _exit_with_the_sweep() -> None:
 
 def main() -> int:
     """Runs the job that the sweep sends, and returns the exit status."""
+    collect_garbage_rarely()
     job = json.loads(sys.stdin.readline())
     threading.Thread(target=_exit_with_the_sweep, daemon=True).start()
     sys.path.extend(folder for folder in job["path"] if folder not in sys.path)

@@ -16,8 +16,6 @@ from tbps.utils.directory import PathLike, check_writable
 
 log = logging.getLogger(__name__)
 
-MATRIX_SETTINGS = ("image_dir", "anno_dir", "columns", "log_dir", "plugin")  # all that `scores` can use
-
 
 @overload
 def test(model_path: PathLike | None = None, *, epoch_start: None = None, **options: Any) -> Result: ...
@@ -53,8 +51,6 @@ def test(
     if len(models) > 1 and (save_scores or report):
         raise UserError("--save_scores and --report are for one checkpoint. Drop --epoch_start, and name the file.")
 
-    if scores and (others := [f"--{name}" for name in flags if name not in MATRIX_SETTINGS]):
-        raise UserError(f"--scores needs no model, so {others[0]} does not apply. Drop one of the two.")
     if scores and (model_path or save_scores):
         raise UserError("--scores takes the place of --model_path and --save_scores. Drop one of them.")
     if json and Path(json).is_dir():
@@ -64,8 +60,10 @@ def test(
             check_writable(path, flag)
     annotations = load_annotations(given.image_dir, given.anno_dir, columns=given.columns)
 
-    from tbps.api.scoring import Job, score_all
+    from tbps.api.scoring import MATRIX_SETTINGS, Job, score_all
 
+    if scores and (others := [f"--{name}" for name in flags if name not in MATRIX_SETTINGS]):
+        raise UserError(f"--scores needs no model, so {others[0]} does not apply. Drop one of the two.")
     return score_all(
         models, Path(scores) if scores else None, Job(annotations, split, flags, json, save_scores, report)
     )

@@ -1,7 +1,7 @@
 """Checkpoints: the one place that reads and writes them. docs/files.md describes the format."""
 
 from tbps.checkpoint.format import FORMAT_VERSION, Checkpoint, write_checkpoint
-from tbps.checkpoint.opening import NotACheckpoint, find_checkpoint, open_checkpoint
+from tbps.checkpoint.opening import NotACheckpoint, find_checkpoint, open_checkpoint, selection
 from tbps.checkpoint.state import Best, DataRecord, EpochState, TrainingState
 
 __all__ = [
@@ -14,5 +14,6 @@ __all__ = [
     "TrainingState",
     "find_checkpoint",
     "open_checkpoint",
+    "selection",
     "write_checkpoint",
 ]

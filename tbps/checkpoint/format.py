@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
@@ -10,9 +11,10 @@ from typing import Any
 from torch import Tensor
 
 from tbps.checkpoint.state import DataRecord, EpochState, TrainingState
-from tbps.datasets.digests import ImageTable, SeenImages
+from tbps.datasets.digests import ImageTable, SeenImages, read_digests
 from tbps.datasets.splits import MadeSplits
 from tbps.errors import UserError
+from tbps.exports import DIGESTS, Description
 from tbps.models.hub import PartsRecord
 from tbps.models.model import ImportedModel, Model
 from tbps.settings import ABOUT, Settings, overlay, validate
@@ -49,17 +51,21 @@ def migrated(content: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """An open checkpoint: one of ours, or one that another code base wrote."""
+    """An open checkpoint: one of ours, an exported bundle, or one that another code base wrote."""
 
     path: Path
     content: dict[str, Any]
     weights: dict[str, Tensor]
     settings: dict[str, Any]  # as stored; for another code base's file, only those that it implies
     imported: ImportedModel | None = None
+    exported: Description | None = None
+    file_status: os.stat_result | None = None  # from before it was read
 
     @property
     def written_by(self) -> str:
         """`tbps`, or the name of the other code base."""
+        if self.exported:
+            return self.exported.origin.written_by
         return self.imported.written_by if self.imported else "tbps"
 
     @property
@@ -79,7 +85,8 @@ class Checkpoint:
     @property
     def epoch(self) -> int:
         """The last finished epoch, counted from 0, or -1."""
-        return int(self.content.get("epoch", -1))
+        epoch = self.exported.origin.epoch if self.exported else self.content.get("epoch")
+        return epoch if isinstance(epoch, int) else -1
 
     @property
     def step(self) -> int | None:
@@ -100,6 +107,9 @@ class Checkpoint:
     @property
     def data(self) -> DataRecord:
         """What the model was trained on. It is empty where the file does not say."""
+        if self.exported:
+            origin = self.exported.origin
+            return DataRecord(name=origin.trained_on, made=origin.made_splits) if origin.trained_on else DataRecord()
         return DataRecord() if self.imported else self.content.get("data", DataRecord())
 
     @property
@@ -110,12 +120,16 @@ class Checkpoint:
     @property
     def images(self) -> ImageTable | None:
         """The digests and splits of the run's images, where the file has them."""
+        if self.exported:
+            return read_digests(self.path / DIGESTS, False)[1]
         columns = self.data.get("images")
         return ImageTable(**{name: column.numpy().copy() for name, column in columns.items()}) if columns else None
 
     @property
     def seen_images(self) -> SeenImages:
         """What this model, and any that it started from, was trained on."""
+        if self.exported:
+            return read_digests(self.path / DIGESTS, self.exported.origin.seen_completely)[0]
         if not (images := self.images):
             return SeenImages.none(complete=False)
         before = SeenImages(self.data["seen_before"].numpy(), self.data["seen_completely"])
@@ -131,17 +145,20 @@ class Checkpoint:
         fixed = {name for name in self.settings if name in ABOUT and ABOUT[name].shape}
         return validate(overlay(self.settings, {name: value for name, value in changes.items() if name not in fixed}))
 
-    def build_model(self, changes: dict[str, Any], *, scoring: bool) -> Model:
-        """The stored model on the CPU, with `changes` to its settings."""
+    def build_model(self, changes: dict[str, Any], *, scoring: bool, lazily: bool = False) -> Model:
+        """The stored model on the CPU, with `changes` to its settings.
+
+        Built `lazily`, it keeps the file's own tensors, so that a weight is read from the disk only when it is used.
+        """
         settings = self.settings_with(changes)
         settings = settings.replace(num_classes=settings.num_classes or self.data.get("identities", 0))
         if self.imported:  # its tokenizer may have to be fetched, but it holds all the weights
             settings = settings.replace(pretrained=False, model_path="")
         model = Model(settings, parts=self.parts)
-        self.restore(model, scoring=scoring)
+        self.restore(model, scoring=scoring, lazily=lazily)
         return model
 
-    def restore(self, model: Model, *, scoring: bool) -> None:
+    def restore(self, model: Model, *, scoring: bool, lazily: bool = False) -> None:
         """Loads the weights. The losses' parameters are loaded where they fit."""
         own, weights = model.state_dict(), self.scored_weights if scoring else self.weights
         fitting = {key: tensor for key, tensor in weights.items() if key in own and tensor.shape == own[key].shape}
@@ -151,7 +168,7 @@ class Checkpoint:
                 f"{self.path} has no weights that fit {needed[0]} ({len(needed)} tensors in all). "
                 "Use the losses and the text model that it was trained with."
             )
-        model.load_state_dict(fitting, strict=False)
+        model.load_state_dict(fitting, strict=False, assign=lazily and not self.imported)
         if unfilled and not scoring:
             log.warning("%s has nothing that fits %s, which starts afresh", self.path, ", ".join(unfilled))
 

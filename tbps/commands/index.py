@@ -12,7 +12,7 @@ from tbps.utils.logs import start_logging
 def run(options: Namespace, flags: dict[str, Any]) -> None:
     validate(overlay({}, flags))
 
-    from tbps.encoder import load_model
+    from tbps.api.loading import load_model
     from tbps.search.indexing import check_folders, describe_passed_over, update_index
 
     folder, out = Path(options.folder), Path(options.out)

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from tbps.datasets.records import SPLITS, Record
+from tbps.errors import UserError, first_line
 from tbps.utils.logs import progress
 
 UNREADABLE = 0  # stands for the digest of a missing or empty file
@@ -104,3 +105,19 @@ class SeenImages:
     def including(self, digests: np.ndarray) -> Self:
         """These, and some more."""
         return type(self)(np.union1d(self.digests, digests), self.complete)
+
+
+def write_digests(path: Path, seen: SeenImages, images: ImageTable | None) -> None:
+    """Saves what an exported model was trained on, so that its scores can still say so."""
+    columns: dict[str, Any] = vars(images) if images else {}
+    np.savez(path, seen=seen.digests, **columns)
+
+
+def read_digests(path: Path, complete: bool) -> tuple[SeenImages, ImageTable | None]:
+    """The reverse of `write_digests`."""
+    try:
+        with np.load(path, allow_pickle=False) as saved:
+            columns = {name: saved[name] for name in saved.files}
+        return SeenImages(columns.pop("seen"), complete), ImageTable(**columns) if columns else None
+    except Exception as error:  # a damaged archive can raise anything
+        raise UserError(f"{path} is damaged: {first_line(error)}. Copy the whole export again.") from None

@@ -8,14 +8,17 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import regex
+
 from tbps.errors import UserError, first_line
+
+# NLTK's wordpunct_tokenize, which a test checks it against. Importing NLTK itself would take over two seconds.
+WORD_OR_PUNCTUATION = regex.compile(r"\w+|[^\w\s]+")
 
 
 def split_words(text: str) -> list[str]:
     """The words and punctuation marks of a text, in lower case."""
-    from nltk.tokenize import wordpunct_tokenize  # slow to import; a regular expression, so it needs no corpus
-
-    return wordpunct_tokenize(text.lower())
+    return WORD_OR_PUNCTUATION.findall(text.lower())
 
 
 def build_vocabulary(captions: Iterable[str], min_word_count: int = 0) -> dict[str, int]:

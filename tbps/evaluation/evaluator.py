@@ -1,10 +1,11 @@
 """The one evaluator. Every caption of a split is a query, and its distinct images are the gallery."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any, cast
 
 import numpy as np
+import torch
 from torch.utils.data import DataLoader
 
 from tbps.datasets.loading import ImageFiles, batches_of, make_loader, stop_workers
@@ -15,13 +16,15 @@ from tbps.evaluation.scored import CMC_RANKS, EXAMPLES, ScoredSplit, scoring_ord
 from tbps.evaluation.table import ScoreTable
 from tbps.features import Features, concatenate
 from tbps.models.model import Model
+from tbps.runtime.onnx_model import OnnxModel
+from tbps.search.embedder import Arrays
 from tbps.settings import Settings
 from tbps.utils import distributed
-from tbps.utils.devices import PRECISIONS, compute_dtype
-from tbps.utils.environment import environment
+from tbps.utils.devices import CPU, PRECISIONS, compute_dtype
+from tbps.utils.environment import environment, package_version
 from tbps.utils.logs import progress
 
-__all__ = ["CMC_RANKS", "EXAMPLES", "Evaluation", "Evaluator", "evaluate"]
+__all__ = ["CMC_RANKS", "EXAMPLES", "Evaluation", "Evaluator", "evaluate", "evaluate_export"]
 
 
 class Evaluator:
@@ -93,6 +96,31 @@ class _EncodedOnDemand(Sequence[Features]):
 
     def __getitem__(self, number: Any) -> Any:
         return self.encoder.text_batch(self.batches[number])
+
+
+def evaluate_export(
+    model: OnnxModel, dataset: CuhkPedes, content: SplitContent, rerank_weight: float | None
+) -> ScoredSplit:
+    """Scores a split with an ONNX export. Only the encoding differs from `Evaluator.evaluate`."""
+    order = captions, images = scoring_order(dataset)
+    paths, texts = [dataset.image_root / dataset.paths[i] for i in images], [dataset.captions[i] for i in captions]
+
+    def encoded(encode: Callable[[Any], Arrays], items: list[Any], title: str) -> list[Features]:
+        starts = progress(range(0, len(items), 64), title)
+        return [{"embedding": torch.from_numpy(encode(items[start : start + 64])["embedding"])} for start in starts]
+
+    gallery = concatenate(encoded(model.encode_images, paths, "Encoding images"))
+    table = ScoreTable(
+        lambda a, b: a["embedding"] @ b["embedding"].T, encoded(model.encode_texts, texts, "Encoding captions"), gallery
+    )
+    scored = ScoredSplit(dataset, order, table, None, content, rerank_weight)
+    how = {"max_length": model.preparation.length, "precision": "int8" if model.description.int8 else "fp32"}
+    scored.result["scored_with"] = (
+        model.recorded_settings() | how | ({"rerank_weight": rerank_weight} if rerank_weight else {})
+    )
+    scored.result["cut_captions"] = sum(bool(model.cut_warning(text)) for text in texts)
+    scored.result["environment"] = environment(CPU) | {"onnxruntime": package_version("onnxruntime")}
+    return scored
 
 
 class Evaluation(ScoredSplit):

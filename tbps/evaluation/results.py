@@ -76,6 +76,8 @@ def headline(result: Result) -> str:
     notes = [f"{result['captions']:,} captions, {result['images']:,} images"]
     if result.get("trained_on"):
         notes.append(f"trained on {result['trained_on']}")
+    if result.get("written_by", "tbps") not in ("tbps", "NAFS"):  # for NAFS, the selection below says it
+        notes.append(f"written by {result['written_by']}")
     if "tested_on" in result or result["selected_on"] == "test":
         notes.append(SELECTIONS[result["selected_on"]])
     if warning := seen_warning(result):

@@ -10,6 +10,7 @@ from tbps.methods.options import CmpmOptions
 from tbps.models.cnn import Cnn
 from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
+from tbps.models.kernels import without_padding
 from tbps.models.text import Bert, BiLstm, real_positions
 from tbps.models.two_branch import TwoBranch
 from tbps.settings import register_method
@@ -36,9 +37,9 @@ class Cmpm(TwoBranch):
         return {"image": self.image_projection(self.drop(pooled))}
 
     def text_features(self, text: Features) -> Features:
-        longest = int(on_host(text, "length").max())
-        hidden = self.language_model(text["tokens"][:, :longest], text["length"])
-        padding = ~real_positions(text["length"], longest)[..., None]
+        tokens = without_padding(text["tokens"], on_host(text, "length"))
+        hidden = self.language_model(tokens, text["length"])
+        padding = ~real_positions(text["length"], tokens.shape[1])[..., None]
         if self.settings.text_pooling == "mean":
             pooled = hidden.masked_fill(padding, 0).sum(1) / text["length"][:, None]
         else:

@@ -1,7 +1,5 @@
 """TBPS-CLIP (Cao et al., AAAI 2024): soft targets, a learned temperature, and more views of each image."""
 
-import re
-
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -14,15 +12,11 @@ from tbps.models.dual_encoder import DualEncoder
 from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
 from tbps.models.objective import Batch
+from tbps.models.tokenizer import clean_caption as clean_caption  # released under this module's name
 from tbps.settings import Settings, register_method
 
 MAX_SCALE = 100.0
 SOFTNESS = 0.5  # the second pass's share of the targets, reached after one epoch
-
-
-def clean_caption(caption: str) -> str:
-    """Lower case, without most punctuation, and cut to 77 words, as the original prepares it."""
-    return " ".join(re.sub(r'[.!"()*#:;~]', " ", caption.lower()).split()[:77])
 
 
 def _finished(pixels: Tensor, draws: Tensor) -> Tensor:
@@ -35,6 +29,7 @@ class ViewInputs(Inputs):
     """Adds a second view of the image for `multi_view`, and two strongly distorted ones for `ss`."""
 
     resample = Image.Resampling.BICUBIC
+    drops_punctuation = True
 
     def strong_crop(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """The pixels of a view for self-supervision, and the random numbers that finish it on the device."""
@@ -45,9 +40,6 @@ class ViewInputs(Inputs):
         """One finished view, to look at. Training distorts whole batches on the device."""
         pixels, distortion = self.strong_crop(to_pixels(image))
         return _finished(pixels[None], distortion[None])[0]
-
-    def text(self, caption: str) -> Features:
-        return super().text(clean_caption(caption))
 
     def training_images(self, image: Image.Image) -> Features:
         resized = resize(image, self.settings.image_size)  # once, for both views

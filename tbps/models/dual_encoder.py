@@ -40,10 +40,14 @@ class DualEncoder(Model):
 
     def build(self, parts: PretrainedParts) -> None:
         settings, backbone = self.settings, parts.transformer(KINDS)
-        self.image_model = ImageTower(backbone, settings.activation_checkpointing)
+        self.image_model = ImageTower(
+            backbone, settings.activation_checkpointing, grid=parts.state.get("position_grid")
+        )
         self.language_model = TextTower(backbone, settings.activation_checkpointing)
         self.width = self.language_model.width
         self.pretrained_logit_scale = parts.state.setdefault("logit_scale", backbone.logit_scale.item())
+        if parts.pretrained and hasattr(backbone, "logit_bias"):
+            parts.state["logit_bias"] = backbone.logit_bias.item()
         if not settings.image_size:
             self.settings = settings = settings.replace(image_size=(self.image_model.native_side,) * 2)
         if min(settings.image_size) < self.image_model.patch:

@@ -12,9 +12,11 @@ import torch
 
 from tbps.datasets.annotations import training_captions
 from tbps.datasets.vocabulary import build_vocabulary, read_vocabulary
-from tbps.errors import UserError, first_line
+from tbps.errors import UserError
 from tbps.models.tokenizer import Tokenizer, TokenizerRecord
 from tbps.settings import Settings
+from tbps.utils.downloads import download, split_revision
+from tbps.utils.downloads import fetching as fetching  # released under this module's name
 
 log = logging.getLogger(__name__)
 
@@ -23,33 +25,7 @@ NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"  # or a repository with only .b
 
 
 @contextmanager
-def fetching(name: str, fix: str) -> Iterator[None]:
-    """Turns any failure to download or open `name` into one message, which ends with `fix`."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # the hub's client, the parsers and the file formats share no error class
-        raise UserError(f"Cannot download or open {name}: {first_line(error).rstrip('.')}. {fix}") from None
-
-
-def split_revision(name: str) -> tuple[str, str | None]:
-    """`NAME@REVISION` as its two parts. A path that exists is never split."""
-    repository, _, revision = (name, "", "") if Path(name).exists() else name.partition("@")
-    return repository, revision or None
-
-
-def download(name: str, file: str) -> tuple[Path, str]:
-    """One file of the hub repository `NAME` or `NAME@REVISION`, and the commit that it came from."""
-    from huggingface_hub import hf_hub_download
-
-    repository, revision = split_revision(name)
-    path = Path(hf_hub_download(repository, file, revision=revision))
-    return path, path.parent.name  # the cache keeps it in snapshots/<commit>/
-
-
-@contextmanager
-def _transformers() -> Iterator[Any]:
+def quiet_transformers() -> Iterator[Any]:
     """The library, silent but for its download bars. Its global settings are put back afterwards."""
     import transformers  # takes seconds, and the Bi-LSTM does without
 
@@ -75,6 +51,8 @@ class PartsRecord(TypedDict, total=False):
     tokenizer: TokenizerRecord
     word_ids: list[int]
     logit_scale: float  # the backbone's own, as a logarithm
+    logit_bias: float  # SigLIP's; only an export to transformers uses it
+    position_grid: list[int]  # rows and columns of the image positions, where they are not a square
     revisions: dict[str, str]  # the commit of each hub repository that was used
 
 
@@ -92,15 +70,16 @@ class PretrainedParts:
         self._flag = "--backbone" if settings.backbone else "--language_model"
         self._fix = f"Check the name and the connection, or give {self._flag} a folder that holds the model."
 
-    def _from_pretrained(self, auto_class: str, **options: Any) -> Any:
+    def _from_pretrained(self, auto_class: str, name: str = "", **options: Any) -> Any:
         """Loads from the folder, or from one commit of the hub repository, which `state` records."""
-        repository, revision = split_revision(self.name)
+        repository, revision = split_revision(name := name or self.name)
         if not Path(repository).exists():
             if repository not in self.state.setdefault("revisions", {}):
-                self.state["revisions"][repository] = download(self.name, "config.json")[1]
+                first_file = "config.json" if name == self.name else "tokenizer_config.json"
+                self.state["revisions"][repository] = download(name, first_file)[1]
                 log.info("Using %s@%s", repository, self.state["revisions"][repository])
             revision = self.state["revisions"][repository]
-        with _transformers() as library:
+        with quiet_transformers() as library:
             return getattr(library, auto_class).from_pretrained(repository, revision=revision, **options)
 
     def _config(self) -> dict[str, Any]:
@@ -131,7 +110,7 @@ class PretrainedParts:
             from transformers.initialization import no_init_weights
 
             # Drawing random weights for a large model takes longer than reading the saved ones.
-            with _transformers() as library, no_init_weights() if self._weights_follow else nullcontext():
+            with quiet_transformers() as library, no_init_weights() if self._weights_follow else nullcontext():
                 return library.AutoModel.from_config(library.AutoConfig.for_model(kind, **values), dtype=torch.float32)
         with fetching(self.name, self._fix):
             model, report = self._from_pretrained(
@@ -152,14 +131,24 @@ class PretrainedParts:
     def tokenizer(self) -> Tokenizer:
         """The text model's own tokenizer. For the Bi-LSTM, one over the words of the training captions."""
         if "tokenizer" not in self.state:
-            with fetching(self.name, self._fix):
+            fix = self._fix
+            if self.settings.tokenizer or "position_grid" in self.state:  # an imported model, which is whole otherwise
+                fix = "The model needs its tokenizer. Check the connection, or give --tokenizer a hub id or a folder."
+            with fetching(self.settings.tokenizer or self.name, fix):
                 self.state["tokenizer"] = self._describe_tokenizer()
         return Tokenizer(self.state["tokenizer"])
 
     def _describe_tokenizer(self) -> TokenizerRecord:
         if self.name != "bilstm":
             cleaning = CLEANING.get(self._config()["model_type"], "none")
-            return Tokenizer.describe(self._from_pretrained("AutoTokenizer"), cleaning)
+            source, config = self._from_pretrained("AutoTokenizer", self.settings.tokenizer), self._config()
+            known = config.get("text_config", config).get("vocab_size", len(source))
+            if self.settings.tokenizer and (len(source) > known or (cleaning == "clip" and len(source) != known)):
+                raise UserError(
+                    f"--tokenizer {self.settings.tokenizer} has {len(source):,} tokens, but the model was made for "
+                    f"{known:,}. Give the model's own tokenizer."
+                )
+            return Tokenizer.describe(source, cleaning)
         if self.settings.vocab_path:
             return Tokenizer.describe_words(read_vocabulary(self.settings.vocab_path))
         return Tokenizer.describe_words(build_vocabulary(self._training_captions(), self.settings.min_word_count))

@@ -4,7 +4,7 @@ from PIL import Image
 
 from tbps.datasets.transforms import Statistics, augment_caption, training_transform
 from tbps.features import Features
-from tbps.models.tokenizer import Tokenizer
+from tbps.models.tokenizer import Tokenizer, clean_caption
 from tbps.settings import Settings
 
 
@@ -12,6 +12,9 @@ class Inputs:
     """Prepares one sample. A method with other inputs subclasses this. Every tensor must have a fixed shape."""
 
     resample = Image.Resampling.BILINEAR  # of images that are scored
+    # An export repeats `text` without PyTorch, from these two:
+    keeps_end_token = True  # when a caption is cut
+    drops_punctuation = False
 
     def __init__(self, settings: Settings, tokenizer: Tokenizer, length: int, statistics: Statistics) -> None:
         self.settings, self.tokenizer, self.length, self.statistics = settings, tokenizer, length, statistics
@@ -19,11 +22,11 @@ class Inputs:
 
     def text(self, caption: str) -> Features:
         """A caption's inputs for scoring: at least `tokens` and `length`."""
-        return self.frame(self.tokenizer.encode(caption))
+        return self.frame(self.tokenizer.encode(clean_caption(caption) if self.drops_punctuation else caption))
 
     def frame(self, ids: list[int]) -> Features:
         """Token ids, with their start and end tokens and their padding."""
-        tokens, length = self.tokenizer.frame(ids, self.length)
+        tokens, length = self.tokenizer.frame(ids, self.length, keep_end=self.keeps_end_token)
         return {"tokens": tokens, "length": length}
 
     def cuts(self, caption: str) -> bool:

@@ -70,6 +70,11 @@ def attention(
     return mixed.transpose(1, 2).flatten(2)
 
 
+def without_padding(tokens: Tensor, lengths: Tensor) -> Tensor:
+    """Cuts off the positions that no caption of the batch uses. An exported graph keeps them."""
+    return tokens if torch.compiler.is_compiling() else tokens[:, : int(lengths.max())]
+
+
 @contextmanager
 def buffers_kept(module: nn.Module) -> Iterator[None]:
     """For a pass that repeats another: BatchNorm's running statistics must count each sample once."""

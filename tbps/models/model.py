@@ -182,6 +182,14 @@ class Model(nn.Module):
             pixels = (pixels - self.get_buffer("pixel_mean")) / self.get_buffer("pixel_std")
         return pixels.contiguous(memory_format=torch.channels_last)
 
+    def scored_image_features(self, images: Tensor) -> Features:
+        """`image_features` in fp32. With `--flip_test`, their mean over each image and its mirror image."""
+        features = in_fp32(self.image_features(images))
+        if not self.settings.flip_test:
+            return features
+        mirrored = self.image_features(images.flip(-1))
+        return {name: (tensor + mirrored[name]) / 2 for name, tensor in features.items()}
+
     def losses(self, features: Features, settings: Settings, epochs_done: float) -> dict[str, Tensor]:
         """Each weighted term, by name."""
         batch = Batch(features, settings, epochs_done, self.logit_scale(settings))

@@ -33,7 +33,7 @@ class BiLstm(nn.Module):
         with torch.autocast(tokens.device.type, enabled=False):  # rounding would build up along the caption
             ahead, _ = self.forwards(self.embedding(tokens))
             behind, _ = self.backwards(self.embedding(tokens.gather(1, mirror)))
-        return torch.cat([ahead, behind.take_along_dim(mirror[..., None], dim=1)], dim=-1)
+        return torch.cat([ahead, behind.gather(1, mirror[..., None].expand_as(behind))], dim=-1)
 
     def blocks(self) -> list[nn.Module]:
         return []
@@ -71,7 +71,7 @@ class Bert(nn.Module):
         return self.encoder(tokens, attention_mask=mask, position_ids=positions + self.first_position)[0]
 
     def _positions(self, lengths: Tensor, size: int) -> Tensor:
-        positions = torch.arange(size, device=lengths.device).expand(len(lengths), -1)
+        positions = torch.arange(size, device=lengths.device).expand(lengths.shape[0], -1)
         # RoBERTa gives all its padding the position before the first.
         return positions.where(real_positions(lengths, size), -1) if self.first_position else positions
 

@@ -1,16 +1,28 @@
-"""One tokenizer class for words and word pieces, made from plain data that a checkpoint can hold."""
+"""One tokenizer class for words and word pieces, made from plain data that a checkpoint can hold.
+
+Search with an ONNX export uses it too, so it must not import PyTorch at the top.
+"""
 
 import html
 import json
 import re
 import string
-from typing import Any, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import tokenizers
-import torch
 
 from tbps.datasets.vocabulary import split_words
 from tbps.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+DROPPED_PUNCTUATION = r'[.!"()*#:;~]'
+
+
+def clean_caption(caption: str) -> str:
+    """Lower case, without most punctuation, and cut to 77 words, as TBPS-CLIP prepares a caption."""
+    return " ".join(re.sub(DROPPED_PUNCTUATION, " ", caption.lower()).split()[:77])
 
 
 class TokenizerRecord(TypedDict):
@@ -97,10 +109,17 @@ class Tokenizer:
         """How many of `length` positions the start and end tokens leave for the text."""
         return length - len(self.prefix) - len(self.suffix)
 
-    def frame(self, ids: list[int], length: int, *, keep_end: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
+    def padded(self, ids: list[int], length: int, *, keep_end: bool = True) -> tuple[list[int], int]:
         """Adds start and end tokens, and cuts or pads to `length`. Also returns the count before padding."""
         framed = (self.prefix + (ids[: self.room(length)] if keep_end else ids) + self.suffix)[:length]
-        return torch.tensor(framed + [self.pad_id] * (length - len(framed))), torch.tensor(len(framed))
+        return framed + [self.pad_id] * (length - len(framed)), len(framed)
+
+    def frame(self, ids: list[int], length: int, *, keep_end: bool = True) -> tuple["Tensor", "Tensor"]:
+        """`padded`, as tensors."""
+        import torch
+
+        tokens, count = self.padded(ids, length, keep_end=keep_end)
+        return torch.tensor(tokens), torch.tensor(count)
 
 
 def _from_sentencepiece(model: Any) -> tokenizers.Tokenizer:

@@ -1,11 +1,12 @@
 """The image and text towers of CLIP, SigLIP and SigLIP 2, with the weights and layers of transformers."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from tbps.models.kernels import attention, run_block
+from tbps.models.kernels import attention, run_block, without_padding
 from tbps.utils.devices import send
 
 KINDS = ("clip", "siglip", "siglip2")
@@ -20,7 +21,8 @@ class TowerOutput(NamedTuple):
 
 
 def _at(x: Tensor, places: Tensor) -> Tensor:
-    return x[torch.arange(len(x), device=x.device), places][:, None]
+    # Here and below, `len(x)` would fix the batch size in an ONNX export.
+    return x[torch.arange(x.shape[0], device=x.device), places][:, None]
 
 
 class Block(nn.Module):
@@ -90,11 +92,15 @@ class Tower(nn.Module):
 class ImageTower(Tower):
     """CLIP's pools at its class token, and SigLIP's with an attention head."""
 
-    def __init__(self, model: Any, recompute: bool) -> None:
+    def __init__(self, model: Any, recompute: bool, *, grid: Sequence[int] | None = None) -> None:
+        """`grid` gives the rows and columns of CLIP's positions, if they are not the square that its model has."""
         vision, config = model.vision_model, model.config.vision_config
         super().__init__(vision, recompute)
         self.kind, self.patch = model.config.model_type, config.patch_size
         self.native_side = int(config.num_patches**0.5) * self.patch if self.kind == "siglip2" else config.image_size
+        self.grid = grid
+        if grid:
+            self.embeddings.position_embedding = nn.Embedding(1 + grid[0] * grid[1], config.hidden_size)
         self.first_patch = int(self.kind == "clip")  # after the class token
         if self.kind == "clip":
             self.first_norm = vision.pre_layrnorm
@@ -102,7 +108,18 @@ class ImageTower(Tower):
         else:
             self.last_norm, self.pooling = vision.post_layernorm, vision.head
 
+    def grid_positions(self, size: Sequence[int]) -> Tensor:
+        """[1, width, rows, columns]: the positions of a tower with a `grid`, resized as IRRA's code does it."""
+        assert self.grid
+        positions = self.embeddings.position_embedding.weight[1:].T.reshape(1, -1, *self.grid)
+        wanted = [side // self.patch for side in size]
+        return positions if wanted == list(self.grid) else nn.functional.interpolate(positions, wanted, mode="bilinear")
+
     def _embed(self, images: Tensor) -> Tensor:
+        if self.grid:
+            patches = (self.embeddings.patch_embedding(images) + self.grid_positions(images.shape[2:])).flatten(2).mT
+            first = self.embeddings.class_embedding + self.embeddings.position_embedding.weight[0]
+            return torch.cat([first.expand(images.shape[0], 1, -1), patches], dim=1)
         if self.kind != "siglip2":
             return self.embeddings(images, interpolate_pos_encoding=True)
         # The variable-resolution SigLIP 2 takes flat patches, each as rows x columns x colours.
@@ -116,11 +133,11 @@ class ImageTower(Tower):
     def forward(self, images: Tensor, details: bool = False) -> TowerOutput:
         x = self._embed(images)
         if self.kind == "clip":
-            class_token = torch.zeros(len(x), dtype=torch.long, device=x.device)
+            class_token = torch.zeros(x.shape[0], dtype=torch.long, device=x.device)
             return self._pool_at(self.first_norm(x), class_token, False, self.head, details)
         tokens = self.last_norm(run_block(self.layers[-1], self.recompute)(self._lower(x, False), False))
         pooling = self.pooling
-        pooled, weights = pooling.attention(pooling.probe.expand(len(x), -1, -1), tokens, tokens)
+        pooled, weights = pooling.attention(pooling.probe.expand(x.shape[0], -1, -1), tokens, tokens)
         pooled = pooled + pooling.mlp(pooling.layernorm(pooled))
         return TowerOutput(pooled[:, 0], tokens, weights[:, 0].detach())
 
@@ -140,7 +157,7 @@ class TextTower(Tower):
     def forward(self, tokens: Tensor, lengths: Tensor, details: bool = False) -> TowerOutput:
         """`lengths` may be on the CPU, which spares a GPU's host a wait."""
         if self.causal and not details:
-            tokens = tokens[:, : int(lengths.max())]
+            tokens = without_padding(tokens, lengths)
         elif not self.causal:  # a shorter --max_length cuts words, but SigLIP still needs every position
             tokens = nn.functional.pad(tokens, (0, self.positions - tokens.shape[1]), value=self.pad_id)
         lengths = send(lengths, tokens.device)

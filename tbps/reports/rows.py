@@ -12,7 +12,7 @@ import numpy as np
 from tbps.errors import UserError, did_you_mean
 from tbps.evaluation.differences import Difference, paired_difference
 from tbps.evaluation.results import SELECTIONS, seen_warning
-from tbps.reports.runs import DATA_SETTINGS, SEED_FOLDER, Run
+from tbps.reports.runs import SEED_FOLDER, Run
 from tbps.results import Result
 from tbps.settings import METRICS
 from tbps.settings.resolved import as_typed
@@ -80,8 +80,6 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     groups: dict[str, Group] = {}
     for run in sorted(runs, key=lambda run: run.seed):
         settings = run.settings | run.idle_settings
-        if run.training_digest:  # which says what the data is, wherever it lay
-            settings = {name: value for name, value in settings.items() if name not in DATA_SETTINGS}
         for (scored_on, checkpoint), result in run.results.items():
             scoring = [result.get(key) for key in ("data_digest", "scored_with", "captions", "images")]
             key = json.dumps(

@@ -15,7 +15,6 @@ from tbps.settings.migrations import upgraded
 from tbps.utils.directory import read_json
 
 SEED_FOLDER = re.compile(r"seed_\d+")
-DATA_SETTINGS = ("image_dir", "anno_dir", "also_train_on", "columns")  # say where the data was, and not what it is
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ def read_run(folder: Path, *, variant: str = "") -> Run:
         done = lines[-1]["epoch"] + 1
         unfinished = f", {done} of {settings.num_epoches} epochs" if done < settings.num_epoches else ""
         results[f"{validation['split']}, in training{unfinished}", how] = validation
-    for path, result in _test_results(folder):
+    for path, result in saved_results(folder):
         step = _step_in_run(result, lines, record)
         if step is None:
             chosen = "NOT OF THIS RUN"
@@ -114,7 +113,8 @@ def _step_in_run(result: Result, lines: list[EpochLine], record: RunRecord | Non
     return next((line["step"] for line in lines if line["loss"] == result.get("training_loss")), None)
 
 
-def _test_results(folder: Path) -> Iterator[tuple[Path, Any]]:
+def saved_results(folder: Path) -> Iterator[tuple[Path, Any]]:
+    """Each result that `test --json` wrote into the folder, with its file."""
     for path in sorted(set(folder.glob("*.json")) - {folder / RECORD, folder / SPLITS}):
         content = read_json(path)
         for result in content if isinstance(content, list) else [content]:

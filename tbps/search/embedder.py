@@ -17,6 +17,11 @@ class EmbeddedFiles(NamedTuple):
     errors: list[str]  # a message for each of the others
 
 
+def cut_message(length: int) -> str:
+    """The warning for a query that is longer than a model reads."""
+    return f"The model reads {length} tokens, so the query's end was cut off."
+
+
 class Embedder(Protocol):
     """A model as search sees it. `tbps.load_model` gives one."""
 
@@ -26,6 +31,10 @@ class Embedder(Protocol):
     @property
     def rescores(self) -> bool:
         """Whether the final score is more than the embeddings' dot product."""
+
+    @property
+    def stamp(self) -> str:
+        """Identifies the unchanged file that it was loaded from, which spares a search the `fingerprint`. May be ""."""
 
     def fingerprint(self) -> str:
         """Changes with anything that changes the features."""

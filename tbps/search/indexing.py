@@ -59,7 +59,8 @@ def check_folders(folder: Path, out: Path) -> None:
 
 def check_model(store: Store, encoder: Embedder) -> None:
     """Refuses any model but the one that the index was made with."""
-    if encoder.fingerprint() != store.about["fingerprint"]:
+    is_same_file = encoder.stamp and encoder.stamp == store.about.get("stamp")
+    if not is_same_file and encoder.fingerprint() != store.about["fingerprint"]:
         raise UserError(
             f"{store.folder} was made with a different model: {', '.join(store.about['model'].values())}, as it was "
             "then. Use that model, with the same image size and mirror averaging, or make a new index."
@@ -161,6 +162,7 @@ def _places(folder: Path, out: Path, encoder: Embedder) -> dict[str, Any]:
         "model": encoder.origin,
         "settings": encoder.recorded_settings(),
         "folder": str(out.resolve()),
+        "stamp": encoder.stamp,
     }
 
 

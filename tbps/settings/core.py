@@ -149,6 +149,9 @@ class CoreSettings(BaseModel):
         "google-bert/bert-base-uncased", "bilstm, or a BERT-like hub id or folder", shape=True, used=_has_cnn
     )
     backbone: Text = model("", "a CLIP, SigLIP or SigLIP 2 hub id or folder", shape=True)
+    tokenizer: Text = model(
+        "", "a hub id or folder with the tokenizer, for a checkpoint of IRRA, RDE or NAFS", free=True, inherited=False
+    )
     image_size: Annotated[tuple[int, ...], BeforeValidator(lambda value: _items(value, "x,"))] = model(
         (384, 128), "height x width, such as 384x128; `native` is the backbone's own"
     )

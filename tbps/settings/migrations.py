@@ -16,6 +16,7 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     "columns": {},
     "also_train_on": [],
     "eval_steps": 0,
+    "tokenizer": "",
 }
 
 

@@ -201,7 +201,9 @@ def scoring_settings(flags: Mapping[str, Any], stored: Mapping[str, Any] | None)
     if stored is None:
         settings = validate(overlay(UNTUNED, flags))
         if not settings.backbone:
-            raise UserError("Give --model_path a checkpoint or a run's folder, or --backbone a model to use untuned.")
+            raise UserError(
+                "There is no model. Name a checkpoint or a run's folder, or give --backbone one to use untuned."
+            )
         return settings
     for name in flags.keys() & stored.keys() & ABOUT.keys() - {"num_classes", "language_model"}:
         if ABOUT[name].shape and str(flags[name]) != str(stored[name]):

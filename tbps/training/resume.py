@@ -45,7 +45,11 @@ def checkpoint_to_resume(settings: Settings) -> Checkpoint | None:
 def check_resumable(checkpoint: Checkpoint, settings: Settings, data: DataRecord) -> None:
     """Refuses settings or data that differ from the run's, and lists the differences."""
     if not checkpoint.training:
-        return
+        if checkpoint.from_nafs and checkpoint.imported:
+            return
+        raise UserError(
+            f"{checkpoint.path} holds no run that tbps can resume. Start a new one from it with --init_from."
+        )
     before = checkpoint.settings_with({})
     differences = [f"  {line}" for line in changed_settings(before, settings)]
     saved, found = checkpoint.data["fingerprints"], data["fingerprints"]

@@ -202,11 +202,11 @@ class Trainer:
     def _rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
-    def _step_scheduler(self) -> None:
+    def _step_scheduler(self, *metric: Any) -> None:
         # PyTorch warns if the optimizer has not stepped yet. That is as it should be when a run resumes at an epoch's
         # end, or when fp16's first update overflows.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            self.scheduler.step()
+            self.scheduler.step(*metric)
 
     def _features_of_all_pairs(self) -> Iterator[Features]:
         self.sampler.set_epoch(self.epoch, survey=True)
@@ -298,7 +298,7 @@ class Trainer:
             self.adapted.step(watched[settings.adapt_metric])
             log.info("%s is now %g", settings.adapt_setting, self.adapted.value)
         if isinstance(self.scheduler, RateOnPlateau):
-            self.scheduler.step(watched[settings.plateau_metric])
+            self._step_scheduler(watched[settings.plateau_metric])
         elif settings.scheduler not in PER_STEP:
             self._step_scheduler()
         self.history.lines.append(line)

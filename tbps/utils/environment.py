@@ -1,5 +1,7 @@
-"""The versions and the hardware that a result comes from."""
+"""The versions and the hardware that a result comes from, and the set-up of a process."""
 
+import atexit
+import gc
 import platform
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
@@ -10,7 +12,7 @@ def package_version(name: str) -> str:
     try:
         return version(name)
     except PackageNotFoundError:
-        return "not installed"
+        return package_version("tbps-search") if name == "tbps" else "not installed"
 
 
 def environment(device: Any) -> dict[str, str]:
@@ -25,3 +27,10 @@ def environment(device: Any) -> dict[str, str]:
 def describe_environment(found: dict[str, str]) -> str:
     """The same, in one line."""
     return ", ".join(f"{name} {value}" for name, value in found.items())
+
+
+def collect_garbage_rarely() -> None:
+    """For a process of our own. Importing PyTorch makes a million lasting objects, and searching them for garbage,
+    again and again and once more at the exit, would take a quarter of a short command's time."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)

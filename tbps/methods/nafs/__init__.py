@@ -19,6 +19,7 @@ from tbps.methods.nafs.staircase import Staircase
 from tbps.methods.options import NafsOptions
 from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
+from tbps.models.kernels import without_padding
 from tbps.models.model import ImportedModel
 from tbps.models.objective import Batch
 from tbps.models.text import Bert
@@ -32,11 +33,13 @@ LEADING_UNITS = ("(caption)", "(sub-sentence 1)", "(sub-sentence 2)")  # the tex
 class NafsInputs(Inputs):
     """Adds the caption's first two sub-sentences."""
 
+    keeps_end_token = False
+
     def text(self, caption: str) -> Features:
         """The caption and its first two sub-sentences. A missing second one is the padding token, attended."""
         pieces = [self.tokenizer.encode(piece) for piece in re.split(r"[;,!?.]", caption)[:2]]
         rows = [self.tokenizer.encode(caption), *pieces, [self.tokenizer.pad_id]][:3]
-        framed = [self.tokenizer.frame(ids, self.length, keep_end=False) for ids in rows]
+        framed = [self.tokenizer.frame(ids, self.length, keep_end=self.keeps_end_token) for ids in rows]
         tokens, lengths = map(torch.stack, zip(*framed, strict=True))
         return {"tokens": tokens[0], "length": lengths[0], "sentences": tokens[1:], "sentence_lengths": lengths[1:]}
 
@@ -99,8 +102,8 @@ class Nafs(TwoBranch):
     def text_features(self, text: Features) -> Features:
         tokens, lengths = text["tokens"], text["length"]
         if not self.local:
-            longest = int(on_host(text, "length").max())
-            return {"text": self.text_head(self.language_model(tokens[:, :longest], lengths)[:, 0])}
+            tokens = without_padding(tokens, on_host(text, "length"))
+            return {"text": self.text_head(self.language_model(tokens, lengths)[:, 0])}
         # The caption keeps its padding: the LayerNorms below take their statistics over all units, padded or not.
         hidden, sentences = self.language_model.with_sentences(
             tokens, lengths, text["sentences"].flatten(0, 1), on_host(text, "sentence_lengths").flatten()

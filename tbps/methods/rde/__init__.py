@@ -4,7 +4,7 @@ import logging
 import random
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,9 +15,11 @@ from tbps import losses
 from tbps.errors import UserError
 from tbps.features import Features
 from tbps.methods.options import RdeOptions
+from tbps.methods.rde import importer
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
+from tbps.models.model import ImportedModel
 from tbps.models.objective import Batch
 from tbps.models.towers import TowerOutput
 from tbps.settings import Settings, register_method
@@ -56,11 +58,11 @@ class TokenSelection(nn.Module):
     def forward(self, output: TowerOutput, candidates: Tensor, count: int) -> Tensor:
         """`candidates` [B, L] marks the tokens to choose from. With fewer than `count`, the rest do not compete."""
         attention, places = output.attention.masked_fill(~candidates, -1).topk(max(1, count))
-        x = output.tokens.take_along_dim(places[..., None], dim=1).float()
+        x = output.tokens.gather(1, places[..., None].expand(-1, -1, output.tokens.shape[-1])).float()
         x = x / (x.norm(dim=-1, keepdim=True) + 1e-8)
         hidden = self.linear(x) + self.mlp(x.flatten(0, 1)).unflatten(0, x.shape[:2])
-        spare = attention < 0
-        spare[:, 0].fill_(False)  # a caption may have lost all its words
+        # The first always counts, since a caption may have lost all its words.
+        spare = (attention < 0) & (torch.arange(attention.shape[1], device=attention.device) > 0)
         return hidden.masked_fill(spare[..., None], -torch.inf).amax(1)
 
 
@@ -92,6 +94,10 @@ class Rde(DualEncoder):
         if "tal" not in settings.losses:
             raise UserError("--method rde trains its token heads with the loss `tal`. Add it to --losses.")
         super().check(settings)
+
+    @classmethod
+    def import_checkpoint(cls, content: dict[str, Any]) -> ImportedModel | None:
+        return importer.convert(content)
 
     def build(self, parts: PretrainedParts) -> None:
         super().build(parts)

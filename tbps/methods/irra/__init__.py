@@ -2,16 +2,19 @@
 
 import math
 import random
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps.features import Features
+from tbps.methods.irra import importer
 from tbps.methods.options import IrraOptions
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
+from tbps.models.model import ImportedModel
 from tbps.models.objective import Batch
 from tbps.settings import register_method
 from tbps.utils.devices import on_host, send
@@ -86,6 +89,14 @@ class Irra(DualEncoder):
     host_inputs = ("length", "targets")
     inputs_class = MaskedInputs
     inputs: MaskedInputs
+
+    @classmethod
+    def import_checkpoint(cls, content: dict[str, Any]) -> ImportedModel | None:
+        old = importer.saved_tensors(content)
+        if not old or any("_emb_layer." in key for key in old):  # those are RDE's heads
+            return None
+        # The reasoning module plays no part in scoring, so it is left behind.
+        return importer.convert(old, "IRRA", "irra", losses=["sdm", "id"])
 
     def build(self, parts: PretrainedParts) -> None:
         super().build(parts)

@@ -1,0 +1,102 @@
+"""Writes a model whose score is its towers' cosine as a folder that transformers opens by itself."""
+
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tbps.errors import UserError
+from tbps.exports import Description
+from tbps.models.dual_encoder import DualEncoder
+from tbps.models.hub import PretrainedParts, quiet_transformers
+from tbps.models.model import Model
+from tbps.models.tokenizer import DROPPED_PUNCTUATION
+from tbps.models.towers import KINDS, ImageTower, TextTower
+
+SCORING_METHODS = ("image_features", "text_features", "index_image", "index_text", "score")
+PROCESSORS = {"clip": "CLIP", "siglip": "Siglip", "siglip2": "Siglip2"}
+
+
+def refuse_unless_towers(model: Model) -> None:
+    """transformers has only the two towers, so a method must not score by anything else."""
+    if not all(getattr(type(model), name) is getattr(DualEncoder, name) for name in SCORING_METHODS):
+        raise UserError(
+            f"The method {model.settings.method} does not score by a CLIP or SigLIP model's cosine alone, so "
+            "transformers cannot run it. Use --format bundle."
+        )
+
+
+def write_transformers_folder(model: Model, description: Description, folder: Path) -> None:
+    """Writes the model and its processor."""
+    parts: Any = description.parts
+    backbone = PretrainedParts(model.settings, parts).transformer(KINDS)
+    # Towers share their modules with the model that they are made from, so loading them fills it.
+    image_weights = model.image_model.state_dict()
+    if model.image_model.grid:
+        table = image_weights["embeddings.position_embedding.weight"] = _square_positions(model)
+        side = round((len(table) - 1) ** 0.5)
+        backbone.config.vision_config.image_size = side * model.image_model.patch
+        backbone.vision_model.embeddings.position_embedding = nn.Embedding(*table.shape)
+    ImageTower(backbone, False).load_state_dict(image_weights)
+    TextTower(backbone, False).load_state_dict(model.language_model.state_dict())
+    backbone.logit_scale.data.fill_(parts["logit_scale"])
+    if hasattr(backbone, "logit_bias"):
+        backbone.logit_bias.data.fill_(parts.get("logit_bias", 0.0))
+    with quiet_transformers() as library:
+        backbone.save_pretrained(folder)
+        processor = getattr(library, f"{PROCESSORS[model.image_model.kind]}Processor")
+        processor(_image_processor(library, model), _tokenizer(library, model)).save_pretrained(folder)
+
+
+@torch.no_grad()
+def _square_positions(model: Model) -> Tensor:
+    """transformers keeps a square of positions, and resizes it bicubically. This is the square that then gives ours."""
+    wanted = model.image_model.grid_positions(model.settings.image_size)[0].double()  # [width, rows, columns]
+    side = max(wanted.shape[1:])
+    identity = torch.eye(side, dtype=torch.float64)[None, None]
+    undo_rows, undo_columns = (
+        F.interpolate(identity, (n, side), mode="bicubic")[0, 0].pinverse() for n in wanted.shape[1:]
+    )
+    square = (undo_rows @ wanted @ undo_columns.T).float()
+    return torch.cat([model.image_model.embeddings.position_embedding.weight[:1], square.flatten(1).T])
+
+
+def _image_processor(library: Any, model: Model) -> Any:
+    kind, (height, width) = model.image_model.kind, model.settings.image_size
+    mean, deviation = model.inputs.statistics
+    options = {"image_mean": list(mean), "image_std": list(deviation), "resample": int(model.inputs.resample)}
+    if kind == "siglip2":  # its processor can only keep an image's own proportions, so the card's example resizes first
+        patch = model.image_model.patch
+        options |= {"do_resize": False, "patch_size": patch, "max_num_patches": (height // patch) * (width // patch)}
+    else:
+        options |= {"size": {"height": height, "width": width}, "do_center_crop": False}
+    return getattr(library, f"{PROCESSORS[kind]}ImageProcessor")(**options)
+
+
+def _tokenizer(library: Any, model: Model) -> Any:
+    """Our cleaning and our start and end tokens become steps of the tokenizer itself."""
+    ours, normalizers = model.inputs.tokenizer, tokenizers.normalizers
+    backend = tokenizers.Tokenizer.from_str(ours.state["pieces"])
+    steps = [normalizers.Lowercase(), normalizers.Replace(tokenizers.Regex(r"\s+"), " "), normalizers.Strip()]
+    if model.inputs.drops_punctuation:
+        steps.insert(0, normalizers.Replace(tokenizers.Regex(DROPPED_PUNCTUATION), " "))
+    backend.normalizer = normalizers.Sequence([*steps, *filter(None, [backend.normalizer])])
+    ends = {f"end{token}": token for token in (*ours.prefix, *ours.suffix)}
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        [*(f"end{token}" for token in ours.prefix), "$A", *(f"end{token}" for token in ours.suffix)],
+        special_tokens=[
+            {"id": name, "ids": [token], "tokens": [backend.id_to_token(token)]} for name, token in ends.items()
+        ],
+    )
+    # CLIP reads nothing after its end token, and its own padding id is the word "!". SigLIP attends to its padding.
+    causal = model.language_model.causal
+    return library.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token=backend.id_to_token(ours.suffix[0] if causal else ours.pad_id),
+        model_max_length=model.inputs.length if causal else model.language_model.positions,
+        model_input_names=["input_ids"],
+        padding_side="right",
+    )

@@ -1,0 +1,1 @@
+"""Runs an ONNX export, with neither PyTorch nor transformers."""

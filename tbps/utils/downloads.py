@@ -1,0 +1,33 @@
+"""Fetches files from the Hugging Face hub."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tbps.errors import UserError, first_line
+
+
+@contextmanager
+def fetching(name: str, fix: str) -> Iterator[None]:
+    """Turns any failure to download or open `name` into one message, which ends with `fix`."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # the hub's client, the parsers and the file formats share no error class
+        raise UserError(f"Cannot download or open {name}: {first_line(error).rstrip('.')}. {fix}") from None
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    """`NAME@REVISION` as its two parts. A path that exists is never split."""
+    repository, _, revision = (name, "", "") if Path(name).exists() else name.partition("@")
+    return repository, revision or None
+
+
+def download(name: str, file: str) -> tuple[Path, str]:
+    """One file of the hub repository `NAME` or `NAME@REVISION`, and the commit that it came from."""
+    from huggingface_hub import hf_hub_download
+
+    repository, revision = split_revision(name)
+    path = Path(hf_hub_download(repository, file, revision=revision))
+    return path, path.parent.name  # the cache keeps it in snapshots/<commit>/
