@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tbps.api.comparing import compare
+    from tbps.api.cropping import crop
     from tbps.api.exporting import export_model
     from tbps.api.index import Index
-    from tbps.api.loading import load_model
+    from tbps.api.loading import load_detector, load_model
     from tbps.api.run import Run
     from tbps.api.sweeping import sweep
     from tbps.api.testing import test
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from tbps.errors import Interrupted, UserError
     from tbps.evaluation.metrics import evaluate_scores
     from tbps.results import Result
+    from tbps.search.forgetting import forget
     from tbps.settings import Options, register_loss, register_method, setting
 
 __all__ = [
@@ -26,8 +28,11 @@ __all__ = [
     "Run",
     "UserError",
     "compare",
+    "crop",
     "evaluate_scores",
     "export_model",
+    "forget",
+    "load_detector",
     "load_model",
     "register_dataset",
     "register_loss",
@@ -45,8 +50,11 @@ _HOMES = {
     "Run": "tbps.api.run",
     "UserError": "tbps.errors",
     "compare": "tbps.api.comparing",
+    "crop": "tbps.api.cropping",
     "evaluate_scores": "tbps.evaluation.metrics",
     "export_model": "tbps.api.exporting",
+    "forget": "tbps.search.forgetting",
+    "load_detector": "tbps.api.loading",
     "load_model": "tbps.api.loading",
     "register_dataset": "tbps.datasets.sources",
     "register_loss": "tbps.settings",

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from tbps.errors import Interrupted, UserError, did_you_mean, is_lost_worker, is_out_of_memory
+from tbps.footage.defaults import CROPS_EACH, DEFAULT_DETECTOR, DEFAULT_FPS
 from tbps.settings import ABOUT, RECIPES, read_recipe
 from tbps.settings.plugins import load_plugins, plugin_names
 from tbps.settings.registry import FIELDS, PLUGIN_SETTINGS
@@ -174,13 +175,38 @@ def build_parser() -> Parser:
     check.add_argument("--json", nargs="?", const="-", metavar="FILE", help="the findings as JSON, printed or in FILE")
     check.add_settings((*DATA_FLAGS, "recipe", "backbone", "language_model", "max_length"))
 
-    index = command("index", "encode a folder of person crops for searching")
-    index.add_argument("folder", metavar="FOLDER")
+    index = command("index", "encode person crops, or the people in pictures and videos, for searching")
+    index.add_argument("folder", metavar="FOLDER", help="a folder, or one file")
     index.add_argument("--out", required=True, metavar="INDEX", help="the index's folder; made or brought up to date")
     index.add_argument("--drop_missing", action="store_true", help="go on even if most indexed images are gone")
+    index.add_argument("--detect", action="store_true", help="the files are whole frames and videos: find the people")
     index.add_settings((*SCORING_FLAGS, *sorted(PLUGIN_SETTINGS)), texts=SCORING_HELP)
 
-    search = command("search", "find the images that match a sentence")
+    crop = command("crop", "write the people in pictures and videos as a data set, ready for captions")
+    crop.add_argument("folder", metavar="FOLDER", help="a folder, or one file")
+    crop.add_argument("--out", required=True, metavar="DIR", help="a new folder, or that of an interrupted run")
+    crop.add_argument("--per_track", type=int, metavar="N", help=f"crops of each track (default: {CROPS_EACH})")
+    crop.add_settings(("device", "gpus", "precision"), texts=SCORING_HELP)
+
+    test.add_argument("--detect", action="store_true", help="the images are whole frames, annotated with boxes")
+    for user in (index, crop, test):
+        user.add_argument("--detector", metavar="ID", help=f"a hub id or folder (default: {DEFAULT_DETECTOR})")
+        user.add_argument(
+            "--detection_threshold",
+            type=float,
+            metavar="X",
+            help="the least confidence of a detection (default: 0.9 for DETR and YOLOS, 0.5 for others)",
+        )
+    for user in (index, crop):
+        user.add_argument(
+            "--fps", type=float, metavar="X", help=f"frames to look at a second (default: {DEFAULT_FPS:g})"
+        )
+
+    forget = command("forget", "erase someone from an index for good")
+    forget.add_argument("index", metavar="INDEX")
+    forget.add_argument("targets", nargs="+", metavar="NUMBER_OR_PATH", help="a match's number, a file or a folder")
+
+    search = command("search", "find the people who match a sentence or an example")
     serve = command("serve", "search from a web page")
     for user in (search, serve):
         user.add_argument("index", metavar="INDEX")
@@ -194,7 +220,14 @@ def build_parser() -> Parser:
     search.add_argument("text", nargs="?", help="a sentence that describes the person")
     search.add_argument("--queries", metavar="FILE", help="search for each line of this file")
     search.add_argument("--top_k", type=int, default=10, metavar="K", help="how many to list (default: 10)")
-    search.add_argument("--json", action="store_true", help="print a JSON list of path and score")
+    search.add_argument("--like", action="append", metavar="PHOTO_OR_NUMBER", help="an example; may be repeated")
+    search.add_argument("--unlike", action="append", metavar="NUMBER", help="a wrong match; may be repeated")
+    search.add_argument("--within", metavar="SUBPATH", help="only this subfolder, such as a camera's, or this file")
+    search.add_argument("--after", metavar="TIME", help='only from this time on, such as "2026-03-01 14:00"')
+    search.add_argument("--before", metavar="TIME", help="only before this time")
+    search.add_argument("--every_sighting", action="store_true", help="list each encoded sighting of a track")
+    search.add_argument("--json", action="store_true", help="print the matches as a JSON list")
+    search.add_argument("--csv", metavar="FILE", help="save the matches as a table")
     search.add_argument("--sheet", metavar="FILE.png", help="save the matches as a contact sheet")
     serve.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine alone")
     serve.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes any free one")

@@ -130,6 +130,10 @@ class Encoder:
                 features = self.encode_pixels(batch["pixels"]) if batch["numbers"] else {}
                 yield EmbeddedFiles(batch["numbers"], _arrays(features), batch["errors"])
 
+    def embed_images(self, images: Sequence[Image.Image]) -> Arrays:
+        """The features of these images, as arrays."""
+        return _arrays(self.encode_images(images))
+
     def embed_text(self, text: str) -> Arrays:
         """The features of one sentence, as arrays."""
         return _arrays(self.encode_texts([text]))
@@ -142,6 +146,14 @@ class Encoder:
         """A message if the sentence is longer than the model reads."""
         inputs = self.model.inputs
         return cut_message(inputs.length) if inputs.cuts(text) else None
+
+    def unknown_words(self, text: str) -> list[str]:
+        """The sentence's words that mean nothing to the model."""
+        return self.model.inputs.tokenizer.unknown_words(text)
+
+    def tokenizer_digest(self) -> str:
+        """Changes with the tokens that a sentence becomes."""
+        return self.model.inputs.tokenizer.digest()
 
     def remember_file(self, status: os.stat_result) -> None:
         """Notes the file that the weights have just been loaded from."""
@@ -203,6 +215,6 @@ def make_encoder(checkpoint: Checkpoint | None, settings: Settings, *, lazily: b
     if settings.compile:
         model.compile_blocks()
     encoder = Encoder(model, origin)
-    if checkpoint and checkpoint.file_status:
+    if checkpoint and checkpoint.file_status and not checkpoint.imported:  # an imported file holds no tokenizer
         encoder.remember_file(checkpoint.file_status)
     return encoder

@@ -12,6 +12,10 @@ class UnreadableImage(UserError):
     """An image file is missing, damaged or too large."""
 
 
+class UnreadableVideo(UserError):
+    """A video file is missing, damaged or too large."""
+
+
 class Interrupted(Exception):
     """A signal stopped the run, after it was saved."""
 

@@ -49,6 +49,7 @@ class Description(BaseModel):
     settings: dict[str, Any]
     parts: dict[str, Any]  # a `PartsRecord`, whose tokenizer's vocabulary is in `TOKENIZER`
     fingerprint: str  # that of the model which it was made from
+    tokenizer_digest: str
     preparation: Preparation
     width: int  # of an embedding
     int8: bool = False
@@ -70,7 +71,7 @@ class Description(BaseModel):
         """The description of an export, once it is known that none of its files is missing or cut short."""
         found = cls._parse(folder / DESCRIPTION)
         for name, size in found.files.items():
-            if not (folder / name).is_file() or ((folder / name).stat().st_size != size and name != TOKENIZER):
+            if not (folder / name).is_file() or (folder / name).stat().st_size != size:
                 raise UserError(f"{folder / name} is missing or damaged. Copy the whole export again.")
         return found
 
@@ -100,7 +101,8 @@ class Description(BaseModel):
 def is_hub_id(name: str) -> bool:
     """Whether `name` has the form OWNER/NAME, and cannot be meant as a path."""
     form = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+(@[\w./-]+)?", name)
-    return bool(form) and not Path(name.partition("/")[0]).exists() and not name.endswith((".tar", ".pth", ".pt"))
+    owner = name.partition("/")[0]
+    return bool(form) and owner != "runs" and not Path(owner).exists() and not name.endswith((".tar", ".pth", ".pt"))
 
 
 def find_export(place: PathLike) -> Path | None:

@@ -16,11 +16,13 @@ class Result(TypedDict):
     """The scores of one model on one split: what `test --json` writes."""
 
     t2i: Metrics  # text to image
-    i2t: Metrics
+    i2t: NotRequired[Metrics]  # whole frames have none
     t2i_reranked: NotRequired[Metrics]
     intervals: dict[str, dict[str, list[float]]]  # 95% intervals of rank1 and mAP, for each direction
     captions: int
     images: int
+    detections: NotRequired[int]  # in whole frames, these are the gallery
+    boxes_found: NotRequired[float]  # the percentage of the described people's boxes that a detection overlaps enough
     split: NotRequired[str]
     data_digest: NotRequired[str]  # of the split's images, captions and identities, wherever the files lie
     seen_in_training: NotRequired[SeenInTraining | None]  # None where the checkpoint cannot tell

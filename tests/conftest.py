@@ -15,9 +15,10 @@ import pytest
 
 from tbps.cli import build_parser, main
 from tbps.datasets.sample import write_sample
-from tbps.reports.charts import Chart
+from tbps.reports import charts, report
 from tbps.training.step import Stepper
 from tests import tiny
+from tests.footage import write_detector
 from tests.helpers import as_flags
 
 
@@ -35,6 +36,7 @@ def models(tmp_path_factory):
     tiny.write_bert(folder / "bert")
     for kind in ("clip", "siglip", "siglip2"):
         tiny.write_backbone(folder / kind, kind)
+    write_detector(folder / "detr")
     return folder
 
 
@@ -65,8 +67,8 @@ def own_folder_and_log(tmp_path, monkeypatch):
 def charts_only_where_they_are_looked_at(request, monkeypatch):
     """Drawing them takes longer than a tiny run trains."""
     if request.module.__name__ not in ("tests.test_reports", "tests.test_honest_scores"):
-        for module in ("charts", "report"):
-            monkeypatch.setattr(f"tbps.reports.{module}.draw", lambda title, *_: Chart(title, "data:,", "data:,", []))
+        for module in (charts, report):
+            monkeypatch.setattr(module, "draw", lambda title, *_: charts.Chart(title, "data:,", "data:,", []))
 
 
 @pytest.fixture

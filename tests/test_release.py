@@ -1,15 +1,20 @@
 """What users stored with the release at commit 09b2e41, or wrote against it, keeps working."""
 
 import json
+import sqlite3
 import tarfile
+from contextlib import closing
 from functools import reduce
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from tbps import Index
+from tbps.search import catalogue
+from tbps.search.store import Store
 from tbps.settings import resolve
 from tests import tiny
 from tests.helpers import ROOT, load, metrics
@@ -106,3 +111,31 @@ def test_a_released_index_gives_its_matches_and_is_updated(method, stored, tbps)
     assert found == pytest.approx(released["matches"], abs=1e-5)
     model = stored / method / "last.pth.tar"
     assert "0 dropped" in tbps("index", "data/imgs", model_path=model, out=f"indexes/{method}").out
+
+
+def test_a_released_index_is_searched_unchanged_and_migrates_whole_or_not_at_all(stored, tbps, monkeypatch):
+    folder = Path("indexes/best")
+    with closing(sqlite3.connect(folder / "catalogue.sqlite")) as old, old:  # as the release dropped an image
+        (dropped,) = old.execute("SELECT name FROM images WHERE row = 3").fetchone()
+        old.execute("UPDATE images SET name = NULL WHERE row = 3")
+    stale = np.fromfile(folder / "embedding.f32", "<f4").reshape(24, -1)[3].tobytes()
+    original, index = (folder / "catalogue.sqlite").read_bytes(), Index(folder)
+
+    def answers():
+        return index.search("red", 99), index.search("red", 99, like=5, within="camera_1", after="2001-01-01")
+
+    before = answers()
+    assert list(map(len, before)) == [23, 11] and (folder / "catalogue.sqlite").read_bytes() == original
+    with monkeypatch.context() as patch:
+        patch.setattr(catalogue, "read_about", Mock(side_effect=[index.store.about, KeyboardInterrupt]))
+        tbps("forget", folder, 20, status=130)  # after the old table has been dropped
+    assert (folder / "catalogue.sqlite").read_bytes() == original
+
+    Store(folder).update_about({})
+    assert Store(folder).about["format_version"] == 2 and answers() == before
+    tbps("forget", folder, 20)
+    content = b"".join(file.read_bytes() for file in folder.iterdir())
+    assert dropped not in content and stale not in content
+    tbps("index", "data/imgs", model_path=stored / "best/last.pth.tar", out=folder)
+    numbers = {match.number for match in index.search("red", 99)}
+    assert len(numbers) == 23 and numbers.isdisjoint([3, 20])

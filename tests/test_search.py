@@ -1,13 +1,16 @@
+import itertools
 import json
 import os
 import shutil
+from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from tbps import Index, load_model
+from tbps import Index, UserError, load_model
+from tbps.reports.pictures import write_contact_sheet
 from tbps.search.store import Store
 
 
@@ -98,7 +101,7 @@ def test_bad_input_gets_one_message(tbps, refused, trained, crops, data):
     assert "blank" in refused("search", "index", "  ")
     assert "limit" in refused("search", "index", "x" * 2001)
     assert "at least 1" in refused("search", "index", "red", top_k=0)
-    Store(Path("index")).update_about({"format_version": 2})
+    Store(Path("index")).update_about({"format_version": 3})
     assert "newer tbps" in refused("search", "index", "red")
 
 
@@ -107,4 +110,86 @@ def test_a_cut_query_warns_and_a_sheet_is_saved(tbps, trained, crops):
     done = tbps("search", "index", "red " * 150, json=True, top_k=12, sheet="sheet.png")
     assert "cut off" in done.err and len(json.loads(done.out)) == 12
     with Image.open("sheet.png") as sheet:
+        assert sheet.width == 8 + 10 * 158 and sheet.height > 2 * 224
+    write_contact_sheet([(match["path"], match["score"]) for match in json.loads(done.out)], Path("released.png"))
+    with Image.open("released.png") as sheet:
         assert sheet.size == (1048, 512)
+
+
+@pytest.mark.parametrize("method", ["best", "nafs"])
+def test_examples_steer_a_search(method, trained, crops):
+    index = Index.build(crops, "index", load_model(trained(method)))
+    plain = index.search("a red jacket", 24)
+    last, photo = plain[-1], plain[-1].path
+    assert index.search(like=last)[0] == (photo, pytest.approx(1, abs=1e-5), last.number)
+    by_number = index.search("a red jacket", 24, like=[last.number])
+    by_photo = index.search("a red jacket", 24, like=photo)
+    assert [match.score for match in by_photo] == pytest.approx([match.score for match in by_number], abs=1e-3)
+    orders = [[match.number for match in found] for found in (plain, by_number, index.search(like=last, top_k=24))]
+    assert orders[1].index(last.number) < 23 and orders[0] != orders[1] != orders[2]
+    without = [match.number for match in index.search("a red jacket", 24, unlike=plain[0])]
+    assert sorted(without) == sorted(orders[0][1:]) and without != orders[0][1:]
+
+
+def test_any_filter_gives_what_filtering_the_whole_ranking_gives(trained, crops):
+    generator = np.random.default_rng(0)
+    for path in sorted(crops.rglob("*.png")):
+        (
+            moved := crops / generator.choice(["a", "a/b", "a.b", "a0", "ab"]) / f"{path.parent.name}{path.name}"
+        ).parent.mkdir(parents=True, exist_ok=True)
+        os.utime(path.rename(moved), (0, 1e9 + generator.integers(10)))
+    index = Index.build(crops, "index", load_model(trained("cmpm")))
+    everything = index.search("red", 24)
+    for within, after in itertools.product(["", "a", "a/b", "./ab/"], range(0, 10, 3)):
+        when = datetime.fromtimestamp(1e9 + after, UTC)
+        passing = [m for m in everything if Path(m.path).is_relative_to(crops.resolve() / within) and m.taken >= when]
+        assert [m.number for m in index.search("red", 3, within=within, after=when)] == [m.number for m in passing[:3]]
+
+
+def test_a_forgotten_crop_leaves_no_trace_and_stays_out(tbps, refused, trained, crops):
+    for name in ("secret one.png", "secret copy.png"):
+        shutil.copy(crops / "camera_1/00001.png", crops / name)
+    (crops / "camera_1/00001.png").unlink()
+    (crops / "camera_1/00002.png").rename(crops / "secret two.png")
+    index = Index.build(crops, "index", load_model(trained("nafs")))
+    secrets = [match for match in index.search("red", 99) if "secret" in match.path]
+    vectors = [array[m.item.row].tobytes() for array in index.store.arrays(25).values() for m in secrets]
+    assert "holds no file" in refused("forget", "index", "nowhere.png")
+    number = next(match.number for match in secrets if "two" in match.path)
+    assert "erased 3 items" in tbps("forget", "index", "secret one.png", number).out
+    (crops / "secret two.png").rename(crops / "secret renamed.png")
+    Image.new("RGB", (8, 16)).save(crops / "secret one.png")
+    assert "0 images encoded, 22 unchanged" in tbps("index", crops, out="index").out
+    stored = b"".join(file.read_bytes() for file in Path("index").iterdir())
+    assert b"secret" not in stored and not any(vector in stored for vector in vectors) and len(index) == 22
+    assert "no longer has it" in refused("search", "index", like=number)
+
+
+def test_an_open_index_follows_a_rebuild_and_a_move(trained, crops):
+    index = Index.build(crops, "index", load_model(trained("cmpm")))
+    earlier = index.search("red", 24)
+    shutil.rmtree("index")
+    shutil.rmtree(crops / "camera_1")
+    fresh = Index.build(crops, "index", load_model(trained("nafs")))
+    assert index.search("red") == fresh.search("red")
+    with pytest.raises(UserError, match="no longer has it"):
+        index.search(like=min(earlier, key=lambda match: match.number))
+    Index.build(crops.rename("moved"), "index")
+    assert Path(index.search("red")[0].path).is_file()
+
+
+def test_a_search_says_what_is_amiss(tbps, refused, trained, models, crops):
+    backbone = Path(shutil.copytree(models / "siglip", "backbone"))
+    tbps("index", crops, backbone=backbone, out="index")
+    assert not tbps("search", "index", "A red jacket, blue!", top_k=24).err
+    assert "cannot guide it: veste, rouge." in tbps("search", "index", "a veste rouge").err
+    (crops / "camera_1/00001.png").unlink()
+    shutil.copy(crops / "camera_2/00002.png", crops / "camera_1/00002.png")
+    os.utime(crops / "camera_1/00003.png")
+    notices = tbps("search", "index", "red", top_k=24).err
+    assert "00001.png is gone" in notices and "00002.png has changed" in notices and "00003" not in notices
+    tbps("forget", "index", "camera_1", "camera_2")
+    assert "index is empty" in tbps("search", "index", "red").err
+    vocabulary = backbone / "tokenizer.json"
+    vocabulary.write_text(vocabulary.read_text().replace('"pink"', '"rose"'))
+    assert "the tokenizer is not" in refused("search", "index", "red")

@@ -75,5 +75,5 @@ def test_the_page_in_a_browser(served):
             name.startswith(served.url)
             for name in run("return performance.getEntriesByType('resource').map(e => e.name)")
         )
-        browser.get(f"{served.url}?q=red&top_k=0")
-        wait(lambda _: "top_k" in status())
+        browser.get(f"{served.url}?q=red&top_k=500")
+        wait(lambda _: "The 24 best" in status())

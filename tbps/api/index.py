@@ -2,17 +2,22 @@
 
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tbps.api.loading import load_model
+from tbps.api.loading import load_detection, load_model
 from tbps.errors import UserError
 from tbps.exports import DESCRIPTION, is_hub_id
+from tbps.footage.detection import Detector, check_detection_flags
+from tbps.footage.files import check_has_files
 from tbps.runtime.onnx_model import open_onnx
 from tbps.search.embedder import Embedder
-from tbps.search.indexing import describe_passed_over, update_index
+from tbps.search.encoding import Changes
+from tbps.search.indexing import check_detection, check_folders, check_model, describe_passed_over, update_index
 from tbps.search.searcher import Searcher
 from tbps.search.store import Store
+from tbps.settings import overlay, validate
 from tbps.utils.directory import PathLike
 
 log = logging.getLogger(__name__)
@@ -32,18 +37,68 @@ class Index(Searcher):
         shortlist: int | None = None,
         **settings: Any,
     ) -> None:
-        store = Store(Path(folder))
+        store, self._settings = Store(Path(folder)), settings
         if model is None or isinstance(model, str | os.PathLike):
             model = _recorded_model(store, model, settings)
         super().__init__(store, model, shortlist)
 
+    def model_for(self, store: Store) -> Embedder:
+        """If the index has been made anew with another model, that one is loaded."""
+        with suppress(UserError):
+            return super().model_for(store)
+        check_model(store, model := _recorded_model(store, None, self._settings))
+        return model
+
     @classmethod
-    def build(cls, images: PathLike, folder: PathLike, model: Embedder, *, drop_missing: bool = False) -> "Index":
-        """Makes or updates the index of a folder of images, and opens it."""
-        changes = update_index(Path(images), Path(folder), model, drop_missing=drop_missing)
+    def build(cls, images: PathLike, folder: PathLike, model: Embedder | None = None, **options: Any) -> "Index":
+        """Makes or updates the index `folder` of the files in `images`, and opens it.
+
+        The keywords are the flags of `tbps index`, such as `detect=True`. `detector` may also be an object.
+        """
+        changes, model = build_index(Path(images), Path(folder), model, **options)
         for message in filter(None, [*changes.unreadable, describe_passed_over(changes)]):
             log.warning("%s", message)
         return cls(folder, model)
+
+
+def build_index(
+    source: Path,
+    out: Path,
+    model: Embedder | None = None,
+    *,
+    drop_missing: bool = False,
+    detect: bool = False,
+    detector: Detector | PathLike | None = None,
+    detection_threshold: float | None = None,
+    fps: float | None = None,
+    **settings: Any,
+) -> tuple[Changes, Embedder]:
+    """What `tbps index` does. An index that exists supplies its own model, and its own way of finding people."""
+    validate(overlay({}, settings))
+    check_detection_flags(fps, detection_threshold)
+    check_folders(source, out)
+    store = Store(out) if Store.exists(out) else None
+    recorded = (store and store.about.get("detection")) or {}
+    given = {"detector": detector, "detection_threshold": detection_threshold, "fps": fps}
+    given = {name: value for name, value in given.items() if value is not None}
+    if given and not detect and not recorded:
+        raise UserError(f"--{next(iter(given))} is for finding people in footage. Add --detect.")
+    detect = detect or bool(recorded)
+    if store:  # now, since the models take a while to load
+        check_detection(store, {name: given[name] for name in given.keys() - {"detector"}} if detect else None)
+    else:
+        check_has_files(source, detect)
+
+    if model is None:
+        named = settings.get("model_path") or settings.get("backbone")
+        model = load_model(**settings) if named or not store else _recorded_model(store, None, settings)
+    detection = None
+    if detect:
+        chosen: dict[str, Any] = recorded | given
+        detection = load_detection(
+            chosen.get("detector"), chosen.get("detection_threshold"), chosen.get("fps"), settings
+        )
+    return update_index(source, out, model, drop_missing=drop_missing, detection=detection), model
 
 
 def _recorded_model(store: Store, given: PathLike | None, settings: dict[str, Any]) -> Embedder:

@@ -100,13 +100,12 @@ def score_model(path: Path | None, job: Job) -> tuple[ScoredSplit, Checkpoint | 
     result["tested_on"] = annotations.title(job.split)
     result.update({"trained_on": None, "selected_on": "untuned", "model": settings.backbone})
     if checkpoint:
-        _add_origin(result, checkpoint)
+        add_origin(result, checkpoint)
     return scored, checkpoint
 
 
 def _score_export(model: OnnxModel, job: Job) -> ScoredSplit:
-    # For what it was trained on, an export's description serves as a checkpoint without weights.
-    facts = Checkpoint(model.folder, {}, {}, model.description.settings, exported=model.description)
+    facts = Checkpoint.of_export(model.folder, model.description)
     annotations = _with_splits(job.annotations, facts, job.split)
     reranking = validate(
         {name: (facts.settings | job.flags)[name] for name in RERANKING if name in facts.settings | job.flags}
@@ -114,7 +113,7 @@ def _score_export(model: OnnxModel, job: Job) -> ScoredSplit:
     weight = reranking.rerank_weight if reranking.reranking else None
     scored = evaluate_export(model, *_split(annotations, job.split, facts.seen_images), weight)
     scored.result["tested_on"] = annotations.title(job.split)
-    _add_origin(scored.result, facts)
+    add_origin(scored.result, facts)
     return scored
 
 
@@ -173,7 +172,8 @@ def _seen(checkpoint: Checkpoint | None, annotations: Annotations) -> SeenImages
     )
 
 
-def _add_origin(result: Result, checkpoint: Checkpoint) -> None:
+def add_origin(result: Result, checkpoint: Checkpoint) -> None:
+    """Notes in the result which model it is of, and how that was chosen."""
     result.update({"trained_on": checkpoint.data.get("name"), "model": str(checkpoint.path), "epoch": checkpoint.epoch})
     result["selected_on"], result["training_loss"] = selection(checkpoint), None
     result["written_by"] = checkpoint.written_by

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any, overload
 
 from tbps.datasets.annotations import load_annotations
+from tbps.datasets.frames import read_frames
 from tbps.datasets.layout import check_paths
 from tbps.errors import UserError
+from tbps.footage.detection import Detector
 from tbps.results import Result
 from tbps.run_folder import numbered_checkpoints
 from tbps.settings import overlay, validate
@@ -30,13 +32,16 @@ def test(
     json: PathLike | None = None,
     save_scores: PathLike | None = None,
     report: PathLike | bool | None = None,
+    detect: bool = False,
+    detector: Detector | PathLike | None = None,
+    detection_threshold: float | None = None,
     **settings: Any,
 ) -> Result | list[Result]:
     """Scores a checkpoint, a run's folder or an untuned `backbone=` on one split, as `tbps test` does.
 
     Any of that command's flags is a keyword. The result is what `--json` writes: a list if `epoch_start` selects
     several checkpoints. `report=True` writes the report into the run's folder. With `scores`, a .npy file of captions
-    by images is scored in place of a model.
+    by images is scored in place of a model. With `detect`, the images are whole frames, annotated with boxes.
     """
     settings = {name: value for name, value in settings.items() if value is not None}
     load_plugins(plugin_names(settings.get("plugin", [])))
@@ -58,6 +63,18 @@ def test(
     for flag, path in (("--json", json), ("--save_scores", save_scores), ("--report", report)):
         if path and path is not True:
             check_writable(path, flag)
+    if detect:
+        asked = {"scores": scores, "save_scores": save_scores, "report": report, "epoch_start": len(models) > 1}
+        asked |= {name: getattr(given, name) for name in ("reranking", "log_dir")}
+        if unsupported := [name for name, value in asked.items() if value]:
+            raise UserError(f"--{unsupported[0]} does not apply to whole frames. Drop it, or drop --detect.")
+        frames = read_frames(given.image_dir, given.anno_dir, split, given.columns)
+
+        from tbps.api.scoring_frames import score_frames
+
+        return score_frames(models[0], frames, split, flags, detector, detection_threshold, json)
+    if detector or detection_threshold is not None:
+        raise UserError("--detector and --detection_threshold are for whole frames. Add --detect.")
     annotations = load_annotations(given.image_dir, given.anno_dir, columns=given.columns)
 
     from tbps.api.scoring import MATRIX_SETTINGS, Job, score_all

@@ -61,6 +61,11 @@ class Checkpoint:
     exported: Description | None = None
     file_status: os.stat_result | None = None  # from before it was read
 
+    @classmethod
+    def of_export(cls, folder: Path, description: Description) -> "Checkpoint":
+        """An export's description as a checkpoint without weights, which still says what it was trained on."""
+        return cls(folder, {}, {}, description.settings, exported=description)
+
     @property
     def written_by(self) -> str:
         """`tbps`, or the name of the other code base."""

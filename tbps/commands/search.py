@@ -9,11 +9,19 @@ from typing import Any
 
 from tbps import limits
 from tbps.api.index import Index
+from tbps.datasets.images import load_image
 from tbps.errors import UserError
-from tbps.reports.pictures import write_contact_sheet
-from tbps.search.searcher import Match, check_query
-from tbps.utils.directory import read_text
+from tbps.search.items import Match
+from tbps.search.output import contact_sheet, describe_query, matches_csv, sheet_format
+from tbps.search.pictures import file_problem
+from tbps.search.query import check_query
+from tbps.search.searcher import Example, Query
+from tbps.search.selection import Filter
+from tbps.utils.directory import check_writable, read_text, write_bytes
 from tbps.utils.logs import start_logging
+
+# A program that was written for the first release passes a namespace without these.
+NEWER_OPTIONS = dict.fromkeys(("queries", "like", "unlike", "within", "after", "before", "every_sighting", "csv"))
 
 
 def open_index(options: Namespace, flags: dict[str, Any], **more: Any) -> Index:
@@ -25,27 +33,49 @@ def open_index(options: Namespace, flags: dict[str, Any], **more: Any) -> Index:
 
 
 def run(options: Namespace, flags: dict[str, Any]) -> None:
-    file = getattr(options, "queries", None)
-    if bool(file) == (options.text is not None):
-        raise UserError("Give either a sentence to search for, or a file of them with --queries.")
+    asked: dict[str, Any] = NEWER_OPTIONS | vars(options)
+    file, like, unlike = asked["queries"], asked["like"] or [], asked["unlike"] or []
+    if (file and options.text is not None) or (not file and options.text is None and not like):
+        raise UserError(
+            "Give either a sentence to search for, or a file of them with --queries, or a photo with --like."
+        )
     if file and options.sheet:
         raise UserError("--sheet shows the matches of one sentence. Drop it, or drop --queries.")
-    queries = _read_queries(Path(file)) if file else [options.text]
-    check_query(queries[0], options.top_k)
+    texts = _read_queries(Path(file)) if file else [options.text or ""]
+    check_query(texts[0], options.top_k, likes=len(like), unlikes=len(unlike))
+    filters = {name: asked[name] for name in ("within", "after", "before")}
+    query = Query("", _examples(like), _examples(unlike), Filter.parse(**filters), asked["every_sighting"])
+    kind = sheet_format(Path(options.sheet)) if options.sheet else ""
+    for name in ("csv", "sheet"):
+        if asked[name]:
+            check_writable(asked[name], f"--{name}")
+
     index = open_index(options, flags, lazily=True)
-    answers = ((query, index.search(query, options.top_k)) for query in queries)
-    if not file:
-        matches = next(answers)[1]
-        if options.sheet:
-            write_contact_sheet([(match.path, match.score) for match in matches], Path(options.sheet))
-        print(
-            json.dumps(_plain(matches), indent=2) if options.json else _lines(matches), end="\n" if options.json else ""
-        )
-    elif options.json:
-        print(json.dumps([{"query": query, "matches": _plain(matches)} for query, matches in answers], indent=2))
+    answers = [_answer(index, query._replace(text=text), options.top_k) for text in texts]
+    titles = [describe_query(text, like, unlike, **filters) for text in texts]
+    if asked["csv"]:
+        write_bytes(asked["csv"], matches_csv(list(zip(titles, answers, strict=True))))
+    if options.sheet and answers[0]:
+        write_bytes(options.sheet, contact_sheet(answers[0], titles[0], kind))
+    if options.json:
+        plain = [{"query": text, "matches": _plain(matches)} for text, matches in zip(texts, answers, strict=True)]
+        print(json.dumps(plain if file else plain[0]["matches"], indent=2))
     else:
-        for query, matches in answers:
-            print(f"{_printable(query)}\n{_lines(matches)}")
+        for text, matches in zip(texts, answers, strict=True):
+            print(f"{_printable(text)}\n{_lines(matches)}\n" if file else _lines(matches), end="")
+
+
+def _examples(given: list[str]) -> list[Example]:
+    return [int(one.removeprefix("#")) if one.removeprefix("#").isdecimal() else load_image(Path(one)) for one in given]
+
+
+def _answer(index: Index, query: Query, top_k: int) -> list[Match]:
+    matches, warnings = index.answer(query, top_k)
+    problems = {match.path: problem for match in matches if (problem := file_problem(match))}
+    warnings += [f"{_printable(path)} {problem}. Run `tbps index` again." for path, problem in problems.items()]
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    return matches
 
 
 def _read_queries(file: Path) -> list[str]:
@@ -64,13 +94,16 @@ def _read_queries(file: Path) -> list[str]:
 
 
 def _plain(matches: list[Match]) -> list[dict[str, Any]]:
-    return [{"path": match.path, "score": match.score} for match in matches]
+    return [match._asdict() | match.details() for match in matches]
 
 
 def _lines(matches: list[Match]) -> str:
-    return "".join(
-        f"{place:3}  {match.score:7.4f}  {_printable(match.path)}\n" for place, match in enumerate(matches, 1)
-    )
+    """The path comes last, since it may hold spaces."""
+    lines = []
+    for place, match in enumerate(matches, 1):
+        about = [f"#{match.number:<5}", *((match.when(), match.where()) if match.box else ())]
+        lines.append(f"{place:3}  {match.score:7.4f}  {'  '.join(about)}  {_printable(match.path)}\n")
+    return "".join(lines)
 
 
 def _printable(text: str) -> str:

@@ -27,7 +27,8 @@ def run(options: Namespace, flags: dict[str, Any]) -> None:
     with listener:
         index = open_index(options, flags)
         host = f"[{options.host}]" if ipv6 else options.host
-        print(f"Searching {len(index):,} images at http://{host}:{listener.getsockname()[1]}/", flush=True)
+        kind = "sightings" if index.store.about.get("detection") else "images"
+        print(f"Searching {len(index):,} {kind} at http://{host}:{listener.getsockname()[1]}/", flush=True)
         if options.host not in LOOPBACK:
             print("There is no login: anyone who can reach this address can see the images.", flush=True)
         uvicorn.Server(uvicorn.Config(create_app(index, options.host), log_level="warning")).run([listener])

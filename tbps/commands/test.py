@@ -16,5 +16,6 @@ def run(options: Namespace, flags: dict[str, Any]) -> None:
         json=options.json,
         save_scores=options.save_scores,
         report=True if options.report == "" else options.report,
+        **{name: getattr(options, name) for name in ("detect", "detector", "detection_threshold") if name in options},
         **flags,
     )

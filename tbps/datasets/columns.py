@@ -1,7 +1,7 @@
 """Decides which column of a table holds the image, the caption, the identity and the split."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -151,9 +151,11 @@ def standard_row(row: Row, chosen: Mapping[str, list[str]]) -> Row:
     return found
 
 
-def describe_columns(table: Table, chosen: Mapping[str, list[str]]) -> str:
+def describe_columns(table: Table, chosen: Mapping[str, list[str]], box: Sequence[str] = ()) -> str:
     """For the log: which column was taken for what, and which were ignored."""
     taken = {role: chosen[role] for role in OWN_NAMES if chosen[role]}
+    if box:
+        taken["box"] = list(box)
     if "captions_bt" in table.headers:
         taken["back-translation"] = ["captions_bt"]
     text = ", ".join(

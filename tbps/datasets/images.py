@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
@@ -32,10 +33,10 @@ UPRIGHT = {  # what undoes each EXIF orientation
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: Path, content: io.BytesIO | None = None) -> Iterator[Image.Image]:
     too_large = UnreadableImage(f"The image {path} exceeds the limit of {limits.IMAGE_PIXELS:,} pixels. Shrink it.")
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as image:
+        with warnings.catch_warnings(action="ignore"), Image.open(content or path, formats=FORMATS) as image:
             if image.width * image.height > limits.IMAGE_PIXELS:
                 raise too_large
             yield image
@@ -45,16 +46,39 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise
     except Exception as error:  # each format's decoder has errors of its own
         reason = "the file is empty" if path.is_file() and not path.stat().st_size else first_line(error)
-        if path.suffix.lower() in UNREAD_SUFFIXES and path.is_file():
+        if content:
+            reason = f"it is damaged, or none of {', '.join(FORMATS)}"
+        elif path.suffix.lower() in UNREAD_SUFFIXES and path.is_file():
             reason = f"tbps does not read {path.suffix} files, so it has to be converted to JPEG or PNG"
         raise UnreadableImage(f"Cannot read the image {path}: {reason}. Replace the file, or leave it out.") from None
 
 
-def load_image(path: Path) -> Image.Image:
-    """Decodes an image file, as a viewer would show it."""
+def load_image(path: Path, *, enough: tuple[int, int] | None = None) -> Image.Image:
+    """Decodes an image file, as a viewer would show it.
+
+    If a picture of the size `enough` will do, a large JPEG is decoded at a fraction of its own, which saves memory.
+    """
     with _opened(path) as image:
+        if enough:
+            image.draft(None, (max(enough), max(enough)))
         image.load()
         return as_seen(image)
+
+
+def decode_image(content: bytes) -> Image.Image:
+    """`load_image` for a photo that is held in memory."""
+    with _opened(Path("that was sent"), io.BytesIO(content)) as image:
+        image.draft(None, (limits.INPUT_SIDE // 2,) * 2)
+        image.load()
+        return as_seen(image)
+
+
+def read_exif(path: Path) -> dict[int, Any]:
+    """A picture's EXIF tags, read from its header alone."""
+    with _opened(path) as image:
+        # For a PNG file, the method of its own class would decode all the pixels in case the tags follow them.
+        tags = Image.Image.getexif(image)
+        return {**tags, **tags.get_ifd(ExifTags.IFD.Exif)}
 
 
 def as_seen(image: Image.Image) -> Image.Image:
@@ -91,10 +115,16 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 
 def jpeg(path: Path, box: tuple[int, int]) -> bytes:
     """The image, shrunk to fit `box`. Only its pixels are passed on."""
-    image, buffer = load_image(path), io.BytesIO()
+    image = load_image(path, enough=box)
     image.thumbnail(box)
+    return as_jpeg(image)
+
+
+def as_jpeg(image: Image.Image, quality: int = 88) -> bytes:
+    """The image's pixels as a JPEG file, without any metadata."""
+    buffer = io.BytesIO()
     image.info.clear()
-    image.save(buffer, "JPEG", quality=88)
+    image.save(buffer, "JPEG", quality=quality)
     return buffer.getvalue()
 
 

@@ -87,13 +87,14 @@ def read_records(
     return found
 
 
-def _identity(value: Any) -> str:
+def identity_text(value: Any) -> str:
     """Spreadsheets and pandas may save 7 as 7.0."""
     text = cell_text(value)
     return text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdecimal() else text
 
 
-def _texts(value: Any) -> list[str]:
+def caption_texts(value: Any) -> list[str]:
+    """A cell's captions, blank ones included."""
     if isinstance(value, str) and value.lstrip().startswith(("['", '["', "[]")):
         with suppress(ValueError, SyntaxError, RecursionError, MemoryError):  # a list that was saved into one cell
             value = ast.literal_eval(value.strip())
@@ -111,13 +112,13 @@ def _parse(row: Any, file_split: str) -> tuple[Record, int]:
     if not path or "\0" in path:
         raise UserError(f"has no image path. Each record needs {NEEDED}.")
     path = posixpath.normpath(path.replace("\\", "/"))
-    written = _texts(next(filter(None, map(row.get, CAPTION_COLUMNS)), None))
+    written = caption_texts(next(filter(None, map(row.get, CAPTION_COLUMNS)), None))
     captions = list(filter(None, written))
     if not captions:
         raise _BlankCaption(f"({path}) has no caption. Write one, or remove the record.")
     paraphrases = None
     if row.get("captions_bt"):
-        given = _texts(row["captions_bt"]) + [""] * len(written)
+        given = caption_texts(row["captions_bt"]) + [""] * len(written)
         paraphrases = [paraphrase for caption, paraphrase in zip(written, given, strict=False) if caption]
     if (longest := max(map(len, captions + (paraphrases or [])))) > limits.CAPTION_CHARACTERS:
         raise UserError(
@@ -129,7 +130,7 @@ def _parse(row: Any, file_split: str) -> tuple[Record, int]:
         raise UserError(f"({path}) has the unknown split {split!r}. Use train, val or test.")
     if isinstance(row.get("id"), list | dict):
         raise UserError(f"({path}) has an id that is neither text nor a number. Give it one of those.")
-    return Record(path, _identity(row.get("id")), SPLIT_NAMES.get(split.lower(), ""), captions, paraphrases), len(
+    return Record(path, identity_text(row.get("id")), SPLIT_NAMES.get(split.lower(), ""), captions, paraphrases), len(
         written
     ) - len(captions)
 
@@ -140,6 +141,7 @@ def _join(records: dict[str, Record], later: Record) -> None:
         if one != other:
             raise _RepeatedPath(
                 f"gives {later.path} the {column} {other!r}, but an earlier row gave {one!r}. Keep one."
+                + (" Whole frames with boxes are for `tbps test --detect`." if column == "id" else "")
             )
     if later.paraphrases and not first.paraphrases:
         first = records[later.path] = first._replace(paraphrases=[""] * len(first.captions))

@@ -1,7 +1,7 @@
 """Reads the rows of an annotation file, whatever its format."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +44,14 @@ def _refuse(message: str) -> None:
 
 
 def read_rows(
-    path: Path, *, columns: Mapping[str, str] | None = None, report: Report = _refuse, notes: list[str] | None = None
+    path: Path,
+    *,
+    columns: Mapping[str, str] | None = None,
+    report: Report = _refuse,
+    notes: list[str] | None = None,
+    also: Collection[str] = (),
 ) -> Iterator[tuple[str, Any]]:
-    """Each row with its place in the file, such as "line 3". A row holds only the names in `COLUMNS`.
+    """Each row with its place in the file, such as "line 3". A row holds only the names in `COLUMNS` and `also`.
 
     `columns` names the header of any role. A faulty row's message goes to `report`. `notes` gains a line that says
     which column was taken for what.
@@ -62,9 +67,10 @@ def read_rows(
     elif suffix in (".csv", ".tsv") or (suffix not in SUFFIXES and start[0] not in "[{"):
         table = read_csv(path, text, columns, report)
     else:
-        table = read_json(path, text, {key for keys in named_keys(columns).values() for key in keys}, report)
+        table = read_json(path, text, {*also}.union(*named_keys(columns).values()), report)
     if not table.headers:
         return iter(())
     chosen = choose_columns(path, table, columns)
-    notes.append(f"{path.name}: {describe_columns(table, chosen)}")
-    return ((place, standard_row(row, chosen)) for place, row in table.rows)
+    kept = [key for key in also if key in table.headers]
+    notes.append(f"{path.name}: {describe_columns(table, chosen, kept)}")
+    return ((place, standard_row(row, chosen) | {key: row.get(key) for key in kept}) for place, row in table.rows)

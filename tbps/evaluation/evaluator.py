@@ -63,28 +63,34 @@ class Evaluator:
         scored = ScoredSplit(
             self.dataset, (self.caption_order, self.image_order), table, encoder, self.content, rerank_weight
         )
-        scored.result["scored_with"] = self._scored_with(shortlist, rerank_weight)
+        scored.result["scored_with"] = scored_with(encoder, rerank_weight)
         scored.result["cut_captions"], scored.result["environment"] = self._cut_captions, environment(encoder.device)
         return scored
-
-    def _scored_with(self, shortlist: int, rerank_weight: float | None) -> dict[str, Any]:
-        model, settings = self.encoder.model, self.encoder.settings
-        found = {
-            "image_size": list(settings.image_size),
-            "max_length": model.inputs.length,
-            "flip_test": settings.flip_test,
-            "precision": PRECISIONS[compute_dtype(settings.precision, self.encoder.device)],
-            **model.scoring_options(),
-        }
-        if shortlist:
-            found["shortlist"] = shortlist
-        if rerank_weight is not None:
-            found["rerank_weight"] = rerank_weight
-        return found
 
     def close(self) -> None:
         """Ends the loader's workers."""
         stop_workers(self._loader)
+
+
+def scored_with(encoder: Encoder | OnnxModel, rerank_weight: float | None = None) -> dict[str, Any]:
+    """The settings that change a model's scores."""
+    if isinstance(encoder, OnnxModel):
+        precision = "int8" if encoder.description.int8 else "fp32"
+        found = encoder.recorded_settings() | {"max_length": encoder.preparation.length, "precision": precision}
+    else:
+        model, settings = encoder.model, encoder.settings
+        found = {
+            "image_size": list(settings.image_size),
+            "max_length": model.inputs.length,
+            "flip_test": settings.flip_test,
+            "precision": PRECISIONS[compute_dtype(settings.precision, encoder.device)],
+            **model.scoring_options(),
+        }
+    if encoder.shortlist and encoder.rescores:
+        found["shortlist"] = encoder.shortlist
+    if rerank_weight is not None:
+        found["rerank_weight"] = rerank_weight
+    return found
 
 
 class _EncodedOnDemand(Sequence[Features]):
@@ -114,10 +120,7 @@ def evaluate_export(
         lambda a, b: a["embedding"] @ b["embedding"].T, encoded(model.encode_texts, texts, "Encoding captions"), gallery
     )
     scored = ScoredSplit(dataset, order, table, None, content, rerank_weight)
-    how = {"max_length": model.preparation.length, "precision": "int8" if model.description.int8 else "fp32"}
-    scored.result["scored_with"] = (
-        model.recorded_settings() | how | ({"rerank_weight": rerank_weight} if rerank_weight else {})
-    )
+    scored.result["scored_with"] = scored_with(model, rerank_weight)
     scored.result["cut_captions"] = sum(bool(model.cut_warning(text)) for text in texts)
     scored.result["environment"] = environment(CPU) | {"onnxruntime": package_version("onnxruntime")}
     return scored

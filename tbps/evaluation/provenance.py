@@ -13,7 +13,25 @@ from tbps.results import SeenInTraining
 from tbps.settings import METRICS
 
 
-class SplitContent:
+class People:
+    """The people of a split, each known by a list of facts that does not depend on names or paths."""
+
+    def __init__(self, facts: dict[int, list[Any]]) -> None:
+        keys = {label: hashlib.sha256(json.dumps(sorted(own)).encode()).digest() for label, own in facts.items()}
+        self.digest = hashlib.sha256(b"".join(sorted(keys.values()))).hexdigest()[:16]
+        # Two results with the same digest then list their identities in the same order.
+        self._place = {label: place for place, label in enumerate(sorted(keys, key=keys.__getitem__))}
+
+    def per_identity(self, ranked: np.ndarray, caption_labels: np.ndarray) -> dict[str, list[float]]:
+        """Each identity's number of queries, and its sum of each metric, from `Gallery.rank`'s rows."""
+        places = [self._place[label] for label in caption_labels.tolist()]
+        first, precision, penalty = ranked.T
+        values = dict(zip(METRICS, (first <= 1, first <= 5, first <= 10, precision, penalty), strict=True))
+        sums = {name: np.bincount(places, column).round(8).tolist() for name, column in values.items()}
+        return {"queries": np.bincount(places).tolist(), **sums}
+
+
+class SplitContent(People):
     """A split, known by its images' bytes, its captions, and which of them belong to one person.
 
     `contents` are the digests of the data set's images, in its order. `seen` is what the model was trained on.
@@ -23,20 +41,9 @@ class SplitContent:
         people: dict[int, list[Any]] = defaultdict(list)
         for caption, image, label in zip(dataset.captions, dataset.image_of_pair, dataset.labels, strict=True):
             people[int(label)].append((int(contents[image]), caption))
-        keys = {label: hashlib.sha256(json.dumps(sorted(pairs)).encode()).digest() for label, pairs in people.items()}
-        self.digest = hashlib.sha256(b"".join(sorted(keys.values()))).hexdigest()[:16]
-        # Two results with the same digest then list their identities in the same order.
-        self._place = {label: place for place, label in enumerate(sorted(keys, key=keys.__getitem__))}
+        super().__init__(people)
 
         trained_on = np.isin(contents, seen.digests)
         self.seen: SeenInTraining | None = None
         if seen.complete or trained_on.any():
             self.seen = {"images": int(trained_on.sum()), "identities": len(set(dataset.image_labels[trained_on]))}
-
-    def per_identity(self, ranked: np.ndarray, caption_labels: np.ndarray) -> dict[str, list[float]]:
-        """Each identity's number of queries, and its sum of each metric, from `Gallery.rank`'s rows."""
-        places = [self._place[label] for label in caption_labels.tolist()]
-        first, precision, penalty = ranked.T
-        values = dict(zip(METRICS, (first <= 1, first <= 5, first <= 10, precision, penalty), strict=True))
-        sums = {name: np.bincount(places, column).round(8).tolist() for name, column in values.items()}
-        return {"queries": np.bincount(places).tolist(), **sums}

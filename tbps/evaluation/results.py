@@ -74,6 +74,8 @@ def headline(result: Result) -> str:
     """One line that says what was scored."""
     where = f"{result['tested_on']} " if "tested_on" in result else ""
     notes = [f"{result['captions']:,} captions, {result['images']:,} images"]
+    if "detections" in result:
+        notes.append(f"{result['detections']:,} detections, which find {result['boxes_found']:.1f}% of the true boxes")
     if result.get("trained_on"):
         notes.append(f"trained on {result['trained_on']}")
     if result.get("written_by", "tbps") not in ("tbps", "NAFS"):  # for NAFS, the selection below says it

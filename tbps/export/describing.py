@@ -50,6 +50,7 @@ def describe(
         settings=settings,
         parts=parts,
         fingerprint=encoder.fingerprint(),
+        tokenizer_digest=encoder.tokenizer_digest(),
         preparation=Preparation.model_validate(
             {
                 "image_size": model.settings.image_size,

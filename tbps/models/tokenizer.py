@@ -3,6 +3,7 @@
 Search with an ONNX export uses it too, so it must not import PyTorch at the top.
 """
 
+import hashlib
 import html
 import json
 import re
@@ -17,6 +18,7 @@ from tbps.errors import UserError
 if TYPE_CHECKING:
     from torch import Tensor
 
+PROBE = "A Woman in a red T-shirt, carrying two backpacks."
 DROPPED_PUNCTUATION = r'[.!"()*#:;~]'
 
 
@@ -104,6 +106,18 @@ class Tokenizer:
         """The text of each of `encode`'s ids."""
         text = self._clean(text)
         return [text[start:end] for start, end in self._pieces.encode(text, add_special_tokens=False).offsets]
+
+    def unknown_words(self, text: str) -> list[str]:
+        """The words that become the unknown token, or that have to be spelled in bytes."""
+        words = {word: self.encode(word) for word in split_words(text) if any(map(str.isalpha, word))}
+        unknown = self.special_ids - {self.pad_id}  # CLIP pads with an ordinary token
+        return [word for word, ids in words.items() if not unknown.isdisjoint(ids) or len(ids) > len(word) + 1]
+
+    def digest(self) -> str:
+        """Of the vocabulary and of how it is applied. It does not depend on the version that saved the tokenizer."""
+        vocabulary = self._ids if "words" in self.state else self._pieces.get_vocab()
+        described = sorted(vocabulary.items()), self.padded(self.encode(PROBE), 100)
+        return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
 
     def room(self, length: int) -> int:
         """How many of `length` positions the start and end tokens leave for the text."""

@@ -12,6 +12,7 @@ from tbps.evaluation.results import HEADERS, SELECTIONS
 from tbps.reports.rows import Row, Score, group_runs, make_rows
 from tbps.reports.runs import Run, read_run
 from tbps.settings import ABOUT
+from tbps.utils.spreadsheets import as_text
 
 __all__ = ["UNLISTED", "Run", "comparison", "format_rows", "read_run", "render"]
 
@@ -110,8 +111,7 @@ def render(table: list[list[str]], style: str) -> str:
 
 
 def _as_text(cell: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from reading the cell as a formula."""
-    return f"'{cell}" if re.match(r"\s*[=+\-@]|[\t\r]", cell) and not isinstance(cell, _Number) else cell
+    return cell if isinstance(cell, _Number) else as_text(cell)
 
 
 def _printable(cell: str) -> str:

@@ -10,8 +10,8 @@ from tbps.datasets.images import jpeg
 from tbps.errors import UnreadableImage
 from tbps.evaluation.results import HEADERS, headline, how_scored, result_rows, seen_warning
 from tbps.reports.charts import data_url, draw, training_charts
-from tbps.reports.pictures import CELL
 from tbps.results import EpochLine, StepLine, Summary
+from tbps.search.output import CELL
 from tbps.settings.resolved import as_typed
 from tbps.utils.directory import write_text
 from tbps.utils.environment import describe_environment

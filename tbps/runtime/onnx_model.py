@@ -109,6 +109,10 @@ class OnnxModel:
         """That of the model which it was exported from, unless it was quantised."""
         return self.description.fingerprint + (" int8" if self.description.int8 else "")
 
+    def tokenizer_digest(self) -> str:
+        """That of the model which it was exported from."""
+        return self.description.tokenizer_digest
+
     def recorded_settings(self) -> dict[str, Any]:
         """The settings with which the original model gives the same features."""
         return {"image_size": list(self.preparation.image_size), "flip_test": self.description.settings["flip_test"]}
@@ -139,6 +143,10 @@ class OnnxModel:
                     list(readable), features, [error for error in decoded.values() if isinstance(error, str)]
                 )
 
+    def embed_images(self, images: Sequence[Image.Image]) -> Arrays:
+        """The features of these images."""
+        return self.encode_images(images)
+
     def embed_text(self, text: str) -> Arrays:
         """The features of one sentence."""
         return self.encode_texts([text])
@@ -151,6 +159,10 @@ class OnnxModel:
         """A message if the sentence is longer than the model reads."""
         length = self.preparation.length
         return cut_message(length) if len(self.tokenizer.encode(text)) > self.tokenizer.room(length) else None
+
+    def unknown_words(self, text: str) -> list[str]:
+        """The sentence's words that mean nothing to the model."""
+        return self.tokenizer.unknown_words(text)
 
 
 def _threads() -> int:

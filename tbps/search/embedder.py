@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from PIL import Image
 
 Arrays = dict[str, np.ndarray]  # fp32 features by name, one row a sample; `embedding` holds unit vectors
 
@@ -39,6 +40,9 @@ class Embedder(Protocol):
     def fingerprint(self) -> str:
         """Changes with anything that changes the features."""
 
+    def tokenizer_digest(self) -> str:
+        """Changes with the tokens that a sentence becomes."""
+
     def recorded_settings(self) -> dict[str, Any]:
         """The keywords with which `load_model` gives the same features and scores again."""
 
@@ -48,6 +52,9 @@ class Embedder(Protocol):
     def embed_files(self, folder: Path, names: Sequence[str]) -> Generator[EmbeddedFiles, None, None]:
         """The features of these image files, in batches."""
 
+    def embed_images(self, images: Sequence[Image.Image]) -> Arrays:
+        """The features of these images."""
+
     def embed_text(self, text: str) -> Arrays:
         """The features of one sentence, with one row."""
 
@@ -56,3 +63,6 @@ class Embedder(Protocol):
 
     def cut_warning(self, text: str) -> str | None:
         """A message if the sentence is longer than the model reads."""
+
+    def unknown_words(self, text: str) -> list[str]:
+        """The sentence's words that mean nothing to the model."""

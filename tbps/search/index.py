@@ -3,8 +3,10 @@
 from typing import Any
 
 from tbps.api.index import Index
+from tbps.search.items import Match
+from tbps.search.query import check_query
 from tbps.search.ranking import first_stage, shortlist
-from tbps.search.searcher import SHORTLIST, Match, check_query
+from tbps.search.searcher import SHORTLIST
 from tbps.search.store import Store
 
 __all__ = ["SHORTLIST", "Index", "Match", "best_rows", "check_query"]

@@ -1,175 +1,185 @@
-"""Brings an index up to date with a folder of images."""
+"""Brings an index up to date with a folder of crops, or of footage."""
 
 import logging
 import os
-from collections import Counter
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from dataclasses import dataclass, field
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tbps import limits
-from tbps.datasets.images import SUFFIXES, UNREAD_SUFFIXES
 from tbps.errors import UserError
+from tbps.footage.detection import Detection
+from tbps.footage.files import ImageFile, check_source, describe_kinds, file_digest, find_files, nothing_found
+from tbps.footage.video import is_video
 from tbps.search.embedder import Embedder
-from tbps.search.store import ImageFile, Store
+from tbps.search.encoding import Changes, Encoding, describe_file
+from tbps.search.listing import CHANGED, GONE, KNOWN, PRESENT, TO_DO, UNCHANGED, UNDATED, Listing, listed
+from tbps.search.store import Store
 from tbps.utils.directory import exclusive, makedir
 from tbps.utils.logs import progress
 
 log = logging.getLogger(__name__)
 
-SYSTEM_FOLDERS = (
-    "@eadir",
-    "@recycle",
-    "#recycle",
-    "#snapshot",
-    "$recycle.bin",
-    "__macosx",
-    "system volume information",
-)
-MANY_IMAGES = 50  # losing more than half of an index, and at least this many, looks like an accident
+MANY_IMAGES = 50  # losing more than half of an index, and at least this many items, looks like an accident
 # Kept with the index, so that a search scores as the model did when it was indexed.
 RECORDED_SETTINGS = {"image_size", "flip_test", "precision", "focal_type", "lambda_softmax", "losses", "language_model"}
 
 
-@dataclass
-class Changes:
-    """What an update did, in numbers of images."""
-
-    encoded: int = 0
-    unchanged: int = 0
-    dropped: int = 0
-    unreadable: list[str] = field(default_factory=list)  # a message each
-    passed_over: Counter[str] = field(default_factory=Counter)  # what was not looked at, by kind
-
-
 def check_folders(folder: Path, out: Path) -> None:
-    """Refuses an `out` that is neither new nor the index of `folder`."""
-    if not folder.is_dir():
-        raise UserError(f"{folder} is not a folder. Give the folder that holds the images.")
+    """Refuses an `out` that is neither new nor the index of `folder`, which may also be one file."""
+    check_source(folder)
     if Store.exists(out):
-        earlier = Path(Store(out).about["images"])
-        if earlier.is_dir() and not earlier.samefile(folder):
-            raise UserError(f"{out} is the index of {earlier}, not of {folder}. Choose another --out.")
+        _root(folder, out)
     elif out.is_file() or any(path.suffix != ".f32" for path in out.glob("[!.]*")):
         raise UserError(f"--out {out} exists and is not an index. Choose a new or empty folder.")
 
 
+def _root(source: Path, out: Path) -> Path:
+    """The folder that the index's names start from. One file may lie anywhere below it."""
+    folder = (source if source.is_dir() else source.parent).resolve()
+    if not Store.exists(out):
+        return folder
+    store = Store(out)
+    earlier = Path(store.about["images"])
+    if source.is_file() and folder.is_relative_to(moved := store.locate(str(earlier))):
+        return moved
+    if source.is_file() or (earlier.is_dir() and not earlier.samefile(folder)):
+        raise UserError(f"{out} is the index of {earlier}, not of {source}. Choose another --out.")
+    return folder
+
+
 def check_model(store: Store, encoder: Embedder) -> None:
     """Refuses any model but the one that the index was made with."""
-    is_same_file = encoder.stamp and encoder.stamp == store.about.get("stamp")
-    if not is_same_file and encoder.fingerprint() != store.about["fingerprint"]:
+    about = store.about
+    if encoder.stamp and encoder.stamp == about.get("stamp"):
+        return
+    if encoder.fingerprint() != about["fingerprint"]:
         raise UserError(
-            f"{store.folder} was made with a different model: {', '.join(store.about['model'].values())}, as it was "
+            f"{store.folder} was made with a different model: {', '.join(about['model'].values())}, as it was "
             "then. Use that model, with the same image size and mirror averaging, or make a new index."
+        )
+    if "tokenizer" in about and encoder.tokenizer_digest() != about["tokenizer"]:  # format 1 did not record it
+        raise UserError(
+            f"{store.folder} was made with a different model: the weights are the same, but the tokenizer is not. "
+            "Use the original tokenizer, or make a new index."
         )
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name.lower() in SYSTEM_FOLDERS
-
-
-def _walk(folder: Path, changes: Changes) -> Iterator[ImageFile]:
-    unreadable, passed_over = changes.unreadable, changes.passed_over
-    for parent, folders, names in os.walk(folder, onerror=lambda error: unreadable.append(str(error))):
-        passed_over.update("hidden or system folders" for name in folders if _is_hidden(name))
-        passed_over.update("links to folders" for name in folders if Path(parent, name).is_symlink())
-        folders[:] = [name for name in folders if not _is_hidden(name)]
-        for path in (Path(parent, name) for name in names):
-            if not path.name.lower().endswith(SUFFIXES) or _is_hidden(path.name):
-                passed_over[_kind(path)] += 1
-                continue
-            if path.is_file():
-                status = path.stat()
-                yield ImageFile(os.fsencode(path.relative_to(folder).as_posix()), status.st_size, status.st_mtime_ns)
-            else:
-                unreadable.append(f"Cannot read the image {path}: it is a broken link, or not a file.")
-
-
-def _kind(path: Path) -> str:
-    if _is_hidden(path.name):
-        return "hidden files"
-    if path.suffix.lower() in UNREAD_SUFFIXES:
-        return f"{path.suffix.lower()} pictures (convert them to JPEG)"
-    return "files that are not pictures"
+def check_detection(store: Store, asked: dict[str, Any] | None) -> None:
+    """Refuses to mix crops with footage in one index, or two ways of finding people."""
+    recorded, fix = store.about.get("detection"), "or choose another --out"
+    if asked is not None and not recorded:
+        raise UserError(f"{store.folder} is an index of crops. Drop --detect, {fix}.")
+    if recorded and asked is None:
+        raise UserError(f"{store.folder} is an index of footage. Add --detect, {fix}.")
+    for name, value in (asked or {}).items():
+        has_moved = (
+            recorded and name == "detector" and Path(recorded[name]).is_absolute() and not Path(recorded[name]).exists()
+        )
+        if recorded and value != recorded[name] and not has_moved:
+            raise UserError(f"{store.folder} was made with --{name} {recorded[name]}. Drop that flag, {fix}.")
 
 
 def describe_passed_over(changes: Changes) -> str:
     """What an update did not look at, in one line, or ""."""
-    counts = ", ".join(f"{count:,} {kind}" for kind, count in changes.passed_over.items())
-    return f"Passed over: {counts}." if counts else ""
+    return describe_kinds(changes.passed_over)
 
 
-def update_index(folder: Path, out: Path, encoder: Embedder, *, drop_missing: bool = False) -> Changes:
-    """Makes the index `out` of the images below `folder`, or brings it up to date.
+def update_index(
+    folder: Path, out: Path, encoder: Embedder, *, drop_missing: bool = False, detection: Detection | None = None
+) -> Changes:
+    """Makes the index `out` of the files below `folder`, or brings it up to date. Given one file, it adds just that.
 
-    If most of the indexed images are gone, as when a drive is not mounted, it refuses unless `drop_missing` is set.
+    Without `detection`, each picture is a crop. If most of the indexed files are gone, as when a drive is not mounted,
+    it refuses unless `drop_missing` is set.
     """
     check_folders(folder, out)
-    changes = Changes()
-    present = set(progress(_walk(folder, changes), "Finding images"))
-    if len(present) > limits.INDEX_IMAGES:
-        raise UserError(f"{folder} has more images than the limit of {limits.INDEX_IMAGES:,}. Index it in parts.")
-    if not present and not Store.exists(out):
-        message = f"{folder} has no images ({', '.join(SUFFIXES)}). Give the folder that holds them."
-        raise UserError(f"{message} {describe_passed_over(changes)}".strip())
-    makedir(out)
-    with exclusive(out):
-        store = _open_store(folder, out, encoder)
-        known = store.files()
-        gone = {file.name for file in known} - {file.name for file in present}
-        missing = sum(not (folder / os.fsdecode(name)).exists() for name in gone)
-        if missing and not drop_missing and (not present or (missing >= MANY_IMAGES and missing > len(known) / 2)):
-            raise UserError(
-                f"{missing:,} of the {len(known):,} indexed images are no longer in {folder}, so the index was left as "
-                "it is. Check that the drive is mounted. If they are really gone, add --drop_missing."
-            )
-        store.update_about(_places(folder, out, encoder))  # the images or the model may have moved
-        if lost := store.repair():
-            log.warning("The features of %d images were missing from %s, so those are encoded again", lost, out)
-            known = store.files()
-        store.drop(known - present)
-        changes.unchanged, changes.dropped = len(known & present), len(gone)
-        _encode(folder, sorted(present - known), encoder, store, changes)
+    root, changes = _root(folder, out), Changes(people=0 if detection else None)
+    source = root if folder.is_dir() else folder.parent.resolve() / folder.name
+    found = find_files(source, root, bool(detection), changes.passed_over, changes.unreadable)
+    with listed(progress(found, "Finding files")) as listing:
+        if listing.count(PRESENT) > limits.INDEX_IMAGES:
+            raise UserError(f"{folder} has more images than the limit of {limits.INDEX_IMAGES:,}. Index it in parts.")
+        if not listing.count(PRESENT) and (folder.is_file() or not Store.exists(out)):
+            raise nothing_found(folder, bool(detection), changes.passed_over)
+        makedir(out)
+        with exclusive(out):
+            store = _open_store(root, out, encoder, detection)
+            listing.compare_with(store)
+            if folder.is_dir() and not drop_missing:
+                _refuse_to_lose_most(root, store, listing)
+            store.update_about(_places(root, out, encoder, detection))  # the images or the model may have moved
+            if lost := store.repair():
+                log.warning("The features of %d files were missing from %s, so those are encoded again", lost, out)
+            for part in listing.parts(GONE) if folder.is_dir() else []:
+                store.drop(set(part))
+                changes.dropped += len(part)
+            for part in listing.parts(CHANGED):
+                store.drop({file for file in part if not _is_same_video(root, store, file)})
+            listing.compare_with(store)
+            changes.unchanged = listing.count(UNCHANGED)
+            _complete_format_1(root, store, listing)
+            with progress(None, "Indexing", total=listing.count(TO_DO)) as bar:
+                encoding = Encoding(root, store, encoder, changes, bar)
+                for part in listing.parts(TO_DO):
+                    if detection:
+                        encoding.add_footage(part, detection)
+                    else:
+                        encoding.add_crops(part)
+    with store.reading() as catalogue:
+        changes.unreadable += [text for (text,) in catalogue.execute("SELECT damage FROM files WHERE damage NOT NULL")]
     return changes
 
 
-def _encode(folder: Path, files: list[ImageFile], encoder: Embedder, store: Store, changes: Changes) -> None:
-    """A thread writes each batch to the disk while the next one is encoded."""
-    writing = None
-    with (
-        ThreadPoolExecutor(1) as writer,
-        closing(encoder.embed_files(folder, [os.fsdecode(file.name) for file in files])) as batches,
-        progress(None, "Encoding images", total=len(files)) as bar,
-    ):
-        for batch in batches:
-            changes.unreadable += batch.errors
-            if batch.numbers:
-                if writing:
-                    writing.result()
-                writing = writer.submit(store.add, [files[number] for number in batch.numbers], batch.features)
-                changes.encoded += len(batch.numbers)
-            bar.update(len(batch.numbers) + len(batch.errors))
-        if writing:
-            writing.result()
+def _refuse_to_lose_most(root: Path, store: Store, listing: Listing) -> None:
+    known, present = listing.count(KNOWN), listing.count(PRESENT)
+    missing = sum(not (root / os.fsdecode(file.name)).exists() for part in listing.parts(GONE) for file in part)
+    items = missing * store.rows()[0] / max(known, 1)  # roughly, since one video holds many
+    if missing and (not present or (max(missing, items) >= MANY_IMAGES and missing > known / 2)):
+        raise UserError(
+            f"{missing:,} of the {known:,} indexed images are no longer in {root}, so the index was left as "
+            "it is. Check that the drive is mounted. If they are really gone, add --drop_missing."
+        )
 
 
-def _places(folder: Path, out: Path, encoder: Embedder) -> dict[str, Any]:
+def _is_same_video(root: Path, store: Store, file: ImageFile) -> bool:
+    """Copying a video changes its time. If its bytes are the same, the new time is noted, and hours are saved."""
+    if not is_video((path := root / os.fsdecode(file.name)).name) or not os.access(path, os.R_OK):
+        return False
+    values = file.modified, file.name, file.size, file_digest(path)
+    with store.writing() as catalogue:
+        noted = catalogue.execute("UPDATE files SET modified = ? WHERE name = ? AND size = ? AND digest = ?", values)
+        return bool(noted.rowcount)
+
+
+def _complete_format_1(root: Path, store: Store, listing: Listing) -> None:
+    """Adds each picture's digest and time, which the first release did not record."""
+    for part in listing.parts(UNDATED):
+        records = []
+        for file in progress(part, "Reading the pictures' times"):
+            with suppress(OSError):
+                records.append((*describe_file(root / os.fsdecode(file.name), file)[:2], file.name))
+        with store.writing() as catalogue:
+            catalogue.executemany("UPDATE files SET digest = ?, taken = ? WHERE name = ?", records)
+
+
+def _places(root: Path, out: Path, encoder: Embedder, detection: Detection | None) -> dict[str, Any]:
     return {
-        "images": str(folder.resolve()),
+        "detection": detection and detection.record(),
+        "images": str(root),
         "model": encoder.origin,
         "settings": encoder.recorded_settings(),
         "folder": str(out.resolve()),
         "stamp": encoder.stamp,
+        "tokenizer": encoder.tokenizer_digest(),
     }
 
 
-def _open_store(folder: Path, out: Path, encoder: Embedder) -> Store:
+def _open_store(root: Path, out: Path, encoder: Embedder, detection: Detection | None) -> Store:
     if not Store.exists(out):
         made_with = {"fingerprint": encoder.fingerprint(), "shapes": encoder.image_shapes()}
-        return Store.create(out, _places(folder, out, encoder) | made_with)
+        return Store.create(out, _places(root, out, encoder, detection) | made_with)
     store = Store(out)
     check_model(store, encoder)
+    check_detection(store, detection.record() if detection else None)
     return store

@@ -1,38 +1,179 @@
 """The search page and its JSON API."""
 
-import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from fastapi import FastAPI, Query, Request, Response
+from fastapi import FastAPI, Request, Response
+from fastapi import Query as InUrl
+from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
+from PIL import Image
+from pydantic import BaseModel, Field, ValidationError
 
 from tbps import limits
-from tbps.datasets.images import jpeg
-from tbps.errors import UnreadableImage, UserError
-from tbps.search.searcher import Searcher
+from tbps.datasets.images import as_jpeg, decode_image
+from tbps.errors import UnreadableImage, UnreadableVideo, UserError
+from tbps.search.items import Item, Match
+from tbps.search.output import SHEET_IMAGES, contact_sheet, describe_query, matches_csv, shown_name
+from tbps.search.pictures import read_picture
+from tbps.search.searcher import Example, Query, Searcher
+from tbps.search.selection import Filter, top_folders
+from tbps.search.thumbnails import Thumbnails
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1", "[::1]")
-BOXES = {"small": (256, 512), "large": (1600, 1600)}
+BOXES = {"small": (256, 512), "large": (1600, 1600), "frame": (1600, 1600)}
 HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cross-Origin-Resource-Policy": "same-origin",
-    "Cache-Control": "no-cache",  # a number can pass to another image when the index is updated
+    "Cache-Control": "no-store",  # someone who is forgotten must not stay in a browser's cache
 }
+
+Size = Literal["small", "large", "frame"]
+Key = Annotated[str, Field(pattern=r"^[0-9]{1,19}(/[0-9a-f]+)?$")]  # a number, or NUMBER/TOKEN
+
+
+class Search(BaseModel):
+    """The parameters of a search."""
+
+    q: str = ""
+    top_k: int = Field(30, ge=1, le=limits.SERVED_TOP_K)
+    offset: int = Field(0, ge=0, lt=limits.SERVED_MATCHES)
+    like: list[Key] = Field([], max_length=limits.QUERY_EXAMPLES)
+    unlike: list[Key] = Field([], max_length=limits.QUERY_EXAMPLES)
+    within: str = Field("", max_length=4096, pattern=r"^[^\x00]*$")
+    after: str = ""
+    before: str = ""
+    every_sighting: bool = False
+
+
+class Chosen(BaseModel):
+    """Matches to save, each with its score, and the `title` of the query that found them."""
+
+    title: str = Field(min_length=1, max_length=4 * limits.QUERY_CHARACTERS)
+    matches: list[tuple[Key, float]] = Field(min_length=1, max_length=SHEET_IMAGES)
+
+
+class _Refusal(UserError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 def _error(status: int, message: str) -> JSONResponse:
-    return JSONResponse({"error": message}, status)
+    return JSONResponse({"error": message.encode(errors="replace").decode()}, status)
+
+
+def _described(match: Match) -> dict[str, Any]:
+    key = f"{match.number}/{match.item and match.item.token}"
+    found = {"number": match.number, "name": shown_name(match), "score": match.score, "url": f"/api/images/{key}"}
+    return found | {"key": key, "when": match.when(), "where": match.where()} | match.details()
+
+
+async def _body(request: Request) -> bytes:
+    """It is read into memory, and never written to a disk."""
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > limits.UPLOAD_BYTES:
+            raise _Refusal(413, f"That is more than the limit of {limits.UPLOAD_BYTES >> 20} MiB. Crop or shrink it.")
+    return bytes(body)
 
 
 def create_app(index: Searcher, host: str = "127.0.0.1") -> FastAPI:
     """The web application that searches `index`. `host` is the address that it will listen on."""
     app = FastAPI(title="tbps", docs_url=None, redoc_url=None)  # those pages load scripts from elsewhere
+    _add_guards(app, host)
+    thumbnails = Thumbnails()
+
+    def item(key: str) -> Item:
+        number, _, token = key.partition("/")
+        found = index.current_store().item(int(number))
+        if not found or token not in ("", found.token):
+            raise _Refusal(404, f"The index has no image {number}, or has changed since then. Search again.")
+        return found
+
+    def answer(asked: Search, photo: Image.Image | None) -> dict[str, Any]:
+        like: list[Example] = [*map(item, asked.like), *([photo] if photo else [])]
+        filters = {"within": asked.within, "after": asked.after, "before": asked.before}
+        query = Query(asked.q, like, [*map(item, asked.unlike)], Filter.parse(**filters), asked.every_sighting)
+        end = min(asked.offset + asked.top_k, limits.SERVED_MATCHES)
+        matches, warnings = index.answer(query, end + 1)
+        numbers = [[key.partition("/")[0] for key in keys] for keys in (asked.like, asked.unlike)]
+        return {
+            "query": asked.q,
+            "title": describe_query(asked.q, numbers[0] + (["a photo"] if photo else []), numbers[1], **filters),
+            "results": [_described(match) for match in matches[asked.offset : end]],
+            "more": len(matches) > end and end < limits.SERVED_MATCHES,
+            "warning": " ".join(warnings) or None,
+        }
+
+    @app.get("/api/index")
+    def about() -> dict[str, Any]:
+        store = index.current_store()
+        return {
+            "images": len(index),
+            "footage": bool(store.about.get("detection")),
+            "folders": top_folders(store),
+            "max_query_length": limits.QUERY_CHARACTERS,
+            "max_top_k": limits.SERVED_TOP_K,
+            "max_upload_bytes": limits.UPLOAD_BYTES,
+        }
+
+    @app.get("/api/search")
+    def search(asked: Annotated[Search, InUrl()]) -> dict[str, Any]:
+        return answer(asked, None)
+
+    @app.post("/api/search")
+    async def search_by_photo(asked: Annotated[Search, InUrl()], request: Request) -> dict[str, Any]:
+        content = await _body(request)
+        return await run_in_threadpool(answer, asked, await thumbnails.decode(lambda: decode_image(content)))
+
+    @app.get("/api/sightings/{number}/{token}")
+    def sightings(number: int, token: str) -> list[dict[str, Any]]:
+        found = index.current_store().sightings(item(f"{number}/{token}"))
+        return [
+            {name: value for name, value in _described(index.match(one)).items() if name != "score"} for one in found
+        ]
+
+    @app.get("/api/images/{number}")
+    async def image(number: int, size: Size = "small") -> Response:
+        return await unchanging_image(number, "", size)
+
+    @app.get("/api/images/{number}/{token}")
+    async def unchanging_image(number: int, token: str, size: Size = "small") -> Response:
+        match = index.match(await run_in_threadpool(item, f"{number}/{token}"))
+        if problem := await thumbnails.problem(match):
+            raise _Refusal(404, f"The file of image {number} {problem}. Bring the index up to date.")
+        try:
+            content = await thumbnails.decode(
+                lambda: as_jpeg(read_picture(match, BOXES[size], whole_frame=size == "frame"))
+            )
+        except (UnreadableImage, UnreadableVideo):
+            raise _Refusal(404, f"Image {number} can no longer be read. Bring the index up to date.") from None
+        return Response(content, media_type="image/jpeg")
+
+    @app.post("/api/save/{form}")
+    async def save(form: Literal["csv", "sheet"], request: Request) -> Response:
+        try:
+            chosen = Chosen.model_validate_json(await _body(request))
+        except ValidationError as error:
+            raise RequestValidationError(error.errors()) from None
+        matches = await run_in_threadpool(lambda: [index.match(item(key), score) for key, score in chosen.matches])
+        if form == "csv":
+            return Response(matches_csv([(chosen.title, matches)]), media_type="text/csv")
+        return Response(await thumbnails.decode(lambda: contact_sheet(matches, chosen.title)), media_type="image/png")
+
+    app.mount("/", StaticFiles(directory=Path(__file__).parent / "page", html=True))
+    return app
+
+
+def _add_guards(app: FastAPI, host: str) -> None:
+    """The headers of every answer, and one message for each kind of bad request."""
     if host in LOOPBACK:  # or another site could reach it through a name that resolves to this machine
         app.add_middleware(TrustedHostMiddleware, allowed_hosts=LOOPBACK)
 
@@ -43,39 +184,11 @@ def create_app(index: Searcher, host: str = "127.0.0.1") -> FastAPI:
         return response
 
     @app.exception_handler(UserError)
-    def refuse(request: Request, error: UserError) -> JSONResponse:
-        return _error(400, str(error))
+    async def refuse(request: Request, error: UserError) -> JSONResponse:
+        return _error(getattr(error, "status", 400), str(error))
 
     @app.exception_handler(RequestValidationError)
-    def refuse_parameter(request: Request, error: RequestValidationError) -> JSONResponse:
+    async def refuse_parameter(request: Request, error: RequestValidationError) -> JSONResponse:
         fault = error.errors()[0]
-        return _error(400, f"{fault['loc'][-1]}: {fault['msg']}.")
-
-    @app.get("/api/index")
-    def about() -> dict[str, int]:
-        return {"images": len(index), "max_query_length": limits.QUERY_CHARACTERS, "max_top_k": limits.SERVED_TOP_K}
-
-    @app.get("/api/search")
-    def search(q: str = "", top_k: Annotated[int, Query(ge=1, le=limits.SERVED_TOP_K)] = 30) -> dict[str, Any]:
-        results = [
-            {
-                "number": match.number,
-                "name": os.fsencode(Path(match.path).relative_to(index.image_folder)).decode(errors="replace"),
-                "score": match.score,
-                "url": f"/api/images/{match.number}",
-            }
-            for match in index.search(q, top_k)
-        ]
-        return {"query": q, "results": results, "warning": index.cut_warning(q)}
-
-    @app.get("/api/images/{number}")
-    def image(number: int, size: Literal["small", "large"] = "small") -> Response:
-        if not (path := index.path(number)):
-            return _error(404, f"The index has no image {number}.")
-        try:
-            return Response(jpeg(path, BOXES[size]), media_type="image/jpeg")
-        except UnreadableImage:
-            return _error(404, f"Image {number} can no longer be read. Bring the index up to date.")
-
-    app.mount("/", StaticFiles(directory=Path(__file__).parent / "page", html=True))
-    return app
+        name = next((part for part in reversed(fault["loc"]) if isinstance(part, str)), "request")
+        return _error(400, f"{name}: {fault['msg']}.")

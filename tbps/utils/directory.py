@@ -69,8 +69,13 @@ def copy_file(source: Path, target: Path) -> None:
 
 def write_text(path: PathLike, text: str) -> None:
     """Writes a UTF-8 file, whole or not at all."""
+    write_bytes(path, text.encode(errors="replace"))
+
+
+def write_bytes(path: PathLike, content: bytes) -> None:
+    """Writes a file, whole or not at all."""
     with atomic_file(path) as file:
-        file.write(text.encode(errors="replace"))
+        file.write(content)
 
 
 @contextmanager

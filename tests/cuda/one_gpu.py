@@ -1,11 +1,13 @@
+import numpy as np
 import pytest
 import torch
 
-from tbps import load_model
+from tbps import Index, load_detector, load_model
 from tbps.datasets.pedes import CuhkPedes
 from tbps.evaluation.evaluator import Evaluator
 from tests import tiny
 from tests.cuda import shared
+from tests.footage import write_video
 from tests.helpers import load
 
 GPUS = 1
@@ -86,3 +88,15 @@ def test_a_dry_run_validation_within_an_epoch_and_a_shortlist(gpus, tbps, models
     tbps("train", **flags, checkpoint_dir="run")
     result = load("run/last.pth.tar")["history"][0]["val_steps"][0]["val"]
     assert result["environment"]["device"].startswith("cuda") and result["scored_with"]["shortlist"] == 2
+
+
+def test_people_are_detected_in_batches_on_the_gpu(gpus, tbps, models):
+    write_video("clips/a.mp4", np.arange(20) / 2)
+    found = []
+    for device in ("cuda", "cpu"):
+        detector = load_detector(models / "detr", device=device, precision="fp32")
+        assert next(detector.model.parameters()).device.type == device
+        model = load_model(backbone=models / "siglip", device=device, precision="fp32")
+        index = Index.build("clips", device, model, detect=True, detector=detector)
+        found.append(index.search("red", like=0)[0])
+    assert found[0].box == pytest.approx(found[1].box, abs=1)

@@ -1,73 +1,190 @@
 // Queries and file names reach the page through textContent and value alone, so they stay text.
+// The address holds the whole search, except for a photo, which is only in this page's memory.
+import { ask, request, showPicture, stopPictures } from "./requests.js";
+import { closeViewer, openViewer } from "./viewer.js";
+
+const FIELDS = ["q", "within", "after", "before"];
+const PAGE = 30;
 const form = document.querySelector("header form");
-const statusLine = document.querySelector("#status");
-const list = document.querySelector("#results");
-const dialog = document.querySelector("dialog");
+const part = (id) => document.getElementById(id);
+const list = part("results");
+const photos = new Map(); // by the id in the history's state
+const chosen = new Map(); // by key: the score, and the title of the search that found it
+let about = null;
 let matches = [];
-let enlarged = 0;
+let offset = 0;
 let latest = 0;
 
+const parameters = () => new URLSearchParams(location.search);
+const currentPhoto = () => photos.get(history.state?.photo);
+
 function say(message, isError = false) {
-  statusLine.textContent = message;
-  statusLine.classList.toggle("error", isError);
+  part("status").textContent = message;
+  part("status").classList.toggle("error", isError);
 }
 
-async function ask(url) {
-  const response = await fetch(url).catch(() => {
-    throw new Error("The server does not answer. Is `tbps serve` still running?");
+/** Searches for what the form holds now. `change` may alter the examples, and `photo` is the id of one to use. */
+function go(change = () => {}, photo = history.state?.photo) {
+  const next = parameters();
+  for (const name of FIELDS) form[name].value ? next.set(name, form[name].value) : next.delete(name);
+  change(next);
+  const isSame = `${next}` === `${parameters()}` && photo === history.state?.photo;
+  history[isSame ? "replaceState" : "pushState"]({ photo }, "", `?${next}`);
+  showLocation();
+}
+
+function addExample(kind, key) {
+  go((next) => {
+    for (const either of ["like", "unlike"]) next.delete(either, key);
+    next.append(kind, key);
   });
-  const body = await response.json().catch(() => ({}));
-  if (!response.ok) throw new Error(body.error ?? `The search failed (${response.status}).`);
-  return body;
+  form.q.focus({ preventScroll: kind === "unlike" });
 }
 
-function enlarge(place) {
-  if (!matches[place]) return;
-  enlarged = place;
-  const { url, name, score } = matches[place];
-  Object.assign(dialog.querySelector("img"), { src: `${url}?size=large`, alt: name });
-  dialog.querySelector("p").textContent = `${place + 1}. ${name} (${score.toFixed(3)})`;
-  if (!dialog.open) dialog.showModal();
+function addPhoto(file) {
+  if (!file) return;
+  const limit = about?.max_upload_bytes ?? Infinity;
+  if (file.size > limit) return say(`That photo is larger than the limit of ${limit >> 20} MiB. Crop or shrink it.`, true);
+  const id = `${Date.now()} ${photos.size}`;
+  photos.set(id, { file, url: URL.createObjectURL(file) });
+  go(undefined, id);
 }
 
-function card(match, place) {
-  const item = document.querySelector("template").content.cloneNode(true);
-  item.querySelector("img").src = match.url;
-  item.querySelector(".score").textContent = `${place + 1}. ${match.score.toFixed(3)}`;
-  item.querySelector(".name").textContent = match.name;
-  item.querySelector("button").addEventListener("click", () => enlarge(place));
+function chip(label, url, remove) {
+  const item = document.createElement("li");
+  const picture = document.createElement("span");
+  const button = Object.assign(document.createElement("button"), { type: "button", textContent: `${label} ✕` });
+  button.ariaLabel = `Remove the example: ${label}`;
+  button.onclick = () => {
+    remove();
+    form.q.focus();
+  };
+  picture.append(Object.assign(new Image(), { alt: "", src: url }));
+  picture.firstChild.onerror = () => picture.remove();
+  item.append(picture, button);
   return item;
 }
 
+function showExamples() {
+  const chips = currentPhoto() ? [chip("Like your photo", currentPhoto().url, () => go(undefined, null))] : [];
+  for (const [kind, label] of [["like", "Like this"], ["unlike", "Not this"]]) {
+    for (const key of parameters().getAll(kind)) {
+      chips.push(chip(label, `/api/images/${key}`, () => go((next) => next.delete(kind, key))));
+    }
+  }
+  part("examples").replaceChildren(...chips);
+}
+
+function showChosen() {
+  part("saving").hidden = !chosen.size;
+  part("saving").querySelector("span").textContent = `${chosen.size} chosen`;
+}
+
+function card(match, place, title) {
+  const item = part("card").content.cloneNode(true);
+  const inside = (selector) => item.querySelector(selector);
+  showPicture(inside(".picture"), match.url);
+  inside(".rank").textContent = `Rank ${place + 1}`;
+  inside(".score").textContent = `score ${match.score.toFixed(3)}`;
+  inside(".name").textContent = inside(".name").title = match.name;
+  inside(".when").textContent = match.box ? match.when : "";
+  inside(".open").onclick = () => openViewer(matches, place, (last) => list.children[last]?.querySelector("button").focus());
+  inside(".like").onclick = () => addExample("like", match.key);
+  inside(".unlike").onclick = () => addExample("unlike", match.key);
+  inside("input").checked = chosen.has(match.key);
+  inside("input").onchange = (event) => {
+    event.target.checked ? chosen.set(match.key, { score: match.score, title }) : chosen.delete(match.key);
+    showChosen();
+  };
+  return item;
+}
+
+async function loadMatches(turn) {
+  const asked = parameters();
+  const size = Math.floor(Number(asked.get("top_k")));
+  asked.set("top_k", size >= 1 ? Math.min(size, about.max_top_k) : PAGE);
+  asked.set("offset", offset);
+  say("Searching…");
+  const answer = await ask(`/api/search?${asked}`, currentPhoto() && { method: "POST", body: currentPhoto().file });
+  if (turn !== latest) return;
+  offset += answer.results.length;
+  for (const match of answer.results) {
+    // An update between two pages can shift the ranking.
+    if (!matches.some((earlier) => earlier.key === match.key)) list.append(card(match, matches.push(match) - 1, answer.title));
+  }
+  part("more").hidden = !answer.more;
+  const count = matches.length === 1 ? "The best match." : `The ${matches.length} best matches.`;
+  say(`${matches.length ? count : ""} ${answer.warning ?? ""}`.trim());
+}
+
+function showFilters() {
+  const within = parameters().get("within") ?? "";
+  const folders = new Set(["", ...(about?.folders ?? []), within]);
+  form.within.replaceChildren(...[...folders].map((name) => new Option(name || "All", name, false, name === within)));
+}
+
 async function showLocation() {
-  const parameters = new URLSearchParams(location.search);
-  const query = (form.q.value = parameters.get("q") ?? "");
   const turn = ++latest;
+  closeViewer();
+  showFilters();
+  for (const name of FIELDS) form[name].value = parameters().get(name) ?? "";
+  showExamples();
+  stopPictures(list);
   list.replaceChildren();
+  [matches, offset, part("more").hidden] = [[], 0, true];
+  const hasQuery = form.q.value.trim() || parameters().has("like") || currentPhoto();
   try {
-    if (query.trim()) say("Searching…");
-    const answer = await ask(query.trim() ? `/api/search?${parameters}` : "/api/index");
+    if (hasQuery) say("Searching…");
+    about = await ask("/api/index");
     if (turn !== latest) return;
-    if (!answer.results) return say(`Describe a person to search ${answer.images.toLocaleString()} images.`);
-    matches = answer.results;
-    list.replaceChildren(...matches.map(card));
-    say(matches.length ? `The ${matches.length} best matches. ${answer.warning ?? ""}` : "The index has no images.");
+    showFilters();
+    if (hasQuery) return await loadMatches(turn);
+    const size = `${about.images.toLocaleString()} ${about.footage ? "sightings" : "images"}`;
+    say(`Describe a person to search ${size}, or drop a photo of one (up to ${about.max_upload_bytes >> 20} MiB).`);
   } catch (error) {
     if (turn === latest) say(error.message, true);
   }
 }
 
+async function save(button) {
+  const title = [...new Set([...chosen.values()].map((one) => one.title))].join(" | ");
+  const body = JSON.stringify({ title, matches: [...chosen].map(([key, one]) => [key, one.score]) });
+  const file = await (await request(`/api/save/${button.dataset.form}`, { method: "POST", body })).blob();
+  Object.assign(document.createElement("a"), { href: URL.createObjectURL(file), download: button.dataset.file }).click();
+}
+
 form.addEventListener("submit", (event) => {
   event.preventDefault();
-  const url = new URL(location);
-  url.searchParams.set("q", form.q.value);
-  history.pushState(null, "", url);
+  go();
+});
+form.within.onchange = () => go();
+part("add-photo").onclick = () => part("photo").click();
+part("photo").onchange = (event) => {
+  addPhoto(event.target.files[0]);
+  event.target.value = "";
+};
+part("more").onclick = async () => {
+  const [turn, first] = [++latest, matches.length];
+  await loadMatches(turn).catch((error) => turn === latest && say(error.message, true));
+  if (turn === latest) list.children[first]?.querySelector("button").focus();
+};
+part("clear").onclick = () => {
+  chosen.clear();
+  for (const box of list.querySelectorAll("input")) box.checked = false;
+  showChosen();
+  form.q.focus({ preventScroll: true });
+};
+for (const button of document.querySelectorAll("[data-form]")) {
+  button.onclick = () => save(button).catch((error) => (part("saving").querySelector("span").textContent = error.message));
+}
+addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
+addEventListener("drop", (event) => {
+  if (!event.dataTransfer.files.length) return;
+  event.preventDefault();
+  addPhoto(event.dataTransfer.files[0]);
+});
+addEventListener("popstate", () => {
   showLocation();
+  form.q.focus();
 });
-dialog.addEventListener("click", (event) => event.target === dialog && dialog.close());
-dialog.addEventListener("keydown", (event) => {
-  const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-  if (move) enlarge(enlarged + move);
-});
-addEventListener("popstate", showLocation);
 showLocation();

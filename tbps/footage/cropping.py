@@ -1,0 +1,112 @@
+"""Writes the people in footage as a data set whose captions are still to be written."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tbps.datasets.images import as_jpeg
+from tbps.errors import UnreadableVideo, UserError
+from tbps.footage.detection import Detection
+from tbps.footage.files import ImageFile, describe_kinds, find_files
+from tbps.footage.scanning import scan_pictures, scan_video
+from tbps.footage.tracking import Sighting
+from tbps.footage.video import Video, is_video
+from tbps.utils.directory import exclusive, makedir, write_bytes
+from tbps.utils.logs import progress
+from tbps.utils.spreadsheets import csv_bytes
+
+TABLE = "captions.csv"
+JOURNAL = ".unfinished.jsonl"  # the options, and then a line for each picture and each stretch of a video
+HEADER = ("image", "caption", "id", "source", "source_frame", "source_time", "source_box")
+
+Found = tuple[list[list[Sighting]], str | None, str]  # the people, the progress of an unfinished video, and a problem
+
+
+@dataclass
+class Cropped:
+    """What `crop` wrote."""
+
+    table: Path
+    people: int = 0  # a track counts once
+    crops: int = 0
+    messages: list[str] = field(default_factory=list)  # about files that were damaged or passed over
+
+
+def check_crop_folder(out: Path) -> None:
+    """Refuses a folder that holds anything but an interrupted run, since its captions may have been written."""
+    is_unfinished = (out / JOURNAL).is_file() and not (out / TABLE).exists()
+    if out.is_file() or (any(out.glob("[!.]*")) and not is_unfinished):
+        raise UserError(f"--out {out} already holds something. Choose a new or empty folder.")
+
+
+def write_crops(source: Path, out: Path, detection: Detection, per_track: int) -> Cropped:
+    """Writes `imgs/` and the table. After an interruption, the same call goes on."""
+    source, result = source.absolute(), Cropped(out / TABLE)
+    root, passed_over = source if source.is_dir() else source.parent, Counter[str]()
+    own = out.resolve()  # it may lie within the source
+    found = find_files(source, root, True, passed_over, result.messages)
+    files = sorted(file for file in found if not (root.resolve() / os.fsdecode(file.name)).is_relative_to(own))
+    makedir(out)
+    with exclusive(out):
+        check_crop_folder(out)
+        lines = _open_journal(out, detection.record() | {"per_track": per_track, "source": str(source.resolve())})
+        latest = {line["file"]: line["progress"] for line in lines}
+        result.people = sum(line["people"] for line in lines)
+        for file in progress(files, "Cropping"):
+            if (name := os.fsdecode(file.name)) in latest and latest[name] is None:
+                continue
+            with closing(_scan(root / name, detection, latest.get(name), per_track)) as stretches:
+                for people, reached, problem in stretches:
+                    rows = [row for n, one in enumerate(people, result.people + 1) for row in _save(out, file, n, one)]
+                    lines.append(
+                        {"file": name, "progress": reached, "people": len(people), "rows": rows, "problem": problem}
+                    )
+                    result.people += len(people)
+                    with (out / JOURNAL).open("a") as journal:
+                        print(json.dumps(lines[-1]), file=journal)
+        rows = [row for line in lines for row in line["rows"]]
+        write_bytes(result.table, csv_bytes([HEADER, *rows]))
+        (out / JOURNAL).unlink()
+    result.crops = len(rows)
+    result.messages += filter(None, [*(line["problem"] for line in lines), describe_kinds(passed_over)])
+    return result
+
+
+def _open_journal(out: Path, options: dict[str, Any]) -> list[dict[str, Any]]:
+    lines = []
+    with suppress(FileNotFoundError, json.JSONDecodeError):  # a kill may have cut the last line short
+        for text in (out / JOURNAL).read_text().splitlines():
+            lines.append(json.loads(text))
+    if lines and (changed := [name for name in options if options[name] != lines[0][name]]):
+        raise UserError(f"{out} was begun with the {changed[0]} {lines[0][changed[0]]}. Repeat that, or change --out.")
+    write_bytes(out / JOURNAL, "".join(json.dumps(line) + "\n" for line in [options, *lines[1:]]).encode())
+    return lines[1:]
+
+
+def _scan(path: Path, detection: Detection, resumed: str | None, per_track: int) -> Generator[Found, None, None]:
+    if not is_video(path.name):
+        (found,) = scan_pictures([path], detection.detector)
+        yield ([], None, found) if isinstance(found, str) else ([[one] for one in found], None, "")
+        return
+    try:
+        with Video(path) as video:
+            for tracks, reached, damage in scan_video(video, detection, resumed, per_track):
+                yield [track.sightings for track in tracks], reached, damage
+    except UnreadableVideo as error:
+        yield [], None, str(error)
+
+
+def _save(out: Path, file: ImageFile, identity: int, sightings: list[Sighting]) -> Iterator[list[Any]]:
+    """Writes one person's crops, and gives their rows. A folder holds a thousand people."""
+    for number, one in enumerate(sightings, 1):
+        assert one.crop
+        name = f"{identity // 1000:03}/{identity:06}_{number}.jpg"
+        makedir((out / "imgs" / name).parent)
+        (out / "imgs" / name).write_bytes(as_jpeg(one.crop, quality=95))
+        frame, time = one.mark[:2] if one.mark else (None, None)
+        yield [name, "", identity, file.name.decode(errors="replace"), frame, time, " ".join(map(str, one.box))]

@@ -1,0 +1,109 @@
+"""Finds the pictures and videos below a folder, and counts what it passes over."""
+
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from tbps.datasets.images import SUFFIXES, UNREAD_SUFFIXES
+from tbps.errors import UserError
+from tbps.footage.video import is_video
+
+SYSTEM_FOLDERS = (
+    "@eadir",
+    "@recycle",
+    "#recycle",
+    "#snapshot",
+    "$recycle.bin",
+    "__macosx",
+    "system volume information",
+)
+VIDEOS = "videos (--detect finds the people in them)"
+
+
+class ImageFile(NamedTuple):
+    """A picture or a video, as it was when it was found."""
+
+    name: bytes  # relative to the indexed folder, as the file system has it
+    size: int
+    modified: int  # nanoseconds
+
+
+def file_digest(path: Path) -> int:
+    """64 bits of the SHA-256 of a file of any size."""
+    with path.open("rb") as file:
+        return int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:8], signed=True)
+
+
+def check_source(source: Path) -> None:
+    """Refuses anything but a folder or a file."""
+    if not source.is_dir() and not source.is_file():
+        raise UserError(f"{source} is not a folder or a file. Give the folder that holds the images.")
+
+
+def describe_kinds(passed_over: Counter[str]) -> str:
+    """What was not looked at, in one line, or ""."""
+    counts = ", ".join(f"{count:,} {kind}" for kind, count in passed_over.items())
+    return f"Passed over: {counts}." if counts else ""
+
+
+def nothing_found(source: Path, videos: bool, passed_over: Counter[str]) -> UserError:
+    """The error for a folder with nothing to read."""
+    message = f"{source} has no images ({', '.join(SUFFIXES)}){' or videos' if videos else ''}."
+    return UserError(f"{message} Give the folder that holds them. {describe_kinds(passed_over)}".strip())
+
+
+def check_has_files(source: Path, videos: bool) -> None:
+    """Refuses a folder with nothing to read. It stops at the first file that it finds."""
+    passed_over = Counter[str]()
+    if not any(find_files(source, source.parent, videos, passed_over, [])):
+        raise nothing_found(source, videos, passed_over)
+
+
+def find_files(
+    source: Path, root: Path, videos: bool, passed_over: Counter[str], unreadable: list[str]
+) -> Iterator[ImageFile]:
+    """The files below the folder `source`, or that one file, in no order. Their names start from `root`."""
+    for path in _below(source, passed_over, unreadable) if source.is_dir() else [source]:
+        if kind := _reason_to_pass_over(path, videos):
+            passed_over[kind] += 1
+        elif path.is_file():
+            status = path.stat()
+            yield ImageFile(os.fsencode(path.relative_to(root).as_posix()), status.st_size, status.st_mtime_ns)
+        else:
+            unreadable.append(f"Cannot read the image {path}: it is a broken link, or not a file.")
+
+
+def _below(top: Path, passed_over: Counter[str], unreadable: list[str]) -> Iterator[Path]:
+    """Unlike `os.walk`, this never holds all the names of a folder."""
+    folders = [top]
+    while folders:
+        try:
+            with os.scandir(folders.pop()) as entries:
+                for entry in entries:
+                    if not entry.is_dir():
+                        yield Path(entry.path)
+                    elif _is_hidden(entry.name):
+                        passed_over["hidden or system folders"] += 1
+                    elif entry.is_symlink():
+                        passed_over["links to folders"] += 1
+                    else:
+                        folders.append(Path(entry.path))
+        except OSError as error:
+            unreadable.append(str(error))
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() in SYSTEM_FOLDERS
+
+
+def _reason_to_pass_over(path: Path, videos: bool) -> str:
+    if _is_hidden(path.name):
+        return "hidden files"
+    if is_video(path.name):
+        return "" if videos else VIDEOS
+    if path.suffix.lower() in UNREAD_SUFFIXES:
+        return f"{path.suffix.lower()} pictures (convert them to JPEG)"
+    return "" if path.name.lower().endswith(SUFFIXES) else "files that are not pictures"

@@ -1,0 +1,55 @@
+"""What a search asks for: a sentence, examples of who is wanted, and examples of who is not."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tbps import limits
+from tbps.errors import UserError
+
+LIKE_WEIGHT, UNLIKE_WEIGHT = 1.0, 0.3  # beside the sentence's 1
+SAMPLED_ROWS = 2048
+
+
+def check_query(text: str, top_k: int, *, likes: int = 0, unlikes: int = 0) -> None:
+    """Refuses a query that cannot be answered, before any model is loaded. `likes` and `unlikes` count its examples."""
+    if not text.strip() and not likes:
+        raise UserError("The query is blank. Describe the person, such as: a woman in a red coat.")
+    if len(text) > limits.QUERY_CHARACTERS:
+        raise UserError(f"The query is longer than the limit of {limits.QUERY_CHARACTERS:,} characters. Shorten it.")
+    if likes + unlikes > limits.QUERY_EXAMPLES:
+        raise UserError(f"The query has more examples than the limit of {limits.QUERY_EXAMPLES}. Drop some.")
+    if top_k < 1:
+        raise UserError(f"top_k is {top_k}. Ask for at least 1.")
+
+
+class Blend(NamedTuple):
+    """An item's score is `text_weight` times its score for the sentence, plus its dot product with `examples`."""
+
+    text_weight: np.float32
+    examples: np.ndarray
+
+
+def blend(
+    text: np.ndarray | None, likes: Sequence[np.ndarray], unlikes: Sequence[np.ndarray], vectors: np.ndarray
+) -> Blend:
+    """Weighs the parts of a query against each other. `vectors` are the index's embeddings.
+
+    Cosines between two pictures vary several times as much as those between a sentence and a picture. So each part is
+    divided by the spread of its cosines over the index, or the examples would drown the sentence.
+    """
+    sample = vectors[:: len(vectors) // SAMPLED_ROWS + 1]
+    sample = sample[sample.any(1)]  # a vacant row holds zeros
+
+    def spread(direction: np.ndarray) -> float:
+        return max(float((sample @ direction).std()), 1e-3) if len(sample) > 2 else 1.0
+
+    means = [(np.mean(one, 0), weight) for one, weight in ((likes, LIKE_WEIGHT), (unlikes, -UNLIKE_WEIGHT)) if one]
+    weights = [weight / spread(mean) for mean, weight in means]
+    text_weight = 0 if text is None else 1 / spread(text)
+    total = text_weight + sum(map(abs, weights))  # a score is then a weighted mean of cosines
+    examples = np.zeros(vectors.shape[1], np.float32)
+    for (mean, _), weight in zip(means, weights, strict=True):
+        examples += weight / total * mean
+    return Blend(np.float32(text_weight / total), examples)

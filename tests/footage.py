@@ -1,0 +1,100 @@
+"""Drawn figures who walk through generated videos, and detectors that need no download."""
+
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+import torch
+import transformers
+from PIL import Image, ImageDraw
+from scipy import ndimage
+
+SIZE, FIGURE, GROUND = (320, 160), (20, 56), (128, 128, 128)
+COLOURS = {"red": (220, 30, 30), "blue": (30, 30, 220), "green": (20, 200, 20), "white": (250, 250, 250)}
+# Each walker's first and last second, left side at second 0, pixels a second, and top. Red and blue pass each other.
+WALKERS = {"red": (0, 5, 10, 50, 10), "blue": (0, 5, 280, -50, 70), "green": (8, 11, -280, 45, 40)}
+
+
+def box_of(name, seconds):
+    first, last, left, speed, top = WALKERS[name]
+    left = 2 * round((left + speed * seconds) / 2)
+    return (left, top, left + FIGURE[0], top + FIGURE[1]) if first <= seconds <= last else None
+
+
+def scene(boxes):
+    image = Image.new("RGB", SIZE, GROUND)
+    pen = ImageDraw.Draw(image)
+    for name, (left, top, right, bottom) in boxes.items():
+        pen.ellipse((left + 4, top, right - 5, top + 12), (60, 40, 20))
+        pen.rectangle((left, top + 10, right - 1, top + 36), COLOURS[name])
+        for leg in (left + 1, right - 9):
+            pen.rectangle((leg, top + 36, leg + 7, bottom - 1), (10, 10, 10))
+    return image
+
+
+def scene_at(seconds, who=WALKERS):
+    return scene({name: box for name in who if (box := box_of(name, seconds))})
+
+
+def write_video(path, times=None, *, who=WALKERS, codec="mpeg4", turn=0, started=None, **options):
+    """`times` are the frames' seconds. With `turn`, the frames are stored on their side, as a phone's are."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path), "w") as container:
+        container.metadata.update({"creation_time": started} if started else {})
+        stream = container.add_stream(codec, 10 if times is None else 100, {"g": "12", "qmax": "3", **options})
+        stream.width, stream.height = SIZE[::-1] if turn % 180 else SIZE
+        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        if turn:
+            stream.set_display_rotation(turn)
+        rate = int(stream.codec_context.framerate)
+        for seconds in np.arange(120) / 10 if times is None else times:
+            frame = av.VideoFrame.from_image(scene_at(seconds, who).rotate(-turn, expand=True))
+            frame.pts, frame.time_base = round(seconds * rate), Fraction(1, rate)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return Path(path)
+
+
+def colour_of(image):
+    """Whose coat a crop shows."""
+    coat = np.asarray(image.convert("RGB").resize((5, 5)))[2, 2].astype(int)
+    return min(COLOURS, key=lambda name: np.abs(coat - COLOURS[name]).sum())
+
+
+class Blobs:
+    """Takes whatever differs from the ground for a person."""
+
+    name, threshold = "blobs", 0.5
+
+    def __init__(self, batch_size=1, stop_after=None):
+        self.batch_size, self.stop_after, self.seen = batch_size, stop_after, 0
+
+    def detect(self, pictures):
+        self.seen += len(pictures)
+        if self.stop_after is not None and self.seen > self.stop_after:
+            raise KeyboardInterrupt
+        masks = (np.abs(np.asarray(picture, int) - GROUND).max(2) > 50 for picture in pictures)
+        return [
+            np.array([(x.start, y.start, x.stop, y.stop, 1) for y, x in ndimage.find_objects(ndimage.label(mask)[0])])
+            for mask in masks
+        ]
+
+
+def write_detector(folder, labels=("cat", "Person")):
+    """A real DETR with random weights, which takes each of its queries for the last class."""
+    backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic")
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
+    config = transformers.DetrConfig(backbone_config=backbone, num_queries=3, id2label=dict(enumerate(labels)), **sizes)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForObjectDetection.from_config(config)
+    with torch.no_grad():
+        for name, buffer in model.named_buffers():
+            if "normalization" in name:
+                buffer.uniform_(0.5, 1.5)
+        for weight in model.bbox_predictor.parameters():
+            weight.normal_(0, 0.2)
+        model.class_labels_classifier.bias[len(labels) - 1] = 20
+    model.save_pretrained(folder)
+    transformers.DetrImageProcessor(size={"shortest_edge": 64, "longest_edge": 128}).save_pretrained(folder)
+    return Path(folder)

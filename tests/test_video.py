@@ -1,0 +1,134 @@
+"""Decoding, detecting and tracking."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from tbps import UserError, load_detector
+from tbps.footage import scanning
+from tbps.footage.detection import Detection
+from tbps.footage.scanning import scan_video
+from tbps.footage.tracking import Tracker
+from tbps.footage.video import Mark, Video, read_frame
+from tests.footage import SIZE, WALKERS, Blobs, box_of, colour_of, scene, write_detector, write_video
+
+
+def tracks_of(path, fps=2, **options):
+    with Video(path) as video:
+        stretches = list(scan_video(video, Detection(options.pop("detector", None) or Blobs(), fps), **options))
+    return [track for stretch in stretches for track in stretch.tracks]
+
+
+def assert_the_walkers(tracks):
+    found = {colour_of(track.sightings[0].crop): track for track in tracks}
+    assert len(tracks) == 3 and found.keys() == WALKERS.keys()
+    for name, track in found.items():
+        assert (track.start, track.end) == pytest.approx(WALKERS[name][:2], abs=0.51) and len(track.sightings) == 3
+        for one in track.sightings:
+            assert colour_of(one.crop) == name and one.box == pytest.approx(box_of(name, one.time), abs=2)
+
+
+@pytest.mark.parametrize("turn", [0, 90, 180, -90])
+def test_each_walker_is_one_track_in_the_upright_frame(turn):
+    assert_the_walkers(tracks_of(write_video("a.mp4", turn=turn)))
+
+
+def test_frames_are_sampled_by_their_own_times():
+    times = [*np.arange(0, 2, 0.04), *np.arange(2, 5.1, 0.5), *np.arange(8, 11.1, 0.25)]
+    tracks = tracks_of(write_video("a.mkv", times), sightings_each=99)
+    red = next(track for track in tracks if colour_of(track.sightings[0].crop) == "red")
+    assert [one.time for one in red.sightings] == pytest.approx(np.arange(0, 5.1, 0.5), abs=0.03)
+    assert [times[one.mark.frame] for one in red.sightings] == pytest.approx([one.time for one in red.sightings])
+    assert_the_walkers(tracks_of(Path("a.mkv")))
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.mp4", "libx264"), ("a.avi", "libx264"), ("a.ts", "mpeg2video"), ("a.h264", "libx264")]
+)
+def test_any_frame_is_found_again(name, codec):
+    path = write_video(name, codec=codec, bf="2")
+    with Video(path) as video:
+        pictures = [frame.picture() for frame in video.frames()]
+        assert len(pictures) == 120 and not video.damage()
+    assert all(np.diff([mark.time for _, mark in pictures]) > 0)
+    for picture, mark in pictures[::13]:
+        assert read_frame(path, mark).tobytes() == picture.tobytes()
+
+
+def test_a_clock_that_starts_again_loses_no_frame_and_confuses_none():
+    parts = [write_video(f"{who}.ts", who=[who], codec="mpeg2video").read_bytes() for who in ("red", "blue")]
+    (path := Path("joined.ts")).write_bytes(b"".join(parts))
+    red, blue = tracks_of(path)
+    assert (red.start, blue.start) == pytest.approx((0, 12), abs=0.51)
+    for name, track in (("red", red), ("blue", blue)):
+        assert {colour_of(read_frame(path, one.mark).crop(one.box)) for one in track.sightings} == {name}
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_a_scan_goes_on_from_any_stretch_to_the_same_tracks(batch_size, monkeypatch):
+    monkeypatch.setattr(scanning, "STRETCH_SECONDS", 0)
+
+    def plain(tracks):
+        return [(json.dumps(t.as_plain()), [one.crop.tobytes() for one in t.sightings]) for t in tracks]
+
+    with Video(path := write_video("a.mp4")) as video:
+        stretches = list(scan_video(video, Detection(Blobs(batch_size))))
+    for number in range(0, len(stretches) - 1, 3):
+        later = [track for stretch in stretches[number + 1 :] for track in stretch.tracks]
+        assert plain(tracks_of(path, resumed=stretches[number].progress)) == plain(later)
+
+
+def test_frames_that_have_not_changed_skip_the_detector():
+    tracks_of(write_video("a.mp4", who=["green"]), detector=(detector := Blobs()))
+    assert detector.seen == 1 + 7 + 1  # of 24: the empty ground, the walker, and the ground again
+
+
+def test_colours_tell_apart_two_who_meet_and_turn_back():
+    tracker = Tracker(99)
+    for step, gap in enumerate([100, 60, 20, 60, 100]):
+        boxes = {"red": (140 - gap // 2, 50, 160 - gap // 2, 106), "blue": (140 + gap // 2, 50, 160 + gap // 2, 106)}
+        tracker.update(scene(boxes), Mark(step, step / 2, None, 0), np.array([(*box, 1) for box in boxes.values()]))
+    assert [[colour_of(one.crop) for one in track.sightings] for track in tracker.tracks] == [["red"] * 5, ["blue"] * 5]
+
+
+def test_a_long_track_keeps_a_few_whole_crops_from_far_apart():
+    tracker = Tracker(3)
+    for step in range(140):
+        box = (2 * step, 50, 2 * step + 20, 106)  # the first touches the edge
+        tracker.update(scene({"red": box}), Mark(step, step / 2, None, 0), np.array([(*box, 1 + step % 7 / 100)]))
+    (track,) = tracker.tracks
+    frames = [one.mark.frame for one in track.sightings]
+    assert len(frames) == 3 and frames[0] > 0 and min(np.diff(frames)) > 14
+
+
+def test_a_playlist_is_not_followed():
+    write_video("real.mp4")
+    Path("list.mp4").write_text("ffconcat version 1.0\nfile real.mp4\n")
+    with pytest.raises(UserError, match="Cannot read the video"):
+        Video(Path("list.mp4"))
+
+
+def test_a_hub_detector_finds_what_transformers_finds():
+    detector = load_detector(folder := write_detector("detr"), precision="fp32")
+    assert not any("FrozenBatchNorm" in type(module).__name__ for module in detector.model.modules())
+    pictures = [scene({"red": (40, 20, 60, 76)}), Image.effect_noise(SIZE, 90).convert("RGB").resize((200, 160))]
+    model, processor = transformers.AutoModelForObjectDetection, transformers.AutoImageProcessor.from_pretrained(folder)
+    for picture, found in zip(pictures, detector.detect(pictures), strict=True):
+        with torch.no_grad():
+            outputs = model.from_pretrained(folder)(**processor(picture, return_tensors="pt"))
+        boxes = processor.post_process_object_detection(outputs, 0.9, [picture.size[::-1]])[0]["boxes"].numpy()
+        assert len(found) and all(np.abs(boxes - row[:4]).max(1).min() < 0.01 for row in found)
+
+
+def test_a_model_that_finds_no_people_is_refused(models):
+    for folder, message in (
+        (write_detector("pets", ("cat", "dog")), "no class named"),
+        (models / "bert", "--detector"),
+    ):
+        with pytest.raises(UserError, match=message):
+            load_detector(folder)
