@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+ROOT = Path(__file__).resolve().parents[1]
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WORDS = (  # noqa: SIM905
     "the a man woman person is wearing wears has and with in carrying holding his her long short dark black white "
@@ -98,8 +99,27 @@ def peak_gigabytes(*, on_device: bool = False) -> float:
 def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
     module, name = function.__module__, function.__name__
     code = f"import json, {module}; print(json.dumps({module}.{name}(*{arguments!r})))"
-    done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], stdout=subprocess.PIPE)
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, stdout=subprocess.PIPE)
     if done.returncode:
         cause = "was killed, probably for lack of memory" if done.returncode == -9 else "failed"
         raise SystemExit(f"{name} {cause}.")
     return json.loads(done.stdout.splitlines()[-1])
+
+
+# Linux hands a parent's peak memory on to its child, so a small process stands between them.
+MEASURE = """
+import resource, subprocess, sys, time
+started = time.perf_counter()
+subprocess.run([sys.executable, *sys.argv[1:]], check=True)
+print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+def run_python(code: Path, *arguments: Any) -> tuple[str, float, float]:
+    """Runs Python on the tbps that is in `code`. Gives its output, its seconds, and its peak memory in GB."""
+    line = [sys.executable, "-c", MEASURE, *map(str, arguments)]
+    if (done := subprocess.run(line, cwd=code, stdout=subprocess.PIPE, text=True)).returncode:
+        raise SystemExit(f"{arguments[:3]} failed.")
+    output, _, measured = done.stdout.rstrip().rpartition("\n")
+    taken, peak = map(float, measured.split())
+    return output, taken, peak * (1 if sys.platform == "darwin" else 1024) / 1e9

@@ -13,7 +13,7 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the commands do
 
 import torch
 
-from benchmarks import loading, scoring, serving, steps
+from benchmarks import footage, indexing, loading, scoring, serving, steps
 from benchmarks.common import DEVICE, in_own_process, peak_gflops
 from tbps.utils.devices import compute_dtype
 
@@ -21,7 +21,8 @@ COMPARISONS = (steps.nafs_step, steps.nafs_memory, scoring.local_score, scoring.
 FURTHER = (
     steps.micro_batch_memory,
     scoring.growth,
-    scoring.search,
+    indexing.search,
+    indexing.update_memory,
     loading.loading,
     loading.worker_time,
     loading.annotations,
@@ -29,6 +30,7 @@ FURTHER = (
     serving.cold_search,
     serving.index_rate,
 )
+ON_A_VIDEO = (footage.video_rate, footage.video_memory, footage.video_quality)
 
 
 def rounded(value: Any) -> Any:
@@ -40,7 +42,7 @@ def rounded(value: Any) -> Any:
 
 
 def main() -> None:
-    known = {benchmark.__name__: benchmark for benchmark in (*COMPARISONS, *FURTHER)}
+    known = {benchmark.__name__: benchmark for benchmark in (*COMPARISONS, *FURTHER, *ON_A_VIDEO)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(known)} (default: the first five)")
     parser.add_argument("--json", action="store_true", help="print one object at the end")
@@ -48,6 +50,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=("auto", "fp32", "bf16", "fp16"), default="auto")
     parser.add_argument("--compile", action="store_true", help="as in training")
     parser.add_argument("--activation_checkpointing", action="store_true", help="as in training")
+    parser.add_argument("--video", type=Path, help="a video of people, for the benchmarks that begin with video_")
     options = parser.parse_args()
     if set(options.names) - set(known) or options.repeats < 1:
         parser.error(f"give --repeats of 1 or more, and names from: {', '.join(known)}")
@@ -67,7 +70,8 @@ def main() -> None:
     about = {"device": machine, "threads": torch.get_num_threads(), "torch": torch.__version__, "has_bf16": native_bf16}
     report("setup", about | {"tuned_configuration": flags, "tuned_dtype": str(dtype), "peak_gflops": peaks})
     for name in options.names or [benchmark.__name__ for benchmark in COMPARISONS]:
-        result = in_own_process(known[name], flags, options.repeats)  # so none inherits the memory of another
+        more = {"video": str(options.video.resolve())} if options.video and known[name] in ON_A_VIDEO else {}
+        result = in_own_process(known[name], flags | more, options.repeats)  # so none inherits the memory of another
         if "tflop" in result:
             result["share_of_peak"] = {side: 1e3 * result["tflop"][side] / result[side] / peaks[side] for side in peaks}
         report(name, result)

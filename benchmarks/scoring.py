@@ -1,8 +1,5 @@
 """Scoring, ranking and searching, on generated features."""
 
-import statistics
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,8 +11,6 @@ from benchmarks.common import DEVICE, agreement, caption_lengths, in_own_process
 from tbps.evaluation.metrics import retrieval_metrics
 from tbps.evaluation.table import ScoreTable
 from tbps.methods.nafs.local_scoring import local_score as tuned_local_score
-from tbps.search.ranking import first_stage, shortlist
-from tbps.search.store import ImageFile, Store
 
 WIDTH = 768
 CUHK_CAPTIONS, CUHK_IMAGES = 6156, 3074
@@ -88,18 +83,3 @@ def growth(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     }
     cases["1x gallery, NAFS's local score"] = (CUHK_IMAGES, False, True)
     return {name: in_own_process(evaluation_cost, *arguments) for name, arguments in cases.items()}
-
-
-def search(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
-    """A warm query's ranking in a million memory-mapped vectors, names included."""
-    count, block = 1_000_000, 50_000
-    with tempfile.TemporaryDirectory() as folder:
-        store = Store.create(Path(folder), {"shapes": {"embedding": [WIDTH]}})
-        for start in range(0, count, block):
-            files = [ImageFile(b"%d.jpg" % number, 1, 1) for number in range(start, start + block)]
-            store.add(files, {"embedding": torch.rand(block, WIDTH).numpy()})
-        query = torch.randn(WIDTH).numpy()
-        times = [seconds(lambda: store.names(shortlist(first_stage(store, query)[0], 10).tolist())) for _ in range(12)][
-            2:
-        ]
-    return {"seconds": statistics.median(times), "spread": [min(times), max(times)]}

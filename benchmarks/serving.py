@@ -7,14 +7,13 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-import time
 from io import BytesIO
 from pathlib import Path
 from typing import Any
 
+from benchmarks.common import ROOT, run_python
 from tbps.datasets.sample import write_sample
 
-ROOT = Path(__file__).resolve().parents[1]
 RELEASE = "09b2e41"
 QUERY = "a woman in a red coat with a black bag"
 CROPS = 96
@@ -31,19 +30,6 @@ with tempfile.TemporaryDirectory() as folder:
 """
 
 
-def _python(code: Path, *arguments: Any) -> tuple[str, float, float]:
-    """Runs Python on the tbps that is in `code`. Gives its output, its seconds, and its peak memory in GB."""
-    started = time.perf_counter()
-    with subprocess.Popen(
-        [sys.executable, *map(str, arguments)], cwd=code, stdout=subprocess.PIPE, text=True
-    ) as process:
-        output = process.stdout.read() if process.stdout else ""
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{arguments[:3]} failed.")
-    return output, time.perf_counter() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-
-
 def _prepared() -> Path:
     """The release's code, a checkpoint of `best` that it wrote, and its exports. They are kept for the next time."""
     folder = Path(tempfile.gettempdir(), f"tbps-benchmark-{os.getuid()}")
@@ -53,33 +39,13 @@ def _prepared() -> Path:
             archive.extractall(folder / "release", filter="data")
         write_sample(folder / "few", 3)
         write_sample(folder / "many", CROPS // 2)
-    flags = (
-        "--image_dir",
-        folder / "few",
-        "--batch_size",
-        4,
-        "--sampler",
-        "random",
-        "--num_epoches",
-        1,
-        "--no_flip_test",
-    )
     if not (folder / "run/report.html").exists():
-        _python(
-            folder / "release",
-            "-m",
-            "tbps",
-            "train",
-            "--recipe",
-            "best",
-            *flags,
-            "--checkpoint_dir",
-            folder / "run",
-            "--resume",
-        )
+        short = "train --recipe best --batch_size 4 --sampler random --num_epoches 1 --no_flip_test --resume"
+        places = ("--image_dir", folder / "few", "--checkpoint_dir", folder / "run")
+        run_python(folder / "release", "-m", "tbps", *short.split(), *places)
     for name, more in (("onnx", []), ("int8", ["--int8"])):
         if not (folder / name).exists():
-            _python(ROOT, "-m", "tbps", "export", folder / "run", "--format", "onnx", *more, "--out", folder / name)
+            run_python(ROOT, "-m", "tbps", "export", folder / "run", "--format", "onnx", *more, "--out", folder / name)
     return folder
 
 
@@ -90,10 +56,10 @@ def cold_search(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as indexes:
         for name, (code, model) in sides.items():
             place = ("--model_path", folder / model, "--out", Path(indexes, name))
-            _python(code, "-m", "tbps", "index", folder / "few/imgs", *place, "--precision", "fp32")
+            run_python(code, "-m", "tbps", "index", folder / "few/imgs", *place, "--precision", "fp32")
 
         def search(name: str) -> tuple[str, float, float]:
-            return _python(sides[name][0], "-m", "tbps", "search", Path(indexes, name), QUERY, "--json")
+            return run_python(sides[name][0], "-m", "tbps", "search", Path(indexes, name), QUERY, "--json")
 
         first, *rounds = ({name: search(name) for name in sides} for _ in range(1 + repeats))
     scores = {name: [match["score"] for match in json.loads(found[0])] for name, found in first.items()}
@@ -113,7 +79,7 @@ def index_rate(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     sides = {"release_fp32": (folder / "release", "run", fp32), "onnx": (ROOT, "onnx", {}), "int8": (ROOT, "int8", {})}
 
     def rate(code: Path, model: str, settings: dict[str, str]) -> float:
-        return float(_python(code, "-c", INDEX_RATE, folder / model, folder / "many/imgs", json.dumps(settings))[0])
+        return float(run_python(code, "-c", INDEX_RATE, folder / model, folder / "many/imgs", json.dumps(settings))[0])
 
     rounds = [{name: rate(*side) for name, side in sides.items()} for _ in range(repeats)]
     rates = {name: statistics.median(found[name] for found in rounds) for name in sides}

@@ -106,6 +106,13 @@ def test_a_long_track_keeps_a_few_whole_crops_from_far_apart():
     assert len(frames) == 3 and frames[0] > 0 and min(np.diff(frames)) > 14
 
 
+@pytest.mark.parametrize(("confidence", "fps", "count"), [(0.6, 2, 0), (0.9, 2, 1), (0.6, 0.5, 1)])
+def test_a_single_unsure_detection_is_dropped_where_a_person_would_be_seen_twice(confidence, fps, count):
+    detector, answers = Blobs(), iter([[(50, 50, 70, 106, confidence)]])
+    detector.detect = lambda pictures: [np.array(next(answers, [])) for _ in pictures]
+    assert len(tracks_of(write_video("a.mp4"), fps, detector=detector)) == count
+
+
 def test_a_playlist_is_not_followed():
     write_video("real.mp4")
     Path("list.mp4").write_text("ffconcat version 1.0\nfile real.mp4\n")

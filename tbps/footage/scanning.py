@@ -85,11 +85,11 @@ def scan_video(
     video: Video, detection: Detection, resumed: str | None = None, sightings_each: int = SIGHTINGS_EACH
 ) -> Generator[Stretch, None, None]:
     """The video's tracks, stretch by stretch. `resumed` is the `progress` of the last stretch that was stored."""
-    tracker, last = Tracker(sightings_each), None
+    tracker, last = Tracker(sightings_each, sure=(1 + detection.detector.threshold) / 2), None
     if resumed:
         state = json.loads(resumed)
         last = Mark(*state["last"])
-        tracker = Tracker(sightings_each, [Track.from_plain(track) for track in state["tracks"]], last.time)
+        tracker.tracks, tracker.latest = [Track.from_plain(track) for track in state["tracks"]], last.time
     frames, watcher = _sampled(video.frames(last), detection.fps, last), _Watcher(detection.detector)
     ended, since = list[Track](), time.monotonic()
     length, done = video.duration and round(video.duration), round(last.time) if last else 0
@@ -100,14 +100,16 @@ def scan_video(
             bar.update(round(batch[-1][1].time) - bar.n)
             if time.monotonic() - since >= STRETCH_SECONDS:
                 state = {"last": last, "tracks": [track.as_plain() for track in tracker.tracks]}
-                yield Stretch(_with_crops(video.path, ended), json.dumps(state))
+                yield Stretch(_finished(video.path, ended, detection.fps), json.dumps(state))
                 ended, since = [], time.monotonic()
     damage = video.damage() and f"The video {video.path} is damaged: {video.damage()}. The rest of it was read."
-    yield Stretch(_with_crops(video.path, ended + tracker.tracks), None, damage)
+    yield Stretch(_finished(video.path, ended + tracker.tracks, detection.fps), None, damage)
 
 
-def _with_crops(path: Path, tracks: list[Track]) -> list[Track]:
-    """Reads again the crops that an interruption has lost."""
+def _finished(path: Path, tracks: list[Track], fps: float) -> list[Track]:
+    """The tracks that count, with any crops that an interruption has lost read again."""
+    if fps >= 1:  # in fewer frames, a real person may well be seen only once
+        tracks = [track for track in tracks if not track.doubtful]
     for sighting in (sighting for track in tracks for sighting in track.sightings):
         if sighting.crop is None and sighting.mark:
             sighting.crop = read_frame(path, sighting.mark).crop(sighting.box)

@@ -17,10 +17,11 @@ LOST_SECONDS = 2.0  # a track ends when its person has not been seen for this lo
 # The deviations that a link is measured against:
 BOX_NOISE = 0.06  # of a box's centre, in body heights
 WALKING_SPEED = 0.8  # of a new track's unknown speed, in body heights a second
-TURNING = 0.35  # of a known speed from one sighting to the next, in body heights a second
+TURNING = 0.25  # of a known speed from one sighting to the next, in body heights a second
 SIZE_NOISE = 0.12  # of the logarithm of the height
-COLOUR_WEIGHT = 30.0
-LARGEST_COST = 12.0
+COLOUR_WEIGHT = 15.0
+LARGEST_COST = 10.0  # a higher one gives fewer tracks, but mixes people up more often
+MOSTLY_HIDDEN = 0.4
 BANDS, LEVELS = 4, 5  # a person's colours are a histogram for each band of the body, with LEVELS³ bins
 
 
@@ -49,6 +50,7 @@ class Track:
     box: Box  # the latest
     colours: np.ndarray
     velocity: np.ndarray | None = None  # pixels a second
+    doubtful: bool = False  # see `Tracker`
 
     def keep(self, sighting: Sighting, most: int) -> None:
         """Adds a sighting. If there are then too many, the one that adds least is dropped: one near a better one."""
@@ -70,21 +72,31 @@ class Track:
         """The reverse of `as_plain`."""
         sightings = [Sighting(as_box(box), Mark(*mark), quality) for box, mark, quality in plain["sightings"]]
         velocity = np.array(plain["velocity"]) if plain["velocity"] else None
-        return cls(sightings, plain["start"], plain["end"], as_box(plain["box"]), np.array(plain["colours"]), velocity)
+        arrays: dict[str, Any] = {
+            "box": as_box(plain["box"]),
+            "colours": np.array(plain["colours"]),
+            "velocity": velocity,
+        }
+        return cls(**plain | arrays | {"sightings": sightings})
 
 
 class Tracker:
-    """Takes the frames of one video in order. It holds only the tracks that are still open."""
+    """Takes the frames of one video in order. It holds only the tracks that are still open.
 
-    def __init__(self, sightings_each: int, tracks: list[Track] | None = None, latest: float = 0.0) -> None:
-        self.sightings_each, self.tracks, self._latest = sightings_each, tracks or [], latest
+    A track that begins with a confidence below `sure`, or within someone else's box, is doubtful until it is seen
+    again. If it never is, it was most likely a thing, or a piece of another person.
+    """
+
+    def __init__(self, sightings_each: int, sure: float = 0.0) -> None:
+        self.sightings_each, self.sure = sightings_each, sure
+        self.tracks, self.latest = list[Track](), 0.0  # the latter is the time of the last frame
 
     def update(self, picture: Image.Image, mark: Mark, people: np.ndarray) -> list[Track]:
         """Adds a frame's detections, [people, 5]. Gives the tracks that have ended."""
         # Whoever was in the previous frame gets a chance, however long ago that was.
-        since = min(self._latest, mark.time - LOST_SECONDS)
+        since = min(self.latest, mark.time - LOST_SECONDS)
         ended = [track for track in self.tracks if track.end < since]
-        self.tracks, self._latest = [track for track in self.tracks if track.end >= since], mark.time
+        self.tracks, self.latest = [track for track in self.tracks if track.end >= since], mark.time
 
         crops = [picture.crop(as_box(row)) for row in people]
         colours, hidden = np.array([_colours(crop) for crop in crops]), _hidden_shares(people)
@@ -95,7 +107,10 @@ class Tracker:
                 _extend(track, sighting, colours[number], hidden[number])
                 track.keep(sighting, self.sightings_each)
             else:
-                self.tracks.append(Track([sighting], mark.time, mark.time, sighting.box, colours[number]))
+                doubtful = bool(row[4] < self.sure or hidden[number] > MOSTLY_HIDDEN)
+                self.tracks.append(
+                    Track([sighting], mark.time, mark.time, sighting.box, colours[number], None, doubtful)
+                )
         return ended
 
     def _links(self, people: np.ndarray, colours: np.ndarray, time: float) -> dict[int, Track]:
@@ -136,7 +151,7 @@ def _extend(track: Track, sighting: Sighting, colours: np.ndarray, hidden: float
     moved = (_centres(np.array(sighting.box)) - _centres(np.array(track.box))) / (sighting.time - track.end)
     track.velocity = moved if track.velocity is None else 0.3 * track.velocity + 0.7 * moved
     track.colours = track.colours + 0.3 * (1 - hidden) * (colours - track.colours)
-    track.box, track.end = sighting.box, sighting.time
+    track.box, track.end, track.doubtful = sighting.box, sighting.time, False
 
 
 def _colours(crop: Image.Image) -> np.ndarray:

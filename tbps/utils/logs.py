@@ -13,7 +13,7 @@ with warnings.catch_warnings(action="ignore"):  # that a notebook has no widgets
     from tqdm.auto import tqdm
 
 HANDLER_NAME = "tbps"
-CHATTY = ("httpx", "httpcore", "huggingface_hub", "matplotlib", "filelock")
+CHATTY = ("httpx", "httpcore", "huggingface_hub", "matplotlib", "filelock", "onnx_ir", "timm")
 
 
 class _Console(logging.StreamHandler):
