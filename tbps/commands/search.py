@@ -82,7 +82,8 @@ def _read_queries(file: Path) -> list[str]:
     """One sentence a line. Blank lines are left out."""
     if not file.is_file() or file.stat().st_size > limits.QUERY_FILE_BYTES:
         raise UserError(f"--queries {file} is not a file of at most {limits.QUERY_FILE_BYTES >> 20} MiB. Check it.")
-    queries = {number: line.strip() for number, line in enumerate(read_text(file).split("\n"), 1) if line.strip()}
+    lines = enumerate(read_text(file).split("\n"), 1)
+    queries = {number: " ".join(line.split()) for number, line in lines if line.strip()}
     if not queries:
         raise UserError(f"--queries {file} is empty. Write one sentence on each line.")
     for number, query in queries.items():

@@ -80,8 +80,8 @@ def _box(row: Row) -> TrueBox | None:
     names = next((names for names in CORNERS + CORNER_AND_SIZE if all(name in row for name in names)), ())
     if not names and "box" not in row and "bbox" in row:
         raise UserError(f"has a bbox, which could end in a corner or in a size. {FIX}")
-    # A spreadsheet may write a decimal comma in a cell of its own. In one `box`, commas separate the numbers.
-    cells = [cell_text(row[name]).replace(",", ".") for name in names]
+    # A cell of its own may have a decimal comma, but 1,210 could be either. In one `box`, commas separate the numbers.
+    cells = [re.sub(r",(?!\d{3}$)", ".", cell_text(row[name])) for name in names]
     cells = cells or re.split(r"[\s,;]+", cell_text(row.get("box")).strip("[]() "))
     if not any(cells):
         return None

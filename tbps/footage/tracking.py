@@ -77,7 +77,8 @@ class Track:
             "colours": np.array(plain["colours"]),
             "velocity": velocity,
         }
-        return cls(**plain | arrays | {"sightings": sightings})
+        arrays["sightings"] = sightings
+        return cls(**plain | arrays)
 
 
 class Tracker:

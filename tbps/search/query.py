@@ -8,7 +8,7 @@ import numpy as np
 from tbps import limits
 from tbps.errors import UserError
 
-LIKE_WEIGHT, UNLIKE_WEIGHT = 1.0, 0.3  # beside the sentence's 1
+LIKE_WEIGHT, UNLIKE_WEIGHT = 0.3, 0.1  # beside the sentence's 1. With more, other cameras' pictures rank lower
 SAMPLED_ROWS = 2048
 
 
