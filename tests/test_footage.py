@@ -13,6 +13,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from tbps import Index, evaluate_scores, load_model
+from tbps.api.index import build_index
 from tbps.evaluation.frames import Detections, least_overlap, rank_detections
 from tbps.footage import scanning
 from tbps.search.store import Store
@@ -123,16 +124,16 @@ def test_an_interruption_within_a_video_loses_little(indexed, tbps, trained, blo
     assert resumed == {n: match | {"score": pytest.approx(match["score"], abs=0.01)} for n, match in expected.items()}
 
 
-def test_damaged_videos_are_listed_and_stop_nothing(clips, tbps, trained):
+def test_damaged_videos_are_listed_and_stop_nothing(clips, trained):
     whole = write_video("whole.avi", codec="mjpeg").read_bytes()
-    (clips / "half.avi").write_bytes(whole[: len(whole) * 6 // 10])
+    (clips / os.fsdecode(b"\xe9half.avi")).write_bytes(whole[: len(whole) * 6 // 10])
     (clips / "cut.mp4").write_bytes(Path("clips/gate/a.mp4").read_bytes()[:3000])
     (clips / "empty.MOV").touch()
     for _ in range(2):
-        done = tbps("index", clips, detect=True, model_path=trained("cmpm"), out="index")
-        assert "3 unreadable" in done.out and "half.avi is damaged" in done.err
-        assert "cut.mp4" in done.err and "empty.MOV" in done.err
-    assert people(within="half.avi") == ["blue", "red"]
+        changes, _ = build_index(clips, Path("index"), detect=True, model_path=trained("cmpm"))
+        for text, message in zip(("cut.mp4", "empty.MOV", "half.avi is damaged"), changes.unreadable, strict=True):
+            assert text in message
+    assert people(within=os.fsdecode(b"\xe9half.avi")) == ["blue", "red"]
 
 
 def test_results_go_to_a_table_and_a_sheet(indexed, tbps):
@@ -159,6 +160,18 @@ def test_a_forgotten_track_is_gone_for_good(indexed, tbps, refused, clips):
     Path("clips/gate/copy.mp4").rename("clips/moved.mp4")
     tbps("index", clips, out="index")
     assert people() == ["blue", "blue", "blue", "green", "green", "white"]
+
+
+def test_a_forgotten_track_stays_out_when_its_renamed_recording_goes_on(blobs, tbps, trained):
+    whole = write_video("whole.ts", who=["red"], codec="mpeg2video", g="1").read_bytes()
+    Path("clips").mkdir()
+    Path("clips/a.ts").write_bytes(whole[: len(whole) // 5])
+    detect = blobs.detect  # its confidence grows, so the longer track keeps other sightings
+    blobs.detect = lambda pictures: [[(*row[:4], 0.8 + row[0] ** 2) for row in rows] for rows in detect(pictures)]
+    tbps("index", "clips", detect=True, model_path=trained("cmpm"), out="index")
+    tbps("forget", "index", 0)
+    Path("clips/a.ts").rename("clips/b.ts").write_bytes(whole)
+    assert "1 people who were forgotten" in tbps("index", "clips", out="index").err and people() == []
 
 
 def test_a_file_whose_people_are_all_forgotten_loses_its_name(indexed, tbps, blobs, clips):
@@ -194,7 +207,21 @@ def test_crop_writes_a_data_set_that_trains_once_it_has_captions(clips, tbps, re
 def test_the_commands_run_a_real_detector(tbps, trained):
     write_video("clips/a.mp4", np.arange(10) / 5)
     tbps("index", "clips", detect=True, detector=write_detector("detr"), model_path=trained("nafs"), out="index")
-    assert "1 unchanged" in tbps("index", "clips", out="index").out and "track" in found(tbps, "red")[0]
+    os.utime("clips/a.mp4", (0, 1e9))
+    Path("moved").mkdir()
+    for name in ("clips", "detr", "index"):
+        shutil.move(name, "moved")
+    assert "1 unchanged" in tbps("index", "moved/clips", out="moved/index").out
+    assert min(match.seen_from for match in Index("moved/index").search("red")).timestamp() == 1e9
+
+
+def test_crop_starts_a_video_again_if_it_has_changed_meanwhile(blobs, tbps, refused, monkeypatch):
+    monkeypatch.setattr(scanning, "STRETCH_SECONDS", 0)
+    blobs.stop_after = 15
+    tbps("crop", write_video("a.mp4"), out="set", status=130)
+    blobs.stop_after = None
+    assert "Nobody was found" in refused("crop", write_video("a.mp4", who=[]), out="set")
+    assert not list(Path("set").rglob("*.jpg"))
 
 
 def test_the_protocol_for_whole_frames_by_hand():

@@ -22,8 +22,9 @@ CHANGES = {
     "cmpm": {"num_epoches": 3, "batch_size": 16},
     "clip": TOWERS,
     "irra": TOWERS | {"temperature": 0.1, "masked_retrieval": False, "lr": 1e-3},
-    "rde": TOWERS | {"caption_noise": 0, "tal_temperature": 0.1, "batch_size": 32, "num_epoches": 8},
-    "tbps_clip": TOWERS | {"num_epoches": 5, "lr": 1e-3, "word_dropout": 0},
+    "rde": TOWERS
+    | {"caption_noise": 0, "tal_temperature": 0.1, "image_size": "48x16", "batch_size": 32, "num_epoches": 10},
+    "tbps_clip": TOWERS | {"word_dropout": 0},
     "best": TOWERS | {"frozen_layers": 0, "lr": 1e-3, "word_dropout": 0, "layer_decay": 1},
 }
 

@@ -190,9 +190,12 @@ def test_uploads_have_a_limit_and_bad_requests_get_a_message(footage):
             (client.get("/api/search?like=clips/gate/a.mp4"), 400, "like"),
             (client.get(f"/api/search?like={key}0"), 404, "Search again"),
             (client.get("/api/search?q=red&after=noon"), 400, "year first"),
+            (client.get(f"/api/search?q=red&within={'x' * 300}"), 400, "too long"),
             (client.post("/api/save/csv", content=b"{"), 400, "JSON"),
         ):
             assert response.status_code == status and message in response.json()["error"]
+        saved = client.post("/api/save/csv", json={"title": "red", "matches": [(key, 0.5), (f"{key}0", 0.4)]})
+        assert saved.headers["Left-Out"] == "1" and len(saved.text.splitlines()) == 2
 
 
 def test_a_stalled_file_holds_up_nothing_else(footage, monkeypatch):

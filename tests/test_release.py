@@ -128,7 +128,8 @@ def test_a_released_index_is_searched_unchanged_and_migrates_whole_or_not_at_all
     assert list(map(len, before)) == [23, 11] and (folder / "catalogue.sqlite").read_bytes() == original
     with monkeypatch.context() as patch:
         patch.setattr(catalogue, "read_about", Mock(side_effect=[index.store.about, KeyboardInterrupt]))
-        tbps("forget", folder, 20, status=130)  # after the old table has been dropped
+        with pytest.raises(KeyboardInterrupt):  # after the old table has been dropped
+            Store(folder).update_about({})
     assert (folder / "catalogue.sqlite").read_bytes() == original
 
     Store(folder).update_about({})

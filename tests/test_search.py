@@ -120,13 +120,13 @@ def test_a_cut_query_warns_and_a_sheet_is_saved(tbps, trained, crops):
 def test_examples_steer_a_search(method, trained, crops):
     index = Index.build(crops, "index", load_model(trained(method)))
     plain = index.search("a red jacket", 24)
-    last, photo = plain[-1], plain[-1].path
-    assert index.search(like=last)[0] == (photo, pytest.approx(1, abs=1e-5), last.number)
-    by_number = index.search("a red jacket", 24, like=[last.number])
+    liked, photo = plain[12], plain[12].path
+    assert index.search(like=liked)[0] == (photo, pytest.approx(1, abs=1e-5), liked.number)
+    by_number = index.search("a red jacket", 24, like=[liked.number])
     by_photo = index.search("a red jacket", 24, like=photo)
     assert [match.score for match in by_photo] == pytest.approx([match.score for match in by_number], abs=1e-3)
-    orders = [[match.number for match in found] for found in (plain, by_number, index.search(like=last, top_k=24))]
-    assert orders[1].index(last.number) < 23 and orders[0] != orders[1] != orders[2]
+    orders = [[match.number for match in found] for found in (plain, by_number, index.search(like=liked, top_k=24))]
+    assert orders[1].index(liked.number) < 12 and orders[0] != orders[1] != orders[2]
     without = [match.number for match in index.search("a red jacket", 24, unlike=plain[0])]
     assert sorted(without) == sorted(orders[0][1:]) and without != orders[0][1:]
 
@@ -159,10 +159,24 @@ def test_a_forgotten_crop_leaves_no_trace_and_stays_out(tbps, refused, trained, 
     assert "erased 3 items" in tbps("forget", "index", "secret one.png", number).out
     (crops / "secret two.png").rename(crops / "secret renamed.png")
     Image.new("RGB", (8, 16)).save(crops / "secret one.png")
+    Image.open(crops / "secret renamed.png").save(crops / "secret two.png", compress_level=0)
     assert "0 images encoded, 22 unchanged" in tbps("index", crops, out="index").out
     stored = b"".join(file.read_bytes() for file in Path("index").iterdir())
     assert b"secret" not in stored and not any(vector in stored for vector in vectors) and len(index) == 22
     assert "no longer has it" in refused("search", "index", like=number)
+    assert "nothing was erased" in refused("forget", "index", number)
+    Image.new("RGB", (8, 32)).save(crops / "secret two.png")  # a camera uses the name again
+    assert "1 images encoded" in tbps("index", crops, out="index").out
+
+
+def test_forget_refuses_what_could_mean_someone_else(refused, trained, crops, monkeypatch):
+    shutil.copy(crops / "camera_2/00001.png", crops)
+    (crops / "camera_2").rename(crops / "2")
+    index = Index.build(crops, folder := Path("index").resolve(), load_model(trained("cmpm")))
+    assert "both a number and a folder" in refused("forget", folder, 2)
+    assert "holds no file" in refused("forget", folder, shutil.copy(crops / "00001.png", Path("photo.png").resolve()))
+    monkeypatch.chdir(crops / "camera_1")
+    assert "could mean" in refused("forget", folder, "./00001.png") and len(index) == 25
 
 
 def test_an_open_index_follows_a_rebuild_and_a_move(trained, crops):

@@ -55,7 +55,10 @@ def test_any_frame_is_found_again(name, codec):
     with Video(path) as video:
         pictures = [frame.picture() for frame in video.frames()]
         assert len(pictures) == 120 and not video.damage()
-    assert all(np.diff([mark.time for _, mark in pictures]) > 0)
+    times = [mark.time for _, mark in pictures]
+    assert all(np.diff(times) > 0) and times == pytest.approx(
+        np.arange(120) / 10, abs=0.21
+    )  # AVI has only a rough order
     for picture, mark in pictures[::13]:
         assert read_frame(path, mark).tobytes() == picture.tobytes()
 

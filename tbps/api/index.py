@@ -95,6 +95,8 @@ def build_index(
     detection = None
     if detect:
         chosen: dict[str, Any] = recorded | given
+        if store and not detector and Path(chosen["detector"]).is_absolute():  # it may have moved with the index
+            chosen["detector"] = store.locate(chosen["detector"])
         detection = load_detection(
             chosen.get("detector"), chosen.get("detection_threshold"), chosen.get("fps"), settings
         )

@@ -8,5 +8,6 @@ from tbps.search.forgetting import forget
 
 def run(options: Namespace, flags: dict[str, Any]) -> None:
     erased = forget(options.index, *options.targets)
-    print(f"{options.index}: erased {erased.items:,} items, and the names of {erased.files:,} files.")
+    names = ", ".join(map(repr, erased.files[:10])) + (" and more" if len(erased.files) > 10 else "")
+    print(f"{options.index}: erased {erased.items:,} items, from {names}.")
     print("Later updates will leave them out. The pictures and videos themselves have not been touched.")

@@ -57,6 +57,8 @@ def run(options: Namespace, flags: dict[str, Any]) -> None:
         write_bytes(asked["csv"], matches_csv(list(zip(titles, answers, strict=True))))
     if options.sheet and answers[0]:
         write_bytes(options.sheet, contact_sheet(answers[0], titles[0], kind))
+    elif options.sheet:
+        print(f"warning: There are no matches, so {options.sheet} was not written.", file=sys.stderr)
     if options.json:
         plain = [{"query": text, "matches": _plain(matches)} for text, matches in zip(texts, answers, strict=True)]
         print(json.dumps(plain if file else plain[0]["matches"], indent=2))

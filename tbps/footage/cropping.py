@@ -3,8 +3,8 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Generator, Iterator
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from tbps.footage.detection import Detection
 from tbps.footage.files import ImageFile, describe_kinds, find_files
 from tbps.footage.scanning import scan_pictures, scan_video
 from tbps.footage.tracking import Sighting
-from tbps.footage.video import Video, is_video
+from tbps.footage.video import Video, damage_message, is_video
 from tbps.utils.directory import exclusive, makedir, write_bytes
 from tbps.utils.logs import progress
 from tbps.utils.spreadsheets import csv_bytes
@@ -40,7 +40,7 @@ class Cropped:
 def check_crop_folder(out: Path) -> None:
     """Refuses a folder that holds anything but an interrupted run, since its captions may have been written."""
     is_unfinished = (out / JOURNAL).is_file() and not (out / TABLE).exists()
-    if out.is_file() or (any(out.glob("[!.]*")) and not is_unfinished):
+    if out.is_file() or (not is_unfinished and any(path.is_file() for path in out.rglob("[!.]*"))):
         raise UserError(f"--out {out} already holds something. Choose a new or empty folder.")
 
 
@@ -54,41 +54,54 @@ def write_crops(source: Path, out: Path, detection: Detection, per_track: int) -
     makedir(out)
     with exclusive(out):
         check_crop_folder(out)
-        lines = _open_journal(out, detection.record() | {"per_track": per_track, "source": str(source.resolve())})
-        latest = {line["file"]: line["progress"] for line in lines}
-        result.people = sum(line["people"] for line in lines)
+        lines = _open_journal(
+            out, detection.record() | {"per_track": per_track, "source": str(source.resolve())}, files
+        )
+        latest = {tuple(line["file"]): line["progress"] for line in lines}
+        identity = max((row[2] for line in lines for row in line["rows"]), default=0)
         for file in progress(files, "Cropping"):
-            if (name := os.fsdecode(file.name)) in latest and latest[name] is None:
+            if (key := _key(file)) in latest and latest[key] is None:
                 continue
-            with closing(_scan(root / name, detection, latest.get(name), per_track)) as stretches:
-                for people, reached, problem in stretches:
-                    rows = [row for n, one in enumerate(people, result.people + 1) for row in _save(out, file, n, one)]
-                    lines.append(
-                        {"file": name, "progress": reached, "people": len(people), "rows": rows, "problem": problem}
-                    )
-                    result.people += len(people)
-                    with (out / JOURNAL).open("a") as journal:
-                        print(json.dumps(lines[-1]), file=journal)
+            for people, reached, problem in _scan(root / key[0], detection, latest.get(key), per_track):
+                rows = [row for number, one in enumerate(people, identity + 1) for row in _save(out, file, number, one)]
+                lines.append({"file": key, "progress": reached, "rows": rows, "problem": problem})
+                identity += len(people)
+                with (out / JOURNAL).open("a") as journal:
+                    print(json.dumps(lines[-1]), file=journal)
         rows = [row for line in lines for row in line["rows"]]
-        write_bytes(result.table, csv_bytes([HEADER, *rows]))
+        result.crops, result.people = len(rows), len({row[2] for row in rows})
+        result.messages += filter(None, [*(line["problem"] for line in lines), describe_kinds(passed_over)])
+        if rows:
+            write_bytes(result.table, csv_bytes([HEADER, *rows]))
         (out / JOURNAL).unlink()
-    result.crops = len(rows)
-    result.messages += filter(None, [*(line["problem"] for line in lines), describe_kinds(passed_over)])
+    if not rows:
+        raise UserError(" ".join([f"Nobody was found in {source}, so nothing was written.", *result.messages[:3]]))
     return result
 
 
-def _open_journal(out: Path, options: dict[str, Any]) -> list[dict[str, Any]]:
-    lines = []
+def _key(file: ImageFile) -> tuple[str, int, int]:
+    return os.fsdecode(file.name), file.size, file.modified
+
+
+def _open_journal(out: Path, options: dict[str, Any], files: list[ImageFile]) -> list[dict[str, Any]]:
+    """What an interrupted run had done. Its crops from files that have changed since then are deleted."""
+    lines, kept, present = [], [], set(map(_key, files))
     with suppress(FileNotFoundError, json.JSONDecodeError):  # a kill may have cut the last line short
         for text in (out / JOURNAL).read_text().splitlines():
             lines.append(json.loads(text))
     if lines and (changed := [name for name in options if options[name] != lines[0][name]]):
         raise UserError(f"{out} was begun with the {changed[0]} {lines[0][changed[0]]}. Repeat that, or change --out.")
-    write_bytes(out / JOURNAL, "".join(json.dumps(line) + "\n" for line in [options, *lines[1:]]).encode())
-    return lines[1:]
+    for line in lines[1:]:
+        if tuple(line["file"]) in present:
+            kept.append(line)
+        else:
+            for name, *_ in line["rows"]:
+                (out / "imgs" / name).unlink(missing_ok=True)
+    write_bytes(out / JOURNAL, "".join(json.dumps(line) + "\n" for line in [options, *kept]).encode())
+    return kept
 
 
-def _scan(path: Path, detection: Detection, resumed: str | None, per_track: int) -> Generator[Found, None, None]:
+def _scan(path: Path, detection: Detection, resumed: str | None, per_track: int) -> Iterator[Found]:
     if not is_video(path.name):
         (found,) = scan_pictures([path], detection.detector)
         yield ([], None, found) if isinstance(found, str) else ([[one] for one in found], None, "")
@@ -96,7 +109,7 @@ def _scan(path: Path, detection: Detection, resumed: str | None, per_track: int)
     try:
         with Video(path) as video:
             for tracks, reached, damage in scan_video(video, detection, resumed, per_track):
-                yield [track.sightings for track in tracks], reached, damage
+                yield [track.sightings for track in tracks], reached, damage and damage_message(path, damage)
     except UnreadableVideo as error:
         yield [], None, str(error)
 

@@ -13,7 +13,7 @@ from PIL import Image
 from tbps.datasets.images import load_image
 from tbps.errors import UnreadableImage
 from tbps.footage.detection import Detection, Detector, as_box, find_people
-from tbps.footage.tracking import Sighting, Track, Tracker
+from tbps.footage.tracking import BoxTest, Sighting, Track, Tracker
 from tbps.footage.video import Frame, Mark, Video, read_frame
 from tbps.utils.logs import progress
 
@@ -27,7 +27,7 @@ class Stretch(NamedTuple):
 
     tracks: list[Track]  # those that ended in it, each with its crops
     progress: str | None  # with this, `scan_video` goes on after the stretch. None after the last one
-    damage: str = ""  # a message, after the last one
+    damage: str = ""  # after the last one: see `Video.damage`
 
 
 def scan_pictures(paths: Sequence[Path], detector: Detector) -> list[list[Sighting] | str]:
@@ -82,10 +82,14 @@ class _Watcher:
 
 
 def scan_video(
-    video: Video, detection: Detection, resumed: str | None = None, sightings_each: int = SIGHTINGS_EACH
+    video: Video,
+    detection: Detection,
+    resumed: str | None = None,
+    sightings_each: int = SIGHTINGS_EACH,
+    is_unwanted: BoxTest | None = None,
 ) -> Generator[Stretch, None, None]:
     """The video's tracks, stretch by stretch. `resumed` is the `progress` of the last stretch that was stored."""
-    tracker, last = Tracker(sightings_each, sure=(1 + detection.detector.threshold) / 2), None
+    tracker, last = Tracker(sightings_each, (1 + detection.detector.threshold) / 2, is_unwanted), None
     if resumed:
         state = json.loads(resumed)
         last = Mark(*state["last"])
@@ -102,8 +106,7 @@ def scan_video(
                 state = {"last": last, "tracks": [track.as_plain() for track in tracker.tracks]}
                 yield Stretch(_finished(video.path, ended, detection.fps), json.dumps(state))
                 ended, since = [], time.monotonic()
-    damage = video.damage() and f"The video {video.path} is damaged: {video.damage()}. The rest of it was read."
-    yield Stretch(_finished(video.path, ended + tracker.tracks, detection.fps), None, damage)
+    yield Stretch(_finished(video.path, ended + tracker.tracks, detection.fps), None, video.damage())
 
 
 def _finished(path: Path, tracks: list[Track], fps: float) -> list[Track]:

@@ -38,13 +38,13 @@ def picture_time(path: Path) -> float | None:
     return None
 
 
-def parse_time(value: str | datetime, name: str) -> float:
-    """A time that the user gave as `name`. Without a zone it is local, and a date alone means its first moment."""
+def parse_time(value: str | datetime) -> float:
+    """A time that the user gave. Without a zone it is local, and a date alone means its first moment."""
     try:
         return (value if isinstance(value, datetime) else datetime.fromisoformat(value.strip().upper())).timestamp()
     except (ValueError, OverflowError, OSError):
         raise UserError(
-            f'{name} {value!r} is not a date and time. Write it as "2026-03-01 14:02", with the year first.'
+            f'{value!r} is not a date and time. Write it as "2026-03-01 14:02", with the year first.'
         ) from None
 
 

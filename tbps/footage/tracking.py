@@ -4,6 +4,7 @@ At one or two frames a second, a walker's boxes no longer overlap, so overlap al
 measured in body heights, which makes them the same near the camera and far from it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,6 +13,8 @@ from PIL import Image
 
 from tbps.footage.detection import Box, areas, as_box, intersections
 from tbps.footage.video import Mark
+
+BoxTest = Callable[[Box, Mark], bool]
 
 LOST_SECONDS = 2.0  # a track ends when its person has not been seen for this long
 # The deviations that a link is measured against:
@@ -51,6 +54,7 @@ class Track:
     colours: np.ndarray
     velocity: np.ndarray | None = None  # pixels a second
     doubtful: bool = False  # see `Tracker`
+    unwanted: bool = False
 
     def keep(self, sighting: Sighting, most: int) -> None:
         """Adds a sighting. If there are then too many, the one that adds least is dropped: one near a better one."""
@@ -88,8 +92,9 @@ class Tracker:
     again. If it never is, it was most likely a thing, or a piece of another person.
     """
 
-    def __init__(self, sightings_each: int, sure: float = 0.0) -> None:
-        self.sightings_each, self.sure = sightings_each, sure
+    def __init__(self, sightings_each: int, sure: float = 0.0, is_unwanted: BoxTest | None = None) -> None:
+        """A track is marked as `unwanted` if `is_unwanted` holds for any of its boxes, kept or not."""
+        self.sightings_each, self.sure, self.is_unwanted = sightings_each, sure, is_unwanted
         self.tracks, self.latest = list[Track](), 0.0  # the latter is the time of the last frame
 
     def update(self, picture: Image.Image, mark: Mark, people: np.ndarray) -> list[Track]:
@@ -109,9 +114,9 @@ class Tracker:
                 track.keep(sighting, self.sightings_each)
             else:
                 doubtful = bool(row[4] < self.sure or hidden[number] > MOSTLY_HIDDEN)
-                self.tracks.append(
-                    Track([sighting], mark.time, mark.time, sighting.box, colours[number], None, doubtful)
-                )
+                track = Track([sighting], mark.time, mark.time, sighting.box, colours[number], None, doubtful)
+                self.tracks.append(track)
+            track.unwanted |= bool(self.is_unwanted and self.is_unwanted(sighting.box, mark))
         return ended
 
     def _links(self, people: np.ndarray, colours: np.ndarray, time: float) -> dict[int, Track]:

@@ -52,6 +52,11 @@ def is_video(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
+def damage_message(path: Path, damage: str) -> str:
+    """What to tell the user of a video's `damage`."""
+    return f"The video {path} is damaged: {damage}. The rest of it was read."
+
+
 def require_pyav() -> None:
     """Refuses to go on if videos cannot be read."""
     if not find_spec("av"):
@@ -70,13 +75,13 @@ class Video:
         self._bad_packets, self._failure, self._last_time = 0, "", -1.0
         self._open()
         container, stream = self._container, self._stream
-        self.step = 1 / float(stream.average_rate or stream.guessed_rate or 25)  # the usual time between two frames
+        self.step = 1 / float(stream.guessed_rate or stream.average_rate or 25)  # the usual time between two frames
         # In seconds, as the file claims. The whole file's length may be that of a longer sound track.
         self.duration: float | None = float(stream.duration * stream.time_base) if stream.duration else None
         if not self.duration and container.duration and len(container.streams) == 1:
             self.duration = container.duration / 1e6
         if container.format.name == "avi" and stream.frames:  # FFmpeg shortens the duration of a truncated one
-            self.duration = stream.frames * self.step
+            self.duration = float(stream.frames * stream.time_base)
         tags = {name.lower(): value for name, value in (stream.metadata | container.metadata).items()}
         self.started = recorded_time(tags.get("creation_time", ""))
 
@@ -139,7 +144,7 @@ class Video:
                 raise self._unreadable(self._failure or "none of its frames can be decoded")
             found = self._timed(decoded, Frame(0, 0.0, first))
         for frame in found:
-            self._last_time = frame.time
+            self._last_time = frame.time + float((frame.decoded.duration or 0) * self._stream.time_base)
             if not start or frame.number >= start.frame:
                 yield frame
 

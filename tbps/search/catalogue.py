@@ -21,7 +21,7 @@ TABLES = (
     " start REAL, end REAL)",
     "CREATE INDEX items_of_file ON items (file, track)",
     "CREATE TABLE numbers (next INT)",
-    "CREATE TABLE forgotten (name INT, digest INT, frame INT, box TEXT)",
+    "CREATE TABLE forgotten (name INT, digest INT, pixels INT, frame INT, box TEXT)",  # see `Exclusion`
 )
 # Format 1 had the one table images (row, name, size, modified), in which a vacant row had no name.
 FROM_FORMAT_1 = {

@@ -17,7 +17,7 @@ from tbps.footage.times import picture_time
 from tbps.footage.tracking import Sighting
 from tbps.footage.video import Video, is_video
 from tbps.search.embedder import Arrays, Embedder
-from tbps.search.forgetting import Exclusions, drop_if_empty
+from tbps.search.exclusions import Exclusions, drop_if_empty
 from tbps.search.items import Content, Place
 from tbps.search.store import Store
 
@@ -47,6 +47,7 @@ class Encoding:
     def __init__(self, root: Path, store: Store, encoder: Embedder, changes: Changes, bar: Any) -> None:
         self.root, self.store, self.encoder, self.changes, self.bar = root, store, encoder, changes, bar
         self.exclusions = Exclusions(store)
+        self._thinned: set[bytes] = set()  # the files in which forgotten people were found
 
     def _path(self, file: ImageFile) -> Path:
         return self.root / os.fsdecode(file.name)
@@ -55,10 +56,9 @@ class Encoding:
         """The file's digest and time. None if it has been forgotten, or cannot be read."""
         path = self._path(file)
         try:
-            if not self.exclusions.has_file(file.name):
-                content = Content(file_digest(path)) if is_video(path.name) else describe_file(path, file)
-                if not self.exclusions.has_file(file.name, content.digest):
-                    return content
+            content = Content(file_digest(path)) if is_video(path.name) else describe_file(path, file)
+            if not self.exclusions.has_file(path, file.name, content.digest):
+                return content
             self.changes.passed_over["files that were forgotten"] += 1
         except OSError as error:
             self.changes.unreadable.append(f"Cannot read {path}: {error.strerror}.")
@@ -66,6 +66,7 @@ class Encoding:
 
     def add_crops(self, files: Sequence[ImageFile]) -> None:
         """A thread writes each batch to the disk while the next one is encoded."""
+        files = [file for file in files if not self.exclusions.knows_name(file.name) or self._admit(file)]
         writing = None
         with (
             ThreadPoolExecutor(1) as writer,
@@ -103,14 +104,16 @@ class Encoding:
     def _add_pictures(self, files: Sequence[ImageFile], detection: Detection) -> None:
         contents = {file: content for file in files if (content := self._admit(file))}
         scanned = scan_pictures([self._path(file) for file in contents], detection.detector)
-        self.changes.unreadable += [found for found in scanned if isinstance(found, str)]
-        self._store_people(
-            [
-                (file, content, [[(Place(one.box), one)] for one in found])
-                for (file, content), found in zip(contents.items(), scanned, strict=True)
-                if not isinstance(found, str)
-            ]
-        )
+        readable = []
+        for (file, content), found in zip(contents.items(), scanned, strict=True):
+            if isinstance(found, str):
+                self.changes.unreadable.append(found)
+                continue
+            is_forgotten = self.exclusions.of_people(self._path(file), file.name, content.digest)
+            people = [[(Place(one.box), one)] for one in found if not is_forgotten(one.box, None)]
+            self._count_forgotten(file, len(found) - len(people))
+            readable.append((file, content, people))
+        self._store_people(readable)
 
     def _add_video(self, file: ImageFile, detection: Detection) -> None:
         if not (content := self._admit(file)):
@@ -118,23 +121,28 @@ class Encoding:
         with self.store.reading() as catalogue:
             begun = catalogue.execute("SELECT progress, taken FROM files WHERE name = ?", [file.name]).fetchone()
         resumed, taken = begun or (None, None)
-        with Video(self._path(file)) as video, closing(scan_video(video, detection, resumed)) as stretches:
+        is_forgotten = self.exclusions.of_people(self._path(file), file.name, content.digest)
+        with Video(self._path(file)) as video:
             content = content._replace(taken=taken or video.started or file.modified / 1e9)
-            for tracks, progress, damage in stretches:
+            for found, progress, damage in scan_video(video, detection, resumed, is_unwanted=is_forgotten):
+                tracks = [track for track in found if not track.unwanted]
+                self._count_forgotten(file, len(found) - len(tracks))
                 people = [[(Place(one.box, one.mark, t.start, t.end), one) for one in t.sightings] for t in tracks]
                 self._store_people([(file, content._replace(progress=progress, damage=damage), people)])
 
+    def _count_forgotten(self, file: ImageFile, count: int) -> None:
+        if count:
+            self.changes.passed_over["people who were forgotten"] += count
+            self._thinned.add(file.name)
+
     def _store_people(self, found: list[tuple[ImageFile, Content, list[Person]]]) -> None:
         contents, crops = [], []
-        for file, content, people in found:
-            places = [[place for place, _ in person] for person in people]
-            kept = [n for n, one in enumerate(places) if not self.exclusions.has_person(file.name, content.digest, one)]
-            contents.append(content._replace(people=[places[n] for n in kept]))
-            crops += [sighting.crop for n in kept for _, sighting in people[n] if sighting.crop]
+        for _, content, people in found:
+            contents.append(content._replace(people=[[place for place, _ in person] for person in people]))
+            crops += [sighting.crop for person in people for _, sighting in person if sighting.crop]
         self.store.add([file for file, *_ in found], self.encoder.embed_images(crops) if crops else {}, contents)
         self.changes.people = (self.changes.people or 0) + sum(len(content.people) for content in contents)
         self.changes.encoded += sum(not content.progress for content in contents)
-        for file, content, _ in found:
-            if self.exclusions.has_boxes(file.name, content.digest):
-                with self.store.writing() as catalogue:
-                    drop_if_empty(catalogue, file.name)
+        for name in self._thinned.intersection(file.name for file, *_ in found):
+            with self.store.writing() as catalogue:
+                drop_if_empty(catalogue, name)

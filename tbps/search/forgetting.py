@@ -1,65 +1,30 @@
-"""Erases items from an index for good, and keeps later updates from adding them again."""
+"""Erases items from an index for good."""
 
-import json
 import os
 import sqlite3
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from tbps.datasets.digests import digest
 from tbps.errors import UserError
-from tbps.footage.detection import Box, overlaps
 from tbps.footage.files import file_digest
 from tbps.search import catalogue as tables
-from tbps.search.items import Item, Place
+from tbps.search.exclusions import Exclusion, drop_if_empty, pixel_checksum
+from tbps.search.items import Item, Match
+from tbps.search.pictures import file_problem
 from tbps.search.selection import WITHIN, name_range, relative_name
 from tbps.search.store import Store, find_items, vacate
 from tbps.utils.directory import PathLike, exclusive
 
-SAME_BOX = 0.5  # intersection over union
+Files = dict[bytes, int | None]  # the digest of each, by its name
 
 
 class Forgotten(NamedTuple):
     """What `forget` erased."""
 
     items: int
-    files: int  # of which the index now holds nothing, not even the name
-
-
-class Exclusions:
-    """What has been forgotten. A file is recognised by a digest of its name, or of its bytes."""
-
-    def __init__(self, store: Store) -> None:
-        self._files: set[int] = set()
-        self._boxes: dict[int | None, list[tuple[int | None, Box]]] = defaultdict(list)
-        with store.reading() as catalogue:
-            for *keys, frame, box in catalogue.execute("SELECT name, digest, frame, box FROM forgotten"):
-                for key in filter(None, keys):
-                    if box:
-                        self._boxes[key].append((frame, json.loads(box)))
-                    else:
-                        self._files.add(key)
-
-    def has_file(self, name: bytes, content: int | None = None) -> bool:
-        """Whether the whole file must stay out."""
-        return bool(self._files) and (digest(name) in self._files or content in self._files)
-
-    def has_boxes(self, name: bytes, content: int | None) -> bool:
-        """Whether anyone in the file has been forgotten."""
-        return digest(name) in self._boxes or content in self._boxes
-
-    def has_person(self, name: bytes, content: int | None, places: Sequence[Place]) -> bool:
-        """Whether any of a person's places is one that was forgotten."""
-        return any(
-            overlaps(np.array([box]), np.array([place.box]))[0, 0] >= SAME_BOX
-            for frame, box in (*self._boxes.get(digest(name), []), *self._boxes.get(content, []))
-            for place in places
-            if frame == (place.mark and place.mark.frame)
-        )
+    files: list[str]  # the names of those that held them
 
 
 def forget(index: PathLike, *targets: int | PathLike) -> Forgotten:
@@ -70,58 +35,93 @@ def forget(index: PathLike, *targets: int | PathLike) -> Forgotten:
     """
     store = Store(Path(index))
     with exclusive(store.folder):
-        root = store.locate(store.about["images"])
-        items, files = dict[int, Item](), dict[bytes, int | None]()
-        for target in targets:  # all are checked before anything is erased
-            if not isinstance(target, os.PathLike) and (number := str(target).removeprefix("#")).isdecimal():
-                found = _numbered(store, int(number))
-                items |= {item.number: item for item in found}
-                files |= {item.file.name: item.digest for item in found if not item.place.box}
-            else:
-                files |= _named(store, root, str(target))
-        files = {name: content or _digest_on_disk(root / os.fsdecode(name)) for name, content in files.items()}
-        with store.writing() as catalogue:
-            files |= _copies(catalogue, root, files)
-            items |= {item.number: item for item in _same_in_copies(catalogue, list(items.values()))}
-            items |= {item.number: item for name in files for item in find_items(catalogue, "name = ?", name)}
-            store.clear([item.row for item in items.values()])
-            emptied = _erase(catalogue, list(items.values()), files)
-        store.clear_unused()
-        tables.compact(store.folder / tables.CATALOGUE)
-    return Forgotten(len(items), emptied)
+        # Leftovers go first, so that even a refused repeat completes a `forget` that was interrupted.
+        _scrub(store)
+        erased = _forget(store, store.locate(store.about["images"]), targets)
+        _scrub(store)
+    return erased
+
+
+def _scrub(store: Store) -> None:
+    store.clear_unused()
+    tables.compact(store.folder / tables.CATALOGUE)
+
+
+def _forget(store: Store, root: Path, targets: Sequence[int | PathLike]) -> Forgotten:
+    items, files = list[Item](), Files()
+    for target in targets:  # all are checked before anything is erased
+        if not isinstance(target, os.PathLike) and (number := str(target).removeprefix("#")).isdecimal():
+            if isinstance(target, str) and target.isdecimal() and (root / target).exists():
+                raise UserError(
+                    f'{target} is both a number and a folder. Write "#{target}", or {target}/ for the folder.'
+                )
+            items += _numbered(store, int(number))
+        else:
+            files |= _named(store, root, str(target))
+    files = {name: content or _digest_on_disk(root, name) for name, content in files.items()}
+    exclusions = [Exclusion(digest(name), content) for name, content in files.items()]
+    exclusions += [_exclusion(root, item) for item in items]
+    files |= {
+        item.file.name: item.digest or _digest_on_disk(root, item.file.name) for item in items if not item.place.box
+    }
+
+    with store.writing() as catalogue:
+        files |= _copies(catalogue, root, files)
+        items += _same_in_copies(catalogue, items)
+        items += [item for name in files for item in find_items(catalogue, "name = ?", name)]
+        rows, names = sorted({item.row for item in items}), sorted({item.file.name for item in items} | files.keys())
+        store.clear(rows)  # first, so that no interruption can leave a vector that the catalogue has lost sight of
+        vacate(catalogue, rows)
+        catalogue.executemany("DELETE FROM files WHERE name = ?", ([name] for name in files))
+        for exclusion in exclusions:
+            exclusion.save(catalogue)
+        for name in names:
+            drop_if_empty(catalogue, name)
+    return Forgotten(len(rows), [os.fsdecode(name) for name in names])
 
 
 def _numbered(store: Store, number: int) -> list[Item]:
-    if not 0 <= number < store.next_number():
-        raise UserError(f"{store.folder} has no item {number}. Give a number that `tbps search` printed.")
-    item = store.item(number)  # None if it is gone already, perhaps by a `forget` that was interrupted
-    return store.sightings(item) if item else []
+    if item := store.item(number):
+        return store.sightings(item)
+    raise UserError(
+        f"{store.folder} has no item {number}, so nothing was erased. A file that is indexed again gets new numbers: "
+        "search again to see whether that person is still there."
+    )
 
 
-def _named(store: Store, root: Path, path: PathLike) -> dict[bytes, int | None]:
+def _named(store: Store, root: Path, path: str) -> Files:
     if not (name := relative_name(root, path)):
         raise UserError(f"{path} is the whole indexed folder. To erase all of it, delete {store.folder}.")
-    with store.writing() as catalogue:
+    with store.reading() as catalogue:
         found = dict(catalogue.execute(f"SELECT name, digest FROM files WHERE {WITHIN}", name_range(name)))
         found |= dict(catalogue.execute("SELECT name, digest FROM files WHERE name = ?", [name]))
-    if found:
-        return found
-    if (root / os.fsdecode(name)).is_file() or Exclusions(store).has_file(name):
-        return {name: None}
-    raise UserError(f"{store.folder} holds no file or folder {path}. Give a path that `tbps search` printed.")
+    if not found and (file := root / os.fsdecode(name)).is_file() and file.resolve().is_relative_to(root):
+        return {name: None}  # it has not been indexed yet, and now never will be
+    if not found:
+        raise UserError(f"{store.folder} holds no file or folder {path}. Give a path that `tbps search` printed.")
+    return found
 
 
-def _digest_on_disk(path: Path) -> int | None:
-    return file_digest(path) if path.is_file() else None
+def _exclusion(root: Path, item: Item) -> Exclusion:
+    name, path, (box, mark, *_) = item.file.name, root / os.fsdecode(item.file.name), item.place
+    if mark:
+        return Exclusion(digest(name), item.digest, mark.checksum, mark.frame, box)
+    if file_problem(Match.of(item, str(path), 0)):  # then the name may already be that of another picture
+        return Exclusion(None if item.digest else digest(name), item.digest, box=box)
+    return Exclusion(digest(name), item.digest or file_digest(path), pixel_checksum(path), box=box)
 
 
-def _copies(catalogue: sqlite3.Connection, root: Path, files: dict[bytes, int | None]) -> dict[bytes, int | None]:
+def _digest_on_disk(root: Path, name: bytes) -> int | None:
+    return file_digest(path) if (path := root / os.fsdecode(name)).is_file() else None
+
+
+def _copies(catalogue: sqlite3.Connection, root: Path, files: Files) -> Files:
     """The indexed files that have the same bytes as any of these."""
-    contents, found = set(filter(None, files.values())), dict[bytes, int | None]()
+    contents, found = set(filter(None, files.values())), Files()
     sizes = {size for name in files for (size,) in catalogue.execute("SELECT size FROM files WHERE name = ?", [name])}
     for name, size, content in catalogue.execute("SELECT name, size, digest FROM files") if contents else []:
         if content is None and size in sizes:  # format 1 kept no digests
-            content = _digest_on_disk(root / os.fsdecode(name))
+            content = _digest_on_disk(root, name)
         if content in contents:
             found[name] = content
     return found
@@ -136,23 +136,3 @@ def _same_in_copies(catalogue: sqlite3.Connection, items: list[Item]) -> list[It
         for one in find_items(catalogue, "id IN (SELECT id FROM files WHERE digest = ?)", content)
     )
     return [item for item in copies if (item.digest, item.place) in wanted]
-
-
-def _erase(catalogue: sqlite3.Connection, items: list[Item], files: dict[bytes, int | None]) -> int:
-    vacate(catalogue, [item.row for item in items])
-    sightings = [item for item in items if item.file.name not in files]
-    for item in sightings:
-        box, mark = item.place[:2]
-        record = digest(item.file.name), item.digest, mark and mark.frame, json.dumps(box)
-        catalogue.execute("INSERT INTO forgotten VALUES (?, ?, ?, ?)", record)
-    for name, content in files.items():
-        catalogue.execute("INSERT INTO forgotten VALUES (?, ?, NULL, NULL)", [digest(name), content])
-    emptied = catalogue.executemany("DELETE FROM files WHERE name = ?", ([name] for name in files)).rowcount
-    return emptied + sum(drop_if_empty(catalogue, name) for name in {item.file.name for item in sightings})
-
-
-def drop_if_empty(catalogue: sqlite3.Connection, name: bytes) -> int:
-    """Erases the name of a file in which only forgotten people were found. The same bytes are not scanned again."""
-    empty = "files WHERE name = ? AND progress IS NULL AND NOT EXISTS (SELECT 1 FROM items WHERE file = id)"
-    catalogue.execute(f"INSERT INTO forgotten SELECT NULL, digest, NULL, NULL FROM {empty}", [name])
-    return catalogue.execute(f"DELETE FROM {empty}", [name]).rowcount

@@ -10,7 +10,7 @@ from tbps import limits
 from tbps.errors import UserError
 from tbps.footage.detection import Detection
 from tbps.footage.files import ImageFile, check_source, describe_kinds, file_digest, find_files, nothing_found
-from tbps.footage.video import is_video
+from tbps.footage.video import damage_message, is_video
 from tbps.search.embedder import Embedder
 from tbps.search.encoding import Changes, Encoding, describe_file
 from tbps.search.listing import CHANGED, GONE, KNOWN, PRESENT, TO_DO, UNCHANGED, UNDATED, Listing, listed
@@ -127,7 +127,8 @@ def update_index(
                     else:
                         encoding.add_crops(part)
     with store.reading() as catalogue:
-        changes.unreadable += [text for (text,) in catalogue.execute("SELECT damage FROM files WHERE damage NOT NULL")]
+        damaged = catalogue.execute("SELECT name, damage FROM files WHERE damage NOT NULL")
+        changes.unreadable += [damage_message(root / os.fsdecode(name), damage) for name, damage in damaged]
     return changes
 
 
@@ -148,8 +149,10 @@ def _is_same_video(root: Path, store: Store, file: ImageFile) -> bool:
         return False
     values = file.modified, file.name, file.size, file_digest(path)
     with store.writing() as catalogue:
-        noted = catalogue.execute("UPDATE files SET modified = ? WHERE name = ? AND size = ? AND digest = ?", values)
-        return bool(noted.rowcount)
+        times = "modified = ?1, taken = CASE WHEN abs(taken - modified / 1e9) < 1e-6 THEN ?1 / 1e9 ELSE taken END"
+        return bool(
+            catalogue.execute(f"UPDATE files SET {times} WHERE (name, size, digest) = (?2, ?3, ?4)", values).rowcount
+        )
 
 
 def _complete_format_1(root: Path, store: Store, listing: Listing) -> None:

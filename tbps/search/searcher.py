@@ -134,7 +134,8 @@ class Searcher:
         if query.filter.has_times and self._selector.undated:
             found.append("An earlier tbps made this index, so the files' times are used. Index again to read EXIF's.")
         if not matches:
-            found.append("Nothing in the index passes the filters." if len(self) else "The index is empty.")
+            cause = "Nothing in the index passes the filters." if query.filter != Filter() else "Nobody else is left."
+            found.append(cause if len(self) else "The index is empty.")
         return list(filter(None, found))
 
     def _rank(self, store: Store, query: Query, top_k: int) -> list[Match]:

@@ -30,10 +30,10 @@ class Filter(NamedTuple):
     @classmethod
     def parse(cls, within: PathLike | None, after: str | datetime | None, before: str | datetime | None) -> Self:
         """From what a user gave."""
-        first = parse_time(after, "--after") if after else -math.inf
-        last = parse_time(before, "--before") if before else math.inf
+        first = parse_time(after) if after else -math.inf
+        last = parse_time(before) if before else math.inf
         if first >= last:
-            raise UserError(f"--after {after} is not earlier than --before {before}, so nothing could match.")
+            raise UserError(f"The start, {after}, is not earlier than the end, {before}, so nothing could match.")
         return cls(os.fspath(within or ""), first, last)
 
     @property
@@ -50,6 +50,8 @@ def relative_name(root: Path, path: PathLike) -> bytes:
     from_here = given.resolve() if given.is_dir() else given.parent.resolve() / given.name
     if from_here.is_relative_to(root) and (given.is_absolute() or not (root / given).exists()):
         given = from_here.relative_to(root)
+    elif from_here.is_relative_to(root) and from_here.exists() and not from_here.samefile(root / given):
+        raise UserError(f"{path} could mean {root / given} or {from_here}. Give the whole path.")
     name = Path(os.path.normpath(given)).as_posix()
     return b"" if name == "." else os.fsencode(name)
 
@@ -90,7 +92,7 @@ class Selector:
         if span is None:
             folders = top_folders(self.store)
             hint = did_you_mean(wanted.within, folders) or (f" It has: {', '.join(folders[:20])}." if folders else "")
-            raise UserError(f"--within {wanted.within}: the index has no such folder or file.{hint}")
+            raise UserError(f"The index has no folder or file {wanted.within}.{hint}")
         table = self._table[span]
         return table["row"][_in_time(table, wanted)] if wanted.has_times else table["row"]
 

@@ -1,6 +1,7 @@
 """The search page and its JSON API."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -112,6 +113,15 @@ def create_app(index: Searcher, host: str = "127.0.0.1") -> FastAPI:
             "warning": " ".join(warnings) or None,
         }
 
+    def still_there(chosen: Chosen) -> list[Match]:
+        matches = []
+        for key, score in chosen.matches:
+            with suppress(_Refusal):
+                matches.append(index.match(item(key), score))
+        if not matches:
+            raise _Refusal(404, "None of the chosen matches is in the index any more.")
+        return matches
+
     @app.get("/api/index")
     def about() -> dict[str, Any]:
         store = index.current_store()
@@ -163,10 +173,13 @@ def create_app(index: Searcher, host: str = "127.0.0.1") -> FastAPI:
             chosen = Chosen.model_validate_json(await _body(request))
         except ValidationError as error:
             raise RequestValidationError(error.errors()) from None
-        matches = await run_in_threadpool(lambda: [index.match(item(key), score) for key, score in chosen.matches])
+        matches = await run_in_threadpool(still_there, chosen)
+        headers = {"Left-Out": str(len(chosen.matches) - len(matches))}
         if form == "csv":
-            return Response(matches_csv([(chosen.title, matches)]), media_type="text/csv")
-        return Response(await thumbnails.decode(lambda: contact_sheet(matches, chosen.title)), media_type="image/png")
+            return Response(matches_csv([(chosen.title, matches)]), 200, headers, "text/csv")
+        return Response(
+            await thumbnails.decode(lambda: contact_sheet(matches, chosen.title)), 200, headers, "image/png"
+        )
 
     app.mount("/", StaticFiles(directory=Path(__file__).parent / "page", html=True))
     return app
@@ -186,6 +199,10 @@ def _add_guards(app: FastAPI, host: str) -> None:
     @app.exception_handler(UserError)
     async def refuse(request: Request, error: UserError) -> JSONResponse:
         return _error(getattr(error, "status", 400), str(error))
+
+    @app.exception_handler(OSError)
+    async def refuse_path(request: Request, error: OSError) -> JSONResponse:
+        return _error(400, f"A file or folder cannot be read: {error.strerror}.")
 
     @app.exception_handler(RequestValidationError)
     async def refuse_parameter(request: Request, error: RequestValidationError) -> JSONResponse:

@@ -123,11 +123,18 @@ function showFilters() {
   form.within.replaceChildren(...[...folders].map((name) => new Option(name || "All", name, false, name === within)));
 }
 
+/** A time field takes only a date with a time, and no zone. An address may hold any form that the server reads. */
+function fill(field, value) {
+  field.value = value;
+  const time = new Date(value.length === 10 ? `${value}T00:00` : value);
+  if (field.type === "datetime-local" && !field.value && !isNaN(time)) field.valueAsNumber = time - time.getTimezoneOffset() * 60_000;
+}
+
 async function showLocation() {
   const turn = ++latest;
   closeViewer();
   showFilters();
-  for (const name of FIELDS) form[name].value = parameters().get(name) ?? "";
+  for (const name of FIELDS) fill(form[name], parameters().get(name) ?? "");
   showExamples();
   stopPictures(list);
   list.replaceChildren();
@@ -149,7 +156,9 @@ async function showLocation() {
 async function save(button) {
   const title = [...new Set([...chosen.values()].map((one) => one.title))].join(" | ");
   const body = JSON.stringify({ title, matches: [...chosen].map(([key, one]) => [key, one.score]) });
-  const file = await (await request(`/api/save/${button.dataset.form}`, { method: "POST", body })).blob();
+  const response = await request(`/api/save/${button.dataset.form}`, { method: "POST", body });
+  const [file, leftOut] = [await response.blob(), Number(response.headers.get("Left-Out"))];
+  if (leftOut) part("saving").querySelector("span").textContent = `Saved, except for ${leftOut} that the index no longer has.`;
   Object.assign(document.createElement("a"), { href: URL.createObjectURL(file), download: button.dataset.file }).click();
 }
 
