@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import tomllib
 from pathlib import Path
 
 import huggingface_hub
@@ -222,3 +223,11 @@ def test_search_takes_a_file_of_queries(tbps, refused, trained, data):
     assert "either" in refused("search", "index") and "either" in refused("search", "index", "red", queries="q.txt")
     Path("q.txt").write_text("red\n" + "x" * 3000)
     assert "line 2" in refused("search", "index", queries="q.txt")
+
+
+def test_the_search_installation_asks_for_the_same_versions_as_the_whole():
+    whole, search = (
+        tomllib.loads((ROOT / folder / "pyproject.toml").read_text()) for folder in (".", "packaging/search")
+    )
+    assert set(search["project"]["dependencies"]) <= {*whole["project"]["dependencies"], "fastapi", "uvicorn"}
+    assert search["project"]["version"] == whole["project"]["version"]

@@ -101,11 +101,15 @@ def _plain(matches: list[Match]) -> list[dict[str, Any]]:
 
 
 def _lines(matches: list[Match]) -> str:
-    """The path comes last, since it may hold spaces."""
+    """The path comes last, since it may hold spaces. Scripts rely on the three columns of a crop in a pipe."""
     lines = []
     for place, match in enumerate(matches, 1):
-        about = [f"#{match.number:<5}", *((match.when(), match.where()) if match.box else ())]
-        lines.append(f"{place:3}  {match.score:7.4f}  {'  '.join(about)}  {_printable(match.path)}\n")
+        columns = [f"{place:3}", f"{match.score:7.4f}"]
+        if match.box or sys.stdout.isatty():
+            columns.append(f"#{match.number:<5}")
+        if match.box:
+            columns += [match.when(), match.where()]
+        lines.append("  ".join([*columns, _printable(match.path)]) + "\n")
     return "".join(lines)
 
 

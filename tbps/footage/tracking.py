@@ -108,7 +108,8 @@ class Tracker:
         colours, hidden = np.array([_colours(crop) for crop in crops]), _hidden_shares(people)
         links = self._links(people, colours, mark.time)
         for number, row in enumerate(people):
-            sighting = Sighting(as_box(row), mark, _quality(row, hidden[number], picture.size), crops[number])
+            quality = _quality(row, hidden[number], picture.size) * _typicality(links.get(number), row, colours[number])
+            sighting = Sighting(as_box(row), mark, quality, crops[number])
             if track := links.get(number):
                 _extend(track, sighting, colours[number], hidden[number])
                 track.keep(sighting, self.sightings_each)
@@ -144,8 +145,7 @@ def _costs(track: Track, people: np.ndarray, colours: np.ndarray, time: float) -
     distances = np.linalg.norm(_centres(people) - expected, axis=1) / height
     place = _heavy_tailed(distances / spread) + 2 * np.log(spread / BOX_NOISE)
     size = _heavy_tailed(np.log((people[:, 3] - people[:, 1]) / height) / SIZE_NOISE)
-    unlike = 1 - np.sqrt(colours * track.colours).sum(1)  # the squared Hellinger distance
-    return place + size + COLOUR_WEIGHT * unlike
+    return place + size + COLOUR_WEIGHT * _unlikeness(track, colours)
 
 
 def _heavy_tailed(deviations: np.ndarray) -> np.ndarray:
@@ -181,4 +181,17 @@ def _hidden_shares(people: np.ndarray) -> np.ndarray:
 def _quality(row: np.ndarray, hidden: float, size: tuple[int, int]) -> float:
     """A good crop is large, surely a person, free of other people, and not cut off by the frame's edge."""
     at_edge = (row[:2] <= 1).any() or (row[2:4] >= np.array(size) - 1).any()
-    return float(row[4] * areas(row[None])[0] ** 0.25 * (1 - 0.9 * hidden) * (0.3 if at_edge else 1))
+    return float(row[4] * (row[3] - row[1]) ** 0.5 * (1 - 0.9 * hidden) * (0.3 if at_edge else 1))
+
+
+def _typicality(track: Track | None, row: np.ndarray, colours: np.ndarray) -> float:
+    """From 0 to 1. A box whose height or colours jump may have taken in a second person, or lost part of its own."""
+    if not track:
+        return 0.5
+    growth = np.log((row[3] - row[1]) / (track.box[3] - track.box[1]))
+    return float(np.exp(-4 * abs(growth) - 8 * _unlikeness(track, colours)))
+
+
+def _unlikeness(track: Track, colours: np.ndarray) -> np.ndarray:
+    """The squared Hellinger distance from the track's colours."""
+    return 1 - np.sqrt(colours * track.colours).sum(-1)
