@@ -14,6 +14,7 @@ from tbps.search.embedder import Arrays, EmbeddedFiles
 from tbps.search.indexing import update_index
 from tbps.search.items import Content
 from tbps.search.searcher import Searcher
+from tbps.search.selection import save_filter_table
 from tbps.search.store import ImageFile, Store
 
 ITEMS, BLOCK, FIRST_SECOND = 1_000_000, 50_000, 1_700_000_000
@@ -51,6 +52,7 @@ def search(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
             numbers = range(start, start + BLOCK)
             files = [ImageFile(b"camera_%d/%d.jpg" % (number % 10, number), 1, 1) for number in numbers]
             store.add(files, model.rows(BLOCK), [Content(1, FIRST_SECOND + number) for number in numbers])
+        save_filter_table(store)  # as an update does
         index, halfway = Searcher(store, model), datetime.fromtimestamp(FIRST_SECOND + ITEMS / 2, UTC)
 
         def median(**query: Any) -> float:
@@ -58,7 +60,7 @@ def search(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
 
         return {
             "seconds": median(),
-            "first_with_a_filter": seconds(lambda: index.search("red", within="camera_0")),
+            "first_with_a_filter": seconds(lambda: index.search("red", within="camera_0", after=halfway)),
             "one_camera": median(within="camera_3"),
             "half_of_the_time": median(after=halfway),
             "both_and_an_example": median(within="camera_3", after=halfway, like=7),

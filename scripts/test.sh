@@ -8,4 +8,4 @@ cd "$root"
 "$PYTHON" -m ruff format --check .
 "$PYTHON" -m mypy
 "$PYTHON" -c "from importlinter.cli import lint_imports_command; lint_imports_command()" --no-cache
-"$PYTHON" -m pytest --numprocesses 2 --dist loadfile -ra "$@"
+"$PYTHON" -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -ra "$@"

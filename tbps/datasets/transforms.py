@@ -65,7 +65,7 @@ def random_resized_crop(pixels: torch.Tensor, size: Sequence[int], least_area: f
 def _tbps_clip_pool(size: Sequence[int]) -> Callable[[torch.Tensor], torch.Tensor]:
     return transforms.RandomChoice(
         [
-            v2.ColorJitter(0.1, 0.1, 0.1),
+            _in_pillow(transforms.ColorJitter(0.1, 0.1, 0.1)),
             _in_pillow(transforms.RandomRotation(15)),
             partial(random_resized_crop, size=size, least_area=0.9),
             transforms.RandomGrayscale(0.1),
@@ -76,7 +76,7 @@ def _tbps_clip_pool(size: Sequence[int]) -> Callable[[torch.Tensor], torch.Tenso
 
 
 def _in_pillow(transform: Callable[[Image.Image], Image.Image]) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Pillow rotates an 8-bit image ten times as fast as the tensor version, which works in floats."""
+    """Pillow is faster at this than the tensor version, which works in floats."""
     return transforms.Compose([functional.to_pil_image, transform, to_pixels])
 
 

@@ -23,8 +23,8 @@ def quantise(model: ir.Model) -> None:
         if x is None or weight is None or weight.const_value is None or len(weight.const_value.shape) != 2:
             continue
         builder.tape, values = Tape(), weight.const_value.numpy()
-        in_mlp = values.shape[0] != values.shape[1] and len(values) % BLOCK == 0
-        product = builder.by_block(x, values) if in_mlp else builder.by_token(x, values)
+        ends_mlp = values.shape[0] > values.shape[1] and len(values) % BLOCK == 0
+        product = builder.by_block(x, values) if ends_mlp else builder.by_token(x, values)
         ir.convenience.replace_nodes_and_values(model.graph, node, [node], builder.tape.nodes, node.outputs, [product])
     model.graph.opset_imports["com.microsoft"] = 1
     RemoveUnusedNodesPass()(model)
@@ -63,7 +63,7 @@ class _Builder:
         return op("Mul", [op("MatMulIntegerToFloat", inputs, domain="com.microsoft"), scale])
 
     def by_block(self, x: ir.Value, weights: np.ndarray) -> ir.Value:
-        """One scale for each block of channels too. The MLPs need that, as a few of their channels are huge."""
+        """One scale for each block of channels too. An MLP's second product needs that, as a few of its inputs are huge."""
         blocks = weights.T.reshape(weights.shape[1], -1, BLOCK)
         steps = np.abs(blocks).max(2).clip(1e-12) / 127
         inputs = [

@@ -16,6 +16,7 @@ from tbps.models.tokenizer import clean_caption as clean_caption  # released und
 from tbps.settings import Settings, register_method
 
 MAX_SCALE = 100.0
+STRONG_VIEWS = ("strong_a", "strong_b")
 SOFTNESS = 0.5  # the second pass's share of the targets, reached after one epoch
 
 
@@ -48,10 +49,8 @@ class ViewInputs(Inputs):
             views["second_pixels"] = self.augment(resized)
         if "ss" in self.settings.losses:
             pixels = to_pixels(image)
-            (first, first_draws), (second, second_draws) = self.strong_crop(pixels), self.strong_crop(pixels)
-            # Stacking them with the colours last, as they lie in memory, is a plain copy.
-            views["strong_pixels"] = torch.stack([first.movedim(0, 2), second.movedim(0, 2)]).movedim(3, 1)
-            views["distortions"] = torch.stack([first_draws, second_draws])
+            for name in STRONG_VIEWS:  # stacking them here would cost a worker as much as cropping one
+                views[f"{name}_pixels"], views[f"{name}_draws"] = self.strong_crop(pixels)
         return views
 
 
@@ -86,8 +85,9 @@ class TbpsClip(DualEncoder):
             features["teacher_text"] = (self.text_features(batch) if varies else features)["text"].detach()
         if "second_pixels" in batch:
             features["second_image"] = self.image_model(self.normalise(batch["second_pixels"])).pooled
-        if "strong_pixels" in batch:
-            pixels = _finished(batch["strong_pixels"].flatten(0, 1), batch["distortions"].flatten(0, 1))
+        if "strong_a_pixels" in batch:
+            both = (torch.stack([batch[f"{name}_{part}"] for name in STRONG_VIEWS], 1) for part in ("pixels", "draws"))
+            pixels = _finished(*(tensor.flatten(0, 1) for tensor in both))
             pooled = self.image_model(self.normalise(pixels)).pooled
             features["strong_views"] = self.projector(pooled).unflatten(0, (-1, 2))
         return features

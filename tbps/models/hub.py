@@ -136,8 +136,7 @@ class PretrainedParts:
                 fix = "The model needs its tokenizer. Check the connection, or give --tokenizer a hub id or a folder."
             with fetching(self.settings.tokenizer or self.name, fix):
                 self.state["tokenizer"] = self._describe_tokenizer()
-        with fetching("the model's tokenizer", "It is damaged: copy the model again."):
-            return Tokenizer(self.state["tokenizer"])
+        return Tokenizer(self.state["tokenizer"])
 
     def _describe_tokenizer(self) -> TokenizerRecord:
         if self.name != "bilstm":

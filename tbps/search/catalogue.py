@@ -20,7 +20,8 @@ TABLES = (
     "CREATE TABLE items (row INTEGER PRIMARY KEY, number INT UNIQUE, file INT, track INT, place TEXT, time REAL,"
     " start REAL, end REAL)",
     "CREATE INDEX items_of_file ON items (file, track)",
-    "CREATE TABLE numbers (next INT)",
+    "CREATE INDEX files_by_digest ON files (digest)",
+    "CREATE TABLE numbers (next INT, revision INT)",  # the latter counts the changes to the catalogue
     "CREATE TABLE forgotten (name INT, digest INT, pixels INT, frame INT, box TEXT)",  # see `Exclusion`
 )
 # Format 1 had the one table images (row, name, size, modified), in which a vacant row had no name.
@@ -29,7 +30,7 @@ FROM_FORMAT_1 = {
     " FROM images WHERE name IS NOT NULL",
     "items": "SELECT row, CASE WHEN name IS NOT NULL THEN row END AS number, CASE WHEN name IS NOT NULL THEN row END"
     " AS file, NULL AS track, NULL AS place, NULL AS time, NULL AS start, NULL AS end FROM images",
-    "numbers": "SELECT coalesce(max(row) + 1, 0) AS next FROM images",
+    "numbers": "SELECT coalesce(max(row) + 1, 0) AS next, 0 AS revision FROM images",
 }
 
 
@@ -50,7 +51,7 @@ def create(file: Path, about: dict[str, Any]) -> None:
     partial = file.with_name(f".{file.name}.partial")
     partial.unlink(missing_ok=True)
     with _connection(partial, "rwc") as catalogue:
-        for statement in ("BEGIN", "CREATE TABLE about (json TEXT)", *TABLES, "INSERT INTO numbers VALUES (0)"):
+        for statement in ("BEGIN", "CREATE TABLE about (json TEXT)", *TABLES, "INSERT INTO numbers VALUES (0, 0)"):
             catalogue.execute(statement)
         catalogue.execute("INSERT INTO about VALUES (?)", [json.dumps(about | {"format_version": FORMAT_VERSION})])
         catalogue.execute("COMMIT")
@@ -86,6 +87,7 @@ def writing(file: Path) -> Iterator[sqlite3.Connection]:
         if is_format_1(catalogue):
             _migrate(catalogue)
         yield catalogue
+        catalogue.execute("UPDATE numbers SET revision = revision + 1")
         catalogue.execute("COMMIT")
 
 

@@ -13,7 +13,7 @@ from tbps.search import catalogue as tables
 from tbps.search.exclusions import Exclusion, drop_if_empty, pixel_checksum
 from tbps.search.items import Item, Match
 from tbps.search.pictures import file_problem
-from tbps.search.selection import WITHIN, name_range, relative_name
+from tbps.search.selection import WITHIN, name_range, relative_name, save_filter_table
 from tbps.search.store import Store, find_items, vacate
 from tbps.utils.directory import PathLike, exclusive
 
@@ -39,6 +39,7 @@ def forget(index: PathLike, *targets: int | PathLike) -> Forgotten:
         _scrub(store)
         erased = _forget(store, store.locate(store.about["images"]), targets)
         _scrub(store)
+        save_filter_table(store)
     return erased
 
 

@@ -14,6 +14,7 @@ from tbps.footage.video import damage_message, is_video
 from tbps.search.embedder import Embedder
 from tbps.search.encoding import Changes, Encoding, describe_file
 from tbps.search.listing import CHANGED, GONE, KNOWN, PRESENT, TO_DO, UNCHANGED, UNDATED, Listing, listed
+from tbps.search.selection import save_filter_table
 from tbps.search.store import Store
 from tbps.utils.directory import exclusive, makedir
 from tbps.utils.logs import progress
@@ -126,6 +127,7 @@ def update_index(
                         encoding.add_footage(part, detection)
                     else:
                         encoding.add_crops(part)
+            save_filter_table(store)
     with store.reading() as catalogue:
         damaged = catalogue.execute("SELECT name, damage FROM files WHERE damage NOT NULL")
         changes.unreadable += [damage_message(root / os.fsdecode(name), damage) for name, damage in damaged]

@@ -13,11 +13,11 @@ from tbps.errors import UserError, did_you_mean
 from tbps.footage.times import parse_time
 from tbps.search.catalogue import CATALOGUE, is_format_1
 from tbps.search.store import TAKEN, Store
-from tbps.utils.directory import PathLike
+from tbps.utils.directory import PathLike, atomic_file
 
 WITHIN = "name >= ? AND name < ?"
 LISTED_FOLDERS = 500
-COLUMNS = [("row", "i4"), ("file", "i8"), ("track", "i8"), ("time", "f8"), ("start", "f8"), ("end", "f8")]
+COLUMNS = [("row", "<i8"), ("file", "<i8"), ("track", "<i8"), ("time", "<f8"), ("start", "<f8"), ("end", "<f8")]
 
 
 class Filter(NamedTuple):
@@ -74,7 +74,10 @@ def top_folders(store: Store) -> list[str]:
 
 
 class Selector:
-    """SQLite is slow to list a million rows, so what filters look at is kept in arrays until the index changes."""
+    """SQLite needs seconds to list a million rows, so filters work on an array of what they look at.
+
+    An update saves that array. If the index has changed since then, it is made again in memory.
+    """
 
     def __init__(self, store: Store) -> None:
         self.store, self.undated = store, False  # the latter says that some times are those of the files, for now
@@ -97,12 +100,14 @@ class Selector:
         return table["row"][_in_time(table, wanted)] if wanted.has_times else table["row"]
 
     def _refresh(self, catalogue: sqlite3.Connection) -> None:
-        status = (self.store.folder / CATALOGUE).stat()
-        version = status.st_mtime_ns, status.st_size, catalogue.execute("SELECT next FROM numbers").fetchone()
+        saved = _table_file(self.store, catalogue)
+        version = saved, is_format_1(catalogue) and (self.store.folder / CATALOGUE).stat().st_mtime_ns
         if version != self._version:
-            times = ", ".join(f"{TAKEN} + coalesce({column}, 0)" for column in ("time", "start", "end"))
-            query = f"SELECT row, file, coalesce(track, number), {times} FROM {_by_name(catalogue)} ORDER BY name"
-            self._table, self._version = np.fromiter(catalogue.execute(query), COLUMNS), version
+            try:
+                self._table = np.memmap(saved, COLUMNS, "r")
+            except (OSError, ValueError):  # there is none, or it is empty
+                self._table = np.fromiter(_table_rows(catalogue), COLUMNS)
+            self._version = version
             self.undated = bool(catalogue.execute("SELECT 1 FROM files WHERE digest IS NULL LIMIT 1").fetchone())
 
     def _span(self, catalogue: sqlite3.Connection, name: bytes) -> slice | None:
@@ -115,6 +120,28 @@ class Selector:
                 files = self._table["file"]
                 return slice(np.flatnonzero(files == first[0])[0], np.flatnonzero(files == last[0])[-1] + 1)
         return None
+
+
+def _table_rows(catalogue: sqlite3.Connection) -> sqlite3.Cursor:
+    times = ", ".join(f"{TAKEN} + coalesce({column}, 0)" for column in ("time", "start", "end"))
+    return catalogue.execute(
+        f"SELECT row, file, coalesce(track, number), {times} FROM {_by_name(catalogue)} ORDER BY name"
+    )
+
+
+def _table_file(store: Store, catalogue: sqlite3.Connection) -> Path:
+    (revision,) = catalogue.execute("SELECT revision FROM numbers").fetchone()
+    return store.folder / f".filters_{store.about.get('id', '')}_{revision}"
+
+
+def save_filter_table(store: Store) -> None:
+    """Writes the array that filters work on, in place of any earlier one."""
+    for earlier in store.folder.glob(".*filters_*"):
+        earlier.unlink()
+    with store.reading() as catalogue, atomic_file(_table_file(store, catalogue)) as file:
+        rows = _table_rows(catalogue)
+        while part := rows.fetchmany(20_000):
+            file.write(np.array(part, COLUMNS).tobytes())
 
 
 def _by_name(catalogue: sqlite3.Connection) -> str:
