@@ -63,7 +63,7 @@ class _Builder:
         return op("Mul", [op("MatMulIntegerToFloat", inputs, domain="com.microsoft"), scale])
 
     def by_block(self, x: ir.Value, weights: np.ndarray) -> ir.Value:
-        """One scale for each block of channels too. An MLP's second product needs that, as a few of its inputs are huge."""
+        """One scale for each block of channels too. An MLP's second product needs that: a few inputs are huge."""
         blocks = weights.T.reshape(weights.shape[1], -1, BLOCK)
         steps = np.abs(blocks).max(2).clip(1e-12) / 127
         inputs = [
