@@ -74,8 +74,8 @@ def video_memory(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         for times in (1, 10):
             _repeat(_video(flags), times, path := Path(folder, f"{times}.avi"))
-            options = ("--detect", "--backbone", BACKBONE, "--precision", flags["precision"], "--out", f"{path}.index")
-            output, seconds, peak = run_python(ROOT, "-m", "tbps", "index", path, *options)
+            options = ("--detect", "--fps", 1, "--backbone", BACKBONE, "--precision", flags["precision"])
+            output, seconds, peak = run_python(ROOT, "-m", "tbps", "index", path, *options, "--out", f"{path}.index")
             peaks[f"{times}x"] = {"peak_gb": peak, "seconds": seconds, "found": output.rpartition(": ")[2]}
     return peaks
 

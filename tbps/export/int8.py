@@ -12,7 +12,6 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from onnx_ir.tape import Tape
 
 LARGEST_WEIGHT = 64  # processors without VNNI add two products in 16 bits, and 2 * 255 * 64 just fits
-BLOCK = 128
 
 
 def quantise(model: ir.Model) -> None:
@@ -22,9 +21,8 @@ def quantise(model: ir.Model) -> None:
         x, weight = node.inputs if node.op_type == "MatMul" else (None, None)
         if x is None or weight is None or weight.const_value is None or len(weight.const_value.shape) != 2:
             continue
-        builder.tape, values = Tape(), weight.const_value.numpy()
-        ends_mlp = values.shape[0] > values.shape[1] and len(values) % BLOCK == 0
-        product = builder.by_block(x, values) if ends_mlp else builder.by_token(x, values)
+        builder.tape = Tape()
+        product = builder.by_token(x, weight.const_value.numpy())
         ir.convenience.replace_nodes_and_values(model.graph, node, [node], builder.tape.nodes, node.outputs, [product])
     model.graph.opset_imports["com.microsoft"] = 1
     RemoveUnusedNodesPass()(model)
@@ -45,7 +43,7 @@ class _Builder:
         return constant
 
     def by_token(self, x: ir.Value, weights: np.ndarray) -> ir.Value:
-        """One scale for each token, and one for each column of the weights. This is the faster way."""
+        """One scale for each token, and one for each column of the weights."""
         op, step, zero = self.tape.op, self._constant(1 / 127, np.float32), self._constant(128, np.uint8)
         if x not in self._quantised:
             largest = op("ReduceMax", [op("Abs", [x]), self._constant([-1], np.int64)])
@@ -61,15 +59,3 @@ class _Builder:
             zero,
         ]
         return op("Mul", [op("MatMulIntegerToFloat", inputs, domain="com.microsoft"), scale])
-
-    def by_block(self, x: ir.Value, weights: np.ndarray) -> ir.Value:
-        """One scale for each block of channels too. An MLP's second product needs that: a few inputs are huge."""
-        blocks = weights.T.reshape(weights.shape[1], -1, BLOCK)
-        steps = np.abs(blocks).max(2).clip(1e-12) / 127
-        inputs = [
-            x,
-            self._constant((blocks / steps[..., None]).round() + 128, np.uint8),
-            self._constant(steps, np.float32),
-        ]
-        options = {"K": weights.shape[0], "N": weights.shape[1], "bits": 8, "block_size": BLOCK, "accuracy_level": 4}
-        return self.tape.op("MatMulNBits", inputs, options, domain="com.microsoft")
