@@ -19,6 +19,7 @@ from selenium.webdriver import Keys
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
 from tbps import Index, limits, load_model
+from tbps.datasets.images import load_image
 from tbps.search import thumbnails
 from tbps.search.server import create_app
 from tests.browser import chromium, needs_browser
@@ -216,3 +217,9 @@ def test_a_stalled_file_holds_up_nothing_else(footage, monkeypatch):
         assert len(stalled) == 1 and not any(future.done() for future in waiting)
         released.set()
         assert {future.result().status_code for future in waiting} == {200}
+
+
+def test_a_large_photograph_is_decoded_small_for_a_thumbnail():
+    Image.new("RGB", (4800, 3200), COLOURS["red"]).save("large.jpg")
+    small = load_image(Path("large.jpg"), enough=(256, 512))
+    assert small.size == (1200, 800) and colour_of(small) == "red"
