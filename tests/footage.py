@@ -45,11 +45,13 @@ def write_video(path, times=None, *, who=WALKERS, codec="mpeg4", turn=0, started
         stream = container.add_stream(codec, 10 if times is None else 100, {"g": "12", "qmax": "3", **options})
         stream.width, stream.height = SIZE[::-1] if turn % 180 else SIZE
         stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        stream.codec_context.thread_count = 1
         if turn:
             stream.set_display_rotation(turn)
         rate = int(stream.codec_context.framerate)
         for seconds in np.arange(120) / 10 if times is None else times:
             frame = av.VideoFrame.from_image(scene_at(seconds, who).rotate(-turn, expand=True))
+            frame = frame.reformat(format=stream.pix_fmt, threads=1)
             frame.pts, frame.time_base = round(seconds * rate), Fraction(1, rate)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())

@@ -1,6 +1,9 @@
 """Decoding, detecting and tracking."""
 
 import json
+import multiprocessing
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -114,6 +117,16 @@ def test_a_single_unsure_detection_is_dropped_where_a_person_would_be_seen_twice
     detector, answers = Blobs(), iter([[(50, 50, 70, 106, confidence)]])
     detector.detect = lambda pictures: [np.array(next(answers, [])) for _ in pictures]
     assert len(tracks_of(write_video("a.mp4"), fps, detector=detector)) == count
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system does not fork")
+def test_a_process_can_be_forked_after_a_thread_has_read_a_frame():
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(read_frame, write_video("a.mp4"), Mark(0, 0, None, 0)).result()
+        (worker := multiprocessing.get_context("fork").Process(target=int)).start()
+        worker.join(30)
+        worker.kill()
+    assert worker.exitcode == 0
 
 
 def test_a_playlist_is_not_followed():

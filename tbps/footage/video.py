@@ -19,6 +19,8 @@ SUFFIXES = (
 )
 # FFmpeg also opens playlists, which could name other files or hosts.
 FORMATS = "mov,avi,matroska,mpegts,mpeg,mpegvideo,asf,flv,dhav,h264,hevc,m4v,mjpeg,jpeg_pipe"
+# With more, a process that is forked later, such as a loader's worker, hangs when it frees FFmpeg's threads.
+THREADS = 1
 SEEK_MARGINS = (0, 3, 30)  # seconds. In some formats a seek lands after the key frame that is needed
 
 
@@ -40,7 +42,7 @@ class Frame(NamedTuple):
 
     def picture(self) -> tuple[Image.Image, Mark]:
         """The frame as a player shows it, and its mark."""
-        pixels = self.decoded.to_ndarray(format="rgb24")
+        pixels = self.decoded.to_ndarray(format="rgb24", threads=THREADS)
         image = Image.fromarray(pixels)
         if turns := round(self.decoded.rotation / 90) % 4:
             image = image.rotate(90 * turns, expand=True)
@@ -100,6 +102,7 @@ class Video:
             raise self._unreadable("it holds no video that can be decoded")
         if self._stream.width * self._stream.height > limits.IMAGE_PIXELS:
             raise self._unreadable(f"its frames exceed the limit of {limits.IMAGE_PIXELS:,} pixels")
+        self._stream.codec_context.thread_count = THREADS
 
     def _unreadable(self, reason: str) -> UnreadableVideo:
         self._opened.close()
