@@ -65,6 +65,8 @@ def onnx(trained, models, data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("onnx")
 
     def export(name):
+        if torch.__version__ < "2.14":
+            pytest.skip("exporting to ONNX needs PyTorch 2.14")
         source = folder / "run" if name == "light" else trained(name)
         if not (folder / name).exists():
             if name == "light":

@@ -97,7 +97,8 @@ def _quietly(method: str) -> Iterator[None]:
         if is_out_of_memory(error):
             raise
         cause = first_line(error.__cause__ or error)
-        raise UserError(f"The method {method} cannot be exported to ONNX: {cause}. Use --format bundle.") from error
+        fix = "Use --format bundle" + (", or export with PyTorch 2.14 or newer" if torch.__version__ < "2.14" else "")
+        raise UserError(f"The method {method} cannot be exported to ONNX: {cause}. {fix}.") from error
     finally:
         for logger, level in loggers.items():
             logger.setLevel(level)
