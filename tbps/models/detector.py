@@ -58,7 +58,7 @@ class HubDetector:
             options["size"] = {"shortest_edge": shortest or side, "longest_edge": size.longest_edge}
         return dict(self.processor(pictures, return_tensors="pt", **options))
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def detect(self, pictures: Sequence[Image.Image]) -> list[np.ndarray]:
         """For each picture, an array [people, 5] of left, top, right, bottom and confidence."""
         if len({picture.size for picture in pictures}) > 1:  # padding would change what is found
