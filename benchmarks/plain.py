@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tbps import losses
 from tbps.features import Features
 from tbps.models.hub import PretrainedParts
+from tbps.models.towers import KINDS, ImageTower, TextTower
 
 
 def local_score(
@@ -104,27 +105,53 @@ class Nafs(nn.Module):
         return losses.cmpm(image, text, labels) + losses.cmpc(image, text, labels, model.objective.W) + cont
 
 
+def _backbone_copy(model: Any) -> Any:
+    """A transformers model with the weights of ours."""
+    backbone = PretrainedParts(model.settings, model.parts).transformer(KINDS)
+    # Towers share their modules with the model that they are made from, so loading them fills it.
+    ImageTower(backbone, False).load_state_dict(model.image_model.state_dict())
+    TextTower(backbone, False).load_state_dict(model.language_model.state_dict())
+    return backbone
+
+
 class Dual(nn.Module):
     """A copy of a SigLIP model's weights, as transformers runs them, with InfoNCE."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.backbone = PretrainedParts(model.settings, model.parts).transformer(["siglip"])
-        vision, text = self.backbone.vision_model, self.backbone.text_model
-        image_tower, text_tower = model.image_model, model.language_model
-        for copy, original in (
-            (vision.embeddings, image_tower.embeddings),
-            (vision.encoder.layers, image_tower.layers),
-            (vision.post_layernorm, image_tower.last_norm),
-            (vision.head, image_tower.pooling),
-            (text.embeddings, text_tower.embeddings),
-            (text.encoder.layers, text_tower.layers),
-            (nn.Sequential(text.final_layer_norm, text.head), text_tower.head),
-        ):
-            copy.load_state_dict(original.state_dict())
-        self.temperature = model.settings.temperature
+        self.backbone, self.temperature = _backbone_copy(model), model.settings.temperature
         self.pixel_mean, self.pixel_std = model.pixel_mean, model.pixel_std
 
     def forward(self, batch: Features) -> Tensor:
         output = self.backbone(batch["tokens"], _normalised(batch["pixels"], self), interpolate_pos_encoding=True)
         return losses.infonce(output.image_embeds @ output.text_embeds.T / self.temperature)
+
+
+class Irra(nn.Module):
+    """A copy of an IRRA model's weights. The caption passes the text tower twice, and every position gets a logit for
+    each word of the tokenizer."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.backbone, self.temperature = _backbone_copy(model), model.settings.temperature
+        self.pixel_mean, self.pixel_std = model.pixel_mean, model.pixel_std
+        self.reasoning, self.word_head, self.objective = deepcopy((model.reasoning, model.word_head, model.objective))
+        ours = self.word_head[-1]
+        whole = self.word_head[-1] = nn.Linear(ours.in_features, self.backbone.config.text_config.vocab_size)
+        with torch.no_grad():  # words that our head lacks get no probability, so that both compute one loss
+            whole.bias.fill_(-30)
+            whole.weight[: ours.out_features], whole.bias[: ours.out_features] = ours.weight, ours.bias
+
+    def _words(self, tokens: Tensor) -> Tensor:
+        return self.backbone.text_projection(self.backbone.text_model(tokens).last_hidden_state)
+
+    def forward(self, batch: Features) -> Tensor:
+        vision, labels = self.backbone.vision_model, batch["label"]
+        hidden = vision(_normalised(batch["pixels"], self), interpolate_pos_encoding=True).last_hidden_state
+        patches = self.backbone.visual_projection(vision.post_layernorm(hidden))
+        image = patches[:, 0]
+        text = self._words(batch["masked_tokens"])[torch.arange(len(labels)), batch["length"] - 1]
+        logits = self.word_head(self.reasoning(self._words(batch["masked_tokens"]), patches))
+        identity = sum(F.cross_entropy(self.objective.classifier(x), labels) for x in (image, text)) / 2
+        words = F.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten())
+        return losses.sdm(losses.cosines(image, text) / self.temperature, labels) + identity + words

@@ -17,7 +17,14 @@ from benchmarks import footage, indexing, loading, scoring, serving, steps
 from benchmarks.common import DEVICE, in_own_process, peak_gflops
 from tbps.utils.devices import compute_dtype
 
-COMPARISONS = (steps.nafs_step, steps.nafs_memory, scoring.local_score, scoring.metrics, steps.dual_step)
+COMPARISONS = (
+    steps.nafs_step,
+    steps.nafs_memory,
+    scoring.local_score,
+    scoring.metrics,
+    steps.dual_step,
+    steps.irra_step,
+)
 FURTHER = (
     steps.micro_batch_memory,
     scoring.growth,
@@ -44,7 +51,7 @@ def rounded(value: Any) -> Any:
 def main() -> None:
     known = {benchmark.__name__: benchmark for benchmark in (*COMPARISONS, *FURTHER, *ON_A_VIDEO)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(known)} (default: the first five)")
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(known)} (default: the first six)")
     parser.add_argument("--json", action="store_true", help="print one object at the end")
     parser.add_argument("--repeats", type=int, default=3, help="timed runs of each side (default: 3)")
     parser.add_argument("--precision", choices=("auto", "fp32", "bf16", "fp16"), default="auto")

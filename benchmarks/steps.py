@@ -23,25 +23,30 @@ from benchmarks.common import (
     peak_gigabytes,
     race,
 )
-from tbps.config import network_config
 from tbps.features import Features
 from tbps.models.model import Model
 from tbps.settings import resolve
+from tbps.training.building import new_model, optimizer_for
+from tbps.training.placement import place, training_devices
 from tbps.training.step import Stepper
 from tbps.utils.devices import compute_dtype, to_device
 
 NAFS = {"batch_size": 16}
 DUAL = {"recipe": "clip", "batch_size": 32}
+IRRA = {"recipe": "irra", "batch_size": 16}
+RARE_WORDS = [f"word{number}" for number in range(9000)]  # they give IRRA's word head the size of a real data set's
 
 
-def model_folder(folder: str, dual: bool, *, tiny: bool = False) -> dict[str, Any]:
-    """The configuration of BERT-base or SigLIP 2 base, with a tokenizer that knows the captions' words."""
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ",", ".", *WORDS]
+def model_folder(folder: str, dual: bool, *, tiny: bool = False, clip: bool = False) -> dict[str, Any]:
+    """The configuration of BERT-base, SigLIP 2 base or CLIP ViT-B/16, and a tokenizer for the captions' words."""
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ",", ".", *WORDS, *(RARE_WORDS if clip else [])]
     transformers.logging.set_verbosity_error()
     transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(folder)
     sizes = {"hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 1} if tiny else {}
     siglip = transformers.SiglipConfig(text_config=sizes or {"vocab_size": 256000}, vision_config=sizes)
     config = siglip if dual else transformers.BertConfig(**sizes)
+    if clip:
+        config = transformers.CLIPConfig(vision_config={"patch_size": 16})
     config.save_pretrained(Path(folder))
     return {
         "backbone" if dual else "language_model": folder,
@@ -62,8 +67,9 @@ def _stepper(flags: dict[str, Any]) -> Stepper:
     settings = resolve(flags)
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        settings = resolve(flags | model_folder(folder, bool(settings.backbone)))
-        return Stepper(*network_config(settings), settings)
+        settings = resolve(flags | model_folder(folder, bool(settings.backbone), clip=settings.method == "irra"))
+        model = new_model(settings, [*WORDS, *RARE_WORDS])
+        return Stepper(place(model.train(), training_devices(settings)), optimizer_for(model), settings)
 
 
 def _tuned_step(stepper: Stepper, batch: Features) -> Callable[[], None]:
@@ -115,6 +121,11 @@ def nafs_step(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
 def dual_step(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     stepper = _stepper(DUAL | flags)
     return _race_steps(stepper, plain.Dual(stepper.model).to(DEVICE), repeats)
+
+
+def irra_step(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
+    stepper = _stepper(IRRA | flags)
+    return _race_steps(stepper, plain.Irra(stepper.model).to(DEVICE), repeats)
 
 
 def nafs_peak(flags: dict[str, Any] | None) -> float:

@@ -24,6 +24,7 @@ SCORING_FLAGS = (
     "language_model",
     "tokenizer",
     "image_size",
+    "image_positions",
     "batch_size",
     "precision",
     "flip_test",
@@ -240,7 +241,8 @@ def build_parser() -> Parser:
     )
     export.add_argument("--int8", action="store_true", help="with onnx: smaller, and faster on a CPU")
     export.add_settings(
-        ("backbone", "language_model", "tokenizer", "image_size", "flip_test", "CMPM"), texts=EXPORT_HELP
+        ("backbone", "language_model", "tokenizer", "image_size", "image_positions", "flip_test", "CMPM"),
+        texts=EXPORT_HELP,
     )
 
     compare = command("compare", "one table of several runs")

@@ -112,6 +112,7 @@ class Encoder:
         """The keywords with which `load_model` gives the same features and scores again."""
         options_of_method = self.settings.plugin_parts().get(f"method {self.settings.method}", [])
         found = self.settings.model_dump(mode="json", include={*RECORDED_SETTINGS, "shortlist", *options_of_method})
+        found |= self.model.position_options()
         if tokenizer := self.settings.tokenizer:
             found["tokenizer"] = str(Path(tokenizer).resolve()) if Path(tokenizer).exists() else tokenizer
         return found
@@ -172,6 +173,7 @@ class Encoder:
     def fingerprint(self) -> str:
         """Changes with anything that changes the features, rounding apart."""
         digest = hashlib.sha256(repr((self.settings.image_size, self.settings.flip_test)).encode())
+        digest.update("".join(self.model.position_options().values()).encode())
         for name, tensor in sorted(self.model.state_dict().items()):
             if tensor.is_floating_point() and not name.startswith("objective."):
                 digest.update(tensor.cpu().contiguous().numpy().data)

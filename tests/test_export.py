@@ -138,6 +138,8 @@ assert main(["train", "--recipe", "demo", "--checkpoint_dir", index + "/run"]) =
 def test_the_transformers_folder_gives_the_same_scores_without_tbps(trained, models, data, refused, tmp_path):
     sources = {name: {"model_path": trained(name)} for name in ("tbps_clip", "best")}
     sources["any_size"] = {"model_path": None, "backbone": str(models / "siglip2"), "image_size": "64x32"}
+    for kind in ("clip", "siglip2"):
+        sources[kind] = sources["any_size"] | {"backbone": str(models / kind), "image_positions": "selected"}
     script = ["import sys, numpy, pathlib, PIL.Image", "sys.modules['tbps'] = None"]
     for name, source in sources.items():
         export_model(**source, out=name, format="transformers")

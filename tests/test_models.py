@@ -204,6 +204,12 @@ def test_irras_losses_match_their_formulas(masked_retrieval, models, data):
     assert found["id"] == pytest.approx(sum(both) / 2, rel=1e-5)
 
 
+def test_irra_has_the_plain_versions_loss(models, data):
+    stepper, batch = tiny.build(tiny.flags_for("irra", models, data))
+    found = stepper.gradients(batch, 0, 0, stepper.settings)["total"]
+    assert found == pytest.approx(plain.Irra(stepper.model)(batch).item(), rel=1e-5)
+
+
 def groups_of(method, models, data, **changes):
     stepper, _ = tiny.build(tiny.flags_for(method, models, data, **changes))
     rule = {p: (round(g["lr"], 12), g["weight_decay"]) for g in stepper.optimizer.param_groups for p in g["params"]}

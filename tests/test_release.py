@@ -16,6 +16,7 @@ from tbps import Index
 from tbps.search import catalogue
 from tbps.search.store import Store
 from tbps.settings import resolve
+from tbps.settings.recipes import FIRST_RELEASED
 from tests import tiny
 from tests.helpers import ROOT, load, metrics
 from tests.release import interface
@@ -70,7 +71,7 @@ def test_every_flag_and_route_is_still_there(kind):
 
 @pytest.mark.parametrize("recipe", RELEASED["recipes"])
 def test_every_recipe_and_default_keeps_its_values(recipe):
-    now, released = resolve({"recipe": recipe}).stored(), RELEASED["recipes"][recipe]
+    now, released = resolve({"recipe": FIRST_RELEASED.get(recipe, recipe)}).stored(), RELEASED["recipes"][recipe]
     assert {name: now[name] for name in released} == released
 
 
@@ -93,6 +94,13 @@ def test_a_released_run_goes_on_by_its_own_command_to_the_same_losses(method, st
     found = metrics(run)[-1]
     assert (found["step"], found["lr"]) == (expected["step"], pytest.approx(expected["lr"]))
     assert found["loss"] == pytest.approx(expected["loss"], rel=1e-3)
+
+
+def test_a_released_run_of_a_recipe_that_builds_on_best_goes_on_too(stored, tbps):
+    Path("mine.toml").write_text('base = "best"')
+    flags = ["mine.toml" if flag == "best" else flag for flag in json.loads((stored / "best/flags.json").read_text())]
+    assert "mine.toml" in flags and "step 6" in tbps("train", *flags, resume=True).out
+    assert load(stored / "best/last.pth.tar")["settings"]["image_positions"] == "interpolated"
 
 
 @pytest.mark.parametrize("method", [method for method in tiny.METHODS if method != "nafs"])  # its CNN's file is gone

@@ -84,6 +84,7 @@ def scored_with(encoder: Encoder | OnnxModel, rerank_weight: float | None = None
             "max_length": model.inputs.length,
             "flip_test": settings.flip_test,
             "precision": PRECISIONS[compute_dtype(settings.precision, encoder.device)],
+            **model.position_options(),
             **model.scoring_options(),
         }
     if encoder.shortlist and encoder.rescores:

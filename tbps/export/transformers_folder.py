@@ -35,10 +35,13 @@ def write_transformers_folder(model: Model, description: Description, folder: Pa
     backbone = PretrainedParts(model.settings, parts).transformer(KINDS)
     # Towers share their modules with the model that they are made from, so loading them fills it.
     image_weights = model.image_model.state_dict()
-    if model.image_model.grid:
+    if model.image_model.has_own_positions:
         table = image_weights["embeddings.position_embedding.weight"] = _square_positions(model)
-        side = round((len(table) - 1) ** 0.5)
-        backbone.config.vision_config.image_size = side * model.image_model.patch
+        vision, patches = backbone.config.vision_config, len(table) - model.image_model.first_patch
+        if model.image_model.kind == "siglip2":
+            vision.num_patches = patches
+        else:
+            vision.image_size = round(patches**0.5) * model.image_model.patch
         backbone.vision_model.embeddings.position_embedding = nn.Embedding(*table.shape)
     ImageTower(backbone, False).load_state_dict(image_weights)
     TextTower(backbone, False).load_state_dict(model.language_model.state_dict())
@@ -53,15 +56,16 @@ def write_transformers_folder(model: Model, description: Description, folder: Pa
 
 @torch.no_grad()
 def _square_positions(model: Model) -> Tensor:
-    """transformers keeps a square of positions, and resizes it bicubically. This is the square that then gives ours."""
-    wanted = model.image_model.grid_positions(model.settings.image_size)[0].double()  # [width, rows, columns]
-    side = max(wanted.shape[1:])
-    identity = torch.eye(side, dtype=torch.float64)[None, None]
+    """transformers keeps a square of positions, and interpolates it. This is the square that then gives ours."""
+    tower = model.image_model
+    wanted = tower.grid_positions(model.settings.image_size)[0].double()  # [width, rows, columns]
+    side, is_bilinear = max(wanted.shape[1:]), tower.kind == "siglip2"
+    identity, mode = torch.eye(side, dtype=torch.float64)[None, None], "bilinear" if is_bilinear else "bicubic"
     undo_rows, undo_columns = (
-        F.interpolate(identity, (n, side), mode="bicubic")[0, 0].pinverse() for n in wanted.shape[1:]
+        F.interpolate(identity, (n, side), mode=mode, antialias=is_bilinear)[0, 0].pinverse() for n in wanted.shape[1:]
     )
     square = (undo_rows @ wanted @ undo_columns.T).float()
-    return torch.cat([model.image_model.embeddings.position_embedding.weight[:1], square.flatten(1).T])
+    return torch.cat([tower.embeddings.position_embedding.weight[: tower.first_patch], square.flatten(1).T])
 
 
 def _image_processor(library: Any, model: Model) -> Any:

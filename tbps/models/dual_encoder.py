@@ -43,6 +43,11 @@ class DualEncoder(Model):
         self.image_model = ImageTower(
             backbone, settings.activation_checkpointing, grid=parts.state.get("position_grid")
         )
+        if settings.image_positions == "selected" and not self.image_model.grid:
+            if parts.pretrained:
+                parts.state["registers"] = self.image_model.find_registers()
+            self.image_model.registers = tuple(parts.state.get("registers", ()))
+        self.image_model.patch_dropout = settings.patch_dropout
         self.language_model = TextTower(backbone, settings.activation_checkpointing)
         self.width = self.language_model.width
         self.pretrained_logit_scale = parts.state.setdefault("logit_scale", backbone.logit_scale.item())

@@ -53,6 +53,7 @@ class PartsRecord(TypedDict, total=False):
     logit_scale: float  # the backbone's own, as a logarithm
     logit_bias: float  # SigLIP's; only an export to transformers uses it
     position_grid: list[int]  # rows and columns of the image positions, where they are not a square
+    registers: list[int]  # see `models.positions`
     revisions: dict[str, str]  # the commit of each hub repository that was used
 
 

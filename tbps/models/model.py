@@ -161,6 +161,11 @@ class Model(nn.Module):
 
     # The same for every method
 
+    def position_options(self) -> dict[str, str]:
+        """`image_positions`, unless it is the default. Older results and indexes then still match today's."""
+        is_selected = self.settings.backbone and self.settings.image_positions == "selected"
+        return {"image_positions": "selected"} if is_selected else {}
+
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         # DataParallel's threads inherit that autocast is on, but not its dtype.
         device = self.get_buffer("pixel_mean").device

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tbps.models.kernels import attention, run_block, without_padding
+from tbps.models.positions import find_registers, select_positions
 from tbps.utils.devices import send
 
 KINDS = ("clip", "siglip", "siglip2")
@@ -99,6 +100,8 @@ class ImageTower(Tower):
         self.kind, self.patch = model.config.model_type, config.patch_size
         self.native_side = int(config.num_patches**0.5) * self.patch if self.kind == "siglip2" else config.image_size
         self.grid = grid
+        self.registers: tuple[int, ...] | None = None  # with these, positions are selected instead of interpolated
+        self.patch_dropout = 0.0
         if grid:
             self.embeddings.position_embedding = nn.Embedding(1 + grid[0] * grid[1], config.hidden_size)
         self.first_patch = int(self.kind == "clip")  # after the class token
@@ -108,33 +111,78 @@ class ImageTower(Tower):
         else:
             self.last_norm, self.pooling = vision.post_layernorm, vision.head
 
+    @property
+    def has_own_positions(self) -> bool:
+        """Whether the positions differ from those that transformers would give its model."""
+        return bool(self.grid) or self.registers is not None
+
     def grid_positions(self, size: Sequence[int]) -> Tensor:
-        """[1, width, rows, columns]: the positions of a tower with a `grid`, resized as IRRA's code does it."""
-        assert self.grid
-        positions = self.embeddings.position_embedding.weight[1:].T.reshape(1, -1, *self.grid)
-        wanted = [side // self.patch for side in size]
+        """[1, width, rows, columns]: the patches' positions for images of this size, if it `has_own_positions`."""
+        table, wanted = self._patch_positions(), [side // self.patch for side in size]
+        if not self.grid:
+            return table[send(torch.tensor(self._selected(size)), table.device)].T.reshape(1, -1, *wanted)
+        positions = table.T.reshape(1, -1, *self.grid)  # these are resized as IRRA's code does it
         return positions if wanted == list(self.grid) else nn.functional.interpolate(positions, wanted, mode="bilinear")
 
+    def _patch_positions(self) -> Tensor:
+        return self.embeddings.position_embedding.weight[self.first_patch :]
+
+    def _selected(self, size: Sequence[int]) -> tuple[int, ...]:
+        rows, columns = (int(side) // self.patch for side in size)
+        return select_positions(self.native_side // self.patch, rows, columns, self.registers)
+
+    @torch.no_grad()
+    def find_registers(self) -> list[int]:
+        """The positions that the pretrained weights use as registers. Two pictures of noise show them."""
+        noise = torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0)) * 2 - 1
+        x, outputs = self._embed(nn.functional.interpolate(noise, (self.native_side,) * 2, mode="bilinear")), []
+        for block in self.blocks():
+            x = block(x, False)
+            outputs.append(x[:, self.first_patch :])
+        return find_registers(self._patch_positions(), outputs)
+
     def _embed(self, images: Tensor) -> Tensor:
-        if self.grid:
-            patches = (self.embeddings.patch_embedding(images) + self.grid_positions(images.shape[2:])).flatten(2).mT
-            first = self.embeddings.class_embedding + self.embeddings.position_embedding.weight[0]
-            return torch.cat([first.expand(images.shape[0], 1, -1), patches], dim=1)
-        if self.kind != "siglip2":
-            return self.embeddings(images, interpolate_pos_encoding=True)
-        # The variable-resolution SigLIP 2 takes flat patches, each as rows x columns x colours.
+        """The first block's input."""
+        embeddings = self.embeddings
+        if self.kind == "siglip2":
+            return self._embed_flat_patches(images)
+        if not self.has_own_positions:
+            x = embeddings(images, interpolate_pos_encoding=True)
+        else:
+            x = (embeddings.patch_embedding(images) + self.grid_positions(images.shape[2:])).flatten(2).mT
+            if self.kind == "clip":
+                first = embeddings.class_embedding + embeddings.position_embedding.weight[0]
+                x = torch.cat([first.expand(images.shape[0], 1, -1), x], dim=1)
+        return self.first_norm(x) if self.kind == "clip" else x
+
+    def _embed_flat_patches(self, images: Tensor) -> Tensor:
+        """The variable-resolution SigLIP 2 takes flat patches, each as rows x columns x colours."""
         patches = images.unfold(2, self.patch, self.patch).unfold(3, self.patch, self.patch).permute(0, 2, 3, 4, 5, 1)
         embeddings, side = self.embeddings, self.embeddings.position_embedding_size
-        # As transformers resizes the positions, but once for the batch, and with no grid to copy to the device.
-        square = embeddings.position_embedding.weight.T.reshape(1, -1, side, side).float()
-        positions = nn.functional.interpolate(square, patches.shape[1:3], mode="bilinear", antialias=True)
+        if self.has_own_positions:
+            positions = self.grid_positions(images.shape[2:])
+        else:  # as transformers resizes the positions, but once for the batch, and with no grid to copy to the device
+            square = embeddings.position_embedding.weight.T.reshape(1, -1, side, side).float()
+            positions = nn.functional.interpolate(square, patches.shape[1:3], mode="bilinear", antialias=True)
         return embeddings.patch_embedding(patches.flatten(3).flatten(1, 2)) + positions.flatten(2).mT
+
+    def _drop_patches(self, x: Tensor, size: Sequence[int]) -> Tensor:
+        """Leaves out a random share of each image's patches (Li et al., 2023), but never a register."""
+        cells = self._selected(size) if self.registers else ()
+        needed = [*range(self.first_patch), *(self.first_patch + i for i, p in enumerate(cells) if p in self.registers)]
+        optional = x.shape[1] - len(needed)
+        draws = torch.rand(x.shape[:2], device=x.device)
+        draws.index_fill_(1, send(torch.tensor(needed, dtype=torch.long), x.device), -1)
+        kept = draws.argsort(dim=1, stable=True)[:, : len(needed) + max(1, round(optional * (1 - self.patch_dropout)))]
+        return x.gather(1, kept[..., None].expand(-1, -1, x.shape[2]))
 
     def forward(self, images: Tensor, details: bool = False) -> TowerOutput:
         x = self._embed(images)
+        if self.training and self.patch_dropout:
+            x = self._drop_patches(x, images.shape[2:])
         if self.kind == "clip":
             class_token = torch.zeros(x.shape[0], dtype=torch.long, device=x.device)
-            return self._pool_at(self.first_norm(x), class_token, False, self.head, details)
+            return self._pool_at(x, class_token, False, self.head, details)
         tokens = self.last_norm(run_block(self.layers[-1], self.recompute)(self._lower(x, False), False))
         pooling = self.pooling
         pooled, weights = pooling.attention(pooling.probe.expand(x.shape[0], -1, -1), tokens, tokens)

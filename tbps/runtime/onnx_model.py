@@ -115,7 +115,9 @@ class OnnxModel:
 
     def recorded_settings(self) -> dict[str, Any]:
         """The settings with which the original model gives the same features."""
-        return {"image_size": list(self.preparation.image_size), "flip_test": self.description.settings["flip_test"]}
+        settings = self.description.settings
+        positions = {"image_positions": "selected"} if settings.get("image_positions") == "selected" else {}
+        return {"image_size": list(self.preparation.image_size), "flip_test": settings["flip_test"], **positions}
 
     def image_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each of one image's features."""

@@ -57,7 +57,7 @@ def check_model(store: Store, encoder: Embedder) -> None:
     if encoder.fingerprint() != about["fingerprint"]:
         raise UserError(
             f"{store.folder} was made with a different model: {', '.join(about['model'].values())}, as it was "
-            "then. Use that model, with the same image size and mirror averaging, or make a new index."
+            "then. Use that model, with the same image size, positions and mirror averaging, or make a new index."
         )
     if "tokenizer" in about and encoder.tokenizer_digest() != about["tokenizer"]:  # format 1 did not record it
         raise UserError(

@@ -155,6 +155,9 @@ class CoreSettings(BaseModel):
     image_size: Annotated[tuple[int, ...], BeforeValidator(lambda value: _items(value, "x,"))] = model(
         (384, 128), "height x width, such as 384x128; `native` is the backbone's own"
     )
+    image_positions: Literal["interpolated", "selected"] = model(
+        "interpolated", "how the backbone's position embeddings are fitted to that size", shape=True, used=_has_towers
+    )
     max_length: int = model(100, "tokens kept of a caption, at most the text model's positions", ge=4, shape=True)
     feature_size: int = model(768, "width of the joint embedding", ge=1, shape=True, used=_has_cnn)
     cnn_dropout_keep: float = model(1.0, "keep rate of dropout on pooled image features", gt=0, le=1, used=_has_cnn)
@@ -175,6 +178,9 @@ class CoreSettings(BaseModel):
     )
     erase_area: float = augmentation(
         0.4, "largest share of an image that `erase` hides", ge=0.02, le=1, used=lambda s: "erase" in s.augment
+    )
+    patch_dropout: float = augmentation(
+        0.0, "share of an image's patches that training leaves out, to save time", ge=0, lt=1, used=_has_towers
     )
     word_dropout: float = augmentation(0.0, "chance that a word is dropped from a training caption", ge=0, lt=1)
     back_translation: float = augmentation(0.0, "chance that a caption's `captions_bt` entry replaces it", ge=0, le=1)

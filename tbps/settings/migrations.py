@@ -17,6 +17,8 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     "also_train_on": [],
     "eval_steps": 0,
     "tokenizer": "",
+    "image_positions": "interpolated",
+    "patch_dropout": 0.0,
 }
 
 

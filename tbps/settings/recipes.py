@@ -18,6 +18,7 @@ S = TypeVar("S", bound=CoreSettings)
 FORMAT_VERSION = 1
 FOLDER = Path(__file__).parents[1] / "recipes"
 RECIPES = sorted(path.stem for path in FOLDER.glob("*.toml"))
+FIRST_RELEASED = {"best": "best_v1"}  # each recipe that has changed, and the name under which its first form is kept
 NAFS_LOSS_FLAGS = ("CMPM", "CMPC", "CONT")
 RECIPE_APPLIED = {"recipe_applied": True}  # pydantic's context for values that already hold their recipe's
 
@@ -32,8 +33,12 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is nested too deeply to hold settings. Check that it is the right file.") from None
 
 
-def read_recipe(name: str, derived: tuple[Path, ...] = (), *, plugins: bool = True) -> dict[str, Any]:
+def read_recipe(
+    name: str, derived: tuple[Path, ...] = (), *, plugins: bool = True, as_first_released: bool = False
+) -> dict[str, Any]:
     """A recipe's values, over those of the recipe that its `base` names. With `plugins`, it imports those it names."""
+    if as_first_released:
+        name = FIRST_RELEASED.get(name, name)
     path = FOLDER / f"{name}.toml" if name in RECIPES else Path(name)
     if not path.is_file():
         raise UserError(f"There is no recipe {name!r}. Give --recipe a TOML file or one of: {', '.join(RECIPES)}.")
@@ -45,7 +50,7 @@ def read_recipe(name: str, derived: tuple[Path, ...] = (), *, plugins: bool = Tr
     inherited = {}
     if base := str(values.pop("base", "")):
         base = base if base in RECIPES else str(path.parent / base)
-        inherited = read_recipe(base, (*derived, path.resolve()), plugins=plugins)
+        inherited = read_recipe(base, (*derived, path.resolve()), plugins=plugins, as_first_released=as_first_released)
     if "plugin" in values:
         values["plugin"] = plugin_names(values["plugin"], path.parent)
     if plugins:

@@ -129,9 +129,13 @@ def at_length(settings: Settings, epochs: int) -> Settings:
 def as_first_resolved(settings: Settings, stored: Mapping[str, Any]) -> Settings:
     """For a run that the first release started, which made other settings of some commands than tbps does now.
 
-    It did not stretch a recipe's `base`, and `--init_from` forgot the splits' seed and the selecting metric. The run
-    goes on with the `stored` values of these.
+    It had another `best`. It also did not stretch a recipe's `base`, and `--init_from` forgot the splits' seed and the
+    selecting metric. The run goes on with the `stored` values of these.
     """
+    if settings.recipe:
+        today, released = read_recipe(settings.recipe), read_recipe(settings.recipe, as_first_released=True)
+        from_elsewhere = {name: value for name, value in settings._base.items() if value != today.get(name)}
+        settings = resolve(settings._flags, released | from_elsewhere)
     names = [name for name, about in ABOUT.items() if about.stretches or about.splits_data or name == "select_metric"]
     now = at_length(settings, stored["num_epoches"]).stored()
     if all(now[name] == stored[name] for name in names):
