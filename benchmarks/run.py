@@ -13,7 +13,7 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the commands do
 
 import torch
 
-from benchmarks import footage, indexing, loading, scoring, serving, steps
+from benchmarks import footage, indexing, loading, millions, scoring, serving, steps
 from benchmarks.common import DEVICE, in_own_process, peak_gflops
 from tbps.utils.devices import compute_dtype
 
@@ -34,6 +34,8 @@ FURTHER = (
     loading.worker_time,
     loading.annotations,
     loading.start_up,
+    millions.millions,
+    millions.millions_of_images,
     serving.cold_search,
     serving.index_rate,
 )

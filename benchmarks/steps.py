@@ -42,7 +42,7 @@ def model_folder(folder: str, dual: bool, *, tiny: bool = False, clip: bool = Fa
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ",", ".", *WORDS, *(RARE_WORDS if clip else [])]
     transformers.logging.set_verbosity_error()
     transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(folder)
-    sizes = {"hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 1} if tiny else {}
+    sizes = {"hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 2} if tiny else {}
     siglip = transformers.SiglipConfig(text_config=sizes or {"vocab_size": 256000}, vision_config=sizes)
     config = siglip if dual else transformers.BertConfig(**sizes)
     if clip:

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tbps.api.captioning import caption
     from tbps.api.comparing import compare
     from tbps.api.cropping import crop
     from tbps.api.exporting import export_model
@@ -27,6 +28,7 @@ __all__ = [
     "Result",
     "Run",
     "UserError",
+    "caption",
     "compare",
     "crop",
     "evaluate_scores",
@@ -49,6 +51,7 @@ _HOMES = {
     "Result": "tbps.results",
     "Run": "tbps.api.run",
     "UserError": "tbps.errors",
+    "caption": "tbps.api.captioning",
     "compare": "tbps.api.comparing",
     "crop": "tbps.api.cropping",
     "evaluate_scores": "tbps.evaluation.metrics",

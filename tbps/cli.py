@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
+from tbps.captioning.captioner import CAPTIONS_EACH, DEFAULT_CAPTIONER
 from tbps.errors import Interrupted, UserError, did_you_mean, is_lost_worker, is_out_of_memory
 from tbps.footage.defaults import CROPS_EACH, DEFAULT_DETECTOR, DEFAULT_FPS
 from tbps.settings import ABOUT, RECIPES, read_recipe
@@ -61,7 +62,17 @@ EXPORT_HELP = SCORING_HELP | {
     "CMPM": "for NAFS: export only its global score",
 }
 # The search-only installation leaves these out.
-HEAVY_PACKAGES = ("torch", "torchvision", "transformers", "safetensors", "matplotlib", "tabulate", "openpyxl", "scipy")
+HEAVY_PACKAGES = (
+    "torch",
+    "torchvision",
+    "transformers",
+    "safetensors",
+    "matplotlib",
+    "tabulate",
+    "openpyxl",
+    "scipy",
+    "pyarrow",
+)
 
 
 class _Store(argparse.Action):
@@ -188,6 +199,38 @@ def build_parser() -> Parser:
     crop.add_argument("--out", required=True, metavar="DIR", help="a new folder, or that of an interrupted run")
     crop.add_argument("--per_track", type=int, metavar="N", help=f"crops of each track (default: {CROPS_EACH})")
     crop.add_settings(("device", "gpus", "precision"), texts=SCORING_HELP)
+
+    caption = command("caption", "let a model describe crops, for training")
+    caption.add_argument("folder", metavar="FOLDER", help="a folder of person crops, such as `tbps crop` writes")
+    caption.add_argument("--out", required=True, metavar="FILE", help="a new .jsonl, .json, .csv or .parquet file")
+    caption.add_argument(
+        "--captioner",
+        default=DEFAULT_CAPTIONER,
+        metavar="ID",
+        help="an image-to-text model; or a CLIP or SigLIP model or a run, to compose captions from attributes "
+        f"(default: {DEFAULT_CAPTIONER})",
+    )
+    caption.add_argument(
+        "--per_image",
+        type=int,
+        default=CAPTIONS_EACH,
+        metavar="N",
+        help=f"captions to ask for (default: {CAPTIONS_EACH})",
+    )
+    caption.add_settings(
+        (
+            "batch_size",
+            "seed",
+            "precision",
+            "device",
+            "gpus",
+            "image_size",
+            "image_positions",
+            "flip_test",
+            "tokenizer",
+        ),
+        texts=SCORING_HELP | {"batch_size": "how many images to describe at once", "seed": "seed of the wording"},
+    )
 
     test.add_argument("--detect", action="store_true", help="the images are whole frames, annotated with boxes")
     for user in (index, crop, test):

@@ -1,8 +1,10 @@
 """Limits of size. Input past one of them is refused."""
 
 ANNOTATION_BYTES = 2 * 1024**3
+PAIRS = 200_000_000
 WORKBOOK_BYTES = 200 * 1024**2
 CAPTION_CHARACTERS = 10_000
+CAPTIONS_AN_IMAGE = 64  # that `tbps caption` writes
 IMAGE_PIXELS = 80_000_000
 INPUT_SIDE = 2048
 SAMPLE_IDENTITIES = 100_000

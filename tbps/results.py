@@ -2,6 +2,8 @@
 
 from typing import Any, NotRequired, TypedDict
 
+MODEL_LABELLED = "model-labelled"
+
 Metrics = dict[str, float]  # rank1, rank5, rank10, mAP and mINP, in percent
 
 
@@ -26,6 +28,8 @@ class Result(TypedDict):
     split: NotRequired[str]
     data_digest: NotRequired[str]  # of the split's images, captions and identities, wherever the files lie
     seen_in_training: NotRequired[SeenInTraining | None]  # None where the checkpoint cannot tell
+    caption_source: NotRequired[str]  # "model-labelled", if the annotations say that a model wrote any of the captions
+    validated_on: NotRequired[str]  # the name of the set in --validate_on
     scored_with: NotRequired[dict[str, Any]]  # the settings that change the scores
     cut_captions: NotRequired[int]  # how many were longer than the model reads
     environment: NotRequired[dict[str, str]]  # the versions of tbps, torch and transformers, and the device
@@ -58,6 +62,7 @@ class EpochLine(TypedDict):
     lr: list[float]  # of each parameter group, at the epoch's start
     loss: dict[str, float]  # the means of the weighted terms, and their `total`
     val: Result | None
+    skipped_images: NotRequired[int]  # how many training images have proved unreadable so far
     val_steps: NotRequired[list[StepValidation]]
 
 

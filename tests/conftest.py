@@ -22,6 +22,12 @@ from tests.footage import write_detector
 from tests.helpers import as_flags
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """For the fixtures that outlive a test. Each test then gets an empty one."""
+    os.environ["TBPS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
     """8 training identities (32 pairs), 2 for val and 2 for test."""
@@ -36,6 +42,8 @@ def models(tmp_path_factory):
     tiny.write_bert(folder / "bert")
     for kind in ("clip", "siglip", "siglip2"):
         tiny.write_backbone(folder / kind, kind)
+    for kind in ("llava", "blip"):
+        tiny.write_captioner(folder / kind, kind)
     write_detector(folder / "detr")
     return folder
 
@@ -54,7 +62,8 @@ def trained(tmp_path_factory, models, data):
 
 
 @pytest.fixture(autouse=True)
-def own_folder_and_log(tmp_path, monkeypatch):
+def own_folder_and_log(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TBPS_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.chdir(tmp_path)
     yield
     root = logging.getLogger()

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import torch
 
+from tbps.datasets import image_checks
+
 ROOT = Path(__file__).parents[1]
 TORCHRUN = ("-m", "torch.distributed.run", "--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0")
 TORCHRUN += ("--local_addr", "127.0.0.1", "--nproc_per_node")
@@ -54,3 +56,12 @@ def assert_same_gradients(found, expected):
     largest = max(gradient.abs().max().item() for gradient in expected.values())
     assert largest > 0
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5 * largest)
+
+
+def images_that_are_checked(monkeypatch):
+    """A list that gains the name of each image that a run's check reads from now on."""
+    names, original = [], image_checks.has_sound_header
+    monkeypatch.setattr(
+        image_checks, "has_sound_header", lambda *file: names.append(Path(file[0]).name) or original(*file)
+    )
+    return names

@@ -12,12 +12,11 @@ import torch
 from tbps.api.comparing import compare
 from tbps.api.testing import test as score
 from tbps.api.training import train
-from tbps.datasets import digests
 from tbps.datasets.annotations import load_annotations
 from tbps.datasets.sample import write_sample
 from tbps.datasets.sources import cuhk_pedes
 from tbps.settings import resolve
-from tests.helpers import ROOT, load, metrics
+from tests.helpers import ROOT, images_that_are_checked, load, metrics
 
 
 @pytest.fixture
@@ -83,8 +82,8 @@ def test_a_checkpoint_that_cannot_tell_says_so(tbps, data):
 def test_resuming_reads_only_the_images_that_changed(demo, data, monkeypatch):
     flags = demo | {"image_dir": shutil.copytree(data, "set")}
     train(**flags)
-    read, original = [], digests._file_digest
-    monkeypatch.setattr(digests, "_file_digest", lambda path: read.append(path.name) or original(path))
+    read = images_that_are_checked(monkeypatch)
+    monkeypatch.setenv("TBPS_CACHE", "as_on_another_machine")
     image = Path("set/imgs/camera_1/00003.png")
     image.write_bytes(image.read_bytes() + b"repaired")
     train(**flags | {"num_epoches": 2}, resume=True)

@@ -103,3 +103,28 @@ def every_loss(models, data, **changes):
     }
     small = {"batch_size": 16, "num_classes": 20}
     return {method: flags_for(method, models, data, **small | more.get(method, {}) | changes) for method in METHODS}
+
+
+def write_captioner(folder, kind):
+    """A chat model, or one that takes no prompt. With random weights, either strings together words for clothes."""
+    names = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "<image>", *WORDS[:-3]]
+    tokenizer = transformers.BertTokenizer(
+        {name: i for i, name in enumerate(names)}, extra_special_tokens={"image_token": "<image>"}
+    )
+    text = SIZES | {"vocab_size": len(names), "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
+    vision, square = SIZES | {"image_size": 32, "patch_size": 16}, {"height": 32, "width": 32}
+    if kind == "llava":
+        chat = "{% for part in messages[0].content %}{{ part.text or '<image>' }} {% endfor %}"
+        images = transformers.CLIPImageProcessor(size=square, do_center_crop=False)
+        processor = transformers.LlavaProcessor(images, tokenizer, 16, "default", chat, num_additional_image_tokens=1)
+        config = transformers.LlavaConfig(
+            vision_config=vision | {"model_type": "clip_vision_model"},
+            text_config=text | {"model_type": "llama", "initializer_range": 0.05},
+            image_token_index=5,
+        )
+    else:
+        processor = transformers.BlipProcessor(transformers.BlipImageProcessor(size=square), tokenizer)
+        config = transformers.BlipConfig(text_config=text | {"sep_token_id": 3}, vision_config=vision)
+    processor.save_pretrained(folder)
+    torch.manual_seed(0)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)

@@ -1,5 +1,7 @@
 """Audits a data set, as `tbps check` does."""
 
+from collections.abc import Sequence
+
 from tbps.datasets.annotations import read_annotations
 from tbps.datasets.findings import Audit, examine
 from tbps.datasets.records import Fault
@@ -18,15 +20,13 @@ def audit(settings: Settings) -> Audit:
         return found
     examine(annotations, found)
     try:
-        found.cut_captions = _cut_captions(
-            settings, [text for record in annotations.records for text in record.captions]
-        )
+        found.cut_captions = _cut_captions(settings, annotations.table.captions)
     except UserError as error:
         found.warnings.append(Fault("no_tokenizer", f"Cut captions were not counted. {error}"))
     return found
 
 
-def _cut_captions(settings: Settings, captions: list[str]) -> dict[str, str | float]:
+def _cut_captions(settings: Settings, captions: Sequence[str]) -> dict[str, str | float]:
     from tbps.models.hub import PretrainedParts  # imports PyTorch
 
     if not captions:

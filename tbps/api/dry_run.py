@@ -162,8 +162,8 @@ def _time_validation(trainer: Trainer, data: TrainingData) -> float:
     """Measured on a part of the split. Encoding grows with its size, and scoring with the square of that."""
     if not trainer.evaluator:
         return 0.0
-    records, encoder = data.annotations.split(data.scored_split), trainer.evaluator.encoder
-    part = replace(data.annotations, records=records[:VALIDATED_IMAGES])
+    records, encoder = data.validation.table_of(data.scored_split), trainer.evaluator.encoder
+    part = replace(data.validation, records=records[:VALIDATED_IMAGES])
     dataset = CuhkPedes(part.image_root, None, data.scored_split, 0, annotations=part)
     with closing(Evaluator(encoder, dataset, trainer.settings.num_workers)) as evaluator:
         started = time.perf_counter()

@@ -22,6 +22,8 @@ DATA_SETTINGS = {
     "anno_dir",
     "columns",
     "also_train_on",
+    "validate_on",
+    "skip_unreadable",
     "select_on",
     "holdout",
     "split_seed",
@@ -56,11 +58,11 @@ class Preflight:
             self._data = {key: (data, CuhkPedes(settings.image_dir, None, "train", 0, annotations=data.annotations))}
         data, pairs = self._data[key]
         if "image_dir" not in test:
-            data.annotations.split(test.get("split", "test"))
+            data.annotations.table_of(test.get("split", "test"))
         else:
             place = validate({name: test[name] for name in ("image_dir", "anno_dir", "columns") if name in test})
             if not (other := load_annotations(place.image_dir, place.anno_dir, columns=place.columns)).has(""):
-                other.split(test.get("split", "test"))
+                other.table_of(test.get("split", "test"))
         EpochSampler(
             pairs.labels, settings.batch_size, 0, settings.pairs_per_identity if settings.sampler == "identity" else 0
         )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tbps.checkpoint import Checkpoint, open_checkpoint, selection
 from tbps.datasets.annotations import Annotations, log_annotations, raise_first
-from tbps.datasets.digests import ImageTable, SeenImages, content_digests
+from tbps.datasets.digests import SeenImages, content_digests
 from tbps.datasets.images import image_faults
 from tbps.datasets.pedes import CuhkPedes
 from tbps.datasets.splits import MadeSplits, apply_splits
@@ -128,7 +128,7 @@ def score_file(path: Path, job: Job) -> ScoredSplit:
 
 
 def _split(annotations: Annotations, split: str, seen: SeenImages) -> tuple[CuhkPedes, SplitContent]:
-    paths = [record.path for record in annotations.split(split)]
+    paths = annotations.table_of(split).paths
     raise_first(image_faults(annotations.image_root, paths))
     log_annotations(annotations)
     dataset = CuhkPedes(annotations.image_root, None, split, 0, annotations=annotations)
@@ -152,11 +152,11 @@ def _made_splits(annotations: Annotations, checkpoint: Checkpoint) -> MadeSplits
     if not (images := checkpoint.images) or not checkpoint.data.get("made"):
         known = checkpoint.made_splits and not annotations.landmarks().isdisjoint(checkpoint.data["landmarks"])
         return checkpoint.made_splits if known else {}
-    records = [record for record in annotations.records if record.split in ("", "train")]
-    splits = images.splits_of(ImageTable.read(annotations.image_root, records))
-    made = {record.path: split for record, split in zip(records, splits, strict=True) if split}
+    paths = annotations.table.where(annotations.table.is_in("", "train")).paths
+    splits = images.splits_of(annotations.image_root, paths)
+    made = {path: split for path, split in zip(paths, splits, strict=True) if split}
     # A few shared images do not make it the same data set.
-    return made if 2 * len(made) > min(len(records), len(images.content)) else {}
+    return made if 2 * len(made) > min(len(paths), len(images.content)) else {}
 
 
 def _seen(checkpoint: Checkpoint | None, annotations: Annotations) -> SeenImages:

@@ -9,6 +9,7 @@ import torch
 
 from tbps.api.training_data import TrainingData, add_digests, log_plan, read_training_data
 from tbps.checkpoint import Checkpoint, DataRecord
+from tbps.datasets.annotations import Annotations
 from tbps.datasets.pedes import CuhkPedes
 from tbps.datasets.sample import write_sample
 from tbps.errors import UserError
@@ -78,7 +79,7 @@ def run_training(
         trainer.on_step, trainer.on_epoch = on_step, on_epoch
         if checkpoint:
             log.info("Resuming %s at epoch %d, step %d", checkpoint.path, trainer.epoch, trainer.step)
-        image_root = data.annotations.image_root
+        image_root = data.validation.image_root
         del data, checkpoint  # the trainer has its own copy of what it needs
         if trainer.epoch >= settings.num_epoches:
             log.info("The run is already finished. Raise --num_epoches to train on")
@@ -171,10 +172,11 @@ def build_trainer(
 ) -> Trainer:
     """The loaders, the model and its optimizer, ready to train from the start or from `checkpoint`."""
 
-    def split(name: str) -> CuhkPedes:
-        return CuhkPedes(settings.image_dir, settings.anno_dir, name, settings.max_length, annotations=data.annotations)
+    def split(annotations: Annotations, name: str) -> CuhkPedes:
+        return CuhkPedes(settings.image_dir, settings.anno_dir, name, settings.max_length, annotations=annotations)
 
-    dataset = split("train")
+    dataset = split(data.annotations, "train")
+    dataset.skips_unreadable = settings.skip_unreadable > 0
     dataset.shuffle_captions(settings.caption_noise, derive(settings.seed, "noise"))
     training = pair_loader(
         dataset,
@@ -187,9 +189,10 @@ def build_trainer(
     )
     validation = None
     if data.scored_split:
-        validation = pair_loader(split(data.scored_split), settings.batch_size, settings.num_workers, device=devices[0])
+        scored = split(data.validation, data.scored_split)
+        validation = pair_loader(scored, settings.batch_size, settings.num_workers, device=devices[0])
 
-    images, seen = add_digests(settings, data, checkpoint)
+    seen = add_digests(settings, data, checkpoint)
     data.record["environment"] = environment(devices[0])
 
     torch.manual_seed(settings.seed)
@@ -205,7 +208,9 @@ def build_trainer(
     )
     trainer.writer.made_splits = data.made
     if trainer.evaluator:
-        trainer.evaluator.content = SplitContent(trainer.evaluator.dataset, images.contents_of(data.scored_split), seen)
+        trainer.evaluator.content = SplitContent(trainer.evaluator.dataset, data.images.scored, seen)
+    if settings.validate_on:
+        trainer.validated_on = data.validation.title(data.scored_split)
     _log_cut_captions(model, dataset)
     for note in departures(settings, len(devices) * distributed.world_size()):
         log.info("%s", note)

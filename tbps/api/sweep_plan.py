@@ -64,7 +64,7 @@ def _refuse_other_run(settings: Settings, folder: Path) -> None:
         before = validate(upgraded(read_recipe(str(folder / SETTINGS), plugins=False), folder / SETTINGS))
         changes = changed_settings(before, settings)
         # A resumed run's data is checked by its content. A finished run is not opened again, so its paths must do.
-        for name in ("image_dir", "anno_dir", "init_from"):
+        for name in ("image_dir", "anno_dir", "validate_on", "init_from"):
             old, new = getattr(before, name), getattr(settings, name)
             if old and new and Path(old).exists() and Path(new).exists() and not Path(old).samefile(new):
                 changes.append(f"--{name}: was {old}, is now {new}")

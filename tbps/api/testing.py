@@ -2,19 +2,19 @@
 
 import logging
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
-from tbps.datasets.annotations import load_annotations
-from tbps.datasets.frames import read_frames
 from tbps.datasets.layout import check_paths
 from tbps.errors import UserError
-from tbps.footage.detection import Detector
 from tbps.results import Result
 from tbps.run_folder import numbered_checkpoints
 from tbps.settings import overlay, validate
 from tbps.settings.plugins import load_plugins, plugin_names
 from tbps.settings.resolved import NAFS_TRAINING_FLAGS
 from tbps.utils.directory import PathLike, check_writable
+
+if TYPE_CHECKING:
+    from tbps.footage.detection import Detector
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def test(
     save_scores: PathLike | None = None,
     report: PathLike | bool | None = None,
     detect: bool = False,
-    detector: Detector | PathLike | None = None,
+    detector: "Detector | PathLike | None" = None,
     detection_threshold: float | None = None,
     **settings: Any,
 ) -> Result | list[Result]:
@@ -68,6 +68,9 @@ def test(
         asked |= {name: getattr(given, name) for name in ("reranking", "log_dir")}
         if unsupported := [name for name, value in asked.items() if value]:
             raise UserError(f"--{unsupported[0]} does not apply to whole frames. Drop it, or drop --detect.")
+
+        from tbps.datasets.frames import read_frames
+
         frames = read_frames(given.image_dir, given.anno_dir, split, given.columns)
 
         from tbps.api.scoring_frames import score_frames
@@ -75,6 +78,9 @@ def test(
         return score_frames(models[0], frames, split, flags, detector, detection_threshold, json)
     if detector or detection_threshold is not None:
         raise UserError("--detector and --detection_threshold are for whole frames. Add --detect.")
+
+    from tbps.datasets.annotations import load_annotations
+
     annotations = load_annotations(given.image_dir, given.anno_dir, columns=given.columns)
 
     from tbps.api.scoring import MATRIX_SETTINGS, Job, score_all

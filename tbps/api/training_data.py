@@ -8,13 +8,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from tbps.api.training_images import CheckedImages, check_run_images
 from tbps.checkpoint import FORMAT_VERSION, Checkpoint, DataRecord, open_checkpoint
-from tbps.datasets.annotations import Annotations, describe_counts, load_annotations, log_annotations, raise_first
-from tbps.datasets.digests import ImageTable, SeenImages, digest
-from tbps.datasets.images import image_faults
-from tbps.datasets.splits import MadeSplits, apply_splits, make_splits
+from tbps.datasets.annotations import Annotations, describe_counts, load_annotations, log_annotations
+from tbps.datasets.digests import SeenImages, digest
+from tbps.datasets.record_table import SPLIT_CODES, RecordTable
+from tbps.datasets.splits import apply_splits, hold_out
 from tbps.errors import UserError
 from tbps.evaluation.results import SELECTIONS
+from tbps.results import MODEL_LABELLED
 from tbps.run_folder import SPLITS
 from tbps.settings import Settings
 from tbps.settings.resolved import describe_settings
@@ -22,57 +24,95 @@ from tbps.utils import distributed
 
 log = logging.getLogger(__name__)
 
+LARGE_VALIDATION = 100_000  # images; every caption is scored against every one of them
+
 
 @dataclass(frozen=True)
 class TrainingData:
     """A data set that has every split that the run needs."""
 
-    annotations: Annotations  # with the training records of any further sets
+    annotations: Annotations  # with the training records of any further sets, and without any skipped images
     further_sets: list[Annotations]
-    made: MadeSplits  # the splits that its files lacked
-    scored_split: str  # is scored after each epoch; "" if there is none
+    made: RecordTable  # the records whose split its files lacked
+    validation: Annotations  # the same set, or that of --validate_on
+    scored_split: str  # of that set, which is scored after each epoch; "" if there is none
+    images: CheckedImages
     record: DataRecord  # for the checkpoints; `add_digests` completes it
 
 
 def read_training_data(settings: Settings, resumed: Checkpoint | None = None) -> TrainingData:
     """Reads the annotations, makes the missing splits, and checks the images that the run will open."""
-    annotations = load_annotations(settings.image_dir, settings.anno_dir, columns=settings.columns).sorted()
-    if annotations.split_by_id and resumed and "test" in [*resumed.made_splits.values(), *resumed.data.get("made", [])]:
-        # The first release did not know that the ids give the official splits. A run that it started keeps its own.
-        annotations = replace(annotations, records=[record._replace(split="") for record in annotations.records])
-    made = make_splits(annotations, settings)
-    annotations = apply_splits(annotations, made)
-    scored_split = _scored_split(settings, annotations)
-    splits = ["train", scored_split] if scored_split else ["train"]
-    fingerprints = {split: annotations.fingerprint(split) for split in splits}
+    first_format = resumed.data.get("started_in_format", FORMAT_VERSION) if resumed else FORMAT_VERSION
+    annotations, made = _with_splits(settings, resumed)
+    other = _validation_set(settings, annotations) if settings.validate_on else None
+    scored_split = _scored_split(settings, other or annotations)
+    splits = {"train": annotations} | ({scored_split: other or annotations} if scored_split else {})
+    fingerprints = {split: one.fingerprint(split, by_record=first_format == 1) for split, one in splits.items()}
     further_sets = _further_sets(settings, annotations)
-    for number, other in enumerate(further_sets, 2):
-        fingerprints[f"train (set {number})"] = other.fingerprint("train")
-        added = [
-            record._replace(path=(other.image_root / record.path).as_posix(), identity=f"\0{number} {record.identity}")
-            for record in other.split("train")
-        ]
-        annotations = replace(annotations, records=annotations.records + added)
+    name = " + ".join(map(_training_name, (annotations, *further_sets)))
+    for number, further in enumerate(further_sets, 2):
+        fingerprints[f"train (set {number})"] = further.fingerprint("train")
+        table = annotations.table.joined(further.table_of("train"), further.image_root.as_posix(), f"\0{number} ")
+        annotations = replace(annotations, records=table)
 
-    paths = [record.path for split in splits for record in annotations.split(split)]
-    with distributed.shared_errors():
-        raise_first(image_faults(annotations.image_root, paths) if distributed.is_writer() else [])
+    made_splits = sorted(SPLIT_CODES[code] for code in np.flatnonzero(np.bincount(made.splits)))
+    annotations, images = check_run_images(settings, annotations, other, scored_split, made_splits, resumed)
     identities = annotations.counts()["train"][0]
     if 0 < settings.num_classes < identities:
         raise UserError(f"--num_classes {settings.num_classes} is below the {identities} training identities. Drop it.")
     record = DataRecord(
-        name=" + ".join(one.name for one in (annotations, *further_sets)),
+        name=name,
         source=annotations.layout.source.name if annotations.layout.source else "",
         image_dir=str(Path(settings.image_dir).absolute()),
         anno_dir=str(Path(settings.anno_dir).absolute()) if settings.anno_dir else "",
         identities=identities,
         fingerprints=fingerprints,
-        made=sorted(set(made.values())),
+        made=made_splits,
         started_from=settings.model_path,
         run_id=(resumed and resumed.data.get("run_id")) or distributed.gather_objects(uuid.uuid4().hex)[0],
-        started_in_format=resumed.data.get("started_in_format", FORMAT_VERSION) if resumed else FORMAT_VERSION,
+        started_in_format=first_format,
+        skipped=torch.from_numpy(images.skipped),
+        unreadable=resumed.data.get("unreadable", []) if resumed else [],
     )
-    return TrainingData(annotations, further_sets, made, scored_split, record)
+    return TrainingData(annotations, further_sets, made, other or annotations, scored_split, images, record)
+
+
+def _with_splits(settings: Settings, resumed: Checkpoint | None) -> tuple[Annotations, RecordTable]:
+    annotations = load_annotations(settings.image_dir, settings.anno_dir, columns=settings.columns).sorted()
+    if annotations.split_by_id and resumed and "test" in [*resumed.made_splits.values(), *resumed.data.get("made", [])]:
+        # The first release did not know that the ids give the official splits. A run that it started keeps its own.
+        annotations = replace(annotations, records=[record._replace(split="") for record in annotations.records])
+    if settings.validate_on:  # nobody has to be held out
+        return apply_splits(annotations, {}, "train"), annotations.table[:0]
+    return hold_out(annotations, settings)
+
+
+def _training_name(annotations: Annotations) -> str:
+    return f"{annotations.name} ({MODEL_LABELLED})" if annotations.is_model_labelled("train") else annotations.name
+
+
+def _other_set(flag: str, folder: str, unsplit_as: str) -> Annotations:
+    if not Path(folder).is_dir():
+        raise UserError(f"{flag} {folder} is not a folder. Give a data set's folder.")
+    return apply_splits(load_annotations(folder).sorted(), {}, unsplit_as)
+
+
+def _is_same_set(one: Annotations, other: Annotations) -> bool:
+    return next(iter(one.layout.files)).samefile(next(iter(other.layout.files)))
+
+
+def _validation_set(settings: Settings, trained_on: Annotations) -> Annotations:
+    """The set of `--validate_on`. One that has no splits is scored whole."""
+    split = "test" if settings.select_on == "test" else "val"
+    other = _other_set("--validate_on", settings.validate_on, split)
+    if _is_same_set(other, trained_on):
+        raise UserError(f"--validate_on {settings.validate_on} names the data set that the run trains on. Drop it.")
+    if not other.has(split):
+        raise UserError(
+            f"--validate_on {settings.validate_on} has no {split} split, only {', '.join(other.counts())}. "
+            "Give a data set that has one, or that has no splits at all."
+        )
+    return other
 
 
 def _scored_split(settings: Settings, annotations: Annotations) -> str:
@@ -92,31 +132,25 @@ def _further_sets(settings: Settings, first: Annotations) -> list[Annotations]:
     """The sets of `--also_train_on`. One that has no splits is trained on whole."""
     found: list[Annotations] = []
     for folder in settings.also_train_on:
-        if not Path(folder).is_dir():
-            raise UserError(f"--also_train_on {folder} is not a folder. Give a data set's folder.")
-        other = apply_splits(load_annotations(folder).sorted(), {}, "train")
-        if any(next(iter(other.layout.files)).samefile(next(iter(one.layout.files))) for one in (first, *found)):
+        other = _other_set("--also_train_on", folder, "train")
+        if any(_is_same_set(other, one) for one in (first, *found)):
             raise UserError(f"--also_train_on {folder} names a data set that the run already has. Drop it.")
         found.append(other)
     return found
 
 
-def add_digests(settings: Settings, data: TrainingData, resumed: Checkpoint | None) -> tuple[ImageTable, SeenImages]:
-    """Records the run's images by content. A resumed run reads only those that its checkpoint does not know."""
-    splits = {"train", data.scored_split, *data.made.values()}
-    records = [record for record in data.annotations.records if record.split in splits]
+def add_digests(settings: Settings, data: TrainingData, resumed: Checkpoint | None) -> SeenImages:
+    """Records the run's images by content, and gives all that its model will have been trained on."""
     with distributed.shared_errors():
         before = _seen_before(settings, resumed)
-        known = resumed.images if resumed else None
-        found = ImageTable.read(data.annotations.image_root, records, known) if distributed.is_writer() else None
-    images = next(filter(None, distributed.gather_objects(found)))
+    images = data.images.table
     trained = images.contents_of("train")
     annotated = "".join(text for split, text in data.record["fingerprints"].items() if split.startswith("train"))
     data.record["images"] = {name: torch.from_numpy(column) for name, column in vars(images).items()}
-    data.record["seen_before"] = torch.from_numpy(np.setdiff1d(before.digests, trained))
+    data.record["seen_before"] = torch.from_numpy(before.without(trained))
     data.record["seen_completely"] = before.complete
     data.record["training_digest"] = f"{digest(annotated.encode() + trained.tobytes()) % 2**64:016x}"
-    return images, before.including(trained)
+    return before.including(trained)
 
 
 def _seen_before(settings: Settings, resumed: Checkpoint | None) -> SeenImages:
@@ -134,7 +168,17 @@ def log_plan(settings: Settings, data: TrainingData) -> None:
     for other in data.further_sets:
         log.info("The train split includes that of %s: %s", other.name, describe_counts(other.counts()["train"]))
         log_annotations(other)
-    if "test" in data.made.values():
+    if data.validation is not data.annotations:
+        log.info("The run validates on %s:", data.validation.name)
+        log_annotations(data.validation)
+    if skipped := len(data.images.skipped):
+        log.warning("Skipped %s unreadable training image(s). `tbps check` lists them", f"{skipped:,}")
+    if len(data.images.scored) > LARGE_VALIDATION:
+        log.warning(
+            "Each validation scores %s images, which is slow. --validate_on takes a smaller set",
+            f"{len(data.images.scored):,}",
+        )
+    if "test" in data.record["made"]:
         log.info("The file has no splits, so they were made by identity (--split_seed). They are saved as %s", SPLITS)
     elif data.made:
         log.info(
@@ -148,5 +192,5 @@ def log_plan(settings: Settings, data: TrainingData) -> None:
         log.warning("With this method, losses and schedule, these flags have no effect: %s", ", ".join(idle))
     if not data.made and (idle := [f"--{name}" for name in ("holdout", "split_seed") if settings.given(name)]):
         log.warning("No split has to be made, so these flags have no effect: %s", ", ".join(idle))
-    if settings.back_translation and not any(record.paraphrases for record in data.annotations.split("train")):
+    if settings.back_translation and not data.annotations.table_of("train").has_paraphrases.any():
         log.warning("--back_translation has no effect, because the annotations have no column captions_bt")

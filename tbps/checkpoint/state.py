@@ -25,6 +25,8 @@ class DataRecord(TypedDict, total=False):
     images: dict[str, Tensor]  # the columns of an `ImageTable`
     seen_before: Tensor  # digests of other images that the model has been trained on, as through --init_from
     seen_completely: bool  # False if it started from a model that does not say what it was trained on
+    skipped: Tensor  # digests of the paths of the unreadable images that the run left out from its start
+    unreadable: list[int]  # the numbers of the training images that proved unreadable later
     environment: dict[str, str]
     # Format 1 had these in place of the digests:
     made_splits: str  # JSON, of image path to split

@@ -5,17 +5,23 @@ import json
 import logging
 import posixpath
 import re
-import statistics
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from tbps.datasets.columns import PATH_COLUMNS, cell_text
+from tbps.datasets.large_tables import is_large, read_large_table
 from tbps.datasets.layout import Layout, find_image_root, find_layout
-from tbps.datasets.records import SPLITS, Fault, Record, read_records
+from tbps.datasets.record_table import SPLIT_CODES, RecordTable
+from tbps.datasets.records import Fault, Record, read_records
 from tbps.datasets.sources import Source, known_sources
 from tbps.datasets.tables import read_rows
 from tbps.errors import UserError
@@ -31,10 +37,15 @@ class Annotations:
 
     layout: Layout
     image_root: Path
-    records: list[Record]
+    records: Sequence[Record]  # a list, or a `RecordTable`
     notes: list[str] = field(default_factory=list)  # how the files were read
     warnings: list[Fault] = field(default_factory=list)
     split_by_id: bool = False  # the file has no splits, and the official ones follow from its ids
+
+    @cached_property
+    def table(self) -> RecordTable:
+        """The records as columns."""
+        return RecordTable.of(self.records)
 
     @property
     def name(self) -> str:
@@ -56,24 +67,36 @@ class Annotations:
 
     def has(self, split: str) -> bool:
         """Whether any record is in this split. "" stands for the records that have none."""
-        return any(record.split == split for record in self.records)
+        return bool(self.table.is_in(split).any())
 
     def split(self, split: str) -> list[Record]:
-        """The records of one split. An empty split is an error."""
-        if records := [record for record in self.records if record.split == split]:
-            return records
+        """The records of one split, as a list. An empty split is an error."""
+        return list(self.table_of(split))
+
+    def table_of(self, split: str) -> RecordTable:
+        """The records of one split, as columns. An empty split is an error."""
+        if self.has(split):
+            return self.table.where(self.table.is_in(split))
         raise UserError(
             f"The {split} split of {self.files} is empty (it has {', '.join(self.counts()) or 'no splits'}). "
             f"Add records whose split is {split}, or choose another split."
         )
 
+    def is_model_labelled(self, split: str) -> bool:
+        """Whether a model wrote any of the split's captions."""
+        return bool(self.table.model_labelled[self.table.is_in(split)].any())
+
     def counts(self) -> dict[str, tuple[int, int, int]]:
         """Identities, images and captions of each split that has any."""
-        groups = {split or "no split": [r for r in self.records if r.split == split] for split in (*SPLITS, "")}
+        table = self.table
         return {
-            split: (len({record.identity for record in group}), len(group), sum(len(r.captions) for r in group))
-            for split, group in groups.items()
-            if group
+            split or "no split": (
+                int(table.has_identity(own).sum()),
+                int(own.sum()),
+                int(table.caption_counts[own].sum()),
+            )
+            for split in SPLIT_CODES
+            if (own := table.is_in(split)).any()
         }
 
     def describe(self) -> str:
@@ -81,29 +104,31 @@ class Annotations:
         kind = f"{self.layout.source.name}'s layout" if self.layout.source else "your own data"
         lines = [f"Data set {self.name}, recognised as {kind}: {self.files}, images under {self.image_root}"]
         lines += [f"  {split}: {describe_counts(counts)}" for split, counts in self.counts().items()]
+        if marked := int(self.table.model_labelled.sum()):
+            lines.append(f"  The captions of {marked:,} images are model-labelled")
         return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
 
     def sorted(self) -> Self:
         """The same records, in an order that does not depend on the file's."""
-
-        def sort_captions(record: Record) -> Record:
-            if not record.paraphrases:
-                return record._replace(captions=sorted(record.captions))
-            captions, paraphrases = zip(*sorted(zip(record.captions, record.paraphrases, strict=True)), strict=True)
-            return record._replace(captions=list(captions), paraphrases=list(paraphrases))
-
-        return replace(self, records=[sort_captions(record) for record in sorted(self.records, key=lambda r: r.path)])
+        return replace(self, records=self.table.sorted())
 
     def landmarks(self) -> set[int]:
         """A hash of each path with its caption, by which a checkpoint of format 1 recognises its data set."""
         pairs = (ascii((record.path, min(record.captions))).encode() for record in self.records)
         return {int.from_bytes(hashlib.sha256(pair).digest()[:7]) for pair in pairs}
 
-    def fingerprint(self, split: str) -> str:
-        """Changes with any of the split's paths, identities or captions, but not with where the data set lies."""
-        digest = hashlib.sha256()
-        for record in self.split(split):
-            digest.update(json.dumps(record).encode())
+    def fingerprint(self, split: str, *, by_record: bool = False) -> str:
+        """Changes with any of the split's paths, identities or captions, but not with where the data set lies.
+
+        For large files it changes with any of their bytes, unless it is made `by_record`, which takes far longer.
+        """
+        table, digest = self.table_of(split), hashlib.sha256()
+        if table.stamp and not by_record:
+            digest.update(table.stamp.encode())
+            digest.update(table.captions.rows.data)
+        else:
+            for record in table:
+                digest.update(json.dumps(record).encode())
         return f"{describe_counts(self.counts()[split])} (digest {digest.hexdigest()[:12]})"
 
 
@@ -128,14 +153,23 @@ def read_annotations(
         )
         return _below(prefix, found) if (prefix := layout.image_prefix(file)) else found
 
-    files = ((file, split, rows(file)) for file, split in layout.files.items())
-    records = read_records(files, faults, warnings=warnings, public=bool(source and source.counts))
+    table = read_large_table(layout, columns or {}, notes, faults, warnings) if is_large(layout) else None
+    if table is None:
+        files, by_model = ((file, split, rows(file)) for file, split in layout.files.items()), set[str]()
+        records = read_records(
+            files, faults, warnings=warnings, public=bool(source and source.counts), model_labelled=by_model
+        )
+        root = find_image_root(image_dir, layout, records)
+        spelled = {record.path: _as_on_disk(root, record.path) for record in records if not record.path.isascii()}
+        records = [r._replace(path=spelled[r.path]) if r.path in spelled else r for r in records]
+        annotations = Annotations(layout, root, records, notes, warnings)
+        vars(annotations)["table"] = RecordTable.of(records, {spelled.get(path, path) for path in by_model})
+    else:
+        annotations = Annotations(layout, find_image_root(image_dir, layout, table), table, notes, warnings)
     if layout.ignored:
         notes.append(f"Ignored the files {', '.join(path.name for path in layout.ignored[:30])}")
-    root = find_image_root(image_dir, layout, records)
-    records = [record if record.path.isascii() else _as_on_disk(root, record) for record in records]
-    annotations = Annotations(layout, root, records, notes, [*warnings, *_suspect_identities(records)])
-    if not records and not faults:
+    warnings += _suspect_identities(annotations.table)
+    if not annotations.records and not faults:
         faults.append(Fault("bad_file", f"{annotations.files} is empty: it has no records. Add some."))
     return _with_official_splits(annotations, source) if source and annotations.has("") else annotations
 
@@ -148,22 +182,21 @@ def _below(folder: str, rows: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, 
         )
 
 
-def _as_on_disk(root: Path, record: Record) -> Record:
+def _as_on_disk(root: Path, path: str) -> str:
     """An accent can be one character or two. macOS and other systems disagree, and only macOS finds both."""
-    spellings = [record.path, *(unicodedata.normalize(form, record.path) for form in ("NFC", "NFD"))]
-    return record._replace(path=next((path for path in spellings if (root / path).exists()), record.path))
+    spellings = [path, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD"))]
+    return next((spelling for spelling in spellings if (root / spelling).exists()), path)
 
 
 def _with_official_splits(annotations: Annotations, source: Source) -> Annotations:
     """Divides a public set by its ids, if that gives the official numbers of identities and images."""
     if not source.last_ids or not all(record.identity.isdecimal() for record in annotations.records):
         return annotations
-    records = [
-        record._replace(
-            split=next((split for split, last in source.last_ids.items() if int(record.identity) <= last), "")
-        )
+    splits = [
+        next((split for split, last in source.last_ids.items() if int(record.identity) <= last), "")
         for record in annotations.records
     ]
+    records = replace(annotations.table, splits=np.array([*map(SPLIT_CODES.index, splits)], np.int8))
     note = f"The file has no splits, so {source.name}'s official ones were taken from its ids"
     divided = replace(annotations, records=records, notes=[*annotations.notes, note], split_by_id=True)
     fits = {split: n[:2] for split, n in divided.counts().items()} == {
@@ -172,16 +205,18 @@ def _with_official_splits(annotations: Annotations, source: Source) -> Annotatio
     return divided if fits else annotations
 
 
-def _suspect_identities(records: list[Record]) -> Iterator[Fault]:
-    sizes = Counter(record.identity for record in records)
-    usual = statistics.median(sizes.values()) if sizes else 0
-    for identity, size in sizes.items():
-        if (identity.lower() in PLACEHOLDER_IDS and size > 1) or size > max(4 * usual, len(records) / 10):
-            yield Fault(
-                "placeholder_id",
-                f"The id {identity!r} is on {size:,} of {len(records):,} images, which all count as one person. "
-                "If it stands for unknown people, give each their own id.",
-            )
+def _suspect_identities(table: RecordTable) -> Iterator[Fault]:
+    sizes = np.bincount(table.identities)
+    if not len(shared := np.flatnonzero(sizes > 1)):
+        return
+    names = pc.ascii_lower(table.names.take(shared).array().view(pa.large_string()))
+    is_placeholder = pc.is_in(names, pa.array(PLACEHOLDER_IDS, pa.large_string())).to_numpy(False)
+    for identity in shared[is_placeholder | (sizes[shared] > max(4 * np.median(sizes), len(table) / 10))]:
+        yield Fault(
+            "placeholder_id",
+            f"The id {table.names[identity]!r} is on {sizes[identity]:,} of {len(table):,} images, which all count as "
+            "one person. If it stands for unknown people, give each their own id.",
+        )
 
 
 def load_annotations(image_dir: str, anno_dir: str = "", *, columns: Mapping[str, str] | None = None) -> Annotations:
@@ -202,7 +237,7 @@ def log_annotations(annotations: Annotations) -> None:
 
 def training_captions(image_dir: str, anno_dir: str = "") -> list[str]:
     """Every caption of the training split."""
-    return [caption for record in load_annotations(image_dir, anno_dir).split("train") for caption in record.captions]
+    return list(load_annotations(image_dir, anno_dir).table_of("train").captions)
 
 
 def raise_first(faults: list[Fault]) -> None:

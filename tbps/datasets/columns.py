@@ -13,7 +13,9 @@ Row = dict[str, Any]
 
 PATH_COLUMNS = ("file_path", "img_path", "image")
 CAPTION_COLUMNS = ("captions", "caption")
-COLUMNS = frozenset((*PATH_COLUMNS, *CAPTION_COLUMNS, "id", "split", "captions_bt"))
+SOURCE_COLUMN = "caption_source"  # who wrote the captions; a value that starts with "model" marks them
+NOTE_COLUMNS = {"captions_bt": "back-translation", SOURCE_COLUMN: "the captions' source"}
+COLUMNS = frozenset((*PATH_COLUMNS, *CAPTION_COLUMNS, "id", "split", *NOTE_COLUMNS))
 NEEDED = "a path column (such as image or file_path) and a caption column (such as caption or description)"
 
 # A role's own names are always taken. Its other names are taken only in their absence, the earlier groups first.
@@ -139,7 +141,7 @@ def _ambiguous(path: Path, table: Table, role: str, keys: list[str]) -> UserErro
 
 def standard_row(row: Row, chosen: Mapping[str, list[str]]) -> Row:
     """The row under the names in `COLUMNS`."""
-    found = {key: row[key] for key in ("captions_bt",) if key in row}
+    found = {key: row[key] for key in NOTE_COLUMNS if key in row}
     for role, keys in chosen.items():
         if all(key in OWN_NAMES[role] for key in keys):
             found |= {key: row[key] for key in keys if key in row}
@@ -156,8 +158,7 @@ def describe_columns(table: Table, chosen: Mapping[str, list[str]], box: Sequenc
     taken = {role: chosen[role] for role in OWN_NAMES if chosen[role]}
     if box:
         taken["box"] = list(box)
-    if "captions_bt" in table.headers:
-        taken["back-translation"] = ["captions_bt"]
+    taken |= {title: [key] for key, title in NOTE_COLUMNS.items() if key in table.headers}
     text = ", ".join(
         f"{role} from {' + '.join(repr(table.headers[key]) for key in keys)}" for role, keys in taken.items()
     )

@@ -1,7 +1,6 @@
 """Knows images by their content, so that a checkpoint can say what it was trained on without naming any file."""
 
 import hashlib
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,7 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from tbps.datasets.records import SPLITS, Record
+from tbps.datasets.records import SPLITS
+from tbps.datasets.strings import PackedStrings
 from tbps.errors import UserError, first_line
 from tbps.utils.logs import progress
 
@@ -31,8 +31,16 @@ def _file_digest(path: Path) -> int:
     return digest(content) if content else UNREADABLE
 
 
-def _file_size(path: Path) -> int:
-    return path.stat().st_size if path.is_file() else -1
+def path_digests(paths: PackedStrings) -> np.ndarray:
+    """The digest of each path's text."""
+    whole = (hashlib.sha256(text).digest() for part in paths.parts() for text in part.to_pylist())
+    return np.fromiter(whole, "S8", len(paths)).view(">i8").astype(np.int64)
+
+
+def distinct(digests: np.ndarray) -> np.ndarray:
+    """The digests in order, each once. NumPy's `unique` takes several times as long for millions of them."""
+    digests = np.sort(digests)
+    return digests[np.append(True, digests[1:] != digests[:-1])] if len(digests) else digests
 
 
 def content_digests(root: Path, paths: Sequence[str]) -> np.ndarray:
@@ -56,37 +64,30 @@ class ImageTable:
     content: np.ndarray
     split: np.ndarray  # places in `SPLITS`
 
-    @classmethod
-    def read(cls, root: Path, records: Sequence[Record], earlier: "ImageTable | None" = None) -> Self:
-        """Reads the records' images, except those that `earlier` has under the same path and with the same size."""
-        path = np.array([digest(os.fsencode(record.path)) for record in records], np.int64)
-        size = np.array([_file_size(root / record.path) for record in records], np.int64)
-        content, unread = np.zeros_like(path), np.ones(len(path), bool)
-        if earlier:
-            rows, found = _look_up(earlier.path, path)
-            content, unread = earlier.content[rows], ~found | (earlier.size[rows] != size)
-        content[unread] = content_digests(root, [records[row].path for row in np.flatnonzero(unread).tolist()])
-        return cls(path, size, content, np.array([SPLITS.index(record.split or "test") for record in records], np.int8))
-
     def contents_of(self, split: str) -> np.ndarray:
         """The digests of one split's images, in the records' order."""
         return self.content[self.split == SPLITS.index(split)]
 
-    def splits_of(self, other: "ImageTable") -> list[str]:
-        """For each of the other table's images, the split that it has here, or "". The path only breaks ties."""
-        same_file, found_file = _look_up(self.path ^ self.content, other.path ^ other.content)
-        same_content, found = _look_up(self.content, other.content)
+    def splits_of(self, root: Path, paths: PackedStrings) -> list[str]:
+        """For each of these images, the split that it has here, or "". The path only breaks ties."""
+        contents = content_digests(root, paths)
+        same_file, found_file = look_up(self.path ^ self.content, path_digests(paths) ^ contents)
+        same_content, found = look_up(self.content, contents)
         splits = self.split[np.where(found_file, same_file, same_content)]
         return [
             SPLITS[split] if known else ""
-            for split, known in zip(splits, found & (other.content != UNREADABLE), strict=True)
+            for split, known in zip(splits, found & (contents != UNREADABLE), strict=True)
         ]
 
 
-def _look_up(keys: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def look_up(keys: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A row of `keys` for each wanted value, and whether that row really holds it."""
-    order = np.argsort(keys, kind="stable")
-    rows = order[np.searchsorted(keys, wanted, sorter=order).clip(max=len(keys) - 1)]
+    order, wanted_order = (
+        np.argsort(keys, kind="stable"),
+        np.argsort(wanted),
+    )  # searching in order is many times as fast
+    rows = np.empty(len(wanted), np.int64)
+    rows[wanted_order] = order[np.searchsorted(keys[order], wanted[wanted_order]).clip(max=len(keys) - 1)]
     return rows, keys[rows] == wanted
 
 
@@ -102,9 +103,13 @@ class SeenImages:
         """Of a model that tbps has not trained, or, if not `complete`, of one that cannot tell."""
         return cls(np.empty(0, np.int64), complete)
 
+    def without(self, digests: np.ndarray) -> np.ndarray:
+        """Those of these digests that are not among the given ones."""
+        return self.digests[~look_up(digests, self.digests)[1]] if len(self.digests) else self.digests
+
     def including(self, digests: np.ndarray) -> Self:
         """These, and some more."""
-        return type(self)(np.union1d(self.digests, digests), self.complete)
+        return type(self)(distinct(np.concatenate([self.digests, digests])), self.complete)
 
 
 def write_digests(path: Path, seen: SeenImages, images: ImageTable | None) -> None:

@@ -25,7 +25,7 @@ class Audit:
 
 def examine(annotations: Annotations, found: Audit) -> None:
     """Adds to `found` whatever is wrong or odd in the sound records and their images."""
-    records, root = annotations.records, annotations.image_root
+    records, root = list(annotations.records), annotations.image_root
     found.description = annotations.describe()
     names = ("identities", "images", "captions")
     found.counts = {split: dict(zip(names, numbers, strict=True)) for split, numbers in annotations.counts().items()}

@@ -128,8 +128,18 @@ def as_jpeg(image: Image.Image, quality: int = 88) -> bytes:
     return buffer.getvalue()
 
 
-def image_faults(root: Path, paths: Sequence[str], *, decode: bool = False) -> list[Fault]:
-    """Missing and unreadable images. Without `decode`, only headers are read, and missing files are summed up."""
+def has_sound_header(path: str, content: bytes) -> bool:
+    """Whether a file with this content starts as an image that tbps can read."""
+    with suppress(UnreadableImage), _opened(Path(path), io.BytesIO(content)):
+        return True
+    return False
+
+
+def image_faults(root: Path, paths: Sequence[str], *, decode: bool = False, total: int = 0) -> list[Fault]:
+    """Missing and unreadable images. Without `decode`, only headers are read, and missing files are summed up.
+
+    If `paths` are only the suspects among more images, `total` is the number of those.
+    """
     missing: dict[str, list[str]] = defaultdict(list)
     faults = []
     for path in progress(paths, "Checking images"):
@@ -154,7 +164,7 @@ def image_faults(root: Path, paths: Sequence[str], *, decode: bool = False) -> l
         if len(folders) > 20:
             counts.append(f"more in {len(folders) - 20:,} other folders")
         message = (
-            f"{sum(map(len, missing.values())):,} of {len(paths):,} images are missing: {'; '.join(counts)}. "
+            f"{sum(map(len, missing.values())):,} of {total or len(paths):,} images are missing: {'; '.join(counts)}. "
             "Restore them, or point --image_dir at the folder that the paths start from."
             f"{_other_case(root / missing[folders[0]][0])}"
         )

@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from tbps.datasets.columns import NEEDED, Row, Table, column_key, role_of
+from tbps.datasets.columns import NEEDED, NOTE_COLUMNS, Row, Table, column_key, role_of
 from tbps.errors import UserError
 
-KEPT = ("captions_bt", "images", "annotations")  # besides the keys that may have a role
+KEPT = (*NOTE_COLUMNS, "images", "annotations")  # besides the keys that may have a role
 
 
 def read_json(path: Path, text: str, named: Collection[str], report: Callable[[str], None]) -> Table:

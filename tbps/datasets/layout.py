@@ -2,16 +2,18 @@
 
 import glob
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tbps.datasets.columns import SPLIT_NAMES
+from tbps.datasets.columns import SPLIT_NAMES, cell_text
 from tbps.datasets.records import Record
 from tbps.datasets.sources import Source, known_sources
 from tbps.datasets.tables import SUFFIXES, WORKBOOK_SUFFIXES, read_rows
 from tbps.errors import UserError
 
+CROP_TABLE = "captions.csv"
 SPLIT_FILE = re.compile(r"(train|val|test)(_reid)?")
 PART_FILE = re.compile(r"(.*[\W_])?((part|shard|chunk)[\W_]?\d+|\d+-of-\d+)")
 
@@ -103,6 +105,13 @@ def _has_records(path: Path) -> bool:
     return False
 
 
+def awaits_captions(path: Path) -> bool:
+    """Whether this is a table as `tbps crop` wrote it, in which no caption has been filled in."""
+    with suppress(UserError):
+        return path.name == CROP_TABLE and not any(cell_text(row.get("caption", "-")) for _, row in read_rows(path))
+    return False
+
+
 def _several(tables: list[Path]) -> UserError:
     pattern = tables[0].with_stem("*")
     return UserError(
@@ -126,6 +135,7 @@ def _split_files(tables: list[Path]) -> dict[Path, str]:
 
 def _whole_set(tables: list[Path]) -> dict[Path, str]:
     """A folder's only table, or the tables that together make one set."""
+    tables = [path for path in tables if len(tables) == 1 or not awaits_captions(path)]
     if splits := _by_split(tables) or _by_split([path for path in tables if path.name.startswith("captions_")]):
         return splits
     parts = [PART_FILE.fullmatch(path.stem.lower()) for path in tables]
@@ -157,14 +167,14 @@ def _annotation_files(folders: list[Path], sources: list[Source]) -> dict[Path, 
         }:
             return splits
     raise UserError(
-        f"There is no annotation file (such as reid_raw.json, or any JSON, JSONL, CSV, TSV or XLSX file) in "
+        f"There is no annotation file (such as reid_raw.json, or any JSON, JSONL, CSV, TSV, XLSX or Parquet file) in "
         f"{folders[0]}. Name it with --anno_dir."
     )
 
 
-def find_image_root(image_dir: str, layout: Layout, records: list[Record]) -> Path:
+def find_image_root(image_dir: str, layout: Layout, records: Sequence[Record]) -> Path:
     """The candidate under which most of a sample of the paths exist."""
     folders = (Path(image_dir).absolute(), layout.folder)
     roots = [root for folder in folders for root in (folder / "imgs", folder) if root.is_dir()]
-    sample = records[:: len(records) // 200 + 1]
+    sample = list(records[:: len(records) // 200 + 1])
     return max(roots, key=lambda root: sum((root / record.path).exists() for record in sample))

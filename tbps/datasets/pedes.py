@@ -1,7 +1,7 @@
 """One split of any data set, as (image, caption, label) pairs."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
@@ -12,32 +12,19 @@ from torch.utils.data import Dataset
 
 from tbps.datasets.annotations import Annotations, load_annotations
 from tbps.datasets.images import load_image
-from tbps.datasets.records import identity_order
-from tbps.datasets.splits import apply_splits, make_splits
+from tbps.datasets.splits import hold_out
+from tbps.datasets.strings import PackedStrings as PackedStrings  # released under this module's name
 from tbps.datasets.transforms import resize
 from tbps.datasets.vocabulary import build_vocabulary, read_vocabulary
+from tbps.errors import UnreadableImage
 from tbps.settings import Settings
 from tbps.utils.directory import PathLike
 from tbps.utils.seeds import seeded
 
+STAND_INS = 100  # pairs that are tried in place of one whose image cannot be read
+
 # From an image as it is on disk, its caption and the caption's paraphrase, to a method's training inputs.
 Views = Callable[[Image.Image, str, str], dict[str, torch.Tensor]]
-
-
-class PackedStrings(Sequence[str]):
-    """Strings in one buffer. Reading a list's items writes their reference counts, so each worker would copy them."""
-
-    def __init__(self, strings: Iterable[str]) -> None:
-        encoded = [string.encode(errors="surrogatepass") for string in strings]
-        self._buffer = b"".join(encoded)
-        self._offsets = np.cumsum([0, *map(len, encoded)])
-
-    def __len__(self) -> int:
-        return len(self._offsets) - 1
-
-    def __getitem__(self, index: Any) -> Any:
-        index = range(len(self))[index]
-        return self._buffer[self._offsets[index] : self._offsets[index + 1]].decode(errors="surrogatepass")
 
 
 class CuhkPedes(Dataset):
@@ -45,6 +32,8 @@ class CuhkPedes(Dataset):
 
     The image is resized to `image_size` before `transform`. With `views`, a sample is the dict that it returns,
     with `label` and `index` added. An index may come with a seed, as `(index, seed)`, for its random draws.
+    If it `skips_unreadable`, a later pair stands in for one whose image cannot be read. The sample's `unreadable` is
+    then that image's number, and otherwise -1.
     """
 
     def __init__(
@@ -70,24 +59,24 @@ class CuhkPedes(Dataset):
         self.vocab_path, self.min_word_count = vocab_path, min_word_count
         self.name, self.image_root = annotations.name, annotations.image_root
 
-        records = annotations.split(self.split)
-        identities = sorted({record.identity for record in records}, key=identity_order)
-        keep = self.split != "train" and all(
-            name.isdecimal() and len(name) < 19 and str(int(name)) == name for name in identities
-        )
-        label_of = {name: int(name) if keep else label for label, name in enumerate(identities)}
-        self.num_identities = len(identities)
-        self.paths = PackedStrings(record.path for record in records)
-        self.image_labels = np.array([label_of[record.identity] for record in records])
-        self.captions = PackedStrings(caption for record in records for caption in record.captions)
-        self.paraphrases = PackedStrings(text for r in records for text in r.paraphrases or [""] * len(r.captions))
-        self.image_of_pair = np.repeat(np.arange(len(records)), [len(record.captions) for record in records])
+        self.skips_unreadable = False
+
+        table = annotations.table_of(self.split)
+        is_present = table.has_identity()
+        names = table.names.take(np.flatnonzero(is_present))
+        self.num_identities, self.model_labelled = len(names), bool(table.model_labelled.any())
+        self.image_labels = (np.cumsum(is_present) - 1)[table.identities]
+        if self.split != "train" and all(n.isdecimal() and len(n) < 19 and str(int(n)) == n for n in names):
+            self.image_labels = np.array([int(name) for name in names])[self.image_labels]
+        self.paths, self.captions = table.paths, table.captions
+        self.paraphrases = table.paraphrases or PackedStrings([""]).take(np.zeros(len(table.captions), np.int32))
+        self.image_of_pair = np.repeat(np.arange(len(table)), table.caption_counts)
         self.caption_of_pair = np.arange(len(self.captions))
         self.labels = self.image_labels[self.image_of_pair]
 
     def _read(self) -> Annotations:
         annotations = load_annotations(*self._place)
-        return apply_splits(annotations, make_splits(annotations, Settings())) if annotations.has("") else annotations
+        return hold_out(annotations, Settings())[0] if annotations.has("") else annotations
 
     @cached_property
     def unique(self) -> list[int]:
@@ -101,7 +90,7 @@ class CuhkPedes(Dataset):
             return read_vocabulary(self.vocab_path)
         if self.split == "train":
             return build_vocabulary(self.captions, self.min_word_count)
-        return build_vocabulary((text for r in self._read().split("train") for text in r.captions), self.min_word_count)
+        return build_vocabulary(self._read().table_of("train").captions, self.min_word_count)
 
     def shuffle_captions(self, share: float, seed: int) -> None:
         """RDE's noise: permutes the captions of this share of the pairs among them."""
@@ -112,20 +101,30 @@ class CuhkPedes(Dataset):
     def load(self, image_index: int) -> Image.Image:
         return load_image(self.image_root / self.paths[image_index])
 
+    def _readable_pair(self, index: int) -> tuple[int, Image.Image]:
+        """The pair itself, or its stand-in. The choice depends on nothing but the files, so resuming stays exact."""
+        for attempt in range(STAND_INS if self.skips_unreadable else 0):
+            pair = (index + attempt * (len(self) // STAND_INS + 1)) % len(self)
+            with suppress(UnreadableImage):
+                return pair, self.load(self.image_of_pair[pair])
+        return index, self.load(self.image_of_pair[index])
+
     def __len__(self) -> int:
         return len(self.captions)
 
     def __getitem__(self, key: int | tuple[int, int]) -> Any:
         index, seed = key if isinstance(key, tuple) else (key, None)
-        image, label = self.load(self.image_of_pair[index]), int(self.labels[index])
-        caption = self.captions[self.caption_of_pair[index]]
+        pair, image = self._readable_pair(index)
+        caption, label = self.captions[self.caption_of_pair[pair]], int(self.labels[pair])
         with nullcontext() if seed is None else seeded(seed):
             if self.cap_transform:
                 caption = self.cap_transform(caption)
             if self.target_transform:
                 label = self.target_transform(label)
             if self.views:
-                views = self.views(image, caption, self.paraphrases[self.caption_of_pair[index]])
+                views = self.views(image, caption, self.paraphrases[self.caption_of_pair[pair]])
+                if self.skips_unreadable:
+                    views["unreadable"] = torch.tensor(-1 if pair == index else self.image_of_pair[index])
                 return {**views, "label": label, "index": index}
             image = resize(image, self.image_size)
             return self.transform(image) if self.transform else image, caption, label

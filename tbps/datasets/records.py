@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tbps import limits
-from tbps.datasets.columns import CAPTION_COLUMNS, NEEDED, PATH_COLUMNS, SPLIT_NAMES, cell_text
+from tbps.datasets.columns import CAPTION_COLUMNS, NEEDED, PATH_COLUMNS, SOURCE_COLUMN, SPLIT_NAMES, cell_text
 from tbps.errors import UserError
 
 SPLITS = ("train", "val", "test")
@@ -50,10 +50,12 @@ def read_records(
     *,
     warnings: list[Fault] | None = None,
     public: bool = False,
+    model_labelled: set[str] | None = None,
 ) -> list[Record]:
     """Joins the rows of each image. `files` gives each file, the split that its name implies, and its rows.
 
     Users should not have to edit a `public` data set, so one blank caption or repeated path is only a warning.
+    `model_labelled` gains the paths of the images that have a caption which a model wrote.
     """
     warnings = [] if warnings is None else warnings
     forgiven: set[type] = {_BlankCaption, _RepeatedPath} if public else set()
@@ -62,7 +64,7 @@ def read_records(
     for file, file_split, rows in files:
         for place, row in rows:
             try:
-                record, blanks = _parse(row, file_split)
+                record, blanks = parse_row(row, file_split)
                 if record.path in records:
                     _join(records, record)
             except UserError as error:
@@ -75,6 +77,8 @@ def read_records(
             if blanks:
                 warnings.append(Fault("empty_caption", f"{file}, {place} has an empty caption, which is left out."))
             records.setdefault(record.path, record)
+            if model_labelled is not None and is_model_labelled(row):
+                model_labelled.add(record.path)
             for column, value in (("id", record.identity), ("split", record.split)):
                 if not value:
                     without[column].append(f"{file}, {place} ({record.path})")
@@ -104,8 +108,13 @@ def caption_texts(value: Any) -> list[str]:
     return [cell_text(text).replace("\N{NO-BREAK SPACE}", " ") for text in texts]
 
 
-def _parse(row: Any, file_split: str) -> tuple[Record, int]:
-    """Also the number of empty captions beside the others."""
+def is_model_labelled(row: dict[str, Any]) -> bool:
+    """Whether the row says that a model wrote its captions."""
+    return SOURCE_COLUMN in row and cell_text(row[SOURCE_COLUMN]).lower().startswith("model")
+
+
+def parse_row(row: Any, file_split: str) -> tuple[Record, int]:
+    """The row's record, and the number of empty captions beside the others."""
     if not isinstance(row, dict):
         raise UserError(f"is not a record. Each needs {NEEDED}.")
     path = next(filter(None, map(cell_text, map(row.get, PATH_COLUMNS))), "")

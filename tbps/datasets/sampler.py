@@ -10,6 +10,8 @@ from tbps.errors import UserError
 from tbps.utils import distributed
 from tbps.utils.seeds import derive
 
+MANY_PAIRS = 2_000_000
+
 
 class EpochSampler(Sampler[list[tuple[int, int]]]):
     """Yields this process's share of each batch, as (pair, seed of its augmentation).
@@ -18,7 +20,10 @@ class EpochSampler(Sampler[list[tuple[int, int]]]):
     """
 
     def __init__(self, labels: np.ndarray, batch_size: int, seed: int, pairs_per_identity: int = 0) -> None:
-        if pairs_per_identity and (identities := len(np.unique(labels))) < batch_size // pairs_per_identity:
+        if (
+            pairs_per_identity
+            and (identities := np.count_nonzero(np.bincount(labels))) < batch_size // pairs_per_identity
+        ):
             raise UserError(
                 f"--batch_size {batch_size} needs {batch_size // pairs_per_identity} identities, "
                 f"but the training split has {identities}. Lower it."
@@ -43,7 +48,8 @@ class EpochSampler(Sampler[list[tuple[int, int]]]):
         self._epoch_seed, self._first_batch = derive(self.seed, "survey" if survey else "epoch", epoch), first_batch
         generator = np.random.default_rng(self._epoch_seed)
         if self.pairs_per_identity and not survey:
-            self.batches = self._identity_batches(generator)
+            draw = self._identity_batches if len(self.labels) <= MANY_PAIRS else self._shuffled_groups
+            self.batches = draw(generator)
         else:
             count = math.ceil(len(self.labels) / self.batch_size) if survey else len(self.labels) // self.batch_size
             self.batches = np.resize(generator.permutation(len(self.labels)), (count, self.batch_size))
@@ -64,6 +70,18 @@ class EpochSampler(Sampler[list[tuple[int, int]]]):
                     groups[identity] = groups[-1]
                     groups.pop()
         return np.stack(batches)
+
+    def _shuffled_groups(self, generator: np.random.Generator) -> np.ndarray:
+        """The same with arrays alone. An identity may come twice in a batch, which among millions is rare."""
+        size, sizes = self.pairs_per_identity, np.bincount(self.labels)
+        order = generator.permutation(len(self.labels))
+        order = order[np.argsort(self.labels[order], kind="stable")]
+        counts = np.where(sizes > 0, np.maximum(sizes // size, 1), 0)
+        owners = np.repeat(np.arange(len(sizes)), counts)
+        drawn = generator.permutation(len(owners))[: len(owners) - len(owners) % (self.batch_size // size)]
+        owners = owners[drawn, None]
+        places = (drawn[:, None] - (np.cumsum(counts) - counts)[owners]) * size + np.arange(size)
+        return order[(np.cumsum(sizes) - sizes)[owners] + places % sizes[owners]].reshape(-1, self.batch_size)
 
     def __len__(self) -> int:
         return len(self.batches) - self._first_batch

@@ -62,20 +62,26 @@ def _table(path: Path, header: Sequence[Any], rows: Iterable[tuple[str, Sequence
 def read_csv(path: Path, text: str, named: Mapping[str, str], report: Report) -> Table:
     """Finds the header and the separator, and reads the rows below."""
     lines = list(islice(io.StringIO(text), TITLE_LINES))
+    number, delimiter, header = find_header(path, lines, named)
+    body = text[sum(map(len, lines[:number])) :]
+    return _table(path, header, _csv_rows(path, body, delimiter, number, report), report)
+
+
+def find_header(path: Path, lines: Sequence[str], named: Mapping[str, str]) -> tuple[int, str, list[str]]:
+    """From a file's first lines: the header's line number, the separator, and the header's cells."""
     candidates = [
         (
             number,
             delimiter,
             next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)),
         )
-        for number, line in enumerate(lines, 1)
+        for number, line in enumerate(lines[:TITLE_LINES], 1)
         for delimiter in DELIMITERS
     ]
     number, delimiter, header = max(candidates, key=lambda found: _likeness(found[2], named))
     if not any(header) or any(re.search(rf"{IMAGE_NAME}\s*$", cell, re.IGNORECASE) for cell in header):
         raise UserError(f"{path} has no header row. Add one, with {NEEDED}.")
-    body = text[sum(map(len, lines[:number])) :]
-    return _table(path, header, _csv_rows(path, body, delimiter, number, report), report)
+    return number, delimiter, header
 
 
 def _csv_rows(path: Path, body: str, delimiter: str, above: int, report: Report) -> Iterator[tuple[str, list[str]]]:

@@ -18,6 +18,7 @@ from tbps.datasets.columns import (
     standard_row,
 )
 from tbps.datasets.json_tables import read_json
+from tbps.datasets.parquet import read_parquet
 from tbps.datasets.sheets import DELIMITERS, TITLE_LINES, Report, read_csv, read_workbook
 from tbps.errors import UserError
 from tbps.utils.directory import read_text
@@ -35,7 +36,7 @@ __all__ = [
     "read_rows",
 ]
 
-SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")  # the last two are recognised only in order to say so
 
 
@@ -62,6 +63,8 @@ def read_rows(
         raise UserError(f"{path} is larger than the limit of {limit >> 20:,} MiB. Divide it into parts.")
     if suffix in WORKBOOK_SUFFIXES:
         table = read_workbook(path, columns, report, notes)
+    elif suffix == ".parquet":
+        table = read_parquet(path)
     elif not (start := re.search(r"\S", text := read_text(path))):
         raise UserError(f"{path} is empty. Copy or download it again.")
     elif suffix in (".csv", ".tsv") or (suffix not in SUFFIXES and start[0] not in "[{"):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -37,12 +38,15 @@ class Evaluator:
         self.encoder, self.dataset = encoder, dataset
         self.content: SplitContent | None = None
         self.caption_order, self.image_order = scoring_order(dataset)
-        self._cut_captions = sum(map(encoder.model.inputs.cuts, dataset.captions))
         model = encoder.model
         files = ImageFiles(dataset.image_root, dataset.paths, model.settings.image_size, model.inputs.resample)
         # Whole batches go to each process in turn, so they are the ones that a single process would encode.
         batches = distributed.my_share(self._batches(self.image_order))
         self._loader = make_loader(files, num_workers, device=encoder.device, persistent=True, batch_sampler=batches)
+
+    @cached_property
+    def _cut_captions(self) -> int:
+        return sum(map(self.encoder.model.inputs.cuts, self.dataset.captions))
 
     def _batches(self, order: np.ndarray) -> list[list[int]]:
         size = self.encoder.batch_size

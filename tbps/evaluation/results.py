@@ -45,6 +45,12 @@ def seen_warning(result: Result) -> str:
     return f"SEEN IN TRAINING: {seen['images']:,} of {result['images']:,} images, of {seen['identities']:,} identities"
 
 
+def split_title(result: Result) -> str:
+    """What was scored on, for a table."""
+    title = " ".join(filter(None, [result.get("tested_on") or result.get("validated_on"), result["split"]]))
+    return f"{title} ({result['caption_source']})" if "caption_source" in result else title
+
+
 def position(epoch: int, step: int | None, within_epoch: bool) -> str:
     """A checkpoint's place in its run, in words."""
     return f"step {step}, within epoch {epoch}" if within_epoch else f"epoch {epoch}"
@@ -72,8 +78,9 @@ def result_rows(result: Result) -> list[list[str]]:
 
 def headline(result: Result) -> str:
     """One line that says what was scored."""
-    where = f"{result['tested_on']} " if "tested_on" in result else ""
-    notes = [f"{result['captions']:,} captions, {result['images']:,} images"]
+    where = f"{name} " if (name := result.get("tested_on") or result.get("validated_on")) else ""
+    captions = f"{result['caption_source']} captions" if "caption_source" in result else "captions"
+    notes = [f"{result['captions']:,} {captions}, {result['images']:,} images"]
     if "detections" in result:
         notes.append(f"{result['detections']:,} detections, which find {result['boxes_found']:.1f}% of the true boxes")
     if result.get("trained_on"):

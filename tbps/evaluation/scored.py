@@ -13,7 +13,7 @@ from tbps.evaluation.metrics import make_result
 from tbps.evaluation.provenance import SplitContent
 from tbps.evaluation.table import ScoreTable
 from tbps.features import Features, take
-from tbps.results import Example, Summary
+from tbps.results import MODEL_LABELLED, Example, Summary
 from tbps.utils.devices import to_device
 from tbps.utils.directory import atomic_file
 
@@ -50,6 +50,8 @@ class ScoredSplit:
         self.ranked = table.rank(self.caption_labels, self.image_labels, rerank_weight)
         self.result = make_result(self.ranked, self.caption_labels, self.image_labels)
         self.result["split"] = dataset.split
+        if dataset.model_labelled:
+            self.result["caption_source"] = MODEL_LABELLED
         if content:
             self.result["data_digest"], self.result["seen_in_training"] = content.digest, content.seen
             self.result["per_identity"] = content.per_identity(self.ranked["t2i"], self.caption_labels)

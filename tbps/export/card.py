@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from tbps.evaluation.results import SELECTIONS, how_scored, seen_warning, with_interval
+from tbps.evaluation.results import SELECTIONS, how_scored, seen_warning, split_title, with_interval
 from tbps.exports import Description
 from tbps.results import Result
 
@@ -107,7 +107,8 @@ def _scores(description: Description, results: Sequence[Result]) -> str:
         return f"No scores were recorded for this model. {selected}"
     lines = ["| Scored on | Rank-1 | mAP | Scored with |", "|---|---|---|---|"]
     for result in results:
-        where = f"{result.get('tested_on') or description.origin.trained_on} {result['split']}"
+        is_named = "tested_on" in result or "validated_on" in result
+        where = split_title(result) if is_named else f"{description.origin.trained_on} {split_title(result)}"
         if warning := seen_warning(result):
             where += f" ({warning})"
         scores = " | ".join(with_interval(result, "t2i", metric) for metric in ("rank1", "mAP"))

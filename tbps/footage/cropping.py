@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tbps.datasets.images import as_jpeg
+from tbps.datasets.layout import CROP_TABLE as TABLE
 from tbps.errors import UnreadableVideo, UserError
 from tbps.footage.detection import Detection
 from tbps.footage.files import ImageFile, describe_kinds, find_files
@@ -20,7 +21,6 @@ from tbps.utils.directory import exclusive, makedir, write_bytes
 from tbps.utils.logs import progress
 from tbps.utils.spreadsheets import csv_bytes
 
-TABLE = "captions.csv"
 JOURNAL = ".unfinished.jsonl"  # the options, and then a line for each picture and each stretch of a video
 HEADER = ("image", "caption", "id", "source", "source_frame", "source_time", "source_box")
 

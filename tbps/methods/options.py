@@ -19,6 +19,7 @@ def _builds_on(method: str, name: str) -> Any:
 nafs = setting_group("method nafs", used=with_loss("cont"))
 cmpm = setting_group("method cmpm", shape=True, used=_builds_on("cmpm", "Cmpm"))
 irra = setting_group("method irra", used=with_loss("mlm"))
+nam = setting_group("method nam", used=_builds_on("nam", "NoiseAwareMasking"))
 rde = setting_group("method rde", used=_builds_on("rde", "Rde"))
 
 
@@ -59,5 +60,11 @@ class RdeOptions(Options):
     head_batch_statistics: bool = rde(False, "the heads train BatchNorm's statistics, unlike the published run")
 
 
-for options in (NafsOptions, CmpmOptions, IrraOptions, RdeOptions):
+class NamOptions(Options):
+    """Noise-aware masking."""
+
+    masked_share: float = nam(0.15, "share of a training caption's tokens that are masked, on average", ge=0, lt=1)
+
+
+for options in (NafsOptions, CmpmOptions, IrraOptions, RdeOptions, NamOptions):
     add_settings(options)

@@ -77,13 +77,17 @@ class Tower(nn.Module):
     def blocks(self) -> list[Any]:
         return list(self.layers)
 
-    def _lower(self, x: Tensor, causal: bool) -> Tensor:
+    def _lower(self, x: Tensor, causal: bool, hidden: list[Tensor] | None) -> Tensor:
+        """All blocks but the last. `hidden` gains the input of each of them."""
         for block in self.blocks()[:-1]:
+            if hidden is not None:
+                hidden.append(x)
             x = run_block(block, self.recompute)(x, causal)
         return x
 
     def _pool_at(self, x: Tensor, places: Tensor, causal: bool, head: nn.Module, details: bool) -> TowerOutput:
-        x, last = self._lower(x, causal), self.blocks()[-1]
+        """The last block and the head."""
+        last = self.blocks()[-1]
         if not details:
             return TowerOutput(head(last(x, causal, places))[:, 0], x[:, :0], x[:, :0, 0])
         tokens = head(run_block(last, self.recompute)(x, causal))
@@ -168,22 +172,34 @@ class ImageTower(Tower):
 
     def _drop_patches(self, x: Tensor, size: Sequence[int]) -> Tensor:
         """Leaves out a random share of each image's patches (Li et al., 2023), but never a register."""
-        cells = self._selected(size) if self.registers else ()
-        needed = [*range(self.first_patch), *(self.first_patch + i for i, p in enumerate(cells) if p in self.registers)]
+        needed = list(range(self.first_patch))
+        if registers := self.registers:
+            needed += [cell for cell, p in enumerate(self._selected(size), self.first_patch) if p in registers]
         optional = x.shape[1] - len(needed)
         draws = torch.rand(x.shape[:2], device=x.device)
         draws.index_fill_(1, send(torch.tensor(needed, dtype=torch.long), x.device), -1)
         kept = draws.argsort(dim=1, stable=True)[:, : len(needed) + max(1, round(optional * (1 - self.patch_dropout)))]
         return x.gather(1, kept[..., None].expand(-1, -1, x.shape[2]))
 
-    def forward(self, images: Tensor, details: bool = False) -> TowerOutput:
+    def project_patches(self, x: Tensor) -> Tensor:
+        """Each patch of a block's output in the joint space, as if the tower pooled that patch alone."""
+        if self.kind == "clip":
+            return self.head(x[:, 1:])
+        attention = self.pooling.attention
+        weight, bias = attention.in_proj_weight.chunk(3)[2], attention.in_proj_bias.chunk(3)[2]
+        values = attention.out_proj(nn.functional.linear(self.last_norm(x), weight, bias))
+        return values + self.pooling.mlp(self.pooling.layernorm(values))
+
+    def forward(self, images: Tensor, details: bool = False, *, hidden: list[Tensor] | None = None) -> TowerOutput:
+        """`hidden` gains the input of each block but the last."""
         x = self._embed(images)
         if self.training and self.patch_dropout:
             x = self._drop_patches(x, images.shape[2:])
+        x = self._lower(x, False, hidden)
         if self.kind == "clip":
             class_token = torch.zeros(x.shape[0], dtype=torch.long, device=x.device)
             return self._pool_at(x, class_token, False, self.head, details)
-        tokens = self.last_norm(run_block(self.layers[-1], self.recompute)(self._lower(x, False), False))
+        tokens = self.last_norm(run_block(self.layers[-1], self.recompute)(x, False))
         pooling = self.pooling
         pooled, weights = pooling.attention(pooling.probe.expand(x.shape[0], -1, -1), tokens, tokens)
         pooled = pooled + pooling.mlp(pooling.layernorm(pooled))
@@ -202,12 +218,15 @@ class TextTower(Tower):
         projection = model.text_projection if self.causal else text.head
         self.head, self.width = nn.Sequential(text.final_layer_norm, projection), projection.out_features
 
-    def forward(self, tokens: Tensor, lengths: Tensor, details: bool = False) -> TowerOutput:
-        """`lengths` may be on the CPU, which spares a GPU's host a wait."""
+    def forward(
+        self, tokens: Tensor, lengths: Tensor, details: bool = False, *, hidden: list[Tensor] | None = None
+    ) -> TowerOutput:
+        """`lengths` may be on the CPU, which spares a GPU's host a wait. `hidden` is as for the image tower."""
         if self.causal and not details:
             tokens = without_padding(tokens, lengths)
         elif not self.causal:  # a shorter --max_length cuts words, but SigLIP still needs every position
             tokens = nn.functional.pad(tokens, (0, self.positions - tokens.shape[1]), value=self.pad_id)
         lengths = send(lengths, tokens.device)
         places = lengths - 1 if self.causal else torch.full_like(lengths, tokens.shape[1] - 1)
-        return self._pool_at(self.embeddings(input_ids=tokens), places, self.causal, self.head, details)
+        x = self._lower(self.embeddings(input_ids=tokens), self.causal, hidden)
+        return self._pool_at(x, places, self.causal, self.head, details)

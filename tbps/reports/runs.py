@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tbps.errors import UserError
-from tbps.evaluation.results import SELECTIONS, position, selection_score
+from tbps.evaluation.results import SELECTIONS, position, selection_score, split_title
 from tbps.results import EpochLine, Result, RunRecord
 from tbps.run_folder import METRICS, RECORD, REPLACED, SETTINGS, SPLITS, read_metrics, read_record
 from tbps.settings import ABOUT, Settings, read_recipe, validate
@@ -69,7 +69,7 @@ def read_run(folder: Path, *, variant: str = "") -> Run:
     if validation:
         done = lines[-1]["epoch"] + 1
         unfinished = f", {done} of {settings.num_epoches} epochs" if done < settings.num_epoches else ""
-        results[f"{validation['split']}, in training{unfinished}", how] = validation
+        results[f"{split_title(validation)}, in training{unfinished}", how] = validation
     for path, result in saved_results(folder):
         step = _step_in_run(result, lines, record)
         if step is None:
@@ -78,7 +78,7 @@ def read_run(folder: Path, *, variant: str = "") -> Run:
             chosen = how
         else:
             chosen = f"{position(result['epoch'], step, result.get('within_epoch', False))}, not selected"
-        scored_on = f"{result['tested_on']} {result['split']}"
+        scored_on = split_title(result)
         results[f"{scored_on} ({path.name})" if (scored_on, chosen) in results else scored_on, chosen] = result
 
     values = {name: value for name, value in settings.stored().items() if name not in ABOUT or ABOUT[name].compared}

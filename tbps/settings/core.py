@@ -124,6 +124,14 @@ class CoreSettings(BaseModel):
     also_train_on: Annotated[tuple[Text, ...], BeforeValidator(_one_or_more)] = data(
         (), "the folder of a further data set, whose training split is added; may be repeated", free=True
     )
+    validate_on: Text = data("", "the folder of another data set, to validate on in place of this one", free=True)
+    skip_unreadable: float = data(
+        0.0,
+        "share of the training images that may be missing or damaged, and are then left out",
+        ge=0,
+        le=0.5,
+        free=True,
+    )
     generate_sample: bool = data(False, "with no --image_dir, train on a generated sample", free=True, compared=False)
     select_on: Literal["val", "last", "test"] = data("val", "how the best checkpoint is chosen")
     select_metric: Metric = data("rank1", "the text-to-image score that chooses it", inherited=True)

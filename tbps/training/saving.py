@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from tbps.checkpoint import DataRecord, TrainingState, write_checkpoint
-from tbps.datasets.splits import MadeSplits
+from tbps.datasets.record_table import SPLIT_CODES, RecordTable
 from tbps.errors import UserError
 from tbps.models.model import Model
 from tbps.results import RunRecord
@@ -25,7 +25,7 @@ from tbps.run_folder import (
 from tbps.settings import Settings
 from tbps.settings.resolved import recipe_text
 from tbps.training.history import History
-from tbps.utils.directory import copy_file, write_json, write_text
+from tbps.utils.directory import atomic_file, copy_file, write_text
 
 NEXT = Path(".next.pth.tar")  # a whole checkpoint, on its way to its name
 
@@ -37,16 +37,24 @@ class RunWriter:
     def __init__(self, settings: Settings, data: DataRecord, history: History) -> None:
         self.settings, self.data, self.history = settings, data, history
         self.checkpoints, self.logs = run_folders(settings)
-        self.made_splits: MadeSplits = {}  # for splits.json
+        self.made_splits = RecordTable.of([])  # for splits.json
         self.replacing = settings.overwrite and bool(earlier_run(settings))
 
     def start(self, state: TrainingState) -> None:
         """Writes what describes the run, unless that would replace an earlier run's files."""
         if not self.replacing:
             write_text(self.logs / SETTINGS, recipe_text(self.settings))
-            if self.made_splits:
-                write_json(self.made_splits, self.logs / SPLITS)
+            if self.made_splits and not (state.step and (self.logs / SPLITS).exists()):
+                self._write_splits()
             self._write_progress(state)
+
+    def _write_splits(self) -> None:
+        """A JSON object of path to split, written line by line, since it may have millions."""
+        rows = zip(self.made_splits.paths, self.made_splits.splits.tolist(), strict=True)
+        with atomic_file(self.logs / SPLITS) as file:
+            for number, (path, split) in enumerate(rows):
+                file.write(f'{"," if number else "{"}\n  {json.dumps(path)}: "{SPLIT_CODES[split]}"'.encode())
+            file.write(b"\n}\n")
 
     def save(self, files: Sequence[Path], model: Model, state: TrainingState) -> None:
         """Writes one checkpoint under each of these names, in their order."""

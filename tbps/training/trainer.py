@@ -34,6 +34,7 @@ from tbps.training.optimizer import WeightAverage, group_names
 from tbps.training.plateau import RateOnPlateau, SettingOnPlateau
 from tbps.training.saving import RunWriter
 from tbps.training.step import Stepper
+from tbps.training.unreadable import UnreadableImages
 from tbps.utils import distributed
 from tbps.utils.logs import in_notebook, progress
 from tbps.utils.signals import deferred_signals
@@ -64,10 +65,12 @@ class Trainer:
         self.on_step: Callable[[StepLine], object] | None = None
         self.on_epoch: Callable[[EpochLine], object] | None = None
         self.model: Model = network.module
+        self.validated_on = ""  # the name of the validation's data set, if it is not the one that is trained on
         self.evaluator = None
         if validation is not None:
             self.evaluator = Evaluator(Encoder(self.model), cast(CuhkPedes, validation.dataset), validation.num_workers)
         self.sampler = cast(EpochSampler, loader.batch_sampler)
+        self.unreadable = UnreadableImages(cast(CuhkPedes, loader.dataset), settings.skip_unreadable, data)
         self.stepper = Stepper(network, optimizer, settings)
         self.average = WeightAverage(self.model, settings.ema_decay)
         self.adapted = SettingOnPlateau(settings) if settings.adapt_setting else None
@@ -235,6 +238,8 @@ class Trainer:
                     )
                 if batch is None:
                     return
+                if too_many := self.unreadable.count(batch):
+                    raise UserError(f"{too_many} {self._pause()}")
                 yield batch
 
     def _pause(self) -> str:
@@ -253,6 +258,8 @@ class Trainer:
         except UnreadableImage as error:
             raise UserError(f"{error} {self._pause()}") from None
         evaluation.result["selected_on"] = self.settings.select_on
+        if self.validated_on:
+            evaluation.result["validated_on"] = self.validated_on
         log.info("%s", describe(evaluation.result))
         return evaluation
 
@@ -285,6 +292,8 @@ class Trainer:
         settings, losses = self.settings, self.current.losses
         result = _brief(evaluation.result) if evaluation else None
         line = EpochLine(epoch=self.epoch, step=self.step, lr=self.current.rates, loss=losses, val=result)
+        if skipped := self.unreadable.total:
+            line["skipped_images"] = skipped
         if self.current.validations:
             line["val_steps"] = self.current.validations
         self._updating = True

@@ -100,3 +100,11 @@ def test_people_are_detected_in_batches_on_the_gpu(gpus, tbps, models):
         index = Index.build("clips", device, model, detect=True, detector=detector)
         found.append(index.search("red", like=0)[0])
     assert found[0].box == pytest.approx(found[1].box, abs=1)
+
+
+@pytest.mark.parametrize("kind", ["siglip", "llava"])
+def test_crops_are_described_on_the_gpu(kind, gpus, tbps, models, data):
+    flags = {"captioner": models / kind, "per_image": 1, "batch_size": 24}
+    with gpus() as waits:
+        assert "Wrote" in tbps("caption", data / "imgs", out="labels.jsonl", **flags, device="cuda").out
+    assert waits

@@ -1,0 +1,1 @@
+"""Writes captions for crops that nobody described."""

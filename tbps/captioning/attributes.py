@@ -1,0 +1,90 @@
+"""Captions composed from the attributes that a model which compares images with text is sure of."""
+
+import random
+from collections.abc import Sequence
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+from scipy.special import softmax
+
+from tbps.captioning.sentences import Seen, compose
+
+COLOURS = ("black", "white", "gray", "red", "pink", "orange", "yellow", "green", "blue", "purple", "brown")
+# Scores are in units of their spread over all the phrases, so that one temperature suits every model.
+TEMPERATURE = 0.25
+SURE = 0.6  # the least probability of an attribute that is written down
+
+
+class Question(NamedTuple):
+    """One part of a person. A phrase is scored for each pair of a kind and a colour."""
+
+    phrase: str
+    kinds: tuple[str, ...]
+    colours: tuple[str, ...] = ("",)
+    otherwise: tuple[str, ...] = ()  # phrases that say that there is none
+
+
+QUESTIONS = {
+    "top": Question("a person wearing a {colour} {kind}", ("t-shirt", "shirt", "jacket", "tank top", "dress"), COLOURS),
+    "pattern": Question("a person wearing a {kind} top", ("striped", "plaid", "printed"), otherwise=("a plain top",)),
+    "bottom": Question("a person wearing {colour} {kind}", ("pants", "jeans", "shorts", "skirt"), COLOURS),
+    "shoes": Question("a person wearing {colour} {kind}", ("shoes", "sandals"), ("black", "white", "red", "blue")),
+    "hair": Question("a person with {kind} {colour} hair", ("short", "long"), ("dark", "blond", "gray")),
+    "bag": Question(
+        "a person carrying a {colour} {kind}",
+        ("backpack", "shoulder bag", "handbag"),
+        ("black", "white", "red", "blue", "brown"),
+        otherwise=("empty hands", "arms at their sides"),
+    ),
+    "extra": Question(
+        "a person with {kind}",
+        ("a bicycle", "an umbrella", "a hat"),
+        otherwise=("empty hands", "a bare head", "short hair", "long hair"),
+    ),
+}
+
+
+def phrases(question: Question) -> list[str]:
+    """The texts that the model chooses between."""
+    pairs = product(question.kinds, question.colours)
+    found = [question.phrase.format(kind=kind, colour=colour) for kind, colour in pairs]
+    return [f"{text}." for text in (*found, *(f"a person with {text}" for text in question.otherwise))]
+
+
+def answer(question: Question, scores: np.ndarray) -> Seen:
+    """The kind and the colour, each if it is sure enough. `scores` are one image's, for the question's `phrases`."""
+    kinds, colours = len(question.kinds), len(question.colours)
+    logits = scores / TEMPERATURE
+    logits[: kinds * colours] -= np.log(colours) if question.otherwise else 0  # or many colours would outvote "none"
+    chances = softmax(logits)[: kinds * colours].reshape(kinds, colours)
+    kind, colour = (
+        names[totals.argmax()] if totals.max() >= SURE else ""
+        for names, totals in ((question.kinds, chances.sum(1)), (question.colours, chances.sum(0)))
+    )
+    return Seen(kind, colour)
+
+
+class AttributeCaptioner:
+    """See `Captioner`. It encodes each image once, however many captions it writes."""
+
+    def __init__(self, model: Any, name: str) -> None:
+        """`model` is what `load_model` gives."""
+        self.model, self.name, self.batch_size = model, name, model.batch_size
+        texts = [phrases(question) for question in QUESTIONS.values()]
+        self._ends = np.cumsum([len(own) for own in texts])[:-1]
+        self._texts = model.encode_texts([text for own in texts for text in own])
+
+    def attributes(self, images: Sequence[Image.Image]) -> list[dict[str, Seen]]:
+        """For each image, the answer to each of the `QUESTIONS`."""
+        scores = np.asarray(self.model.score(self._texts, self.model.encode_images(images)), np.float64).T
+        scores = scores / (scores.std(1, keepdims=True) + 1e-12)
+        return [
+            {part: answer(QUESTIONS[part], own) for part, own in zip(QUESTIONS, np.split(row, self._ends), strict=True)}
+            for row in scores
+        ]
+
+    def describe(self, images: Sequence[Image.Image], count: int, seed: int) -> list[list[str]]:
+        generator = random.Random(seed)
+        return [[compose(seen, generator) for _ in range(count)] for seen in self.attributes(images)]

@@ -1,0 +1,56 @@
+"""Noise-aware masking (Tan et al., CVPR 2024): a word that no patch of the image resembles is masked more often."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tbps.errors import UserError
+from tbps.features import Features
+from tbps.methods.options import NamOptions
+from tbps.models.dual_encoder import DualEncoder
+from tbps.models.hub import PretrainedParts
+from tbps.settings import register_method
+from tbps.utils.devices import on_host
+
+
+def masking_chances(words: Tensor, patches: Tensor, is_word: Tensor, share: float) -> Tensor:
+    """[B, L]: r - mean(r) + share, where a word's r is 1 less its highest cosine with any patch."""
+    noise = 1 - (F.normalize(words, dim=-1) @ F.normalize(patches, dim=-1).mT).float().amax(2)
+    mean = (noise * is_word).sum(1, keepdim=True) / is_word.sum(1, keepdim=True).clamp_min(1)
+    return (noise - mean + share).clamp(0, 1) * is_word
+
+
+@register_method("nam", options=NamOptions)
+class NoiseAwareMasking(DualEncoder):
+    """Differs from `DualEncoder` in training only. Nothing predicts the masked words."""
+
+    default_recipe = "pretrain"
+
+    def build(self, parts: PretrainedParts) -> None:
+        super().build(parts)
+        if min(len(self.image_model.layers), len(self.language_model.layers)) < 2:
+            raise UserError("--method nam needs towers of at least two blocks. Choose another --backbone.")
+
+    def forward(self, batch: Features, seed: int = 0) -> Features:
+        if not self.training or not self.settings.masked_share:
+            return super().forward(batch, seed)
+        hidden: list[Tensor] = []
+        image = self.image_model(self.normalise(batch["pixels"]), hidden=hidden).pooled
+        return {"image": image} | self.text_features(batch | {"tokens": self._masked(batch, hidden[-1])})
+
+    @torch.no_grad()
+    def _masked(self, batch: Features, image_tokens: Tensor) -> Tensor:
+        """Both towers are compared before their last two blocks, which in a base model is after the tenth."""
+        hidden: list[Tensor] = []
+        self.language_model(batch["tokens"], on_host(batch, "length"), hidden=hidden)
+        tokens, tokenizer = batch["tokens"][:, : hidden[-1].shape[1]], self.inputs.tokenizer
+        places = torch.arange(tokens.shape[1], device=tokens.device)
+        is_word = (places >= len(tokenizer.prefix)) & (places < batch["length"][:, None] - len(tokenizer.suffix))
+        words = self.language_model.head(hidden[-1][:, : tokens.shape[1]])
+        chances = masking_chances(
+            words, self.image_model.project_patches(image_tokens), is_word, self.settings.masked_share
+        )
+        return tokens.masked_fill(torch.rand_like(chances) < chances, tokenizer.mask_id)
+
+
+METHOD = NoiseAwareMasking
