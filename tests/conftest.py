@@ -42,7 +42,7 @@ def models(tmp_path_factory):
     tiny.write_bert(folder / "bert")
     for kind in ("clip", "siglip", "siglip2"):
         tiny.write_backbone(folder / kind, kind)
-    for kind in ("llava", "blip"):
+    for kind in ("llava", "qwen", "blip"):
         tiny.write_captioner(folder / kind, kind)
     write_detector(folder / "detr")
     return folder

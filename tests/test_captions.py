@@ -61,7 +61,7 @@ def test_answers_are_tidied_or_dropped(answer, kept):
     assert usable([answer, answer]) == ([kept] if kept else [])
 
 
-@pytest.mark.parametrize("kind", ["llava", "blip"])
+@pytest.mark.parametrize("kind", ["llava", "qwen", "blip"])
 def test_a_generative_model_describes_crops_for_training(kind, crops, tbps, models, monkeypatch):
     asked, original = [], generative.GenerativeCaptioner._inputs
     monkeypatch.setattr(generative.GenerativeCaptioner, "_inputs", lambda *a: asked.append(a[2]) or original(*a))

@@ -106,7 +106,7 @@ def every_loss(models, data, **changes):
 
 
 def write_captioner(folder, kind):
-    """A chat model, or one that takes no prompt. With random weights, either strings together words for clothes."""
+    """A chat model, or BLIP, which takes no prompt. With random weights, each strings together words for clothes."""
     names = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "<image>", *WORDS[:-3]]
     tokenizer = transformers.BertTokenizer(
         {name: i for i, name in enumerate(names)}, extra_special_tokens={"image_token": "<image>"}
@@ -121,6 +121,19 @@ def write_captioner(folder, kind):
             vision_config=vision | {"model_type": "clip_vision_model"},
             text_config=text | {"model_type": "llama", "initializer_range": 0.05},
             image_token_index=5,
+        )
+    elif kind == "qwen":  # the default's architecture
+        tokenizer.add_tokens(["<|vision_start|>", "<|vision_end|>", "<|video_pad|>"], special_tokens=True)
+        chat = "{% for part in messages[0].content %}{{ part.text or '<image>' }} {% endfor %}"
+        images = transformers.Qwen2VLImageProcessor(patch_size=16, size={"shortest_edge": 1024, "longest_edge": 2048})
+        processor = transformers.Qwen3VLProcessor(images, tokenizer, transformers.Qwen3VLVideoProcessor(), chat)
+        rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+        text |= {"vocab_size": len(tokenizer), "num_key_value_heads": 2, "head_dim": 16, "rope_parameters": rope}
+        vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 32}
+        config = transformers.Qwen3VLConfig(
+            text_config=text,
+            vision_config=vision | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
+            image_token_id=5,
         )
     else:
         processor = transformers.BlipProcessor(transformers.BlipImageProcessor(size=square), tokenizer)

@@ -64,8 +64,7 @@ def caption(
                 check_output(out)  # another process may have finished it meanwhile
                 options = {"folder": str(crops.root.resolve()), "captioner": model.name, "per_image": per_image}
                 journal.begin(options | given.model_dump(mode="json", include={"seed", *ENCODER_SETTINGS}))
-        with distributed.shared_errors():
-            describe_crops(crops, model, journal, per_image, given.seed)
+        describe_crops(crops, model, journal, per_image, given.seed)
         with distributed.shared_errors():
             result = write_captions(crops, journal, model.name, out) if distributed.is_writer() else None
     return next(filter(None, distributed.gather_objects(result)))

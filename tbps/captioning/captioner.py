@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 if TYPE_CHECKING:  # --help reads this module
     from PIL import Image
 
-DEFAULT_CAPTIONER = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
+DEFAULT_CAPTIONER = "Qwen/Qwen3-VL-4B-Instruct"
 CAPTIONS_EACH = 4
 
 

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 LARGEST_SIDE = 512  # a larger picture would cost a captioner more time than it repays
 LISTED_PROBLEMS = 20
+BATCHES_IN_A_STRETCH = 50  # the processes then meet, so that none ever waits past the timeout of their launch
 
 
 @dataclass
@@ -50,22 +51,29 @@ def describe_crops(crops: Crops, captioner: Captioner, journal: Journal, count: 
     if done:
         log.info("Going on: %s of %s images are still to do", f"{sum(map(len, left)):,}", f"{len(crops.names):,}")
     del done, batches
-    mine, started = distributed.my_share(left), time.perf_counter()
-    with ThreadPoolExecutor(4) as pool:
-        for names in progress(mine, "Captioning"):
-            opened = dict(zip(names, pool.map(_open, (crops.root / name for name in names)), strict=True))
-            images = {name: image for name, image in opened.items() if not isinstance(image, str)}
-            answers = captioner.describe([*images.values()], count, derive(seed, names[0])) if images else []
-            kept = {name: usable(own) for name, own in zip(images, answers, strict=True)}
-            batch = [Described(name, captions, count - len(captions)) for name, captions in kept.items()]
-            batch += [Described(name, [], 0, problem) for name, problem in opened.items() if isinstance(problem, str)]
-            journal.add(distributed.rank(), batch)
-    if mine:
-        seconds = (time.perf_counter() - started) / sum(map(len, mine))
+    started, stretch = time.perf_counter(), BATCHES_IN_A_STRETCH * distributed.world_size()
+    with ThreadPoolExecutor(4) as pool, progress(None, "Captioning", total=len(distributed.my_share(left))) as bar:
+        for start in range(0, len(left), stretch):
+            with distributed.shared_errors():
+                for names in distributed.my_share(left[start : start + stretch]):
+                    opened = dict(zip(names, pool.map(_open, (crops.root / name for name in names)), strict=True))
+                    journal.add(distributed.rank(), _described(opened, captioner, count, derive(seed, names[0])))
+                    bar.update()
+    if left:
+        seconds = (time.perf_counter() - started) / sum(map(len, left))
         log.info("It took %.2f s an image, with %d answer(s) each", seconds, count)
 
 
+def _described(opened: dict[str, Image.Image | str], captioner: Captioner, count: int, seed: int) -> list[Described]:
+    images = {name: image for name, image in opened.items() if not isinstance(image, str)}
+    answers = captioner.describe([*images.values()], count, seed) if images else []
+    kept = {name: usable(own) for name, own in zip(images, answers, strict=True)}
+    unreadable = [Described(name, [], 0, problem) for name, problem in opened.items() if isinstance(problem, str)]
+    return [Described(name, captions, count - len(captions)) for name, captions in kept.items()] + unreadable
+
+
 def _open(path: Path) -> Image.Image | str:
+    """The image, or why it cannot be read."""
     try:
         image = load_image(path, enough=(LARGEST_SIDE, LARGEST_SIDE))
     except UnreadableImage as error:

@@ -34,10 +34,7 @@ class GenerativeCaptioner:
 
     def __init__(self, name: str, device: torch.device, precision: str = "auto") -> None:
         repository, revision = split_revision(name)
-        fix = (
-            "Give --captioner an image-to-text model, a CLIP or SigLIP model, or a run. "
-            'Some models need `pip install ".[caption]"`.'
-        )
+        fix = "Give --captioner the hub id or folder of an image-to-text model or a CLIP or SigLIP model, or a run."
         with fetching(name, fix), quiet_transformers() as library:
             options = {"revision": revision, "trust_remote_code": False}
             self.processor = library.AutoProcessor.from_pretrained(repository, **options)
