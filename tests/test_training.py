@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from tbps import load_model, train
 from tbps.datasets.sampler import EpochSampler
 from tbps.settings import RECIPES, Settings, resolve
 from tests import tiny
@@ -147,11 +148,21 @@ def test_caption_noise_and_consensus_change_an_rde_run(tbps, trained, models, da
 
 
 def test_the_average_of_the_weights_is_what_is_scored(trained):
-    from tbps import load_model
-
     saved, key = load(trained("best") / "last.pth.tar"), "image_model.last_norm.bias"
     scored = load_model(trained("best") / "last.pth.tar").model.state_dict()[key]
     assert torch.equal(scored, saved["average"][key]) and not torch.equal(scored, saved["network"][key])
+
+
+def test_the_scored_towers_mix_in_their_initial_weights_and_the_heads_do_not(models, data):
+    flags = tiny.flags_for("irra", models, data, num_epoches=1, initial_share=0.25, lr=1e-2, checkpoint_dir="mixed")
+    train(**flags)
+    saved, scored = load("mixed/last.pth.tar"), load_model("mixed").model.state_dict()
+    untuned = load_model(backbone=models / "clip").model.state_dict()
+    trained = {name: value for name, value in saved["network"].items() if value.is_floating_point()}
+    towers = [name for name in trained if name.startswith(("image_model.", "language_model."))]
+    assert len(towers) < len(trained) and sum(not torch.equal(trained[name], untuned[name]) for name in towers) > 10
+    for name, value in trained.items():
+        torch.testing.assert_close(scored[name], 0.75 * value + 0.25 * untuned[name] if name in towers else value)
 
 
 def test_the_identity_sampler_gives_groups_of_distinct_identities():

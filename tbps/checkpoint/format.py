@@ -42,7 +42,7 @@ def write_checkpoint(path: Path, model: Model, settings: Settings, data: DataRec
 def migrated(content: dict[str, Any]) -> dict[str, Any]:
     """The content of a checkpoint of any format so far, in today's."""
     if content["format_version"] == 1:
-        content = content | {"group_names": [], "data": content["data"] | {"started_in_format": 1}}
+        content = content | {"group_names": [], "initial": {}, "data": content["data"] | {"started_in_format": 1}}
         if best := content["best"]:
             step = next(line["step"] for line in content["history"] if line["epoch"] == best["epoch"])
             content["best"] = best | {"step": step}
@@ -142,7 +142,7 @@ class Checkpoint:
 
     @property
     def scored_weights(self) -> dict[str, Tensor]:
-        """The weights, or their moving average if the run kept one."""
+        """The weights, or their average if the run kept one."""
         return self.weights | self.training.average if self.training else self.weights
 
     def settings_with(self, changes: dict[str, Any]) -> Settings:

@@ -67,7 +67,8 @@ class TrainingState:
     current: EpochState
     best: Best | None
     history: list[EpochLine]
-    average: dict[str, Tensor]  # the moving average of the weights, if the run keeps one
+    average: dict[str, Tensor]  # the weights that are scored, where they differ from the trained ones
+    initial: dict[str, Tensor]  # the weights that the run started with, if `average` mixes them in
     # The state dicts of the optimizer, the rate's schedule, a loss setting's schedule, and fp16's loss scaler:
     optimizer: dict[str, Any]
     scheduler: dict[str, Any]

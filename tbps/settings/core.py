@@ -205,6 +205,9 @@ class CoreSettings(BaseModel):
     pairs_per_identity: int = training(4, "for the identity sampler", ge=1, used=when("sampler", "identity"))
     precision: Literal["auto", "fp32", "bf16", "fp16"] = training("auto", "auto is bf16 where the hardware has it")
     ema_decay: float = training(0.0, "score a moving average of the weights, with this decay a step", ge=0, lt=1)
+    initial_share: float = training(
+        0.0, "score a mix in which the towers' initial weights have this share", ge=0, lt=1, used=_has_towers
+    )
 
     optimizer: Literal["adam", "adamw", "sgd", "rmsprop", "adadelta", "adagrad"] = update("adam", "the optimizer")
     lr: float = update(2e-4, "rate of the heads, or of the towers with --backbone", gt=0)

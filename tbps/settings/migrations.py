@@ -19,6 +19,7 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     "tokenizer": "",
     "image_positions": "interpolated",
     "patch_dropout": 0.0,
+    "initial_share": 0.0,
     "validate_on": "",
     "skip_unreadable": 0.0,
     "masked_share": 0.15,

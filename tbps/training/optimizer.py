@@ -1,4 +1,4 @@
-"""The optimizer, and the moving average of the weights."""
+"""The optimizer, and the average of the weights that is scored."""
 
 import re
 from collections.abc import Iterator
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn, optim
 
 from tbps.settings import Settings
+
+TOWERS = ("image_model.", "language_model.")
 
 
 def build_optimizer(groups: list[dict[str, Any]], settings: Settings) -> optim.Optimizer:
@@ -23,11 +25,21 @@ def build_optimizer(groups: list[dict[str, Any]], settings: Settings) -> optim.O
 
 
 class WeightAverage:
-    """An exponential moving average of the trainable parameters. With a decay of 0 it holds nothing."""
+    """The trainable parameters as they are scored. If `decay` and `initial_share` are both 0, it holds nothing.
 
-    def __init__(self, model: nn.Module, decay: float) -> None:
-        self.decay = decay
-        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad and decay}
+    `decay` makes it an exponential moving average. `initial_share` mixes in the weights that the towers started with,
+    which keeps what they knew of other cameras and other wordings (WiSE-FT: Wortsman et al., 2022).
+    """
+
+    def __init__(self, model: nn.Module, decay: float, initial_share: float = 0.0) -> None:
+        self.decay, self.initial_share = decay, initial_share
+        trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self.initial = {
+            name: parameter.detach().clone()
+            for name, parameter in trainable.items()
+            if initial_share and name.startswith(TOWERS)  # a head starts at random
+        }
+        self.parameters = {name: parameter for name, parameter in trainable.items() if decay or name in self.initial}
         self.values = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
 
     @torch.no_grad()
@@ -35,7 +47,8 @@ class WeightAverage:
         """Moves the average toward the weights, after an update."""
         decay = min(self.decay, (1 + step) / (10 + step))  # a young average forgets the initial weights fast
         for name, parameter in self.parameters.items():
-            self.values[name].lerp_(parameter, 1 - decay)
+            mixed = parameter.lerp(self.initial[name], self.initial_share) if name in self.initial else parameter
+            self.values[name].lerp_(mixed, 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -53,10 +66,12 @@ class WeightAverage:
         """The averaged parameters, by name."""
         return self.values
 
-    def load_state_dict(self, state_dict: dict[str, Tensor]) -> None:
-        """Restores them."""
+    def load_state_dict(self, state_dict: dict[str, Tensor], initial: dict[str, Tensor] | None = None) -> None:
+        """Restores them, and the `initial` weights of the run."""
         for name, value in self.values.items():
             value.copy_(state_dict[name])
+        for name, value in (initial or {}).items():
+            self.initial[name].copy_(value)
 
 
 def group_names(model: nn.Module, optimizer: optim.Optimizer) -> list[str]:

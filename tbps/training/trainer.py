@@ -72,7 +72,7 @@ class Trainer:
         self.sampler = cast(EpochSampler, loader.batch_sampler)
         self.unreadable = UnreadableImages(cast(CuhkPedes, loader.dataset), settings.skip_unreadable, data)
         self.stepper = Stepper(network, optimizer, settings)
-        self.average = WeightAverage(self.model, settings.ema_decay)
+        self.average = WeightAverage(self.model, settings.ema_decay, settings.initial_share if settings.backbone else 0)
         self.adapted = SettingOnPlateau(settings) if settings.adapt_setting else None
         self.folder, log_folder = run_folders(settings)
         self.steps_per_epoch = len(self.sampler)
@@ -88,7 +88,7 @@ class Trainer:
         self.writer = RunWriter(settings, data, self.history)
         self.scheduler = scheduler_for(optimizer, settings, self.steps_per_epoch, self.epoch, self.step)
         if saved:
-            self.average.load_state_dict(saved.average)
+            self.average.load_state_dict(saved.average, saved.initial)
             if saved.scaler:
                 self.stepper.scaler.load_state_dict(saved.scaler)
             if self.adapted and saved.adapted:
@@ -328,6 +328,7 @@ class Trainer:
             best=self.best,
             history=self.history.lines,
             average=self.average.state_dict(),
+            initial=self.average.initial,
             optimizer=self.optimizer.state_dict(),
             scheduler=self.scheduler.state_dict(),
             adapted=self.adapted.state_dict() if self.adapted else None,
