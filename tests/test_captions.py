@@ -17,6 +17,7 @@ from tbps.captioning.cleaning import usable
 from tbps.captioning.sentences import Seen, compose
 from tbps.datasets.annotations import load_annotations
 from tbps.methods.nam import masking_chances
+from tbps.settings import resolve
 from tests import tiny
 from tests.footage import write_video
 from tests.helpers import TORCHRUN, as_flags, assert_same_run, load, metrics, run_python
@@ -206,3 +207,7 @@ def test_caption_pretrain_and_fine_tune(tuned, tbps, refused, trained, models, d
         "train", recipe="fast", init_from="run", image_dir=data, batch_size=8, frozen_layers=1, image_size="64x32"
     ).out
     assert "New: nothing" in shown and load("runs/fast/last.pth.tar")["settings"]["validate_on"] == ""
+
+
+def test_the_method_nam_starts_from_the_pretraining_recipe():
+    assert resolve({"method": "nam"}).stored() == resolve({"recipe": "pretrain"}).stored()

@@ -23,8 +23,8 @@ from tests.helpers import ROOT, run_python
 TEXTS = ["A person in a RED jacket; no bag!", "blue", "a  shirt (green)", "white " * 150, "skirt.", "dark hair", "a"]
 
 
-def scores_of(model, data):
-    return np.asarray(model.score(model.encode_texts(TEXTS), model.encode_images(sorted(data.rglob("*.png"))[:7])))
+def scores_of(model, data, texts=TEXTS):
+    return np.asarray(model.score(model.encode_texts(texts), model.encode_images(sorted(data.rglob("*.png"))[:7])))
 
 
 def assert_nothing_private(folder, *secrets):
@@ -140,18 +140,20 @@ def test_the_transformers_folder_gives_the_same_scores_without_tbps(trained, mod
     sources["any_size"] = {"model_path": None, "backbone": str(models / "siglip2"), "image_size": "64x32"}
     for kind in ("clip", "siglip2"):
         sources[kind] = sources["any_size"] | {"backbone": str(models / kind), "image_positions": "selected"}
+    # The tiny CLIP, unlike a real one, has no tokens for these signs, and would read them as the caption's end.
+    texts = dict.fromkeys(sources, TEXTS) | {"clip": [re.sub("[;!()]", "", text) for text in TEXTS]}
     script = ["import sys, numpy, pathlib, PIL.Image", "sys.modules['tbps'] = None"]
     for name, source in sources.items():
         export_model(**source, out=name, format="transformers")
         assert_nothing_private(name, models, data)
         script += re.findall(r"```python\n(.*?)```", Path(name, "README.md").read_text(), re.DOTALL)
         images = f"map(PIL.Image.open, {[str(path) for path in sorted(data.rglob('*.png'))[:7]]})"
-        script.append(f"numpy.save('{name}.npy', score('{name}', {TEXTS}, {images}))")
+        script.append(f"numpy.save('{name}.npy', score('{name}', {texts[name]}, {images}))")
     done = run_python("-c", "\n".join(script), cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     for name, source in sources.items():
         np.testing.assert_allclose(
-            np.load(f"{name}.npy"), scores_of(load_model(**source, precision="fp32"), data), atol=1e-5
+            np.load(f"{name}.npy"), scores_of(load_model(**source, precision="fp32"), data, texts[name]), atol=1e-5
         )
     assert "cosine alone" in refused("export", trained("rde"), format="transformers", out="rde")
     assert "already holds" in refused("export", trained("best"), out="best")

@@ -25,7 +25,8 @@ CHANGES = {
     "rde": TOWERS
     | {"caption_noise": 0, "tal_temperature": 0.1, "image_size": "48x16", "batch_size": 32, "num_epoches": 10},
     "tbps_clip": TOWERS | {"word_dropout": 0},
-    "best": TOWERS | {"frozen_layers": 0, "lr": 1e-3, "word_dropout": 0, "layer_decay": 1},
+    "best": TOWERS | {"frozen_layers": 0, "lr": 1e-3, "word_dropout": 0, "layer_decay": 1, "initial_share": 0},
+    "nam": TOWERS | {"lr": 1e-3, "layer_decay": 1, "initial_share": 0, "num_epoches": 8},
 }
 
 

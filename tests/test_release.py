@@ -75,7 +75,7 @@ def test_every_recipe_and_default_keeps_its_values(recipe):
     assert {name: now[name] for name in released} == released
 
 
-@pytest.mark.parametrize("method", tiny.METHODS)
+@pytest.mark.parametrize("method", tiny.RELEASED_METHODS)
 def test_a_released_checkpoint_gives_its_scores(method, stored, tbps):
     tbps("test", model_path=stored / method / "last.pth.tar", image_dir="data", json="now.json", save_scores="now.npy")
     np.testing.assert_allclose(np.load("now.npy"), np.load(stored / method / "scores.npy"), atol=1e-5)
@@ -86,7 +86,7 @@ def test_a_released_checkpoint_gives_its_scores(method, stored, tbps):
     assert "data test" in tbps("compare", stored / method).out
 
 
-@pytest.mark.parametrize("method", tiny.METHODS)
+@pytest.mark.parametrize("method", tiny.RELEASED_METHODS)
 def test_a_released_run_goes_on_by_its_own_command_to_the_same_losses(method, stored, tbps):
     run = stored / method
     assert "step 6" in tbps("train", *json.loads((run / "flags.json").read_text()), resume=True).out
@@ -103,7 +103,7 @@ def test_a_released_run_of_a_recipe_that_builds_on_best_goes_on_too(stored, tbps
     assert load(stored / "best/last.pth.tar")["settings"]["image_positions"] == "interpolated"
 
 
-@pytest.mark.parametrize("method", [method for method in tiny.METHODS if method != "nafs"])  # its CNN's file is gone
+@pytest.mark.parametrize("method", [name for name in tiny.RELEASED_METHODS if name != "nafs"])  # its CNN's file is gone
 def test_a_released_settings_toml_repeats_its_run(method, stored, tbps):
     tbps("train", recipe=stored / method / "settings.toml", checkpoint_dir="again")
     released, now = load(stored / method / "last.pth.tar"), load("again/last.pth.tar")

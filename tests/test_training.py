@@ -122,6 +122,8 @@ EFFECTS = {
         {"erase_area": 0.9},
         {"decay_gains": True},
         {"losses": "sdm,id:0.5"},
+        {"patch_dropout": 0.5},
+        {"image_positions": "interpolated"},
     ],
 }
 

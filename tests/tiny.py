@@ -15,7 +15,8 @@ WORDS = (  # noqa: SIM905
     "skirt red orange yellow green blue purple pink white black dark blond , . -"
 ).split()
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
-METHODS = ("nafs", "cmpm", "clip", "irra", "rde", "tbps_clip", "best")
+RELEASED_METHODS = ("nafs", "cmpm", "clip", "irra", "rde", "tbps_clip", "best")
+METHODS = (*RELEASED_METHODS, "nam")
 
 
 def write_bert(folder, kind="bert", **options):
@@ -59,6 +60,7 @@ def flags_for(method, models, data, **changes):
         "rde": {"backbone": models / "siglip", "caption_noise": 0.2},
         "tbps_clip": {"backbone": models / "clip"},
         "best": {"backbone": models / "siglip", "frozen_layers": 1, "ema_decay": 0.9},
+        "nam": {"recipe": "pretrain", "backbone": models / "siglip", "frozen_layers": 0},
     }[method]
     common = {"image_dir": data, "image_size": "64x32", "batch_size": 8, "num_epoches": 2, "precision": "fp32"}
     return {"recipe": method} | common | own | changes
@@ -98,6 +100,7 @@ def gradients(flags):
 def every_loss(models, data, **changes):
     """Flags for batches of 16 that, between them, use every loss."""
     more = {
+        "nam": {"masked_share": 0},  # its draws, like dropout's, depend on how a batch is divided
         "nafs": {"constraints_images": True, "constraints_text": True, "focal_type": "equal"},
         "clip": {"losses": "infonce,tal,cmpm,cmpc"},
     }

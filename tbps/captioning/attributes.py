@@ -86,5 +86,6 @@ class AttributeCaptioner:
         ]
 
     def describe(self, images: Sequence[Image.Image], count: int, seed: int) -> list[list[str]]:
+        """For each image, `count` wordings of its attributes."""
         generator = random.Random(seed)
         return [[compose(seen, generator) for _ in range(count)] for seen in self.attributes(images)]

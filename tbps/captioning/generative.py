@@ -55,6 +55,7 @@ class GenerativeCaptioner:
             self.processor.image_processor.do_image_splitting = False
 
     def describe(self, images: Sequence[Image.Image], count: int, seed: int) -> list[list[str]]:
+        """For each image, the answers to `count` prompts."""
         generator = random.Random(seed)
         orders = [generator.sample(PROMPTS, len(PROMPTS)) for _ in images]
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []), quiet_transformers():

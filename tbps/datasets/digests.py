@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from tbps.datasets.records import SPLITS
-from tbps.datasets.strings import PackedStrings
 from tbps.errors import UserError, first_line
 from tbps.utils.logs import progress
+
+if TYPE_CHECKING:  # search reads this module, and is installed without Arrow
+    from tbps.datasets.strings import PackedStrings
 
 UNREADABLE = 0  # stands for the digest of a missing or empty file
 FILES_AT_ONCE = 256  # for each thread
@@ -31,7 +33,7 @@ def _file_digest(path: Path) -> int:
     return digest(content) if content else UNREADABLE
 
 
-def path_digests(paths: PackedStrings) -> np.ndarray:
+def path_digests(paths: "PackedStrings") -> np.ndarray:
     """The digest of each path's text."""
     whole = (hashlib.sha256(text).digest() for part in paths.parts() for text in part.to_pylist())
     return np.fromiter(whole, "S8", len(paths)).view(">i8").astype(np.int64)
@@ -68,7 +70,7 @@ class ImageTable:
         """The digests of one split's images, in the records' order."""
         return self.content[self.split == SPLITS.index(split)]
 
-    def splits_of(self, root: Path, paths: PackedStrings) -> list[str]:
+    def splits_of(self, root: Path, paths: "PackedStrings") -> list[str]:
         """For each of these images, the split that it has here, or "". The path only breaks ties."""
         contents = content_digests(root, paths)
         same_file, found_file = look_up(self.path ^ self.content, path_digests(paths) ^ contents)

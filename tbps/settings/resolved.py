@@ -9,7 +9,7 @@ from pydantic import PrivateAttr, ValidationInfo, model_validator
 
 from tbps.errors import UserError
 from tbps.settings.core import WITH_MILESTONES, CoreSettings
-from tbps.settings.plugins import load_plugins, plugin_names
+from tbps.settings.plugins import BUILT_IN_METHODS, load_plugins, plugin_names
 from tbps.settings.recipes import (
     FORMAT_VERSION,
     RECIPE_APPLIED,
@@ -19,7 +19,7 @@ from tbps.settings.recipes import (
     read_recipe,
     stretched_overlay,
 )
-from tbps.settings.registry import ABOUT, ENTRIES, PLUGIN_SETTINGS, parts_of
+from tbps.settings.registry import ABOUT, ENTRIES, PLUGIN_SETTINGS, find_method, parts_of
 
 # NAFS's scripts pass these to its test.py too.
 NAFS_TRAINING_FLAGS = (
@@ -99,8 +99,7 @@ def method_recipe(method: str) -> str:
     """The recipe that `--method` starts from when none is named. NAFS has none: it runs on its flags' defaults."""
     if method in RECIPES:
         return "" if method == "nafs" else method
-    entry = ENTRIES.get(f"method {method}")
-    return entry.value.default_recipe if entry else ""
+    return find_method(method).default_recipe if method in BUILT_IN_METHODS or f"method {method}" in ENTRIES else ""
 
 
 def resolve(flags: Mapping[str, Any], base: Mapping[str, Any] | None = None) -> Settings:

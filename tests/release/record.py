@@ -80,7 +80,7 @@ def record_files(archive):
         tiny.write_backbone(Path("models", kind), kind)
     cnn = Cnn(Settings(image_model="resnet_tiny"))
     torch.save({key: tensor.sign() / 16 for key, tensor in cnn.state_dict().items() if tensor.ndim == 4}, "cnn.pth")
-    for method in tiny.METHODS:
+    for method in tiny.RELEASED_METHODS:
         record_run(method)
     for method in ("nafs", "best"):
         run("index", "data/imgs", model_path=f"runs/{method}/last.pth.tar", out=f"indexes/{method}")
