@@ -140,17 +140,41 @@ def test_only_sure_attributes_are_written_down():
             return np.array([[any(words in text for words in liked)] for text in texts], float)
 
     captioner = attributes.AttributeCaptioner(Knowing(), "knowing")
-    (seen,) = captioner.attributes([None])
+    (seen,) = captioner.attributes([Image.new("RGB", (4, 8))])
     assert {part: found for part, found in seen.items() if any(found)} == {
         "top": Seen("jacket", "red"),
         "bottom": Seen("jeans", ""),
         "hair": Seen("long", "dark"),
     }
-    (captions,) = captioner.describe([None], 20, 0)
+    (captions,) = captioner.describe([Image.new("RGB", (4, 8))], 20, 0)
     assert len(usable(captions)) > 12
     assert all("red jacket" in text and "jeans" in text.lower() for text in captions)
     assert not any(word in text for text in captions for word in ("blue", "bag", "shoes"))
     assert compose(dict.fromkeys(seen, Seen()), random.Random(0)) == ""
+
+
+def test_the_colour_of_the_top_does_not_spread_to_the_rest():
+    class Dazzled:
+        """It gives everything the colour of the image's first pixel."""
+
+        batch_size = 1
+        encode_texts = encode_images = staticmethod(list)
+
+        def score(self, texts, images):
+            colour = "red" if images[0].getpixel((0, 0)) == (255, 0, 0) else "blue"
+            liked = [f"{colour} {kind}" for kind in ("dress", "shorts", "shoes", "backpack")]
+            return np.array([[any(words in text for words in liked)] for text in texts], float)
+
+    captioner, image = attributes.AttributeCaptioner(Dazzled(), "dazzled"), Image.new("RGB", (4, 8), "red")
+    assert captioner.attributes([image])[0]["top"] == Seen("dress", "red")
+    image.paste("blue", (0, 4, 4, 8))
+    (seen,) = captioner.attributes([image])
+    assert [seen[part] for part in ("top", "bottom", "shoes", "bag")] == [
+        Seen("", "red"),
+        Seen("shorts", "blue"),
+        Seen("shoes", "blue"),
+        Seen("backpack", ""),
+    ]
 
 
 def test_a_word_that_no_patch_resembles_is_masked_more_often():

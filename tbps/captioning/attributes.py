@@ -24,24 +24,25 @@ class Question(NamedTuple):
     kinds: tuple[str, ...]
     colours: tuple[str, ...] = ("",)
     otherwise: tuple[str, ...] = ()  # phrases that say that there is none
+    is_low: bool = False  # its colour is judged in the lower half of the image, or the model would repeat the top's
 
 
 QUESTIONS = {
     "top": Question("a person wearing a {colour} {kind}", ("t-shirt", "shirt", "jacket", "tank top", "dress"), COLOURS),
     "pattern": Question("a person wearing a {kind} top", ("striped", "plaid", "printed"), otherwise=("a plain top",)),
-    "bottom": Question("a person wearing {colour} {kind}", ("pants", "jeans", "shorts", "skirt"), COLOURS),
-    "shoes": Question("a person wearing {colour} {kind}", ("shoes", "sandals"), ("black", "white", "red", "blue")),
+    "bottom": Question("a person wearing {colour} {kind}", ("pants", "jeans", "shorts", "skirt"), COLOURS, is_low=True),
+    "shoes": Question(
+        "a person wearing {colour} {kind}",
+        ("shoes", "sandals"),
+        ("black", "white", "gray", "brown", "red", "blue"),
+        is_low=True,
+    ),
     "hair": Question("a person with {kind} {colour} hair", ("short", "long"), ("dark", "blond", "gray")),
     "bag": Question(
         "a person carrying a {colour} {kind}",
         ("backpack", "shoulder bag", "handbag"),
         ("black", "white", "red", "blue", "brown"),
         otherwise=("empty hands", "arms at their sides"),
-    ),
-    "extra": Question(
-        "a person with {kind}",
-        ("a bicycle", "an umbrella", "a hat"),
-        otherwise=("empty hands", "a bare head", "short hair", "long hair"),
     ),
 }
 
@@ -66,8 +67,22 @@ def answer(question: Question, scores: np.ndarray) -> Seen:
     return Seen(kind, colour)
 
 
+def combine(whole: dict[str, Seen], lower_half: dict[str, Seen]) -> dict[str, Seen]:
+    """A person's attributes, from the answers for two views of them."""
+    seen = {
+        part: found._replace(colour=lower_half[part].colour) if QUESTIONS[part].is_low else found
+        for part, found in whole.items()
+    }
+    top, bottom, bag = seen["top"], seen["bottom"], seen["bag"]
+    if top.kind == "dress" and bottom.colour not in ("", top.colour):  # two colours are two garments
+        seen["top"] = top._replace(kind="")
+    if bag.colour == top.colour:  # more often the top's colour than the bag's
+        seen["bag"] = bag._replace(colour="")
+    return seen
+
+
 class AttributeCaptioner:
-    """See `Captioner`. It encodes each image once, however many captions it writes."""
+    """See `Captioner`. It encodes each image and its lower half once, however many captions it writes."""
 
     def __init__(self, model: Any, name: str) -> None:
         """`model` is what `load_model` gives."""
@@ -78,6 +93,10 @@ class AttributeCaptioner:
 
     def attributes(self, images: Sequence[Image.Image]) -> list[dict[str, Seen]]:
         """For each image, the answer to each of the `QUESTIONS`."""
+        halves = [image.crop((0, image.height // 2, image.width, image.height)) for image in images]
+        return list(map(combine, self._answers(images), self._answers(halves)))
+
+    def _answers(self, images: Sequence[Image.Image]) -> list[dict[str, Seen]]:
         scores = np.asarray(self.model.score(self._texts, self.model.encode_images(images)), np.float64).T
         scores = scores / (scores.std(1, keepdims=True) + 1e-12)
         return [

@@ -62,7 +62,6 @@ def compose(seen: Mapping[str, Seen], generator: random.Random) -> str:
         clothes.append(item(shoes.colour, shoes.kind or "shoes"))
     things = [words(hair.kind, hair.colour, "hair")] if mentions("hair") else []
     things += [item(bag.colour, bag.kind or "bag")] if mentions("bag") else []
-    things += [seen["extra"].kind] if mentions("extra") else []
     generator.shuffle(things)
     pattern = generator.choice(PATTERNS)[0 if things else 1]
     text = pattern.format(who=generator.choice(SUBJECTS), clothes=_listed(clothes), things=_listed(things))
