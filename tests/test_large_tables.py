@@ -117,6 +117,12 @@ def test_an_untidy_large_file_is_read_as_a_small_one_is(name, text, monkeypatch)
     assert list(large.records) == small.records and of_columns == of_rows
 
 
+def test_an_empty_file_among_large_ones_gets_a_message(refused, demo, monkeypatch):
+    as_large(monkeypatch)
+    Path("a.csv").touch()
+    assert "a.csv is empty" in refused("train", **demo, anno_dir="a.csv")
+
+
 @PROPERTY
 @given(st.lists(st.tuples(st.text(max_size=3), st.lists(st.text(max_size=3), min_size=1), st.booleans()), max_size=9))
 def test_a_table_reads_and_sorts_like_its_list(values):

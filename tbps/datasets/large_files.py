@@ -200,6 +200,8 @@ class _JsonLines:
 class _Csv:
     def __init__(self, path: Path, columns: Mapping[str, str]) -> None:
         self._path, lines = path, _first_lines(path)
+        if not lines:
+            raise UserError(f"{path} is empty. Copy or download it again.")
         self._above, self._delimiter, header = find_header(path, lines, columns)
         self._keys = [column_key(cell) for cell in header]
         if len(set(self._keys)) < len(header):
