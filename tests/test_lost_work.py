@@ -138,10 +138,12 @@ def test_running_out_of_memory_saves_the_run_which_goes_on_in_chunks(tbps, refus
 
 def test_a_killed_worker_saves_the_run(tbps, refused, trained, demo, monkeypatch):
     original = Stepper.gradients
+    idle = set(multiprocessing.active_children())  # joblib keeps its processes after an earlier test
 
     def gradients(self, batch, step, *others):
-        if step == 2 and multiprocessing.active_children():
-            multiprocessing.active_children()[0].kill()
+        if step == 2:
+            (worker,) = set(multiprocessing.active_children()) - idle
+            worker.kill()
             time.sleep(30)  # PyTorch raises from a signal handler, which ends this
         return original(self, batch, step, *others)
 
