@@ -69,9 +69,18 @@ def test_a_device_that_is_not_there_is_refused_by_every_command(device, message,
     assert message in refused("serve", "index", port=0, device=device)
 
 
-@pytest.mark.parametrize(("feature", "dtype"), [("bf16", torch.float32), ("avx512_bf16", torch.bfloat16)])
-def test_arms_bf16_does_not_count_as_fast(feature, dtype, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {feature: True}, raising=False)
+@pytest.mark.parametrize(
+    ("features", "dtype"),
+    [
+        pytest.param(["bf16"], torch.float32, id="ARM"),
+        pytest.param(["sse4a"], torch.float32, id="Zen 3"),
+        pytest.param(["sse4a", "avx512_bf16"], torch.bfloat16, id="Zen 4"),
+        pytest.param(["avx512_bf16"], torch.float32, id="Intel without AMX"),
+        pytest.param(["avx512_bf16", "amx_bf16"], torch.bfloat16, id="Intel with AMX"),
+    ],
+)
+def test_a_processor_gets_bf16_only_where_that_is_fast(features, dtype, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True), raising=False)
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
     assert devices.compute_dtype("auto", devices.CPU) == dtype
 

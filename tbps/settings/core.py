@@ -203,7 +203,7 @@ class CoreSettings(BaseModel):
     eval_steps: int = training(0, "also validate, and select the best model, every this many steps", ge=0)
     sampler: Literal["random", "identity"] = training("random", "how batches are drawn")
     pairs_per_identity: int = training(4, "for the identity sampler", ge=1, used=when("sampler", "identity"))
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = training("auto", "auto is bf16 where the hardware has it")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = training("auto", "auto is bf16 where that is faster")
     ema_decay: float = training(0.0, "score a moving average of the weights, with this decay a step", ge=0, lt=1)
     initial_share: float = training(
         0.0, "score a mix in which the towers' initial weights have this share", ge=0, lt=1, used=_has_towers

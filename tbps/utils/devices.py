@@ -140,7 +140,10 @@ def has_fast_bf16(device: torch.device) -> bool:
         return False
     if not hasattr(torch.cpu, "get_capabilities"):  # older PyTorch
         return torch.cpu._is_avx512_bf16_supported()
-    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+    capabilities = torch.cpu.get_capabilities()
+    # AVX-512's bf16 beats fp32 on AMD, but loses to it on Intel (docs/speed.md). Only AMD has SSE4a.
+    fast_on_amd = capabilities.get("avx512_bf16") and capabilities.get("sse4a")
+    return bool(fast_on_amd or capabilities.get("amx_bf16"))
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
