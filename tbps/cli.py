@@ -34,6 +34,7 @@ SCORING_FLAGS = (
     "num_workers",
     "focal_type",
     "lambda_softmax",
+    "cosine_weight",
     "shortlist",
     "CMPM",
     "CMPC",

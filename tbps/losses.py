@@ -103,6 +103,20 @@ def image_nce(images: Tensor, labels: Tensor, temperature: float) -> Tensor:
     return -(log_p.where(positives, 0).sum(1) / counts.clamp_min(1)).sum() / counts.count_nonzero().clamp_min(1)
 
 
+def centre_nce(features: Tensor, labels: Tensor, centres: Tensor, temperature: float) -> Tensor:
+    """Each feature picks its identity's other features, and its centre, from all the other features and centres.
+
+    `centres` [identities, D] are unit vectors, or zero where an identity has none yet. Positives do not compete with
+    each other: each costs -log(e^positive / (e^positive + sum e^negative)).
+    """
+    itself = torch.eye(len(labels), dtype=torch.bool, device=labels.device)
+    is_own = torch.cat([same_identity(labels), labels[:, None] == torch.arange(len(centres), device=labels.device)], 1)
+    counts = torch.cat([~itself, centres.any(1).expand(len(labels), -1)], dim=1)
+    logits, positives = cosines(features, torch.cat([features, centres])) / temperature, is_own & counts
+    negatives = logits.masked_fill(is_own | ~counts, -1e9).logsumexp(1, keepdim=True)
+    return (F.softplus(negatives - logits).where(positives, 0).sum(1) / positives.sum(1).clamp_min(1)).mean()
+
+
 def triplet_alignment(scores: Tensor, labels: Tensor, margin: float, temperature: float) -> Tensor:
     """RDE's loss for each pair, [B]. A pair with no negative in the batch has 0."""
     same = same_identity(labels)

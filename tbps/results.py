@@ -20,6 +20,12 @@ class Result(TypedDict):
     t2i: Metrics  # text to image
     i2t: NotRequired[Metrics]  # whole frames have none
     t2i_reranked: NotRequired[Metrics]
+    # Where the queries are categories of attributes: those that training people have, and the others.
+    t2i_seen: NotRequired[Metrics]
+    t2i_unseen: NotRequired[Metrics]
+    i2i: NotRequired[Metrics]  # the search by photo, if anyone has several images
+    queries: NotRequired[dict[str, int]]  # how many each of those three directions has
+    photo_gallery: NotRequired[int]  # the images that a photo is searched among
     intervals: dict[str, dict[str, list[float]]]  # 95% intervals of rank1 and mAP, for each direction
     captions: int
     images: int

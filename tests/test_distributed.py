@@ -16,6 +16,7 @@ def uneven(data, tmp_path_factory):
     records = records[:15] + [record | {"split": "val", "id": max(record["id"], 9)} for record in records[15:]]
     records[-1]["captions"].pop()
     (folder / "reid_raw.json").write_text(json.dumps(records))
+    tiny.data_for("attributes", folder)  # before two processes both write it
     return folder
 
 
@@ -38,10 +39,11 @@ def test_two_processes_have_the_gradients_of_one(method, out, models, uneven):
 
 @pytest.mark.parametrize("method", tiny.METHODS)
 def test_two_processes_log_the_score_that_test_finds_alone(method, out, uneven, tbps):
-    tbps("test", model_path=out / method / "last.pth.tar", image_dir=uneven, split="val", json="alone.json")
+    data = tiny.data_for(method, uneven)
+    tbps("test", model_path=out / method / "last.pth.tar", image_dir=data, split="val", json="alone.json")
     alone, lines = json.loads(Path("alone.json").read_text()), metrics(out / method)
     assert len(lines) == 2 and (out / method / "train.log").read_text().count("Settings:") == 1
-    assert all(lines[-1]["val"][key] == alone[key] for key in ("t2i", "i2t", "captions", "images"))
+    assert all(lines[-1]["val"][key] == alone[key] for key in ("t2i", "i2t", "i2i", "captions", "images"))
 
 
 def test_two_processes_take_the_steps_of_one(out, models, uneven, tbps):

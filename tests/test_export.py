@@ -43,7 +43,7 @@ def test_a_bundle_scores_as_its_checkpoint_and_holds_nothing_private(method, tbp
     tbps("export", trained(method), out="bundle")
     assert np.array_equal(scores_of(load_model("bundle"), data), scores_of(load_model(trained(method)), data))
     assert_nothing_private("bundle", models, data, trained(method))
-    ours, theirs = (score(place, image_dir=data) for place in ("bundle", trained(method)))
+    ours, theirs = (score(place, image_dir=tiny.data_for(method, data)) for place in ("bundle", trained(method)))
     assert all(ours[key] == theirs[key] for key in ("t2i", "trained_on", "selected_on", "seen_in_training"))
     assert 2 * Path("bundle/model.safetensors").stat().st_size < (trained(method) / "last.pth.tar").stat().st_size
 

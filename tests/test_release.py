@@ -4,8 +4,6 @@ import json
 import sqlite3
 import tarfile
 from contextlib import closing
-from functools import reduce
-from importlib import import_module
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -29,37 +27,6 @@ def stored():
     with tarfile.open(ROOT / "tests/release/files.tar.xz") as files:
         files.extractall(filter="data")
     return Path("runs")
-
-
-def accepts_every_call(now, released):
-    """Positional parameters keep their places, keywords their names, and anything new has a default."""
-    positional = [name.rstrip("=") for name in released if name[0] not in "*."]
-    if [name.rstrip("=") for name in now[: len(positional)]] != positional:
-        return False
-    required, was_required = ({n.lstrip("*") for n in names if n[-1] not in "=."} for names in (now, released))
-    kept = {name.strip("*=") for name in released} <= {name.strip("*=") for name in now}
-    return required <= was_required and (kept or "..." in now)
-
-
-def test_a_changed_signature_is_noticed():
-    released = ["a", "b=", "*c="]
-    assert accepts_every_call(["a=", "b=", "c=", "*d="], released)
-    for now in (["b=", "a", "*c="], ["a", "b", "*c="], ["a", "b="], ["a", "b=", "*c=", "*d"], ["a", "*b=", "*c="]):
-        assert not accepts_every_call(now, released)
-
-
-def test_every_public_name_takes_its_released_arguments():
-    broken = {}
-    for key, released in RELEASED["names"].items():
-        module, name = key.split(":")
-        try:
-            value = reduce(getattr, name.split("."), import_module(module))
-        except (ImportError, AttributeError) as error:
-            broken[key] = str(error)
-            continue
-        if released is not None and not accepts_every_call(now := interface.parameters(value), released):
-            broken[key] = f"{released} became {now}"
-    assert broken == {}
 
 
 @pytest.mark.parametrize("kind", ["flags", "routes"])

@@ -46,11 +46,11 @@ def test_a_moved_checkpoint_alone_gives_the_logged_score(method, tbps, trained, 
     shutil.copy(trained(method) / "last.pth.tar", "moved.pth.tar")
     hidden = models.rename(models.with_name("hidden"))
     try:
-        tbps("test", model_path="moved.pth.tar", image_dir=data, split="val", json="result.json")
+        tbps("test", model_path="moved.pth.tar", image_dir=tiny.data_for(method, data), split="val", json="result.json")
     finally:
         hidden.rename(models)
     result, logged = json.loads(Path("result.json").read_text()), metrics(trained(method))[-1]["val"]
-    assert (result["t2i"], result["i2t"]) == (logged["t2i"], logged["i2t"])
+    assert all(result[direction] == logged[direction] for direction in ("t2i", "i2t", "i2i"))
 
 
 @pytest.mark.parametrize("method", tiny.METHODS)

@@ -9,6 +9,7 @@ import transformers
 from tbps.config import data_config, network_config
 from tbps.settings import resolve
 from tbps.training.step import Stepper
+from tests.market import write_market
 
 WORDS = (  # noqa: SIM905
     "a an and with in person someone has have hair wears carries no bag backpack handbag jacket shirt trousers shorts "
@@ -16,7 +17,7 @@ WORDS = (  # noqa: SIM905
 ).split()
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 RELEASED_METHODS = ("nafs", "cmpm", "clip", "irra", "rde", "tbps_clip", "best")
-METHODS = (*RELEASED_METHODS, "nam")
+METHODS = (*RELEASED_METHODS, "nam", "attributes")
 
 
 def write_bert(folder, kind="bert", **options):
@@ -27,20 +28,20 @@ def write_bert(folder, kind="bert", **options):
     transformers.AutoModel.from_config(config).save_pretrained(folder)
 
 
-def write_backbone(folder, kind):
+def write_backbone(folder, kind, words=WORDS, positions=32):
     if kind == "clip":  # its own byte-pair tokenizer, with single letters for a vocabulary
         letters = string.ascii_lowercase + ",.-&"
         names = ["!", *letters, *(f"{letter}</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
         tokenizer = transformers.CLIPTokenizer({name: i for i, name in enumerate(names)}, [])
         text = {"max_position_embeddings": 77, "bos_token_id": len(names) - 2, "eos_token_id": len(names) - 1}
     else:  # like SigLIP 2's, it keeps letter case and adds only an end token
-        names = ["<pad>", "<eos>", "<unk>", *WORDS]
+        names = ["<pad>", "<eos>", "<unk>", *words]
         backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({n: i for i, n in enumerate(names)}, "<unk>"))
         backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
         backend.post_processor = tokenizers.processors.TemplateProcessing("$A <eos>", special_tokens=[("<eos>", 1)])
         special = {"pad_token": "<pad>", "eos_token": "<eos>", "unk_token": "<unk>"}
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
-        text = {"max_position_embeddings": 32, "bos_token_id": None, "eos_token_id": 1}
+        text = {"max_position_embeddings": positions, "bos_token_id": None, "eos_token_id": 1}
     tokenizer.save_pretrained(folder)
     vision = {"patch_size": 16} | ({"num_patches": 4} if kind == "siglip2" else {"image_size": 32})
     config = transformers.AutoConfig.for_model(
@@ -48,6 +49,15 @@ def write_backbone(folder, kind):
     )
     torch.manual_seed(0)
     transformers.AutoModel.from_config(config).save_pretrained(folder)
+
+
+def data_for(method, data):
+    """The data set, or for the method that needs attributes a folder beside it in Market-1501's layout."""
+    if method != "attributes":
+        return data
+    if not (folder := data.with_name("market")).exists():
+        write_market(folder, train=11, test=4)  # 32 pairs are left to train on, as in the other
+    return folder
 
 
 def flags_for(method, models, data, **changes):
@@ -61,8 +71,10 @@ def flags_for(method, models, data, **changes):
         "tbps_clip": {"backbone": models / "clip"},
         "best": {"backbone": models / "siglip", "frozen_layers": 1, "ema_decay": 0.9},
         "nam": {"recipe": "pretrain", "backbone": models / "siglip", "frozen_layers": 0},
+        "attributes": {"recipe": "market", "backbone": models / "siglip", "frozen_layers": 1, "holdout": 0.25},
     }[method]
-    common = {"image_dir": data, "image_size": "64x32", "batch_size": 8, "num_epoches": 2, "precision": "fp32"}
+    common = {"image_dir": data_for(method, data), "image_size": "64x32", "batch_size": 8, "num_epoches": 2}
+    common |= {"precision": "fp32"}
     return {"recipe": method} | common | own | changes
 
 
@@ -75,6 +87,7 @@ def recipe_flags(recipe, models, data, **changes):
     else:
         text = {"lstm_size": 8} if settings.language_model == "bilstm" else {"language_model": models / "bert"}
         networks = {"image_model": "resnet_tiny", "feature_size": 32, "max_length": 30, **text}
+    data = data_for(settings.method, data)
     common = {"image_dir": data, "image_size": "64x32", "batch_size": 16, "num_epoches": 1, "num_workers": 0}
     return {"recipe": recipe} | common | networks | changes
 
@@ -101,6 +114,7 @@ def every_loss(models, data, **changes):
     """Flags for batches of 16 that, between them, use every loss."""
     more = {
         "nam": {"masked_share": 0},  # its draws, like dropout's, depend on how a batch is divided
+        "attributes": {"patch_dropout": 0},  # likewise
         "nafs": {"constraints_images": True, "constraints_text": True, "focal_type": "equal"},
         "clip": {"losses": "infonce,tal,cmpm,cmpc"},
     }

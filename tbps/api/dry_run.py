@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,8 @@ import torch
 
 from tbps.api.session import build_trainer, check_method, with_sample
 from tbps.api.training_data import TrainingData, log_plan, read_training_data
-from tbps.datasets.pedes import CuhkPedes
 from tbps.evaluation.evaluator import Evaluator
+from tbps.evaluation.protocol import protocol_of
 from tbps.models.model import Model
 from tbps.run_folder import LAST, earlier_run, make_run_folders, run_folders
 from tbps.settings import Settings
@@ -164,13 +165,13 @@ def _time_validation(trainer: Trainer, data: TrainingData) -> float:
         return 0.0
     records, encoder = data.validation.table_of(data.scored_split), trainer.evaluator.encoder
     part = replace(data.validation, records=records[:VALIDATED_IMAGES])
-    dataset = CuhkPedes(part.image_root, None, data.scored_split, 0, annotations=part)
-    with closing(Evaluator(encoder, dataset, trainer.settings.num_workers)) as evaluator:
+    protocol = protocol_of(part, data.scored_split)
+    with closing(Evaluator(encoder, protocol, trainer.settings.num_workers)) as evaluator:
         started = time.perf_counter()
         table = evaluator.evaluate().table
         whole = time.perf_counter() - started
-    texts = encoder.text_batch([dataset.captions[pair] for pair in range(min(len(dataset), 32))])
-    scoring = _seconds(lambda: encoder.score(texts, table.images)) * len(dataset) / len(texts["embedding"])
+    texts = encoder.text_batch(list(islice(protocol.captions, 32)))
+    scoring = _seconds(lambda: encoder.score(texts, table.images)) * len(protocol.captions) / len(texts["embedding"])
     scoring, growth = min(whole, scoring / distributed.world_size()), len(records) / len(part.records)
     return (whole - scoring) * growth + scoring * growth**2
 

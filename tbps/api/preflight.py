@@ -64,7 +64,7 @@ class Preflight:
             if not (other := load_annotations(place.image_dir, place.anno_dir, columns=place.columns)).has(""):
                 other.table_of(test.get("split", "test"))
         EpochSampler(
-            pairs.labels, settings.batch_size, 0, settings.pairs_per_identity if settings.sampler == "identity" else 0
+            pairs.labels, settings.batch_size, 0, settings.pairs_per_identity if settings.sampler != "random" else 0
         )
         has_source = settings.init_from and Path(settings.init_from).exists()
         # Given a record of its parts, even an empty one, a model fetches only its configuration and its tokenizer.

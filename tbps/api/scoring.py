@@ -11,10 +11,10 @@ from tbps.checkpoint import Checkpoint, open_checkpoint, selection
 from tbps.datasets.annotations import Annotations, log_annotations, raise_first
 from tbps.datasets.digests import SeenImages, content_digests
 from tbps.datasets.images import image_faults
-from tbps.datasets.pedes import CuhkPedes
 from tbps.datasets.splits import MadeSplits, apply_splits
 from tbps.encoder import make_encoder
 from tbps.evaluation.evaluator import Evaluator, evaluate_export
+from tbps.evaluation.protocol import Protocol, protocol_of
 from tbps.evaluation.provenance import SplitContent
 from tbps.evaluation.results import SELECTIONS, describe, position
 from tbps.evaluation.scored import ScoredSplit, score_matrix
@@ -90,10 +90,10 @@ def score_model(path: Path | None, job: Job) -> tuple[ScoredSplit, Checkpoint | 
     if settings.log_dir:
         log.info("Settings: %s", describe_settings(settings))
     annotations = _with_splits(job.annotations, checkpoint, job.split)
-    dataset, content = _split(annotations, job.split, _seen(checkpoint, annotations))
+    protocol, content = _split(annotations, job.split, _seen(checkpoint, annotations))
     encoder = make_encoder(checkpoint, settings)
     distributed.join(gpus_among([encoder.device]))
-    with closing(Evaluator(encoder, dataset, settings.num_workers)) as evaluator:
+    with closing(Evaluator(encoder, protocol, settings.num_workers)) as evaluator:
         evaluator.content = content
         scored = evaluator.evaluate(settings.rerank_weight if settings.reranking else None)
     result = scored.result
@@ -127,12 +127,11 @@ def score_file(path: Path, job: Job) -> ScoredSplit:
     return scored
 
 
-def _split(annotations: Annotations, split: str, seen: SeenImages) -> tuple[CuhkPedes, SplitContent]:
-    paths = annotations.table_of(split).paths
-    raise_first(image_faults(annotations.image_root, paths))
+def _split(annotations: Annotations, split: str, seen: SeenImages) -> tuple[Protocol, SplitContent]:
+    protocol = protocol_of(annotations, split)
+    raise_first(image_faults(protocol.image_root, [*protocol.paths, *protocol.distractors]))
     log_annotations(annotations)
-    dataset = CuhkPedes(annotations.image_root, None, split, 0, annotations=annotations)
-    return dataset, SplitContent(dataset, content_digests(annotations.image_root, paths), seen)
+    return protocol, SplitContent(protocol, content_digests(protocol.image_root, protocol.paths), seen)
 
 
 def _with_splits(annotations: Annotations, checkpoint: Checkpoint | None, split: str) -> Annotations:
@@ -216,7 +215,7 @@ def report_on(scored: ScoredSplit, checkpoint: Checkpoint | None, job: Job) -> N
         checkpoint.settings if checkpoint else {},
         history,
         scored.summary(),
-        scored.dataset.image_root,
+        scored.protocol.image_root,
         result.get("epoch"),
         about=about,
         step=result.get("step"),

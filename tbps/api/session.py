@@ -9,10 +9,12 @@ import torch
 
 from tbps.api.training_data import TrainingData, add_digests, log_plan, read_training_data
 from tbps.checkpoint import Checkpoint, DataRecord
-from tbps.datasets.annotations import Annotations
 from tbps.datasets.pedes import CuhkPedes
 from tbps.datasets.sample import write_sample
+from tbps.encoder import Encoder
 from tbps.errors import UserError
+from tbps.evaluation.evaluator import Evaluator
+from tbps.evaluation.protocol import protocol_of
 from tbps.evaluation.provenance import SplitContent
 from tbps.evaluation.results import SELECTIONS, position
 from tbps.models.model import Model, method_class
@@ -171,11 +173,7 @@ def build_trainer(
     settings: Settings, data: TrainingData, checkpoint: Checkpoint | None, devices: list[torch.device]
 ) -> Trainer:
     """The loaders, the model and its optimizer, ready to train from the start or from `checkpoint`."""
-
-    def split(annotations: Annotations, name: str) -> CuhkPedes:
-        return CuhkPedes(settings.image_dir, settings.anno_dir, name, settings.max_length, annotations=annotations)
-
-    dataset = split(data.annotations, "train")
+    dataset = CuhkPedes(settings.image_dir, None, "train", settings.max_length, annotations=data.annotations)
     dataset.skips_unreadable = settings.skip_unreadable > 0
     dataset.shuffle_captions(settings.caption_noise, derive(settings.seed, "noise"))
     training = pair_loader(
@@ -183,15 +181,11 @@ def build_trainer(
         settings.batch_size,
         settings.num_workers,
         seed=settings.seed,
-        pairs_per_identity=settings.pairs_per_identity if settings.sampler == "identity" else 0,
+        pairs_per_identity=settings.pairs_per_identity if settings.sampler != "random" else 0,
+        balanced=settings.sampler == "balanced",
         device=devices[0],
         persistent=True,
     )
-    validation = None
-    if data.scored_split:
-        scored = split(data.validation, data.scored_split)
-        validation = pair_loader(scored, settings.batch_size, settings.num_workers, device=devices[0])
-
     seen = add_digests(settings, data, checkpoint)
     data.record["environment"] = environment(devices[0])
 
@@ -202,13 +196,15 @@ def build_trainer(
     )
     log_size(model)
     dataset.views = model.inputs
-    network = place(model.train(), devices)
-    trainer = Trainer(
-        settings, network, optimizer_for(model, checkpoint), training, validation, data.record, checkpoint
-    )
+    network = place(model, devices)
+    evaluator = None
+    if data.scored_split:
+        protocol = protocol_of(data.validation, data.scored_split)
+        evaluator = Evaluator(Encoder(model), protocol, settings.num_workers)
+        evaluator.content = SplitContent(protocol, data.images.scored, seen)
+    model.train()
+    trainer = Trainer(settings, network, optimizer_for(model, checkpoint), training, evaluator, data.record, checkpoint)
     trainer.writer.made_splits = data.made
-    if trainer.evaluator:
-        trainer.evaluator.content = SplitContent(trainer.evaluator.dataset, data.images.scored, seen)
     if settings.validate_on:
         trainer.validated_on = data.validation.title(data.scored_split)
     _log_cut_captions(model, dataset)

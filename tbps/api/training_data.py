@@ -16,6 +16,7 @@ from tbps.datasets.record_table import SPLIT_CODES, RecordTable
 from tbps.datasets.splits import apply_splits, hold_out
 from tbps.errors import UserError
 from tbps.evaluation.results import SELECTIONS
+from tbps.models.model import method_class
 from tbps.results import MODEL_LABELLED
 from tbps.run_folder import SPLITS
 from tbps.settings import Settings
@@ -54,6 +55,11 @@ def read_training_data(settings: Settings, resumed: Checkpoint | None = None) ->
         fingerprints[f"train (set {number})"] = further.fingerprint("train")
         table = annotations.table.joined(further.table_of("train"), further.image_root.as_posix(), f"\0{number} ")
         annotations = replace(annotations, records=table)
+    if method_class(settings.method).needs_attributes and (further_sets or not annotations.market):
+        raise UserError(
+            f"--method {settings.method} learns from labelled attributes, which only Market-1501 has. "
+            "Give its folder as --image_dir, with no --also_train_on, or choose another recipe."
+        )
 
     made_splits = sorted(SPLIT_CODES[code] for code in np.flatnonzero(np.bincount(made.splits)))
     annotations, images = check_run_images(settings, annotations, other, scored_split, made_splits, resumed)

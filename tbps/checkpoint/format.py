@@ -23,6 +23,7 @@ from tbps.utils.tensor_files import write_tensor_file
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
+PER_IDENTITY = ("objective.W", "objective.classifier", "objective.loss_centre_nce")
 
 
 def write_checkpoint(path: Path, model: Model, settings: Settings, data: DataRecord, state: TrainingState) -> None:
@@ -183,7 +184,7 @@ class Checkpoint:
         fitting = {
             key: tensor
             for key, tensor in self.scored_weights.items()
-            if key in own and tensor.shape == own[key].shape and not key.startswith(("objective.W", "objective.class"))
+            if key in own and tensor.shape == own[key].shape and not key.startswith(PER_IDENTITY)
         }
         fresh = [key for key in own if key not in fitting]
         if needed := [

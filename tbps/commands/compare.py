@@ -19,6 +19,7 @@ def show(rows: Comparison, style: str) -> None:
     """Prints the table, and for a reader what its numbers mean."""
     print(rows.format(style))
     if style in ("text", "markdown"):
-        print("\nText to image, in percent. One run: [95% interval]. Several seeds: mean ± standard deviation.")
+        print('\nText to image, or where it says "by photo" image to image, in percent.')
+        print("One run: [95% interval]. Several seeds: mean ± standard deviation.")
         if "difference" in rows[0]:
             print("Differences are paired, with a 95% interval over identities and, where there are several, seeds.")

@@ -20,6 +20,7 @@ import pyarrow.compute as pc
 from tbps.datasets.columns import PATH_COLUMNS, cell_text
 from tbps.datasets.large_tables import is_large, read_large_table
 from tbps.datasets.layout import Layout, find_image_root, find_layout
+from tbps.datasets.market import Labels, read_market
 from tbps.datasets.record_table import SPLIT_CODES, RecordTable
 from tbps.datasets.records import Fault, Record, read_records
 from tbps.datasets.sources import Source, known_sources
@@ -41,6 +42,7 @@ class Annotations:
     notes: list[str] = field(default_factory=list)  # how the files were read
     warnings: list[Fault] = field(default_factory=list)
     split_by_id: bool = False  # the file has no splits, and the official ones follow from its ids
+    market: Labels | None = None  # if this is Market-1501
 
     @cached_property
     def table(self) -> RecordTable:
@@ -49,8 +51,8 @@ class Annotations:
 
     @property
     def name(self) -> str:
-        """The data set's name, which is its folder's."""
-        return self.layout.folder.resolve().name
+        """The data set's name, which as a rule is its folder's."""
+        return self.market.name if self.market else self.layout.folder.resolve().name
 
     def title(self, split: str) -> str:
         """The name that a score on this split carries. A benchmark's bare name goes only with its official split."""
@@ -102,6 +104,8 @@ class Annotations:
     def describe(self) -> str:
         """A few lines for the log: what was found, and how much."""
         kind = f"{self.layout.source.name}'s layout" if self.layout.source else "your own data"
+        if self.market:
+            kind = "pictures with attributes, which are put into sentences"
         lines = [f"Data set {self.name}, recognised as {kind}: {self.files}, images under {self.image_root}"]
         lines += [f"  {split}: {describe_counts(counts)}" for split, counts in self.counts().items()]
         if marked := int(self.table.model_labelled.sum()):
@@ -144,6 +148,12 @@ def read_annotations(
     """The sound records. What is wrong with the others goes to `faults`."""
     layout, notes = find_layout(image_dir, anno_dir), list[str]()
     source, warnings = layout.source, list[Fault]()
+    if (file := next(iter(layout.files))).suffix.lower() == ".mat":
+        records, labels = read_market(layout.folder, file, faults, warnings)
+        if not records and not faults:
+            faults.append(Fault("bad_file", f"{layout.folder} has no pictures. Unpack the released folder again."))
+        notes.append("A score has one query for each category of attributes, whatever its number of captions")
+        return Annotations(layout, layout.folder, records, notes, warnings, market=labels)
 
     def rows(file: Path) -> Iterable[tuple[str, Any]]:
         if source and source.read is not read_rows:

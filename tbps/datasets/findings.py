@@ -26,12 +26,14 @@ class Audit:
 def examine(annotations: Annotations, found: Audit) -> None:
     """Adds to `found` whatever is wrong or odd in the sound records and their images."""
     records, root = list(annotations.records), annotations.image_root
+    distractors = annotations.market.distractors if annotations.market else []
     found.description = annotations.describe()
     names = ("identities", "images", "captions")
     found.counts = {split: dict(zip(names, numbers, strict=True)) for split, numbers in annotations.counts().items()}
-    found.faults += image_faults(root, [record.path for record in records], decode=True)
+    found.faults += image_faults(root, [record.path for record in records] + distractors, decode=True)
     found.warnings += [*annotations.warnings, *_unofficial_counts(annotations), *_identical_images(root, records)]
-    found.warnings += [*_shared_captions(records), *_noisy_captions(records)]
+    if not annotations.market:  # there, people with the same attributes share a sentence
+        found.warnings += [*_shared_captions(records), *_noisy_captions(records)]
     for split in ("train", "test"):
         if not annotations.has(split) and not annotations.has(""):
             found.warnings.append(Fault("empty_split", f"The {split} split is empty, and `tbps {split}` needs it."))

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tbps.datasets import market
 from tbps.datasets.columns import SPLIT_NAMES, cell_text
 from tbps.datasets.records import Record
 from tbps.datasets.sources import Source, known_sources
@@ -49,6 +50,8 @@ def find_layout(image_dir: str, anno_dir: str) -> Layout:
     """Finds the annotation files, in `anno_dir` or else around `image_dir`."""
     check_paths(image_dir, anno_dir)
     given, sources = Path(image_dir).absolute(), known_sources()
+    if found := _market_layout(given, anno_dir):
+        return found
     children = {child.name.lower(): child for child in given.iterdir()}
     nested = [children[source.name.lower()] for source in sources if source.name.lower() in children]
     folders = [given, *nested, *([given.parent] if given.name.lower() in ("imgs", "images") else [])]
@@ -73,6 +76,27 @@ def find_layout(image_dir: str, anno_dir: str) -> Layout:
     source = source or next((source for source in sources if source.name.lower() == folder.name.lower()), None)
     source = source or next((source for source in sources if first.name.lower() == source.unsplit_file), None)
     return Layout(folder, files, source, ignored)
+
+
+def _market_layout(given: Path, anno_dir: str) -> Layout | None:
+    """Market-1501's folder, or the one above it, unless its pictures come with a table of the user's own."""
+    place = Path(anno_dir).absolute() if anno_dir else given
+    is_named = place.suffix.lower() == ".mat" and place.is_file()
+    folder = next(filter(market.is_market, [given, *given.glob(f"{market.NAME}*")]), None)
+    if is_named and not folder:
+        raise UserError(f"--image_dir {given} has no {market.TRAIN}. Give {market.NAME}'s folder, as released.")
+    if not folder or (not is_named and (not place.is_dir() or _has_other_annotations(place))):
+        return None
+    candidates = [place] if is_named else [inner / market.LABEL_FILE for inner in (place, folder)]
+    file = next(filter(Path.is_file, candidates), place / market.LABEL_FILE if anno_dir else candidates[-1])
+    return Layout(folder, {file: ""}, None)
+
+
+def _has_other_annotations(folder: Path) -> bool:
+    """Whether a data set's folder lies here, or a table of captions."""
+    names = {source.name.lower() for source in known_sources()}
+    tables = _tables(folder, (*SUFFIXES, *WORKBOOK_SUFFIXES))
+    return any(path.name.lower() in names for path in _listing(folder)) or any(map(_has_records, tables))
 
 
 def _listing(folder: Path) -> list[Path]:

@@ -11,6 +11,7 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 from tbps.datasets.annotations import Annotations, load_annotations
+from tbps.datasets.attributes import numbered
 from tbps.datasets.images import load_image
 from tbps.datasets.splits import hold_out
 from tbps.datasets.strings import PackedStrings as PackedStrings  # released under this module's name
@@ -31,9 +32,9 @@ class CuhkPedes(Dataset):
     """Pairs in annotation order. Training labels are 0 to C - 1; other splits keep whole-number ids as they are.
 
     The image is resized to `image_size` before `transform`. With `views`, a sample is the dict that it returns,
-    with `label` and `index` added. An index may come with a seed, as `(index, seed)`, for its random draws.
-    If it `skips_unreadable`, a later pair stands in for one whose image cannot be read. The sample's `unreadable` is
-    then that image's number, and otherwise -1.
+    with `label`, `index` and any `attributes` added. An index may come with a seed, as `(index, seed)`, for its random
+    draws. If it `skips_unreadable`, a later pair stands in for one whose image cannot be read. The sample's
+    `unreadable` is then that image's number, and otherwise -1.
     """
 
     def __init__(
@@ -68,6 +69,10 @@ class CuhkPedes(Dataset):
         self.image_labels = (np.cumsum(is_present) - 1)[table.identities]
         if self.split != "train" and all(n.isdecimal() and len(n) < 19 and str(int(n)) == n for n in names):
             self.image_labels = np.array([int(name) for name in names])[self.image_labels]
+        self.attributes = None  # [images, attributes], as `numbered` gives them
+        if (labels := annotations.market) and all(name in labels.attributes for name in names):  # no set was added
+            people = table.names.take(table.identities)
+            self.attributes = torch.tensor([numbered(labels.attributes[person]) for person in people])
         self.paths, self.captions = table.paths, table.captions
         self.paraphrases = table.paraphrases or PackedStrings([""]).take(np.zeros(len(table.captions), np.int32))
         self.image_of_pair = np.repeat(np.arange(len(table)), table.caption_counts)
@@ -125,6 +130,8 @@ class CuhkPedes(Dataset):
                 views = self.views(image, caption, self.paraphrases[self.caption_of_pair[pair]])
                 if self.skips_unreadable:
                     views["unreadable"] = torch.tensor(-1 if pair == index else self.image_of_pair[index])
+                if self.attributes is not None:
+                    views["attributes"] = self.attributes[self.image_of_pair[pair]]
                 return {**views, "label": label, "index": index}
             image = resize(image, self.image_size)
             return self.transform(image) if self.transform else image, caption, label

@@ -16,10 +16,13 @@ MANY_PAIRS = 2_000_000
 class EpochSampler(Sampler[list[tuple[int, int]]]):
     """Yields this process's share of each batch, as (pair, seed of its augmentation).
 
-    With `pairs_per_identity`, a batch holds that many pairs of each of its identities.
+    With `pairs_per_identity`, a batch holds that many pairs of each of its identities. If it is `balanced`, every
+    identity comes equally often, however many pairs it has.
     """
 
-    def __init__(self, labels: np.ndarray, batch_size: int, seed: int, pairs_per_identity: int = 0) -> None:
+    def __init__(
+        self, labels: np.ndarray, batch_size: int, seed: int, pairs_per_identity: int = 0, *, balanced: bool = False
+    ) -> None:
         if (
             pairs_per_identity
             and (identities := np.count_nonzero(np.bincount(labels))) < batch_size // pairs_per_identity
@@ -37,7 +40,7 @@ class EpochSampler(Sampler[list[tuple[int, int]]]):
                 f"--batch_size {batch_size} is shared by {distributed.world_size()} processes. Make it a multiple."
             )
         self.labels, self.batch_size, self.seed = labels, batch_size, seed
-        self.pairs_per_identity = pairs_per_identity
+        self.pairs_per_identity, self.balanced = pairs_per_identity, balanced
         self.set_epoch(0)
 
     def set_epoch(self, epoch: int, first_batch: int = 0, *, survey: bool = False) -> None:
@@ -47,12 +50,28 @@ class EpochSampler(Sampler[list[tuple[int, int]]]):
         """
         self._epoch_seed, self._first_batch = derive(self.seed, "survey" if survey else "epoch", epoch), first_batch
         generator = np.random.default_rng(self._epoch_seed)
-        if self.pairs_per_identity and not survey:
+        if self.balanced and not survey:
+            self.batches = self._balanced_batches(generator)
+        elif self.pairs_per_identity and not survey:
             draw = self._identity_batches if len(self.labels) <= MANY_PAIRS else self._shuffled_groups
             self.batches = draw(generator)
         else:
             count = math.ceil(len(self.labels) / self.batch_size) if survey else len(self.labels) // self.batch_size
             self.batches = np.resize(generator.permutation(len(self.labels)), (count, self.batch_size))
+
+    def _balanced_batches(self, generator: np.random.Generator) -> np.ndarray:
+        """Rounds through all identities. Each goes through its own shuffled pairs, and starts again at their end."""
+        size, sizes = self.pairs_per_identity, np.bincount(self.labels)
+        order = generator.permutation(len(self.labels))
+        order = order[np.argsort(self.labels[order], kind="stable")]
+        identities, count = np.flatnonzero(sizes), max(1, len(self.labels) // self.batch_size)
+        batches_a_round = len(identities) * size // self.batch_size  # the few identities left over sit this round out
+        rounds = []
+        for number in range(math.ceil(count / batches_a_round)):
+            owners = generator.permutation(identities)[: batches_a_round * self.batch_size // size, None]
+            places = (number * size + np.arange(size)) % sizes[owners]
+            rounds.append(order[(np.cumsum(sizes) - sizes)[owners] + places])
+        return np.concatenate(rounds).reshape(-1, self.batch_size)[:count]
 
     def _identity_batches(self, generator: np.random.Generator) -> np.ndarray:
         size = self.pairs_per_identity

@@ -1,31 +1,27 @@
-"""The one evaluator. Every caption of a split is a query, and its distinct images are the gallery."""
+"""The one evaluator. It encodes what a `Protocol` names, and ranks it."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
 
 from tbps.datasets.loading import ImageFiles, batches_of, make_loader, stop_workers
-from tbps.datasets.pedes import CuhkPedes
+from tbps.datasets.strings import PackedStrings
 from tbps.encoder import Encoder
+from tbps.evaluation.protocol import Protocol
 from tbps.evaluation.provenance import SplitContent
-from tbps.evaluation.scored import CMC_RANKS, EXAMPLES, ScoredSplit, scoring_order
+from tbps.evaluation.scored import ScoredSplit, scoring_order
 from tbps.evaluation.table import ScoreTable
 from tbps.features import Features, concatenate
-from tbps.models.model import Model
 from tbps.runtime.onnx_model import OnnxModel
 from tbps.search.embedder import Arrays
-from tbps.settings import Settings
 from tbps.utils import distributed
 from tbps.utils.devices import CPU, PRECISIONS, compute_dtype
 from tbps.utils.environment import environment, package_version
 from tbps.utils.logs import progress
-
-__all__ = ["CMC_RANKS", "EXAMPLES", "Evaluation", "Evaluator", "evaluate", "evaluate_export"]
 
 
 class Evaluator:
@@ -34,19 +30,21 @@ class Evaluator:
     Once `content` is set, each result also says what the split is, and how much of it the model was trained on.
     """
 
-    def __init__(self, encoder: Encoder, dataset: CuhkPedes, num_workers: int) -> None:
-        self.encoder, self.dataset = encoder, dataset
+    def __init__(self, encoder: Encoder, protocol: Protocol, num_workers: int) -> None:
+        self.encoder, self.protocol = encoder, protocol
         self.content: SplitContent | None = None
-        self.caption_order, self.image_order = scoring_order(dataset)
+        self.caption_order, self.image_order = scoring_order(protocol)
         model = encoder.model
-        files = ImageFiles(dataset.image_root, dataset.paths, model.settings.image_size, model.inputs.resample)
+        paths = PackedStrings([*protocol.paths, *protocol.distractors])
+        files = ImageFiles(protocol.image_root, paths, model.settings.image_size, model.inputs.resample)
         # Whole batches go to each process in turn, so they are the ones that a single process would encode.
-        batches = distributed.my_share(self._batches(self.image_order))
+        own, distractors = self._batches(self.image_order), self._batches(np.arange(len(protocol.paths), len(paths)))
+        batches, self._own_batches = distributed.my_share(own + distractors), len(own)
         self._loader = make_loader(files, num_workers, device=encoder.device, persistent=True, batch_sampler=batches)
 
     @cached_property
     def _cut_captions(self) -> int:
-        return sum(map(self.encoder.model.inputs.cuts, self.dataset.captions))
+        return sum(map(self.encoder.model.inputs.cuts, self.protocol.captions))
 
     def _batches(self, order: np.ndarray) -> list[list[int]]:
         size = self.encoder.batch_size
@@ -59,14 +57,17 @@ class Evaluator:
         with distributed.shared_errors(), closing(batches_of(self._loader)) as batches:
             shown = progress(batches, "Encoding images", total=len(self._loader))
             images = [encoder.image_batch(pixels) for pixels in shown]
-        gallery = concatenate(distributed.gather_batches(images, encoder.device))
+        images = distributed.gather_batches(images, encoder.device)
+        gallery = concatenate(images[: self._own_batches])
+        distractors = [batch["embedding"] for batch in images[self._own_batches :]]
         del images
-        texts = [[self.dataset.captions[pair] for pair in batch] for batch in self._batches(self.caption_order)]
+        texts = [[self.protocol.captions[pair] for pair in batch] for batch in self._batches(self.caption_order)]
         sizes, shortlist = list(map(len, texts)), encoder.shortlist if encoder.rescores else 0
         table = ScoreTable(encoder.score, _EncodedOnDemand(encoder, texts), gallery, sizes=sizes, shortlist=shortlist)
         scored = ScoredSplit(
-            self.dataset, (self.caption_order, self.image_order), table, encoder, self.content, rerank_weight
+            self.protocol, (self.caption_order, self.image_order), table, encoder, self.content, rerank_weight
         )
+        scored.add_photo_search(distractors)
         scored.result["scored_with"] = scored_with(encoder, rerank_weight)
         scored.result["cut_captions"], scored.result["environment"] = self._cut_captions, environment(encoder.device)
         return scored
@@ -110,11 +111,11 @@ class _EncodedOnDemand(Sequence[Features]):
 
 
 def evaluate_export(
-    model: OnnxModel, dataset: CuhkPedes, content: SplitContent, rerank_weight: float | None
+    model: OnnxModel, protocol: Protocol, content: SplitContent, rerank_weight: float | None
 ) -> ScoredSplit:
     """Scores a split with an ONNX export. Only the encoding differs from `Evaluator.evaluate`."""
-    order = captions, images = scoring_order(dataset)
-    paths, texts = [dataset.image_root / dataset.paths[i] for i in images], [dataset.captions[i] for i in captions]
+    order = captions, images = scoring_order(protocol)
+    paths, texts = [protocol.image_root / protocol.paths[i] for i in images], [protocol.captions[i] for i in captions]
 
     def encoded(encode: Callable[[Any], Arrays], items: list[Any], title: str) -> list[Features]:
         starts = progress(range(0, len(items), 64), title)
@@ -124,22 +125,10 @@ def evaluate_export(
     table = ScoreTable(
         lambda a, b: a["embedding"] @ b["embedding"].T, encoded(model.encode_texts, texts, "Encoding captions"), gallery
     )
-    scored = ScoredSplit(dataset, order, table, None, content, rerank_weight)
+    scored = ScoredSplit(protocol, order, table, None, content, rerank_weight)
+    distractors = [protocol.image_root / path for path in protocol.distractors]
+    scored.add_photo_search([batch["embedding"] for batch in encoded(model.encode_images, distractors, "Distractors")])
     scored.result["scored_with"] = scored_with(model, rerank_weight)
     scored.result["cut_captions"] = sum(bool(model.cut_warning(text)) for text in texts)
     scored.result["environment"] = environment(CPU) | {"onnxruntime": package_version("onnxruntime")}
     return scored
-
-
-class Evaluation(ScoredSplit):
-    """Scores a split once, as it is constructed."""
-
-    def __init__(self, encoder: Encoder, dataset: CuhkPedes, num_workers: int, rerank_weight: float | None) -> None:
-        with closing(Evaluator(encoder, dataset, num_workers)) as evaluator:
-            vars(self).update(vars(evaluator.evaluate(rerank_weight)))
-
-
-def evaluate(model: Model, loader: DataLoader, settings: Settings) -> Evaluation:
-    """Scores the split of `loader`, which `data_config` made. Each image and caption is encoded once."""
-    rerank_weight = settings.rerank_weight if settings.reranking else None
-    return Evaluation(Encoder(model), cast(CuhkPedes, loader.dataset), loader.num_workers, rerank_weight)

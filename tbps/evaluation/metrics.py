@@ -5,7 +5,7 @@ score earns nothing. A query with no relevant item is left out of every mean.
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -18,24 +18,31 @@ RESAMPLES = 1000
 
 
 class Gallery:
-    """The identities of the items that are ranked."""
+    """The identities of the items that are ranked, and where it matters their views, such as cameras."""
 
-    def __init__(self, identities: Any) -> None:
-        identities = np.asarray(identities)
+    def __init__(self, identities: Any, views: np.ndarray | None = None) -> None:
+        identities, self.views = np.asarray(identities), views
         self.order = np.argsort(identities, kind="stable")
         self.sorted_identities = identities[self.order]
 
-    def rank(self, scores: Any, query_identities: Any) -> np.ndarray:
-        """For scores [queries, gallery], each query's first relevant rank (0 if it has none), AP and INP."""
+    def rank(self, scores: Any, query_identities: Any, query_views: np.ndarray | None = None) -> np.ndarray:
+        """For scores [queries, gallery], each query's first relevant rank (0 if it has none), AP and INP.
+
+        With views, an item that has both the query's identity and its view is left out.
+        """
         scores, identities = _as_array(scores), _as_array(query_identities)
         if scores.shape != (len(identities), len(self.order)) or not scores.size:
             raise UserError(f"Scores of shape {scores.shape} do not fit {len(identities)} x {len(self.order)} ids.")
         rows = max(1, BLOCK_SCORES // len(self.order))
         blocks = [slice(start, start + rows) for start in range(0, len(scores), rows)]
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return np.concatenate(list(pool.map(lambda block: self._rank(scores[block], identities[block]), blocks)))
 
-    def _rank(self, scores: np.ndarray, identities: np.ndarray) -> np.ndarray:
+        def rank_block(block: slice) -> np.ndarray:
+            return self._rank(scores[block], identities[block], None if query_views is None else query_views[block])
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return np.concatenate(list(pool.map(rank_block, blocks)))
+
+    def _rank(self, scores: np.ndarray, identities: np.ndarray, views: np.ndarray | None) -> np.ndarray:
         """The n-th best relevant item's rank is n plus the others that score as high. That needs no sort indices."""
         others = np.array(scores, dtype=np.result_type(scores.dtype, np.float32), order="C")
         if not np.isfinite(others).all():
@@ -48,6 +55,10 @@ class Gallery:
         relevant = np.full((len(others), len(n)), -np.inf, others.dtype)
         relevant[query, slot] = others[query, column]
         others[query, column] = -np.inf
+        if views is not None and self.views is not None:
+            left_out = self.views[column] == views[query]
+            relevant[query[left_out], slot[left_out]] = -np.inf  # these sort last, past the count
+            counts = counts - np.bincount(query[left_out], minlength=len(counts))
         others.sort()
         lower = [row.searchsorted(best) for row, best in zip(others, -np.sort(-relevant), strict=True)]
         ranks = n + others.shape[1] - np.array(lower)
@@ -93,6 +104,14 @@ def make_result(ranked: dict[str, np.ndarray], caption_ids: np.ndarray, image_id
     if "t2i_reranked" in ranked:
         result["t2i_reranked"] = summarise(ranked["t2i_reranked"])
     return result
+
+
+def add_direction(result: Result, direction: str, ranked: np.ndarray, identities: np.ndarray) -> None:
+    """Adds the metrics of some further queries, with their intervals and their number, if there are any."""
+    if len(ranked):
+        cast(dict[str, Any], result)[direction] = summarise(ranked)
+        result["intervals"][direction] = intervals(ranked, identities)
+        result.setdefault("queries", {})[direction] = len(ranked)
 
 
 def evaluate_scores(scores: Any, caption_ids: Any, image_ids: Any) -> Result:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tbps.datasets.digests import SeenImages
-from tbps.datasets.pedes import CuhkPedes
+from tbps.evaluation.protocol import Protocol
 from tbps.results import SeenInTraining
 from tbps.settings import METRICS
 
@@ -37,13 +37,16 @@ class SplitContent(People):
     `contents` are the digests of the data set's images, in its order. `seen` is what the model was trained on.
     """
 
-    def __init__(self, dataset: CuhkPedes, contents: np.ndarray, seen: SeenImages) -> None:
+    def __init__(self, protocol: Protocol, contents: np.ndarray, seen: SeenImages) -> None:
         people: dict[int, list[Any]] = defaultdict(list)
-        for caption, image, label in zip(dataset.captions, dataset.image_of_pair, dataset.labels, strict=True):
+        for caption, image, label in zip(protocol.captions, protocol.image_of_pair, protocol.labels, strict=True):
             people[int(label)].append((int(contents[image]), caption))
+        for image in np.setdiff1d(np.arange(len(contents)), protocol.image_of_pair):  # a category has one sentence
+            people[int(protocol.image_labels[image])].append((int(contents[image]), ""))
         super().__init__(people)
 
         trained_on = np.isin(contents, seen.digests)
         self.seen: SeenInTraining | None = None
         if seen.complete or trained_on.any():
-            self.seen = {"images": int(trained_on.sum()), "identities": len(set(dataset.image_labels[trained_on]))}
+            shown = protocol.photos.people[np.flatnonzero(trained_on)]
+            self.seen = {"images": len(shown), "identities": len(set(shown))}

@@ -9,7 +9,14 @@ from tbps.results import EpochLine, Result
 from tbps.settings import METRICS, Settings
 from tbps.settings.resolved import as_typed
 
-DIRECTIONS = {"t2i": "text to image", "t2i_reranked": "text to image, re-ranked", "i2t": "image to text"}
+DIRECTIONS = {
+    "t2i": "text to image",
+    "t2i_seen": "text to image, seen categories",
+    "t2i_unseen": "text to image, unseen categories",
+    "t2i_reranked": "text to image, re-ranked",
+    "i2t": "image to text",
+    "i2i": "image to image",
+}
 HEADERS = dict(zip(METRICS, ("Rank-1", "Rank-5", "Rank-10", "mAP", "mINP"), strict=True))
 SELECTIONS = {
     "val": "selected on val",
@@ -80,7 +87,12 @@ def headline(result: Result) -> str:
     """One line that says what was scored."""
     where = f"{name} " if (name := result.get("tested_on") or result.get("validated_on")) else ""
     captions = f"{result['caption_source']} captions" if "caption_source" in result else "captions"
+    queries = result.get("queries", {})
+    if "t2i_seen" in queries or "t2i_unseen" in queries:
+        captions = f"categories of attributes, {queries.get('t2i_unseen', 0):,} of them unseen"
     notes = [f"{result['captions']:,} {captions}, {result['images']:,} images"]
+    if "i2i" in queries and (queries["i2i"], result["photo_gallery"]) != (result["images"],) * 2:
+        notes.append(f"{queries['i2i']:,} photos are searched among {result['photo_gallery']:,}")
     if "detections" in result:
         notes.append(f"{result['detections']:,} detections, which find {result['boxes_found']:.1f}% of the true boxes")
     if result.get("trained_on"):

@@ -1,15 +1,16 @@
 """One evaluation's ranks, and what is made of them: the result, the saved scores, and the report's examples."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from tbps.datasets.pedes import CuhkPedes
 from tbps.encoder import Encoder
 from tbps.errors import UserError
-from tbps.evaluation.metrics import make_result
+from tbps.evaluation.metrics import add_direction, make_result
+from tbps.evaluation.photos import rank_photos
+from tbps.evaluation.protocol import Protocol
 from tbps.evaluation.provenance import SplitContent
 from tbps.evaluation.table import ScoreTable
 from tbps.features import Features, take
@@ -21,11 +22,11 @@ CMC_RANKS = 50
 EXAMPLES = 6  # typical queries, and as many failures
 
 
-def scoring_order(dataset: CuhkPedes) -> tuple[np.ndarray, np.ndarray]:
+def scoring_order(protocol: Protocol) -> tuple[np.ndarray, np.ndarray]:
     """The order of the captions, and of the images. No score depends on the annotations' own, not even by rounding."""
-    paths, captions = list(dataset.paths), list(dataset.captions)
+    paths, captions = list(protocol.paths), list(protocol.captions)
     # Captions of similar length share a batch, which then needs little padding.
-    keys = [(len(text), text, paths[image]) for text, image in zip(captions, dataset.image_of_pair, strict=True)]
+    keys = [(len(text), text, paths[image]) for text, image in zip(captions, protocol.image_of_pair, strict=True)]
     return np.array(sorted(range(len(keys)), key=keys.__getitem__)), np.array(
         sorted(range(len(paths)), key=paths.__getitem__)
     )
@@ -36,25 +37,37 @@ class ScoredSplit:
 
     def __init__(
         self,
-        dataset: CuhkPedes,
+        protocol: Protocol,
         order: tuple[np.ndarray, np.ndarray],
         table: ScoreTable,
         encoder: Encoder | None,
         content: SplitContent | None,
         rerank_weight: float | None = None,
     ) -> None:
-        self.dataset, self.table, self.encoder = dataset, table, encoder
+        self.protocol, self.table, self.encoder = protocol, table, encoder
         self.caption_order, self.image_order = order
-        self.caption_labels = dataset.labels[self.caption_order]
-        self.image_labels = dataset.image_labels[self.image_order]
+        self.caption_labels = protocol.labels[self.caption_order]
+        self.image_labels = protocol.image_labels[self.image_order]
         self.ranked = table.rank(self.caption_labels, self.image_labels, rerank_weight)
         self.result = make_result(self.ranked, self.caption_labels, self.image_labels)
-        self.result["split"] = dataset.split
-        if dataset.model_labelled:
+        self.result["split"] = protocol.split
+        if protocol.is_unseen is not None:
+            is_unseen = protocol.is_unseen[self.caption_order]
+            for direction, rows in (("t2i_seen", ~is_unseen), ("t2i_unseen", is_unseen)):
+                add_direction(self.result, direction, self.ranked["t2i"][rows], self.caption_labels[rows])
+        if protocol.model_labelled:
             self.result["caption_source"] = MODEL_LABELLED
         if content:
             self.result["data_digest"], self.result["seen_in_training"] = content.digest, content.seen
             self.result["per_identity"] = content.per_identity(self.ranked["t2i"], self.caption_labels)
+
+    def add_photo_search(self, distractors: Sequence[torch.Tensor]) -> None:
+        """Adds `i2i`. The table holds a model's embeddings, and `distractors` are batches of the others'."""
+        search, embeddings = self.protocol.photos, torch.cat([self.table.images["embedding"], *distractors])
+        order = np.concatenate([self.image_order, np.arange(len(self.image_order), len(embeddings))])
+        add_direction(self.result, "i2i", *rank_photos(embeddings, search, order))
+        if "i2i" in self.result:
+            self.result["photo_gallery"] = int(search.in_gallery.sum())
 
     def save_scores(self, path: Path) -> None:
         """The plain scores as a .npy file, captions by images, both in annotation order."""
@@ -91,20 +104,20 @@ class ScoredSplit:
         return list(chosen.values())
 
     def _example(self, row: int) -> Example:
-        dataset, pair, scores = self.dataset, self.caption_order[row], self.table.row(row).numpy()
+        protocol, pair, scores = self.protocol, self.caption_order[row], self.table.row(row).numpy()
         right = self.image_labels == self.caption_labels[row]
         example: Example = {
-            "caption": dataset.captions[pair],
-            "path": dataset.paths[dataset.image_of_pair[pair]],
+            "caption": protocol.captions[pair],
+            "path": protocol.paths[protocol.image_of_pair[pair]],
             "rank": int(self.ranked["t2i"][row, 0]),
             "top": [
-                {"path": dataset.paths[self.image_order[i]], "score": float(scores[i]), "right": bool(right[i])}
+                {"path": protocol.paths[self.image_order[i]], "score": float(scores[i]), "right": bool(right[i])}
                 for i in np.lexsort((right, -scores))[:10]
             ],
             "attention": {},
         }
         if self.encoder:
-            own = int(np.flatnonzero(self.image_order == dataset.image_of_pair[pair])[0])
+            own = int(np.flatnonzero(self.image_order == protocol.image_of_pair[pair])[0])
             text, image = (
                 to_device(self.table.caption(row), self.encoder.device),
                 take(self.table.images, slice(own, own + 1)),
@@ -114,7 +127,7 @@ class ScoredSplit:
         return example
 
 
-def score_matrix(path: Path, dataset: CuhkPedes, content: SplitContent) -> ScoredSplit:
+def score_matrix(path: Path, protocol: Protocol, content: SplitContent) -> ScoredSplit:
     """Ranks anyone's .npy file of captions by images, both in annotation order."""
     try:
         matrix = np.lib.format.open_memmap(path, "r")
@@ -122,7 +135,7 @@ def score_matrix(path: Path, dataset: CuhkPedes, content: SplitContent) -> Score
         raise UserError(
             f"Cannot read --scores {path}: {error}. Give a matrix of numbers that numpy.save wrote."
         ) from None
-    shape = (len(dataset.captions), len(dataset.paths))
+    shape = (len(protocol.captions), len(protocol.paths))
     if matrix.shape != shape or matrix.dtype.kind not in "fiub":
         fix = (
             "Transpose it."
@@ -130,7 +143,7 @@ def score_matrix(path: Path, dataset: CuhkPedes, content: SplitContent) -> Score
             else "Check --split, and give each image one column."
         )
         raise UserError(
-            f"--scores {path} holds {matrix.dtype} of shape {matrix.shape}, but the {dataset.split} split needs "
+            f"--scores {path} holds {matrix.dtype} of shape {matrix.shape}, but the {protocol.split} split needs "
             f"numbers for {shape[0]:,} captions by {shape[1]:,} images. {fix}"
         )
 
@@ -141,6 +154,6 @@ def score_matrix(path: Path, dataset: CuhkPedes, content: SplitContent) -> Score
         return torch.from_numpy(block.astype(np.result_type(block.dtype, np.float32)))
 
     # The table takes each caption's row number, and each image's column number, for its features.
-    rows, columns = map(torch.from_numpy, order := scoring_order(dataset))
+    rows, columns = map(torch.from_numpy, order := scoring_order(protocol))
     table = ScoreTable(look_up, [{"embedding": part} for part in rows.split(256)], {"embedding": columns})
-    return ScoredSplit(dataset, order, table, None, content)
+    return ScoredSplit(protocol, order, table, None, content)

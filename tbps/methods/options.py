@@ -20,6 +20,7 @@ nafs = setting_group("method nafs", used=with_loss("cont"))
 cmpm = setting_group("method cmpm", shape=True, used=_builds_on("cmpm", "Cmpm"))
 irra = setting_group("method irra", used=with_loss("mlm"))
 nam = setting_group("method nam", used=_builds_on("nam", "NoiseAwareMasking"))
+attributes = setting_group("method attributes", used=_builds_on("attributes", "AttributeModel"))
 rde = setting_group("method rde", used=_builds_on("rde", "Rde"))
 
 
@@ -66,5 +67,11 @@ class NamOptions(Options):
     masked_share: float = nam(0.15, "share of a training caption's tokens that are masked, on average", ge=0, lt=1)
 
 
-for options in (NafsOptions, CmpmOptions, IrraOptions, RdeOptions, NamOptions):
+class AttributeOptions(Options):
+    """How a sentence is scored by a model that has learned attributes."""
+
+    cosine_weight: float = attributes(15.0, "weight of the towers' cosine, beside the attributes' log-likelihood", gt=0)
+
+
+for options in (AttributeOptions, NafsOptions, CmpmOptions, IrraOptions, RdeOptions, NamOptions):
     add_settings(options)

@@ -62,10 +62,13 @@ class DualEncoder(Model):
         self.language_model.pad_id = self.inputs.tokenizer.pad_id
         for block in self.language_model.blocks():
             block.dropout = settings.text_dropout
-        if settings.frozen_layers:
-            for name, parameter in self.named_parameters():
-                level, top = self._depth(name)
-                parameter.requires_grad_(level > settings.frozen_layers or level == top)
+        frozen_text = max(settings.frozen_layers, settings.frozen_text_layers)
+        for name, parameter in self.named_parameters():
+            level, top = self._depth(name)
+            frozen = frozen_text if name.startswith("language_model.") else settings.frozen_layers
+            parameter.requires_grad_(not frozen or level > frozen or level == top)
+        if settings.frozen_text_layers and not settings.text_dropout:
+            self.language_model.remembered_blocks = min(frozen_text, len(self.language_model.layers) - 1)
 
     def _depth(self, name: str) -> tuple[int, int]:
         """A tower parameter's level (0 for embeddings, then one a block, then the output layers), and the top level."""

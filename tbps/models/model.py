@@ -44,6 +44,7 @@ class Model(nn.Module):
 
     default_recipe: ClassVar[str] = ""  # what `--method` starts from, if no recipe has the method's name
     own_losses: ClassVar[tuple[str, ...]] = ()  # beyond the shared ones; `loss` computes them
+    needs_attributes: ClassVar[bool] = False  # its losses read the `attributes` of each pair's person
     host_inputs: ClassVar[tuple[str, ...]] = ("length",)  # also kept on the CPU, for `on_host`
     image_model: Any
     language_model: Any
@@ -106,6 +107,10 @@ class Model(nn.Module):
     def build_objective(self) -> None:
         """Sets `objective`, which holds the parameters that only the losses use."""
         self.objective = Objective(self.settings, self.width)
+
+    def loss_parameters(self) -> dict[str, Tensor]:
+        """The parameters that the losses use, and `forward` does not."""
+        return dict(self.objective.named_parameters("objective"))
 
     def load_pretrained(self) -> None:
         """Loads the weights that `build` did not."""

@@ -116,6 +116,25 @@ def _image_nce(batch: Batch) -> Tensor:
     return losses.image_nce(batch.features["image"], batch.labels, batch.settings.view_temperature)
 
 
+@register_loss("centre_nce", options=ImageContrastOptions)
+class CentreLoss(nn.Module):
+    """Keeps a moving centre for each identity (Xiao et al., 2017). Unlike a classifier, it is right after one visit."""
+
+    centres: Tensor
+
+    def __init__(self, width: int, identities: int) -> None:
+        super().__init__()
+        self.register_buffer("centres", torch.zeros(identities, width))
+
+    def forward(self, batch: Batch) -> Tensor:
+        features, labels = batch.features.get("identity", batch.features["image"]), batch.labels
+        loss = losses.centre_nce(features, labels, self.centres, batch.settings.view_temperature)
+        if self.training:  # each centre moves halfway to the mean of its identity's features
+            means = F.normalize(losses.identity_targets(labels) @ F.normalize(features.detach(), dim=1), dim=1)
+            self.centres[labels] = F.normalize(self.centres[labels] + means, dim=1)
+        return loss
+
+
 @register_loss("sdm", options=SoftmaxOptions)
 def _sdm(batch: Batch) -> Tensor:
     return losses.sdm(batch.logits, batch.labels)

@@ -24,7 +24,9 @@ class SoftmaxOptions(Options):
 class ImageContrastOptions(Options):
     """For the losses that compare images with each other."""
 
-    view_temperature: float = loss(0.1, "divides the cosines between images", gt=0, used=with_loss("ss", "image_nce"))
+    view_temperature: float = loss(
+        0.1, "divides the cosines between images", gt=0, used=with_loss("ss", "image_nce", "centre_nce")
+    )
 
 
 class TripletOptions(Options):

@@ -11,6 +11,7 @@ from tbps.models.positions import find_registers, select_positions
 from tbps.utils.devices import send
 
 KINDS = ("clip", "siglip", "siglip2")
+REMEMBERED_BYTES = 2**30
 
 
 class TowerOutput(NamedTuple):
@@ -19,6 +20,7 @@ class TowerOutput(NamedTuple):
     pooled: Tensor  # [B, width]
     tokens: Tensor  # [B, L, width], in the joint space; empty unless asked for
     attention: Tensor  # [B, L]: what the pooled token gives each one, averaged over heads; likewise
+    places: Tensor | None = None  # [B, L]: where each token stood, if some patches were dropped
 
 
 def _at(x: Tensor, places: Tensor) -> Tensor:
@@ -77,9 +79,9 @@ class Tower(nn.Module):
     def blocks(self) -> list[Any]:
         return list(self.layers)
 
-    def _lower(self, x: Tensor, causal: bool, hidden: list[Tensor] | None) -> Tensor:
-        """All blocks but the last. `hidden` gains the input of each of them."""
-        for block in self.blocks()[:-1]:
+    def _lower(self, x: Tensor, causal: bool, hidden: list[Tensor] | None, first: int = 0) -> Tensor:
+        """The blocks from `first` on, but for the last. `hidden` gains the input of each of them."""
+        for block in self.blocks()[first:-1]:
             if hidden is not None:
                 hidden.append(x)
             x = run_block(block, self.recompute)(x, causal)
@@ -104,6 +106,7 @@ class ImageTower(Tower):
         self.kind, self.patch = model.config.model_type, config.patch_size
         self.native_side = int(config.num_patches**0.5) * self.patch if self.kind == "siglip2" else config.image_size
         self.grid = grid
+        self.token_width = model.config.projection_dim if self.kind == "clip" else config.hidden_size
         self.registers: tuple[int, ...] | None = None  # with these, positions are selected instead of interpolated
         self.patch_dropout = 0.0
         if grid:
@@ -170,16 +173,31 @@ class ImageTower(Tower):
             positions = nn.functional.interpolate(square, patches.shape[1:3], mode="bilinear", antialias=True)
         return embeddings.patch_embedding(patches.flatten(3).flatten(1, 2)) + positions.flatten(2).mT
 
-    def _drop_patches(self, x: Tensor, size: Sequence[int]) -> Tensor:
-        """Leaves out a random share of each image's patches (Li et al., 2023), but never a register."""
-        needed = list(range(self.first_patch))
+    def _whole_image_tokens(self, size: Sequence[int]) -> list[int]:
+        """The places of the class token and the registers, which describe no patch of their own."""
+        places = list(range(self.first_patch))
         if registers := self.registers:
-            needed += [cell for cell, p in enumerate(self._selected(size), self.first_patch) if p in registers]
+            places += [cell for cell, p in enumerate(self._selected(size), self.first_patch) if p in registers]
+        return places
+
+    def _kept_places(self, x: Tensor, size: Sequence[int]) -> Tensor:
+        """Leaves out a random share of each image's patches (Li et al., 2023), but never a register."""
+        needed = self._whole_image_tokens(size)
         optional = x.shape[1] - len(needed)
         draws = torch.rand(x.shape[:2], device=x.device)
         draws.index_fill_(1, send(torch.tensor(needed, dtype=torch.long), x.device), -1)
-        kept = draws.argsort(dim=1, stable=True)[:, : len(needed) + max(1, round(optional * (1 - self.patch_dropout)))]
-        return x.gather(1, kept[..., None].expand(-1, -1, x.shape[2]))
+        return draws.argsort(dim=1, stable=True)[:, : len(needed) + max(1, round(optional * (1 - self.patch_dropout)))]
+
+    def stripes(self, output: TowerOutput, size: Sequence[int], count: int) -> Tensor:
+        """[B, count, token_width]: the mean token of each horizontal band of images of this size, from the top."""
+        rows, columns = (int(side) // self.patch for side in size)
+        whole_image, places = self._whole_image_tokens(size), range(self.first_patch + rows * columns)
+        bands = [
+            -1 if place in whole_image else (place - self.first_patch) // columns * count // rows for place in places
+        ]
+        is_in = send((torch.tensor(bands)[:, None] == torch.arange(count)).float(), output.tokens.device)  # [L, count]
+        weights = is_in if output.places is None else is_in[output.places]
+        return (weights / weights.sum(-2, keepdim=True).clamp_min(1)).mT @ output.tokens
 
     def project_patches(self, x: Tensor) -> Tensor:
         """Each patch of a block's output in the joint space, as if the tower pooled that patch alone."""
@@ -192,18 +210,19 @@ class ImageTower(Tower):
 
     def forward(self, images: Tensor, details: bool = False, *, hidden: list[Tensor] | None = None) -> TowerOutput:
         """`hidden` gains the input of each block but the last."""
-        x = self._embed(images)
+        x, places = self._embed(images), None
         if self.training and self.patch_dropout:
-            x = self._drop_patches(x, images.shape[2:])
+            places = self._kept_places(x, images.shape[2:])
+            x = x.gather(1, places[..., None].expand(-1, -1, x.shape[2]))
         x = self._lower(x, False, hidden)
         if self.kind == "clip":
             class_token = torch.zeros(x.shape[0], dtype=torch.long, device=x.device)
-            return self._pool_at(x, class_token, False, self.head, details)
+            return self._pool_at(x, class_token, False, self.head, details)._replace(places=places)
         tokens = self.last_norm(run_block(self.layers[-1], self.recompute)(x, False))
         pooling = self.pooling
         pooled, weights = pooling.attention(pooling.probe.expand(x.shape[0], -1, -1), tokens, tokens)
         pooled = pooled + pooling.mlp(pooling.layernorm(pooled))
-        return TowerOutput(pooled[:, 0], tokens, weights[:, 0].detach())
+        return TowerOutput(pooled[:, 0], tokens, weights[:, 0].detach(), places)
 
 
 class TextTower(Tower):
@@ -215,6 +234,8 @@ class TextTower(Tower):
         self.causal = model.config.model_type == "clip"
         self.positions = model.config.text_config.max_position_embeddings
         self.pad_id = 0
+        self.remembered_blocks = 0  # frozen ones, whose output for a training sentence is computed only once
+        self._remembered: dict[bytes, Tensor] = {}
         projection = model.text_projection if self.causal else text.head
         self.head, self.width = nn.Sequential(text.final_layer_norm, projection), projection.out_features
 
@@ -222,11 +243,33 @@ class TextTower(Tower):
         self, tokens: Tensor, lengths: Tensor, details: bool = False, *, hidden: list[Tensor] | None = None
     ) -> TowerOutput:
         """`lengths` may be on the CPU, which spares a GPU's host a wait. `hidden` is as for the image tower."""
+        if not self.causal:  # a shorter --max_length cuts words, but SigLIP still needs every position
+            tokens = nn.functional.pad(tokens, (0, self.positions - tokens.shape[1]), value=self.pad_id)
+        if self.training and self.remembered_blocks and tokens.is_cpu and not details and hidden is None:
+            return self._each_sentence_once(tokens, lengths)
         if self.causal and not details:
             tokens = without_padding(tokens, lengths)
-        elif not self.causal:  # a shorter --max_length cuts words, but SigLIP still needs every position
-            tokens = nn.functional.pad(tokens, (0, self.positions - tokens.shape[1]), value=self.pad_id)
         lengths = send(lengths, tokens.device)
         places = lengths - 1 if self.causal else torch.full_like(lengths, tokens.shape[1] - 1)
         x = self._lower(self.embeddings(input_ids=tokens), self.causal, hidden)
         return self._pool_at(x, places, self.causal, self.head, details)
+
+    def _each_sentence_once(self, tokens: Tensor, lengths: Tensor) -> TowerOutput:
+        distinct, inverse = torch.cat([tokens, lengths[:, None]], dim=1).unique(dim=0, return_inverse=True)
+        tokens, lengths = distinct[:, :-1], distinct[:, -1]
+        x = torch.cat([self._frozen_output(sentence) for sentence in tokens])
+        x = self._lower(without_padding(x, lengths) if self.causal else x, self.causal, None, self.remembered_blocks)
+        places = lengths - 1 if self.causal else torch.full_like(lengths, tokens.shape[1] - 1)
+        pooled = self._pool_at(x, places, self.causal, self.head, False).pooled.index_select(0, inverse)
+        return TowerOutput(pooled, pooled[:, None][:, :0], pooled[:, :0])
+
+    def _frozen_output(self, sentence: Tensor) -> Tensor:
+        """Each sentence runs alone. In a batch its rounding would depend on the others, which spoils exact resuming."""
+        if (key := sentence.numpy().tobytes()) in self._remembered:
+            return self._remembered[key]
+        x = self.embeddings(input_ids=sentence[None])
+        for block in self.blocks()[: self.remembered_blocks]:
+            x = block(x, self.causal)
+        if len(self._remembered) * x.nbytes < REMEMBERED_BYTES:
+            self._remembered[key] = x
+        return x

@@ -17,7 +17,7 @@ from tbps.utils.spreadsheets import as_text
 __all__ = ["UNLISTED", "Run", "comparison", "format_rows", "read_run", "render"]
 
 UNLISTED = {name for name, about in ABOUT.items() if not about.compared}
-DIFFERENCES_SHOWN = ("rank1", "mAP")
+MAIN_METRICS = ("rank1", "mAP")
 LATEX_ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -72,13 +72,16 @@ def _scored_on(row: Row) -> str:
 
 
 def _table(rows: Sequence[Row]) -> list[list[str]]:
-    differences = DIFFERENCES_SHOWN if "difference" in rows[0] else ()
+    differences = MAIN_METRICS if "difference" in rows[0] else ()
     header = ["runs", "n", *rows[0]["differs_in"], "scored on", "checkpoint", *HEADERS.values()]
-    table = [header + [f"{HEADERS[metric]} - baseline" for metric in differences]]
+    by_photo = MAIN_METRICS if any(row["photo_scores"] for row in rows) else ()
+    header += [f"{HEADERS[metric]} - baseline" for metric in differences]
+    table = [header + [f"{HEADERS[metric]} by photo" for metric in by_photo]]
     for row in rows:
         about = [row["name"], str(row["n"]), *row["differs_in"].values(), _scored_on(row), row["checkpoint"]]
         scores = [_score(row["scores"].get(metric)) for metric in HEADERS]
-        table.append(about + scores + [_difference(row, metric) for metric in differences])
+        scores += [_difference(row, metric) for metric in differences]
+        table.append(about + scores + [_score(row["photo_scores"].get(metric)) for metric in by_photo])
     return table
 
 
@@ -124,7 +127,7 @@ def _escaped(text: str) -> str:
 
 def _latex(rows: Sequence[Row]) -> str:
     """A booktabs table, with a block for each test set. A block's best mean in each column is bold."""
-    differences = DIFFERENCES_SHOWN if "difference" in rows[0] else ()
+    differences = MAIN_METRICS if "difference" in rows[0] else ()
     header = ["Method", "Seeds", *HEADERS.values(), *(rf"$\Delta$ {HEADERS[metric]}" for metric in differences)]
     lines = [r"% needs \usepackage{booktabs}", rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}", r"\toprule"]
     lines.append(" & ".join(header) + r" \\")

@@ -5,7 +5,7 @@ import logging
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class Score(TypedDict):
-    """One text-to-image metric of a row, in percent."""
+    """One metric of a row, in percent."""
 
     mean: float
     std: float | None  # over the seeds, if there are several
@@ -41,7 +41,8 @@ class Row(TypedDict):
     data_digest: str | None
     checkpoint: str
     seen_in_training: str  # a warning, or ""
-    scores: dict[str, Score]
+    scores: dict[str, Score]  # text to image
+    photo_scores: dict[str, Score]  # image to image; empty if the results have none
     difference: NotRequired[dict[str, Difference] | None]  # from the baseline; None where there is nothing to pair with
 
 
@@ -135,11 +136,11 @@ def _differences(groups: Sequence[Group]) -> list[dict[str, str]]:
     return shown
 
 
-def _score(results: list[Result], metric: str) -> Score:
-    values = [result["t2i"][metric] for result in results]
+def _score(results: list[Result], direction: Literal["t2i", "i2i"], metric: str) -> Score:
+    values = [result[direction][metric] for result in results]
     if len(values) > 1:
         return {"mean": statistics.mean(values), "std": statistics.stdev(values), "interval": None}
-    return {"mean": values[0], "std": None, "interval": results[0].get("intervals", {}).get("t2i", {}).get(metric)}
+    return {"mean": values[0], "std": None, "interval": results[0].get("intervals", {}).get(direction, {}).get(metric)}
 
 
 def make_rows(groups: Sequence[Group], baseline: str | None = None) -> list[Row]:
@@ -147,7 +148,7 @@ def make_rows(groups: Sequence[Group], baseline: str | None = None) -> list[Row]
     bases = _baselines(groups, baseline) if baseline else []
     rows = []
     for group, differs_in in zip(groups, _differences(groups), strict=True):
-        first = group.results[0]
+        first, has_photos = group.results[0], all("i2i" in result for result in group.results)
         row = Row(
             name=group.name,
             split=first.get("split"),
@@ -161,7 +162,8 @@ def make_rows(groups: Sequence[Group], baseline: str | None = None) -> list[Row]
             seen_in_training=max(
                 map(seen_warning, group.results), key=lambda warning: (warning.startswith("SEEN"), warning)
             ),
-            scores={metric: _score(group.results, metric) for metric in METRICS} if first else {},
+            scores={metric: _score(group.results, "t2i", metric) for metric in METRICS} if first else {},
+            photo_scores={metric: _score(group.results, "i2i", metric) for metric in METRICS} if has_photos else {},
         )
         if baseline:
             row["difference"] = _difference(group, bases)

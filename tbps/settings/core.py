@@ -171,6 +171,9 @@ class CoreSettings(BaseModel):
     cnn_dropout_keep: float = model(1.0, "keep rate of dropout on pooled image features", gt=0, le=1, used=_has_cnn)
     text_dropout: float = model(0.0, "dropout on the text tower's attention", ge=0, lt=1, used=_has_towers)
     frozen_layers: int = model(0, "freeze the towers' embeddings and this many blocks", ge=0, used=_has_towers)
+    frozen_text_layers: int = model(
+        0, "freeze more of the text tower; on a CPU, these blocks then read each sentence once", ge=0, used=_has_towers
+    )
 
     losses: Annotated[dict[str, Annotated[float, Field(gt=0)]], BeforeValidator(_weights)] = loss(
         {"cmpm": 1.0, "cmpc": 1.0, "cont": 1.0}, "the losses and their weights, such as sdm,id:0.5"
@@ -201,8 +204,10 @@ class CoreSettings(BaseModel):
         0, "pairs in memory at once; the loss still sees the whole batch", ge=0, free=True, scores=True
     )
     eval_steps: int = training(0, "also validate, and select the best model, every this many steps", ge=0)
-    sampler: Literal["random", "identity"] = training("random", "how batches are drawn")
-    pairs_per_identity: int = training(4, "for the identity sampler", ge=1, used=when("sampler", "identity"))
+    sampler: Literal["random", "identity", "balanced"] = training("random", "how batches are drawn")
+    pairs_per_identity: int = training(
+        4, "for the identity and the balanced sampler", ge=1, used=when("sampler", "identity", "balanced")
+    )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = training("auto", "auto is bf16 where that is faster")
     ema_decay: float = training(0.0, "score a moving average of the weights, with this decay a step", ge=0, lt=1)
     initial_share: float = training(
@@ -340,7 +345,7 @@ class CoreSettings(BaseModel):
             raise ValueError("--resume continues a run and --overwrite replaces it: give one of them")
         if self.gpus and self.device not in ("auto", "cuda"):
             raise ValueError(f"--device {self.device} and --gpus both choose the device: give one of them")
-        if self.sampler == "identity" and self.batch_size % self.pairs_per_identity:
+        if self.sampler != "random" and self.batch_size % self.pairs_per_identity:
             raise ValueError(
                 f"--batch_size {self.batch_size} must be a multiple of --pairs_per_identity {self.pairs_per_identity}"
             )

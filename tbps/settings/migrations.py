@@ -23,6 +23,8 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     "validate_on": "",
     "skip_unreadable": 0.0,
     "masked_share": 0.15,
+    "frozen_text_layers": 0,
+    "cosine_weight": 15.0,
 }
 
 

@@ -31,6 +31,7 @@ def pair_loader(
     *,
     seed: int | None = None,
     pairs_per_identity: int = 0,
+    balanced: bool = False,
     device: torch.device | None = None,
     persistent: bool = False,
 ) -> DataLoader:
@@ -42,7 +43,8 @@ def pair_loader(
     loader = partial(make_loader, dataset, num_workers, device=device, persistent=persistent)
     if dataset.split != "train":
         return loader(batch_size=batch_size)
-    sampler = EpochSampler(dataset.labels, batch_size, seed or 0, pairs_per_identity)  # refuses too large a batch
+    # It refuses too large a batch, so it is built in any case.
+    sampler = EpochSampler(dataset.labels, batch_size, seed or 0, pairs_per_identity, balanced=balanced)
     if seed is None and not pairs_per_identity:
         return loader(batch_size=batch_size, shuffle=True, drop_last=True)
     return loader(batch_sampler=sampler)

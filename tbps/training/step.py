@@ -18,7 +18,7 @@ from tbps.utils import distributed
 from tbps.utils.devices import autocast, device_of, has_fast_bf16, smallest_share, to_device
 from tbps.utils.seeds import derive, seed_gpus
 
-CARRIED = ("label", "index", "weight")  # go from the batch to the losses as they are
+CARRIED = ("label", "index", "weight", "attributes")  # go from the batch to the losses as they are
 
 
 def count_chunks(model: Model, settings: Settings, gpus: int) -> int:
@@ -84,7 +84,7 @@ class Stepper:
     def _backward(self, features: Features, gradients: Mapping[str, Tensor | None]) -> None:
         # DistributedDataParallel waits until the pass has reached every parameter, also those that no loss uses.
         roots = {name: tensor for name, tensor in features.items() if tensor.requires_grad}
-        roots |= dict(self.model.objective.named_parameters("objective"))
+        roots |= self.model.loss_parameters()
         given = [
             torch.zeros_like(root) if gradients.get(name) is None else gradients[name] for name, root in roots.items()
         ]

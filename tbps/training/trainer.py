@@ -18,7 +18,6 @@ from tbps.checkpoint import Checkpoint, DataRecord, EpochState, TrainingState
 from tbps.datasets.loading import batches_of, stop_workers
 from tbps.datasets.pedes import CuhkPedes
 from tbps.datasets.sampler import EpochSampler
-from tbps.encoder import Encoder
 from tbps.errors import Interrupted, UnreadableImage, UserError, is_lost_worker, is_out_of_memory
 from tbps.evaluation.evaluator import Evaluator
 from tbps.evaluation.results import describe, selection_score, validation_score
@@ -55,20 +54,17 @@ class Trainer:
         network: Any,
         optimizer: torch.optim.Optimizer,
         loader: DataLoader,
-        validation: DataLoader | None,
+        evaluator: Evaluator | None,
         data: DataRecord,
         checkpoint: Checkpoint | None,
     ) -> None:
         """`data` describes the data set, for the checkpoints. With `checkpoint`, the run goes on from there."""
         self.settings, self.optimizer, self.data = settings, optimizer, data
-        self.loader, self.validation = loader, validation
+        self.loader, self.evaluator = loader, evaluator
         self.on_step: Callable[[StepLine], object] | None = None
         self.on_epoch: Callable[[EpochLine], object] | None = None
         self.model: Model = network.module
         self.validated_on = ""  # the name of the validation's data set, if it is not the one that is trained on
-        self.evaluator = None
-        if validation is not None:
-            self.evaluator = Evaluator(Encoder(self.model), cast(CuhkPedes, validation.dataset), validation.num_workers)
         self.sampler = cast(EpochSampler, loader.batch_sampler)
         self.unreadable = UnreadableImages(cast(CuhkPedes, loader.dataset), settings.skip_unreadable, data)
         self.stepper = Stepper(network, optimizer, settings)

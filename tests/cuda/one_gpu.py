@@ -3,8 +3,9 @@ import pytest
 import torch
 
 from tbps import Index, load_detector, load_model
-from tbps.datasets.pedes import CuhkPedes
+from tbps.datasets.annotations import load_annotations
 from tbps.evaluation.evaluator import Evaluator
+from tbps.evaluation.protocol import protocol_of
 from tests import tiny
 from tests.cuda import shared
 from tests.footage import write_video
@@ -43,7 +44,7 @@ def test_the_wait_comes_after_the_backward_pass(gpus, models, data, monkeypatch)
 
 def test_evaluation_leaves_the_features_on_the_device(gpus, tbps, models, data):
     tbps("train", **tiny.recipe_flags("nafs", models, data, checkpoint_dir="run", device="cpu"))
-    table = Evaluator(load_model("run"), CuhkPedes(data, None, "test", 100), 0).evaluate().table
+    table = Evaluator(load_model("run"), protocol_of(load_annotations(str(data)), "test"), 0).evaluate().table
     assert all(features.is_cuda for features in (*table.images.values(), *table.caption(0).values()))
 
 

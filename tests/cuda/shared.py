@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+from tbps.datasets.annotations import load_annotations
+from tbps.evaluation.protocol import protocol_of
 from tests import tiny
 from tests.helpers import TORCHRUN, as_flags, assert_same_run, load, metrics, run_python
 
@@ -31,10 +33,10 @@ def train_resume_test_index_and_search(tbps, signal_after, flags, devices):
         tbps("test", **model, image_dir=flags["image_dir"], device=device, save_scores=f"{device}.npy", reranking=True)
     tolerance = 5e-3 if REAL else 1e-5  # cuDNN convolves in TF32
     np.testing.assert_allclose(np.load("cuda.npy"), np.load("cpu.npy"), atol=tolerance)
-    tbps("index", flags["image_dir"] / "imgs", **model, out="index")
-    record = json.loads((flags["image_dir"] / "reid_raw.json").read_text())[-1]
-    matches = json.loads(tbps("search", "index", record["captions"][-1], json=True, top_k=99).out)
-    score = next(match["score"] for match in matches if match["path"].endswith(record["file_path"]))
+    tested = protocol_of(load_annotations(str(flags["image_dir"])), "test")
+    tbps("index", tested.image_root, **model, out="index")
+    matches = json.loads(tbps("search", "index", tested.captions[-1], json=True, top_k=999).out)
+    score = next(match["score"] for match in matches if match["path"].endswith(tested.paths[-1]))
     assert score == pytest.approx(np.load("cpu.npy")[-1, -1], abs=tolerance)
 
 

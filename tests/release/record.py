@@ -94,7 +94,6 @@ def record_files(archive):
 if __name__ == "__main__":
     out = Path(sys.argv[1]).resolve()
     sections = {
-        "names": interface.public_names(),
         "flags": interface.flags(),
         "routes": interface.routes(),
         "recipes": {name: resolve({"recipe": name}).stored() for name in RECIPES} | {"": resolve({}).stored()},

@@ -1,0 +1,158 @@
+"""Learns from labelled attributes and identities, as Market-1501 has them, and still answers any sentence.
+
+An embedding has three parts, so that one dot product gives every score:
+
+    image     the tower's feature   who it is   log(n p) for each of an attribute's n values, with p its probability
+    sentence  the tower's feature   zeros       q for each value, with q the probability that the sentence states it
+
+The last parts multiply to the log-likelihood of what the sentence states, less that of a guess.
+"""
+
+import math
+import random
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tbps.datasets.attributes import ATTRIBUTES, UNSTATED, invented_sentence, numbered
+from tbps.errors import UserError
+from tbps.features import Features
+from tbps.methods.options import AttributeOptions
+from tbps.models.dual_encoder import DualEncoder
+from tbps.models.hub import PretrainedParts
+from tbps.models.inputs import Inputs
+from tbps.models.objective import Batch
+from tbps.settings import Settings, register_method
+
+SIZES = [len(values) for values in ATTRIBUTES.values()]
+STRIPES = 4
+READER_WIDTH = 128
+LABEL_SMOOTHING = 0.05  # a label is for the person, and not every picture shows it
+# The third part of an image is kept this short, so that it hardly counts between two images, or in the image's norm.
+EVIDENCE_SCALE = 0.02
+
+
+class InputsWithExercise(Inputs):
+    """Each training pair also brings an invented sentence, on which the reader practises."""
+
+    def training_text(self, caption: str) -> Features:
+        sentence, stated = invented_sentence(random.Random(random.random()))
+        exercise = {"exercise": self.text(sentence)["tokens"], "stated": torch.tensor(numbered(stated))}
+        return self.text(caption) | exercise
+
+
+class Reader(nn.Module):
+    """Finds the attributes that a sentence states, from its word vectors. It sees seven tokens at a time."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.narrow = nn.Linear(width, READER_WIDTH)
+        self.layers = nn.ModuleList(nn.Conv1d(READER_WIDTH, READER_WIDTH, size, padding=size // 2) for size in (3, 5))
+        self.head = nn.Sequential(nn.LayerNorm(READER_WIDTH), nn.Linear(READER_WIDTH, sum(SIZES) + len(SIZES)))
+
+    def forward(self, words: Tensor) -> Tensor:
+        """[B, L, width] to each attribute's logits in turn: one for "not stated", then one for each value."""
+        x = self.narrow(F.layer_norm(words, words.shape[-1:])).mT
+        for layer in self.layers:
+            x = x + F.gelu(layer(x))
+        return self.head(x.amax(2))
+
+
+class ImageHeads(nn.Module):
+    """From the tower's feature and its stripes to who the person is, and to the logits of their attributes."""
+
+    def __init__(self, parts: int, width: int) -> None:
+        super().__init__()
+        self.standardise = nn.BatchNorm1d(parts, affine=False)
+        projection = nn.Linear(parts, width, bias=False)
+        self.identity = nn.Sequential(projection, nn.BatchNorm1d(width, affine=False))
+        self.attributes = nn.Linear(parts, sum(SIZES))
+        # BatchNorm undoes this gain. It only slows the layer down, which would otherwise memorise the training people.
+        nn.init.orthogonal_(projection.weight, gain=0.05 * parts**0.5)
+        nn.init.zeros_(self.attributes.weight)
+
+    def forward(self, parts: Tensor) -> Features:
+        parts = self.standardise(parts)
+        return {"identity": self.identity(parts), "attribute_logits": self.attributes(parts / 6)}
+
+
+def _by_attribute(logits: Tensor, extra: int = 0) -> tuple[Tensor, ...]:
+    return logits.split([size + extra for size in SIZES], dim=1)
+
+
+def _classification(logits: tuple[Tensor, ...], labels: Tensor, smoothing: float = 0.0) -> Tensor:
+    terms = [F.cross_entropy(one, own, label_smoothing=smoothing) for one, own in zip(logits, labels.T, strict=True)]
+    return torch.stack(terms).mean()
+
+
+@register_method("attributes", options=AttributeOptions)
+class AttributeModel(DualEncoder):
+    """Two towers, with heads on the image tower and a reader beside the text tower."""
+
+    default_recipe = "market"
+    own_losses = ("attributes", "reading")
+    needs_attributes = True
+    inputs_class = InputsWithExercise
+
+    @classmethod
+    def check(cls, settings: Settings) -> None:
+        if missing := [name for name in (*cls.own_losses, "centre_nce") if name not in settings.losses]:
+            raise UserError(
+                f"--method attributes trains one of its heads with the loss {missing[0]}. Add it to --losses."
+            )
+        super().check(settings)
+
+    def build(self, parts: PretrainedParts) -> None:
+        super().build(parts)
+        self.heads = ImageHeads(self.width + STRIPES * self.image_model.token_width, self.width)
+        self.reader = Reader(self.language_model.embeddings.token_embedding.embedding_dim)
+
+    def loss_parameters(self) -> dict[str, Tensor]:
+        return super().loss_parameters() | dict(self.heads.named_parameters("heads"))
+
+    def rate_factor(self, name: str) -> float:
+        if name == "heads.attributes.bias":  # the inputs are centred, so it alone has to learn each value's frequency
+            return 30 * super().rate_factor(name)
+        return (2 if name.startswith("reader.") else 1) * super().rate_factor(name)
+
+    def image_features(self, images: Tensor, seed: int = 0) -> Features:
+        output = self.image_model(images, details=True)
+        stripes = self.image_model.stripes(output, images.shape[2:], STRIPES)
+        return {"image": output.pooled, "parts": torch.cat([output.pooled, stripes.flatten(1)], dim=1)}
+
+    def _read(self, tokens: Tensor) -> Tensor:
+        return self.reader(self.language_model.embeddings.token_embedding(tokens).detach())
+
+    def text_features(self, text: Features) -> Features:
+        return super().text_features(text) | {"reading": self._read(text.get("exercise", text["tokens"]))}
+
+    def forward(self, batch: Features, seed: int = 0) -> Features:
+        return super().forward(batch, seed) | {"stated": batch["stated"]}
+
+    def losses(self, features: Features, settings: Settings, epochs_done: float) -> dict[str, Tensor]:
+        """The heads run here, so that their BatchNorm sees the whole batch, however it was divided."""
+        return super().losses(features | self.heads(features["parts"]), settings, epochs_done)
+
+    def loss(self, name: str, batch: Batch) -> Tensor:
+        features = batch.features
+        if name == "attributes":
+            return _classification(_by_attribute(features["attribute_logits"]), features["attributes"], LABEL_SMOOTHING)
+        if name == "reading":
+            return _classification(_by_attribute(features["reading"], 1), features["stated"] - UNSTATED)
+        return super().loss(name, batch)
+
+    def index_image(self, features: Features) -> Features:
+        heads = self.heads(features["parts"])
+        evidence = [one.log_softmax(1) + math.log(one.shape[1]) for one in _by_attribute(heads["attribute_logits"])]
+        tower, identity = F.normalize(features["image"], dim=1), F.normalize(heads["identity"], dim=1)
+        joined = torch.cat([0.5 * tower, identity, EVIDENCE_SCALE * torch.cat(evidence, dim=1)], dim=1)
+        return {"embedding": F.normalize(joined, dim=1)}
+
+    def index_text(self, features: Features) -> Features:
+        stated = torch.cat([one.softmax(1)[:, 1:] for one in _by_attribute(features["reading"], 1)], dim=1)
+        # The fewer attributes a sentence states, the more it has to say in other words, which only the tower reads.
+        completeness = stated.sum(1, keepdim=True) / len(SIZES)
+        tower = F.normalize(features["text"], dim=1) * self.settings.cosine_weight * EVIDENCE_SCALE / 0.5
+        joined = torch.cat([tower, torch.zeros_like(tower), completeness**3 * stated], dim=1)
+        return {"embedding": F.normalize(joined, dim=1)}
