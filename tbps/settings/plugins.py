@@ -14,7 +14,7 @@ from tbps.errors import UserError, first_line
 from tbps.settings.registry import METHODS, METHODS_FOLDER
 
 ENTRY_POINT_GROUP = "tbps.plugins"
-BUILT_IN_METHODS = ("clip", "cmpm", "irra", "nafs", "nam", "rde", "tbps_clip")
+BUILT_IN_METHODS = ("attributes", "clip", "cmpm", "irra", "nafs", "nam", "rde", "tbps_clip")
 
 
 def plugin_names(value: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], folder: Path = Path()) -> list[str]:
