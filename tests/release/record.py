@@ -1,9 +1,9 @@
-"""Records a release: run it with that release's code, from a checkout of that commit.
+"""Records what a release stores. Run it with that release's code, from a checkout of its commit.
 
-    cp -r tests/release CHECKOUT/tests && cd CHECKOUT && python -m tests.release.record OUT_FOLDER
+    cp tests/release/record.py CHECKOUT/tests/release && cd CHECKOUT && python -m tests.release.record COMMIT.tar.xz
 
-It writes interface.json and files.tar.xz. The archive holds a drawn data set and, for every method, a run that was
-stopped within its second epoch, with its scores and the metrics that the run went on to reach.
+The archive holds a drawn data set; runs that were stopped within their second epoch, with their scores and the metrics
+that they went on to reach; exports; a sweep; and indexes of crops and of footage, with their answers to one query.
 """
 
 import contextlib
@@ -17,28 +17,29 @@ import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
-os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", ORT_DISABLE_TELEMETRY="1")
 
-import torch
-
+from tbps import Index, forget, load_model
 from tbps.cli import main
 from tbps.datasets.sample import write_sample
-from tbps.models.cnn import Cnn
-from tbps.recipe import RECIPES, resolve
-from tbps.search.index import Index
-from tbps.settings import Settings
 from tbps.training.step import Stepper
 from tests import tiny
+from tests.footage import Blobs, write_video
 from tests.helpers import as_flags
-from tests.release import interface
 
 QUERY = "a person in a red jacket and blue trousers"
-# These keep the archive small. NAFS's CNN starts from coarse weights and stays there, so that it compresses well.
-SMALL = {
-    "nafs": {"model_path": "cnn.pth", "branch_lr_factor": 0, "optimizer": "sgd", "adam_alpha": 0, "lr": 0.01},
-    "cmpm": {"cnn_stages": 2, "lstm_size": 16, "feature_size": 16},
-    "irra": {"optimizer": "sgd", "adam_alpha": 0, "lr": 0.001},
-}
+RUNS = {"cmpm": {"cnn_stages": 2, "lstm_size": 16, "feature_size": 16}, "best": {}, "nam": {}}
+SWEEP = """recipe = "best"
+seeds = [0, 1]
+[settings]
+backbone = "models/siglip"
+image_dir = "data"
+image_size = "64x32"
+frozen_layers = 2
+batch_size = 8
+num_epoches = 1
+[variants.only]
+"""
 
 
 def run(*arguments, status=0, **flags):
@@ -58,7 +59,7 @@ def stopped_after(steps):
 
 def record_run(method):
     folder = Path("runs", method)
-    flags = tiny.flags_for(method, Path("models"), "data", checkpoint_dir=folder, **SMALL.get(method, {}))
+    flags = tiny.flags_for(method, Path("models"), "data", checkpoint_dir=folder, **RUNS[method])
     with stopped_after(6):
         run("train", **flags, status=138)
     outputs = {"json": folder / "test.json", "save_scores": folder / "scores.npy"}
@@ -67,42 +68,40 @@ def record_run(method):
     finished = shutil.copytree(folder, Path("finished", method))
     run("train", **flags | {"checkpoint_dir": finished}, resume=True)
     shutil.copy(finished / "metrics.jsonl", folder / "metrics_when_finished.jsonl")
-    for name in ("train.log", ".lock"):
-        (folder / name).unlink(missing_ok=True)
-    if method != "cmpm":  # one example of a best model is enough
-        shutil.rmtree(folder / "model_best")
+
+
+def record_index(name, source, model, **options):
+    """Someone is forgotten before the answers are taken."""
+    folder = Path("indexes", name)
+    forget(folder, Index.build(source, folder, load_model(model), **options).search(QUERY)[0].number)
+    matches = [
+        {"path": os.path.relpath(match.path), "score": match.score, "number": match.number}
+        | {"box": match.box, "frame": match.frame, "start": match.start, "end": match.end}
+        for match in Index(folder).search(QUERY, 99)
+    ]
+    folder.with_suffix(".json").write_text(json.dumps({"query": QUERY, "matches": matches}))
 
 
 def record_files(archive):
     write_sample(Path("data"), 12)
-    tiny.write_bert(Path("models/bert"))
-    for kind in ("clip", "siglip"):
-        tiny.write_backbone(Path("models", kind), kind)
-    cnn = Cnn(Settings(image_model="resnet_tiny"))
-    torch.save({key: tensor.sign() / 16 for key, tensor in cnn.state_dict().items() if tensor.ndim == 4}, "cnn.pth")
-    for method in tiny.RELEASED_METHODS:
+    tiny.write_backbone(Path("models/siglip"), "siglip")
+    for method in RUNS:
         record_run(method)
-    for method in ("nafs", "best"):
-        run("index", "data/imgs", model_path=f"runs/{method}/last.pth.tar", out=f"indexes/{method}")
-        matches = {os.path.relpath(match.path): match.score for match in Index(f"indexes/{method}").search(QUERY, 24)}
-        Path(f"indexes/{method}.json").write_text(json.dumps({"query": QUERY, "matches": matches}))
+    for form in ("bundle", "onnx"):
+        run("export", "runs/best/last.pth.tar", format=form, out=f"exports/{form}")
+    write_video("clips/gate/a.mp4", started="2026-03-01T14:02:10Z")
+    record_index("crops", "data/imgs", "exports/onnx")
+    record_index("footage", "clips", "runs/best/last.pth.tar", detect=True, detector=Blobs())
+    Path("sweep.toml").write_text(SWEEP)
+    run("sweep", "sweep.toml", out="sweep")
+    for unneeded in [*Path().rglob("*.log"), *Path().rglob("report.html")]:
+        unneeded.unlink()
     with tarfile.open(archive, "w:xz", preset=9) as files:
-        for name in ("data", "models", "runs", "indexes"):
+        for name in ("data", "clips", "models", "runs", "exports", "indexes", "sweep", "sweep.toml"):
             files.add(name)
 
 
 if __name__ == "__main__":
-    out = Path(sys.argv[1]).resolve()
-    sections = {
-        "flags": interface.flags(),
-        "routes": interface.routes(),
-        "recipes": {name: resolve({"recipe": name}).stored() for name in RECIPES} | {"": resolve({}).stored()},
-    }
-    lines = {
-        title: ",\n".join(f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in section.items())
-        for title, section in sections.items()
-    }
-    body = ",\n".join(f' "{title}": {{\n{text}\n }}' for title, text in lines.items())
-    (out / "interface.json").write_text(f"{{\n{body}\n}}\n")
+    archive = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        record_files(out / "files.tar.xz")
+        record_files(archive)
