@@ -87,12 +87,6 @@ def delete_replaced_run(settings: Settings) -> None:
                 emptied.rmdir()
 
 
-def remove_earlier_run(settings: Settings) -> None:
-    """Deletes the files of the run that is in this one's folders."""
-    set_earlier_run_aside(settings)
-    delete_replaced_run(settings)
-
-
 def read_record(folder: Path) -> RunRecord | None:
     """The folder's run.json. The first release wrote none."""
     record: Any = read_json(folder / RECORD) if (folder / RECORD).is_file() else None

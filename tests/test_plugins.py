@@ -173,7 +173,10 @@ def test_entry_points_modules_and_files_in_the_methods_folder_are_found(python, 
     Path("site/other-1.dist-info/entry_points.txt").write_text("[tbps.plugins]\nother = installed\n")
     for name, path in (("installed", "site/installed.py"), ("named", "named.py")):
         Path(path).write_text(LOSS.format(name))
-    Path("site/tbps/methods/dropped.py").write_text("from tbps.methods.cmpm import Cmpm\nclass METHOD(Cmpm): ...")
+    dropped = (
+        "import tbps\nfrom tbps.methods.cmpm import Cmpm\n@tbps.register_method('dropped')\nclass Dropped(Cmpm): ..."
+    )
+    Path("site/tbps/methods/dropped.py").write_text(dropped)
     flags = demo | {
         "method": "dropped",
         "losses": "named",

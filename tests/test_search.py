@@ -13,7 +13,6 @@ from PIL import Image
 from benchmarks.common import captions
 from tbps import Index, UserError, load_model
 from tbps.models import tokenizer
-from tbps.reports.pictures import write_contact_sheet
 from tbps.search.store import Store
 
 
@@ -114,9 +113,6 @@ def test_a_cut_query_warns_and_a_sheet_is_saved(tbps, trained, crops):
     assert "cut off" in done.err and len(json.loads(done.out)) == 12
     with Image.open("sheet.png") as sheet:
         assert sheet.width == 8 + 10 * 158 and sheet.height > 2 * 224
-    write_contact_sheet([(match["path"], match["score"]) for match in json.loads(done.out)], Path("released.png"))
-    with Image.open("released.png") as sheet:
-        assert sheet.size == (1048, 512)
 
 
 @pytest.mark.parametrize("method", ["best", "nafs"])

@@ -20,9 +20,6 @@ from tbps.search.selection import Filter
 from tbps.utils.directory import check_writable, read_text, write_bytes
 from tbps.utils.logs import start_logging
 
-# A program that was written for the first release passes a namespace without these.
-NEWER_OPTIONS = dict.fromkeys(("queries", "like", "unlike", "within", "after", "before", "every_sighting", "csv"))
-
 
 def open_index(options: Namespace, flags: dict[str, Any], **more: Any) -> Index:
     """The index that `search` or `serve` names, with its model."""
@@ -33,7 +30,7 @@ def open_index(options: Namespace, flags: dict[str, Any], **more: Any) -> Index:
 
 
 def run(options: Namespace, flags: dict[str, Any]) -> None:
-    asked: dict[str, Any] = NEWER_OPTIONS | vars(options)
+    asked: dict[str, Any] = vars(options)
     file, like, unlike = asked["queries"], asked["like"] or [], asked["unlike"] or []
     if (file and options.text is not None) or (not file and options.text is None and not like):
         raise UserError(

@@ -14,7 +14,7 @@ from tbps.datasets.annotations import Annotations, load_annotations
 from tbps.datasets.attributes import numbered
 from tbps.datasets.images import load_image
 from tbps.datasets.splits import hold_out
-from tbps.datasets.strings import PackedStrings as PackedStrings  # released under this module's name
+from tbps.datasets.strings import PackedStrings
 from tbps.datasets.transforms import resize
 from tbps.datasets.vocabulary import build_vocabulary, read_vocabulary
 from tbps.errors import UnreadableImage

@@ -41,11 +41,6 @@ def hold_out(annotations: Annotations, settings: Settings) -> tuple[Annotations,
     return replace(annotations, records=table), table.where(made >= 0)
 
 
-def make_splits(annotations: Annotations, settings: Settings) -> MadeSplits:
-    """The splits that `hold_out` makes, by path."""
-    return {record.path: record.split for record in hold_out(annotations, settings)[1]}
-
-
 def apply_splits(annotations: Annotations, made: MadeSplits, unseen: str = "test") -> Annotations:
     """Moves each identity that has an image in `made` to that split. Others with no split go to `unseen`."""
     table = annotations.table

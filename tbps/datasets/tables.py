@@ -7,11 +7,6 @@ from typing import Any
 
 from tbps import limits
 from tbps.datasets.columns import (
-    CAPTION_COLUMNS,
-    COLUMNS,
-    NEEDED,
-    PATH_COLUMNS,
-    Row,
     choose_columns,
     describe_columns,
     named_keys,
@@ -19,22 +14,9 @@ from tbps.datasets.columns import (
 )
 from tbps.datasets.json_tables import read_json
 from tbps.datasets.parquet import read_parquet
-from tbps.datasets.sheets import DELIMITERS, TITLE_LINES, Report, read_csv, read_workbook
+from tbps.datasets.sheets import Report, read_csv, read_workbook
 from tbps.errors import UserError
 from tbps.utils.directory import read_text
-
-__all__ = [
-    "CAPTION_COLUMNS",
-    "COLUMNS",
-    "DELIMITERS",
-    "NEEDED",
-    "PATH_COLUMNS",
-    "SUFFIXES",
-    "TITLE_LINES",
-    "WORKBOOK_SUFFIXES",
-    "Row",
-    "read_rows",
-]
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")  # the last two are recognised only in order to say so

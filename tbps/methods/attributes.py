@@ -18,12 +18,12 @@ from torch import Tensor, nn
 from tbps.datasets.attributes import ATTRIBUTES, UNSTATED, invented_sentence, numbered
 from tbps.errors import UserError
 from tbps.features import Features
-from tbps.methods.options import AttributeOptions
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
 from tbps.models.objective import Batch
 from tbps.settings import Settings, register_method
+from tbps.settings.method_options import AttributeOptions
 
 SIZES = [len(values) for values in ATTRIBUTES.values()]
 STRIPES = 4

@@ -3,4 +3,4 @@
 from tbps.models.dual_encoder import DualEncoder
 from tbps.settings import register_method
 
-METHOD = register_method("clip")(DualEncoder)
+register_method("clip")(DualEncoder)

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 from tbps.datasets.transforms import IMAGENET
 from tbps.features import Features
-from tbps.methods.options import CmpmOptions
 from tbps.models.cnn import Cnn
 from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
@@ -14,6 +13,7 @@ from tbps.models.kernels import without_padding
 from tbps.models.text import Bert, BiLstm, real_positions
 from tbps.models.two_branch import TwoBranch
 from tbps.settings import register_method
+from tbps.settings.method_options import CmpmOptions
 from tbps.utils.devices import on_host
 
 
@@ -45,6 +45,3 @@ class Cmpm(TwoBranch):
         else:
             pooled = hidden.masked_fill(padding, -torch.inf).amax(1)
         return {"text": self.text_projection(pooled)}
-
-
-METHOD = Cmpm

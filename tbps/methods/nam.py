@@ -6,10 +6,10 @@ from torch import Tensor
 
 from tbps.errors import UserError
 from tbps.features import Features
-from tbps.methods.options import NamOptions
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.hub import PretrainedParts
 from tbps.settings import register_method
+from tbps.settings.method_options import NamOptions
 from tbps.utils.devices import on_host
 
 
@@ -51,6 +51,3 @@ class NoiseAwareMasking(DualEncoder):
             words, self.image_model.project_patches(image_tokens), is_word, self.settings.masked_share
         )
         return tokens.masked_fill(torch.rand_like(chances) < chances, tokenizer.mask_id)
-
-
-METHOD = NoiseAwareMasking

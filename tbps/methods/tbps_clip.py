@@ -12,7 +12,6 @@ from tbps.models.dual_encoder import DualEncoder
 from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
 from tbps.models.objective import Batch
-from tbps.models.tokenizer import clean_caption as clean_caption  # released under this module's name
 from tbps.settings import Settings, register_method
 
 MAX_SCALE = 100.0
@@ -36,11 +35,6 @@ class ViewInputs(Inputs):
         """The pixels of a view for self-supervision, and the random numbers that finish it on the device."""
         crop, distortion = random_resized_crop(pixels, self.settings.image_size, 0.2), draw_distortion()
         return crop, torch.cat([distortion, (torch.rand(1) < 0.5).float()])
-
-    def strong_view(self, image: Image.Image) -> Tensor:
-        """One finished view, to look at. Training distorts whole batches on the device."""
-        pixels, distortion = self.strong_crop(to_pixels(image))
-        return _finished(pixels[None], distortion[None])[0]
 
     def training_images(self, image: Image.Image) -> Features:
         resized = resize(image, self.settings.image_size)  # once, for both views
@@ -102,6 +96,3 @@ class TbpsClip(DualEncoder):
             logits, teacher = (batch.scale * losses.cosines(image, features[key]) for key in ("text", "teacher_text"))
             return losses.n_itc(logits, teacher, batch.labels, SOFTNESS * min(1.0, batch.epochs_done))
         return super().loss(name, batch)
-
-
-METHOD = TbpsClip

@@ -15,8 +15,7 @@ from tbps.datasets.vocabulary import build_vocabulary, read_vocabulary
 from tbps.errors import UserError
 from tbps.models.tokenizer import Tokenizer, TokenizerRecord
 from tbps.settings import Settings
-from tbps.utils.downloads import download, split_revision
-from tbps.utils.downloads import fetching as fetching  # released under this module's name
+from tbps.utils.downloads import download, fetching, split_revision
 
 log = logging.getLogger(__name__)
 
@@ -165,6 +164,3 @@ class PretrainedParts:
         if self._captions is None:  # training passes them in, but NAFS's `Model(args)` has only the data's folder
             self._captions = training_captions(self.settings.image_dir, self.settings.anno_dir)
         return self._captions
-
-
-Parts = PretrainedParts  # its released name

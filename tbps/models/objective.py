@@ -1,7 +1,6 @@
 """The losses that any method can use, by name, and the parameters that they own."""
 
 import inspect
-from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,8 +12,8 @@ from torch import Tensor, nn
 
 from tbps import losses
 from tbps.features import Features
-from tbps.models.options import ImageContrastOptions, SoftmaxOptions, TripletOptions
 from tbps.settings import Settings, register_loss
+from tbps.settings.loss_options import ImageContrastOptions, SoftmaxOptions, TripletOptions
 from tbps.settings.registry import registered_losses
 
 CUHK_PEDES_IDENTITIES = 11003
@@ -163,10 +162,3 @@ def _constraints_images(batch: Batch) -> Tensor:
 @register_loss("constraints_text")
 def _constraints_text(batch: Batch) -> Tensor:
     return losses.identity_spread(batch.features["text"], batch.labels)
-
-
-def _taking_an_objective(name: str) -> Callable[[Objective, Batch], Tensor]:
-    return lambda objective, batch: objective.term(name, batch)
-
-
-SHARED_LOSSES = {name: _taking_an_objective(name) for name in registered_losses()}  # the form that was released

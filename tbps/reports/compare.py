@@ -9,14 +9,9 @@ from collections.abc import Sequence
 from tabulate import tabulate
 
 from tbps.evaluation.results import HEADERS, SELECTIONS
-from tbps.reports.rows import Row, Score, group_runs, make_rows
-from tbps.reports.runs import Run, read_run
-from tbps.settings import ABOUT
+from tbps.reports.rows import Row, Score
 from tbps.utils.spreadsheets import as_text
 
-__all__ = ["UNLISTED", "Run", "comparison", "format_rows", "read_run", "render"]
-
-UNLISTED = {name for name, about in ABOUT.items() if not about.compared}
 MAIN_METRICS = ("rank1", "mAP")
 LATEX_ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -32,11 +27,6 @@ LATEX_ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
 
 class _Number(str):
     """A cell that a spreadsheet should read as a number."""
-
-
-def comparison(runs: Sequence[Run]) -> list[list[str]]:
-    """The header, then the rows."""
-    return _table(make_rows(group_runs(runs)))
 
 
 def format_rows(rows: Sequence[Row], style: str) -> str:

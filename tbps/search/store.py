@@ -5,10 +5,8 @@ import math
 import os
 import sqlite3
 import uuid
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +21,6 @@ from tbps.search import catalogue as tables
 from tbps.search.catalogue import CATALOGUE, FORMAT_VERSION
 from tbps.search.embedder import Arrays
 from tbps.search.items import Content, Item, Place
-
-__all__ = ["CATALOGUE", "FORMAT_VERSION", "ImageFile", "Store", "find_items", "vacate"]
 
 TAKEN = "coalesce(taken, modified / 1e9)"
 VACANT = "number = NULL, file = NULL, track = NULL, place = NULL, time = NULL, start = NULL, end = NULL"
@@ -97,11 +93,6 @@ class Store:
             self.about = tables.read_about(catalogue) | changes
             catalogue.execute("UPDATE about SET json = ?", [json.dumps(self.about)])
 
-    def files(self) -> set[ImageFile]:
-        """The files that have been indexed."""
-        with self.reading() as catalogue:
-            return {ImageFile(*row) for row in catalogue.execute("SELECT name, size, modified FROM files")}
-
     def rows(self) -> tuple[int, list[int]]:
         """How many rows there are, and which of them are vacant."""
         with self.reading() as catalogue:
@@ -133,10 +124,6 @@ class Store:
             return [item]
         with self.reading() as catalogue:
             return find_items(catalogue, "name = ? AND track = ? ORDER BY number", item.file.name, item.track)
-
-    def names(self, rows: Sequence[int]) -> list[str | None]:
-        """Each row's file name, or None for a vacant row."""
-        return [os.fsdecode(item.file.name) if item else None for item in self.items(rows)]
 
     def drop(self, files: set[ImageFile]) -> None:
         """Removes these files. Their items' rows are cleared, and left for later items to take."""
@@ -218,11 +205,6 @@ class Store:
         for path, size in self._array_files():
             if path.is_file() and path.stat().st_size > count * size:
                 os.truncate(path, count * size)
-
-    def features(self, count: int) -> dict[str, Any]:
-        """`arrays` as PyTorch tensors, the form that was released. Nothing in tbps calls it."""
-        with warnings.catch_warnings(action="ignore"):  # that the tensors are read-only
-            return {name: import_module("torch").from_numpy(array) for name, array in self.arrays(count).items()}
 
     def arrays(self, count: int) -> Arrays:
         """The first `count` rows, memory-mapped."""

@@ -34,12 +34,6 @@ def load_plugins(names: Iterable[str] = ()) -> None:
             _import(name, name)
 
 
-def load_built_in_options() -> None:
-    """The built-in methods and losses keep their settings in modules that do not need PyTorch, so --help is quick."""
-    import_module("tbps.models.options")
-    import_module("tbps.methods.options")
-
-
 @cache
 def _installed() -> list[str]:
     """Entry points, and the files dropped into tbps/methods that may bring settings or losses of their own."""

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 METHODS_FOLDER = Path(__file__).parents[1] / "methods"
 # The modules there need PyTorch, so each is imported, and registers itself, only when its method is asked for.
-METHODS = sorted(module.name for module in pkgutil.iter_modules([str(METHODS_FOLDER)]) if module.name != "options")
+METHODS = sorted(module.name for module in pkgutil.iter_modules([str(METHODS_FOLDER)]))
 
 ABOUT: dict[str, About] = {}
 FIELDS: dict[str, FieldInfo] = {}
@@ -112,18 +112,17 @@ def register_loss(name: str, *, options: type[Options] | None = None) -> Callabl
     The loss is a function from a `Batch` to a scalar. One with parameters is a subclass of `nn.Module` whose `forward`
     is that function. Its constructor may ask, by name, for any of `settings`, `width` and `identities`.
     """
-    import_module("tbps.models.objective")  # the built-in losses take their names first
     return _register("loss", name, options)
 
 
 def find_method(name: str) -> Any:
-    """The class that is registered under `name`, or that `tbps/methods/<name>.py` calls `METHOD`."""
+    """The class that is registered under `name`. A built-in one registers itself when it is imported."""
     if f"method {name}" not in ENTRIES:
         if name not in METHODS:
             raise missing_plugin(f"method {name}")
-        module = import_module(f"tbps.methods.{name}")
+        import_module(f"tbps.methods.{name}")
         if f"method {name}" not in ENTRIES:
-            ENTRIES[f"method {name}"] = Entry(module.METHOD, None)
+            raise UserError(f'tbps/methods/{name}.py registers no method. Add @tbps.register_method("{name}").')
     return ENTRIES[f"method {name}"].value
 
 

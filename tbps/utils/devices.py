@@ -8,7 +8,6 @@ import torch
 
 from tbps.errors import UserError, first_line
 from tbps.features import Features
-from tbps.features import concatenate as concatenate  # released under this module's name
 from tbps.features import take as take
 from tbps.utils import distributed
 

@@ -150,6 +150,3 @@ def gather_rows(features: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     if world_size() == 1:
         return features
     return {name: _Gather.apply(rows.contiguous()) for name, rows in features.items()}
-
-
-my_turns, gather_turns = my_share, gather_shares  # their released names

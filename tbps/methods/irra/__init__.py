@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from tbps.features import Features
 from tbps.methods.irra import importer
-from tbps.methods.options import IrraOptions
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
 from tbps.models.model import ImportedModel
 from tbps.models.objective import Batch
 from tbps.settings import register_method
+from tbps.settings.method_options import IrraOptions
 from tbps.utils.devices import on_host, send
 
 NO_TARGET = -100
@@ -132,6 +132,3 @@ class Irra(DualEncoder):
         if name.startswith("reasoning.") and name.endswith("bias"):
             return self.settings.bias_lr_factor
         return 1.0 if name.startswith("reasoning.") and name.endswith("_norm.weight") else super().rate_factor(name)
-
-
-METHOD = Irra

@@ -16,7 +16,6 @@ from tbps.features import Features
 from tbps.methods.nafs import importer
 from tbps.methods.nafs.local_scoring import attention_weights, local_score
 from tbps.methods.nafs.staircase import Staircase
-from tbps.methods.options import NafsOptions
 from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
 from tbps.models.kernels import without_padding
@@ -25,6 +24,7 @@ from tbps.models.objective import Batch
 from tbps.models.text import Bert
 from tbps.models.two_branch import TwoBranch
 from tbps.settings import Settings, register_method
+from tbps.settings.method_options import NafsOptions
 from tbps.utils.devices import on_host
 
 LEADING_UNITS = ("(caption)", "(sub-sentence 1)", "(sub-sentence 2)")  # the text units before the words
@@ -179,6 +179,3 @@ class Nafs(TwoBranch):
 def _numbered(words: list[str]) -> list[str]:
     """A word that occurs more than once is told apart by a number, as in `black #2`."""
     return [f"{word} #{words[: i + 1].count(word)}" if words.count(word) > 1 else word for i, word in enumerate(words)]
-
-
-METHOD = Nafs

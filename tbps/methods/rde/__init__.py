@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from tbps import losses
 from tbps.errors import UserError
 from tbps.features import Features
-from tbps.methods.options import RdeOptions
 from tbps.methods.rde import importer
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.hub import PretrainedParts
@@ -23,6 +22,7 @@ from tbps.models.model import ImportedModel
 from tbps.models.objective import Batch
 from tbps.models.towers import TowerOutput
 from tbps.settings import Settings, register_method
+from tbps.settings.method_options import RdeOptions
 from tbps.utils.seeds import derive
 
 log = logging.getLogger(__name__)
@@ -163,6 +163,3 @@ class Rde(DualEncoder):
 def _joined(whole: Tensor, selected: Tensor) -> Features:
     """One vector whose dot product is the mean of the two cosines."""
     return {"embedding": torch.cat([F.normalize(whole, dim=-1), F.normalize(selected, dim=-1)], dim=-1) / 2**0.5}
-
-
-METHOD = Rde
