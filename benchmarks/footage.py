@@ -15,11 +15,11 @@ from scipy.optimize import linear_sum_assignment
 
 import tbps
 from benchmarks.common import DEVICE, ROOT, race, run_python
-from tbps.footage.defaults import DEFAULT_DETECTOR, DEFAULT_FPS
 from tbps.footage.detection import Detection, overlaps
 from tbps.footage.scanning import scan_video
 from tbps.footage.video import Video
 from tbps.models.hub import quiet_transformers
+from tbps.settings.footage_defaults import DEFAULT_DETECTOR, DEFAULT_FPS
 
 BACKBONE = "google/siglip2-base-patch16-224"
 

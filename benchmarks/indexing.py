@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import in_own_process, peak_gigabytes, seconds
-from tbps.search.embedder import Arrays, EmbeddedFiles
+from tbps.encoders.protocol import Arrays, EmbeddedFiles
 from tbps.search.indexing import update_index
 from tbps.search.items import Content
 from tbps.search.searcher import Searcher

@@ -5,18 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tbps.api.captioning import caption
+    from tbps.api.checking import check
     from tbps.api.comparing import compare
     from tbps.api.cropping import crop
     from tbps.api.exporting import export_model
     from tbps.api.index import Index
-    from tbps.api.loading import load_detector, load_model
     from tbps.api.run import Run
-    from tbps.api.sweeping import sweep
+    from tbps.api.sampling import sample
+    from tbps.api.serving import serve
     from tbps.api.testing import test
     from tbps.api.training import train
     from tbps.datasets.sources import register_dataset
+    from tbps.detectors.loading import load_detector
+    from tbps.encoders.loading import load_model
     from tbps.errors import Interrupted, UserError
     from tbps.evaluation.metrics import evaluate_scores
+    from tbps.experiments.sweeping import sweep
     from tbps.results import Result
     from tbps.search.forgetting import forget
     from tbps.settings import Options, register_loss, register_method, setting
@@ -29,6 +33,7 @@ __all__ = [
     "Run",
     "UserError",
     "caption",
+    "check",
     "compare",
     "crop",
     "evaluate_scores",
@@ -39,6 +44,8 @@ __all__ = [
     "register_dataset",
     "register_loss",
     "register_method",
+    "sample",
+    "serve",
     "setting",
     "sweep",
     "test",
@@ -52,18 +59,21 @@ _HOMES = {
     "Run": "tbps.api.run",
     "UserError": "tbps.errors",
     "caption": "tbps.api.captioning",
+    "check": "tbps.api.checking",
     "compare": "tbps.api.comparing",
     "crop": "tbps.api.cropping",
     "evaluate_scores": "tbps.evaluation.metrics",
     "export_model": "tbps.api.exporting",
     "forget": "tbps.search.forgetting",
-    "load_detector": "tbps.api.loading",
-    "load_model": "tbps.api.loading",
+    "load_detector": "tbps.detectors.loading",
+    "load_model": "tbps.encoders.loading",
     "register_dataset": "tbps.datasets.sources",
     "register_loss": "tbps.settings",
     "register_method": "tbps.settings",
+    "sample": "tbps.api.sampling",
+    "serve": "tbps.api.serving",
     "setting": "tbps.settings",
-    "sweep": "tbps.api.sweeping",
+    "sweep": "tbps.experiments.sweeping",
     "test": "tbps.api.testing",
     "train": "tbps.api.training",
 }

@@ -11,8 +11,8 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from tbps.captioning.captioner import CAPTIONS_EACH, DEFAULT_CAPTIONER
 from tbps.errors import Interrupted, UserError, did_you_mean, is_lost_worker, is_out_of_memory
-from tbps.footage.defaults import CROPS_EACH, DEFAULT_DETECTOR, DEFAULT_FPS
 from tbps.settings import ABOUT, RECIPES, read_recipe
+from tbps.settings.footage_defaults import CROPS_EACH, DEFAULT_DETECTOR, DEFAULT_FPS
 from tbps.settings.plugins import load_plugins, plugin_names
 from tbps.settings.registry import FIELDS, PLUGIN_SETTINGS
 from tbps.settings.resolved import NAFS_TRAINING_FLAGS, as_typed
@@ -90,6 +90,11 @@ class _Store(argparse.Action):
         setattr(namespace, self.dest, values)
 
 
+class _HelpAll(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        build_parser(every_flag=True).parse_args(["train", "--help"])
+
+
 class Parser(argparse.ArgumentParser):
     """An argument parser whose errors are `UserError`s, and that makes flags from declared settings."""
 
@@ -141,8 +146,11 @@ def setting_help(name: str) -> str:
     return ": ".join(filter(None, [field.description, ", ".join(str(choice) for choice in choices if choice != "")]))
 
 
-def build_parser() -> Parser:
-    """The parser of every command, with the flags of the plug-ins that have been loaded."""
+def build_parser(*, every_flag: bool = False) -> Parser:
+    """The parser of every command, with the flags of the plug-ins that have been loaded.
+
+    `every_flag` makes the help of `train` list them all. It takes them all in any case.
+    """
     parser = Parser(prog="tbps", description="Text-based person search.")
     parser.add_argument("--version", action="version", version=f"tbps {package_version('tbps')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -157,7 +165,10 @@ def build_parser() -> Parser:
     train = command("train", "train a model", usage="tbps train [--recipe NAME] [flags]", epilog=epilog)
     train.add_argument("--dry_run", action="store_true", help="take a few steps, and estimate time, memory and disk")
     training_flags = [name for name in ABOUT if ABOUT[name].flag and name != "plugin"]
-    train.add_settings(training_flags, defaults=True)
+    train.add_argument("--help-all", action=_HelpAll, nargs=0, help="show this help with every flag, and exit")
+    shown = [name for name in training_flags if every_flag or ABOUT[name].common or name in PLUGIN_SETTINGS]
+    train.add_settings(shown, defaults=True)
+    train.add_settings([name for name in training_flags if name not in shown], hidden=True)
 
     sweep = command(
         "sweep",

@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
+from tbps.cli import main
+from tbps.settings import ABOUT
 from tests.helpers import ROOT, run_python
 
 
@@ -35,6 +38,24 @@ def test_help_and_flag_errors_do_not_wait_for_pytorch(arguments, status):
     done = run_python("-X", "importtime", "train.py", arguments)
     assert done.returncode == status and "tbps.cli" in done.stderr
     assert "torch" not in done.stderr and "Traceback" not in done.stderr
+
+
+def test_training_loads_no_module_of_search_or_footage(data, tmp_path):
+    flags = ("--recipe", "demo", "--image_dir", data, "--num_epoches", 1, "--checkpoint_dir", tmp_path)
+    done = run_python("-X", "importtime", "train.py", *flags)
+    assert done.returncode == 0 and "tbps.training.trainer" in done.stderr
+    assert not re.findall(r"tbps\.(?:search|footage|detectors)\b.*", done.stderr)
+
+
+def test_help_shows_the_common_flags_and_help_all_shows_every_one(capsys):
+    def flags_in(arguments):
+        with pytest.raises(SystemExit):
+            main(["train", *arguments])
+        return set(re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE))
+
+    common, every = flags_in(["--help"]), flags_in(["--help-all"])
+    assert {"--image_dir", "--epoches_decay", "--help-all"} <= common < every and len(common) <= 50
+    assert {f"--{name}" for name, about in ABOUT.items() if about.flag} <= every
 
 
 def test_sample_does_not_replace_a_data_set(tbps, refused):

@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 from tbps.api.comparing import compare
-from tbps.api.sweeping import sweep
 from tbps.api.testing import test as score
 from tbps.api.training import train
 from tbps.datasets.sample import write_sample
 from tbps.evaluation.differences import paired_difference
+from tbps.experiments.sweeping import sweep
 from tbps.models.model import Model
 from tests import tiny
 from tests.helpers import ROOT, assert_same_run, command, curves, load, metrics

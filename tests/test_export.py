@@ -16,7 +16,7 @@ from tbps import Index, export_model, load_model
 from tbps.api.testing import test as score
 from tbps.api.training import train
 from tbps.cli import HEAVY_PACKAGES
-from tbps.encoder import Encoder
+from tbps.encoders.pytorch import Encoder
 from tests import tiny
 from tests.helpers import ROOT, run_python
 

@@ -14,16 +14,16 @@ from PIL import ExifTags, Image
 
 from tbps import Index, evaluate_scores, load_model
 from tbps.api.index import build_index
-from tbps.evaluation.frames import Detections, least_overlap, rank_detections
 from tbps.footage import scanning
 from tbps.search.store import Store
+from tbps.testing.frames import Detections, least_overlap, rank_detections
 from tests.footage import WALKERS, Blobs, box_of, colour_of, scene, scene_at, write_detector, write_video
 
 
 @pytest.fixture
 def blobs(monkeypatch):
     detector = Blobs()
-    monkeypatch.setattr("tbps.api.loading.load_detector", lambda *_, **__: detector)
+    monkeypatch.setattr("tbps.detectors.loading.load_detector", lambda *_, **__: detector)
     return detector
 
 

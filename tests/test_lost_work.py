@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from tbps import Index, load_model
-from tbps.encoder import Encoder
+from tbps.encoders.pytorch import Encoder
 from tbps.search import indexing
 from tbps.training.step import Stepper
 from tbps.utils.directory import exclusive

@@ -5,10 +5,11 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+from fastapi.testclient import TestClient
 from selenium.webdriver import Keys
 from selenium.webdriver.support.ui import WebDriverWait
 
-from tbps import Index, load_model
+from tbps import Index, UserError, load_model, serve
 from tests.browser import chromium, needs_browser
 from tests.helpers import ROOT, command
 from tests.tiny import WORDS
@@ -40,6 +41,20 @@ def test_twenty_requests_at_once_each_get_their_own_answer(served):
     for query, answer in zip(queries, answers, strict=True):
         expected = [(match.number, pytest.approx(match.score)) for match in served.index.search(query, 5)]
         assert [(result["number"], result["score"]) for result in answer["results"]] == expected
+
+
+def test_python_serves_an_open_index_and_names_a_busy_port(served, monkeypatch, capsys):
+    with pytest.raises(UserError, match="Cannot listen"):
+        serve("nowhere", port=httpx.URL(served.url).port)
+    answers = []
+
+    def run(server, sockets):
+        answers.append(TestClient(server.config.app, "http://127.0.0.1").get("/api/search", params={"q": "red"}).json())
+
+    monkeypatch.setattr("uvicorn.Server.run", run)
+    serve(served.index, port=0)
+    assert "Searching 24 images at http://127.0.0.1:" in capsys.readouterr().out
+    assert answers[0]["results"][0]["number"] == served.index.search("red")[0].number
 
 
 def test_the_api_keeps_its_limits_and_serves_only_indexed_images(served):

@@ -1,17 +1,37 @@
-"""Audits a data set, as `tbps check` does."""
+"""`tbps.check`"""
 
 from collections.abc import Sequence
 
 from tbps.datasets.annotations import read_annotations
 from tbps.datasets.findings import Audit, examine
+from tbps.datasets.layout import check_paths
 from tbps.datasets.records import Fault
 from tbps.errors import UserError
-from tbps.settings import Settings
+from tbps.settings import Settings, resolve
+from tbps.utils.directory import PathLike
 from tbps.utils.logs import progress
 
 
-def audit(settings: Settings) -> Audit:
-    """Every fault and warning of the data set that `settings` name. Nothing is changed."""
+def check(
+    image_dir: PathLike = "",
+    anno_dir: PathLike | None = None,
+    *,
+    columns: str | dict[str, str] | None = None,
+    recipe: PathLike | None = None,
+    backbone: PathLike | None = None,
+    language_model: PathLike | None = None,
+    max_length: int | None = None,
+    plugin: PathLike | Sequence[PathLike] | None = None,
+) -> Audit:
+    """Every fault and warning of a data set, as `tbps check` gives them. Nothing is changed.
+
+    `recipe`, `backbone` or `language_model` chooses the tokenizer with which cut captions are counted.
+    """
+    flags = {"image_dir": image_dir, "anno_dir": anno_dir, "columns": columns, "recipe": recipe, "plugin": plugin}
+    flags |= {"backbone": backbone, "language_model": language_model}
+    given = {name: value for name, value in flags.items() if value}
+    settings = resolve(given if max_length is None else given | {"max_length": max_length})
+    check_paths(settings.image_dir, settings.anno_dir)
     found = Audit()
     try:
         annotations = read_annotations(settings.image_dir, settings.anno_dir, found.faults, columns=settings.columns)

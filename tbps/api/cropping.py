@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from tbps import limits
-from tbps.api.loading import load_detection
+from tbps.detectors.loading import load_detection
 from tbps.errors import UserError
 from tbps.footage.cropping import Cropped, check_crop_folder, write_crops
-from tbps.footage.defaults import CROPS_EACH
 from tbps.footage.detection import Detector
 from tbps.footage.files import check_has_files, check_source
 from tbps.settings import validate
+from tbps.settings.footage_defaults import CROPS_EACH
 from tbps.utils.directory import PathLike
 
 

@@ -6,13 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tbps.api.loading import load_detection, load_model
+from tbps.detectors.loading import load_detection
+from tbps.encoders.loading import load_model
+from tbps.encoders.onnx import open_onnx
+from tbps.encoders.protocol import Embedder
 from tbps.errors import UserError
-from tbps.exports import DESCRIPTION, is_hub_id
+from tbps.export_format import DESCRIPTION, is_hub_id
 from tbps.footage.detection import Detector, check_detection_flags
 from tbps.footage.files import check_has_files
-from tbps.runtime.onnx_model import open_onnx
-from tbps.search.embedder import Embedder
 from tbps.search.encoding import Changes
 from tbps.search.indexing import check_detection, check_folders, check_model, describe_passed_over, update_index
 from tbps.search.searcher import Searcher

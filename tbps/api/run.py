@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tbps.api.testing import test
+from tbps.encoders.loading import load_model
 from tbps.errors import UserError
 from tbps.results import EpochLine, Result
 from tbps.run_folder import BEST, LAST, METRICS, read_metrics
@@ -12,7 +13,7 @@ from tbps.utils.directory import PathLike
 
 if TYPE_CHECKING:
     from tbps.checkpoint import Checkpoint
-    from tbps.encoder import Encoder
+    from tbps.encoders.pytorch import Encoder
 
 
 class Run:
@@ -64,6 +65,4 @@ class Run:
 
     def model(self, **settings: Any) -> "Encoder":
         """The selected model, as `tbps.load_model` gives it."""
-        from tbps.encoder import load_model
-
         return load_model(self.folder, **settings)

@@ -73,7 +73,7 @@ def test(
 
         frames = read_frames(given.image_dir, given.anno_dir, split, given.columns)
 
-        from tbps.api.scoring_frames import score_frames
+        from tbps.testing.scoring_frames import score_frames
 
         return score_frames(models[0], frames, split, flags, detector, detection_threshold, json)
     if detector or detection_threshold is not None:
@@ -83,7 +83,7 @@ def test(
 
     annotations = load_annotations(given.image_dir, given.anno_dir, columns=given.columns)
 
-    from tbps.api.scoring import MATRIX_SETTINGS, Job, score_all
+    from tbps.testing.scoring import MATRIX_SETTINGS, Job, score_all
 
     if scores and (others := [f"--{name}" for name in flags if name not in MATRIX_SETTINGS]):
         raise UserError(f"--scores needs no model, so {others[0]} does not apply. Drop one of the two.")

@@ -17,7 +17,7 @@ from tbps.settings.resolved import inherited_settings
 from tbps.utils.directory import PathLike
 
 if TYPE_CHECKING:
-    from tbps.api.dry_run import Plan
+    from tbps.training.dry_run import Plan
 
 PLACE_SETTINGS = ("recipe", "checkpoint_dir", "log_dir", "nsave", "resume", "overwrite", "model_path", "init_from")
 
@@ -50,13 +50,14 @@ def train(
         raise UserError('--tensorboard needs an optional extra. In the clone, run: pip install ".[tensorboard]"')
 
     if dry_run:
-        from tbps.api.dry_run import dry_run as estimate
+        from tbps.training.dry_run import dry_run as estimate
 
         return estimate(resolved, started)
 
-    from tbps.api.session import run_training
+    from tbps.training.session import run_training
+    from tbps.training.trainer import Callbacks
 
-    run_training(resolved, on_step, on_epoch)
+    run_training(resolved, Callbacks(on_step, on_epoch))
     return Run(*run_folders(resolved))
 
 

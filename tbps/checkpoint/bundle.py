@@ -6,7 +6,7 @@ import safetensors.torch
 
 from tbps.checkpoint.format import Checkpoint
 from tbps.errors import UserError
-from tbps.exports import WEIGHTS, Description
+from tbps.export_format import WEIGHTS, Description
 from tbps.models.model import Model
 from tbps.settings.migrations import upgraded
 from tbps.utils.downloads import fetching

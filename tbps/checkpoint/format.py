@@ -14,7 +14,7 @@ from tbps.checkpoint.state import DataRecord, EpochState, TrainingState
 from tbps.datasets.digests import ImageTable, SeenImages, read_digests
 from tbps.datasets.splits import MadeSplits
 from tbps.errors import UserError
-from tbps.exports import DIGESTS, Description
+from tbps.export_format import DIGESTS, Description
 from tbps.models.hub import PartsRecord
 from tbps.models.model import ImportedModel, Model
 from tbps.settings import ABOUT, Settings, overlay, validate

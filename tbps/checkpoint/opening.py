@@ -6,7 +6,7 @@ from typing import Any
 from tbps.checkpoint.bundle import open_bundle
 from tbps.checkpoint.format import FORMAT_VERSION, Checkpoint, migrated
 from tbps.errors import UserError
-from tbps.exports import find_export
+from tbps.export_format import find_export
 from tbps.models.model import ImportedModel, method_class
 from tbps.run_folder import BEST, LAST
 from tbps.settings import METHODS

@@ -6,10 +6,8 @@ from argparse import Namespace
 from collections import Counter
 from typing import Any
 
-from tbps.api.checking import audit
+from tbps.api.checking import check
 from tbps.datasets.findings import Audit
-from tbps.datasets.layout import check_paths
-from tbps.settings import resolve
 from tbps.utils.directory import write_json
 from tbps.utils.logs import start_logging
 
@@ -17,10 +15,8 @@ LISTED = 50  # findings of one kind, in the text
 
 
 def run(options: Namespace, flags: dict[str, Any]) -> int:
-    settings = resolve(flags)
-    check_paths(settings.image_dir, settings.anno_dir)
     start_logging(console=sys.stderr)
-    found = audit(settings)
+    found = check(**flags)
     plain = vars(found) | {name: [item._asdict() for item in getattr(found, name)] for name in ("faults", "warnings")}
     print(json.dumps(plain, indent=2) if options.json == "-" else _text(found))
     if options.json not in (None, "-"):

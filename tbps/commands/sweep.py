@@ -4,8 +4,8 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from tbps.api.sweeping import sweep
 from tbps.commands.compare import show
+from tbps.experiments.sweeping import sweep
 from tbps.utils.logs import start_logging
 
 

@@ -10,14 +10,14 @@ import torch
 
 from tbps.datasets.loading import ImageFiles, batches_of, make_loader, stop_workers
 from tbps.datasets.strings import PackedStrings
-from tbps.encoder import Encoder
+from tbps.encoders.onnx import OnnxModel
+from tbps.encoders.protocol import Arrays
+from tbps.encoders.pytorch import Encoder
 from tbps.evaluation.protocol import Protocol
 from tbps.evaluation.provenance import SplitContent
 from tbps.evaluation.scored import ScoredSplit, scoring_order
 from tbps.evaluation.table import ScoreTable
 from tbps.features import Features, concatenate
-from tbps.runtime.onnx_model import OnnxModel
-from tbps.search.embedder import Arrays
 from tbps.utils import distributed
 from tbps.utils.devices import CPU, PRECISIONS, compute_dtype
 from tbps.utils.environment import environment, package_version
@@ -27,12 +27,13 @@ from tbps.utils.logs import progress
 class Evaluator:
     """Scores one split, as often as it is asked. Its loader's workers stay alive until `close`.
 
-    Once `content` is set, each result also says what the split is, and how much of it the model was trained on.
+    With `content`, each result also says what the split is, and how much of it the model was trained on.
     """
 
-    def __init__(self, encoder: Encoder, protocol: Protocol, num_workers: int) -> None:
-        self.encoder, self.protocol = encoder, protocol
-        self.content: SplitContent | None = None
+    def __init__(
+        self, encoder: Encoder, protocol: Protocol, num_workers: int, content: SplitContent | None = None
+    ) -> None:
+        self.encoder, self.protocol, self.content = encoder, protocol, content
         self.caption_order, self.image_order = scoring_order(protocol)
         model = encoder.model
         paths = PackedStrings([*protocol.paths, *protocol.distractors])

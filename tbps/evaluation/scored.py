@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tbps.encoder import Encoder
+from tbps.encoders.pytorch import Encoder
 from tbps.errors import UserError
 from tbps.evaluation.metrics import add_direction, make_result
 from tbps.evaluation.photos import rank_photos

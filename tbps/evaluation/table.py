@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tbps.encoders.shortlist import rescore_shortlist
 from tbps.evaluation.metrics import Gallery
 from tbps.evaluation.rerank import rerank, visual_neighbours
 from tbps.features import Features, concatenate, take
-from tbps.search.ranking import rescore_shortlist
 from tbps.utils import distributed
 from tbps.utils.logs import progress
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from tbps.evaluation.results import SELECTIONS, how_scored, seen_warning, split_title, with_interval
-from tbps.exports import Description
+from tbps.export_format import Description
 from tbps.results import Result
 
 # As the publishers' model pages or repositories state them.

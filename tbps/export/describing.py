@@ -5,8 +5,8 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, Literal
 
 from tbps.checkpoint import Checkpoint, selection
-from tbps.encoder import Encoder
-from tbps.exports import Description, Origin, Preparation, is_hub_id
+from tbps.encoders.pytorch import Encoder
+from tbps.export_format import Description, Origin, Preparation, is_hub_id
 from tbps.settings import ABOUT
 from tbps.utils.environment import environment
 

@@ -13,11 +13,11 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from tbps.encoder import Encoder
+from tbps.encoders.onnx import IMAGE_GRAPH, TEXT_GRAPH, OnnxModel
+from tbps.encoders.pytorch import Encoder
 from tbps.errors import UserError, first_line, is_out_of_memory
 from tbps.export.int8 import quantise
 from tbps.models.model import Model
-from tbps.runtime.onnx_model import IMAGE_GRAPH, TEXT_GRAPH, OnnxModel
 
 log = logging.getLogger(__name__)
 

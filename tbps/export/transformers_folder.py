@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps.errors import UserError
-from tbps.exports import Description
+from tbps.export_format import Description
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.hub import PretrainedParts, quiet_transformers
 from tbps.models.model import Model

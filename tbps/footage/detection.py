@@ -9,7 +9,7 @@ from PIL import Image
 
 from tbps import limits
 from tbps.errors import UserError
-from tbps.footage.defaults import DEFAULT_FPS
+from tbps.settings.footage_defaults import DEFAULT_FPS
 
 Box = tuple[int, int, int, int]  # left, top, right and bottom, in the upright frame's pixels
 

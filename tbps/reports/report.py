@@ -11,11 +11,11 @@ from tbps.errors import UnreadableImage
 from tbps.evaluation.results import HEADERS, headline, how_scored, result_rows, seen_warning
 from tbps.reports.charts import data_url, draw, training_charts
 from tbps.results import EpochLine, StepLine, Summary
-from tbps.search.output import CELL
 from tbps.settings.resolved import as_typed
 from tbps.utils.directory import write_text
 from tbps.utils.environment import describe_environment
 
+THUMBNAIL = (96, 224)
 DIRECTION_CONTROLS = re.compile("[\u202a-\u202e\u2066-\u2069]")  # they could reverse the page's own text
 
 
@@ -56,7 +56,7 @@ def write_report(
     @cache
     def picture(name: str) -> str:
         try:
-            return data_url("jpeg", jpeg(image_root / name, CELL))
+            return data_url("jpeg", jpeg(image_root / name, THUMBNAIL))
         except UnreadableImage:  # it has gone since it was scored; the page then shows its name
             return "data:,"
 

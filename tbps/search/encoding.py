@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tbps.encoders.protocol import Arrays, Embedder
 from tbps.errors import UnreadableVideo
 from tbps.footage.detection import Detection
 from tbps.footage.files import ImageFile, file_digest
@@ -16,7 +17,6 @@ from tbps.footage.scanning import scan_pictures, scan_video
 from tbps.footage.times import picture_time
 from tbps.footage.tracking import Sighting
 from tbps.footage.video import Video, is_video
-from tbps.search.embedder import Arrays, Embedder
 from tbps.search.exclusions import Exclusions, drop_if_empty
 from tbps.search.items import Content, Place
 from tbps.search.store import Store

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from tbps import limits
+from tbps.encoders.protocol import Embedder
 from tbps.errors import UserError
 from tbps.footage.detection import Detection
 from tbps.footage.files import ImageFile, check_source, describe_kinds, file_digest, find_files, nothing_found
 from tbps.footage.video import damage_message, is_video
-from tbps.search.embedder import Embedder
 from tbps.search.encoding import Changes, Encoding, describe_file
 from tbps.search.listing import CHANGED, GONE, KNOWN, PRESENT, TO_DO, UNCHANGED, UNDATED, Listing, listed
 from tbps.search.selection import save_filter_table
@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 
 MANY_IMAGES = 50  # losing more than half of an index, and at least this many items, looks like an accident
 # Kept with the index, so that a search scores as the model did when it was indexed.
-RECORDED_SETTINGS = {"image_size", "flip_test", "precision", "focal_type", "lambda_softmax", "losses", "language_model"}
 
 
 def check_folders(folder: Path, out: Path) -> None:

@@ -1,33 +1,11 @@
-"""Ranks in two stages: all images by one dot product, and then the best of them by a method's full score."""
-
-from collections.abc import Callable
+"""The first stage of a search: every row of the index, by one dot product."""
 
 import numpy as np
 
 from tbps.errors import UserError
 from tbps.search.store import Store
 
-RESCORED_AT_ONCE = 4096
 GATHERED_AT_ONCE = 256  # so that the copy stays in the cache
-
-
-def shortlist(scores: np.ndarray, size: int) -> np.ndarray:
-    """The places of the `size` highest scores, in rising order of place."""
-    if size >= len(scores):
-        return np.arange(len(scores))
-    return np.sort(np.argpartition(scores, -size)[-size:])
-
-
-def rescore_shortlist(
-    scores: np.ndarray, size: int, rescore: Callable[[np.ndarray], np.ndarray]
-) -> tuple[np.ndarray, np.ndarray]:
-    """One query's shortlist by its first-stage `scores`, and what `rescore` makes of those places.
-
-    Search and the evaluator both rank this way, so `test --shortlist N` measures what `search --shortlist N` does.
-    """
-    places = shortlist(scores, size)
-    parts = np.split(places, range(RESCORED_AT_ONCE, len(places), RESCORED_AT_ONCE))
-    return places, np.concatenate([rescore(part) for part in parts])
 
 
 def first_stage(store: Store, embedding: np.ndarray, rows: np.ndarray | None = None) -> tuple[np.ndarray, int]:

@@ -12,13 +12,14 @@ import numpy as np
 from PIL import Image
 
 from tbps.datasets.images import load_image
+from tbps.encoders.protocol import Arrays, Embedder
+from tbps.encoders.shortlist import rescore_shortlist, shortlist
 from tbps.errors import UserError
-from tbps.search.embedder import Arrays, Embedder
 from tbps.search.indexing import check_model
 from tbps.search.items import Item, Match
 from tbps.search.pictures import read_picture
 from tbps.search.query import Blend, blend, check_query
-from tbps.search.ranking import first_stage, rescore_shortlist, shortlist
+from tbps.search.ranking import first_stage
 from tbps.search.selection import Filter, Selector
 from tbps.search.store import Store
 from tbps.utils.directory import PathLike

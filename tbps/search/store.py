@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from tbps import limits
+from tbps.encoders.protocol import Arrays
 from tbps.errors import UserError
 from tbps.footage.detection import as_box
 from tbps.footage.files import ImageFile
 from tbps.footage.video import Mark
 from tbps.search import catalogue as tables
 from tbps.search.catalogue import CATALOGUE, FORMAT_VERSION
-from tbps.search.embedder import Arrays
 from tbps.search.items import Content, Item, Place
 
 TAKEN = "coalesce(taken, modified / 1e9)"

@@ -98,17 +98,21 @@ class CoreSettings(BaseModel):
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
-    recipe: Text = run("", "a built-in recipe's name, or a TOML file; flags override it")
-    checkpoint_dir: Text = run("", "folder for checkpoints (default: --log_dir, or a folder under runs/)")
-    log_dir: Text = run("", "folder for the log, metrics and report (default: --checkpoint_dir)")
+    recipe: Text = run("", "a built-in recipe's name, or a TOML file; flags override it", common=True)
+    checkpoint_dir: Text = run("", "folder for checkpoints (default: --log_dir, or a folder under runs/)", common=True)
+    log_dir: Text = run("", "folder for the log, metrics and report (default: --checkpoint_dir)", common=True)
     nsave: Text = run("", "name of the default folder under runs/ (default: the recipe's or method's)")
-    resume: bool = run(False, "go on from last.pth.tar, or from the checkpoint in --model_path")
-    overwrite: bool = run(False, "replace the run that is in the folder")
-    model_path: Text = run("", "pretrained CNN weights (file or hub id); with --resume, a checkpoint", saved=True)
-    init_from: Text = run("", "start a new run from this checkpoint's weights, with a new classifier", saved=True)
+    resume: bool = run(False, "go on from last.pth.tar, or from the checkpoint in --model_path", common=True)
+    overwrite: bool = run(False, "replace the run that is in the folder", common=True)
+    model_path: Text = run(
+        "", "pretrained CNN weights (file or hub id); with --resume, a checkpoint", saved=True, common=True
+    )
+    init_from: Text = run(
+        "", "start a new run from this checkpoint's weights, with a new classifier", saved=True, common=True
+    )
     ckpt_steps: int = housekeeping(5000, "save last.pth.tar every this many steps", ge=1)
-    save_every: int = housekeeping(0, "also keep <epoch>.pth.tar every this many epochs", ge=0)
-    tensorboard: bool = housekeeping(False, "also log to <log_dir>/tensorboard")
+    save_every: int = housekeeping(0, "also keep <epoch>.pth.tar every this many epochs", ge=0, common=True)
+    tensorboard: bool = housekeeping(False, "also log to <log_dir>/tensorboard", common=True)
     plugin: Annotated[tuple[str, ...], BeforeValidator(lambda value: plugin_names(value))] = housekeeping(
         (), "a .py file or a module that registers methods, losses or data sets; may be repeated"
     )
@@ -116,27 +120,33 @@ class CoreSettings(BaseModel):
         {}, "the run's method and losses that came from plug-ins, each with its settings", flag=False
     )
 
-    image_dir: Text = data("", "the data set's folder, its imgs/, or its parent", free=True)
-    anno_dir: Text = data("", "annotation file or folder (default: found from --image_dir)", free=True)
+    image_dir: Text = data("", "the data set's folder, its imgs/, or its parent", free=True, common=True)
+    anno_dir: Text = data("", "annotation file or folder (default: found from --image_dir)", free=True, common=True)
     columns: Annotated[dict[str, str], BeforeValidator(_headers)] = data(
-        {}, 'the annotations\' headers, where they are not recognised, such as "image=Foto,id=Wer"', free=True
+        {},
+        'the annotations\' headers, where they are not recognised, such as "image=Foto,id=Wer"',
+        free=True,
+        common=True,
     )
     also_train_on: Annotated[tuple[Text, ...], BeforeValidator(_one_or_more)] = data(
-        (), "the folder of a further data set, whose training split is added; may be repeated", free=True
+        (), "the folder of a further data set, whose training split is added; may be repeated", free=True, common=True
     )
-    validate_on: Text = data("", "the folder of another data set, to validate on in place of this one", free=True)
+    validate_on: Text = data(
+        "", "the folder of another data set, to validate on in place of this one", free=True, common=True
+    )
     skip_unreadable: float = data(
         0.0,
         "share of the training images that may be missing or damaged, and are then left out",
         ge=0,
         le=0.5,
         free=True,
+        common=True,
     )
     generate_sample: bool = data(False, "with no --image_dir, train on a generated sample", free=True, compared=False)
-    select_on: Literal["val", "last", "test"] = data("val", "how the best checkpoint is chosen")
-    select_metric: Metric = data("rank1", "the text-to-image score that chooses it", inherited=True)
+    select_on: Literal["val", "last", "test"] = data("val", "how the best checkpoint is chosen", common=True)
+    select_metric: Metric = data("rank1", "the text-to-image score that chooses it", inherited=True, common=True)
     holdout: float = data(
-        0.1, "share of the identities in each split that has to be made", gt=0, lt=0.5, splits_data=True
+        0.1, "share of the identities in each split that has to be made", gt=0, lt=0.5, splits_data=True, common=True
     )
     split_seed: int = data(0, "seed of the splits that have to be made", ge=0, splits_data=True)
     vocab_path: Text = data(
@@ -145,38 +155,46 @@ class CoreSettings(BaseModel):
     min_word_count: int = data(0, "rarer words become unknown", ge=0, used=when("language_model", "bilstm"))
     num_classes: int = data(0, "size of the identity classifier (default: from the data)", ge=0, shape=True)
 
-    method: str = model("nafs", f"one of {', '.join(METHODS)}, or a plug-in's", shape=True)
+    method: str = model("nafs", f"one of {', '.join(METHODS)}, or a plug-in's", shape=True, common=True)
     pretrained: bool = model(True, "start from pretrained weights")
     imagenet_weights: Literal["a1", "tv"] = model(
         "a1", "a ResNet's pretrained weights: timm's A1, or torchvision's first", free=True, used=_downloads_resnet
     )
     image_model: Literal["resnet50", "resnet18", "mobilenet_v2", "resnet_tiny"] = model(
-        "resnet50", "the CNN", shape=True, used=_has_cnn
+        "resnet50", "the CNN", shape=True, used=_has_cnn, common=True
     )
     language_model: Text = model(
-        "google-bert/bert-base-uncased", "bilstm, or a BERT-like hub id or folder", shape=True, used=_has_cnn
+        "google-bert/bert-base-uncased",
+        "bilstm, or a BERT-like hub id or folder",
+        shape=True,
+        used=_has_cnn,
+        common=True,
     )
-    backbone: Text = model("", "a CLIP, SigLIP or SigLIP 2 hub id or folder", shape=True)
+    backbone: Text = model("", "a CLIP, SigLIP or SigLIP 2 hub id or folder", shape=True, common=True)
     tokenizer: Text = model(
         "", "a hub id or folder with the tokenizer, for a checkpoint of IRRA, RDE or NAFS", free=True, inherited=False
     )
     image_size: Annotated[tuple[int, ...], BeforeValidator(lambda value: _items(value, "x,"))] = model(
-        (384, 128), "height x width, such as 384x128; `native` is the backbone's own"
+        (384, 128), "height x width, such as 384x128; `native` is the backbone's own", common=True
     )
     image_positions: Literal["interpolated", "selected"] = model(
         "interpolated", "how the backbone's position embeddings are fitted to that size", shape=True, used=_has_towers
     )
-    max_length: int = model(100, "tokens kept of a caption, at most the text model's positions", ge=4, shape=True)
+    max_length: int = model(
+        100, "tokens kept of a caption, at most the text model's positions", ge=4, shape=True, common=True
+    )
     feature_size: int = model(768, "width of the joint embedding", ge=1, shape=True, used=_has_cnn)
     cnn_dropout_keep: float = model(1.0, "keep rate of dropout on pooled image features", gt=0, le=1, used=_has_cnn)
     text_dropout: float = model(0.0, "dropout on the text tower's attention", ge=0, lt=1, used=_has_towers)
-    frozen_layers: int = model(0, "freeze the towers' embeddings and this many blocks", ge=0, used=_has_towers)
+    frozen_layers: int = model(
+        0, "freeze the towers' embeddings and this many blocks", ge=0, used=_has_towers, common=True
+    )
     frozen_text_layers: int = model(
         0, "freeze more of the text tower; on a CPU, these blocks then read each sentence once", ge=0, used=_has_towers
     )
 
     losses: Annotated[dict[str, Annotated[float, Field(gt=0)]], BeforeValidator(_weights)] = loss(
-        {"cmpm": 1.0, "cmpc": 1.0, "cont": 1.0}, "the losses and their weights, such as sdm,id:0.5"
+        {"cmpm": 1.0, "cmpc": 1.0, "cont": 1.0}, "the losses and their weights, such as sdm,id:0.5", common=True
     )
     CMPM: bool = loss(False, "cross-modal projection matching; these three replace the recipe's losses", saved=False)
     CMPC: bool = loss(False, "cross-modal projection classification", saved=False)
@@ -185,7 +203,7 @@ class CoreSettings(BaseModel):
     constraints_text: bool = loss(False, "add the mean squared distance between one identity's captions")
 
     augment: Annotated[tuple[Literal["flip", "jitter", "crop", "erase", "pool"], ...], List] = augmentation(
-        ("flip",), "image augmentations, of flip, jitter, crop, erase and pool"
+        ("flip",), "image augmentations, of flip, jitter, crop, erase and pool", common=True
     )
     erase_area: float = augmentation(
         0.4, "largest share of an image that `erase` hides", ge=0.02, le=1, used=lambda s: "erase" in s.augment
@@ -197,30 +215,36 @@ class CoreSettings(BaseModel):
     back_translation: float = augmentation(0.0, "chance that a caption's `captions_bt` entry replaces it", ge=0, le=1)
     caption_noise: float = augmentation(0.0, "share of training pairs whose captions are shuffled", ge=0, le=1)
 
-    seed: int = training(0, "seed of weights, order, augmentation and dropout", ge=0, lt=2**63, compared=False)
-    num_epoches: int = training(100, "length of the run", ge=1, free=True)
-    batch_size: int = training(16, "pairs a step, over all devices", ge=1)
-    micro_batch_size: int = training(
-        0, "pairs in memory at once; the loss still sees the whole batch", ge=0, free=True, scores=True
+    seed: int = training(
+        0, "seed of weights, order, augmentation and dropout", ge=0, lt=2**63, compared=False, common=True
     )
-    eval_steps: int = training(0, "also validate, and select the best model, every this many steps", ge=0)
-    sampler: Literal["random", "identity", "balanced"] = training("random", "how batches are drawn")
+    num_epoches: int = training(100, "length of the run", ge=1, free=True, common=True)
+    batch_size: int = training(16, "pairs a step, over all devices", ge=1, common=True)
+    micro_batch_size: int = training(
+        0, "pairs in memory at once; the loss still sees the whole batch", ge=0, free=True, scores=True, common=True
+    )
+    eval_steps: int = training(0, "also validate, and select the best model, every this many steps", ge=0, common=True)
+    sampler: Literal["random", "identity", "balanced"] = training("random", "how batches are drawn", common=True)
     pairs_per_identity: int = training(
         4, "for the identity and the balanced sampler", ge=1, used=when("sampler", "identity", "balanced")
     )
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = training("auto", "auto is bf16 where that is faster")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = training(
+        "auto", "auto is bf16 where that is faster", common=True
+    )
     ema_decay: float = training(0.0, "score a moving average of the weights, with this decay a step", ge=0, lt=1)
     initial_share: float = training(
         0.0, "score a mix in which the towers' initial weights have this share", ge=0, lt=1, used=_has_towers
     )
 
-    optimizer: Literal["adam", "adamw", "sgd", "rmsprop", "adadelta", "adagrad"] = update("adam", "the optimizer")
-    lr: float = update(2e-4, "rate of the heads, or of the towers with --backbone", gt=0)
+    optimizer: Literal["adam", "adamw", "sgd", "rmsprop", "adadelta", "adagrad"] = update(
+        "adam", "the optimizer", common=True
+    )
+    lr: float = update(2e-4, "rate of the heads, or of the towers with --backbone", gt=0, common=True)
     branch_lr_factor: float = update(0.1, "the CNN's and text model's rate, over --lr", ge=0, used=_has_cnn)
     head_lr_factor: float = update(1.0, "the heads' rate, over --lr", ge=0, used=_has_towers)
     bias_lr_factor: float = update(1.0, "the towers' biases' rate, over --lr", ge=0, used=_has_towers)
     layer_decay: float = update(1.0, "each block's rate, over the next one's", gt=0, le=1, used=_has_towers)
-    wd: float = update(4e-5, "weight decay", ge=0)
+    wd: float = update(4e-5, "weight decay", ge=0, common=True)
     decay_gains: bool = update(True, "decay also one-dimensional weights, such as gains", used=_has_towers)
     adam_alpha: float = update(
         0.9, "Adam's first beta; SGD's momentum", ge=0, lt=1, used=when("optimizer", "adam", "adamw", "sgd")
@@ -230,10 +254,14 @@ class CoreSettings(BaseModel):
     clip_grad_norm: float = update(0.0, "scale longer gradients down to this norm (0: never)", ge=0)
 
     scheduler: Literal["step", DasslSchedule, "annealed_cosine", StepSchedule, "plateau"] = schedule(
-        "step", "the rate's schedule; replaces the recipe's"
+        "step", "the rate's schedule; replaces the recipe's", common=True
     )
     epoches_decay: Annotated[tuple[int, ...], BeforeValidator(lambda value: _items(value, "_,"))] = schedule(
-        (50, 100), "a period (20) or rising milestones (20_40), in epochs", stretches=True, used=_decays_in_steps
+        (50, 100),
+        "a period (20) or rising milestones (20_40), in epochs",
+        stretches=True,
+        used=_decays_in_steps,
+        common=True,
     )
     lr_decay_ratio: float = schedule(
         0.1,
@@ -245,7 +273,7 @@ class CoreSettings(BaseModel):
     lr_decay_type: Literal["exponential", "fixed"] = schedule("exponential", "fixed holds the rate")
     end_lr: float = schedule(0.0, "floor of the first group's rate", ge=0)
     warmup_epochs: float = schedule(
-        0.0, "length of the warm-up", ge=0, stretches=True, used=lambda s: s.scheduler != "constant_lr"
+        0.0, "length of the warm-up", ge=0, stretches=True, used=lambda s: s.scheduler != "constant_lr", common=True
     )
     warmup_type: Literal["linear", "constant"] = schedule("linear", "shape of the warm-up", used=_warms_up)
     warmup_factor: float = schedule(
@@ -286,20 +314,26 @@ class CoreSettings(BaseModel):
     adapt_patience: int = adapt(10, "bad epochs that pass before a change", ge=0)
     adapt_cooldown: int = adapt(0, "epochs ignored at the start and after a change", ge=0)
 
-    flip_test: bool = scoring(False, "average each image's features with its mirror image's")
+    flip_test: bool = scoring(False, "average each image's features with its mirror image's", common=True)
     reranking: bool = scoring(False, "also report scores re-ranked by visual neighbours", free=True)
     rerank_weight: float = scoring(1.0, "weight of the neighbours' overlap", ge=0, free=True, scores=True)
     shortlist: int = scoring(
         0, "a method's second stage rescores only this many images a caption (default: all; 2000 in search)", ge=0
     )
 
-    device: str = machine("auto", "auto, cpu, cuda, cuda:N or mps; auto takes a GPU where one works", saved=False)
-    gpus: Annotated[tuple[Annotated[int, Field(ge=0)], ...], List] = machine(
-        (), "GPUs to use, such as 0,1 (default: all that get 8 pairs or more)", saved=False
+    device: str = machine(
+        "auto", "auto, cpu, cuda, cuda:N or mps; auto takes a GPU where one works", saved=False, common=True
     )
-    num_workers: int = machine(-1, "loader processes (default: with a GPU, the job's spare cores, up to 16)", ge=-1)
+    gpus: Annotated[tuple[Annotated[int, Field(ge=0)], ...], List] = machine(
+        (), "GPUs to use, such as 0,1 (default: all that get 8 pairs or more)", saved=False, common=True
+    )
+    num_workers: int = machine(
+        -1, "loader processes (default: with a GPU, the job's spare cores, up to 16)", ge=-1, common=True
+    )
     compile: bool = machine(False, "compile the network's blocks with torch.compile")
-    activation_checkpointing: bool = machine(False, "recompute activations in the backward pass, to save memory")
+    activation_checkpointing: bool = machine(
+        False, "recompute activations in the backward pass, to save memory", common=True
+    )
 
     start_epoch: int = Field(default=0, exclude=True)  # set by `network_config`; not a flag
 

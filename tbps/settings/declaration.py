@@ -22,6 +22,7 @@ class About:
     in_schedule: bool = False  # is dropped from a recipe when another schedule is chosen
     scores: bool = False  # although it is free, a checkpoint's value is used when that checkpoint is scored
     compared: bool = True  # two runs that differ in it are different experiments
+    common: bool = False  # most people need it, so `train --help` shows it; `--help-all` shows the others too
     flag: bool = True  # can be given on the command line
 
 

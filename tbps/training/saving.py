@@ -34,10 +34,9 @@ class RunWriter:
     """With `--overwrite`, the earlier run stays as it is until the new one has a checkpoint. It then waits in
     `replaced/` until the new one has a best model."""
 
-    def __init__(self, settings: Settings, data: DataRecord, history: History) -> None:
-        self.settings, self.data, self.history = settings, data, history
+    def __init__(self, settings: Settings, data: DataRecord, history: History, made_splits: RecordTable) -> None:
+        self.settings, self.data, self.history, self.made_splits = settings, data, history, made_splits
         self.checkpoints, self.logs = run_folders(settings)
-        self.made_splits = RecordTable.of([])  # for splits.json
         self.replacing = settings.overwrite and bool(earlier_run(settings))
 
     def start(self, state: TrainingState) -> None:

@@ -8,13 +8,14 @@ import warnings
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from copy import deepcopy
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader
 
-from tbps.checkpoint import Checkpoint, DataRecord, EpochState, TrainingState
+from tbps.checkpoint import Checkpoint, EpochState, TrainingState
 from tbps.datasets.loading import batches_of, stop_workers
 from tbps.datasets.pedes import CuhkPedes
 from tbps.datasets.sampler import EpochSampler
@@ -28,6 +29,7 @@ from tbps.results import EpochLine, Result, StepLine
 from tbps.run_folder import BEST, LAST, run_folders
 from tbps.settings import PER_STEP, Settings
 from tbps.training.building import scheduler_for
+from tbps.training.data import TrainingData
 from tbps.training.history import History
 from tbps.training.optimizer import WeightAverage, group_names
 from tbps.training.plateau import RateOnPlateau, SettingOnPlateau
@@ -45,6 +47,14 @@ CURVE_POINTS = 100  # steps.jsonl gets about this many lines an epoch, or one fo
 LONG_EPOCH_SECONDS = 300
 
 
+@dataclass(frozen=True)
+class Callbacks:
+    """The caller's own code, which runs on the process that writes."""
+
+    on_step: Callable[[StepLine], object] | None = None  # after each update
+    on_epoch: Callable[[EpochLine], object] | None = None  # once each epoch is saved
+
+
 class Trainer:
     """Trains, validates after each epoch, and saves checkpoints."""
 
@@ -55,18 +65,17 @@ class Trainer:
         optimizer: torch.optim.Optimizer,
         loader: DataLoader,
         evaluator: Evaluator | None,
-        data: DataRecord,
+        data: TrainingData,
         checkpoint: Checkpoint | None,
+        callbacks: Callbacks,
     ) -> None:
-        """`data` describes the data set, for the checkpoints. With `checkpoint`, the run goes on from there."""
-        self.settings, self.optimizer, self.data = settings, optimizer, data
+        """With `checkpoint`, the run goes on from there."""
+        self.settings, self.optimizer, self.data, self.callbacks = settings, optimizer, data.record, callbacks
         self.loader, self.evaluator = loader, evaluator
-        self.on_step: Callable[[StepLine], object] | None = None
-        self.on_epoch: Callable[[EpochLine], object] | None = None
         self.model: Model = network.module
-        self.validated_on = ""  # the name of the validation's data set, if it is not the one that is trained on
+        self.validated_on = data.validation.title(data.scored_split) if settings.validate_on else ""
         self.sampler = cast(EpochSampler, loader.batch_sampler)
-        self.unreadable = UnreadableImages(cast(CuhkPedes, loader.dataset), settings.skip_unreadable, data)
+        self.unreadable = UnreadableImages(cast(CuhkPedes, loader.dataset), settings.skip_unreadable, self.data)
         self.stepper = Stepper(network, optimizer, settings)
         self.average = WeightAverage(self.model, settings.ema_decay, settings.initial_share if settings.backbone else 0)
         self.adapted = SettingOnPlateau(settings) if settings.adapt_setting else None
@@ -81,7 +90,7 @@ class Trainer:
         self.step = saved.step if saved else self.epoch * self.steps_per_epoch
         self.current, self.best = (saved.current, saved.best) if saved else (EpochState(), None)
         self.history = History(log_folder, saved.history if saved else [], settings.tensorboard, step=self.step)
-        self.writer = RunWriter(settings, data, self.history)
+        self.writer = RunWriter(settings, self.data, self.history, data.made)
         self.scheduler = scheduler_for(optimizer, settings, self.steps_per_epoch, self.epoch, self.step)
         if saved:
             self.average.load_state_dict(saved.average, saved.initial)
@@ -168,8 +177,8 @@ class Trainer:
                     log.info("Epoch %d, step %d: %s", self.epoch, self.step, _named(current.losses))
                 if self.step % self.settings.ckpt_steps == 0:
                     self._save(LAST)
-                if self.on_step and distributed.is_writer():
-                    self.on_step(deepcopy(line))
+                if self.callbacks.on_step and distributed.is_writer():
+                    self.callbacks.on_step(deepcopy(line))
                 since = time.perf_counter()
 
     def take_step(self, batch: Features, since: float) -> StepLine:
@@ -312,8 +321,8 @@ class Trainer:
         # last.pth.tar, and writes the others again.
         self._save(*files, LAST)
         self._updating = False
-        if self.on_epoch and distributed.is_writer():
-            self.on_epoch(deepcopy(line))
+        if self.callbacks.on_epoch and distributed.is_writer():
+            self.callbacks.on_epoch(deepcopy(line))
 
     def state(self) -> TrainingState:
         """Everything but the weights that the run needs in order to go on from here."""

@@ -11,7 +11,11 @@ from tbps.settings import RECIPES
 REAL = os.environ.get("TBPS_CUDA_CHECKS") == "real"
 
 
-@pytest.fixture(params=RECIPES)
+# These differ from another recipe only in their numbers. Pretend GPUs are slow, and would run the same code again.
+VARIANTS = () if REAL else ("best_v1", "fast", "clip", "cmpm", "tbps_clip_simplified")
+
+
+@pytest.fixture(params=[name for name in RECIPES if name not in VARIANTS])
 def recipe(request):
     return request.param
 

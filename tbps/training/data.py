@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tbps.api.training_images import CheckedImages, check_run_images
 from tbps.checkpoint import FORMAT_VERSION, Checkpoint, DataRecord, open_checkpoint
 from tbps.datasets.annotations import Annotations, describe_counts, load_annotations, log_annotations
 from tbps.datasets.digests import SeenImages, digest
@@ -21,6 +20,7 @@ from tbps.results import MODEL_LABELLED
 from tbps.run_folder import SPLITS
 from tbps.settings import Settings
 from tbps.settings.resolved import describe_settings
+from tbps.training.images import CheckedImages, check_run_images
 from tbps.utils import distributed
 
 log = logging.getLogger(__name__)

@@ -18,13 +18,11 @@ from tbps.checkpoint import Checkpoint, open_checkpoint
 from tbps.datasets.images import as_seen, load_image
 from tbps.datasets.loading import ReadableImages, batches_of, make_loader
 from tbps.datasets.transforms import resize, to_pixels
+from tbps.encoders.protocol import Arrays, EmbeddedFiles, cut_message
 from tbps.errors import UserError
-from tbps.exports import recorded_place
+from tbps.export_format import recorded_place
 from tbps.features import Features, concatenate
 from tbps.models.model import Model, in_fp32
-from tbps.runtime.onnx_model import open_onnx
-from tbps.search.embedder import Arrays, EmbeddedFiles, cut_message
-from tbps.search.indexing import RECORDED_SETTINGS
 from tbps.settings import Settings, scoring_settings
 from tbps.settings.plugins import load_plugins, plugin_names
 from tbps.settings.resolved import given_values
@@ -35,6 +33,7 @@ log = logging.getLogger(__name__)
 
 CPU_BATCH = 64  # at most
 GPU_BATCH = 256
+RECORDED_SETTINGS = {"image_size", "flip_test", "precision", "focal_type", "lambda_softmax", "losses", "language_model"}
 
 
 class Encoder:
@@ -188,10 +187,8 @@ def _tensors(arrays: Arrays) -> Features:
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def load_model(model_path: PathLike | None = None, *, lazily: bool = False, **settings: Any) -> Any:
-    """`tbps.load_model`, for a caller that has PyTorch in any case."""
-    if exported := open_onnx(model_path, settings):
-        return exported
+def open_encoder(model_path: PathLike | None, settings: dict[str, Any], *, lazily: bool = False) -> Encoder:
+    """A checkpoint, a run or a bundle. With None, the untuned backbone that `settings` name."""
     load_plugins(plugin_names(settings.get("plugin", [])))
     checkpoint = open_checkpoint(str(model_path)) if model_path else None
     encoder = make_encoder(

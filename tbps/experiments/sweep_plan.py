@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tbps.api.sweep_run import SweepRun
 from tbps.api.training import training_settings
 from tbps.datasets.layout import check_paths
 from tbps.errors import UserError
+from tbps.experiments.sweep_run import SweepRun
 from tbps.run_folder import SETTINGS
 from tbps.settings import Settings, overlay, read_recipe, validate
 from tbps.settings.comparing import changed_settings
@@ -40,7 +40,7 @@ def plan_sweep(file: Path, out: Path, flags: dict[str, Any]) -> list[SweepRun]:
                 to_check.setdefault(variant, settings)
     log.info("Sweep: %d runs, of which %d are finished", len(runs), sum(run.is_finished() for run in runs))
     if to_check:
-        from tbps.api.preflight import Preflight
+        from tbps.experiments.preflight import Preflight
 
         with Preflight() as preflight:
             for variant, settings in to_check.items():

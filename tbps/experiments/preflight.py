@@ -4,8 +4,6 @@ import tempfile
 from pathlib import Path
 from typing import Any, Self
 
-from tbps.api.session import check_method, with_sample
-from tbps.api.training_data import TrainingData, read_training_data
 from tbps.checkpoint import open_checkpoint
 from tbps.datasets.annotations import load_annotations
 from tbps.datasets.layout import check_paths
@@ -14,6 +12,8 @@ from tbps.datasets.sampler import EpochSampler
 from tbps.models.hub import PartsRecord
 from tbps.models.model import Model
 from tbps.settings import Settings, validate
+from tbps.training.data import TrainingData, read_training_data
+from tbps.training.session import check_method, with_sample
 from tbps.training.step import count_chunks
 
 # The settings that `read_training_data` looks at.

@@ -11,10 +11,10 @@ import numpy as np
 from PIL import Image
 
 from tbps.datasets.images import as_seen, load_image
+from tbps.encoders.protocol import Arrays, EmbeddedFiles, cut_message
 from tbps.errors import UnreadableImage, UserError, first_line, is_out_of_memory
-from tbps.exports import Description, find_export, recorded_place
+from tbps.export_format import Description, find_export, recorded_place
 from tbps.models.tokenizer import Tokenizer, clean_caption
-from tbps.search.embedder import Arrays, EmbeddedFiles, cut_message
 from tbps.settings import overlay, validate
 from tbps.utils.directory import PathLike
 from tbps.utils.downloads import fetching

@@ -1,17 +1,15 @@
 """Sets a run up, trains it, and reports on it."""
 
 import logging
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 
-from tbps.api.training_data import TrainingData, add_digests, log_plan, read_training_data
 from tbps.checkpoint import Checkpoint, DataRecord
 from tbps.datasets.pedes import CuhkPedes
 from tbps.datasets.sample import write_sample
-from tbps.encoder import Encoder
+from tbps.encoders.pytorch import Encoder
 from tbps.errors import UserError
 from tbps.evaluation.evaluator import Evaluator
 from tbps.evaluation.protocol import protocol_of
@@ -19,7 +17,6 @@ from tbps.evaluation.provenance import SplitContent
 from tbps.evaluation.results import SELECTIONS, position
 from tbps.models.model import Model, method_class
 from tbps.reports.report import write_report
-from tbps.results import EpochLine, StepLine
 from tbps.run_folder import (
     BEST,
     METRICS,
@@ -33,10 +30,11 @@ from tbps.settings import Settings
 from tbps.settings.registry import ENTRIES, missing_plugin
 from tbps.settings.resolved import as_first_resolved, given_values
 from tbps.training.building import log_size, new_model, optimizer_for, pair_loader
+from tbps.training.data import TrainingData, add_digests, log_plan, read_training_data
 from tbps.training.placement import gpus_among, place, training_devices
 from tbps.training.published import departures
 from tbps.training.resume import bring_best, check_resumable, checkpoint_to_resume, logs_belong_to
-from tbps.training.trainer import Trainer
+from tbps.training.trainer import Callbacks, Trainer
 from tbps.utils import distributed
 from tbps.utils.devices import compute_dtype
 from tbps.utils.directory import exclusive
@@ -49,11 +47,7 @@ log = logging.getLogger(__name__)
 COUNTED_CAPTIONS = 2000  # a sample, to estimate how many training captions are cut
 
 
-def run_training(
-    settings: Settings,
-    on_step: Callable[[StepLine], object] | None = None,
-    on_epoch: Callable[[EpochLine], object] | None = None,
-) -> None:
+def run_training(settings: Settings, callbacks: Callbacks) -> None:
     """Trains with resolved settings, or goes on with the run in their folder."""
     check_method(settings)
     devices = training_devices(settings)
@@ -77,8 +71,7 @@ def run_training(
         stack.enter_context(log_file(logs / "train.log"))
         log_plan(settings, data)
         settings = _resumed(settings, data.record, checkpoint)
-        trainer = build_trainer(settings, data, checkpoint, devices)
-        trainer.on_step, trainer.on_epoch = on_step, on_epoch
+        trainer = build_trainer(settings, data, checkpoint, devices, callbacks)
         if checkpoint:
             log.info("Resuming %s at epoch %d, step %d", checkpoint.path, trainer.epoch, trainer.step)
         image_root = data.validation.image_root
@@ -170,7 +163,11 @@ def _resumed(settings: Settings, data: DataRecord, checkpoint: Checkpoint | None
 
 
 def build_trainer(
-    settings: Settings, data: TrainingData, checkpoint: Checkpoint | None, devices: list[torch.device]
+    settings: Settings,
+    data: TrainingData,
+    checkpoint: Checkpoint | None,
+    devices: list[torch.device],
+    callbacks: Callbacks,
 ) -> Trainer:
     """The loaders, the model and its optimizer, ready to train from the start or from `checkpoint`."""
     dataset = CuhkPedes(settings.image_dir, None, "train", settings.max_length, annotations=data.annotations)
@@ -200,13 +197,12 @@ def build_trainer(
     evaluator = None
     if data.scored_split:
         protocol = protocol_of(data.validation, data.scored_split)
-        evaluator = Evaluator(Encoder(model), protocol, settings.num_workers)
-        evaluator.content = SplitContent(protocol, data.images.scored, seen)
+        content = SplitContent(protocol, data.images.scored, seen)
+        evaluator = Evaluator(Encoder(model), protocol, settings.num_workers, content)
     model.train()
-    trainer = Trainer(settings, network, optimizer_for(model, checkpoint), training, evaluator, data.record, checkpoint)
-    trainer.writer.made_splits = data.made
-    if settings.validate_on:
-        trainer.validated_on = data.validation.title(data.scored_split)
+    trainer = Trainer(
+        settings, network, optimizer_for(model, checkpoint), training, evaluator, data, checkpoint, callbacks
+    )
     _log_cut_captions(model, dataset)
     for note in departures(settings, len(devices) * distributed.world_size()):
         log.info("%s", note)

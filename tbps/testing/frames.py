@@ -7,14 +7,14 @@ import numpy as np
 
 from tbps.datasets.digests import SeenImages, content_digests, digest
 from tbps.datasets.frames import Frames, TrueBox
+from tbps.encoders.protocol import Arrays, Embedder
+from tbps.encoders.shortlist import rescore_shortlist
 from tbps.errors import UnreadableImage, UserError
 from tbps.evaluation.metrics import Gallery, intervals, summarise
 from tbps.evaluation.provenance import People
 from tbps.footage.detection import Detector, overlaps
 from tbps.footage.scanning import scan_pictures
 from tbps.results import Result
-from tbps.search.embedder import Arrays, Embedder
-from tbps.search.ranking import rescore_shortlist
 from tbps.utils.logs import progress
 
 NEVER = 2**62  # the rank of a person whom the detector missed everywhere

@@ -15,16 +15,16 @@ from typing import Any
 
 import torch
 
-from tbps.api.session import build_trainer, check_method, with_sample
-from tbps.api.training_data import TrainingData, log_plan, read_training_data
 from tbps.evaluation.evaluator import Evaluator
 from tbps.evaluation.protocol import protocol_of
 from tbps.models.model import Model
 from tbps.run_folder import LAST, earlier_run, make_run_folders, run_folders
 from tbps.settings import Settings
+from tbps.training.data import TrainingData, log_plan, read_training_data
 from tbps.training.placement import gpus_among, training_devices
 from tbps.training.published import departures
-from tbps.training.trainer import LONG_EPOCH_SECONDS, Trainer
+from tbps.training.session import build_trainer, check_method, with_sample
+from tbps.training.trainer import LONG_EPOCH_SECONDS, Callbacks, Trainer
 from tbps.utils import distributed
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ def dry_run(settings: Settings, started: float) -> Plan:
         data = read_training_data(trial)
         log_plan(trial, data)
         make_run_folders(trial)
-        with closing(build_trainer(trial, data, None, devices)) as trainer:
+        with closing(build_trainer(trial, data, None, devices, Callbacks())) as trainer:
             start_up = time.perf_counter() - started
             first, step = _time_steps(trainer)
             epoch = step * trainer.steps_per_epoch + _time_pair_weights(trainer)

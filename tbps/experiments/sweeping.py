@@ -15,10 +15,10 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 from tbps.api.comparing import Comparison, compare
-from tbps.api.sweep_plan import plan_sweep
-from tbps.api.sweep_run import ERROR, SweepRun
 from tbps.datasets.sources import plugin_readers
 from tbps.errors import Interrupted
+from tbps.experiments.sweep_plan import plan_sweep
+from tbps.experiments.sweep_run import ERROR, SweepRun
 from tbps.settings.registry import ENTRIES
 from tbps.utils.directory import PathLike, makedir, read_text
 from tbps.utils.signals import deferred_signals
@@ -124,7 +124,8 @@ def _slots(runs: list[SweepRun]) -> list[dict[str, Any]]:
 def _start(run: SweepRun, more: dict[str, Any], at_once: int) -> subprocess.Popen[str]:
     shown = at_once == 1 and log.isEnabledFor(logging.INFO)  # each run's train.log has it in any case
     package_folder = str(Path(__file__).parents[2])
-    code = f"import sys; sys.path.insert(0, {package_folder!r}); from tbps.api.sweep_run import main; sys.exit(main())"
+    code = f"import sys; sys.path.insert(0, {package_folder!r}); "
+    code += "from tbps.experiments.sweep_run import main; sys.exit(main())"
     environment = os.environ | {"LOCAL_WORLD_SIZE": str(at_once)}  # the loaders then share the cores
     (run.folder / ERROR).unlink(missing_ok=True)
     output = None if shown else subprocess.DEVNULL

@@ -12,7 +12,8 @@ from tbps.datasets.annotations import Annotations, log_annotations, raise_first
 from tbps.datasets.digests import SeenImages, content_digests
 from tbps.datasets.images import image_faults
 from tbps.datasets.splits import MadeSplits, apply_splits
-from tbps.encoder import make_encoder
+from tbps.encoders.onnx import OnnxModel, open_onnx
+from tbps.encoders.pytorch import make_encoder
 from tbps.evaluation.evaluator import Evaluator, evaluate_export
 from tbps.evaluation.protocol import Protocol, protocol_of
 from tbps.evaluation.provenance import SplitContent
@@ -21,7 +22,6 @@ from tbps.evaluation.scored import ScoredSplit, score_matrix
 from tbps.reports.report import write_report
 from tbps.results import Result
 from tbps.run_folder import BEST, METRICS, REPORT, read_metrics, read_steps
-from tbps.runtime.onnx_model import OnnxModel, open_onnx
 from tbps.settings import scoring_settings, validate
 from tbps.settings.resolved import describe_settings
 from tbps.training.placement import gpus_among
@@ -93,8 +93,7 @@ def score_model(path: Path | None, job: Job) -> tuple[ScoredSplit, Checkpoint | 
     protocol, content = _split(annotations, job.split, _seen(checkpoint, annotations))
     encoder = make_encoder(checkpoint, settings)
     distributed.join(gpus_among([encoder.device]))
-    with closing(Evaluator(encoder, protocol, settings.num_workers)) as evaluator:
-        evaluator.content = content
+    with closing(Evaluator(encoder, protocol, settings.num_workers, content)) as evaluator:
         scored = evaluator.evaluate(settings.rerank_weight if settings.reranking else None)
     result = scored.result
     result["tested_on"] = annotations.title(job.split)

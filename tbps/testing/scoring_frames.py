@@ -4,19 +4,20 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from tbps.api.loading import load_detection, load_model
-from tbps.api.scoring import MATRIX_SETTINGS, add_origin, result_json
 from tbps.checkpoint import Checkpoint, open_checkpoint
 from tbps.datasets.annotations import raise_first
 from tbps.datasets.digests import SeenImages
 from tbps.datasets.frames import Frames
 from tbps.datasets.images import image_faults
+from tbps.detectors.loading import load_detection
+from tbps.encoders.loading import load_model
+from tbps.encoders.onnx import OnnxModel
 from tbps.evaluation.evaluator import scored_with
-from tbps.evaluation.frames import evaluate_frames
 from tbps.evaluation.results import describe
 from tbps.footage.detection import Detector
 from tbps.results import Result
-from tbps.runtime.onnx_model import OnnxModel
+from tbps.testing.frames import evaluate_frames
+from tbps.testing.scoring import MATRIX_SETTINGS, add_origin, result_json
 from tbps.utils.devices import CPU
 from tbps.utils.directory import PathLike, write_text
 from tbps.utils.environment import environment

@@ -1,0 +1,1 @@
+"""Networks that find people in a picture, for `tbps.footage`."""

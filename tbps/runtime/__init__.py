@@ -1,1 +1,0 @@
-"""Runs an ONNX export, with neither PyTorch nor transformers."""
