@@ -166,6 +166,7 @@ def test_anyones_matrix_is_scored_as_ours_is(tbps, refused, trained, data):
     ours = score(trained("nafs"), image_dir=data, split="val", save_scores="s.npy")
     tbps("test", scores="s.npy", image_dir=data, split="val", json="r.json", report=True)
     theirs = json.loads(Path("r.json").read_text())
+    del ours["intervals"]["i2i"]  # a matrix of captions by images says nothing of the search by photo
     assert all(theirs[key] == ours[key] for key in ("t2i", "i2t", "intervals", "per_identity", "data_digest"))
     assert theirs["seen_in_training"] is None and "Sample queries" in Path("report.html").read_text()
     np.save("turned.npy", np.load("s.npy").T)

@@ -73,7 +73,7 @@ def test_a_parents_images_count_through_init_from(demo, data):
 
 
 def test_a_checkpoint_that_cannot_tell_says_so(tbps, data):
-    with tarfile.open(ROOT / "tests/release/files.tar.xz") as files:
+    with tarfile.open(ROOT / "tests/release/09b2e41.tar.xz") as files:
         files.extractall(members=[member for member in files if member.name.startswith("runs/cmpm")], filter="data")
     assert "unknown whether" in tbps("test", model_path="runs/cmpm", image_dir=data).out
     assert train(init_from="runs/cmpm", image_dir=data, num_epoches=1, nsave="child").test()["seen_in_training"] is None

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 
-from tbps import export_model, load_model
+from tbps import Index, export_model, load_model
 from tbps.datasets import market as reader
 from tbps.datasets.annotations import load_annotations
 from tbps.datasets.attributes import ATTRIBUTES, fixed_sentence, invented_sentence, training_sentence
@@ -178,6 +178,7 @@ def test_a_folder_that_lacks_one_picture_is_not_called_the_benchmark(lost, copy,
     monkeypatch.setattr(reader, "OFFICIAL", counts)
     next(copy.glob("bounding_box_test/-1*")).unlink()  # junk is never scored
     assert scored(tbps, **model, image_dir=copy)["tested_on"] == "Market-1501"
+    assert load_annotations(str(copy)).title("val") == "Market-1501 (unofficial)"  # the benchmark has no such split
     assert "0 faults, 0 warnings" in tbps("check", image_dir=copy, backbone=model["backbone"]).out
     next(copy.glob(lost)).unlink()
     assert scored(tbps, **model, image_dir=copy)["tested_on"] == "Market-1501 (unofficial)"
@@ -191,8 +192,11 @@ def test_the_labels_and_the_folder_are_found_where_users_put_them(released, copy
     (copy / "market_attribute.mat").rename("labels/market_attribute.mat")
     for place in ("labels", "labels/market_attribute.mat"):
         assert load_annotations(str(copy), place).records == expected
-    (copy / "mine.csv").write_text(f"image,caption\n{expected[0].path},my own words\n")
-    assert [record.captions for record in load_annotations(str(copy)).records] == [["my own words"]]
+    for table in (copy / "mine.csv", copy / "annotations/mine.csv"):
+        table.parent.mkdir(exist_ok=True)
+        table.write_text(f"image,caption\n{expected[0].path},my own words\n")
+        assert [record.captions for record in load_annotations(str(copy)).records] == [["my own words"]]
+        table.unlink()
 
 
 def test_missing_or_damaged_labels_are_named(released, copy, model, refused, data):
@@ -243,6 +247,7 @@ def test_the_method_needs_attributes_and_all_its_losses(models, data, released, 
     assert "only Market-1501 has" in refused("train", **flags | {"image_dir": data})
     assert "only Market-1501 has" in refused("train", **flags, also_train_on=data)
     assert "the loss reading" in refused("train", **flags, losses="attributes,centre_nce")
+    assert "Expected time" in tbps("train", **flags, dry_run=True).out
     mixed = tiny.flags_for("best", models, released[0], also_train_on=data, num_epoches=1, holdout=0.25)
     assert "categories of attributes" in tbps("train", **mixed).out
 
@@ -319,6 +324,8 @@ def test_the_cosine_weight_changes_sentences_and_not_images(trained, data, tbps)
     assert result["scored_with"]["cosine_weight"] == 3
     one, other = (load_model(trained("attributes"), cosine_weight=weight) for weight in (1, 100))
     assert one.fingerprint() == other.fingerprint()
+    Index.build(data / "imgs", "index", other)
+    assert Index("index").search("red") == Index("index", other).search("red") != Index("index", one).search("red")
     assert not torch.allclose(one.encode_texts("red")["embedding"], other.encode_texts("red")["embedding"])
 
 

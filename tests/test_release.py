@@ -1,6 +1,7 @@
 """What users stored with the releases at commits 09b2e41 and 640e7c2, or wrote against them, keeps working."""
 
 import json
+import os
 import sqlite3
 import tarfile
 from contextlib import closing
@@ -145,6 +146,9 @@ def test_a_released_index_keeps_its_matches_and_its_erasures_through_an_update(n
 
     assert_same_matches(Index(folder))
     if name == "crops":
+        with closing(sqlite3.connect(f"{folder}/catalogue.sqlite")) as files:  # the archive has rounded their times
+            for file, modified in files.execute("SELECT name, modified FROM files"):
+                os.utime(Path("data/imgs", os.fsdecode(file)), ns=(modified, modified))
         assert_same_matches(Index.build("data/imgs", folder))
     else:
         assert_same_matches(Index.build("clips", folder, load_model(stored / "best/last.pth.tar"), detector=Blobs()))

@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 from tbps.datasets.columns import PATH_COLUMNS, cell_text
 from tbps.datasets.large_tables import is_large, read_large_table
 from tbps.datasets.layout import Layout, find_image_root, find_layout
-from tbps.datasets.market import Labels, read_market
+from tbps.datasets.market import UNOFFICIAL_MARKET, Labels, read_market
 from tbps.datasets.record_table import SPLIT_CODES, RecordTable
 from tbps.datasets.records import Fault, Record, read_records
 from tbps.datasets.sources import Source, known_sources
@@ -56,6 +56,8 @@ class Annotations:
 
     def title(self, split: str) -> str:
         """The name that a score on this split carries. A benchmark's bare name goes only with its official split."""
+        if self.market:  # which has no validation split of its own
+            return self.market.name if split == "test" else UNOFFICIAL_MARKET
         for source in known_sources():
             named_so = re.sub(r"[\W_]", "", source.name.lower()) == re.sub(r"[\W_]", "", self.name.lower())
             if named_so and source.counts and not source.is_official(split, self.counts()[split]):

@@ -95,7 +95,8 @@ def _market_layout(given: Path, anno_dir: str) -> Layout | None:
 def _has_other_annotations(folder: Path) -> bool:
     """Whether a data set's folder lies here, or a table of captions."""
     names = {source.name.lower() for source in known_sources()}
-    tables = _tables(folder, (*SUFFIXES, *WORKBOOK_SUFFIXES))
+    places = [folder / inner for inner in ("", "processed_data", "annotations", "annotation")]
+    tables = [table for place in places for table in _tables(place, (*SUFFIXES, *WORKBOOK_SUFFIXES))]
     return any(path.name.lower() in names for path in _listing(folder)) or any(map(_has_records, tables))
 
 

@@ -11,6 +11,7 @@ from tbps.datasets.records import Fault, Record
 from tbps.errors import UserError, first_line
 
 NAME = "Market-1501"
+UNOFFICIAL_MARKET = f"{NAME} (unofficial)"
 LABEL_FILE = "market_attribute.mat"
 TRAIN, QUERY, GALLERY = "bounding_box_train", "query", "bounding_box_test"
 DISTRACTOR, JUNK = "0000", "-1"
@@ -34,7 +35,7 @@ class Labels(NamedTuple):
     @property
     def name(self) -> str:
         """The name that its scores carry."""
-        return NAME if self.is_official else f"{NAME} (unofficial)"
+        return NAME if self.is_official else UNOFFICIAL_MARKET
 
 
 def is_market(folder: Path) -> bool:

@@ -110,7 +110,8 @@ class Encoder:
     def recorded_settings(self) -> dict[str, Any]:
         """The keywords with which `load_model` gives the same features and scores again."""
         options_of_method = self.settings.plugin_parts().get(f"method {self.settings.method}", [])
-        found = self.settings.model_dump(mode="json", include={*RECORDED_SETTINGS, "shortlist", *options_of_method})
+        names = {*RECORDED_SETTINGS, "shortlist", *options_of_method, *self.model.scoring_options()}
+        found = self.settings.model_dump(mode="json", include=names)
         found |= self.model.position_options()
         if tokenizer := self.settings.tokenizer:
             found["tokenizer"] = str(Path(tokenizer).resolve()) if Path(tokenizer).exists() else tokenizer

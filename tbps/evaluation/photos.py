@@ -27,10 +27,14 @@ def rank_photos(embeddings: Tensor, search: PhotoSearch, order: np.ndarray) -> t
         return embeddings[send(torch.from_numpy(places), embeddings.device)]
 
     gallery, candidates = Gallery(people[in_gallery], views[in_gallery]), rows_of(np.flatnonzero(in_gallery))
+
+    def rank(block: np.ndarray) -> np.ndarray:
+        return gallery.rank((rows_of(block) @ candidates.T).cpu(), people[block], views[block])
+
     size = max(1, BLOCK_SCORES // len(candidates))
     blocks = distributed.my_share([queries[start : start + size] for start in range(0, len(queries), size)])
     with distributed.shared_errors():
-        mine = [gallery.rank(rows_of(block) @ candidates.T, people[block], views[block]) for block in blocks]
+        mine = [rank(block) for block in blocks]
     ranked = np.concatenate(distributed.gather_shares(mine))
     has_match = ranked[:, 0] > 0
     return ranked[has_match], people[queries][has_match]

@@ -10,6 +10,7 @@ The last parts multiply to the log-likelihood of what the sentence states, less 
 
 import math
 import random
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -141,6 +142,9 @@ class AttributeModel(DualEncoder):
         if name == "reading":
             return _classification(_by_attribute(features["reading"], 1), features["stated"] - UNSTATED)
         return super().loss(name, batch)
+
+    def scoring_options(self) -> dict[str, Any]:
+        return super().scoring_options() | {"cosine_weight": self.settings.cosine_weight}
 
     def index_image(self, features: Features) -> Features:
         heads = self.heads(features["parts"])

@@ -45,12 +45,11 @@ def write_report(
         result, cmc = evaluation["result"], evaluation["cmc"]
         facts |= {"Scored with": how_scored(result), "Versions": describe_environment(result.get("environment", {}))}
         charts.insert(0, draw("CMC curve (%)", "rank", {"text to image": (range(1, len(cmc) + 1), cmc)}))
-        directions, *columns = zip(*result_rows(result), strict=True)
         scores = {
             "headline": headline(result),
             "warning": seen_warning(result),
-            "directions": directions,
-            "rows": dict(zip(HEADERS.values(), columns, strict=True)),
+            "metrics": HEADERS.values(),
+            "rows": result_rows(result),
         }
 
     @cache
