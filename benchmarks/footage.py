@@ -17,6 +17,7 @@ import tbps
 from benchmarks.common import DEVICE, ROOT, race, run_python
 from tbps.footage.detection import Detection, overlaps
 from tbps.footage.scanning import scan_video
+from tbps.footage.tracking import WalkTracker
 from tbps.footage.video import Video
 from tbps.models.hub import quiet_transformers
 from tbps.settings.footage_defaults import DEFAULT_DETECTOR, DEFAULT_FPS
@@ -106,7 +107,8 @@ def video_quality(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
 
     detector = tbps.load_detector(precision=flags["precision"])
     with Video(video) as opened:
-        tracks = [track for part in scan_video(opened, Detection(detector), None, 10**6) for track in part.tracks]
+        stretches = scan_video(opened, Detection(detector), WalkTracker(Detection(detector), 10**6))
+        tracks = [track for stretch in stretches for track in stretch.tracks]
     boxes = defaultdict(list)
     for one in (one for track in tracks for one in track.sightings):
         boxes[one.mark and one.mark.frame].append(one.box)

@@ -10,21 +10,20 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import in_own_process, peak_gigabytes, seconds
-from tbps.encoders.protocol import Arrays, EmbeddedFiles
-from tbps.search.indexing import update_index
-from tbps.search.items import Content
-from tbps.search.searcher import Searcher
-from tbps.search.selection import save_filter_table
-from tbps.search.store import ImageFile, Store
+from tbps.encoders.protocol import Arrays, EmbeddedFiles, ModelRecord
+from tbps.gallery.folder_store import FolderStore
+from tbps.gallery.records import About, Entry, File
+from tbps.gallery.searcher import Searcher
+from tbps.gallery.updating import Update, update_index
 
 ITEMS, BLOCK, FIRST_SECOND = 1_000_000, 50_000, 1_700_000_000
 
 
 class _RandomModel:
-    stamp, shortlist, rescores = "random", 0, False
+    shortlist, rescores = 0, False
 
     def __init__(self, width: int) -> None:
-        self.width, self.origin, self.generator = width, dict[str, str](), np.random.default_rng(0)
+        self.width, self.generator = width, np.random.default_rng(0)
 
     def rows(self, count: int) -> Arrays:
         return {"embedding": self.generator.random((count, self.width), np.float32)}
@@ -35,8 +34,8 @@ class _RandomModel:
     def embed_files(self, folder: Path, names: Sequence[str]) -> Iterator[EmbeddedFiles]:
         yield EmbeddedFiles(list(range(len(names))), self.rows(len(names)), [])
 
-    def image_shapes(self) -> dict[str, tuple[int]]:
-        return {"embedding": (self.width,)}
+    def record(self) -> ModelRecord:
+        return ModelRecord({}, "random", "", {"embedding": [self.width]}, {})
 
     def __getattr__(self, name: str) -> Any:
         return lambda *_: ""  # no warnings, and nothing to record
@@ -46,14 +45,13 @@ def search(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     """Seconds from a query's vector to its ten matches. The items come from ten cameras in turn, one each second."""
     model: Any = _RandomModel(768)
     with tempfile.TemporaryDirectory() as folder:
-        about = {"shapes": model.image_shapes(), "stamp": model.stamp, "images": folder, "folder": folder}
-        store = Store.create(Path(folder), about)
-        for start in range(0, ITEMS, BLOCK):
-            numbers = range(start, start + BLOCK)
-            files = [ImageFile(b"camera_%d/%d.jpg" % (number % 10, number), 1, 1) for number in numbers]
-            store.add(files, model.rows(BLOCK), [Content(1, FIRST_SECOND + number) for number in numbers])
-        save_filter_table(store)  # as an update does
-        index, halfway = Searcher(store, model), datetime.fromtimestamp(FIRST_SECOND + ITEMS / 2, UTC)
+        store = FolderStore.create(Path(folder), About(folder, model.record()))
+        with store.changing():
+            for start in range(0, ITEMS, BLOCK):
+                names = {n: b"camera_%d/%d.jpg" % (n % 10, n) for n in range(start, start + BLOCK)}
+                files = [File(name, 1, 1, 1, 1, FIRST_SECOND + number, "tag") for number, name in names.items()]
+                store.add([Entry(file) for file in files], model.rows(BLOCK))
+        index, halfway = Searcher(store, model, lambda: model), datetime.fromtimestamp(FIRST_SECOND + ITEMS / 2, UTC)
 
         def median(**query: Any) -> float:
             return statistics.median([seconds(lambda: index.search("red", **query)) for _ in range(11)][2:])
@@ -75,8 +73,10 @@ def update_peak(count: int) -> dict[str, float]:
             (images / f"{number}.jpg").touch()
         model: Any = _RandomModel(8)
         before = peak_gigabytes()
+        update = Update(images, model, model.record())
+        store = FolderStore.create(Path(folder, "index"), update.about())
         for _ in range(2):
-            taken = seconds(lambda: update_index(images, Path(folder, "index"), model))
+            taken = seconds(lambda: update_index(store, update))
         return {"gb_beyond_the_start": peak_gigabytes() - before, "seconds_with_no_change": taken}
 
 

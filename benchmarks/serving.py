@@ -23,7 +23,7 @@ INDEX_RATE = """
 import json, pathlib, sys, tempfile, time, tbps
 model = tbps.load_model(sys.argv[1], **json.loads(sys.argv[3]))
 model.encode_images(sorted(pathlib.Path(sys.argv[2]).rglob("*.png"))[:8])
-model.fingerprint = lambda: "not timed"
+model.fingerprint = model.save = lambda *_: "not timed"
 with tempfile.TemporaryDirectory() as folder:
     started = time.perf_counter()
     print(len(tbps.Index.build(sys.argv[2], folder, model)) / (time.perf_counter() - started))

@@ -5,13 +5,13 @@ import io
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from tbps.captioning.captioner import CAPTIONS_EACH, DEFAULT_CAPTIONER
+from tbps.commands import command_function
 from tbps.errors import Interrupted, UserError, did_you_mean, is_lost_worker, is_out_of_memory
-from tbps.settings import ABOUT, RECIPES, read_recipe
+from tbps.settings import ABOUT, RECIPES, read_recipe, scopes
 from tbps.settings.footage_defaults import CROPS_EACH, DEFAULT_DETECTOR, DEFAULT_FPS
 from tbps.settings.plugins import load_plugins, plugin_names
 from tbps.settings.registry import FIELDS, PLUGIN_SETTINGS
@@ -19,29 +19,6 @@ from tbps.settings.resolved import NAFS_TRAINING_FLAGS, as_typed
 from tbps.settings.sweeps import read_sweep
 from tbps.utils.environment import collect_garbage_rarely, package_version
 
-SCORING_FLAGS = (
-    "model_path",
-    "backbone",
-    "language_model",
-    "tokenizer",
-    "image_size",
-    "image_positions",
-    "batch_size",
-    "precision",
-    "flip_test",
-    "gpus",
-    "device",
-    "num_workers",
-    "focal_type",
-    "lambda_softmax",
-    "cosine_weight",
-    "shortlist",
-    "CMPM",
-    "CMPC",
-    "CONT",
-)
-TEST_FLAGS = (*SCORING_FLAGS, "image_dir", "anno_dir", "checkpoint_dir", "log_dir", "reranking", "rerank_weight")
-NAFS_SHAPE_FLAGS = ("feature_size", "part2", "part3")  # `test` checks them against the checkpoint
 DATA_FLAGS = ("image_dir", "anno_dir", "columns")
 REPEATABLE = ("plugin", "also_train_on")
 # What these settings mean on the commands that use a model, and do not train one.
@@ -55,7 +32,7 @@ SCORING_HELP = {
     "gpus": "the GPU to use, such as 1",
 }
 SEARCH_HELP = SCORING_HELP | {
-    "model_path": "the index's model, if it has moved, or an export of it",
+    "model_path": "an export of the index's model, to use in its place",
     "backbone": "the index's untuned backbone, if it has moved",
 }
 EXPORT_HELP = SCORING_HELP | {
@@ -71,7 +48,6 @@ HEAVY_PACKAGES = (
     "matplotlib",
     "tabulate",
     "openpyxl",
-    "scipy",
     "pyarrow",
 )
 
@@ -188,8 +164,8 @@ def build_parser(*, every_flag: bool = False) -> Parser:
         "--report", nargs="?", const="", metavar="FILE", help="write a report (default: in the run's folder)"
     )
     test.add_argument("--scores", metavar="FILE.npy", help="score this matrix of captions by images, and not a model")
-    test.add_settings((*TEST_FLAGS, "columns", *sorted(PLUGIN_SETTINGS)), texts=SCORING_HELP)
-    test.add_settings((*NAFS_SHAPE_FLAGS, *NAFS_TRAINING_FLAGS), hidden=True)
+    test.add_settings((*scopes.SCORING, *scopes.TEST_DATA, *sorted(PLUGIN_SETTINGS)), texts=SCORING_HELP)
+    test.add_settings((*scopes.NAFS_SHAPE, *NAFS_TRAINING_FLAGS), hidden=True)
 
     sample = command("sample", "write a generated data set in CUHK-PEDES's layout")
     sample.add_argument("folder", metavar="DIR")
@@ -204,13 +180,26 @@ def build_parser(*, every_flag: bool = False) -> Parser:
     index.add_argument("--out", required=True, metavar="INDEX", help="the index's folder; made or brought up to date")
     index.add_argument("--drop_missing", action="store_true", help="go on even if most indexed images are gone")
     index.add_argument("--detect", action="store_true", help="the files are whole frames and videos: find the people")
-    index.add_settings((*SCORING_FLAGS, *sorted(PLUGIN_SETTINGS)), texts=SCORING_HELP)
+    index.add_argument("--new_model", action="store_true", help="encode the whole index again with another model")
+    index.add_argument(
+        "--time_zone",
+        action="append",
+        metavar="[CAMERA=]ZONE",
+        help="the zone of the cameras' clocks, such as Europe/Berlin, or of one camera's folder; may be repeated",
+    )
+    index.add_argument(
+        "--clock_offset",
+        action="append",
+        metavar="[CAMERA=]SECONDS",
+        help="seconds to add to the cameras' times, or to one camera's; may be repeated",
+    )
+    index.add_settings((*scopes.SCORING, *sorted(PLUGIN_SETTINGS)), texts=SCORING_HELP)
 
     crop = command("crop", "write the people in pictures and videos as a data set, ready for captions")
     crop.add_argument("folder", metavar="FOLDER", help="a folder, or one file")
     crop.add_argument("--out", required=True, metavar="DIR", help="a new folder, or that of an interrupted run")
     crop.add_argument("--per_track", type=int, metavar="N", help=f"crops of each track (default: {CROPS_EACH})")
-    crop.add_settings(("device", "gpus", "precision"), texts=SCORING_HELP)
+    crop.add_settings(scopes.MACHINE, texts=SCORING_HELP)
 
     caption = command("caption", "let a model describe crops, for training")
     caption.add_argument("folder", metavar="FOLDER", help="a folder of person crops, such as `tbps crop` writes")
@@ -230,17 +219,7 @@ def build_parser(*, every_flag: bool = False) -> Parser:
         help=f"captions to ask for (default: {CAPTIONS_EACH})",
     )
     caption.add_settings(
-        (
-            "batch_size",
-            "seed",
-            "precision",
-            "device",
-            "gpus",
-            "image_size",
-            "image_positions",
-            "flip_test",
-            "tokenizer",
-        ),
+        scopes.CAPTION,
         texts=SCORING_HELP | {"batch_size": "how many images to describe at once", "seed": "seed of the wording"},
     )
 
@@ -356,7 +335,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             hint = did_you_mean(unknown[0].partition("=")[0], taken)
             raise UserError(f"`tbps {options.command}` does not take {unknown[0]}.{hint} See its --help.")
         flags = {name: value for name, value in vars(options).items() if name in ABOUT}
-        return import_module(f"tbps.commands.{options.command}").run(options, flags) or 0
+        return command_function(options.command)(options, flags) or 0
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

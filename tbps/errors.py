@@ -2,6 +2,17 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
+
+# The modules that each extra of pyproject.toml brings.
+EXTRAS = {
+    "captions": ("num2words",),
+    "footage": ("av", "timm"),
+    "onnx": ("onnx", "onnx_ir", "onnxruntime", "onnxscript"),
+    "rde": ("sklearn",),
+    "serve": ("fastapi", "uvicorn"),
+    "tensorboard": ("tensorboard",),
+}
 
 
 class UserError(ValueError):
@@ -22,6 +33,14 @@ class Interrupted(Exception):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.exit_status = 128 + signal_number
+
+
+def require(purpose: str, *modules: str) -> None:
+    """Refuses to go on without these modules, and names the extra that brings them."""
+    for module in modules:
+        if not find_spec(module):
+            extra = next(name for name, brought in EXTRAS.items() if module in brought)
+            raise UserError(f'{purpose} needs an optional extra. In the clone, run: pip install ".[{extra}]"')
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

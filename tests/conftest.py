@@ -18,7 +18,7 @@ from tbps.datasets.sample import write_sample
 from tbps.reports import charts, report
 from tbps.training.step import Stepper
 from tests import tiny
-from tests.footage import write_detector
+from tests.footage import Blobs, write_detector
 from tests.helpers import as_flags
 
 
@@ -124,6 +124,14 @@ def signal_after(monkeypatch):
         monkeypatch.setattr(Stepper, "update", update)
 
     return arm
+
+
+@pytest.fixture
+def blobs(monkeypatch):
+    """The detector that every command gets."""
+    detector = Blobs()
+    monkeypatch.setattr("tbps.detectors.loading.load_detector", lambda *_, **__: detector)
+    return detector
 
 
 @pytest.fixture

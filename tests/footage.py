@@ -37,25 +37,36 @@ def scene_at(seconds, who=WALKERS):
     return scene({name: box for name in who if (box := box_of(name, seconds))})
 
 
-def write_video(path, times=None, *, who=WALKERS, codec="mpeg4", turn=0, started=None, **options):
-    """`times` are the frames' seconds. With `turn`, the frames are stored on their side, as a phone's are."""
+def write_video(path, times=None, *, who=WALKERS, codec="mpeg4", turn=0, started=None, since=0, size=SIZE, **options):
+    """`times` are the frames' seconds. With `turn`, the frames are stored on their side, as a phone's are.
+
+    The video begins at the scene's second `since`.
+    """
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
         container.metadata.update({"creation_time": started} if started else {})
         stream = container.add_stream(codec, 10 if times is None else 100, {"g": "12", "qmax": "3", **options})
-        stream.width, stream.height = SIZE[::-1] if turn % 180 else SIZE
+        stream.width, stream.height = size[::-1] if turn % 180 else size
         stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         stream.codec_context.thread_count = 1
         if turn:
             stream.set_display_rotation(turn)
         rate = int(stream.codec_context.framerate)
         for seconds in np.arange(120) / 10 if times is None else times:
-            frame = av.VideoFrame.from_image(scene_at(seconds, who).rotate(-turn, expand=True))
+            frame = av.VideoFrame.from_image(scene_at(since + seconds, who).resize(size).rotate(-turn, expand=True))
             frame = frame.reformat(format=stream.pix_fmt, threads=1)
             frame.pts, frame.time_base = round(seconds * rate), Fraction(1, rate)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return Path(path)
+
+
+def everything_in(folder):
+    return b"".join(file.read_bytes() for file in Path(folder).rglob("*") if file.is_file())
+
+
+def vectors_of(index, matches):
+    return [row.tobytes() for rows in index.store.features([m.number for m in matches]).values() for row in rows]
 
 
 def colour_of(image):

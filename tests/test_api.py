@@ -50,6 +50,9 @@ def test_errors_are_exceptions(demo, data):
     for call, message in (
         (lambda: tbps.train(**demo, batchsize=3), "Did you mean batch_size"),
         (lambda: tbps.train(**demo, lr=-1), "--lr -1"),
+        (lambda: tbps.load_model("nowhere", lr=1), "load_model does not take lr"),
+        (lambda: tbps.test("nowhere", image_dir=data, seed=1), "test does not take seed"),
+        (lambda: tbps.crop("nowhere", "out", devise="cpu"), "Did you mean device"),
         (lambda: tbps.Run("nowhere"), "not a run"),
         (lambda: tbps.test("nowhere", image_dir=data, split="train"), "val or test"),
         (lambda: tbps.evaluate_scores([[1.0]], [1, 2], [1]), "do not fit"),
@@ -141,7 +144,7 @@ def test_the_evaluator_and_search_share_a_shortlist(trained, data):
 
 
 def test_the_store_and_ranking_import_no_pytorch():
-    modules = "tbps.search.searcher, tbps.search.server, tbps.search.store, tbps.api.index, tbps.api.training"
+    modules = "tbps.gallery.searcher, tbps.server.app, tbps.gallery.folder_store, tbps.api.index, tbps.api.training"
     assert run_python("-c", f"import sys, {modules}; print('torch' in sys.modules)").stdout.strip() == "False"
 
 

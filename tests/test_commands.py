@@ -44,7 +44,7 @@ def test_training_loads_no_module_of_search_or_footage(data, tmp_path):
     flags = ("--recipe", "demo", "--image_dir", data, "--num_epoches", 1, "--checkpoint_dir", tmp_path)
     done = run_python("-X", "importtime", "train.py", *flags)
     assert done.returncode == 0 and "tbps.training.trainer" in done.stderr
-    assert not re.findall(r"tbps\.(?:search|footage|detectors)\b.*", done.stderr)
+    assert not re.findall(r"tbps\.(?:gallery|server|footage|detectors)\b.*", done.stderr)
 
 
 def test_help_shows_the_common_flags_and_help_all_shows_every_one(capsys):

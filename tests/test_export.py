@@ -1,7 +1,6 @@
 """Handing a model on, and searching without PyTorch."""
 
 import json
-import os
 import re
 import shutil
 import tomllib
@@ -117,11 +116,11 @@ def test_int8_is_close_smaller_and_has_its_own_index(onnx, refused, data):
 def test_index_search_and_serve_need_only_the_search_packages(onnx, data, tmp_path):
     code = f"""
 import sys
-sys.modules.update(dict.fromkeys({[*HEAVY_PACKAGES, "onnx", "sklearn"]}))
+sys.modules.update(dict.fromkeys({[*HEAVY_PACKAGES, "onnx", "scipy", "sklearn"]}))
 import tbps
 from fastapi.testclient import TestClient
 from tbps.cli import main
-from tbps.search.server import create_app
+from tbps.server.app import create_app
 for name, model in {[(name, str(onnx(name)[1])) for name in ("cmpm", "tbps_clip")]!r}:
     index = {str(tmp_path)!r} + "/" + name
     assert main(["index", {str(data / "imgs")!r}, "--model_path", model, "--out", index]) == 0
@@ -199,22 +198,16 @@ def test_a_damaged_foreign_or_newer_export_gets_one_message(file, change, messag
         assert message in refused("test", model_path=copy, image_dir=data)
 
 
-def test_a_search_hashes_the_weights_only_if_their_file_has_changed(tbps, refused, trained, data, monkeypatch):
-    model = Path(shutil.copy(trained("cmpm") / "last.pth.tar", "model.pth.tar"))
-    tbps("index", data / "imgs", model_path=model, out="index")
+def test_a_search_hashes_the_weights_only_of_a_model_that_it_is_given(tbps, trained, data, monkeypatch):
+    tbps("index", data / "imgs", model_path=trained("cmpm"), out="index")
     with monkeypatch.context() as patch:
         patch.setattr(Encoder, "fingerprint", None)
         assert tbps("search", "index", "red").out
-    changed = load_model(model)
+    changed = load_model(trained("cmpm"))
     with torch.no_grad():
         changed.model.text_projection.bias += 1
     with pytest.raises(ValueError, match="different model"):
         Index("index", changed)
-    before, content = model.stat(), torch.load(model)
-    content["network"]["text_projection.bias"] += 1
-    torch.save(content, model)
-    os.utime(model, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert "different model" in refused("search", "index", "red")
 
 
 def test_search_takes_a_file_of_queries(tbps, refused, trained, data):
@@ -235,5 +228,10 @@ def test_the_search_installation_asks_for_the_same_versions_as_the_whole():
     whole, search = (
         tomllib.loads((ROOT / folder / "pyproject.toml").read_text()) for folder in (".", "packaging/search")
     )
-    assert set(search["project"]["dependencies"]) <= {*whole["project"]["dependencies"], "fastapi", "uvicorn"}
+    extras = whole["project"]["optional-dependencies"]
+    assert set(search["project"]["dependencies"]) <= {
+        *whole["project"]["dependencies"],
+        *extras["serve"],
+        *extras["onnx"],
+    }
     assert search["project"]["version"] == whole["project"]["version"]

@@ -15,16 +15,18 @@ from PIL import ExifTags, Image
 from tbps import Index, evaluate_scores, load_model
 from tbps.api.index import build_index
 from tbps.footage import scanning
-from tbps.search.store import Store
 from tbps.testing.frames import Detections, least_overlap, rank_detections
-from tests.footage import WALKERS, Blobs, box_of, colour_of, scene, scene_at, write_detector, write_video
-
-
-@pytest.fixture
-def blobs(monkeypatch):
-    detector = Blobs()
-    monkeypatch.setattr("tbps.detectors.loading.load_detector", lambda *_, **__: detector)
-    return detector
+from tests.footage import (
+    WALKERS,
+    box_of,
+    colour_of,
+    everything_in,
+    scene,
+    scene_at,
+    vectors_of,
+    write_detector,
+    write_video,
+)
 
 
 @pytest.fixture
@@ -52,10 +54,6 @@ def people(**query):
     return sorted(colour_of(index.picture(match)) for match in index.search("a person", 99, **query))
 
 
-def everything_stored():
-    return b"".join(file.read_bytes() for file in Path("index").iterdir())
-
-
 def test_a_match_says_who_where_and_when(indexed, tbps):
     assert "3 files scanned with 5 people or tracks" in indexed.out
     assert people() == ["blue", "blue", "green", "red", "white"]
@@ -65,7 +63,7 @@ def test_a_match_says_who_where_and_when(indexed, tbps):
     assert first["frame"] == 10 * first["time"] and first["box"] == pytest.approx(box_of("green", first["time"]), abs=2)
     assert datetime.fromisoformat(first["seen_from"]) == datetime(2026, 3, 1, 14, 2, 18, tzinfo=UTC)
     still = next(match for match in others if match["path"].endswith("still.jpg"))
-    assert still.keys() == {"path", "score", "number", "taken", "box"}
+    assert still.keys() == {"path", "score", "number", "taken", "time_source", "box"}
     assert datetime.fromisoformat(still["taken"]) == datetime(2026, 3, 2, 8, tzinfo=UTC)
     every = [
         match for match in found(tbps, like="photo.png", every_sighting=True) if match.get("track") == first["track"]
@@ -96,7 +94,10 @@ def test_later_runs_need_only_the_folder_and_decode_nothing_twice(indexed, tbps,
     assert "1 files scanned with 1 people" in tbps("index", "clips/gate/a.mp4", out="index").out
     assert people() == ["blue", "green", "white"]
     (new,) = found(tbps, "red", within="gate")
-    assert new["number"] > max(match["number"] for match in before) and Store(Path("index")).rows()[0] == 11
+    assert new["number"] > max(match["number"] for match in before)
+    assert Path("index/embedding.f32").stat().st_size == 11 * len(
+        vectors_of(Index("index"), [Index("index").match(new["number"])])[0]
+    )
     assert "made with --fps 2" in refused("index", clips, out="index", fps=5)
 
 
@@ -131,7 +132,9 @@ def test_damaged_videos_are_listed_and_stop_nothing(clips, trained):
     (clips / "empty.MOV").touch()
     for _ in range(2):
         changes, _ = build_index(clips, Path("index"), detect=True, model_path=trained("cmpm"))
-        for text, message in zip(("cut.mp4", "empty.MOV", "half.avi is damaged"), changes.unreadable, strict=True):
+        for text, message in zip(
+            ("cut.mp4", "empty.MOV", "half.avi was read only in part"), changes.unreadable, strict=True
+        ):
             assert text in message
     assert people(within=os.fsdecode(b"\xe9half.avi")) == ["blue", "red"]
 
@@ -152,10 +155,10 @@ def test_a_forgotten_track_is_gone_for_good(indexed, tbps, refused, clips):
     tbps("index", clips, out="index")
     index = Index("index")
     red = [m for m in index.search("red", 99, every_sighting=True) if colour_of(index.picture(m)) == "red"]
-    vectors = [index.store.arrays(index.store.rows()[0])["embedding"][m.item.row].tobytes() for m in red]
+    vectors = vectors_of(index, red)
     assert "no item 99" in refused("forget", "index", red[0].number, 99) and "red" in people()
     assert "erased 6 items" in tbps("forget", "index", red[0].number).out
-    assert not any(vector in everything_stored() for vector in vectors)
+    assert not any(vector in everything_in("index") for vector in vectors)
     write_video("clips/gate/a.mp4", np.arange(130) / 10)  # as a recording that has gone on
     Path("clips/gate/copy.mp4").rename("clips/moved.mp4")
     tbps("index", clips, out="index")
@@ -178,7 +181,7 @@ def test_a_file_whose_people_are_all_forgotten_loses_its_name(indexed, tbps, blo
     tbps("forget", "index", "clips/gate", *(match["number"] for match in found(tbps, "red", within="yard")))
     blobs.seen = 0
     assert "2 files that were forgotten" in tbps("index", clips, out="index").err and not blobs.seen
-    assert people() == [] and b"still.jpg" not in everything_stored() and b"a.mp4" not in everything_stored()
+    assert people() == [] and b"still.jpg" not in everything_in("index") and b"a.mp4" not in everything_in("index")
     with sqlite3.connect("index/catalogue.sqlite") as catalogue:
         assert catalogue.execute("SELECT name FROM files").fetchall() == [(b"gate 2/=empty.avi",)]
 
@@ -212,7 +215,9 @@ def test_the_commands_run_a_real_detector(tbps, trained):
     for name in ("clips", "detr", "index"):
         shutil.move(name, "moved")
     assert "1 unchanged" in tbps("index", "moved/clips", out="moved/index").out
-    assert min(match.seen_from for match in Index("moved/index").search("red")).timestamp() == 1e9
+    assert min(match.seen_from for match in Index("moved/index").search("red")).timestamp() == pytest.approx(
+        1e9 - 2, abs=0.2
+    )
 
 
 def test_crop_starts_a_video_again_if_it_has_changed_meanwhile(blobs, tbps, refused, monkeypatch):

@@ -14,7 +14,7 @@ import torch
 
 from tbps import Index, load_model
 from tbps.encoders.pytorch import Encoder
-from tbps.search import indexing
+from tbps.gallery import updating
 from tbps.training.step import Stepper
 from tbps.utils.directory import exclusive
 from tbps.utils.logs import log_file
@@ -80,9 +80,9 @@ def crops(tbps, trained, data):
 def test_an_emptied_folder_does_not_empty_its_index(tbps, refused, crops, monkeypatch):
     shutil.rmtree("crops/camera_1")
     next(Path("crops/camera_2").iterdir()).unlink()
-    monkeypatch.setattr(indexing, "MANY_IMAGES", 10)
+    monkeypatch.setattr(updating, "MANY_IMAGES", 10)
     assert "13 of the 24" in refused("index", "crops", **crops)
-    monkeypatch.setattr(indexing, "MANY_IMAGES", 50)
+    monkeypatch.setattr(updating, "MANY_IMAGES", 50)
     shutil.rmtree("crops/camera_2")
     assert "--drop_missing" in refused("index", "crops", **crops) and len(Index("index")) == 24
     assert "24 dropped" in tbps("index", "crops", **crops, drop_missing=True).out
@@ -156,6 +156,8 @@ def test_other_failures_are_one_message(tbps, refused, demo, trained, data):
     Path("deep.toml").write_text("lr = " + "[" * 100_000)
     assert "deep.toml" in refused("train", recipe="deep.toml")
     Index.build(data / "imgs", "index", Encoder(load_model(trained("cmpm")).model))
+    assert tbps("search", "index", "red").out
+    shutil.rmtree("index/model.0")
     assert "had no file" in refused("search", "index", "red")
     assert tbps("search", "index", "red", model_path=trained("cmpm")).out
     assert "--image_dir" not in refused("search", "index", "red", image="a.png")

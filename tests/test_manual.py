@@ -42,8 +42,11 @@ def test_the_tutorials_commands_print_what_it_shows(tbps):
     assert len(sessions) >= 6
 
 
-def test_the_settings_reference_is_current():
-    assert run_python("scripts/settings_reference.py").stdout == (ROOT / "docs/settings.md").read_text()
+@pytest.mark.parametrize(
+    ("script", "file"), [("settings_reference.py", "docs/settings.md"), ("keywords.py", "tbps/settings/keywords.py")]
+)
+def test_a_generated_file_is_current(script, file):
+    assert run_python(f"scripts/{script}").stdout == (ROOT / file).read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

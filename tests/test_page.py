@@ -18,10 +18,10 @@ from PIL import Image
 from selenium.webdriver import Keys
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
-from tbps import Index, limits, load_model
+from tbps import Index, forget, limits, load_model
 from tbps.datasets.images import load_image
-from tbps.search import thumbnails
-from tbps.search.server import create_app
+from tbps.server import thumbnails
+from tbps.server.app import create_app
 from tests.browser import chromium, needs_browser
 from tests.footage import COLOURS, Blobs, box_of, colour_of, scene, scene_at, write_video
 
@@ -155,6 +155,7 @@ def test_a_photo_is_dropped_refined_filtered_and_saved(browser, footage):
             button.click()
         page.wait(lambda _: Path("matches.csv").exists() and Path("matches.png").exists())
     (row,) = csv.DictReader(Path("matches.csv").read_text().splitlines())
+    assert row["rank"] == "2"
     assert colour_of(footage.picture(int(row["number"]))) == chosen and "like a photo" in row["query"]
 
 
@@ -165,14 +166,15 @@ def test_each_card_shows_its_own_file_after_an_update_or_a_rebuild(browser, trai
     with serving(Index.build("crops", "index", load_model(trained("cmpm")))) as client:
         browser.get(f"{client.base_url}?q=red")
         page.cards(4)
-        shown = {image.get_attribute("src"): image for image in page.all("#results img")}
+        shown = {(url := image.get_attribute("src")): client.get(url).content for image in page.all("#results img")}
         for method in (None, "cmpm", "nafs"):
             write_crops(*(colours := [*colours[1:], colours[0]]))
             assert {client.get(url).status_code for url in shown} == {404}
             if method:
                 shutil.rmtree("index")
             fresh = Index.build("crops", "index", method and load_model(trained(method)))
-            assert {client.get(url).status_code for url in shown} == {404}
+            for url, picture in shown.items():  # an update follows each picture to its new name
+                assert (answer := client.get(url)).content == picture or (method and answer.status_code == 404)
             page.press(Keys.ENTER)
             cards, names = page.cards(4), [name.text for name in page.all(".name")]
             assert cards == [colours[int(name[0])] for name in names]
@@ -192,11 +194,41 @@ def test_uploads_have_a_limit_and_bad_requests_get_a_message(footage):
             (client.get(f"/api/search?like={key}0"), 404, "Search again"),
             (client.get("/api/search?q=red&after=noon"), 400, "year first"),
             (client.get(f"/api/search?q=red&within={'x' * 300}"), 400, "too long"),
+            (client.get("/api/search?q=red&topk=3"), 400, "Did you mean top_k"),
             (client.post("/api/save/csv", content=b"{"), 400, "JSON"),
         ):
             assert response.status_code == status and message in response.json()["error"]
         saved = client.post("/api/save/csv", json={"title": "red", "matches": [(key, 0.5), (f"{key}0", 0.4)]})
         assert saved.headers["Left-Out"] == "1" and len(saved.text.splitlines()) == 2
+        assert next(csv.DictReader(saved.text.splitlines()))["rank"] == ""
+
+
+@needs_browser
+def test_each_saved_row_has_its_own_search_and_rank_and_show_more_notices_an_update(browser, footage):
+    page = Page(browser)
+    browser.execute_cdp_cmd("Page.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(Path.cwd())})
+    with serving(footage) as client:
+        browser.get(f"{client.base_url}?q=red&from=a_mail")
+        page.cards(4)
+        for place in (3, 0, 1):
+            page.all("#results input")[place].click()
+        page.all(".unlike")[1].click()
+        page.cards(3)
+        free = next(place for place, box in enumerate(page.all("#results input")) if not box.is_selected())
+        page.all("#results input")[free].click()
+        page.all("[data-form]")[0].click()
+        page.wait(lambda _: Path("matches.csv").exists())
+        rows = [
+            (row["query"][:11], row["rank"]) for row in csv.DictReader(Path("matches.csv").read_text().splitlines())
+        ]
+        assert rows == [("red", "1"), ("red", "4"), ("red; unlike", str(free + 1))]
+
+        browser.get(f"{client.base_url}?q=red&top_k=2")
+        page.cards(2)
+        forget("index", footage.search("red")[0].number)
+        page.all("#more")[0].click()
+        page.wait(lambda _: "The index has changed" in page.all("#status")[0].text)
+        assert len(page.all("#results li")) == 2
 
 
 def test_a_stalled_file_holds_up_nothing_else(footage, monkeypatch):

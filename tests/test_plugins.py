@@ -49,7 +49,7 @@ def commands(*lines):
 
 def test_the_wheel_holds_only_tbps(site):
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"tbps"}
-    assert (site / "tbps/search/page/search.js").exists() and (site / "tbps/reports/report.html").exists()
+    assert (site / "tbps/server/page/search.js").exists() and (site / "tbps/reports/report.html").exists()
 
 
 def test_the_example_trains_resumes_and_is_tested_indexed_and_compared(python, site, models, data):

@@ -1,7 +1,7 @@
 """What users stored with the releases at commits 09b2e41 and 640e7c2, or wrote against them, keeps working."""
 
 import json
-import os
+import shutil
 import sqlite3
 import tarfile
 from contextlib import closing
@@ -12,12 +12,11 @@ import numpy as np
 import pytest
 
 from tbps import Index, load_model
-from tbps.search import catalogue
-from tbps.search.store import Store
+from tbps.gallery.catalogue import Catalogue
+from tbps.gallery.folder_store import FolderStore
 from tbps.settings import resolve
-from tbps.settings.recipes import FIRST_RELEASED
 from tests import tiny
-from tests.footage import Blobs
+from tests.footage import Blobs, everything_in
 from tests.helpers import ROOT, load, metrics
 from tests.release import interface
 
@@ -42,7 +41,7 @@ def test_every_flag_and_route_is_still_there(kind):
 
 @pytest.mark.parametrize("recipe", RELEASED["recipes"])
 def test_every_recipe_and_default_keeps_its_values(recipe):
-    now, released = resolve({"recipe": FIRST_RELEASED.get(recipe, recipe)}).stored(), RELEASED["recipes"][recipe]
+    now, released = resolve({"recipe": {"best": "best_v1"}.get(recipe, recipe)}).stored(), RELEASED["recipes"][recipe]
     assert {name: now[name] for name in released} == released
 
 
@@ -109,15 +108,15 @@ def test_a_released_index_is_searched_unchanged_and_migrates_whole_or_not_at_all
     before = answers()
     assert list(map(len, before)) == [23, 11] and (folder / "catalogue.sqlite").read_bytes() == original
     with monkeypatch.context() as patch:
-        patch.setattr(catalogue, "read_about", Mock(side_effect=[index.store.about, KeyboardInterrupt]))
+        patch.setattr(Catalogue, "write_header", Mock(side_effect=KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):  # after the old table has been dropped
-            Store(folder).update_about({})
+            FolderStore(folder).describe(index.store.about())
     assert (folder / "catalogue.sqlite").read_bytes() == original
 
-    Store(folder).update_about({})
-    assert Store(folder).about["format_version"] == 2 and answers() == before
+    FolderStore(folder).describe(index.store.about())
+    assert b'"format_version": 3' in (folder / "catalogue.sqlite").read_bytes() and answers() == before
     tbps("forget", folder, 20)
-    content = b"".join(file.read_bytes() for file in folder.iterdir())
+    content = everything_in(folder)
     assert dropped not in content and stale not in content
     tbps("index", "data/imgs", model_path=stored / "best/last.pth.tar", out=folder)
     numbers = {match.number for match in index.search("red", 99)}
@@ -146,12 +145,11 @@ def test_a_released_index_keeps_its_matches_and_its_erasures_through_an_update(n
 
     assert_same_matches(Index(folder))
     if name == "crops":
-        with closing(sqlite3.connect(f"{folder}/catalogue.sqlite")) as files:  # the archive has rounded their times
-            for file, modified in files.execute("SELECT name, modified FROM files"):
-                os.utime(Path("data/imgs", os.fsdecode(file)), ns=(modified, modified))
         assert_same_matches(Index.build("data/imgs", folder))
     else:
         assert_same_matches(Index.build("clips", folder, load_model(stored / "best/last.pth.tar"), detector=Blobs()))
+    shutil.rmtree(stored)
+    assert_same_matches(Index(folder))
 
 
 @second_release

@@ -156,9 +156,20 @@ def test_init_from_takes_the_weights_and_rebuilds_the_classifier(tbps, trained, 
 
 def test_more_epochs_do_not_excuse_another_schedule(tbps, refused, demo):
     tbps("train", **demo, epoches_decay="1_2")
-    assert "--epoches_decay: was [1, 2]" in refused("train", **demo | {"num_epoches": 2}, resume=True)
+    assert "--epoches_decay: was [1, 2]" in refused("train", **demo | {"num_epoches": 2}, resume=True, epoches_decay=7)
     tbps("train", recipe="run/settings.toml", resume=True, num_epoches=2)
     assert len(metrics(Path("run"))) == 2
+
+
+def test_a_resumed_run_starts_from_its_stored_settings(tbps, refused, signal_after, trained, models, data):
+    Path("mine.toml").write_text('base = "demo"\nlr = 0.5')
+    signal_after(2)
+    tbps("train", **tiny.flags_for("irra", models, data, checkpoint_dir="run"), status=138)
+    place = {"image_dir": data, "checkpoint_dir": "run", "resume": True}
+    assert "--method: was irra" in refused("train", **place, recipe="demo")
+    assert "is now 0.5" in refused("train", **place, recipe="mine.toml")
+    tbps("train", **place)
+    assert_same_run(trained("irra"), Path("run"))
 
 
 def test_resume_never_starts_afresh_over_something(tbps, refused, demo, models, data):

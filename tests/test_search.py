@@ -2,6 +2,8 @@ import itertools
 import json
 import os
 import shutil
+import sqlite3
+from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -12,8 +14,9 @@ from PIL import Image
 
 from benchmarks.common import captions
 from tbps import Index, UserError, load_model
+from tbps.gallery.folder_store import FolderStore
 from tbps.models import tokenizer
-from tbps.search.store import Store
+from tests.footage import everything_in, vectors_of
 
 
 @pytest.fixture
@@ -69,7 +72,7 @@ def test_indexing_again_encodes_only_what_changed(tbps, models, crops):
 
 
 def test_an_interrupted_run_keeps_its_finished_batches(tbps, trained, crops, monkeypatch):
-    original, calls = Store.add, []
+    original, calls = FolderStore.add, []
 
     def add(*arguments):
         if len(calls) == 2:
@@ -77,7 +80,7 @@ def test_an_interrupted_run_keeps_its_finished_batches(tbps, trained, crops, mon
         calls.append(original(*arguments))
 
     with monkeypatch.context() as patch:
-        patch.setattr(Store, "add", add)
+        patch.setattr(FolderStore, "add", add)
         tbps("index", crops, model_path=trained("cmpm"), out="index", status=130)
     with Path("index/embedding.f32").open("ab") as array:
         array.write(b"half a batch")
@@ -103,7 +106,8 @@ def test_bad_input_gets_one_message(tbps, refused, trained, crops, data):
     assert "blank" in refused("search", "index", "  ")
     assert "limit" in refused("search", "index", "x" * 2001)
     assert "at least 1" in refused("search", "index", "red", top_k=0)
-    Store(Path("index")).update_about({"format_version": 3})
+    with closing(sqlite3.connect("index/catalogue.sqlite")) as catalogue, catalogue:
+        catalogue.execute("UPDATE about SET json = json_set(json, '$.format_version', 99)")
     assert "newer tbps" in refused("search", "index", "red")
 
 
@@ -120,7 +124,7 @@ def test_examples_steer_a_search(method, trained, crops):
     index = Index.build(crops, "index", load_model(trained(method)))
     plain = index.search("a red jacket", 24)
     liked, photo = plain[12], plain[12].path
-    assert index.search(like=liked)[0] == (photo, pytest.approx(1, abs=1e-5), liked.number)
+    assert tuple(index.search(like=liked)[0]) == (photo, pytest.approx(1, abs=1e-5), liked.number)
     by_number = index.search("a red jacket", 24, like=[liked.number])
     by_photo = index.search("a red jacket", 24, like=photo)
     assert [match.score for match in by_photo] == pytest.approx([match.score for match in by_number], abs=1e-3)
@@ -152,7 +156,7 @@ def test_a_forgotten_crop_leaves_no_trace_and_stays_out(tbps, refused, trained, 
     (crops / "camera_1/00002.png").rename(crops / "secret two.png")
     index = Index.build(crops, "index", load_model(trained("nafs")))
     secrets = [match for match in index.search("red", 99) if "secret" in match.path]
-    vectors = [array[m.item.row].tobytes() for array in index.store.arrays(25).values() for m in secrets]
+    vectors = vectors_of(index, secrets)
     assert "holds no file" in refused("forget", "index", "nowhere.png")
     number = next(match.number for match in secrets if "two" in match.path)
     assert "erased 3 items" in tbps("forget", "index", "secret one.png", number).out
@@ -160,10 +164,10 @@ def test_a_forgotten_crop_leaves_no_trace_and_stays_out(tbps, refused, trained, 
     Image.new("RGB", (8, 16)).save(crops / "secret one.png")
     Image.open(crops / "secret renamed.png").save(crops / "secret two.png", compress_level=0)
     assert "0 images encoded, 22 unchanged" in tbps("index", crops, out="index").out
-    stored = b"".join(file.read_bytes() for file in Path("index").iterdir())
+    stored = everything_in("index")
     assert b"secret" not in stored and not any(vector in stored for vector in vectors) and len(index) == 22
     assert "no longer has it" in refused("search", "index", like=number)
-    assert "nothing was erased" in refused("forget", "index", number)
+    assert "erased already" in tbps("forget", "index", number).out
     Image.new("RGB", (8, 32)).save(crops / "secret two.png")  # a camera uses the name again
     assert "1 images encoded" in tbps("index", crops, out="index").out
 
@@ -184,7 +188,9 @@ def test_an_open_index_follows_a_rebuild_and_a_move(trained, crops):
     shutil.rmtree("index")
     shutil.rmtree(crops / "camera_1")
     fresh = Index.build(crops, "index", load_model(trained("nafs")))
-    assert index.search("red") == fresh.search("red")
+    assert [tuple(m) for m in index.search("red")] == [
+        (p, pytest.approx(s, abs=1e-5), n) for p, s, n in fresh.search("red")
+    ]
     with pytest.raises(UserError, match="no longer has it"):
         index.search(like=min(earlier, key=lambda match: match.number))
     Index.build(crops.rename("moved"), "index")
@@ -205,7 +211,7 @@ def test_a_search_says_what_is_amiss(tbps, refused, trained, models, crops):
     assert "index is empty" in tbps("search", "index", "red").err
     vocabulary = backbone / "tokenizer.json"
     vocabulary.write_text(vocabulary.read_text().replace('"pink"', '"rose"'))
-    assert "the tokenizer is not" in refused("search", "index", "red")
+    assert "the tokenizer is not" in refused("search", "index", "red", backbone=backbone)
 
 
 def test_a_first_query_gets_the_same_tokens_from_a_part_of_a_huge_vocabulary(monkeypatch):

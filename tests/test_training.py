@@ -25,6 +25,7 @@ def test_a_run_leaves_what_the_manual_lists(tbps, demo, data):
     assert (load("run/model_best/best_model.pth.tar")["epoch"], load("run/last.pth.tar")["epoch"]) == (best["epoch"], 3)
     tbps("test", model_path="run", image_dir=data, epoch_start=1, json="all.json")
     assert [result["epoch"] for result in json.loads(Path("all.json").read_text())] == [1, 3]
+    assert "so its best model is scored" in tbps("test", model_path="run", image_dir=data, epoch_start=10).out
 
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

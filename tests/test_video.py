@@ -1,6 +1,5 @@
 """Decoding, detecting and tracking."""
 
-import json
 import multiprocessing
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -16,24 +15,29 @@ from tbps import UserError, load_detector
 from tbps.footage import scanning
 from tbps.footage.detection import Detection
 from tbps.footage.scanning import scan_video
-from tbps.footage.tracking import Tracker
-from tbps.footage.video import Mark, Video, read_frame
+from tbps.footage.tracking import WalkTracker
+from tbps.footage.tracks import Mark
+from tbps.footage.video import Video, read_frame
 from tests.footage import SIZE, WALKERS, Blobs, box_of, colour_of, scene, write_detector, write_video
 
 
-def tracks_of(path, fps=2, **options):
+def stretches_of(path, fps=2, detector=None, sightings_each=3, resumed=None):
+    detection = Detection(detector or Blobs(), fps)
     with Video(path) as video:
-        stretches = list(scan_video(video, Detection(options.pop("detector", None) or Blobs(), fps), **options))
-    return [track for stretch in stretches for track in stretch.tracks]
+        return list(scan_video(video, detection, WalkTracker(detection, sightings_each), resumed))
 
 
-def assert_the_walkers(tracks):
+def tracks_of(path, fps=2, **options):
+    return [track for stretch in stretches_of(path, fps, **options) for track in stretch.tracks]
+
+
+def assert_the_walkers(tracks, slack=2):
     found = {colour_of(track.sightings[0].crop): track for track in tracks}
     assert len(tracks) == 3 and found.keys() == WALKERS.keys()
     for name, track in found.items():
         assert (track.start, track.end) == pytest.approx(WALKERS[name][:2], abs=0.51) and len(track.sightings) == 3
         for one in track.sightings:
-            assert colour_of(one.crop) == name and one.box == pytest.approx(box_of(name, one.time), abs=2)
+            assert colour_of(one.crop) == name and one.box == pytest.approx(box_of(name, one.time), abs=slack)
 
 
 @pytest.mark.parametrize("turn", [0, 90, 180, -90])
@@ -56,7 +60,7 @@ def test_frames_are_sampled_by_their_own_times():
 def test_any_frame_is_found_again(name, codec):
     path = write_video(name, codec=codec, bf="2")
     with Video(path) as video:
-        pictures = [frame.picture() for frame in video.frames()]
+        pictures = [video.picture(frame) for frame in video.frames()]
         assert len(pictures) == 120 and not video.damage()
     times = [mark.time for _, mark in pictures]
     assert all(np.diff(times) > 0) and times == pytest.approx(
@@ -80,10 +84,9 @@ def test_a_scan_goes_on_from_any_stretch_to_the_same_tracks(batch_size, monkeypa
     monkeypatch.setattr(scanning, "STRETCH_SECONDS", 0)
 
     def plain(tracks):
-        return [(json.dumps(t.as_plain()), [one.crop.tobytes() for one in t.sightings]) for t in tracks]
+        return [(t, [one.crop.tobytes() for one in t.sightings]) for t in tracks]
 
-    with Video(path := write_video("a.mp4")) as video:
-        stretches = list(scan_video(video, Detection(Blobs(batch_size))))
+    stretches = stretches_of(path := write_video("a.mp4"), detector=Blobs(batch_size))
     for number in range(0, len(stretches) - 1, 3):
         later = [track for stretch in stretches[number + 1 :] for track in stretch.tracks]
         assert plain(tracks_of(path, resumed=stretches[number].progress)) == plain(later)
@@ -95,19 +98,23 @@ def test_frames_that_have_not_changed_skip_the_detector():
 
 
 def test_colours_tell_apart_two_who_meet_and_turn_back():
-    tracker = Tracker(99)
+    tracker = WalkTracker(Detection(Blobs()), 99)
     for step, gap in enumerate([100, 60, 20, 60, 100]):
         boxes = {"red": (140 - gap // 2, 50, 160 - gap // 2, 106), "blue": (140 + gap // 2, 50, 160 + gap // 2, 106)}
-        tracker.update(scene(boxes), Mark(step, step / 2, None, 0), np.array([(*box, 1) for box in boxes.values()]))
-    assert [[colour_of(one.crop) for one in track.sightings] for track in tracker.tracks] == [["red"] * 5, ["blue"] * 5]
+        people = np.array([(*box, 1) for box in boxes.values()])
+        tracker.update(scene(boxes), Mark(step, step / 2), people, [False, False])
+    assert [[colour_of(one.crop) for one in track.sightings] for track in tracker.finish()] == [
+        ["red"] * 5,
+        ["blue"] * 5,
+    ]
 
 
 def test_a_long_track_keeps_a_few_whole_crops_from_far_apart():
-    tracker = Tracker(3)
+    tracker = WalkTracker(Detection(Blobs()), 3)
     for step in range(140):
         box = (2 * step, 50, 2 * step + 20, 106)  # the first touches the edge
-        tracker.update(scene({"red": box}), Mark(step, step / 2, None, 0), np.array([(*box, 1 + step % 7 / 100)]))
-    (track,) = tracker.tracks
+        tracker.update(scene({"red": box}), Mark(step, step / 2), np.array([(*box, 1 + step % 7 / 100)]), [False])
+    (track,) = tracker.finish()
     frames = [one.mark.frame for one in track.sightings]
     assert len(frames) == 3 and frames[0] > 0 and min(np.diff(frames)) > 14
 

@@ -3,7 +3,7 @@
 import os
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 
 from tbps import limits
 from tbps.captioning.captioner import CAPTIONS_EACH, DEFAULT_CAPTIONER, Captioner
@@ -11,8 +11,8 @@ from tbps.captioning.crops import find_crops
 from tbps.captioning.journal import Journal
 from tbps.captioning.output import check_output
 from tbps.errors import UserError
-from tbps.settings import validate
-from tbps.settings.plugins import load_plugins, plugin_names
+from tbps.settings.keywords import CaptionKeywords
+from tbps.settings.scopes import CAPTION, check_keywords
 from tbps.utils.directory import PathLike, exclusive, makedir
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def caption(
     *,
     captioner: Captioner | PathLike = DEFAULT_CAPTIONER,
     per_image: int = CAPTIONS_EACH,
-    **settings: Any,
+    **settings: Unpack[CaptionKeywords],
 ) -> "Captioned":
     """Describes the crops below a folder, as `tbps caption` does. After an interruption, the same call goes on.
 
@@ -34,8 +34,7 @@ def caption(
     """
     if not 1 <= per_image <= limits.CAPTIONS_AN_IMAGE:
         raise UserError(f"--per_image is {per_image}. Give a number from 1 to {limits.CAPTIONS_AN_IMAGE}.")
-    load_plugins(plugin_names(settings.get("plugin", [])))
-    given, out = validate(settings), Path(out)
+    given, out = check_keywords("caption", settings, CAPTION), Path(out)
     check_output(out)
     crops, journal = find_crops(Path(folder)), Journal(out)
 

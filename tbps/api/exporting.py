@@ -3,23 +3,29 @@
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Literal, Unpack
 
-from tbps.errors import UserError
+from tbps.errors import UserError, require
 from tbps.export_format import DESCRIPTION
-from tbps.settings import overlay, validate
-from tbps.settings.plugins import load_plugins, plugin_names
+from tbps.settings.keywords import ModelKeywords
+from tbps.settings.scopes import check_keywords
 from tbps.utils.directory import PathLike, makedir
 
 FORMATS = ("bundle", "transformers", "onnx")
 
 
 def export_model(
-    model_path: PathLike | None, out: PathLike, *, format: str = "bundle", int8: bool = False, **settings: Any
+    path: PathLike | None = None,
+    /,
+    out: PathLike = "",
+    *,
+    format: Literal["bundle", "transformers", "onnx"] = "bundle",
+    int8: bool = False,
+    **settings: Unpack[ModelKeywords],
 ) -> Path:
     """Writes a model into the new folder `out`, with its model card, as `tbps export` does.
 
-    `model_path` is anything that `load_model` opens with PyTorch, or None with an untuned `backbone=`.
+    `path` is anything that `load_model` opens with PyTorch, or None with an untuned `backbone=`.
     """
     out = Path(out)
     if format not in FORMATS:
@@ -28,15 +34,17 @@ def export_model(
         raise UserError("--int8 is for ONNX Runtime. Add --format onnx.")
     if out.is_file() or (out.is_dir() and any(out.iterdir())):
         raise UserError(f"--out {out} already holds something. Choose a new or empty folder.")
-    load_plugins(plugin_names(settings.get("plugin", [])))
-    validate(overlay({}, settings))
+    model_path = settings.pop("model_path", path)
+    check_keywords("export_model", settings)
+    if format == "onnx":
+        require("Exporting to ONNX", "onnx", "onnx_ir", "onnxruntime", "onnxscript")
 
     from tbps.export.writing import write_export
 
     makedir(out.parent)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
         makedir(folder := Path(scratch, "export"))
-        write_export(model_path, folder, format, int8, settings)
+        write_export(model_path, folder, format, int8, dict(settings))
         makedir(out)
         for file in sorted(folder.iterdir(), key=lambda file: file.name in (DESCRIPTION, "config.json")):
             shutil.move(file, out)  # the description goes last, since that makes the folder an export

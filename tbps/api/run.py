@@ -1,18 +1,20 @@
 """`tbps.Run`: a training run on disk."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
-from tbps.api.testing import test
+from tbps.api.testing import TestOptions, test
 from tbps.encoders.loading import load_model
 from tbps.errors import UserError
 from tbps.results import EpochLine, Result
 from tbps.run_folder import BEST, LAST, METRICS, read_metrics
 from tbps.settings import Settings, validate
+from tbps.settings.keywords import ModelKeywords
 from tbps.utils.directory import PathLike
 
 if TYPE_CHECKING:
     from tbps.checkpoint import Checkpoint
+    from tbps.encoders.onnx import OnnxModel
     from tbps.encoders.pytorch import Encoder
 
 
@@ -45,11 +47,11 @@ class Run:
         """The settings that it was trained with."""
         return validate(self._checkpoint().settings)
 
-    def test(self, **options: Any) -> Result:
+    def test(self, **options: Unpack[TestOptions]) -> Result:
         """Scores the selected model, as `tbps.test` does. The data is the run's own, unless `image_dir` is given."""
         return test(self.folder, **options if "image_dir" in options else self._own_data() | options)
 
-    def _own_data(self) -> dict[str, Any]:
+    def _own_data(self) -> TestOptions:
         checkpoint = self._checkpoint()
         places: list[Any] = [checkpoint.data, checkpoint.settings]  # the absolute paths, and those that were typed
         if checkpoint.settings.get("generate_sample"):
@@ -63,6 +65,6 @@ class Run:
                 }
         raise UserError(f"The data of {self.folder} is no longer where it was. Give its place as image_dir.")
 
-    def model(self, **settings: Any) -> "Encoder":
+    def model(self, **settings: Unpack[ModelKeywords]) -> "Encoder | OnnxModel":
         """The selected model, as `tbps.load_model` gives it."""
         return load_model(self.folder, **settings)

@@ -1,10 +1,9 @@
 """`tbps.serve`"""
 
 import socket
-from importlib.util import find_spec
 
 from tbps.api.index import Index
-from tbps.errors import UserError
+from tbps.errors import UserError, require
 from tbps.utils.directory import PathLike
 
 
@@ -16,8 +15,7 @@ def serve(index: Index | PathLike, host: str = "127.0.0.1", port: int = 8000) ->
 
 def listen(host: str, port: int) -> socket.socket:
     """Takes the port, so that a busy one is reported before a model is loaded."""
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
-        raise UserError('`tbps serve` needs an optional extra. In the clone, run: pip install ".[serve]"')
+    require("`tbps serve`", "fastapi", "uvicorn")
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:
@@ -28,10 +26,10 @@ def serve_on(listener: socket.socket, host: str, index: Index) -> None:
     """Prints the page's address, and answers requests until it is interrupted."""
     import uvicorn
 
-    from tbps.search.server import LOOPBACK, create_app
+    from tbps.server.app import LOOPBACK, create_app
 
     address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
-    kind = "sightings" if index.store.about.get("detection") else "images"
+    kind = "sightings" if index.store.about().detection else "images"
     print(f"Searching {len(index):,} {kind} at {address}", flush=True)
     if host not in LOOPBACK:
         print("There is no login: anyone who can reach this address can see the images.", flush=True)

@@ -2,15 +2,15 @@
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Unpack, overload
 
 from tbps.datasets.layout import check_paths
 from tbps.errors import UserError
 from tbps.results import Result
 from tbps.run_folder import numbered_checkpoints
-from tbps.settings import overlay, validate
-from tbps.settings.plugins import load_plugins, plugin_names
+from tbps.settings.keywords import TestKeywords
 from tbps.settings.resolved import NAFS_TRAINING_FLAGS
+from tbps.settings.scopes import TEST, check_keywords
 from tbps.utils.directory import PathLike, check_writable
 
 if TYPE_CHECKING:
@@ -18,34 +18,39 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+Results = Result | list[Result]
+
+
+class TestOptions(TestKeywords, total=False):
+    """The keywords of `test`."""
+
+    split: str
+    scores: PathLike | None
+    json: PathLike | None
+    save_scores: PathLike | None
+    report: PathLike | bool | None
+    detect: bool
+    detector: "Detector | PathLike | None"
+    detection_threshold: float | None
+
 
 @overload
-def test(model_path: PathLike | None = None, *, epoch_start: None = None, **options: Any) -> Result: ...
+def test(path: PathLike | None = None, /, *, epoch_start: None = None, **options: Unpack[TestOptions]) -> Result: ...
 @overload
-def test(model_path: PathLike | None = None, *, epoch_start: int, **options: Any) -> Result | list[Result]: ...
-def test(
-    model_path: PathLike | None = None,
-    *,
-    split: str = "test",
-    scores: PathLike | None = None,
-    epoch_start: int | None = None,
-    json: PathLike | None = None,
-    save_scores: PathLike | None = None,
-    report: PathLike | bool | None = None,
-    detect: bool = False,
-    detector: "Detector | PathLike | None" = None,
-    detection_threshold: float | None = None,
-    **settings: Any,
-) -> Result | list[Result]:
+def test(path: PathLike | None = None, /, *, epoch_start: int, **options: Unpack[TestOptions]) -> Results: ...
+def test(path: PathLike | None = None, /, *, epoch_start: int | None = None, **options: Unpack[TestOptions]) -> Results:
     """Scores a checkpoint, a run's folder or an untuned `backbone=` on one split, as `tbps test` does.
 
     Any of that command's flags is a keyword. The result is what `--json` writes: a list if `epoch_start` selects
     several checkpoints. `report=True` writes the report into the run's folder. With `scores`, a .npy file of captions
     by images is scored in place of a model. With `detect`, the images are whole frames, annotated with boxes.
     """
-    settings = {name: value for name, value in settings.items() if value is not None}
-    load_plugins(plugin_names(settings.get("plugin", [])))
-    given = validate(overlay({}, settings))
+    model_path, split = options.pop("model_path", path), options.pop("split", "test")
+    scores, save_scores = options.pop("scores", None), options.pop("save_scores", None)
+    json, report, detect = options.pop("json", None), options.pop("report", None), options.pop("detect", False)
+    detector, detection_threshold = options.pop("detector", None), options.pop("detection_threshold", None)
+    settings = {name: value for name, value in options.items() if value is not None}
+    given = check_keywords("test", settings, TEST)
     check_paths(given.image_dir, given.anno_dir)
     if split not in ("val", "test"):
         raise UserError(f"--split is {split!r}. Give val or test.")
@@ -60,9 +65,9 @@ def test(
         raise UserError("--scores takes the place of --model_path and --save_scores. Drop one of them.")
     if json and Path(json).is_dir():
         json = Path(json, "data.json")  # as NAFS's write_json does
-    for flag, path in (("--json", json), ("--save_scores", save_scores), ("--report", report)):
-        if path and path is not True:
-            check_writable(path, flag)
+    for flag, file in (("--json", json), ("--save_scores", save_scores), ("--report", report)):
+        if file and file is not True:
+            check_writable(file, flag)
     if detect:
         asked = {"scores": scores, "save_scores": save_scores, "report": report, "epoch_start": len(models) > 1}
         asked |= {name: getattr(given, name) for name in ("reranking", "log_dir")}
@@ -99,9 +104,7 @@ def _models(model_path: PathLike | None, epoch_start: int | None) -> list[Path |
     if not model_path or epoch_start is None or not Path(model_path).is_dir():
         return [Path(model_path) if model_path else None]
     numbered = [path for epoch, path in numbered_checkpoints(Path(model_path)).items() if epoch >= epoch_start]
-    if not numbered:
-        raise UserError(
-            f"{model_path} has no <epoch>.pth.tar from --epoch_start {epoch_start} on. "
-            "`tbps train --save_every` keeps those. Drop the flag to score the best checkpoint."
-        )
+    if not numbered:  # NAFS's test.sh always has this flag, and its run.sh does not ask for those files
+        log.warning("%s has no <epoch>.pth.tar from %d on, so its best model is scored", model_path, epoch_start)
+        return [Path(model_path)]
     return list(numbered)

@@ -2,16 +2,16 @@
 
 import time
 from collections.abc import Callable
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 from tbps.api.run import Run
 from tbps.datasets.layout import check_paths
-from tbps.errors import UserError
+from tbps.errors import require
 from tbps.results import EpochLine, StepLine
 from tbps.run_folder import refuse_to_replace, run_folders
 from tbps.settings import Settings, resolve, validate
+from tbps.settings.keywords import TrainKeywords
 from tbps.settings.plugins import load_plugins, plugin_names
 from tbps.settings.resolved import inherited_settings
 from tbps.utils.directory import PathLike
@@ -19,20 +19,29 @@ from tbps.utils.directory import PathLike
 if TYPE_CHECKING:
     from tbps.training.dry_run import Plan
 
+OnStep = Callable[[StepLine], object] | None
+OnEpoch = Callable[[EpochLine], object] | None
 PLACE_SETTINGS = ("recipe", "checkpoint_dir", "log_dir", "nsave", "resume", "overwrite", "model_path", "init_from")
 
 
 @overload
-def train(recipe: PathLike | None = None, *, dry_run: Literal[False] = False, **options: Any) -> Run: ...
+def train(
+    recipe: PathLike | None = None,
+    *,
+    dry_run: Literal[False] = False,
+    on_step: OnStep = None,
+    on_epoch: OnEpoch = None,
+    **settings: Unpack[TrainKeywords],
+) -> Run: ...
 @overload
-def train(recipe: PathLike | None = None, *, dry_run: Literal[True], **options: Any) -> "Plan": ...
+def train(recipe: PathLike | None = None, *, dry_run: Literal[True], **settings: Unpack[TrainKeywords]) -> "Plan": ...
 def train(
     recipe: PathLike | None = None,
     *,
     dry_run: bool = False,
-    on_step: Callable[[StepLine], object] | None = None,
-    on_epoch: Callable[[EpochLine], object] | None = None,
-    **settings: Any,
+    on_step: OnStep = None,
+    on_epoch: OnEpoch = None,
+    **settings: Unpack[TrainKeywords],
 ) -> "Run | Plan":
     """Trains a model, as `tbps train` does. Any of that command's flags is a keyword.
 
@@ -46,8 +55,8 @@ def train(
         check_paths(resolved.image_dir, resolved.anno_dir)
     if not resolved.resume and not dry_run:
         refuse_to_replace(resolved)
-    if resolved.tensorboard and not find_spec("tensorboard"):
-        raise UserError('--tensorboard needs an optional extra. In the clone, run: pip install ".[tensorboard]"')
+    if resolved.tensorboard:
+        require("--tensorboard", "tensorboard")
 
     if dry_run:
         from tbps.training.dry_run import dry_run as estimate

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from tbps.errors import UserError
+from tbps.errors import UserError, require
 from tbps.models.hub import quiet_transformers
 from tbps.utils.devices import compute_dtype
 from tbps.utils.downloads import fetching, split_revision
@@ -35,6 +35,8 @@ class GenerativeCaptioner:
     def __init__(self, name: str, device: torch.device, precision: str = "auto") -> None:
         repository, revision = split_revision(name)
         fix = "Give --captioner the hub id or folder of an image-to-text model or a CLIP or SigLIP model, or a run."
+        if "smolvlm" in name.lower():
+            require(name, "num2words")
         with fetching(name, fix), quiet_transformers() as library:
             options = {"revision": revision, "trust_remote_code": False}
             self.processor = library.AutoProcessor.from_pretrained(repository, **options)

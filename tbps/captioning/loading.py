@@ -1,12 +1,12 @@
 """Opens the captioner that `--captioner` names."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from tbps.captioning.attributes import AttributeCaptioner
 from tbps.captioning.captioner import Captioner
 from tbps.captioning.generative import GenerativeCaptioner
-from tbps.encoders.loading import load_model
+from tbps.encoders.loading import open_model
 from tbps.errors import UserError
 from tbps.export_format import DESCRIPTION, is_hub_id
 from tbps.models.towers import KINDS
@@ -19,7 +19,7 @@ from tbps.utils.downloads import download, fetching
 ENCODER_SETTINGS = ("image_size", "image_positions", "flip_test", "tokenizer")
 
 
-def load_captioner(name: PathLike, settings: dict[str, Any]) -> Captioner:
+def load_captioner(name: PathLike, settings: Mapping[str, object]) -> Captioner:
     """A model that writes text, or else one that chooses between attributes."""
     given, kind = validate(settings), _transformers_kind(name := str(name))
     if kind and kind not in KINDS:
@@ -30,7 +30,7 @@ def load_captioner(name: PathLike, settings: dict[str, Any]) -> Captioner:
         captioner: Captioner = GenerativeCaptioner(name, choose_devices(given.device, given.gpus)[0], given.precision)
     else:
         flags = {setting: value for setting, value in settings.items() if setting != "seed"}
-        model = load_model(backbone=name, **flags) if kind else load_model(name, **flags)
+        model = open_model(None, flags | {"backbone": name}) if kind else open_model(name, flags)
         captioner = AttributeCaptioner(
             model, f"attributes from {name if is_hub_id(name) else Path(name).resolve().name}"
         )

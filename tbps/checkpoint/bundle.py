@@ -5,7 +5,7 @@ from pathlib import Path
 import safetensors.torch
 
 from tbps.checkpoint.format import Checkpoint
-from tbps.errors import UserError
+from tbps.errors import UserError, first_line
 from tbps.export_format import WEIGHTS, Description
 from tbps.models.model import Model
 from tbps.settings.migrations import upgraded
@@ -17,7 +17,10 @@ def write_bundle_weights(model: Model, folder: Path) -> None:
     """Leaves out the losses' parameters, such as the identity classifiers, except for a learned temperature."""
     weights = model.state_dict()
     kept = [name for name, tensor in weights.items() if not name.startswith("objective.") or tensor.ndim == 0]
-    safetensors.torch.save_file({name: weights[name].cpu().contiguous() for name in kept}, folder / WEIGHTS)
+    try:
+        safetensors.torch.save_file({name: weights[name].cpu().contiguous() for name in kept}, folder / WEIGHTS)
+    except safetensors.SafetensorError as error:
+        raise OSError(first_line(error)) from None
 
 
 def open_bundle(folder: Path) -> Checkpoint:
@@ -28,5 +31,4 @@ def open_bundle(folder: Path) -> Checkpoint:
     with fetching(str(folder), "Copy the whole export again."):
         parts = description.whole_parts(folder)
     settings = upgraded(description.settings, folder)
-    status, weights = (folder / WEIGHTS).stat(), read_tensor_file(folder / WEIGHTS)
-    return Checkpoint(folder, {"parts": parts}, weights, settings, exported=description, file_status=status)
+    return Checkpoint(folder, {"parts": parts}, read_tensor_file(folder / WEIGHTS), settings, exported=description)

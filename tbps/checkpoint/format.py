@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
@@ -60,7 +59,6 @@ class Checkpoint:
     settings: dict[str, Any]  # as stored; for another code base's file, only those that it implies
     imported: ImportedModel | None = None
     exported: Description | None = None
-    file_status: os.stat_result | None = None  # from before it was read
 
     @classmethod
     def of_export(cls, folder: Path, description: Description) -> "Checkpoint":

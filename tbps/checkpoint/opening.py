@@ -43,17 +43,15 @@ def open_checkpoint(path: str | Path, *, mapped: bool = True) -> Checkpoint:
     if folder := find_export(path):
         return open_bundle(folder)
     path = find_checkpoint(path)
-    status, content = path.stat(), read_tensor_file(path, mapped=mapped)
+    content = read_tensor_file(path, mapped=mapped)
     if "format_version" in content:
         if content["format_version"] not in range(1, FORMAT_VERSION + 1):
             raise UserError(f"{path} has format version {content['format_version']}, which needs a newer tbps.")
         if missing := [key for key in ("network", "settings", "parts", "data", "best") if key not in content]:
             raise NotACheckpoint(f"{path} is not a whole checkpoint of tbps: it lacks {missing[0]!r}. Use another.")
-        return Checkpoint(
-            path, migrated(content), content["network"], upgraded(content["settings"], path), file_status=status
-        )
+        return Checkpoint(path, migrated(content), content["network"], upgraded(content["settings"], path))
     if imported := _imported(content):
-        return Checkpoint(path, content, imported.weights, imported.settings, imported, file_status=status)
+        return Checkpoint(path, content, imported.weights, imported.settings, imported)
     raise NotACheckpoint(f"{path} is not a checkpoint of tbps, NAFS, IRRA or RDE. Give one that their training wrote.")
 
 

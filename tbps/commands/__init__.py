@@ -1,1 +1,40 @@
-"""One module a command, each with a `run` function. `tbps.cli` declares their flags."""
+"""One module for each command: flags in, text out."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+Flags = dict[str, Any]  # the settings that were given, as they were typed
+
+
+def command_function(name: str) -> Callable[[Namespace, Flags], int | None]:
+    """What runs this command. Only its own module is imported, since each needs other libraries."""
+    run: Callable[[Namespace, Flags], int | None]
+    match name:
+        case "train":
+            from tbps.commands.train import run
+        case "sweep":
+            from tbps.commands.sweep import run
+        case "test":
+            from tbps.commands.test import run
+        case "sample":
+            from tbps.commands.sample import run
+        case "check":
+            from tbps.commands.check import run
+        case "index":
+            from tbps.commands.index import run
+        case "crop":
+            from tbps.commands.crop import run
+        case "caption":
+            from tbps.commands.caption import run
+        case "forget":
+            from tbps.commands.forget import run
+        case "search":
+            from tbps.commands.search import run
+        case "serve":
+            from tbps.commands.serve import run
+        case "export":
+            from tbps.commands.export import run
+        case _:
+            from tbps.commands.compare import run
+    return run

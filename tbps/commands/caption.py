@@ -3,13 +3,13 @@
 import shlex
 import sys
 from argparse import Namespace
-from typing import Any
 
 from tbps.api.captioning import caption
+from tbps.commands import Flags
 from tbps.utils.logs import is_first_process, start_logging
 
 
-def run(options: Namespace, flags: dict[str, Any]) -> None:
+def run(options: Namespace, flags: Flags) -> None:
     start_logging()
     written = caption(options.folder, options.out, captioner=options.captioner, per_image=options.per_image, **flags)
     if not is_first_process():

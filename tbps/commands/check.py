@@ -4,9 +4,9 @@ import json
 import sys
 from argparse import Namespace
 from collections import Counter
-from typing import Any
 
 from tbps.api.checking import check
+from tbps.commands import Flags
 from tbps.datasets.findings import Audit
 from tbps.utils.directory import write_json
 from tbps.utils.logs import start_logging
@@ -14,7 +14,7 @@ from tbps.utils.logs import start_logging
 LISTED = 50  # findings of one kind, in the text
 
 
-def run(options: Namespace, flags: dict[str, Any]) -> int:
+def run(options: Namespace, flags: Flags) -> int:
     start_logging(console=sys.stderr)
     found = check(**flags)
     plain = vars(found) | {name: [item._asdict() for item in getattr(found, name)] for name in ("faults", "warnings")}

@@ -3,13 +3,13 @@
 import logging
 import sys
 from argparse import Namespace
-from typing import Any
 
 from tbps.api.comparing import Comparison, compare
+from tbps.commands import Flags
 from tbps.utils.logs import start_logging
 
 
-def run(options: Namespace, flags: dict[str, Any]) -> None:
+def run(options: Namespace, flags: Flags) -> None:
     start_logging(console=sys.stderr, level=logging.WARNING)  # standard output is for the table
     more = {name: getattr(options, name, None) for name in ("baseline", "split", "plot")}
     show(compare(*options.runs, **more), options.format)

@@ -2,13 +2,13 @@
 
 import sys
 from argparse import Namespace
-from typing import Any
 
 from tbps.api.cropping import crop
+from tbps.commands import Flags
 from tbps.utils.logs import start_logging
 
 
-def run(options: Namespace, flags: dict[str, Any]) -> None:
+def run(options: Namespace, flags: Flags) -> None:
     start_logging()
     names = ("per_track", "detector", "detection_threshold", "fps")
     given = {name: value for name in names if (value := getattr(options, name)) is not None}

@@ -1,13 +1,13 @@
 """`tbps export`"""
 
 from argparse import Namespace
-from typing import Any
 
 from tbps.api.exporting import export_model
+from tbps.commands import Flags
 from tbps.utils.logs import start_logging
 
 
-def run(options: Namespace, flags: dict[str, Any]) -> None:
+def run(options: Namespace, flags: Flags) -> None:
     start_logging()
     folder = export_model(options.model, options.out, format=options.format, int8=options.int8, **flags)
     size = sum(file.stat().st_size for file in folder.iterdir())

@@ -1,13 +1,16 @@
 """`tbps forget`"""
 
 from argparse import Namespace
-from typing import Any
 
-from tbps.search.forgetting import forget
+from tbps.api.forgetting import forget
+from tbps.commands import Flags
 
 
-def run(options: Namespace, flags: dict[str, Any]) -> None:
+def run(options: Namespace, flags: Flags) -> None:
     erased = forget(options.index, *options.targets)
+    if not erased.files:
+        print(f"{options.index}: all of that had been erased already, and nothing of it is left.")
+        return
     names = ", ".join(map(repr, erased.files[:10])) + (" and more" if len(erased.files) > 10 else "")
     print(f"{options.index}: erased {erased.items:,} items, from {names}.")
     print("Later updates will leave them out. The pictures and videos themselves have not been touched.")

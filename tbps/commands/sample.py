@@ -1,12 +1,12 @@
 """`tbps sample`"""
 
 from argparse import Namespace
-from typing import Any
 
 from tbps.api.sampling import sample
+from tbps.commands import Flags
 from tbps.datasets.sample import DEFAULT_IDENTITIES
 
 
-def run(options: Namespace, flags: dict[str, Any]) -> None:
+def run(options: Namespace, flags: Flags) -> None:
     identities = DEFAULT_IDENTITIES if options.identities is None else options.identities
     print(f"Wrote {identities} people to {sample(options.folder, identities)}")

@@ -9,27 +9,26 @@ from typing import Any
 
 from tbps import limits
 from tbps.api.index import Index
+from tbps.commands import Flags
 from tbps.datasets.images import load_image
 from tbps.errors import UserError
-from tbps.search.items import Match
-from tbps.search.output import contact_sheet, describe_query, matches_csv, sheet_format
-from tbps.search.pictures import file_problem
-from tbps.search.query import check_query
-from tbps.search.searcher import Example, Query
-from tbps.search.selection import Filter
+from tbps.gallery.filters import Filter
+from tbps.gallery.output import contact_sheet, describe_query, matches_csv, ranked, sheet_format
+from tbps.gallery.pictures import file_problem
+from tbps.gallery.query import check_query
+from tbps.gallery.records import Match
+from tbps.gallery.searcher import Example, Query
 from tbps.utils.directory import check_writable, read_text, write_bytes
 from tbps.utils.logs import start_logging
 
 
-def open_index(options: Namespace, flags: dict[str, Any], **more: Any) -> Index:
+def open_index(options: Namespace, flags: Flags, *, lazily: bool = False) -> Index:
     """The index that `search` or `serve` names, with its model."""
     start_logging(console=sys.stderr, level=logging.WARNING)  # standard output is for the matches
-    model = flags.get("model_path") or flags.get("backbone")
-    settings = {name: flags[name] for name in ("device", "gpus", "plugin", "tokenizer") if name in flags}
-    return Index(options.index, model, shortlist=options.shortlist, **settings, **more)
+    return Index(options.index, lazily=lazily, **{name: value for name, value in flags.items() if value is not None})
 
 
-def run(options: Namespace, flags: dict[str, Any]) -> None:
+def run(options: Namespace, flags: Flags) -> None:
     asked: dict[str, Any] = vars(options)
     file, like, unlike = asked["queries"], asked["like"] or [], asked["unlike"] or []
     if (file and options.text is not None) or (not file and options.text is None and not like):
@@ -50,10 +49,11 @@ def run(options: Namespace, flags: dict[str, Any]) -> None:
     index = open_index(options, flags, lazily=True)
     answers = [_answer(index, query._replace(text=text), options.top_k) for text in texts]
     titles = [describe_query(text, like, unlike, **filters) for text in texts]
+    found = [one for title, matches in zip(titles, answers, strict=True) for one in ranked(title, matches)]
     if asked["csv"]:
-        write_bytes(asked["csv"], matches_csv(list(zip(titles, answers, strict=True))))
+        write_bytes(asked["csv"], matches_csv(found))
     if options.sheet and answers[0]:
-        write_bytes(options.sheet, contact_sheet(answers[0], titles[0], kind))
+        write_bytes(options.sheet, contact_sheet(found, kind))
     elif options.sheet:
         print(f"warning: There are no matches, so {options.sheet} was not written.", file=sys.stderr)
     if options.json:
@@ -94,7 +94,7 @@ def _read_queries(file: Path) -> list[str]:
 
 
 def _plain(matches: list[Match]) -> list[dict[str, Any]]:
-    return [match._asdict() | match.details() for match in matches]
+    return [{"path": one.path, "score": one.score, "number": one.number} | one.details() for one in matches]
 
 
 def _lines(matches: list[Match]) -> str:

@@ -2,14 +2,14 @@
 
 import sys
 from argparse import Namespace
-from typing import Any
 
+from tbps.commands import Flags
 from tbps.commands.compare import show
 from tbps.experiments.sweeping import sweep
 from tbps.utils.logs import start_logging
 
 
-def run(options: Namespace, flags: dict[str, Any]) -> int:
+def run(options: Namespace, flags: Flags) -> int:
     start_logging()
     outcome = sweep(options.file, options.out, **flags)
     if outcome.finished:

@@ -1,13 +1,13 @@
 """`tbps test`"""
 
 from argparse import Namespace
-from typing import Any
 
 from tbps.api.testing import test
+from tbps.commands import Flags
 from tbps.utils.logs import start_logging
 
 
-def run(options: Namespace, flags: dict[str, Any]) -> None:
+def run(options: Namespace, flags: Flags) -> None:
     start_logging()
     test(
         split=options.split,

@@ -1,13 +1,13 @@
 """`tbps train`"""
 
 from argparse import Namespace
-from typing import Any
 
 from tbps.api.training import train
+from tbps.commands import Flags
 from tbps.utils.logs import is_first_process, start_logging
 
 
-def run(options: Namespace, flags: dict[str, Any]) -> None:
+def run(options: Namespace, flags: Flags) -> None:
     start_logging()
     if not getattr(options, "dry_run", False):
         train(**flags)

@@ -8,17 +8,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import regex
-
 from tbps.errors import UserError, first_line
-
-# NLTK's wordpunct_tokenize, which a test checks it against. Importing NLTK itself would take over two seconds.
-WORD_OR_PUNCTUATION = regex.compile(r"\w+|[^\w\s]+")
 
 
 def split_words(text: str) -> list[str]:
     """The words and punctuation marks of a text, in lower case."""
-    return WORD_OR_PUNCTUATION.findall(text.lower())
+    from nltk import wordpunct_tokenize  # slow to import, and only the Bi-LSTM needs it
+
+    return wordpunct_tokenize(text.lower())
 
 
 def build_vocabulary(captions: Iterable[str], min_word_count: int = 0) -> dict[str, int]:

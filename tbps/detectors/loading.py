@@ -1,18 +1,22 @@
 """`tbps.load_detector`. It imports PyTorch only once the flags are known to be sound."""
 
 import os
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Unpack
 
 from tbps.footage.detection import Detection, Detector, check_detection_flags
-from tbps.settings import validate
 from tbps.settings.footage_defaults import DEFAULT_DETECTOR, DEFAULT_FPS
+from tbps.settings.keywords import MachineKeywords
+from tbps.settings.scopes import MACHINE, check_keywords
 from tbps.utils.directory import PathLike
 
 
-def load_detector(name: PathLike = DEFAULT_DETECTOR, threshold: float | None = None, **settings: Any) -> Detector:
+def load_detector(
+    name: PathLike = DEFAULT_DETECTOR, threshold: float | None = None, **settings: Unpack[MachineKeywords]
+) -> Detector:
     """Opens a person detector by its hub id or folder. `device`, `gpus` and `precision` are keywords."""
     check_detection_flags(None, threshold)
-    machine = validate(settings)
+    machine = check_keywords("load_detector", settings, MACHINE)
 
     from tbps.detectors.hub import HubDetector
     from tbps.utils.devices import choose_devices
@@ -21,11 +25,11 @@ def load_detector(name: PathLike = DEFAULT_DETECTOR, threshold: float | None = N
 
 
 def load_detection(
-    detector: Detector | PathLike | None, threshold: float | None, fps: float | None, settings: dict[str, Any]
+    detector: Detector | PathLike | None, threshold: float | None, fps: float | None, settings: Mapping[str, Any]
 ) -> Detection:
     """What the flags `--detector`, `--detection_threshold` and `--fps` mean. Each is None if it was not given."""
     check_detection_flags(fps, threshold)
     if detector is None or isinstance(detector, str | os.PathLike):
-        machine = {name: settings[name] for name in ("device", "gpus", "precision") if name in settings}
+        machine = {name: settings[name] for name in MACHINE if name in settings}
         detector = load_detector(detector or DEFAULT_DETECTOR, threshold, **machine)
     return Detection(detector, fps or DEFAULT_FPS)

@@ -1,21 +1,68 @@
 """`tbps.load_model`. It imports PyTorch only for a model that needs it."""
 
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Unpack
 
-from tbps.encoders.onnx import open_onnx
+from tbps.encoders.onnx import OnnxModel, open_onnx
+from tbps.encoders.protocol import ModelRecord
+from tbps.errors import UserError
+from tbps.export_format import DESCRIPTION, is_hub_id
+from tbps.settings.keywords import ModelKeywords
+from tbps.settings.scopes import check_keywords
 from tbps.utils.directory import PathLike
 
+if TYPE_CHECKING:
+    from tbps.encoders.pytorch import Encoder
 
-def load_model(model_path: PathLike | None = None, *, lazily: bool = False, **settings: Any) -> Any:
+
+def load_model(path: PathLike | None = None, /, **settings: Unpack[ModelKeywords]) -> "Encoder | OnnxModel":
     """Opens a model for use. Any flag of `tbps index` that concerns the model is a keyword.
 
-    `model_path` is a checkpoint, a run's folder, or an export's folder or hub id. Without it, `backbone=` names a
-    model to use untuned. The result is an `Encoder`, or for an ONNX export an `OnnxModel`, which has the same methods.
-    Opened `lazily`, a checkpoint's weights are read only as they are used, so its file must not be changed meanwhile.
+    `path` is a checkpoint, a run's folder, or an export's folder or hub id. Without it, `backbone=` names a model to
+    use untuned. The result is an `Encoder`, or for an ONNX export an `OnnxModel`, which has the same methods.
     """
-    if exported := open_onnx(model_path, settings):
+    check_keywords("load_model", settings)
+    return open_model(path or settings.pop("model_path", None), settings)
+
+
+def open_model(path: PathLike | None, settings: Mapping[str, object], *, lazily: bool = False) -> "Encoder | OnnxModel":
+    """Opened `lazily`, a checkpoint's weights are read only as they are used, so its file must not be changed."""
+    if exported := open_onnx(path, settings):
         return exported
 
     from tbps.encoders.pytorch import open_encoder
 
-    return open_encoder(model_path, settings, lazily=lazily)
+    return open_encoder(path, settings, lazily=lazily)
+
+
+def load_recorded(
+    record: ModelRecord,
+    place: PathLike | None,
+    settings: Mapping[str, object],
+    *,
+    anew: bool = False,
+    lazily: bool = False,
+) -> "Encoder | OnnxModel":
+    """An index's model, from `place` or else from where it came. `anew`, it is whatever model is there now."""
+    ((kind, origin),) = (record.origin or {"model_path": ""}).items()
+    place, settings = place or origin, {name: settings[name] for name in settings.keys() - {"model_path", "backbone"}}
+    if not place:
+        raise UserError("The index was made with a model that had no file. Give that model with --model_path.")
+    if kind == "model_path" and not Path(place).exists() and not is_hub_id(str(place)):
+        raise UserError(
+            f"The index's model, {place}, is not there. Give its new place with --model_path, or run `tbps index` "
+            "with --new_model and another model."
+        )
+    is_export = Path(place, DESCRIPTION).is_file()
+    # An ONNX export's own settings are fixed, and its fingerprint covers them.
+    if (kind == "model_path" or is_export) and (exported := open_onnx(place, settings)):
+        return exported
+    is_backbone = kind == "backbone" and not Path(place).is_file() and not is_export
+    if is_backbone or not anew:
+        recorded = {name: value for name, value in record.settings.items() if name != "tokenizer" or not is_export}
+        # A record without this key is of interpolated positions, whatever the default has become.
+        settings = ({"image_positions": "interpolated"} if is_backbone else {}) | recorded | settings
+    if is_backbone:
+        return open_model(None, {**settings, "backbone": str(place)})
+    return open_model(place, settings, lazily=lazily)

@@ -1,7 +1,8 @@
 """An ONNX export as a model for use. It has the methods of `Encoder`, but its features are NumPy arrays."""
 
 import os
-from collections.abc import Generator, Sequence
+import shutil
+from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -11,9 +12,9 @@ import numpy as np
 from PIL import Image
 
 from tbps.datasets.images import as_seen, load_image
-from tbps.encoders.protocol import Arrays, EmbeddedFiles, cut_message
-from tbps.errors import UnreadableImage, UserError, first_line, is_out_of_memory
-from tbps.export_format import Description, find_export, recorded_place
+from tbps.encoders.protocol import Arrays, EmbeddedFiles, ModelRecord, cut_message
+from tbps.errors import UnreadableImage, UserError, first_line, is_out_of_memory, require
+from tbps.export_format import DESCRIPTION, Description, find_export, recorded_place
 from tbps.models.tokenizer import Tokenizer, clean_caption
 from tbps.settings import overlay, validate
 from tbps.utils.directory import PathLike
@@ -29,9 +30,10 @@ FIX = "Copy the whole export again, or make a new one."
 class OnnxModel:
     """Each graph is opened when it is first needed, so that a search never loads the image tower."""
 
-    rescores, shortlist, stamp = False, 0, ""
+    rescores, shortlist = False, 0
 
-    def __init__(self, folder: Path, description: Description, origin: str, **settings: Any) -> None:
+    def __init__(self, folder: Path, description: Description, origin: str, **settings: object) -> None:
+        require("An ONNX export", "onnxruntime")
         self.folder, self.description, self.origin = folder, description, {"model_path": origin}
         self.preparation = description.preparation
         given = validate(overlay({}, settings))
@@ -105,23 +107,25 @@ class OnnxModel:
 
     # What search asks of a model: see `Embedder`
 
-    def fingerprint(self) -> str:
-        """That of the model which it was exported from, unless it was quantised."""
-        return self.description.fingerprint + (" int8" if self.description.int8 else "")
+    def record(self) -> ModelRecord:
+        """It has the fingerprint of the model which it was exported from, unless it was quantised."""
+        described = self.description
+        fingerprint, shapes = (
+            described.fingerprint + (" int8" if described.int8 else ""),
+            {"embedding": [described.width]},
+        )
+        return ModelRecord(self.origin, fingerprint, described.tokenizer_digest, shapes, self.recorded_settings())
 
-    def tokenizer_digest(self) -> str:
-        """That of the model which it was exported from."""
-        return self.description.tokenizer_digest
+    def save(self, folder: Path, record: ModelRecord) -> None:
+        """Copies the export."""
+        for name in (*self.description.files, DESCRIPTION):
+            shutil.copyfile(self.folder / name, folder / name)
 
     def recorded_settings(self) -> dict[str, Any]:
         """The settings with which the original model gives the same features."""
         settings = self.description.settings
         positions = {"image_positions": "selected"} if settings.get("image_positions") == "selected" else {}
         return {"image_size": list(self.preparation.image_size), "flip_test": settings["flip_test"], **positions}
-
-    def image_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of each of one image's features."""
-        return {"embedding": (self.description.width,)}
 
     def embed_files(self, folder: Path, names: Sequence[str]) -> Generator[EmbeddedFiles, None, None]:
         """The features of these image files. Threads decode the next batch while one is encoded."""
@@ -184,7 +188,7 @@ def _provider(device: str, gpus: Sequence[int]) -> tuple[str, dict[str, Any]]:
     return "CUDAExecutionProvider", {"device_id": gpus[0] if gpus else int(device.partition(":")[2] or 0)}
 
 
-def open_onnx(model_path: PathLike | None, settings: dict[str, Any]) -> OnnxModel | None:
+def open_onnx(model_path: PathLike | None, settings: Mapping[str, object]) -> OnnxModel | None:
     """The ONNX export that `model_path` names. None if it names any other kind of model."""
     if not model_path or not (folder := find_export(model_path)):
         return None

@@ -1,8 +1,9 @@
 """What indexing and search ask of a model."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from PIL import Image
@@ -18,51 +19,82 @@ class EmbeddedFiles(NamedTuple):
     errors: list[str]  # a message for each of the others
 
 
+@dataclass(frozen=True)
+class ModelRecord:
+    """What an index notes of its model."""
+
+    origin: dict[str, str]  # where it was loaded from: its `model_path` or its `backbone`
+    fingerprint: str  # changes with anything that changes an image's features
+    tokenizer: str | None  # changes with the tokens that a sentence becomes. The first release did not note it
+    shapes: dict[str, list[int]]  # of each of one image's features
+    settings: dict[str, Any]  # the keywords with which `load_model` gives the same features and scores again
+
+    def is_same_as(self, later: "ModelRecord") -> bool:
+        """Whether the two give the same features."""
+        return self.fingerprint == later.fingerprint and self.tokenizer in (later.tokenizer, None)
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """A sentence, and the images that one dot product ranks highest for it."""
+
+    sentence: str
+    text: Arrays  # the sentence's features by the index's model, with one row
+    images: Arrays  # the images' features, as the index holds them
+    pictures: Iterable[Image.Image]  # each is read from its file only when it is taken
+
+
 def cut_message(length: int) -> str:
     """The warning for a query that is longer than a model reads."""
     return f"The model reads {length} tokens, so the query's end was cut off."
 
 
-class Embedder(Protocol):
-    """A model as search sees it. `tbps.load_model` gives one."""
-
-    origin: dict[str, str]  # where it was loaded from: its `model_path` or its `backbone`
-    shortlist: int  # how many images its second stage should rescore; 0 leaves that to the index
-
-    @property
-    def rescores(self) -> bool:
-        """Whether the final score is more than the embeddings' dot product."""
-
-    @property
-    def stamp(self) -> str:
-        """Identifies the unchanged file that it was loaded from, which spares a search the `fingerprint`. May be ""."""
-
-    def fingerprint(self) -> str:
-        """Changes with anything that changes the features."""
-
-    def tokenizer_digest(self) -> str:
-        """Changes with the tokens that a sentence becomes."""
-
-    def recorded_settings(self) -> dict[str, Any]:
-        """The keywords with which `load_model` gives the same features and scores again."""
-
-    def image_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of each of one image's features."""
-
-    def embed_files(self, folder: Path, names: Sequence[str]) -> Generator[EmbeddedFiles, None, None]:
-        """The features of these image files, in batches."""
-
-    def embed_images(self, images: Sequence[Image.Image]) -> Arrays:
-        """The features of these images."""
+class TextEncoder(Protocol):
+    """Reads sentences."""
 
     def embed_text(self, text: str) -> Arrays:
         """The features of one sentence, with one row."""
-
-    def rescore(self, text: Arrays, images: Arrays) -> np.ndarray:
-        """One sentence's final score against each of the images."""
 
     def cut_warning(self, text: str) -> str | None:
         """A message if the sentence is longer than the model reads."""
 
     def unknown_words(self, text: str) -> list[str]:
         """The sentence's words that mean nothing to the model."""
+
+
+class ImageEncoder(Protocol):
+    """Looks at crops of people."""
+
+    def embed_images(self, images: Sequence[Image.Image]) -> Arrays:
+        """The features of these images."""
+
+    def embed_files(self, folder: Path, names: Sequence[str]) -> Generator[EmbeddedFiles, None, None]:
+        """The features of these image files, in batches."""
+
+
+@runtime_checkable
+class Reranker(Protocol):
+    """The second stage of a search."""
+
+    @property
+    def shortlist(self) -> int:
+        """How many candidates it wants."""
+
+    def rerank(self, candidates: Candidates) -> np.ndarray:
+        """A score for each candidate. Higher is better."""
+
+
+class Embedder(TextEncoder, ImageEncoder, Protocol):
+    """A whole model. `tbps.load_model` gives one."""
+
+    rescores: bool  # whether `rescore` is more than the embeddings' dot product
+    shortlist: int  # how many images that should be applied to; 0 leaves it to the index
+
+    def rescore(self, text: Arrays, images: Arrays) -> np.ndarray:
+        """One sentence's final score against each of the images."""
+
+    def record(self) -> ModelRecord:
+        """What an index notes of it. This reads all of its weights."""
+
+    def save(self, folder: Path, record: ModelRecord) -> None:
+        """Fills an empty folder with all that `load_model` needs to open it again. `record` is its own."""

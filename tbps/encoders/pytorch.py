@@ -2,8 +2,7 @@
 
 import hashlib
 import logging
-import os
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,15 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from tbps.checkpoint import Checkpoint, open_checkpoint
+from tbps.checkpoint.bundle import write_bundle_weights
+from tbps.datasets.digests import SeenImages, write_digests
 from tbps.datasets.images import as_seen, load_image
 from tbps.datasets.loading import ReadableImages, batches_of, make_loader
 from tbps.datasets.transforms import resize, to_pixels
-from tbps.encoders.protocol import Arrays, EmbeddedFiles, cut_message
+from tbps.encoders.describing import UNKNOWN, describe
+from tbps.encoders.protocol import Arrays, EmbeddedFiles, ModelRecord, cut_message
 from tbps.errors import UserError
-from tbps.export_format import recorded_place
+from tbps.export_format import DIGESTS, recorded_place
 from tbps.features import Features, concatenate
 from tbps.models.model import Model, in_fp32
 from tbps.settings import Settings, scoring_settings
@@ -28,6 +30,7 @@ from tbps.settings.plugins import load_plugins, plugin_names
 from tbps.settings.resolved import given_values
 from tbps.utils.devices import CPU, autocast, choose_devices, device_of, send, to_device
 from tbps.utils.directory import PathLike
+from tbps.utils.downloads import split_revision
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +48,7 @@ class Encoder:
     def __init__(self, model: Model, origin: dict[str, str] | None = None) -> None:
         self.model, self.settings, self.device = model.eval(), model.settings, device_of(model)
         self.origin = origin or {}  # `model_path` or `backbone`
-        self.shortlist = self.settings.shortlist
-        self._file, self._versions = "", 0  # see `stamp`
+        self.rescores, self.shortlist = model.rescores, self.settings.shortlist
         if self.settings.micro_batch_size:
             self.batch_size = min(self.settings.micro_batch_size, self.settings.batch_size)
         else:
@@ -102,13 +104,19 @@ class Encoder:
 
     # What search asks of a model: see `Embedder`
 
-    @property
-    def rescores(self) -> bool:
-        """Whether the final score is more than the embeddings' dot product."""
-        return self.model.rescores
+    def record(self) -> ModelRecord:
+        """What an index notes of it."""
+        shapes = {name: list(rows.shape[1:]) for name, rows in self.encode_images([Image.new("RGB", (1, 1))]).items()}
+        tokenizer = self.model.inputs.tokenizer.digest
+        return ModelRecord(self.origin, self.fingerprint(), tokenizer, shapes, self._recorded_settings())
 
-    def recorded_settings(self) -> dict[str, Any]:
-        """The keywords with which `load_model` gives the same features and scores again."""
+    def save(self, folder: Path, record: ModelRecord) -> None:
+        """Writes a bundle that says nothing of its training."""
+        write_bundle_weights(self.model, folder)
+        write_digests(folder / DIGESTS, SeenImages.none(complete=False), None)
+        describe(self.model, record, UNKNOWN).write(folder)
+
+    def _recorded_settings(self) -> dict[str, Any]:
         options_of_method = self.settings.plugin_parts().get(f"method {self.settings.method}", [])
         names = {*RECORDED_SETTINGS, "shortlist", *options_of_method, *self.model.scoring_options()}
         found = self.settings.model_dump(mode="json", include=names)
@@ -116,10 +124,6 @@ class Encoder:
         if tokenizer := self.settings.tokenizer:
             found["tokenizer"] = str(Path(tokenizer).resolve()) if Path(tokenizer).exists() else tokenizer
         return found
-
-    def image_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of each of one image's features."""
-        return {name: tuple(rows.shape[1:]) for name, rows in self.encode_images([Image.new("RGB", (1, 1))]).items()}
 
     def embed_files(self, folder: Path, names: Sequence[str]) -> Generator[EmbeddedFiles, None, None]:
         """The features of these image files, in batches that workers decode ahead."""
@@ -152,24 +156,6 @@ class Encoder:
         """The sentence's words that mean nothing to the model."""
         return self.model.inputs.tokenizer.unknown_words(text)
 
-    def tokenizer_digest(self) -> str:
-        """Changes with the tokens that a sentence becomes."""
-        return self.model.inputs.tokenizer.digest()
-
-    def remember_file(self, status: os.stat_result) -> None:
-        """Notes the file that the weights have just been loaded from."""
-        self._file = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
-        self._versions = self._count_changes()
-
-    def _count_changes(self) -> int:
-        return sum(tensor._version for tensor in self.model.state_dict().values())  # PyTorch counts in-place changes
-
-    @property
-    def stamp(self) -> str:
-        """Identifies the unchanged file that it was loaded from, which spares a search the `fingerprint`. May be ""."""
-        unchanged = self._file and self._versions == self._count_changes()
-        return f"{self._file} {self.settings.image_size} {self.settings.flip_test}" if unchanged else ""
-
     def fingerprint(self) -> str:
         """Changes with anything that changes the features, rounding apart."""
         digest = hashlib.sha256(repr((self.settings.image_size, self.settings.flip_test)).encode())
@@ -188,7 +174,7 @@ def _tensors(arrays: Arrays) -> Features:
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def open_encoder(model_path: PathLike | None, settings: dict[str, Any], *, lazily: bool = False) -> Encoder:
+def open_encoder(model_path: PathLike | None, settings: Mapping[str, object], *, lazily: bool = False) -> Encoder:
     """A checkpoint, a run or a bundle. With None, the untuned backbone that `settings` name."""
     load_plugins(plugin_names(settings.get("plugin", [])))
     checkpoint = open_checkpoint(str(model_path)) if model_path else None
@@ -210,11 +196,10 @@ def make_encoder(checkpoint: Checkpoint | None, settings: Settings, *, lazily: b
         origin = {"model_path": str(checkpoint.path.resolve())}
     else:
         model, folder = Model(settings), Path(settings.backbone)
-        origin = {"backbone": str(folder.resolve()) if folder.is_dir() else settings.backbone}
+        repository = split_revision(settings.backbone)[0]
+        commit = model.parts.get("revisions", {}).get(repository)
+        origin = {"backbone": f"{repository}@{commit}" if commit else str(folder.resolve())}
     model.move_to(device)
     if settings.compile:
         model.compile_blocks()
-    encoder = Encoder(model, origin)
-    if checkpoint and checkpoint.file_status and not checkpoint.imported:  # an imported file holds no tokenizer
-        encoder.remember_file(checkpoint.file_status)
-    return encoder
+    return Encoder(model, origin)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tbps.encoders.shortlist import rescore_shortlist
+from tbps.encoders.reranking import rescore_shortlist
 from tbps.evaluation.metrics import Gallery
 from tbps.evaluation.rerank import rerank, visual_neighbours
 from tbps.features import Features, concatenate, take

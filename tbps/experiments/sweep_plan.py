@@ -13,6 +13,7 @@ from tbps.run_folder import SETTINGS
 from tbps.settings import Settings, overlay, read_recipe, validate
 from tbps.settings.comparing import changed_settings
 from tbps.settings.migrations import upgraded
+from tbps.settings.resolved import resumed_settings
 from tbps.settings.sweeps import read_sweep
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ def plan_sweep(file: Path, out: Path, flags: dict[str, Any]) -> list[SweepRun]:
             try:
                 settings = training_settings(values | {"seed": seed, "checkpoint_dir": folder, "resume": True})
                 _check_test(sweep.test)
-                _refuse_other_run(settings, folder)
+                settings = _with_earlier_run(settings, folder)
             except UserError as error:
                 raise UserError(f"The variant {variant}: {error}") from None
             runs.append(
@@ -59,9 +60,11 @@ def _check_test(options: dict[str, Any]) -> None:
         check_paths(given.image_dir, given.anno_dir)
 
 
-def _refuse_other_run(settings: Settings, folder: Path) -> None:
+def _with_earlier_run(settings: Settings, folder: Path) -> Settings:
+    """The settings with which the run in this folder would go on. One with other settings is refused."""
     if (folder / SETTINGS).is_file():
         before = validate(upgraded(read_recipe(str(folder / SETTINGS), plugins=False), folder / SETTINGS))
+        settings = resumed_settings(settings, before.stored())
         changes = changed_settings(before, settings)
         # A resumed run's data is checked by its content. A finished run is not opened again, so its paths must do.
         for name in ("image_dir", "anno_dir", "validate_on", "init_from"):
@@ -72,3 +75,4 @@ def _refuse_other_run(settings: Settings, folder: Path) -> None:
             raise UserError(
                 f"{folder} was trained with other settings ({changes[0]}). Rename the variant, or change --out."
             )
+    return settings

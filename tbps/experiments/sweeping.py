@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from filelock import BaseFileLock, FileLock, Timeout
 
@@ -19,6 +19,7 @@ from tbps.datasets.sources import plugin_readers
 from tbps.errors import Interrupted
 from tbps.experiments.sweep_plan import plan_sweep
 from tbps.experiments.sweep_run import ERROR, SweepRun
+from tbps.settings.keywords import TrainKeywords
 from tbps.settings.registry import ENTRIES
 from tbps.utils.directory import PathLike, makedir, read_text
 from tbps.utils.signals import deferred_signals
@@ -35,18 +36,22 @@ class SweepOutcome:
     failed: dict[str, str] = field(default_factory=dict)  # each with the cause
     elsewhere: list[str] = field(default_factory=list)  # another process is still at work on these
 
-    def compare(self, **options: Any) -> Comparison:
+    def compare(
+        self, *, baseline: str | None = None, split: str | None = None, plot: PathLike | None = None
+    ) -> Comparison:
         """The sweep's table, as `tbps.compare` gives it."""
-        return compare(self.folder, **options)
+        return compare(self.folder, baseline=baseline, split=split, plot=plot)
 
 
-def sweep(file: PathLike, out: PathLike, *, in_process: bool = False, **settings: Any) -> SweepOutcome:
+def sweep(
+    file: PathLike, out: PathLike, *, in_process: bool = False, **settings: Unpack[TrainKeywords]
+) -> SweepOutcome:
     """Trains and tests every run that the TOML `file` describes, as `tbps sweep` does. Settings are keywords.
 
     Each run has a process of its own, so that a crash ends only that one, and each GPU takes one run at a time. With
     `in_process`, or if a plug-in is defined in the calling script, they run one after another in this process.
     """
-    runs = plan_sweep(Path(file), Path(out), settings)
+    runs = plan_sweep(Path(file), Path(out), dict(settings))
     outcome = SweepOutcome(Path(out))
     if in_process or "__main__" in _plugin_modules():
         for run, claim in _claimed(runs, outcome):

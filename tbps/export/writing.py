@@ -6,11 +6,11 @@ from typing import Any
 from tbps.checkpoint import Checkpoint, open_checkpoint
 from tbps.checkpoint.bundle import write_bundle_weights
 from tbps.datasets.digests import SeenImages, write_digests
+from tbps.encoders.describing import describe, origin_of
 from tbps.encoders.onnx import OnnxModel
 from tbps.encoders.pytorch import make_encoder
-from tbps.export import graphs, transformers_folder
+from tbps.export import transformers_folder
 from tbps.export.card import model_card
-from tbps.export.describing import describe
 from tbps.export_format import DIGESTS, Description
 from tbps.reports.charts import validations
 from tbps.reports.runs import saved_results
@@ -25,12 +25,16 @@ def write_export(model_path: PathLike | None, folder: Path, form: str, int8: boo
     checkpoint = open_checkpoint(str(model_path)) if model_path else None
     settings = scoring_settings(flags, checkpoint.settings if checkpoint else None).replace(device="cpu")
     encoder = make_encoder(checkpoint, settings if form == "bundle" else settings.replace(precision="fp32"))
-    description = describe(encoder, checkpoint, "onnx" if form == "onnx" else "bundle", int8)
+    description = describe(
+        encoder.model, encoder.record(), origin_of(checkpoint), "onnx" if form == "onnx" else "bundle", int8
+    )
     if form == "transformers":
         transformers_folder.refuse_unless_towers(encoder.model)
         transformers_folder.write_transformers_folder(encoder.model, description, folder)
     else:
         if form == "onnx":
+            from tbps.export import graphs  # it needs an extra
+
             graphs.refuse_unless_one_vector(encoder.model)
             graphs.write_graphs(encoder, folder, int8)
         else:

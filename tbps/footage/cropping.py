@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tbps.datasets.images import as_jpeg
+from tbps.datasets.images import as_jpeg, load_image
 from tbps.datasets.layout import CROP_TABLE as TABLE
-from tbps.errors import UnreadableVideo, UserError
+from tbps.errors import UnreadableImage, UnreadableVideo, UserError
 from tbps.footage.detection import Detection
-from tbps.footage.files import ImageFile, describe_kinds, find_files
+from tbps.footage.files import FoundFile, describe_kinds, find_files
 from tbps.footage.scanning import scan_pictures, scan_video
-from tbps.footage.tracking import Sighting
+from tbps.footage.tracking import WalkTracker
+from tbps.footage.tracks import Sighting
 from tbps.footage.video import Video, damage_message, is_video
 from tbps.utils.directory import exclusive, makedir, write_bytes
 from tbps.utils.logs import progress
@@ -79,11 +80,11 @@ def write_crops(source: Path, out: Path, detection: Detection, per_track: int) -
     return result
 
 
-def _key(file: ImageFile) -> tuple[str, int, int]:
+def _key(file: FoundFile) -> tuple[str, int, int]:
     return os.fsdecode(file.name), file.size, file.modified
 
 
-def _open_journal(out: Path, options: dict[str, Any], files: list[ImageFile]) -> list[dict[str, Any]]:
+def _open_journal(out: Path, options: dict[str, Any], files: list[FoundFile]) -> list[dict[str, Any]]:
     """What an interrupted run had done. Its crops from files that have changed since then are deleted."""
     lines, kept, present = [], [], set(map(_key, files))
     with suppress(FileNotFoundError, json.JSONDecodeError):  # a kill may have cut the last line short
@@ -102,22 +103,22 @@ def _open_journal(out: Path, options: dict[str, Any], files: list[ImageFile]) ->
 
 
 def _scan(path: Path, detection: Detection, resumed: str | None, per_track: int) -> Iterator[Found]:
-    if not is_video(path.name):
-        (found,) = scan_pictures([path], detection.detector)
-        yield ([], None, found) if isinstance(found, str) else ([[one] for one in found], None, "")
-        return
     try:
+        if not is_video(path.name):
+            yield [[one] for one in scan_pictures([load_image(path)], detection.detector)[0]], None, ""
+            return
         with Video(path) as video:
-            for tracks, reached, damage in scan_video(video, detection, resumed, per_track):
-                yield [track.sightings for track in tracks], reached, damage and damage_message(path, damage)
-    except UnreadableVideo as error:
+            for tracks, reached in scan_video(video, detection, WalkTracker(detection, per_track), resumed):
+                damage = "" if reached else video.damage()
+                yield [list(track.sightings) for track in tracks], reached, damage and damage_message(path, damage)
+    except (UnreadableImage, UnreadableVideo) as error:
         yield [], None, str(error)
 
 
-def _save(out: Path, file: ImageFile, identity: int, sightings: list[Sighting]) -> Iterator[list[Any]]:
+def _save(out: Path, file: FoundFile, identity: int, sightings: list[Sighting]) -> Iterator[list[Any]]:
     """Writes one person's crops, and gives their rows. A folder holds a thousand people."""
     for number, one in enumerate(sightings, 1):
-        assert one.crop
+        assert one.crop and one.box
         name = f"{identity // 1000:03}/{identity:06}_{number}.jpg"
         makedir((out / "imgs" / name).parent)
         (out / "imgs" / name).write_bytes(as_jpeg(one.crop, quality=95))

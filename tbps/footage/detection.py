@@ -9,9 +9,8 @@ from PIL import Image
 
 from tbps import limits
 from tbps.errors import UserError
+from tbps.footage.tracks import Box
 from tbps.settings.footage_defaults import DEFAULT_FPS
-
-Box = tuple[int, int, int, int]  # left, top, right and bottom, in the upright frame's pixels
 
 LEAST_SIZE = (4, 16)  # width and height in pixels; a smaller box shows nothing that a sentence could describe
 

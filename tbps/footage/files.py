@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from tbps.datasets.images import SUFFIXES, UNREAD_SUFFIXES
 from tbps.errors import UserError
@@ -23,12 +23,18 @@ SYSTEM_FOLDERS = (
 VIDEOS = "videos (--detect finds the people in them)"
 
 
-class ImageFile(NamedTuple):
+class FoundFile(NamedTuple):
     """A picture or a video, as it was when it was found."""
 
     name: bytes  # relative to the indexed folder, as the file system has it
     size: int
     modified: int  # nanoseconds
+    stamp: int  # also changes when another file takes its name
+
+    @classmethod
+    def of(cls, name: bytes, status: os.stat_result) -> Self:
+        """From what the file system says of it."""
+        return cls(name, status.st_size, status.st_mtime_ns, (status.st_ctime_ns ^ status.st_ino) % 2**63)
 
 
 def file_digest(path: Path) -> int:
@@ -64,14 +70,13 @@ def check_has_files(source: Path, videos: bool) -> None:
 
 def find_files(
     source: Path, root: Path, videos: bool, passed_over: Counter[str], unreadable: list[str]
-) -> Iterator[ImageFile]:
+) -> Iterator[FoundFile]:
     """The files below the folder `source`, or that one file, in no order. Their names start from `root`."""
     for path in _below(source, passed_over, unreadable) if source.is_dir() else [source]:
         if kind := _reason_to_pass_over(path, videos):
             passed_over[kind] += 1
         elif path.is_file():
-            status = path.stat()
-            yield ImageFile(os.fsencode(path.relative_to(root).as_posix()), status.st_size, status.st_mtime_ns)
+            yield FoundFile.of(os.fsencode(path.relative_to(root).as_posix()), path.stat())
         else:
             unreadable.append(f"Cannot read the image {path}: it is a broken link, or not a file.")
 

@@ -1,79 +1,64 @@
-"""Finds the people in pictures, and the tracks in a video. A video's scan can stop, and go on later."""
+"""Finds the people in pictures, and the tracks in frames. A video's scan can stop, and go on later."""
 
 import json
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from PIL import Image
 
-from tbps.datasets.images import load_image
-from tbps.errors import UnreadableImage
 from tbps.footage.detection import Detection, Detector, as_box, find_people
-from tbps.footage.tracking import BoxTest, Sighting, Track, Tracker
-from tbps.footage.video import Frame, Mark, Video, read_frame
+from tbps.footage.tracks import Mark, Sighting, Track
+from tbps.footage.video import Video, read_frame
 from tbps.utils.logs import progress
 
-SIGHTINGS_EACH = 3
 STRETCH_SECONDS = 10  # of work, which is the most that an interruption loses
 STILL_CELL, STILL_LEVELS = 8, 6  # a frame is unchanged if no cell of 8x8 pixels differs by more than 6 of 255
 
+# From a frame and its detections, [people, 5], to whether each of those is unwanted.
+Screen = Callable[[Image.Image, Mark, np.ndarray], Sequence[bool]]
+
+
+class Tracker(Protocol):
+    """Links the people of one frame to those of the next."""
+
+    def update(self, picture: Image.Image, mark: Mark, people: np.ndarray, unwanted: Sequence[bool]) -> list[Track]:
+        """Takes the next frame's detections, [people, 5]. Gives the tracks that have ended."""
+
+    def finish(self) -> list[Track]:
+        """The tracks that are still open after the last frame."""
+
+    def state(self) -> Any:
+        """The open tracks as plain data, without their pixels."""
+
+    def restore(self, state: Any, time: float) -> None:
+        """Goes on from a `state`, which was taken after the frame at this time."""
+
 
 class Stretch(NamedTuple):
-    """What a part of a video gave."""
+    """What a part of the frames gave."""
 
-    tracks: list[Track]  # those that ended in it, each with its crops
+    tracks: list[Track]  # those that ended in it
     progress: str | None  # with this, `scan_video` goes on after the stretch. None after the last one
-    damage: str = ""  # after the last one: see `Video.damage`
 
 
-def scan_pictures(paths: Sequence[Path], detector: Detector) -> list[list[Sighting] | str]:
-    """For each picture, the people in it, or a message if it cannot be read."""
-    pictures, found = dict[int, Image.Image](), dict[int, list[Sighting] | str]()
-    for number, path in enumerate(paths):
-        try:
-            pictures[number] = load_image(path)
-        except UnreadableImage as error:
-            found[number] = str(error)
-    for (number, picture), people in zip(pictures.items(), find_people(detector, [*pictures.values()]), strict=True):
-        found[number] = [Sighting(box, None, crop=picture.crop(box)) for box in map(as_box, people)]
-    return [found[number] for number in range(len(paths))]
+def scan_pictures(pictures: Sequence[Image.Image], detector: Detector) -> list[list[Sighting]]:
+    """For each picture, the people in it."""
+    found = zip(pictures, find_people(detector, pictures), strict=True)
+    return [[Sighting(box, None, picture.crop(box)) for box in map(as_box, people)] for picture, people in found]
 
 
-def _sampled(frames: Iterator[Frame], fps: float, after: Mark | None) -> Iterator[tuple[Image.Image, Mark]]:
-    """The first frame of each period of 1 / fps. That goes by the frames' times, so their rate may vary."""
+class Changes:
+    """Says whether a frame differs visibly from the last one that did."""
 
-    def period(seconds: float) -> int:
-        return int((seconds + 1e-4) * fps)
+    def __init__(self) -> None:
+        self._cells: np.ndarray = np.empty(0)
 
-    done = period(after.time) if after else -1
-    for frame in frames:
-        if period(frame.time) > done:
-            done = period(frame.time)
-            yield frame.picture()
-
-
-class _Watcher:
-    """Runs the detector only on frames that have changed. Most of a fixed camera's have not."""
-
-    def __init__(self, detector: Detector) -> None:
-        self.detector = detector
-        self._cells: np.ndarray = np.empty(0)  # of the last frame that the detector saw
-        self._people = np.empty((0, 5))
-
-    def people(self, pictures: Sequence[Image.Image]) -> list[np.ndarray]:
-        changed = [self._has_changed(picture) for picture in pictures]
-        detected = iter(find_people(self.detector, [one for one, new in zip(pictures, changed, strict=True) if new]))
-        found = []
-        for new in changed:
-            self._people = next(detected) if new else self._people
-            found.append(self._people)
-        return found
-
-    def _has_changed(self, picture: Image.Image) -> bool:
+    def __call__(self, picture: Image.Image) -> bool:
         cells = np.asarray(picture.reduce(STILL_CELL), np.int16)
         if cells.shape == self._cells.shape and np.abs(cells - self._cells).max() <= STILL_LEVELS:
             return False
@@ -81,39 +66,59 @@ class _Watcher:
         return True
 
 
-def scan_video(
-    video: Video,
-    detection: Detection,
-    resumed: str | None = None,
-    sightings_each: int = SIGHTINGS_EACH,
-    is_unwanted: BoxTest | None = None,
+def scan_frames(
+    frames: Iterable[tuple[Image.Image, Mark]], detector: Detector, tracker: Tracker, screen: Screen | None = None
 ) -> Generator[Stretch, None, None]:
-    """The video's tracks, stretch by stretch. `resumed` is the `progress` of the last stretch that was stored."""
-    tracker, last = Tracker(sightings_each, (1 + detection.detector.threshold) / 2, is_unwanted), None
+    """The tracks in frames from any source, stretch by stretch.
+
+    The detector sees only the frames that have changed. Most of a fixed camera's have not.
+    """
+    frames, has_changed, people = iter(frames), Changes(), np.empty((0, 5))
+    ended, since = list[Track](), time.monotonic()
+    while batch := [(picture, mark, has_changed(picture)) for picture, mark in islice(frames, detector.batch_size)]:
+        detected = iter(find_people(detector, [picture for picture, _, is_new in batch if is_new]))
+        for picture, mark, is_new in batch:
+            people = next(detected) if is_new else people
+            unwanted = screen(picture, mark, people) if screen else [False] * len(people)
+            ended += tracker.update(picture, mark, people, unwanted)
+        if time.monotonic() - since >= STRETCH_SECONDS:
+            yield Stretch(ended, json.dumps({"last": mark, "tracks": tracker.state()}))
+            ended, since = [], time.monotonic()
+    yield Stretch(ended + tracker.finish(), None)
+
+
+def sampled(video: Video, fps: float, after: Mark | None = None) -> Iterator[tuple[Image.Image, Mark]]:
+    """The first frame of each period of 1 / fps. That goes by the frames' times, so their rate may vary."""
+
+    def period(seconds: float) -> int:
+        return int((seconds + 1e-4) * fps)
+
+    done, length = period(after.time) if after else -1, video.duration and round(video.duration)
+    with progress(None, ascii(video.path.name)[1:-1], total=length, initial=max(0, int(done / fps)), unit="s") as bar:
+        for frame in video.frames(after):
+            if period(frame.time) > done:
+                done = period(frame.time)
+                bar.update(round(frame.time) - bar.n)
+                yield video.picture(frame)
+
+
+def scan_video(
+    video: Video, detection: Detection, tracker: Tracker, resumed: str | None = None, screen: Screen | None = None
+) -> Generator[Stretch, None, None]:
+    """The video's tracks, each with its crops. `resumed` is the `progress` of the last stretch that was stored."""
+    last = None
     if resumed:
         state = json.loads(resumed)
         last = Mark(*state["last"])
-        tracker.tracks, tracker.latest = [Track.from_plain(track) for track in state["tracks"]], last.time
-    frames, watcher = _sampled(video.frames(last), detection.fps, last), _Watcher(detection.detector)
-    ended, since = list[Track](), time.monotonic()
-    length, done = video.duration and round(video.duration), round(last.time) if last else 0
-    with progress(None, ascii(video.path.name)[1:-1], total=length, initial=done, unit="s") as bar:
-        while batch := list(islice(frames, detection.detector.batch_size)):
-            for (picture, last), people in zip(batch, watcher.people([picture for picture, _ in batch]), strict=True):
-                ended += tracker.update(picture, last, people)
-            bar.update(round(batch[-1][1].time) - bar.n)
-            if time.monotonic() - since >= STRETCH_SECONDS:
-                state = {"last": last, "tracks": [track.as_plain() for track in tracker.tracks]}
-                yield Stretch(_finished(video.path, ended, detection.fps), json.dumps(state))
-                ended, since = [], time.monotonic()
-    yield Stretch(_finished(video.path, ended + tracker.tracks, detection.fps), None, video.damage())
+        tracker.restore(state["tracks"], last.time)
+    for tracks, reached in scan_frames(sampled(video, detection.fps, last), detection.detector, tracker, screen):
+        yield Stretch([_with_crops(video.path, track) for track in tracks], reached)
 
 
-def _finished(path: Path, tracks: list[Track], fps: float) -> list[Track]:
-    """The tracks that count, with any crops that an interruption has lost read again."""
-    if fps >= 1:  # in fewer frames, a real person may well be seen only once
-        tracks = [track for track in tracks if not track.doubtful]
-    for sighting in (sighting for track in tracks for sighting in track.sightings):
-        if sighting.crop is None and sighting.mark:
-            sighting.crop = read_frame(path, sighting.mark).crop(sighting.box)
-    return tracks
+def _with_crops(path: Path, track: Track) -> Track:
+    """Reads again the crops that an interruption has lost."""
+    sightings = [
+        replace(one, crop=read_frame(path, one.mark).crop(one.box)) if one.mark and not one.crop else one
+        for one in track.sightings
+    ]
+    return replace(track, sightings=tuple(sightings))

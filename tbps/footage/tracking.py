@@ -4,18 +4,17 @@ At one or two frames a second, a walker's boxes no longer overlap, so overlap al
 measured in body heights, which makes them the same near the camera and far from it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from PIL import Image
 
-from tbps.footage.detection import Box, areas, as_box, intersections
-from tbps.footage.video import Mark
+from tbps.footage.detection import Detection, areas, as_box, intersections
+from tbps.footage.tracks import Box, Mark, Sighting, Track
 
-BoxTest = Callable[[Box, Mark], bool]
-
+SIGHTINGS_EACH = 3
 LOST_SECONDS = 2.0  # a track ends when its person has not been seen for this long
 # The deviations that a link is measured against:
 BOX_NOISE = 0.06  # of a box's centre, in body heights
@@ -28,124 +27,148 @@ MOSTLY_HIDDEN = 0.4
 BANDS, LEVELS = 4, 5  # a person's colours are a histogram for each band of the body, with LEVELS³ bins
 
 
-@dataclass
-class Sighting:
-    """One person in one frame."""
-
-    box: Box
-    mark: Mark | None  # None in a still picture
-    quality: float = 1.0
-    crop: Image.Image | None = None  # None in a track that was resumed, until it is read again
-
-    @property
-    def time(self) -> float:
-        """Seconds into the video."""
-        return self.mark.time if self.mark else 0.0
+class _Candidate(NamedTuple):
+    sighting: Sighting
+    quality: float
 
 
 @dataclass
-class Track:
-    """One person's way through a video, of which only a few good sightings are kept."""
+class _Walker:
+    """A track that is still open. Only a few good sightings of it are kept."""
 
-    sightings: list[Sighting]  # in the order of time
+    sightings: list[_Candidate]  # in the order of time
     start: float
     end: float
     box: Box  # the latest
     colours: np.ndarray
     velocity: np.ndarray | None = None  # pixels a second
-    doubtful: bool = False  # see `Tracker`
+    doubtful: bool = False  # see `WalkTracker`
     unwanted: bool = False
+    continues: int | None = None
 
-    def keep(self, sighting: Sighting, most: int) -> None:
+    def keep(self, candidate: _Candidate, most: int) -> None:
         """Adds a sighting. If there are then too many, the one that adds least is dropped: one near a better one."""
-        self.sightings.append(sighting)
+        self.sightings.append(candidate)
         if len(self.sightings) > most:
             ranked = sorted(self.sightings, key=lambda one: -one.quality)
-            times = np.array([one.time for one in ranked])
-            worth = [one.quality * np.abs(times[:n] - one.time).min() ** 0.5 for n, one in enumerate(ranked) if n]
+            times = np.array([one.sighting.time for one in ranked])
+            worth = [one.quality * np.abs(times[:n] - times[n]).min() ** 0.5 for n, one in enumerate(ranked) if n]
             least = ranked[1 + int(np.argmin(worth))]
             self.sightings = [one for one in self.sightings if one is not least]
 
     def as_plain(self) -> dict[str, Any]:
-        """For JSON, without the pixels."""
-        arrays = {"colours": self.colours.tolist(), "velocity": None if self.velocity is None else [*self.velocity]}
-        return vars(self) | arrays | {"sightings": [(one.box, one.mark, one.quality) for one in self.sightings]}
+        return vars(self) | {
+            "sightings": [(one.box, one.mark, quality) for one, quality in self.sightings],
+            "colours": self.colours.tolist(),
+            "velocity": None if self.velocity is None else self.velocity.tolist(),
+        }
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Self:
-        """The reverse of `as_plain`."""
-        sightings = [Sighting(as_box(box), Mark(*mark), quality) for box, mark, quality in plain["sightings"]]
-        velocity = np.array(plain["velocity"]) if plain["velocity"] else None
-        arrays: dict[str, Any] = {
-            "box": as_box(plain["box"]),
-            "colours": np.array(plain["colours"]),
-            "velocity": velocity,
-        }
-        arrays["sightings"] = sightings
-        return cls(**plain | arrays)
+        walker = cls(**plain)
+        walker.sightings = [
+            _Candidate(Sighting(as_box(box), Mark(*mark)), quality) for box, mark, quality in plain["sightings"]
+        ]
+        walker.box, walker.colours = as_box(plain["box"]), np.array(plain["colours"])
+        walker.velocity = np.array(plain["velocity"]) if plain["velocity"] else None
+        return walker
 
 
-class Tracker:
-    """Takes the frames of one video in order. It holds only the tracks that are still open.
+class WalkTracker:
+    """A `scanning.Tracker`. It takes the frames of one video in order, and holds only the tracks that are open.
 
-    A track that begins with a confidence below `sure`, or within someone else's box, is doubtful until it is seen
-    again. If it never is, it was most likely a thing, or a piece of another person.
+    A track that begins with a low confidence, or within someone else's box, is doubtful until it is seen again. If it
+    never is, it was most likely a thing, or a piece of another person.
     """
 
-    def __init__(self, sightings_each: int, sure: float = 0.0, is_unwanted: BoxTest | None = None) -> None:
-        """A track is marked as `unwanted` if `is_unwanted` holds for any of its boxes, kept or not."""
-        self.sightings_each, self.sure, self.is_unwanted = sightings_each, sure, is_unwanted
-        self.tracks, self.latest = list[Track](), 0.0  # the latter is the time of the last frame
+    def __init__(self, detection: Detection, sightings_each: int = SIGHTINGS_EACH) -> None:
+        self._sightings_each, self._sure = sightings_each, (1 + detection.detector.threshold) / 2
+        self._keeps_doubtful = detection.fps < 1  # in so few frames, a real person may well be seen only once
+        self._walkers, self._latest = list[_Walker](), 0.0  # the latter is the time of the last frame
 
-    def update(self, picture: Image.Image, mark: Mark, people: np.ndarray) -> list[Track]:
-        """Adds a frame's detections, [people, 5]. Gives the tracks that have ended."""
+    def update(self, picture: Image.Image, mark: Mark, people: np.ndarray, unwanted: Sequence[bool]) -> list[Track]:
+        """Takes the next frame's detections, [people, 5]. Gives the tracks that have ended."""
         # Whoever was in the previous frame gets a chance, however long ago that was.
-        since = min(self.latest, mark.time - LOST_SECONDS)
-        ended = [track for track in self.tracks if track.end < since]
-        self.tracks, self.latest = [track for track in self.tracks if track.end >= since], mark.time
+        since = min(self._latest, mark.time - LOST_SECONDS)
+        ended = [walker for walker in self._walkers if walker.end < since]
+        self._walkers, self._latest = [walker for walker in self._walkers if walker.end >= since], mark.time
 
         crops = [picture.crop(as_box(row)) for row in people]
         colours, hidden = np.array([_colours(crop) for crop in crops]), _hidden_shares(people)
         links = self._links(people, colours, mark.time)
         for number, row in enumerate(people):
             quality = _quality(row, hidden[number], picture.size) * _typicality(links.get(number), row, colours[number])
-            sighting = Sighting(as_box(row), mark, quality, crops[number])
-            if track := links.get(number):
-                _extend(track, sighting, colours[number], hidden[number])
-                track.keep(sighting, self.sightings_each)
+            if walker := links.get(number):
+                _extend(walker, as_box(row), mark.time, colours[number], hidden[number])
             else:
-                doubtful = bool(row[4] < self.sure or hidden[number] > MOSTLY_HIDDEN)
-                track = Track([sighting], mark.time, mark.time, sighting.box, colours[number], None, doubtful)
-                self.tracks.append(track)
-            track.unwanted |= bool(self.is_unwanted and self.is_unwanted(sighting.box, mark))
-        return ended
+                doubtful = bool(row[4] < self._sure or hidden[number] > MOSTLY_HIDDEN)
+                walker = _Walker([], mark.time, mark.time, as_box(row), colours[number], None, doubtful)
+                self._walkers.append(walker)
+            walker.keep(_Candidate(Sighting(walker.box, mark, crops[number]), quality), self._sightings_each)
+            walker.unwanted |= bool(unwanted[number])
+        return self._tracks(ended)
 
-    def _links(self, people: np.ndarray, colours: np.ndarray, time: float) -> dict[int, Track]:
+    def finish(self) -> list[Track]:
+        """The tracks that are still open after the last frame."""
+        return self._tracks(self._walkers)
+
+    def _tracks(self, walkers: list[_Walker]) -> list[Track]:
+        return [
+            Track(tuple(sighting for sighting, _ in one.sightings), one.start, one.end, one.continues, one.unwanted)
+            for one in walkers
+            if one.sightings and (self._keeps_doubtful or not one.doubtful)
+        ]
+
+    def state(self) -> list[dict[str, Any]]:
+        """The open tracks as plain data, without their pixels."""
+        return [walker.as_plain() for walker in self._walkers]
+
+    def restore(self, state: list[dict[str, Any]], time: float) -> None:
+        """Goes on from a `state`, which was taken after the frame at this time."""
+        self._walkers, self._latest = [_Walker.from_plain(plain) for plain in state], time
+
+    def carry_over(
+        self, state: list[dict[str, Any]], length: float, number_of: Callable[[Sighting], int | None]
+    ) -> None:
+        """Expects those who were in sight at the end of the recorder's previous file, which had this `length`.
+
+        `number_of` gives the number of the track that one of that file's sightings belongs to. If it has none any
+        more, the person has been forgotten.
+        """
+        for walker in map(_Walker.from_plain, state):
+            if walker.sightings and not walker.doubtful:
+                walker.continues = number_of(walker.sightings[0].sighting)
+                walker.unwanted |= walker.continues is None
+                walker.sightings, walker.end = [], walker.end - length
+                self._walkers.append(walker)
+        self._latest = max((walker.end for walker in self._walkers), default=0.0)
+
+    def _links(self, people: np.ndarray, colours: np.ndarray, time: float) -> dict[int, _Walker]:
         """The track of each detection that continues one."""
         from scipy.optimize import linear_sum_assignment
 
-        if not self.tracks or not len(people):
+        if not self._walkers or not len(people):
             return {}
-        costs = np.array([_costs(track, people, colours, time) for track in self.tracks])
+        costs = np.array([_costs(walker, people, colours, time) for walker in self._walkers])
         # Once the costs are capped, an impossible link cannot push a good one aside.
         pairs = zip(*linear_sum_assignment(costs.clip(max=LARGEST_COST)), strict=True)
-        return {int(person): self.tracks[track] for track, person in pairs if costs[track, person] < LARGEST_COST}
+        return {int(person): self._walkers[walker] for walker, person in pairs if costs[walker, person] < LARGEST_COST}
 
 
 def _centres(boxes: np.ndarray) -> np.ndarray:
     return (boxes[..., :2] + boxes[..., 2:4]) / 2
 
 
-def _costs(track: Track, people: np.ndarray, colours: np.ndarray, time: float) -> np.ndarray:
+def _costs(walker: _Walker, people: np.ndarray, colours: np.ndarray, time: float) -> np.ndarray:
     """How unlikely each detection is to be the track's person, as a negative log-likelihood."""
-    box, waited = np.array(track.box), time - track.end
+    box, waited = np.array(walker.box), time - walker.end
     height = box[3] - box[1]
-    expected = _centres(box) + (0 if track.velocity is None else waited * track.velocity)
-    spread = BOX_NOISE + waited * (WALKING_SPEED if track.velocity is None else TURNING)
+    expected = _centres(box) + (0 if walker.velocity is None else waited * walker.velocity)
+    spread = BOX_NOISE + waited * (WALKING_SPEED if walker.velocity is None else TURNING)
     distances = np.linalg.norm(_centres(people) - expected, axis=1) / height
     place = _heavy_tailed(distances / spread) + 2 * np.log(spread / BOX_NOISE)
     size = _heavy_tailed(np.log((people[:, 3] - people[:, 1]) / height) / SIZE_NOISE)
-    return place + size + COLOUR_WEIGHT * _unlikeness(track, colours)
+    return place + size + COLOUR_WEIGHT * _unlikeness(walker, colours)
 
 
 def _heavy_tailed(deviations: np.ndarray) -> np.ndarray:
@@ -153,11 +176,12 @@ def _heavy_tailed(deviations: np.ndarray) -> np.ndarray:
     return 4 * np.log1p(np.square(deviations) / 6)
 
 
-def _extend(track: Track, sighting: Sighting, colours: np.ndarray, hidden: float) -> None:
-    moved = (_centres(np.array(sighting.box)) - _centres(np.array(track.box))) / (sighting.time - track.end)
-    track.velocity = moved if track.velocity is None else 0.3 * track.velocity + 0.7 * moved
-    track.colours = track.colours + 0.3 * (1 - hidden) * (colours - track.colours)
-    track.box, track.end, track.doubtful = sighting.box, sighting.time, False
+def _extend(walker: _Walker, box: Box, time: float, colours: np.ndarray, hidden: float) -> None:
+    moved = (_centres(np.array(box)) - _centres(np.array(walker.box))) / (time - walker.end)
+    walker.velocity = moved if walker.velocity is None else 0.3 * walker.velocity + 0.7 * moved
+    walker.colours = walker.colours + 0.3 * (1 - hidden) * (colours - walker.colours)
+    walker.start = walker.start if walker.sightings else time  # it was carried over, and this is its first here
+    walker.box, walker.end, walker.doubtful = box, time, False
 
 
 def _colours(crop: Image.Image) -> np.ndarray:
@@ -184,14 +208,14 @@ def _quality(row: np.ndarray, hidden: float, size: tuple[int, int]) -> float:
     return float(row[4] * (row[3] - row[1]) ** 0.5 * (1 - 0.9 * hidden) * (0.3 if at_edge else 1))
 
 
-def _typicality(track: Track | None, row: np.ndarray, colours: np.ndarray) -> float:
+def _typicality(walker: _Walker | None, row: np.ndarray, colours: np.ndarray) -> float:
     """From 0 to 1. A box whose height or colours jump may have taken in a second person, or lost part of its own."""
-    if not track:
+    if not walker:
         return 0.5
-    growth = np.log((row[3] - row[1]) / (track.box[3] - track.box[1]))
-    return float(np.exp(-4 * abs(growth) - 8 * _unlikeness(track, colours)))
+    growth = np.log((row[3] - row[1]) / (walker.box[3] - walker.box[1]))
+    return float(np.exp(-4 * abs(growth) - 8 * _unlikeness(walker, colours)))
 
 
-def _unlikeness(track: Track, colours: np.ndarray) -> np.ndarray:
+def _unlikeness(walker: _Walker, colours: np.ndarray) -> np.ndarray:
     """The squared Hellinger distance from the track's colours."""
-    return 1 - np.sqrt(colours * track.colours).sum(-1)
+    return 1 - np.sqrt(colours * walker.colours).sum(-1)

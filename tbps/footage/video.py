@@ -1,36 +1,31 @@
-"""Decodes a video into upright frames with their true times, and finds any such frame again."""
+"""Decodes a video into frames with their true times, and finds any such frame again."""
 
 import zlib
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from PIL import Image
 
 from tbps import limits
-from tbps.errors import UnreadableVideo, UserError, first_line
-from tbps.footage.times import clock, recorded_time
+from tbps.errors import UnreadableVideo, first_line, require
+from tbps.footage.display import THREADS, Filters, filtered, player_filters, turning_filters
+from tbps.footage.times import clock
+from tbps.footage.tracks import Mark
 
 SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".3gp", ".avi", ".mkv", ".webm", ".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".wmv"),
     *(".asf", ".flv", ".dav", ".h264", ".264", ".h265", ".265", ".hevc", ".mjpeg", ".mjpg"),
 )
 # FFmpeg also opens playlists, which could name other files or hosts.
-FORMATS = "mov,avi,matroska,mpegts,mpeg,mpegvideo,asf,flv,dhav,h264,hevc,m4v,mjpeg,jpeg_pipe"
-# With more, a process that is forked later, such as a loader's worker, hangs when it frees FFmpeg's threads.
-THREADS = 1
+FORMATS = "mov,avi,matroska,mpegts,mpeg,mpegvideo,asf,flv,dhav,h264,hevc,m4v,mjpeg,mpjpeg,jpeg_pipe"
+BROADCAST_FORMATS = ("mpegts", "mpeg")  # their timestamps may jump, and their length is only an estimate
+LONGEST_GAP = 10  # seconds. In those formats, FFmpeg plays on across a longer one as if it were not there
+LOOK_AHEAD = 16  # frames, to tell a few stray timestamps from a jump that lasts
 SEEK_MARGINS = (0, 3, 30)  # seconds. In some formats a seek lands after the key frame that is needed
-
-
-class Mark(NamedTuple):
-    """Where a frame is in its video."""
-
-    frame: int  # counted from 0, as decoded
-    time: float  # seconds since the first frame
-    timestamp: int | None  # the file's own, for seeking
-    checksum: int  # of its pixels, which proves that a seek has found it
 
 
 class Frame(NamedTuple):
@@ -40,14 +35,6 @@ class Frame(NamedTuple):
     time: float
     decoded: Any
 
-    def picture(self) -> tuple[Image.Image, Mark]:
-        """The frame as a player shows it, and its mark."""
-        pixels = self.decoded.to_ndarray(format="rgb24", threads=THREADS)
-        image = Image.fromarray(pixels)
-        if turns := round(self.decoded.rotation / 90) % 4:
-            image = image.rotate(90 * turns, expand=True)
-        return image, Mark(self.number, self.time, self.decoded.pts, zlib.crc32(pixels.tobytes()))
-
 
 def is_video(name: str) -> bool:
     """Whether a file of this name is taken for a video."""
@@ -56,13 +43,7 @@ def is_video(name: str) -> bool:
 
 def damage_message(path: Path, damage: str) -> str:
     """What to tell the user of a video's `damage`."""
-    return f"The video {path} is damaged: {damage}. The rest of it was read."
-
-
-def require_pyav() -> None:
-    """Refuses to go on if videos cannot be read."""
-    if not find_spec("av"):
-        raise UserError('Reading videos needs an optional extra. In the clone, run: pip install ".[footage]"')
+    return f"The video {path} was read only in part: {damage}."
 
 
 class Video:
@@ -72,20 +53,23 @@ class Video:
     _stream: Any
 
     def __init__(self, path: Path) -> None:
-        require_pyav()
+        require("Reading videos", "av")
         self.path, self._opened = path, ExitStack()
-        self._bad_packets, self._failure, self._last_time = 0, "", -1.0
+        self._bad_packets, self._failure = 0, ""
+        self._filters: Filters | None = None
+        self._ends: dict[int, float] = {}  # how far each stream's timestamps have come
+        self.length = 0.0  # in seconds, of what `frames` has given so far
         self._open()
         container, stream = self._container, self._stream
         self.step = 1 / float(stream.guessed_rate or stream.average_rate or 25)  # the usual time between two frames
-        # In seconds, as the file claims. The whole file's length may be that of a longer sound track.
-        self.duration: float | None = float(stream.duration * stream.time_base) if stream.duration else None
-        if not self.duration and container.duration and len(container.streams) == 1:
-            self.duration = container.duration / 1e6
+        self._own_duration = float(stream.duration * stream.time_base) if stream.duration else None
         if container.format.name == "avi" and stream.frames:  # FFmpeg shortens the duration of a truncated one
-            self.duration = float(stream.frames * stream.time_base)
-        tags = {name.lower(): value for name, value in (stream.metadata | container.metadata).items()}
-        self.started = recorded_time(tags.get("creation_time", ""))
+            self._own_duration = float(stream.frames * stream.time_base)
+        self.duration: float | None = self._own_duration or (container.duration or 0) / 1e6 or None  # as it claims
+        self.tags: dict[str, str] = {key.lower(): text for key, text in (stream.metadata | container.metadata).items()}
+        self._start: float = (container.start_time or 0) / 1e6
+        # Dahua's timestamps are the camera's clock, in seconds since 1970 as if its zone were UTC.
+        self.frame_clock = self._start if container.format.name == "dhav" else None
 
     def _open(self) -> None:
         import av
@@ -96,7 +80,7 @@ class Video:
             container = av.open(file, "r", container_options=options, metadata_errors="replace")
             self._container = self._opened.enter_context(container)
         except (OSError, av.FFmpegError) as error:
-            raise self._unreadable(getattr(error, "strerror", None) or first_line(error)) from None
+            raise self._unreadable(_reason(error)) from None
         self._stream = self._container.streams.best("video")
         if self._stream is None or self._stream.codec_context is None:
             raise self._unreadable("it holds no video that can be decoded")
@@ -118,38 +102,65 @@ class Video:
         """The frames from the present place on. A damaged packet costs only its own frames."""
         import av
 
+        reached = 0  # in bytes
         try:
-            for packet in self._container.demux(self._stream):
+            for packet in self._container.demux():
+                reached = (packet.pos or reached) + packet.size
+                index, stamp = packet.stream.index, packet.dts if packet.pts is None else packet.pts
+                if stamp is not None:
+                    end = float((stamp + (packet.duration or 0)) * packet.time_base)
+                    self._ends[index] = max(end, self._ends.get(index, end))
                 try:
-                    yield from packet.decode()
+                    yield from packet.decode() if index == self._stream.index else ()
                 except av.FFmpegError:
                     self._bad_packets += 1
         except (OSError, av.FFmpegError) as error:
-            self._failure = getattr(error, "strerror", None) or first_line(error)
+            # Multipart MJPEG ends with a boundary, which FFmpeg takes for the start of a damaged frame.
+            if self._container.format.name != "mpjpeg" or self._container.size - reached > 200:
+                self._failure = _reason(error)
 
     def _timed(self, decoded: Iterator[Any], first: Frame) -> Iterator[Frame]:
         """Numbers the frames after `first`. Their times always rise, whatever the file's timestamps do."""
-        frame, offset = first, first.time - (first.decoded.time or 0)
+        frame, stamp = first, first.decoded.time or 0.0  # the latter is the last timestamp that was trusted
+        offset, ahead = first.time - stamp, deque[Any]()
+        closes_gaps = self._container.format.name in BROADCAST_FORMATS
         yield frame
-        for following in decoded:
-            time = frame.time + self.step if following.time is None else round(following.time + offset, 6)
-            if time < frame.time - 1:  # the recorder's clock started again
-                offset += frame.time + self.step - time
-            frame = Frame(frame.number + 1, round(time if time > frame.time else frame.time + self.step, 6), following)
+        while (following := ahead.popleft() if ahead else next(decoded, None)) is not None:
+            time, is_trusted = frame.time + self.step, following.time is not None
+            if is_trusted and abs(jump := following.time - stamp) > 1:
+                ahead.extend(islice(decoded, LOOK_AHEAD - len(ahead)))
+                is_trusted = not self._is_stray(stamp, following.time, ahead)
+                if is_trusted and (jump < 0 or (closes_gaps and jump > LONGEST_GAP + 2 * self.step)):
+                    offset = time - following.time  # the recorder's clock started again
+            if is_trusted:
+                stamp = following.time
+                time = stamp + offset if round(stamp + offset, 6) > frame.time else time
+            frame = Frame(frame.number + 1, round(time, 6), following)
             yield frame
 
+    def _is_stray(self, before: float, stamp: float, later: Sequence[Any]) -> bool:
+        """Whether the frames that follow a jump go back to where it came from."""
+        if not later:
+            return abs(stamp - before) > LONGEST_GAP + 2 * self.step
+        return any(one.time is not None and abs(one.time - before) < abs(one.time - stamp) for one in later)
+
     def frames(self, start: Mark | None = None) -> Iterator[Frame]:
-        """Every frame, or those from `start` on. Call it once."""
+        """Every frame, or those from `start` on."""
+        if self.length:
+            self._open()
         found = self._seek(start) if start and start.frame else None
-        if not found:
-            decoded = self._decoded()
-            if (first := next(decoded, None)) is None:
-                raise self._unreadable(self._failure or "none of its frames can be decoded")
-            found = self._timed(decoded, Frame(0, 0.0, first))
-        for frame in found:
-            self._last_time = frame.time + float((frame.decoded.duration or 0) * self._stream.time_base)
+        for frame in found or self._from_the_start():
+            self.length = frame.time + (float((frame.decoded.duration or 0) * self._stream.time_base) or self.step)
             if not start or frame.number >= start.frame:
                 yield frame
+
+    def _from_the_start(self) -> Iterator[Frame]:
+        decoded = self._decoded()
+        if (first := next(decoded, None)) is None:
+            raise self._unreadable(self._failure or "none of its frames can be decoded")
+        delay = (first.time or 0) - self._start  # as when the sound begins earlier
+        is_plausible = len(self._container.streams) > 1 and 0 < delay < (self.duration or 0)
+        return self._timed(decoded, Frame(0, round(delay, 6) if is_plausible else 0.0, first))
 
     def _seek(self, mark: Mark) -> Iterator[Frame] | None:
         """The frames from `mark` on. If no seek finds it, the file is opened again, to be counted from its start."""
@@ -162,28 +173,76 @@ class Video:
             with suppress(av.FFmpegError):
                 self._container.seek(mark.timestamp - margin * second, stream=self._stream)
                 for candidate in (decoded := self._decoded()):
-                    frame = Frame(mark.frame, mark.time, candidate)
-                    if candidate.pts == mark.timestamp and frame.picture()[1] == mark:
+                    if candidate.pts == mark.timestamp and zlib.crc32(_pixels(candidate).tobytes()) == mark.checksum:
                         self._bad_packets, self._failure = 0, ""  # a seek can land in the middle of a packet
-                        return self._timed(decoded, frame)
+                        return self._timed(decoded, Frame(mark.frame, mark.time, candidate))
                     if candidate.pts is None or candidate.pts > mark.timestamp + second:
                         break
         self._bad_packets, self._failure = 0, ""
         self._open()
         return None
 
+    def picture(self, frame: Frame, *, as_played: bool = True) -> tuple[Image.Image, Mark]:
+        """The frame as a player shows it, and its mark."""
+        import av
+
+        filters = self._player_filters(frame) if as_played else turning_filters(frame.decoded)
+        try:
+            pixels = _pixels(frame.decoded)
+            image = Image.fromarray(filtered(frame.decoded, filters) if filters else pixels)
+        except av.FFmpegError as error:
+            raise self._unreadable(f"its colours cannot be converted ({_reason(error)})") from None
+        return image, Mark(frame.number, frame.time, frame.decoded.pts, zlib.crc32(pixels.tobytes()), as_played)
+
+    def _player_filters(self, frame: Frame) -> Filters:
+        if self._filters is None:
+            self._filters = player_filters(frame.decoded, float(self._stream.sample_aspect_ratio or 1))
+        return self._filters
+
+    def is_only_turned(self) -> bool:
+        """Whether a player does nothing to its frames but turn them upright."""
+        first = next(self.frames())
+        return self._player_filters(first) == turning_filters(first.decoded)
+
     def damage(self) -> str:
-        """What is wrong with the file, once `frames` has come to its end. "" if nothing is."""
-        if self._failure:
-            return f"it cannot be read past {clock(self._last_time)} ({self._failure})"
-        if self.duration and self.duration - self._last_time > 2 * self.step + max(1, 0.1 * self.duration):
-            return f"it ends at {clock(self._last_time)}, but claims a length of {clock(self.duration)}"
-        return f"{self._bad_packets:,} of its frames cannot be decoded" if self._bad_packets else ""
+        """Why some of the file was not read, once `frames` has come to its end. "" if all was."""
+        from av.stream import Disposition
+
+        found = [f"it cannot be read past {clock(self.length)} ({self._failure})" if self._failure else self._cut()]
+        if self._bad_packets:
+            found.append(f"{self._bad_packets:,} of its frames cannot be decoded")
+        streams = [one for one in self._container.streams.video if Disposition.attached_pic not in one.disposition]
+        if len(streams) > 1:
+            found.append(
+                f"it has {len(streams)} video streams, and only stream {self._stream.index} was read. "
+                "Copy each of the others into a file of its own"
+            )
+        return "; ".join(filter(None, found))
+
+    def _cut(self) -> str:
+        """The length of a whole file may be that of its sound, so there every stream counts."""
+        if self._own_duration:
+            start = float((self._stream.start_time or 0) * self._stream.time_base)
+            reached = self._ends.get(self._stream.index, 0) - start
+        else:
+            reached = max(self._ends.values(), default=0)
+        claimed = self.duration or 0
+        slack = 1 + 2 * self.step + (0.1 * claimed if self._container.format.name in BROADCAST_FORMATS else 0)
+        is_cut = claimed - max(reached, self.length) > slack
+        return f"it ends at {clock(self.length)}, but claims a length of {clock(claimed)}" if is_cut else ""
+
+
+def _pixels(decoded: Any) -> Any:
+    return decoded.to_ndarray(format="rgb24", threads=THREADS)
+
+
+def _reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or first_line(error)
 
 
 def read_frame(path: Path, mark: Mark) -> Image.Image:
     """The picture of one frame."""
     with Video(path) as video:
         if frame := next(video.frames(mark), None):
-            return frame.picture()[0]
+            return video.picture(frame, as_played=mark.as_played)[0]
     raise UnreadableVideo(f"The video {path} no longer has a frame {mark.frame}.")

@@ -91,7 +91,6 @@ def _classification(logits: tuple[Tensor, ...], labels: Tensor, smoothing: float
 class AttributeModel(DualEncoder):
     """Two towers, with heads on the image tower and a reader beside the text tower."""
 
-    default_recipe = "market"
     own_losses = ("attributes", "reading")
     needs_attributes = True
     inputs_class = InputsWithExercise

@@ -15,13 +15,20 @@ from tbps.models.hub import PartsRecord, PretrainedParts
 from tbps.models.inputs import Inputs
 from tbps.models.objective import Batch, Objective
 from tbps.settings import Settings, as_settings
-from tbps.settings.registry import find_method, registered_losses
+from tbps.settings.plugins import load_method_file
+from tbps.settings.registry import ENTRIES, METHODS, missing_plugin, registered_losses
 from tbps.utils.devices import autocast
 
 
 def method_class(name: str) -> type["Model"]:
-    """The class of `--method NAME`."""
-    return find_method(name)
+    """The class of `--method NAME`. Whatever file has that name in tbps/methods is a plug-in, which registers it."""
+    if f"method {name}" not in ENTRIES:
+        if name not in METHODS:
+            raise missing_plugin(f"method {name}")
+        load_method_file(name)
+        if f"method {name}" not in ENTRIES:
+            raise UserError(f'tbps/methods/{name}.py registers no method. Add @tbps.register_method("{name}").')
+    return ENTRIES[f"method {name}"].value
 
 
 @dataclass(frozen=True)

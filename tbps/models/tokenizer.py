@@ -125,10 +125,11 @@ class Tokenizer:
 
     def unknown_words(self, text: str) -> list[str]:
         """The words that become the unknown token, or that have to be spelled in bytes."""
-        words = {word: self.encode(word) for word in split_words(text) if any(map(str.isalpha, word))}
+        words = {word: self.encode(word) for word in re.findall(r"\w+", text.lower()) if any(map(str.isalpha, word))}
         unknown = self.special_ids - {self.pad_id}  # CLIP pads with an ordinary token
         return [word for word, ids in words.items() if not unknown.isdisjoint(ids) or len(ids) > len(word) + 1]
 
+    @cached_property
     def digest(self) -> str:
         """Of the vocabulary and of how it is applied. It does not depend on the version that saved the tokenizer."""
         vocabulary = self._ids if "words" in self.state else self._pieces.get_vocab()

@@ -120,6 +120,8 @@ class CoreSettings(BaseModel):
         {}, "the run's method and losses that came from plug-ins, each with its settings", flag=False
     )
 
+    from_recipe: str = housekeeping("", "the built-in recipe that the settings came from, if any", flag=False)
+
     image_dir: Text = data("", "the data set's folder, its imgs/, or its parent", free=True, common=True)
     anno_dir: Text = data("", "annotation file or folder (default: found from --image_dir)", free=True, common=True)
     columns: Annotated[dict[str, str], BeforeValidator(_headers)] = data(

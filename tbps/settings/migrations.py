@@ -8,6 +8,7 @@ from tbps.errors import UserError
 from tbps.settings.core import unknown_settings
 from tbps.settings.plugins import load_plugins
 
+UNRECORDED = "unrecorded"
 # Each setting that was added after the first release, with the value that means what tbps did before it.
 BEFORE_IT_EXISTED: dict[str, Any] = {
     "imagenet_weights": "a1",
@@ -25,6 +26,7 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     "masked_share": 0.15,
     "frozen_text_layers": 0,
     "cosine_weight": 15.0,
+    "from_recipe": UNRECORDED,
 }
 
 

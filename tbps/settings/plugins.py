@@ -1,6 +1,5 @@
 """Imports plug-ins: modules that register methods, losses or data sets when they are imported."""
 
-import os
 import sys
 import traceback
 from collections.abc import Iterable
@@ -14,10 +13,12 @@ from tbps.errors import UserError, first_line
 from tbps.settings.registry import METHODS, METHODS_FOLDER
 
 ENTRY_POINT_GROUP = "tbps.plugins"
-BUILT_IN_METHODS = ("attributes", "clip", "cmpm", "irra", "nafs", "nam", "rde", "tbps_clip")
+# Each with the recipe that `--method` starts from. NAFS has none: it runs on its flags' defaults.
+BUILT_IN_METHODS = {name: name for name in ("clip", "cmpm", "irra", "rde", "tbps_clip")}
+BUILT_IN_METHODS |= {"attributes": "market", "nafs": "", "nam": "pretrain"}
 
 
-def plugin_names(value: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], folder: Path = Path()) -> list[str]:
+def plugin_names(value: object, folder: Path = Path()) -> list[str]:
     """One plug-in or several, as a list. A file's path is made absolute, starting from `folder`."""
     names = [str(name) for name in (value if isinstance(value, list | tuple) else [value])]
     return list(dict.fromkeys(str((folder / name).resolve()) if name.endswith(".py") else name for name in names))
@@ -34,12 +35,21 @@ def load_plugins(names: Iterable[str] = ()) -> None:
             _import(name, name)
 
 
+def load_method_file(name: str) -> None:
+    """Imports one of the files that were found in tbps/methods. They need PyTorch, so this waits until one is used."""
+    import_module(_method_module(name))
+
+
+def _method_module(name: str) -> str:
+    return ".".join([*METHODS_FOLDER.parts[-2:], name])
+
+
 @cache
 def _installed() -> list[str]:
     """Entry points, and the files dropped into tbps/methods that may bring settings or losses of their own."""
     dropped = [METHODS_FOLDER / f"{name}.py" for name in METHODS if name not in BUILT_IN_METHODS]
     return [
-        *(f"tbps.methods.{file.stem}" for file in dropped if file.is_file() and b"register_" in file.read_bytes()),
+        *(_method_module(file.stem) for file in dropped if file.is_file() and b"register_" in file.read_bytes()),
         *(point.module for point in entry_points(group=ENTRY_POINT_GROUP)),
     ]
 

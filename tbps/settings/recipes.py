@@ -18,7 +18,6 @@ S = TypeVar("S", bound=CoreSettings)
 FORMAT_VERSION = 1
 FOLDER = Path(__file__).parents[1] / "recipes"
 RECIPES = sorted(path.stem for path in FOLDER.glob("*.toml"))
-FIRST_RELEASED = {"best": "best_v1"}  # each recipe that has changed, and the name under which its first form is kept
 NAFS_LOSS_FLAGS = ("CMPM", "CMPC", "CONT")
 RECIPE_APPLIED = {"recipe_applied": True}  # pydantic's context for values that already hold their recipe's
 
@@ -34,23 +33,26 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def read_recipe(
-    name: str, derived: tuple[Path, ...] = (), *, plugins: bool = True, as_first_released: bool = False
+    name: str, derived: tuple[Path, ...] = (), *, plugins: bool = True, built_in: bool = True
 ) -> dict[str, Any]:
-    """A recipe's values, over those of the recipe that its `base` names. With `plugins`, it imports those it names."""
-    if as_first_released:
-        name = FIRST_RELEASED.get(name, name)
+    """A recipe's values, over those of the recipe that its `base` names. With `plugins`, it imports those it names.
+
+    Without `built_in`, it gives only the values that stand in the user's own files.
+    """
+    if name in RECIPES and not built_in:
+        return {}
     path = FOLDER / f"{name}.toml" if name in RECIPES else Path(name)
     if not path.is_file():
         raise UserError(f"There is no recipe {name!r}. Give --recipe a TOML file or one of: {', '.join(RECIPES)}.")
     if path.resolve() in derived:
         raise UserError(f"The recipe {path} is its own base. Remove its `base` line.")
-    values = read_toml(path)
+    values = read_toml(path) | ({"from_recipe": name} if name in RECIPES else {})
     if (version := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise UserError(f"The recipe {path} has format version {version}, which needs a newer tbps.")
     inherited = {}
     if base := str(values.pop("base", "")):
         base = base if base in RECIPES else str(path.parent / base)
-        inherited = read_recipe(base, (*derived, path.resolve()), plugins=plugins, as_first_released=as_first_released)
+        inherited = read_recipe(base, (*derived, path.resolve()), plugins=plugins, built_in=built_in)
     if "plugin" in values:
         values["plugin"] = plugin_names(values["plugin"], path.parent)
     if plugins:

@@ -3,7 +3,6 @@
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -113,17 +112,6 @@ def register_loss(name: str, *, options: type[Options] | None = None) -> Callabl
     is that function. Its constructor may ask, by name, for any of `settings`, `width` and `identities`.
     """
     return _register("loss", name, options)
-
-
-def find_method(name: str) -> Any:
-    """The class that is registered under `name`. A built-in one registers itself when it is imported."""
-    if f"method {name}" not in ENTRIES:
-        if name not in METHODS:
-            raise missing_plugin(f"method {name}")
-        import_module(f"tbps.methods.{name}")
-        if f"method {name}" not in ENTRIES:
-            raise UserError(f'tbps/methods/{name}.py registers no method. Add @tbps.register_method("{name}").')
-    return ENTRIES[f"method {name}"].value
 
 
 def registered_losses() -> dict[str, Any]:

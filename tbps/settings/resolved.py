@@ -9,6 +9,7 @@ from pydantic import PrivateAttr, ValidationInfo, model_validator
 
 from tbps.errors import UserError
 from tbps.settings.core import WITH_MILESTONES, CoreSettings
+from tbps.settings.migrations import UNRECORDED
 from tbps.settings.plugins import BUILT_IN_METHODS, load_plugins, plugin_names
 from tbps.settings.recipes import (
     FORMAT_VERSION,
@@ -19,7 +20,7 @@ from tbps.settings.recipes import (
     read_recipe,
     stretched_overlay,
 )
-from tbps.settings.registry import ABOUT, ENTRIES, PLUGIN_SETTINGS, find_method, parts_of
+from tbps.settings.registry import ABOUT, ENTRIES, PLUGIN_SETTINGS, parts_of
 
 # NAFS's scripts pass these to its test.py too.
 NAFS_TRAINING_FLAGS = (
@@ -96,10 +97,10 @@ def validate(values: Mapping[str, Any]) -> Settings:
 
 
 def method_recipe(method: str) -> str:
-    """The recipe that `--method` starts from when none is named. NAFS has none: it runs on its flags' defaults."""
-    if method in RECIPES:
-        return "" if method == "nafs" else method
-    return find_method(method).default_recipe if method in BUILT_IN_METHODS or f"method {method}" in ENTRIES else ""
+    """The recipe that `--method` starts from when none is named."""
+    if method in BUILT_IN_METHODS or method in RECIPES:
+        return BUILT_IN_METHODS.get(method, method)
+    return ENTRIES[f"method {method}"].value.default_recipe if f"method {method}" in ENTRIES else ""
 
 
 def resolve(flags: Mapping[str, Any], base: Mapping[str, Any] | None = None) -> Settings:
@@ -125,22 +126,23 @@ def at_length(settings: Settings, epochs: int) -> Settings:
     return resolve(settings._flags | {"num_epoches": epochs}, settings._base)
 
 
-def as_first_resolved(settings: Settings, stored: Mapping[str, Any]) -> Settings:
-    """For a run that the first release started, which made other settings of some commands than tbps does now.
+def resumed_settings(settings: Settings, stored: Mapping[str, Any]) -> Settings:
+    """A resumed run starts from its `stored` settings, since a default or a built-in recipe may have changed.
 
-    It had another `best`. It also did not stretch a recipe's `base`, and `--init_from` forgot the splits' seed and the
-    selecting metric. The run goes on with the `stored` values of these.
+    What the user states, in flags or in a recipe's file, still counts, and so does the name of another built-in recipe.
     """
-    if settings.recipe:
-        today, released = read_recipe(settings.recipe), read_recipe(settings.recipe, as_first_released=True)
-        from_elsewhere = {name: value for name, value in settings._base.items() if value != today.get(name)}
-        settings = resolve(settings._flags, released | from_elsewhere)
-    names = [name for name, about in ABOUT.items() if about.stretches or about.splits_data or name == "select_metric"]
-    now = at_length(settings, stored["num_epoches"]).stored()
-    if all(now[name] == stored[name] for name in names):
+    is_same_recipe = stored["from_recipe"] == UNRECORDED and stored["method"] == settings.method
+    if settings.from_recipe not in ("", stored["from_recipe"]) and not is_same_recipe:
         return settings
-    first = {name: stored[name] for name in (*names, "num_epoches")}
-    return resolve(settings._flags | {"num_epoches": settings.num_epoches}, settings._base | first)
+    stated = overlay(read_recipe(settings.recipe, built_in=False) if settings.recipe else {}, settings._flags)
+    now = at_length(settings, stored["num_epoches"]).stored()
+    fixed = {name for name in stored if name not in ABOUT or not ABOUT[name].free or name == "from_plugins"}
+    kept = {name: stored[name] for name in fixed - stated.keys() if stored[name] != now.get(name)}
+    stretching = {name for name, about in ABOUT.items() if about.stretches}
+    if stretching & kept.keys():  # they are for the stored length
+        kept = {name: now[name] for name in (*stretching, "num_epoches")} | kept
+    length = stated.get("num_epoches", stored["num_epoches"])
+    return resolve(settings._flags | {"num_epoches": length}, settings._base | kept)
 
 
 def inherited_settings(flags: Mapping[str, Any], stored: Mapping[str, Any]) -> Settings:

@@ -7,9 +7,10 @@ import numpy as np
 
 from tbps.datasets.digests import SeenImages, content_digests, digest
 from tbps.datasets.frames import Frames, TrueBox
+from tbps.datasets.images import load_image
 from tbps.encoders.protocol import Arrays, Embedder
-from tbps.encoders.shortlist import rescore_shortlist
-from tbps.errors import UnreadableImage, UserError
+from tbps.encoders.reranking import rescore_shortlist
+from tbps.errors import UserError
 from tbps.evaluation.metrics import Gallery, intervals, summarise
 from tbps.evaluation.provenance import People
 from tbps.footage.detection import Detector, overlaps
@@ -57,9 +58,8 @@ def _detect(frames: Frames, model: Embedder, detector: Detector) -> tuple[Detect
     boxes, of_frame, parts = list[Any](), {}, []
     for start in progress(range(0, len(frames.paths), detector.batch_size), "Finding people"):
         paths, crops = frames.paths[start : start + detector.batch_size], []
-        for path, found in zip(paths, scan_pictures([frames.image_root / p for p in paths], detector), strict=True):
-            if isinstance(found, str):
-                raise UnreadableImage(found)
+        pictures = [load_image(frames.image_root / path) for path in paths]
+        for path, found in zip(paths, scan_pictures(pictures, detector), strict=True):
             of_frame[path] = range(len(boxes), len(boxes) + len(found))
             boxes += [one.box for one in found]
             crops += [one.crop for one in found if one.crop]

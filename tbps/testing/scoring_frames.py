@@ -10,7 +10,7 @@ from tbps.datasets.digests import SeenImages
 from tbps.datasets.frames import Frames
 from tbps.datasets.images import image_faults
 from tbps.detectors.loading import load_detection
-from tbps.encoders.loading import load_model
+from tbps.encoders.loading import open_model
 from tbps.encoders.onnx import OnnxModel
 from tbps.evaluation.evaluator import scored_with
 from tbps.evaluation.results import describe
@@ -38,7 +38,7 @@ def score_frames(
     raise_first(image_faults(frames.image_root, frames.paths))
     log.info("%s", "\n  ".join([f"Data set {frames.name}, of whole frames under {frames.image_root}", *frames.notes]))
     own = {name: flags[name] for name in flags if name == "plugin" or name not in (*MATRIX_SETTINGS, "checkpoint_dir")}
-    model, finder = load_model(path, **own), load_detection(detector, threshold, None, flags).detector
+    model, finder = open_model(path, own), load_detection(detector, threshold, None, flags).detector
     facts = Checkpoint.of_export(model.folder, model.description) if isinstance(model, OnnxModel) else None
     facts = facts or (open_checkpoint(path) if path else None)
 

@@ -28,7 +28,7 @@ from tbps.run_folder import (
 )
 from tbps.settings import Settings
 from tbps.settings.registry import ENTRIES, missing_plugin
-from tbps.settings.resolved import as_first_resolved, given_values
+from tbps.settings.resolved import given_values, resumed_settings
 from tbps.training.building import log_size, new_model, optimizer_for, pair_loader
 from tbps.training.data import TrainingData, add_digests, log_plan, read_training_data
 from tbps.training.placement import gpus_among, place, training_devices
@@ -59,8 +59,9 @@ def run_training(settings: Settings, callbacks: Callbacks) -> None:
             _claim_folders(settings, stack)
             with distributed.shared_errors():
                 checkpoint = checkpoint_to_resume(settings)
-        if checkpoint and checkpoint.data.get("started_in_format") == 1:
-            settings = as_first_resolved(settings, checkpoint.settings)
+        if checkpoint and checkpoint.training:
+            check_method(settings := resumed_settings(settings, checkpoint.settings))
+            devices = training_devices(settings)
         settings = with_sample(settings, checkpoints / "sample")
         data = read_training_data(settings, checkpoint)
         if not settings.resume:

@@ -101,11 +101,11 @@ def atomic_file(path: PathLike) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
+def exclusive(folder: Path, *, wait: bool = True) -> Iterator[None]:
     """Keeps a second command from writing to `folder` meanwhile."""
     from filelock import FileLock, Timeout
 
-    lock = FileLock(folder / ".lock", timeout=LOCK_SECONDS)
+    lock = FileLock(folder / ".lock", timeout=LOCK_SECONDS if wait else 0)
     try:
         lock.acquire()
     except Timeout:

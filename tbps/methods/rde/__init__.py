@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps import losses
-from tbps.errors import UserError
+from tbps.errors import UserError, require
 from tbps.features import Features
 from tbps.methods.rde import importer
 from tbps.models.dual_encoder import DualEncoder
@@ -68,6 +68,7 @@ class TokenSelection(nn.Module):
 
 def clean_pairs(pair_losses: Tensor, long_fit: bool, seed: int) -> Tensor:
     """One branch's vote: the pairs that the lower of two Gaussians explains."""
+    require("Training RDE", "sklearn")
     from sklearn.mixture import GaussianMixture
 
     if pair_losses.min() == pair_losses.max():

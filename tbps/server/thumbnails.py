@@ -6,8 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from tbps.search.items import Match
-from tbps.search.pictures import file_problem
+from tbps.gallery.pictures import file_problem
+from tbps.gallery.records import Match
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class Thumbnails:
 
     async def problem(self, match: Match) -> str:
         """Why the match's file cannot be shown, or ""."""
-        key = match.path, match.item and match.item.file
+        key = match.path, match.file
         if (check := self._checking.get(key)) is None:
             check = self._checking[key] = self._checkers.submit(_check, match)
             check.add_done_callback(lambda _: self._checking.pop(key))

@@ -5,17 +5,37 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, Literal
 
 from tbps.checkpoint import Checkpoint, selection
-from tbps.encoders.pytorch import Encoder
+from tbps.encoders.protocol import ModelRecord
 from tbps.export_format import Description, Origin, Preparation, is_hub_id
+from tbps.models.model import Model
 from tbps.settings import ABOUT
+from tbps.utils.devices import device_of
 from tbps.utils.environment import environment
+
+UNKNOWN = Origin(
+    written_by="tbps", trained_on=None, selected_on="unknown", epoch=None, made_splits=[], seen_completely=False
+)
+
+
+def origin_of(checkpoint: Checkpoint | None) -> Origin:
+    """Where the checkpoint's model came from. None stands for an untuned backbone."""
+    if not checkpoint:
+        return UNKNOWN.model_copy(update={"selected_on": "untuned", "seen_completely": True})
+    return Origin(
+        written_by=checkpoint.written_by,
+        trained_on=checkpoint.data.get("name"),
+        selected_on=selection(checkpoint),
+        epoch=checkpoint.epoch if checkpoint.epoch >= 0 else None,
+        made_splits=checkpoint.data.get("made", []),
+        seen_completely=checkpoint.seen_images.complete,
+    )
 
 
 def describe(
-    encoder: Encoder, checkpoint: Checkpoint | None, form: Literal["bundle", "onnx"], int8: bool
+    model: Model, record: ModelRecord, origin: Origin, form: Literal["bundle", "onnx"] = "bundle", int8: bool = False
 ) -> Description:
-    """The description of the checkpoint's model, or with None of an untuned backbone."""
-    model, inputs = encoder.model, encoder.model.inputs
+    """The content of an export's tbps.json."""
+    inputs = model.inputs
     # The free settings are those that say where the data lay, and how the machine was used.
     settings = {
         name: value
@@ -31,26 +51,14 @@ def describe(
             parts["config"], object_hook=lambda values: {k: v for k, v in values.items() if k != "_name_or_path"}
         )
         parts["config"] = json.dumps(config)
-    origin = Origin(
-        written_by="tbps", trained_on=None, selected_on="untuned", epoch=None, made_splits=[], seen_completely=True
-    )
-    if checkpoint:
-        origin = Origin(
-            written_by=checkpoint.written_by,
-            trained_on=checkpoint.data.get("name"),
-            selected_on=selection(checkpoint),
-            epoch=checkpoint.epoch if checkpoint.epoch >= 0 else None,
-            made_splits=checkpoint.data.get("made", []),
-            seen_completely=checkpoint.seen_images.complete,
-        )
     return Description(
         format=form,
-        versions={name: value for name, value in environment(encoder.device).items() if name != "device"},
+        versions={name: value for name, value in environment(device_of(model)).items() if name != "device"},
         origin=origin,
         settings=settings,
         parts=parts,
-        fingerprint=encoder.fingerprint(),
-        tokenizer_digest=encoder.tokenizer_digest(),
+        fingerprint=record.fingerprint,
+        tokenizer_digest=record.tokenizer or "",
         preparation=Preparation.model_validate(
             {
                 "image_size": model.settings.image_size,
@@ -60,7 +68,7 @@ def describe(
                 "drops_punctuation": inputs.drops_punctuation,
             }
         ),
-        width=encoder.image_shapes()["embedding"][0],
+        width=record.shapes["embedding"][0],
         int8=int8,
     )
 

@@ -1,31 +1,42 @@
 """Matches as a table, and as a contact sheet."""
 
 import io
-import os
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from tbps.errors import UserError
 from tbps.footage.times import clock
-from tbps.search.items import Match
-from tbps.search.pictures import read_picture
+from tbps.gallery.pictures import read_picture
+from tbps.gallery.records import Match
 from tbps.utils.spreadsheets import csv_bytes
 
-CELL = (96, 224)
+CELL = (150, 224)
 SHEET_COLUMNS = 10
 SHEET_IMAGES = 500
 LINE = 16  # pixels
-LABELLED_WIDTH = 150
 CSV_DETAILS = ("taken", "seen_from", "seen_to", "track", "frame", "time", "start", "end")
+
+
+class Ranked(NamedTuple):
+    """A match, with the search that found it."""
+
+    query: str  # see `describe_query`
+    rank: int | None  # in that search, counted from 1. None where it is not known
+    match: Match
+
+
+def ranked(query: str, matches: Sequence[Match]) -> list[Ranked]:
+    """The first matches of one search."""
+    return [Ranked(query, rank, match) for rank, match in enumerate(matches, 1)]
 
 
 def shown_name(match: Match) -> str:
     """The match's file, from the indexed folder on."""
-    return (match.item.file.name if match.item else os.fsencode(match.path)).decode(errors="replace")
+    return match.file.name.decode(errors="replace")
 
 
 def describe_query(text: str, like: Sequence[Any], unlike: Sequence[Any], **filters: Any) -> str:
@@ -34,15 +45,13 @@ def describe_query(text: str, like: Sequence[Any], unlike: Sequence[Any], **filt
     return "; ".join(filter(None, [*parts, *(f"{name} {value}" for name, value in filters.items() if value)]))
 
 
-def matches_csv(answers: Sequence[tuple[str, Sequence[Match]]]) -> bytes:
-    """A row for each match of each query."""
-    rows: list[Sequence[Any]] = [
-        ("query", "rank", "number", "score", "path", *CSV_DETAILS, "left", "top", "right", "bottom")
-    ]
-    for query, matches in answers:
-        for rank, match in enumerate(matches, 1):
-            details, box = map(match.details().get, CSV_DETAILS), match.box or [None] * 4
-            rows.append((query, rank, match.number, round(match.score, 6), match.path, *details, *box))
+def matches_csv(found: Sequence[Ranked]) -> bytes:
+    """A row for each match."""
+    sides = ("left", "top", "right", "bottom")
+    rows: list[Sequence[Any]] = [("query", "rank", "number", "score", "path", *CSV_DETAILS, *sides, "time_source")]
+    for query, rank, match in found:
+        details, box = map(match.details().get, CSV_DETAILS), match.box or [None] * 4
+        rows.append((query, rank, match.number, round(match.score, 6), match.path, *details, *box, match.time_source))
     return csv_bytes(rows)
 
 
@@ -53,21 +62,18 @@ def sheet_format(path: Path) -> str:
     return str(kind)
 
 
-def contact_sheet(matches: Sequence[Match], query: str, kind: str = "PNG") -> bytes:
-    """A picture of the query, and below it each match over its rank, score, file and time.
-
-    With no `query`, it has only the pictures, their ranks and their scores.
-    """
-    if not 0 < len(matches) <= SHEET_IMAGES:
-        raise UserError(f"A contact sheet holds from 1 to {SHEET_IMAGES} images, not {len(matches)}. Change --top_k.")
-    font, cell = _font(), (LABELLED_WIDTH if query else CELL[0], CELL[1])
-    labels = [
-        _label(rank, match, font) if query else [f"{rank}.  {match.score:.3f}"] for rank, match in enumerate(matches, 1)
-    ]
+def contact_sheet(found: Sequence[Ranked], kind: str = "PNG") -> bytes:
+    """A picture of the searches, and below them each match over its rank, score, file and time."""
+    if not 0 < len(found) <= SHEET_IMAGES:
+        raise UserError(f"A contact sheet holds from 1 to {SHEET_IMAGES} images, not {len(found)}. Change --top_k.")
+    font, cell, matches = _font(), CELL, [one.match for one in found]
+    queries = list(dict.fromkeys(one.query for one in found))
+    names = {query: f"Query {number}" if len(queries) > 1 else "Query" for number, query in enumerate(queries, 1)}
+    labels = [[names[one.query]] * (len(queries) > 1) + _label(one.rank, one.match, font) for one in found]
     width, height = cell[0] + 8, cell[1] + 12 + LINE * max(map(len, labels))
-    whole_width = width * min(max(len(matches), 3 if query else 1), SHEET_COLUMNS) + 8
-    title = _wrapped(f"Query: {query}", font, whole_width - 16) if query else []
-    top = 8 + (LINE * len(title) + 8 if title else 0)
+    whole_width = width * min(max(len(matches), 3), SHEET_COLUMNS) + 8
+    title = [line for query in queries for line in _wrapped(f"{names[query]}: {query}", font, whole_width - 16)]
+    top = 16 + LINE * len(title)
     sheet = Image.new("RGB", (whole_width, top + height * -(-len(matches) // SHEET_COLUMNS)), "white")
     pen = ImageDraw.Draw(sheet)
 
@@ -94,10 +100,14 @@ def _font() -> Any:
     return ImageFont.load_default(12)
 
 
-def _label(rank: int, match: Match, font: Any) -> list[str]:
-    if len(name := _wrapped(shown_name(match), font, LABELLED_WIDTH)) > 4:
+def _label(rank: int | None, match: Match, font: Any) -> list[str]:
+    if len(name := _wrapped(shown_name(match), font, CELL[0])) > 4:
         name = [name[0], "...", *name[-2:]]
-    lines = [f"Rank {rank}, score {match.score:.3f}", f"Number {match.number}", *name, *match.when().split(" ", 1)]
+    day, _, rest = match.when().partition(" ")
+    hours, _, source = rest.partition(" (")
+    hours, _, offset = hours.rpartition(" ")
+    score = f"Rank {rank}, score {match.score:.3f}" if rank else f"Score {match.score:.3f}"
+    lines = [score, f"Number {match.number}", *name, f"{day} {offset}", hours, f"({source}"]
     return lines if match.time is None else [*lines, f"at {clock(match.time)} in the video"]
 
 

@@ -4,15 +4,17 @@ import { ask, request, showPicture, stopPictures } from "./requests.js";
 import { closeViewer, openViewer } from "./viewer.js";
 
 const FIELDS = ["q", "within", "after", "before"];
+const ASKED = [...FIELDS, "like", "unlike", "top_k", "every_sighting"]; // a link may have gained others on its way
 const PAGE = 30;
 const form = document.querySelector("header form");
 const part = (id) => document.getElementById(id);
 const list = part("results");
 const photos = new Map(); // by the id in the history's state
-const chosen = new Map(); // by key: the score, and the title of the search that found it
+const chosen = new Map(); // by key: the track, the score and the rank, and the title of the search that found it
 let about = null;
 let matches = [];
 let offset = 0;
+let revision = null; // of the index, when the first page was found
 let latest = 0;
 
 const parameters = () => new URLSearchParams(location.search);
@@ -90,28 +92,35 @@ function card(match, place, title) {
   inside(".when").textContent = match.box ? match.when : "";
   inside(".open").onclick = () => openViewer(matches, place, (last) => list.children[last]?.querySelector("button").focus());
   inside(".like").onclick = () => addExample("like", match.key);
-  inside(".unlike").onclick = () => addExample("unlike", match.key);
+  inside(".unlike").onclick = () => {
+    for (const [key, one] of chosen) if (key === match.key || (one.track ?? NaN) === match.track) chosen.delete(key);
+    showChosen();
+    addExample("unlike", match.key);
+  };
   inside("input").checked = chosen.has(match.key);
   inside("input").onchange = (event) => {
-    event.target.checked ? chosen.set(match.key, { score: match.score, title }) : chosen.delete(match.key);
+    if (event.target.checked) chosen.set(match.key, { track: match.track, score: match.score, rank: place + 1, title });
+    else chosen.delete(match.key);
     showChosen();
   };
   return item;
 }
 
 async function loadMatches(turn) {
-  const asked = parameters();
+  const asked = new URLSearchParams([...parameters()].filter(([name]) => ASKED.includes(name)));
   const size = Math.floor(Number(asked.get("top_k")));
   asked.set("top_k", size >= 1 ? Math.min(size, about.max_top_k) : PAGE);
   asked.set("offset", offset);
   say("Searching…");
   const answer = await ask(`/api/search?${asked}`, currentPhoto() && { method: "POST", body: currentPhoto().file });
   if (turn !== latest) return;
-  offset += answer.results.length;
-  for (const match of answer.results) {
-    // An update between two pages can shift the ranking.
-    if (!matches.some((earlier) => earlier.key === match.key)) list.append(card(match, matches.push(match) - 1, answer.title));
+  if (offset && answer.revision !== revision) {
+    part("more").hidden = true;
+    say("The index has changed since this search, so these ranks no longer hold. Search again.", true);
+    return part("status").scrollIntoView();
   }
+  [offset, revision] = [offset + answer.results.length, answer.revision];
+  for (const match of answer.results) list.append(card(match, matches.push(match) - 1, answer.title));
   part("more").hidden = !answer.more;
   const count = matches.length === 1 ? "The best match." : `The ${matches.length} best matches.`;
   say(`${matches.length ? count : ""} ${answer.warning ?? ""}`.trim());
@@ -154,8 +163,7 @@ async function showLocation() {
 }
 
 async function save(button) {
-  const title = [...new Set([...chosen.values()].map((one) => one.title))].join(" | ");
-  const body = JSON.stringify({ title, matches: [...chosen].map(([key, one]) => [key, one.score]) });
+  const body = JSON.stringify({ matches: [...chosen].map(([key, one]) => [key, one.score, one.rank, one.title]) });
   const response = await request(`/api/save/${button.dataset.form}`, { method: "POST", body });
   const [file, leftOut] = [await response.blob(), Number(response.headers.get("Left-Out"))];
   if (leftOut) part("saving").querySelector("span").textContent = `Saved, except for ${leftOut} that the index no longer has.`;

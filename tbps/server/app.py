@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,17 +14,17 @@ from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
 from PIL import Image
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from tbps import limits
 from tbps.datasets.images import as_jpeg, decode_image
-from tbps.errors import UnreadableImage, UnreadableVideo, UserError
-from tbps.search.items import Item, Match
-from tbps.search.output import SHEET_IMAGES, contact_sheet, describe_query, matches_csv, shown_name
-from tbps.search.pictures import read_picture
-from tbps.search.searcher import Example, Query, Searcher
-from tbps.search.selection import Filter, top_folders
-from tbps.search.thumbnails import Thumbnails
+from tbps.errors import UnreadableImage, UnreadableVideo, UserError, did_you_mean
+from tbps.gallery.filters import Filter
+from tbps.gallery.output import SHEET_IMAGES, Ranked, contact_sheet, describe_query, matches_csv, shown_name
+from tbps.gallery.pictures import read_picture
+from tbps.gallery.records import Match
+from tbps.gallery.searcher import Example, Query, Searcher
+from tbps.server.thumbnails import Thumbnails
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1", "[::1]")
 BOXES = {"small": (256, 512), "large": (1600, 1600), "frame": (1600, 1600)}
@@ -36,10 +37,13 @@ HEADERS = {
 
 Size = Literal["small", "large", "frame"]
 Key = Annotated[str, Field(pattern=r"^[0-9]{1,19}(/[0-9a-f]+)?$")]  # a number, or NUMBER/TOKEN
+Title = Annotated[str, Field(min_length=1, max_length=4 * limits.QUERY_CHARACTERS)]
 
 
 class Search(BaseModel):
     """The parameters of a search."""
+
+    model_config = ConfigDict(extra="forbid")
 
     q: str = ""
     top_k: int = Field(30, ge=1, le=limits.SERVED_TOP_K)
@@ -53,10 +57,15 @@ class Search(BaseModel):
 
 
 class Chosen(BaseModel):
-    """Matches to save, each with its score, and the `title` of the query that found them."""
+    """Matches to save. Each has its score, and then its rank and the title of the search that found it.
 
-    title: str = Field(min_length=1, max_length=4 * limits.QUERY_CHARACTERS)
-    matches: list[tuple[Key, float]] = Field(min_length=1, max_length=SHEET_IMAGES)
+    For a match with only a score, the search is `title`, and the rank is left blank.
+    """
+
+    title: Title = "unknown"
+    matches: list[tuple[Key, float, PositiveInt, Title] | tuple[Key, float]] = Field(
+        min_length=1, max_length=SHEET_IMAGES
+    )
 
 
 class _Refusal(UserError):
@@ -70,7 +79,7 @@ def _error(status: int, message: str) -> JSONResponse:
 
 
 def _described(match: Match) -> dict[str, Any]:
-    key = f"{match.number}/{match.item and match.item.token}"
+    key = f"{match.number}/{match.token}"
     found = {"number": match.number, "name": shown_name(match), "score": match.score, "url": f"/api/images/{key}"}
     return found | {"key": key, "when": match.when(), "where": match.where()} | match.details()
 
@@ -91,9 +100,9 @@ def create_app(index: Searcher, host: str = "127.0.0.1") -> FastAPI:
     _add_guards(app, host)
     thumbnails = Thumbnails()
 
-    def item(key: str) -> Item:
+    def item(key: str) -> Match:
         number, _, token = key.partition("/")
-        found = index.current_store().item(int(number))
+        found = next((match for match in index.store.get(int(number)) if match.number == int(number)), None)
         if not found or token not in ("", found.token):
             raise _Refusal(404, f"The index has no image {number}, or has changed since then. Search again.")
         return found
@@ -103,6 +112,7 @@ def create_app(index: Searcher, host: str = "127.0.0.1") -> FastAPI:
         filters = {"within": asked.within, "after": asked.after, "before": asked.before}
         query = Query(asked.q, like, [*map(item, asked.unlike)], Filter.parse(**filters), asked.every_sighting)
         end = min(asked.offset + asked.top_k, limits.SERVED_MATCHES)
+        revision = index.store.revision()
         matches, warnings = index.answer(query, end + 1)
         numbers = [[key.partition("/")[0] for key in keys] for keys in (asked.like, asked.unlike)]
         return {
@@ -111,24 +121,26 @@ def create_app(index: Searcher, host: str = "127.0.0.1") -> FastAPI:
             "results": [_described(match) for match in matches[asked.offset : end]],
             "more": len(matches) > end and end < limits.SERVED_MATCHES,
             "warning": " ".join(warnings) or None,
+            "revision": revision,
         }
 
-    def still_there(chosen: Chosen) -> list[Match]:
+    def still_there(chosen: Chosen) -> list[Ranked]:
         matches = []
-        for key, score in chosen.matches:
+        for one in chosen.matches:
+            key, score, rank, title = one if len(one) == 4 else (*one, None, chosen.title)
             with suppress(_Refusal):
-                matches.append(index.match(item(key), score))
+                matches.append(Ranked(title, rank, replace(item(key), score=score)))
         if not matches:
             raise _Refusal(404, "None of the chosen matches is in the index any more.")
-        return matches
+        titles = list(dict.fromkeys(one.query for one in matches))
+        return sorted(matches, key=lambda one: (titles.index(one.query), one.rank or 0, -one.match.score))
 
     @app.get("/api/index")
     def about() -> dict[str, Any]:
-        store = index.current_store()
         return {
             "images": len(index),
-            "footage": bool(store.about.get("detection")),
-            "folders": top_folders(store),
+            "footage": bool(index.store.about().detection),
+            "folders": index.store.cameras(),
             "max_query_length": limits.QUERY_CHARACTERS,
             "max_top_k": limits.SERVED_TOP_K,
             "max_upload_bytes": limits.UPLOAD_BYTES,
@@ -145,10 +157,8 @@ def create_app(index: Searcher, host: str = "127.0.0.1") -> FastAPI:
 
     @app.get("/api/sightings/{number}/{token}")
     def sightings(number: int, token: str) -> list[dict[str, Any]]:
-        found = index.current_store().sightings(item(f"{number}/{token}"))
-        return [
-            {name: value for name, value in _described(index.match(one)).items() if name != "score"} for one in found
-        ]
+        found = index.store.get(item(f"{number}/{token}").number)
+        return [{name: value for name, value in _described(one).items() if name != "score"} for one in found]
 
     @app.get("/api/images/{number}")
     async def image(number: int, size: Size = "small") -> Response:
@@ -156,7 +166,7 @@ def create_app(index: Searcher, host: str = "127.0.0.1") -> FastAPI:
 
     @app.get("/api/images/{number}/{token}")
     async def unchanging_image(number: int, token: str, size: Size = "small") -> Response:
-        match = index.match(await run_in_threadpool(item, f"{number}/{token}"))
+        match = await run_in_threadpool(item, f"{number}/{token}")
         if problem := await thumbnails.problem(match):
             raise _Refusal(404, f"The file of image {number} {problem}. Bring the index up to date.")
         try:
@@ -176,10 +186,8 @@ def create_app(index: Searcher, host: str = "127.0.0.1") -> FastAPI:
         matches = await run_in_threadpool(still_there, chosen)
         headers = {"Left-Out": str(len(chosen.matches) - len(matches))}
         if form == "csv":
-            return Response(matches_csv([(chosen.title, matches)]), 200, headers, "text/csv")
-        return Response(
-            await thumbnails.decode(lambda: contact_sheet(matches, chosen.title)), 200, headers, "image/png"
-        )
+            return Response(matches_csv(matches), 200, headers, "text/csv")
+        return Response(await thumbnails.decode(lambda: contact_sheet(matches)), 200, headers, "image/png")
 
     app.mount("/", StaticFiles(directory=Path(__file__).parent / "page", html=True))
     return app
@@ -208,4 +216,6 @@ def _add_guards(app: FastAPI, host: str) -> None:
     async def refuse_parameter(request: Request, error: RequestValidationError) -> JSONResponse:
         fault = error.errors()[0]
         name = next((part for part in reversed(fault["loc"]) if isinstance(part, str)), "request")
+        if fault["type"] == "extra_forbidden":
+            return _error(400, f"There is no parameter {name}.{did_you_mean(name, Search.model_fields)}")
         return _error(400, f"{name}: {fault['msg']}.")

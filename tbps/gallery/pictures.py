@@ -7,28 +7,27 @@ from PIL import Image, ImageDraw
 
 from tbps.datasets.images import load_image
 from tbps.errors import UnreadableImage
-from tbps.footage.files import file_digest
+from tbps.footage.files import FoundFile, file_digest
 from tbps.footage.video import read_frame
-from tbps.search.items import Match
+from tbps.gallery.records import Match
 
 
 @lru_cache(maxsize=4096)
-def _digest(path: Path, *version: int) -> int:
+def _digest(path: Path, version: FoundFile) -> int:
     return file_digest(path)
 
 
 def file_problem(match: Match) -> str:
     """Why the match's file cannot be shown, such as "is gone". "" if it is as it was indexed."""
-    path = Path(match.path)
+    path, file = Path(match.path), match.file
     try:
         if not path.is_file():
             return "is gone"
-        status, item = path.stat(), match.item
-        if not item or (status.st_size, status.st_mtime_ns) == item.file[1:]:
+        now = FoundFile.of(file.name, path.stat())
+        if (now.size, now.modified) == (file.size, file.modified) and file.stamp in (now.stamp, None):
             return ""
-        # Copying a folder gives its files new times, so the bytes decide. Format 1 has only the size to go by.
-        version = status.st_mtime_ns, status.st_ctime_ns
-        is_same = status.st_size == item.file.size and (item.digest is None or item.digest == _digest(path, *version))
+        # Copying a folder gives its files new times, so the bytes decide.
+        is_same = now.size == file.size and (file.digest is None or file.digest == _digest(path, now))
         return "" if is_same else "has changed since it was indexed"
     except OSError:
         return "cannot be read"
@@ -38,7 +37,7 @@ def read_picture(match: Match, size: tuple[int, int] | None = None, *, whole_fra
     """The person, or the `whole_frame` with their box drawn. With a `size`, it is shrunk to fit that."""
     if problem := file_problem(match):
         raise UnreadableImage(f"{match.path} {problem}. Run `tbps index` again.")
-    path, box, mark = Path(match.path), match.box, match.item and match.item.place.mark
+    path, box, mark = Path(match.path), match.box, match.sighting.mark
     image = read_frame(path, mark) if mark else load_image(path, enough=None if box else size)
     if box and not whole_frame:
         image = image.crop(box)

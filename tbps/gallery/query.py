@@ -30,17 +30,19 @@ class Blend(NamedTuple):
     text_weight: np.float32
     examples: np.ndarray
 
+    def direction(self, text: np.ndarray | None) -> np.ndarray:
+        """The one vector that gives those scores, where the sentence's score is a dot product too."""
+        return self.examples if text is None else self.examples + self.text_weight * text
+
 
 def blend(
-    text: np.ndarray | None, likes: Sequence[np.ndarray], unlikes: Sequence[np.ndarray], vectors: np.ndarray
+    text: np.ndarray | None, likes: Sequence[np.ndarray], unlikes: Sequence[np.ndarray], sample: np.ndarray
 ) -> Blend:
-    """Weighs the parts of a query against each other. `vectors` are the index's embeddings.
+    """Weighs the parts of a query against each other. `sample` holds some of the index's embeddings.
 
     Cosines between two pictures vary several times as much as those between a sentence and a picture. So each part is
     divided by the spread of its cosines over the index, or the examples would drown the sentence.
     """
-    sample = vectors[:: len(vectors) // SAMPLED_ROWS + 1]
-    sample = sample[sample.any(1)]  # a vacant row holds zeros
 
     def spread(direction: np.ndarray) -> float:
         return max(float((sample @ direction).std()), 1e-3) if len(sample) > 2 else 1.0
@@ -49,7 +51,7 @@ def blend(
     weights = [weight / spread(mean) for mean, weight in means]
     text_weight = 0 if text is None else 1 / spread(text)
     total = text_weight + sum(map(abs, weights))  # a score is then a weighted mean of cosines
-    examples = np.zeros(vectors.shape[1], np.float32)
+    examples = np.zeros(sample.shape[1], np.float32)
     for (mean, _), weight in zip(means, weights, strict=True):
         examples += weight / total * mean
     return Blend(np.float32(text_weight / total), examples)

@@ -1,0 +1,154 @@
+"""When a picture was taken or a video began, by the best source that its file has."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from pathlib import Path
+from typing import NamedTuple, Self
+from zoneinfo import ZoneInfo, available_timezones
+
+from PIL import ExifTags
+
+from tbps.datasets.images import read_exif
+from tbps.errors import UnreadableImage, UserError, did_you_mean
+from tbps.footage.names import lies_within, time_in_path, unix_time_in
+from tbps.footage.times import moments
+from tbps.footage.video import Video
+
+GUESS = "guess"
+TIME_SOURCES = {"frames": "by the frames", "tag": "by its tag", "name": "by its name", GUESS: "a guess"}
+FIRST_YEAR = 1980  # a camera whose clock was never set writes 1904 or 1970
+LARGEST_OFFSET = 100 * 365 * 86400
+EXIF_TIMES = (
+    (ExifTags.Base.DateTimeOriginal, ExifTags.Base.OffsetTimeOriginal),
+    (ExifTags.Base.DateTimeDigitized, ExifTags.Base.OffsetTimeDigitized),
+    (ExifTags.Base.DateTime, ExifTags.Base.OffsetTime),
+)
+
+# One value, or `CAMERA=VALUE`, or several of those, or a mapping from camera to value.
+PerCamera = str | float | Sequence[str] | Mapping[str, str | float]
+
+
+class Taken(NamedTuple):
+    """A file's time."""
+
+    seconds: float  # since 1970
+    source: str  # a key of `TIME_SOURCES`
+
+
+@dataclass(frozen=True)
+class Clocks:
+    """What the user has said about the cameras' clocks. A camera is a folder's name, and "" stands for all."""
+
+    time_zone: dict[str, str] = field(default_factory=dict)
+    clock_offset: dict[str, float] = field(default_factory=dict)  # seconds to add
+
+    @classmethod
+    def parse(cls, time_zone: PerCamera | None, clock_offset: PerCamera | None) -> Self:
+        """From the flags of these names."""
+        zones, offsets = _by_camera(time_zone), _by_camera(clock_offset)
+        for name in zones.values():
+            _zone(name)
+        return cls(zones, {camera: _seconds(text) for camera, text in offsets.items()})
+
+    def updated(self, later: "Clocks") -> "Clocks":
+        """These, with whatever has been said since."""
+        return Clocks(self.time_zone | later.time_zone, self.clock_offset | later.clock_offset)
+
+    def taken(self, root: Path, name: str, video: Video | None = None, length: float = 0.0) -> Taken:
+        """The time of the file `name` below `root`. A video is given open, with its `length` in seconds."""
+        path, camera = root / name, _camera(name, self.time_zone)
+        zone = _zone(self.time_zone[camera]) if camera in self.time_zone else None
+        written = path.stat().st_mtime - length  # a recorder writes until the end
+        taken = _recorded(path, video, length, zone, written) or Taken(written, GUESS)
+        return Taken(taken.seconds + self.clock_offset.get(_camera(name, self.clock_offset), 0), taken.source)
+
+
+def _camera(name: str, cameras: Mapping[str, object]) -> str:
+    return max((camera for camera in cameras if lies_within(name, camera)), key=len, default="")
+
+
+def _by_camera(given: PerCamera | None) -> dict[str, str]:
+    if isinstance(given, Mapping):
+        given = [f"{camera}={value}" for camera, value in given.items()]
+    texts = [] if given is None else [str(given)] if isinstance(given, str | float | int) else given
+    parts = (text.rpartition("=") for text in texts)
+    return {camera.replace("\\", "/").strip(" /"): value.strip() for camera, _, value in parts}
+
+
+def _zone(name: str) -> tzinfo | None:
+    """None stands for this machine's."""
+    if name == "local":
+        return None
+    with suppress(ValueError):
+        return datetime.strptime(name, "%z").tzinfo
+    with suppress(KeyError, ValueError, OSError):
+        return ZoneInfo(name)
+    hint = did_you_mean(name, available_timezones()) or " Give one such as Europe/Berlin, UTC or +01:00."
+    raise UserError(f"--time_zone {name!r} is not a time zone.{hint}")
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if abs(seconds := float(text)) < LARGEST_OFFSET:
+            return seconds
+    raise UserError(f"--clock_offset {text!r} is not a number of seconds. For a clock that is 90 s fast, give -90.")
+
+
+def _recorded(path: Path, video: Video | None, length: float, zone: tzinfo | None, written: float) -> Taken | None:
+    """The time that the file or its name states. `written` settles a reading that could mean two moments."""
+    tags = video.tags if video else {}
+    if video and video.frame_clock and (shown := datetime.fromtimestamp(video.frame_clock, UTC)).year >= FIRST_YEAR:
+        return _settled([shown.replace(tzinfo=None)], "frames", zone, written)
+    if tagged := _plausible(tags.get("com.apple.quicktime.creationdate", "")) if video else _exif_time(path):
+        return _settled([tagged], "tag", zone, written)
+
+    # This tag should be the start in UTC. But some cameras write the end, and others their own clock's reading.
+    created, named = _plausible(tags.get("creation_time", "")), time_in_path(path.as_posix())
+    if named and named.is_the_files:
+        zone = zone or (_zone_between(named.readings[0], created, length) if created else None)
+        return _settled(named.readings, "name", zone, created.timestamp() if created else written)
+    if created:
+        is_a_reading = zone and not created.utcoffset()
+        return _settled([created.replace(tzinfo=None) if is_a_reading else created], "tag", zone, written)
+    if seconds := unix_time_in(path.name):
+        return Taken(seconds, "name")
+    by_folder = named and _settled(named.readings, GUESS, zone, written)
+    return by_folder if by_folder and not 0 <= written - by_folder.seconds < 86400 else None  # it has been copied since
+
+
+def _settled(readings: list[datetime], source: str, zone: tzinfo | None, near: float) -> Taken:
+    possible = [seconds for one in readings for seconds in moments(one.replace(tzinfo=one.tzinfo or zone))]
+    best = min(possible, key=lambda seconds: abs(seconds - near))
+    is_sure = len(possible) == 1 or abs(best - near) < (max(possible) - min(possible)) / 4
+    return Taken(best, source if is_sure else GUESS)
+
+
+def _zone_between(reading: datetime, created: datetime, length: float) -> tzinfo | None:
+    """The camera's zone, if its clock's `reading` lies whole quarters of an hour from the tag's start or end."""
+    ahead = (reading.replace(tzinfo=UTC) - created.astimezone(UTC)).total_seconds()
+    for seconds in (ahead, ahead + length):
+        if 0 < abs(quarters := round(seconds / 900)) <= 56 and math.isclose(seconds, 900 * quarters, abs_tol=5):
+            return timezone(timedelta(minutes=15 * quarters))
+    return None
+
+
+def _plausible(text: str) -> datetime | None:
+    """A time that a camera wrote in ISO 8601, unless it is blank or its clock was never set."""
+    with suppress(ValueError):
+        if FIRST_YEAR <= (moment := datetime.fromisoformat(text)).year < 3000:
+            return moment
+    return None
+
+
+def _exif_time(path: Path) -> datetime | None:
+    with suppress(UnreadableImage):
+        tags = {tag: value.strip(" \0") for tag, value in read_exif(path).items() if isinstance(value, str)}
+        for time_tag, zone_tag in EXIF_TIMES:
+            text = tags.get(time_tag, "")
+            text = text[:10].replace(":", "-") + text[10:]  # EXIF writes 2026:03:01 14:02:10
+            if taken := _plausible(text + tags.get(zone_tag, "")) or _plausible(text):
+                return taken
+    return None

@@ -1,0 +1,81 @@
+"""What recorders write into the names of their files and folders: a time, and a camera."""
+
+import re
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from dateutil import parser
+
+YEAR = r"(?:19[89]|20\d)\d"
+DATE = re.compile(
+    rf"(?<!\d)(?:(?P<year>{YEAR})(?P<between>[-_./ ]?)(?P<month>[01]\d)(?P=between)(?P<day>[0-3]\d)"
+    rf"|(?:\d\d?[-_. ](?:\d\d?|[A-Za-z]{{3,9}})|[A-Za-z]{{3,9}}[-_. ]\d\d?)[-_., ]+{YEAR}(?!\d))"
+)
+ENDING = r"(?:[._]?\d{3})?(?!\d)(?P<ending>(?: ?[AP]M)?(?:Z\b| ?(?:GMT|UTC)(?:[+-]\d\d?(?::?\d\d)?)?|{offset})?)"
+ENDING = ENDING.replace("{offset}", r"[+-][01]\d:?(?:00|30|45)(?!\d)")
+SPELLED = r"(?<!\d)(?P<hour>\d\d?)[-_.:h/](?P<minute>\d\d)[-_.:m/](?P<second>\d\d)"
+# What may follow a date, in the order of trust:
+FRIGATE = re.compile(r"/(?P<hour>\d\d)/[^/]+/(?P<minute>\d\d)\.(?P<second>\d\d)(?P<ending>)\.\w+$")  # always in UTC
+TIMES = (
+    re.compile(rf".*/[^/]*?{SPELLED.replace('/', '')}{ENDING}[^/]*$"),  # the date is a folder's
+    re.compile(rf"(?:[-_T.,/ ]{{1,3}}| at ){SPELLED}{ENDING}"),
+    re.compile(rf"[-_T. ]{{0,3}}(?P<hour>\d\d)(?P<minute>\d\d)(?P<second>\d\d){ENDING}"),
+    re.compile(rf"(?:[-_T., ]{{1,3}}| at )(?P<hour>\d\d?)[-.:h](?P<minute>\d\d)(?P<second>){ENDING}"),
+)
+UNIX_TIME = re.compile(r"(?<!\d)(1[4-9]\d{8})(?:\d{3})?(?!\d)")
+COUNTERS = re.compile(r"\d{4,}|(?<![^\W_T])\d\d(?:[-_.:]\d\d(?!\d))+")
+
+
+class NamedTime(NamedTuple):
+    """A time that a path spells out."""
+
+    readings: list[datetime]  # two where the day and the month could be either way round. Most have no zone
+    is_the_files: bool  # otherwise it is that of a folder, which may hold files from any time
+
+
+def time_in_path(path: str) -> NamedTime | None:
+    """The last date in a path with forward slashes that has a time after it."""
+    for date in reversed(list(DATE.finditer(path))):
+        rest = path[date.end() :]
+        for pattern in (FRIGATE, *TIMES):
+            if (found := pattern.match(rest)) and (readings := _readings(date, found)):
+                is_utc = pattern is FRIGATE or path[: date.start()].endswith("PXL_")  # Google's phones
+                readings = [one.replace(tzinfo=UTC) for one in readings] if is_utc else readings
+                return NamedTime(readings, "/" not in rest[found.end() :])
+    return None
+
+
+def _readings(date: re.Match[str], found: re.Match[str]) -> list[datetime]:
+    day = "-".join(date.group("year", "month", "day")) if date["year"] else re.sub(r"[_., ]+", "-", date[0])
+    ending = re.sub("GMT|UTC", "" if re.search(r"\d", found["ending"]) else "Z", found["ending"])  # dateutil negates it
+    text = f"{day} {found['hour']}:{found['minute']}:{found['second'] or '00'} {ending}"
+    readings = set()
+    for day_first in (False,) if date["year"] else (False, True):
+        with suppress(ValueError, OverflowError):
+            readings.add(parser.parse(text, dayfirst=day_first))
+    return sorted(readings)
+
+
+def unix_time_in(name: str) -> float | None:
+    """Seconds since 1970, if a file's name holds a number that could be those."""
+    found = UNIX_TIME.search(name)
+    return float(found[1]) if found and int(found[1]) < time.time() + 86400 else None
+
+
+def series_of(name: str) -> str:
+    """A file's name without its time or its running number. It is the same for all the files of one camera."""
+    if (date := DATE.search(name)) and "/" in name[date.end() :]:
+        name = name[: date.end()] + re.sub(r"(?<=/)\d\d(?=/)", "", name[date.end() :])  # folders for the hours
+    return COUNTERS.sub("", DATE.sub("", name)) if date else re.sub(r"\d+(?=[^\d/]*\.\w+$)", "", name)
+
+
+def is_date_folder(folder: str) -> bool:
+    """Whether such a path only says when its files were recorded, as 2026-03-01/14 and 2026/03 do."""
+    return bool(re.fullmatch(rf"{YEAR}[\d\-_./]*", folder))
+
+
+def lies_within(name: str, folder: str) -> bool:
+    """Whether a file is below a folder of this name, at any depth, or has that name itself."""
+    return f"/{folder}/" in f"/{name}/"

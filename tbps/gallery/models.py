@@ -1,0 +1,82 @@
+"""Keeps an index and its model together: refuses another model, or changes over to it."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+from tbps.encoders.protocol import Arrays, Embedder, ImageEncoder, ModelRecord
+from tbps.errors import UnreadableImage, UnreadableVideo, UserError
+from tbps.gallery.adding import Changes
+from tbps.gallery.pictures import read_picture
+from tbps.gallery.records import Match
+from tbps.gallery.store import SaveModel, Store
+from tbps.utils.logs import progress
+
+FILES_AT_ONCE, PICTURES_AT_ONCE = 2000, 64
+
+
+def check_model(store: Store, given: ModelRecord) -> None:
+    """Refuses any model but the one that the index was made with."""
+    own = store.about().model
+    fix = "To encode the index again with this one, run `tbps index` with --new_model."
+    if given.fingerprint != own.fingerprint:
+        name = f": {', '.join(own.origin.values())}, as it was then" if own.origin else ""
+        raise UserError(
+            f"{store} was made with a different model{name}. Name none to use the index's own, with its image size, "
+            f"positions and mirror averaging. {fix}"
+        )
+    if own.tokenizer and given.tokenizer != own.tokenizer:
+        raise UserError(
+            f"{store} was made with a different model: the weights are the same, but the tokenizer is not. "
+            f"Use the original tokenizer. {fix}"
+        )
+
+
+def saver(model: Embedder, record: ModelRecord) -> SaveModel | None:
+    """What gives an index its own copy of a model. One commit on the hub cannot change, so it needs none."""
+    is_on_hub = any(not Path(place).is_absolute() for place in record.origin.values())
+    return None if is_on_hub else lambda folder: model.save(folder, record)
+
+
+def change_model(store: Store, model: Embedder, record: ModelRecord, changes: Changes) -> None:
+    """Encodes every sighting again from its file. Nobody is detected again, and the numbers stay."""
+    about = store.about()
+
+    def batches() -> Iterator[tuple[Sequence[int], Arrays]]:
+        files = store.files()
+        with progress(None, "Encoding again", total=store.count()) as bar:
+            while names := [file.name for file in islice(files, FILES_AT_ONCE)]:
+                matches = store.sightings_in(names)
+                encode = _encoded_sightings if about.detection else _encoded_crops
+                for numbers, features in encode(model, Path(about.images), matches, changes):
+                    yield numbers, features
+                    changes.encoded_again += len(numbers)
+                    bar.update(len(numbers))
+
+    store.replace_features(replace(about, model=record), batches(), saver(model, record))
+
+
+def _encoded_crops(
+    model: ImageEncoder, root: Path, matches: list[Match], changes: Changes
+) -> Iterator[tuple[list[int], Arrays]]:
+    with closing(model.embed_files(root, [os.fsdecode(match.file.name) for match in matches])) as batches:
+        for batch in batches:
+            changes.unreadable += batch.errors
+            yield [matches[place].number for place in batch.numbers], batch.features
+
+
+def _encoded_sightings(
+    model: ImageEncoder, root: Path, matches: list[Match], changes: Changes
+) -> Iterator[tuple[list[int], Arrays]]:
+    for start in range(0, len(matches), PICTURES_AT_ONCE):
+        crops = {}
+        for match in matches[start : start + PICTURES_AT_ONCE]:
+            try:
+                crops[match.number] = read_picture(match)
+            except (UnreadableImage, UnreadableVideo) as error:
+                changes.unreadable += [] if str(error) in changes.unreadable else [str(error)]
+        if crops:
+            yield list(crops), model.embed_images(list(crops.values()))

@@ -1,0 +1,190 @@
+"""Answers queries from a store and the model that filled it."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from tbps.datasets.images import load_image
+from tbps.encoders.protocol import Arrays, Candidates, Embedder, Reranker
+from tbps.encoders.reranking import RESCORED_AT_ONCE, OwnScore
+from tbps.errors import UserError
+from tbps.footage.tracking import SIGHTINGS_EACH
+from tbps.gallery.filters import Filter
+from tbps.gallery.pictures import read_picture
+from tbps.gallery.query import SAMPLED_ROWS, Blend, blend, check_query
+from tbps.gallery.records import Match
+from tbps.gallery.store import Store
+from tbps.utils.directory import PathLike
+
+log = logging.getLogger(__name__)
+
+Example = int | Match | PathLike | Image.Image  # an earlier match or its number, or a photo of one person
+
+
+class Query(NamedTuple):
+    """Everything that decides a ranking."""
+
+    text: str = ""
+    like: Sequence[Example] = ()
+    unlike: Sequence[Example] = ()
+    filter: Filter = Filter()
+    every_sighting: bool = False
+
+
+class Answer(NamedTuple):
+    """The matches, best first, and what the user should know about them."""
+
+    matches: list[Match]
+    warnings: list[str]
+
+
+class Searcher:
+    """Ranks by one dot product. A `reranker`, or else the model's own full score, then orders the `shortlist` best.
+
+    It follows the store, which may be updated or made anew meanwhile. If that then has another model, `open_model` is
+    called for it.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        model: Embedder,
+        open_model: Callable[[], Embedder],
+        reranker: Reranker | None = None,
+        shortlist: int | None = None,
+    ) -> None:
+        if shortlist is not None and shortlist < 1:
+            raise UserError(f"--shortlist is {shortlist}. Give at least 1.")
+        self.store, self.model, self.reranker, self.shortlist = store, model, reranker, shortlist
+        self._open_model, self._made_with = open_model, store.about().model
+        self._busy = threading.Lock()  # one query already uses every core
+
+    def __len__(self) -> int:
+        return self.store.count()
+
+    def match(self, earlier: Match | int) -> Match:
+        """The sighting that an earlier match or a number stands for, if the index still has the same picture there."""
+        number = earlier.number if isinstance(earlier, Match) else int(earlier)
+        found = next((match for match in self.store.get(number) if match.number == number), None)
+        if not found or (isinstance(earlier, Match) and earlier.token != found.token):
+            raise UserError(f"The index has no match {number}, or no longer has it. Search again for its number.")
+        return found
+
+    def picture(self, match: Match | int, *, whole_frame: bool = False) -> Image.Image:
+        """The person of a match. With `whole_frame`, the frame that they are in, with their box drawn."""
+        return read_picture(self.match(match), whole_frame=whole_frame)
+
+    def search(
+        self,
+        text: str = "",
+        top_k: int = 10,
+        *,
+        like: Example | Sequence[Example] = (),
+        unlike: Example | Sequence[Example] = (),
+        within: PathLike | None = None,
+        after: str | datetime | None = None,
+        before: str | datetime | None = None,
+        every_sighting: bool = False,
+    ) -> list[Match]:
+        """The best matches, best first. The keywords are the flags of `tbps search`.
+
+        `like` and `unlike` take earlier matches, their numbers, paths of photos, or PIL images.
+        """
+        query = Query(text, _several(like), _several(unlike), Filter.parse(within, after, before), every_sighting)
+        matches, warnings = self.answer(query, top_k)
+        for warning in warnings:
+            log.warning("%s", warning)
+        return matches
+
+    def answer(self, query: Query, top_k: int) -> Answer:
+        """`search`, with its warnings given back and not logged."""
+        check_query(query.text, top_k, likes=len(query.like), unlikes=len(query.unlike))
+        with self._busy:
+            while True:
+                if not self._made_with.is_same_as(made_with := self.store.about().model):
+                    self.model, self._made_with = self._open_model(), made_with
+                try:
+                    matches = self._rank(query, top_k)
+                except ValueError:  # as when the vectors have just become another model's
+                    if self._made_with.is_same_as(self.store.about().model):
+                        raise
+                else:
+                    if self._made_with.is_same_as(self.store.about().model):
+                        return Answer(matches, self._warnings(query, matches))
+
+    def _warnings(self, query: Query, matches: list[Match]) -> list[str]:
+        found = [self.model.cut_warning(query.text)]
+        if words := self.model.unknown_words(query.text):
+            found.append(f"The model does not know these words, so they cannot guide it: {', '.join(words[:10])}.")
+        if query.filter.spans and (name := self.store.guessed_file()):
+            found.append(
+                f"The times of some files, such as {name.decode(errors='replace')!r}, are only guesses, so the time "
+                "filter may hide someone in them."
+            )
+        if not matches:
+            cause = "Nothing in the index passes the filters." if query.filter != Filter() else "Nobody else is left."
+            found.append(cause if len(self) else "The index is empty.")
+        return list(filter(None, found))
+
+    def _rank(self, query: Query, top_k: int) -> list[Match]:
+        likes, unlikes = ([self._embedding(one) for one in part] for part in (query.like, query.unlike))
+        text = self.model.embed_text(query.text) if query.text.strip() else None
+        sentence = text["embedding"][0] if text else None
+        weights = blend(sentence, likes, unlikes, self.store.sample(SAMPLED_ROWS)) if likes or unlikes else None
+        direction = weights.direction(sentence) if weights else np.asarray(sentence)
+        refused = {self.match(one).person for one in query.unlike if isinstance(one, int | np.integer | Match)}
+        reranker = (self.reranker or OwnScore.of(self.model)) if text else None
+        shortlist = max(self.shortlist or reranker.shortlist, top_k) if reranker else 0
+
+        size = shortlist or SIGHTINGS_EACH * (top_k + len(refused))
+        while True:  # sightings of one track use up places, so more may be needed than matches
+            found = self.store.nearest(direction, size, query.filter)
+            if reranker and text:
+                found = self._reranked(reranker, query.text, text, found, weights)
+            matches: dict[int, Match] = {}
+            for match in found:
+                if match.person not in refused:
+                    matches.setdefault(match.number if query.every_sighting else match.person, match)
+            if len(matches) >= top_k or len(found) < size:
+                return list(matches.values())[:top_k]
+            size *= 4
+
+    def _reranked(
+        self, reranker: Reranker, sentence: str, text: Arrays, matches: list[Match], weights: Blend | None
+    ) -> list[Match]:
+        reranked = []
+        for start in range(0, len(matches), RESCORED_AT_ONCE):
+            part = matches[start : start + RESCORED_AT_ONCE]
+            features = self.store.features([match.number for match in part])
+            scores = np.asarray(reranker.rerank(Candidates(sentence, text, features, map(_picture, part))))
+            if weights:
+                scores = weights.text_weight * scores + features["embedding"] @ weights.examples
+            reranked += [replace(match, score=score) for match, score in zip(part, scores.tolist(), strict=True)]
+        return sorted(reranked, key=lambda match: -match.score)
+
+    def _embedding(self, example: Example) -> np.ndarray:
+        if isinstance(example, int | np.integer | Match):
+            return self.store.features([self.match(example).number])["embedding"][0]
+        photo = example if isinstance(example, Image.Image) else load_image(Path(example))
+        return self.model.embed_images([photo])["embedding"][0]
+
+
+def _several(examples: Example | Sequence[Example]) -> list[Example]:
+    is_one = isinstance(examples, int | np.integer | Match | str | os.PathLike | Image.Image)
+    return [examples] if is_one else list(examples)  # type: ignore[arg-type, list-item]
+
+
+def _picture(match: Match) -> Image.Image:
+    """A file that is gone must not end the search. It shows nobody, and so ranks low."""
+    try:
+        return read_picture(match)
+    except UserError:
+        return Image.new("RGB", (8, 16), "grey")

@@ -1,0 +1,109 @@
+"""What the gallery asks of the place where it keeps an index."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from tbps.encoders.protocol import Arrays
+from tbps.errors import UserError
+from tbps.gallery.filters import Filter
+from tbps.gallery.records import About, Entry, Erasure, File, Match
+
+SaveModel = Callable[[Path], None]  # fills an empty folder
+
+
+class StoreError(UserError):
+    """The store cannot be read or written."""
+
+
+class Store(Protocol):
+    """Each call sees the index as it is at that moment, and each change is whole or absent."""
+
+    # Searching
+
+    def about(self) -> About:
+        """What the index is of. Its paths say where things are now."""
+
+    def revision(self) -> str:
+        """Changes whenever the index does."""
+
+    def count(self) -> int:
+        """How many sightings it holds."""
+
+    def nearest(self, vector: np.ndarray, count: int, where: Filter) -> list[Match]:
+        """The sightings that pass the filter and have the highest dot products with `vector`, best first."""
+
+    def get(self, number: int) -> list[Match]:
+        """The sighting with this number and the others of its track, in the order of time. Empty if there is none."""
+
+    def features(self, numbers: Sequence[int]) -> Arrays:
+        """A row for each of these sightings. One that has gone meanwhile gets zeros."""
+
+    def sample(self, count: int) -> np.ndarray:
+        """The embeddings of up to so many sightings, spread over the index."""
+
+    def cameras(self) -> list[str]:
+        """The names of its top folders, apart from those that only state a date."""
+
+    def guessed_file(self) -> bytes | None:
+        """The name of one file whose time is a guess."""
+
+    def own_model(self) -> Path | None:
+        """The folder with its own copy of its model, if it keeps one."""
+
+    # Listing
+
+    def files(self, within: bytes = b"", *, with_problem: bool = False) -> Iterator[File]:
+        """The file of that name or those below that folder, in the order of their names."""
+
+    def files_named(self, names: Collection[bytes]) -> list[File]:
+        """Those of these files that it has."""
+
+    def files_of_size(self, sizes: Collection[int]) -> list[File]:
+        """The files that have any of these sizes."""
+
+    def files_ending(self, after: float, before: float) -> list[File]:
+        """The videos that end between these times with someone in sight."""
+
+    def sightings_in(self, names: Collection[bytes]) -> list[Match]:
+        """Every sighting in these files."""
+
+    def erasures(self) -> list[Erasure]:
+        """The signs of all that has been forgotten."""
+
+    # Changing
+
+    def changing(self) -> AbstractContextManager[None]:
+        """The methods below are called within this, which keeps other writers away."""
+
+    def describe(self, about: About) -> None:
+        """Replaces `about`."""
+
+    def keep_model(self, save: SaveModel) -> None:
+        """Replaces its own copy of its model."""
+
+    def add(self, entries: Sequence[Entry], features: Arrays) -> None:
+        """`features` has a row for each sighting, in order. A video that is there already gains the tracks."""
+
+    def replace_files(self, files: dict[bytes, File]) -> None:
+        """Gives the files of these names new records, in which their names may differ. Their sightings stay."""
+
+    def erase(self, names: Collection[bytes], numbers: Collection[int] = (), erasures: Iterable[Erasure] = ()) -> None:
+        """Removes these files and these sightings, and adds the erasures. `scrub` then removes their traces."""
+
+    def scrub(self) -> None:
+        """Overwrites whatever is left of erased sightings."""
+
+    def repair(self) -> int:
+        """Removes the files whose features have been lost, and says how many there were."""
+
+    def replace_features(
+        self, about: About, batches: Iterable[tuple[Sequence[int], Arrays]], save: SaveModel | None
+    ) -> None:
+        """Changes to another model, once all `batches` of numbers and their features have come.
+
+        A file is removed if any of its sightings was not among them.
+        """

@@ -1,0 +1,29 @@
+"""Which settings each command and each public function takes. Training takes them all."""
+
+from collections.abc import Collection, Mapping
+
+from tbps.errors import UserError, did_you_mean
+from tbps.settings.plugins import load_plugins, plugin_names
+from tbps.settings.recipes import overlay
+from tbps.settings.registry import PLUGIN_SETTINGS
+from tbps.settings.resolved import NAFS_TRAINING_FLAGS, Settings, validate
+
+MACHINE = ("device", "gpus", "precision")
+SCORING = (
+    *("model_path", "backbone", "language_model", "tokenizer", "image_size", "image_positions", "batch_size"),
+    *("flip_test", *MACHINE, "num_workers", "focal_type", "lambda_softmax", "cosine_weight", "shortlist"),
+    *("CMPM", "CMPC", "CONT"),
+)
+MODEL = (*SCORING, "losses", "micro_batch_size", "compile", "plugin")  # the first three have no flags there
+TEST_DATA = ("image_dir", "anno_dir", "columns", "checkpoint_dir", "log_dir", "reranking", "rerank_weight")
+NAFS_SHAPE = ("feature_size", "part2", "part3")  # `test` checks them against the checkpoint
+TEST = (*MODEL, *TEST_DATA, *NAFS_SHAPE, *NAFS_TRAINING_FLAGS)
+CAPTION = ("batch_size", "seed", *MACHINE, "image_size", "image_positions", "flip_test", "tokenizer")
+
+
+def check_keywords(function: str, given: Mapping[str, object], taken: Collection[str] = MODEL) -> Settings:
+    """Loads the plug-ins that are named, and refuses a keyword that is wrong, or that the function would ignore."""
+    load_plugins(plugin_names(given.get("plugin", [])))
+    if unknown := [name for name in given if name not in {*taken, *PLUGIN_SETTINGS, "plugin"}]:
+        raise UserError(f"tbps.{function} does not take {unknown[0]}.{did_you_mean(unknown[0], taken)}")
+    return validate(overlay({}, given))
