@@ -15,8 +15,9 @@ from tbps.settings import ABOUT, RECIPES, read_recipe, scopes
 from tbps.settings.footage_defaults import CROPS_EACH, DEFAULT_DETECTOR, DEFAULT_FPS
 from tbps.settings.plugins import load_plugins, plugin_names
 from tbps.settings.registry import FIELDS, PLUGIN_SETTINGS
-from tbps.settings.resolved import NAFS_TRAINING_FLAGS, as_typed
+from tbps.settings.resolved import NAFS_TRAINING_FLAGS, as_typed, method_recipe
 from tbps.settings.sweeps import read_sweep
+from tbps.utils.cache import tidy_cache
 from tbps.utils.environment import collect_garbage_rarely, package_version
 
 DATA_FLAGS = ("image_dir", "anno_dir", "columns")
@@ -68,7 +69,7 @@ class _Store(argparse.Action):
 
 class _HelpAll(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        build_parser(every_flag=True).parse_args(["train", "--help"])
+        build_parser(every_flag=True, recipe=parser.recipe).parse_args(["train", "--help"])
 
 
 class Parser(argparse.ArgumentParser):
@@ -76,6 +77,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
+        self.recipe: Mapping[str, object] = {}  # whose values the help shows as the defaults
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
@@ -97,13 +99,14 @@ class Parser(argparse.ArgumentParser):
             if title not in groups:
                 groups[title] = self.add_argument_group(title)
             text = (texts or {}).get(name) or setting_help(name)
-            if defaults and field.default and "default" not in text:
-                text += f" (default: {as_typed(name, field.default)})"
+            default = self.recipe.get(name, field.default)
+            if defaults and (name in self.recipe or (default and "default" not in text)):
+                text += f" (default: {as_typed(name, default)})"
             options: dict[str, Any] = {"default": argparse.SUPPRESS, "dest": name}
             shown = argparse.SUPPRESS if hidden else text.replace("%", "%%")
             if field.annotation is bool:
                 groups[title].add_argument(f"--{name}", action="store_true", help=shown, **options)
-                opposite = f"the opposite of --{name}" if field.default and not hidden else argparse.SUPPRESS
+                opposite = f"the opposite of --{name}" if default and not hidden else argparse.SUPPRESS
                 groups[title].add_argument(f"--no_{name}", action="store_false", help=opposite, **options)
             else:
                 action: Any = "append" if name in REPEATABLE else _Store
@@ -122,10 +125,11 @@ def setting_help(name: str) -> str:
     return ": ".join(filter(None, [field.description, ", ".join(str(choice) for choice in choices if choice != "")]))
 
 
-def build_parser(*, every_flag: bool = False) -> Parser:
+def build_parser(*, every_flag: bool = False, recipe: Mapping[str, object] | None = None) -> Parser:
     """The parser of every command, with the flags of the plug-ins that have been loaded.
 
-    `every_flag` makes the help of `train` list them all. It takes them all in any case.
+    `every_flag` makes the help of `train` list them all. It takes them all in any case. That help shows the defaults
+    of the `recipe`.
     """
     parser = Parser(prog="tbps", description="Text-based person search.")
     parser.add_argument("--version", action="version", version=f"tbps {package_version('tbps')}")
@@ -139,6 +143,7 @@ def build_parser(*, every_flag: bool = False) -> Parser:
 
     epilog = f"Recipes: {', '.join(RECIPES)}. A flag --X that takes no value is turned off by --no_X."
     train = command("train", "train a model", usage="tbps train [--recipe NAME] [flags]", epilog=epilog)
+    train.recipe = recipe or {}
     train.add_argument("--dry_run", action="store_true", help="take a few steps, and estimate time, memory and disk")
     training_flags = [name for name in ABOUT if ABOUT[name].flag and name != "plugin"]
     train.add_argument("--help-all", action=_HelpAll, nargs=0, help="show this help with every flag, and exit")
@@ -290,18 +295,19 @@ def build_parser(*, every_flag: bool = False) -> Parser:
     return parser
 
 
-def _load_plugins(arguments: Sequence[str] | None) -> None:
-    """Plug-ins bring flags of their own, so they are loaded before the other flags are parsed."""
+def _read_early(arguments: Sequence[str] | None) -> dict[str, object]:
+    """Plug-ins bring flags of their own, so they are loaded before the other flags are parsed. Gives the recipe."""
     early = Parser(prog="tbps", add_help=False)
     early.add_argument("--plugin", action="append", default=[])
     early.add_argument("--recipe")
+    early.add_argument("--method", default="nafs")
     found, others = early.parse_known_args(arguments)
     load_plugins(plugin_names(found.plugin))
-    if found.recipe:
-        read_recipe(found.recipe)
+    recipe = read_recipe(name) if (name := found.recipe or method_recipe(found.method)) else {}
     if others[:1] == ["sweep"] and others[1:2] and Path(others[1]).is_file():
         for variant in read_sweep(Path(others[1]), {}).variants.values():
             load_plugins(variant.get("plugin", []))
+    return recipe
 
 
 def run_as_process(command: Sequence[str] = ()) -> int:
@@ -318,8 +324,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     taken: list[str] = []
     try:
-        _load_plugins(arguments)
-        parser = build_parser()
+        parser = build_parser(recipe=_read_early(arguments))
         options, unknown = parser.parse_known_args(arguments)
         taken = parser.flags_of(options.command)
         # argparse gives up on an optional positional once a flag has come before it.
@@ -334,6 +339,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if unknown:
             hint = did_you_mean(unknown[0].partition("=")[0], taken)
             raise UserError(f"`tbps {options.command}` does not take {unknown[0]}.{hint} See its --help.")
+        tidy_cache()
         flags = {name: value for name, value in vars(options).items() if name in ABOUT}
         return command_function(options.command)(options, flags) or 0
     except UserError as error:

@@ -13,6 +13,22 @@ EXTRAS = {
     "serve": ("fastapi", "uvicorn"),
     "tensorboard": ("tensorboard",),
 }
+# What other code bases call some of the settings.
+OTHER_NAMES = {
+    "wd": "weight_decay",
+    "lr": "learning_rate base_lr",
+    "image_dir": "data dataset data_dir data_path data_root root root_dir images",
+    "anno_dir": "annotations annotation_file captions labels",
+    "num_epoches": "epochs epoch num_epochs num_epoch max_epochs n_epochs",
+    "batch_size": "batch bs",
+    "checkpoint_dir": "out output output_dir save_dir",
+    "model_path": "model checkpoint ckpt weights",
+    "adam_alpha": "momentum beta1",
+    "adam_beta": "beta2",
+    "image_size": "img_size imgsz resolution",
+    "num_workers": "workers",
+    "top_k": "k topk limit",
+}
 
 
 class UserError(ValueError):
@@ -45,8 +61,11 @@ def require(purpose: str, *modules: str) -> None:
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence that suggests the closest known name, or nothing if none is close."""
-    close = get_close_matches(name, list(known), n=1)
-    return f" Did you mean {close[0]}?" if close else ""
+    bare = {one.lstrip("-"): one for one in known}
+    word = name.lstrip("-").replace("-", "_")
+    close = [ours for ours, theirs in OTHER_NAMES.items() if word in theirs.split() and ours in bare]
+    close = close or get_close_matches(word, bare, n=1, cutoff=0.65)
+    return f" Did you mean {bare[close[0]]}?" if close else ""
 
 
 def first_line(error: BaseException) -> str:

@@ -11,11 +11,12 @@ from tbps.errors import UserError
 from tbps.utils.directory import PathLike, read_json, read_text, write_text
 from tbps.utils.downloads import download, fetching, split_revision
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DESCRIPTION = "tbps.json"
 TOKENIZER = "tokenizer.json"
 WEIGHTS = "model.safetensors"
 DIGESTS = "training_digests.npz"
+UNFINISHED = "unfinished"  # an export is written into this folder within its own, which the next attempt clears
 
 
 class Origin(BaseModel):
@@ -78,7 +79,7 @@ class Description(BaseModel):
     @classmethod
     def _parse(cls, file: Path) -> Self:
         content = read_json(file)
-        if isinstance(content, dict) and content.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        if isinstance(content, dict) and content.get("format_version", 1) not in range(1, FORMAT_VERSION + 1):
             raise UserError(f"{file} has format version {content['format_version']}, which needs a newer tbps.")
         try:
             found = cls.model_validate(content)

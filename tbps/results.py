@@ -3,6 +3,7 @@
 from typing import Any, NotRequired, TypedDict
 
 MODEL_LABELLED = "model-labelled"
+LEAST_IDENTITIES = 10  # for an interval. One from fewer people would be far too sure of itself
 
 Metrics = dict[str, float]  # rank1, rank5, rank10, mAP and mINP, in percent
 
@@ -26,7 +27,7 @@ class Result(TypedDict):
     i2i: NotRequired[Metrics]  # the search by photo, if anyone has several images
     queries: NotRequired[dict[str, int]]  # how many each of those three directions has
     photo_gallery: NotRequired[int]  # the images that a photo is searched among
-    intervals: dict[str, dict[str, list[float]]]  # 95% intervals of rank1 and mAP, for each direction
+    intervals: dict[str, dict[str, list[float] | None]]  # of rank1 and mAP, for each direction; None if too few people
     captions: int
     images: int
     detections: NotRequired[int]  # in whole frames, these are the gallery

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 # No test needs a network. One thread each keeps parallel tests from fighting over the cores.
 os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", HF_HUB_CACHE=os.devnull)
+os.environ.update(ORT_DISABLE_TELEMETRY="1", SE_AVOID_STATS="true")
 # Most tests compare bit for bit, which holds only on the CPU. test_cuda.py hands the GPUs back to the CUDA checks.
 os.environ.setdefault("TBPS_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 if "TBPS_CUDA_CHECKS" not in os.environ:

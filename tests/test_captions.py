@@ -56,6 +56,11 @@ class Counting:
         ("The person wears [colour] [clothing].", None),
         ("What is this person wearing?", None),
         ("A blurry street with some trees.", None),
+        ("The image is too blurry to determine the person's clothing", None),
+        ("It is difficult to tell what they wear. The jacket isn't visible.", None),
+        ("A man in blue jeans. I cannot see the shoes.", "A man in blue jeans."),
+        ("She wears a red coat, but her shoes are not visible.", "She wears a red coat."),
+        ("A man in a red jacket and blue jeans, carrying a", "A man in a red jacket and blue jeans."),
     ],
 )
 def test_answers_are_tidied_or_dropped(answer, kept):
@@ -117,6 +122,37 @@ def test_the_identities_of_crop_are_kept(name, tbps, models):
     caption("people", Path("people", name), captioner=Counting())
     assert {record.path: record.identity for record in load_annotations("people").records} == identities
     assert len(set(identities.values())) < len(identities)
+
+
+def test_crops_whose_rows_were_deleted_stay_out_and_a_strip_stops_nothing(tbps, blobs):
+    tbps("crop", write_video("a.mp4"), out="people")
+    header, *rows = Path("people/captions.csv").read_text().splitlines()
+    Path("people/captions.csv").write_text("\n".join([header, *rows[5:]]))
+    for name, size in (("mine", (8, 16)), ("strip", (2, 500))):
+        Image.new("RGB", size).save(f"people/imgs/{name}.png")
+    assert "too narrow" in caption("people", "people/captions.csv", captioner=Counting()).messages[-1]
+    assert {r.path for r in load_annotations("people").records} == {"mine.png", *(x.split(",")[0] for x in rows[5:])}
+
+
+def test_an_answer_that_reaches_the_limit_of_tokens_loses_its_unfinished_end(models, monkeypatch):
+    captioner = generative.GenerativeCaptioner(str(models / "blip"), torch.device("cpu"))
+    ids = captioner.processor.tokenizer("a person in a red jacket and blue", add_special_tokens=False).input_ids
+    monkeypatch.setattr(generative, "NEW_TOKENS", len(ids))
+    monkeypatch.setattr(captioner.model, "generate", lambda **_: torch.tensor([[*ids, ids[-1]], [*ids, 3]]))
+    found = captioner.describe([Image.new("RGB", (8, 16))] * 2, 1, 0)
+    assert found == [["a person in a red jacket."], ["a person in a red jacket and blue"]]
+
+
+def test_a_gpu_with_no_bf16_holds_a_captioner_in_fp16():
+    kinds = [generative.weights_dtype(precision, torch.device("mps")) for precision in ("auto", "fp32")]
+    assert kinds == [torch.float16, torch.float32]
+
+
+def test_a_cnn_model_is_pretrained_by_its_own_method(tbps, crops, trained, data):
+    caption(crops, "labels.jsonl", captioner=Counting(), per_image=1)
+    flags = {"image_dir": crops, "anno_dir": "labels.jsonl", "validate_on": data}
+    tbps("train", recipe="pretrain", init_from=trained("cmpm"), **flags)
+    assert load("runs/pretrain/last.pth.tar")["settings"]["method"] == "cmpm"
 
 
 def test_bad_input_is_refused_before_a_model_is_fetched(crops, refused, models):

@@ -58,6 +58,27 @@ def test_help_shows_the_common_flags_and_help_all_shows_every_one(capsys):
     assert {f"--{name}" for name, about in ABOUT.items() if about.flag} <= every
 
 
+def test_help_shows_the_defaults_of_the_recipe(capsys):
+    for arguments, rate in (([], "0.0002"), (["--recipe", "irra"], "1e-05"), (["--method", "irra"], "1e-05")):
+        with pytest.raises(SystemExit):
+            main(["train", *arguments, "--help"])
+        assert f"with --backbone (default: {rate})" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("weight_decay", "wd"),
+        ("data", "image_dir"),
+        ("learning-rate", "lr"),
+        ("epochs", "num_epoches"),
+        ("sed", "seed"),
+    ],
+)
+def test_a_flag_of_another_code_base_gets_the_right_hint(typed, meant, refused):
+    assert f"Did you mean --{meant}?" in refused("train", f"--{typed}", "1")
+
+
 def test_sample_does_not_replace_a_data_set(tbps, refused):
     tbps("sample", "set", identities=3)
     assert "already holds" in refused("sample", "set")

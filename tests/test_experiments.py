@@ -76,7 +76,7 @@ def test_a_grid_a_plugin_and_a_run_that_crashes(data):
         "def crash(batch):\n    return os._exit(9) if batch.settings.status else batch.cosines.mean()\n"
     )
     Path("files/grid.toml").write_text(
-        'recipe = "demo"\nplugin = "crash.py"\n[grid]\nstatus = [9, 0]\n[test]\nsplit = "val"'
+        'recipe = "demo"\nplugin = "crash.py"\nseeds = [0]\n[grid]\nstatus = [9, 0]\n[test]\nsplit = "val"'
     )
     flags = ("--image_dir", data, "--losses", "crash", "--num_epoches", 1)
     line = command("-m", "tbps", "sweep", "files/grid.toml", "--out", "out", *flags)
@@ -86,7 +86,7 @@ def test_a_grid_a_plugin_and_a_run_that_crashes(data):
 
 
 def test_a_failed_run_is_named_and_a_longer_sweep_goes_on(data):
-    Path("s.toml").write_text('recipe = "demo"\n[variants.wild]\nlr = 1e30\n[variants.calm]')
+    Path("s.toml").write_text('recipe = "demo"\nseeds = [0]\n[variants.wild]\nlr = 1e30\n[variants.calm]')
     for epochs in (1, 2):
         outcome = sweep("s.toml", "out", image_dir=data, num_epoches=epochs, select_on="last", in_process=True)
         assert outcome.finished == ["calm/seed_0"] and "not finite" in outcome.failed["wild/seed_0"]
@@ -131,18 +131,30 @@ def test_compare_names_variants_and_pairs_them_in_every_format(swept, tbps, refu
     ]
     difference = other["difference"]["mAP"]
     assert difference["mean"] == pytest.approx(np.mean(scores[1]) - np.mean(scores[0]), abs=1e-5)
-    half_width = 12.7062 * np.subtract(*scores).std(ddof=1) / 2**0.5  # a paired t-test
-    assert difference["over_seeds"] == pytest.approx(
-        [difference["mean"] - half_width, difference["mean"] + half_width], abs=1e-3
-    )
-    assert full["difference"]["mAP"]["interval"] == [0, 0] and Path("curves.png").read_bytes().startswith(b"\x89PNG")
+    assert difference["interval"] is None and "says nothing about the methods" in table("text")  # with two seeds
+    assert full["difference"]["mAP"]["mean"] == 0 and Path("curves.png").read_bytes().startswith(b"\x89PNG")
 
     row = list(csv.DictReader(table("csv").splitlines()))[1]
-    assert float(row["mAP_difference_low"]) == pytest.approx(difference["interval"][0], abs=1e-3)
+    assert float(row["mAP_difference"]) == pytest.approx(difference["mean"], abs=1e-3) and not row["mAP_difference_low"]
     latex, best = table("latex"), max(row["scores"]["mAP"]["mean"] for row in (full, other))
     assert r"no\_cmpc\&100\% & 2 &" in latex and rf"\textbf{{{best:.2f}}}" in latex and r"\toprule" in latex
     assert "Did you mean full?" in refused("compare", swept / "out", baseline="ful")
     assert ".png" in refused("compare", swept / "out", plot="curves.txt")
+
+
+def test_three_seeds_are_the_default_and_give_a_paired_t_test(refused, data):
+    Path("s.toml").write_text("# nothing yet")
+    assert "s.toml is empty" in refused("sweep", "s.toml", out="out", image_dir=data)
+    write_sample(Path("set"), 70)
+    Path("s.toml").write_text('recipe = "demo"\n[grid]\nlr = [1e-3, 2e-3]')
+    outcome = sweep("s.toml", "out", image_dir="set", num_epoches=1, batch_size=98, image_size=32, in_process=True)
+    rows = outcome.compare(baseline="lr=0.001", split="test")
+    scores = [[json.loads(Path(run, "test.json").read_text())["t2i"]["mAP"] for run in row["runs"]] for row in rows]
+    found, half_width = rows[1]["difference"]["mAP"], 4.3027 * np.subtract(*scores).std(ddof=1) / 3**0.5
+    assert found["over_seeds"] == pytest.approx([found["mean"] - half_width, found["mean"] + half_width], abs=1e-3)
+    row = list(csv.DictReader(rows.format("csv").splitlines()))[1]
+    assert float(row["mAP_difference_low"]) == pytest.approx(found["interval"][0], abs=1e-3) and row["n"] == "3"
+    assert "[" in compare("out/lr=0.001/seed_0").format()
 
 
 @pytest.mark.parametrize("gain", [0, 0.05])
@@ -157,7 +169,8 @@ def test_the_interval_misses_the_true_difference_one_time_in_twenty(gain, seeds,
             easiness + 0.07 * generator.normal(size=(2, 1, 150)) + luck_of_seeds * generator.normal(size=(2, seeds, 1))
         )
         variant, baseline = generator.binomial(queries, (chances + np.array([[[gain]], [[0]]])).clip(0, 1))
-        low, high = paired_difference(variant, baseline, queries, same_seeds=same_seeds)["interval"]
+        found = paired_difference(variant, baseline, queries, same_seeds=same_seeds)
+        low, high = found["interval" if seeds > 1 else "over_identities"]
         misses += not low <= 100 * gain <= high
     assert 0.025 < misses / trials < 0.075
 

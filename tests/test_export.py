@@ -1,8 +1,10 @@
 """Handing a model on, and searching without PyTorch."""
 
 import json
+import os
 import re
 import shutil
+import sys
 import tomllib
 from pathlib import Path
 
@@ -16,8 +18,11 @@ from tbps.api.testing import test as score
 from tbps.api.training import train
 from tbps.cli import HEAVY_PACKAGES
 from tbps.encoders.pytorch import Encoder
+from tbps.errors import EXTRAS
+from tbps.export import writing
 from tests import tiny
 from tests.helpers import ROOT, run_python
+from tests.test_lost_work import full_disk
 
 TEXTS = ["A person in a RED jacket; no bag!", "blue", "a  shirt (green)", "white " * 150, "skirt.", "dark hair", "a"]
 
@@ -160,7 +165,7 @@ def test_the_transformers_folder_gives_the_same_scores_without_tbps(trained, mod
 
 def test_an_export_opens_by_hub_id(onnx, tbps, refused, data, tmp_path, monkeypatch):
     assert "Check the path, or the hub id" in refused("test", model_path="nobody/nothing", image_dir=data)
-    snapshot, asked = shutil.copytree(onnx("cmpm")[1], tmp_path / "snapshots/abc123"), set()
+    snapshot, asked = shutil.copytree(onnx("cmpm")[1], tmp_path / "snapshots/abc123", copy_function=os.symlink), set()
 
     def download(repository, file, revision):
         asked.add((repository, revision))
@@ -170,6 +175,37 @@ def test_an_export_opens_by_hub_id(onnx, tbps, refused, data, tmp_path, monkeypa
     tbps("index", data / "imgs", model_path="maker/people", out="index")
     asked.clear()
     assert len(Index("index").search("red")) == 10 and asked == {("maker/people", "abc123")}
+
+
+@pytest.mark.parametrize("form", ["bundle", "transformers"])
+def test_an_export_on_a_full_disk_or_after_a_kill_leaves_no_weights_behind(form, tbps, refused, trained):
+    model = trained("best")
+    with full_disk(20_000):
+        assert "Cannot write out" in refused("export", model, format=form, out="out")
+    assert not list(Path().iterdir())
+    Path("out/unfinished").mkdir(parents=True)
+    Path("out/unfinished/model.safetensors").write_text("as a kill leaves it")
+    tbps("export", model, format=form, out="out")
+    assert not Path("out/unfinished").exists() and list(Path().iterdir()) == [Path("out")]
+
+
+def test_towers_that_a_plugin_has_changed_are_not_exported_for_transformers(refused, trained, monkeypatch):
+    def make_encoder(*arguments):
+        encoder = original(*arguments)
+        block = encoder.model.image_model.layers[0]
+        block.mlp = torch.nn.Sequential(block.mlp)
+        return encoder
+
+    original = writing.make_encoder
+    monkeypatch.setattr(writing, "make_encoder", make_encoder)
+    assert "changes the layers" in refused("export", trained("best"), format="transformers", out="out")
+
+
+def test_a_missing_extra_is_named(refused, trained, monkeypatch):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert EXTRAS.keys() == extras.keys() - {"all", "dev"}
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    assert 'pip install ".[onnx]"' in refused("export", trained("best"), format="onnx", out="out")
 
 
 def changed(**changes):

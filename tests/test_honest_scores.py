@@ -6,16 +6,22 @@ import tarfile
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image, ImageOps
 
+from tbps import evaluate_scores, export_model
 from tbps.api.comparing import compare
 from tbps.api.testing import test as score
 from tbps.api.training import train
 from tbps.datasets.annotations import load_annotations
 from tbps.datasets.sample import write_sample
 from tbps.datasets.sources import cuhk_pedes
+from tbps.datasets.splits import hold_out
+from tbps.evaluation.differences import paired_difference
 from tbps.settings import resolve
+from tests.footage import COLOURS, scene
 from tests.helpers import ROOT, images_that_are_checked, load, metrics
 
 
@@ -72,6 +78,85 @@ def test_a_parents_images_count_through_init_from(demo, data):
     assert grandchild.test()["seen_in_training"] == {"images": 1, "identities": 1}
 
 
+def test_a_training_picture_is_recognised_when_it_is_saved_again_resized_or_mirrored(demo, data):
+    train(**demo)
+    export_model("run", "bundle")
+    changes = [lambda one: one, lambda one: one.resize((96, 200)), ImageOps.mirror, lambda one: one.reduce(2)]
+    Path("copies").mkdir()
+    for number, path in enumerate(sorted((data / "imgs/camera_1").iterdir())):  # the first eight were trained on
+        changes[number % 4](Image.open(path)).save(f"copies/{number}.{('jpg', 'webp', 'png')[number % 3]}")
+    rows = [{"image": path.name, "caption": "someone"} for path in Path("copies").iterdir()]
+    Path("copies/a.json").write_text(json.dumps(rows))
+    for model in ("run", "bundle"):
+        assert score(model, image_dir="copies")["seen_in_training"] == {"images": 8, "identities": 8}
+
+
+def test_a_start_that_no_epoch_beats_stays_the_best_model(tbps, signal_after, demo, data, monkeypatch):
+    train(**demo)
+    scores = iter([[5], [3], [5], [5], [9]])
+    for name in ("validation_score", "selection_score"):
+        monkeypatch.setattr(f"tbps.training.trainer.{name}", lambda *_: next(scores))
+    flags = {"init_from": "run", "image_dir": data, "num_epoches": 2, "checkpoint_dir": "harmed", "resume": True}
+    signal_after(1)
+    tbps("train", **flags, status=138)
+    said = tbps("train", **flags).out
+    assert "No epoch beat" in said and "(before training, selected on val)" in said
+    kept, start = (score(run, image_dir=data, save_scores=f"{run}.npy") for run in ("harmed", "run"))
+    assert (kept["step"], kept["selected_on"]) == (0, "val") and np.array_equal(
+        np.load("harmed.npy"), np.load("run.npy")
+    )
+    assert compare("harmed")[0]["scores"]["mAP"]["mean"] == score("run", image_dir=data, split="val")["t2i"]["mAP"]
+    train(**flags | {"checkpoint_dir": "helped", "num_epoches": 1})
+    assert load("helped/model_best/best_model.pth.tar")["step"] == 4 and start["step"] == 4
+
+
+@pytest.mark.parametrize("ids", ["tracks", "none"])
+def test_people_who_come_back_stay_on_one_side_of_a_made_split(ids):
+    rows = []
+    Path("set").mkdir()
+    for number, colour in enumerate(list(COLOURS) * 10):
+        scene({colour: (number % 3, 0, 20, 56)}).crop((0, 0, 20, 56)).save(f"set/{number:02}.jpg")
+        origin = {"id": number, "source_box": "0 0 20 56"} if ids == "tracks" else {}
+        rows.append({"image": f"{number:02}.jpg", "caption": colour, **origin})
+    Path("set/captions.json").write_text(json.dumps(rows))
+    made = hold_out(load_annotations("set"), resolve({}))[0]
+    assert sorted(split for split, _ in {(r.split, *r.captions) for r in made.records}) == [
+        "test",
+        "train",
+        "train",
+        "val",
+    ]
+    as_released = hold_out(load_annotations("set"), resolve({"group_repeats": False}))[0]
+    assert len({(record.split, *record.captions) for record in as_released.records}) > 4
+
+
+def test_the_tracks_that_are_held_out_follow_each_other_in_time():
+    Path("set").mkdir()
+    for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(40, 4, 1, 3), dtype=np.uint8)):
+        Image.fromarray(pixels).resize((8, 32), Image.Resampling.NEAREST).save(f"set/{number:02}.png")
+    Path("set/a.csv").write_text("image,caption,id,source_box\n" + "".join(f"{n:02}.png,x,{n},-\n" for n in range(40)))
+    splits = [record.split for record in hold_out(load_annotations("set"), resolve({}))[0].records]
+    assert "test " * 4 + "val " * 4 in " ".join(splits * 2)
+
+
+def test_no_interval_is_given_that_means_nothing():
+    few, many = (evaluate_scores(np.eye(count), range(count), range(count))["intervals"]["t2i"] for count in (4, 50))
+    assert few == {"rank1": None, "mAP": None} and many["rank1"] == pytest.approx([92.9, 100], abs=0.05)
+    sums, queries = np.random.default_rng(0).random((2, 3, 50)), np.ones(50)
+    for seeds, people, has_one in ((1, 50, False), (2, 50, False), (3, 4, False), (3, 50, True)):
+        found = paired_difference(*sums[:, :seeds, :people], queries[:people], same_seeds=True)
+        assert bool(found["interval"]) == has_one
+
+
+def test_reports_and_checkpoints_do_not_say_where_the_data_lies(tbps, demo, data, rewritten, tmp_path):
+    absolute = rewritten(lambda record: record | {"file_path": str(data / "imgs" / record["file_path"])})
+    run = train(**demo | absolute | {"anno_dir": tmp_path / "other.json", "checkpoint_dir": tmp_path / "run"})
+    run.test(report="page.html")
+    for file in ("run/report.html", "page.html", "run/last.pth.tar"):
+        assert str(tmp_path.parent).encode() not in Path(file).read_bytes(), file
+    assert "data:," not in Path("page.html").read_text()
+
+
 def test_a_checkpoint_that_cannot_tell_says_so(tbps, data):
     with tarfile.open(ROOT / "tests/release/09b2e41.tar.xz") as files:
         files.extractall(members=[member for member in files if member.name.startswith("runs/cmpm")], filter="data")
@@ -88,6 +173,16 @@ def test_resuming_reads_only_the_images_that_changed(demo, data, monkeypatch):
     image.write_bytes(image.read_bytes() + b"repaired")
     train(**flags | {"num_epoches": 2}, resume=True)
     assert read == ["00003.png"] and len(load("run/last.pth.tar")["data"]["seen_before"]) == 1
+
+
+@pytest.mark.parametrize("many", [False, True])
+def test_resuming_notices_a_picture_that_changed_and_kept_its_size(many, tbps, demo, data, monkeypatch):
+    monkeypatch.setattr("tbps.datasets.image_checks.MANY_IMAGES", 19 if many else 100)
+    flags = demo | {"image_dir": shutil.copytree(data, "set")}
+    train(**flags)
+    image = Path("set/imgs/camera_1/00003.png")
+    image.write_bytes(image.read_bytes()[:-1] + b"x")
+    assert "1 of the run's images have changed" in tbps("train", **flags | {"num_epoches": 2}, resume=True).out
 
 
 def test_a_benchmarks_name_goes_only_with_its_official_split(demo, data, monkeypatch):
@@ -173,6 +268,7 @@ def test_a_run_that_the_release_started_from_such_a_recipe_goes_on_unstretched(t
     signal_after(2)
     tbps("train", **flags, epoches_decay=5, status=138)
     content = load("run/last.pth.tar")
+    del content["settings"]["from_recipe"]
     torch.save(content | {"format_version": 1}, "run/last.pth.tar")
     signal_after(1)
     tbps("train", **flags, status=138)

@@ -9,10 +9,11 @@ import safetensors.torch
 import torch
 import transformers
 
-from tbps import load_model
+from tbps import Index, load_model
 from tbps.models import hub
+from tbps.models.dual_encoder import CLIP_STATISTICS
 from tests import tiny
-from tests.helpers import load
+from tests.helpers import load, run_python
 
 
 @pytest.mark.parametrize("damage", ["rename", "drop one", "reshape one"])
@@ -53,13 +54,34 @@ def test_a_revision_is_pinned_recorded_and_downloaded_once(tbps, models, data, t
     assert load("run/last.pth.tar")["parts"]["revisions"] == {"maker/clip": "abc123"}
 
 
+def test_a_backbones_own_mean_and_deviation_are_used_and_kept(tbps, models, data):
+    backbone = shutil.copytree(models / "clip", "backbone")
+    flags = tiny.flags_for("clip", models, data, backbone=backbone)
+    Index.build(data / "imgs", "index", load_model(backbone=backbone, pixel_statistics="family"))
+    shutil.rmtree("index/model.0")  # earlier releases kept no copy
+    transformers.CLIPImageProcessor(image_mean=[0.5] * 3, image_std=[0.25] * 3).save_pretrained(backbone)
+    assert Index("index").model.model.inputs.statistics == CLIP_STATISTICS
+    tbps("train", **flags, checkpoint_dir="run")
+    untuned = load_model(backbone=backbone)
+    shutil.rmtree(backbone)
+    assert untuned.model.inputs.statistics == load_model("run").model.inputs.statistics == ((0.5,) * 3, (0.25,) * 3)
+
+
+def test_no_library_reports_on_its_use():
+    code = "import os, tbps; print(os.environ['ORT_DISABLE_TELEMETRY'], os.environ['HF_HUB_DISABLE_TELEMETRY'])"
+    environment = {name: value for name, value in os.environ.items() if "TELEMETRY" not in name}
+    assert run_python("-c", code, env=environment).stdout.split() == ["1", "1"]
+
+
 def test_loading_leaves_the_settings_of_transformers_as_they_were(models):
     transformers.logging.set_verbosity_warning()
     load_model(backbone=str(models / "clip"))
     assert transformers.logging.get_verbosity() == transformers.logging.WARNING and hub.NO_CONVERSION not in os.environ
 
 
-@pytest.mark.parametrize(("weights", "name"), [("a1", "timm/resnet18.a1_in1k"), ("tv", "timm/resnet18.tv_in1k")])
+@pytest.mark.parametrize(
+    ("weights", "name"), [({"imagenet_weights": "a1"}, "timm/resnet18.a1"), ({}, "timm/resnet18.tv")]
+)
 def test_imagenet_weights_chooses_the_repository(weights, name, refused, demo):
-    flags = demo | {"image_model": "resnet18", "pretrained": True, "imagenet_weights": weights}
+    flags = demo | {"image_model": "resnet18", "pretrained": True} | weights
     assert f"Cannot download or open {name}" in refused("train", **flags)

@@ -1,7 +1,8 @@
-"""Large files are read by columns, with the same result as small ones. Images are checked once."""
+"""Large files are read in parts and kept in the cache, with the same result as small ones. Images are checked once."""
 
 import csv
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -13,10 +14,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tbps import limits, train
-from tbps.datasets import image_checks, large_files, large_tables, sampler
+from tbps.datasets import image_checks, parquet, sampler, tables
 from tbps.datasets.annotations import load_annotations, read_annotations
 from tbps.datasets.record_table import RecordTable
-from tbps.datasets.records import Record
+from tbps.datasets.records import Record, parse_row
+from tests.footage import everything_in
 from tests.helpers import assert_same_run, images_that_are_checked, load, metrics
 
 PROPERTY = settings(
@@ -40,17 +42,27 @@ def write(path, rows):
     return path
 
 
-def as_large(monkeypatch):
-    monkeypatch.setattr(large_tables, "LARGE_BYTES", 0)
-    monkeypatch.setattr(large_files, "AT_ONCE", 5)
-    monkeypatch.setattr(large_files, "BLOCK_BYTES", 1000)
+def as_large(monkeypatch, at_once=5):
+    monkeypatch.setattr(tables, "LARGE_BYTES", 0)
+    monkeypatch.setattr(tables, "AT_ONCE", at_once)
+    monkeypatch.setattr(parquet, "ROWS_AT_ONCE", at_once)
 
 
-def read_both_ways(path):
+def row_by_row(path):
+    """The slow and obvious way."""
+    records = {}
+    for _, row in tables.read_rows(Path(path)):
+        record, _ = parse_row(row, "")
+        first = records.setdefault(record.path, record._replace(identity=record.identity or record.path, captions=[]))
+        first.captions.extend(record.captions)
+    return list(records.values())
+
+
+def read_both_ways(path, at_once=5):
     faults = [[], []]
     small = read_annotations(".", path, faults[0])
     with pytest.MonkeyPatch.context() as patch:
-        as_large(patch)
+        as_large(patch, at_once)
         return small, read_annotations(".", path, faults[1]), faults
 
 
@@ -73,6 +85,7 @@ def test_columns_give_the_records_that_rows_give(suffix, cells, shape):
         rows.append({"File name": path} | captions[shape % 3] | more[shape // 2] | source)
     small, large, faults = read_both_ways(write(f"set/labels{suffix}", rows))
     assert faults == [[], []] and large.table.stamp and not small.table.stamp
+    assert small.records == row_by_row(f"set/labels{suffix}")
     assert list(large.records) == small.records and large.sorted().records == small.sorted().records
     assert list(large.table.names) == list(small.table.names) and large.describe() == small.describe()
     assert large.table.model_labelled.tolist() == small.table.model_labelled.tolist()
@@ -108,12 +121,13 @@ def test_columns_find_the_faults_that_rows_find(change, rows):
         ("a.csv", "My people\n\nimage;caption;id\n;;\na.png;red;007\n\nb.png;green;7\n"),
         ("a.jsonl", '{"image": "a.png", "caption": "red"}\n{"image": "b.png", "caption": ["green"]}\n'),
         ("a.jsonl", '{"image": "a.png", "caption": "red"}\n{"image": "b.png", "caption": "tan", "id": "2"}\n'),
+        ("a.jsonl", '{"image": "a.png", "caption": "red"}\n{"image": "b.png",\n "caption": "b", "captions_bt": "c"}\n'),
+        ("a.jsonl", '{"image": "a.png", "caption": "red"}\n{broken\n{"image": "b.png", "caption": "half \\ud83d"}\n'),
     ],
 )
-def test_an_untidy_large_file_is_read_as_a_small_one_is(name, text, monkeypatch):
-    monkeypatch.setattr(large_files, "SAMPLE_ROWS", 1 if name.endswith("jsonl") else 100)
+def test_an_untidy_large_file_is_read_as_a_small_one_is(name, text):
     Path(name).write_text(text)
-    small, large, (of_rows, of_columns) = read_both_ways(name)
+    small, large, (of_rows, of_columns) = read_both_ways(name, 1)
     assert list(large.records) == small.records and of_columns == of_rows
 
 
@@ -187,10 +201,10 @@ def test_images_are_checked_once(many, demo, data, monkeypatch):
     read.clear()
     image = Path("set/imgs/camera_1/00003.png")
     image.write_bytes(image.read_bytes() + b"changed")
-    monkeypatch.setattr(image_checks, "MANY_IMAGES", 0 if many else 100)
+    monkeypatch.setattr(image_checks, "MANY_IMAGES", 19 if many else 100)
     train(**flags)
-    assert read == ([] if many else ["00003.png"])
-    assert (load("run/last.pth.tar")["data"]["training_digest"] == first) == many
+    assert read == ([] if many else ["00003.png"])  # among very many, its first bytes show that it is a PNG
+    assert load("run/last.pth.tar")["data"]["training_digest"] != first
 
 
 def test_processes_check_very_many_images_as_threads_do(data, monkeypatch):
@@ -203,6 +217,22 @@ def test_processes_check_very_many_images_as_threads_do(data, monkeypatch):
         found.append(image_checks.check_images(Path("set/imgs").resolve(), table.paths, np.arange(len(table))))
     np.testing.assert_array_equal(*found)
     assert np.flatnonzero(found[0][1] == 0).tolist() == [3]
+
+
+def test_the_cache_is_private_and_forgets_a_data_set_that_is_gone(rows, tbps, monkeypatch):
+    as_large(monkeypatch)
+    cache = Path(os.environ["TBPS_CACHE"])
+    for name in ("gone", "kept", "unused"):
+        load_annotations(".", write(f"{name}.jsonl", [row | {"captions": [f"a {name} secret"]} for row in rows]))
+    assert (cache / "tables").stat().st_mode & 0o077 == 0 and b"gone secret" in everything_in(cache)
+    Path("gone.jsonl").unlink()
+    os.utime(next(path for path in cache.rglob("*.sources") if "unused.jsonl" in path.read_text()), (0, 0))
+    tbps("sample", "any command", identities=3)
+    assert [f"{name} secret".encode() in everything_in(cache) for name in ("gone", "kept", "unused")] == [
+        False,
+        True,
+        False,
+    ]
 
 
 def test_a_run_goes_on_without_a_cache(demo, tbps, monkeypatch):

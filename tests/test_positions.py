@@ -1,6 +1,7 @@
 """Selected position embeddings, and the patches that training leaves out."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tbps import Index, load_model
+from tbps.models.model import Model
 from tbps.models.positions import find_registers, select_positions
+from tbps.settings import resolve
 from tests import tiny
 from tests.helpers import load
 
@@ -72,7 +75,7 @@ def test_selection_changes_nothing_at_the_native_size(kind, with_a_register):
 @pytest.mark.parametrize("kind", ["clip", "siglip"])
 def test_training_leaves_out_patches_but_no_register(kind, with_a_register):
     flags = {"image_size": "96x48", "image_positions": "selected", "patch_dropout": 0.5}
-    tower = load_model(backbone=str(with_a_register / kind), **flags).model.image_model
+    tower = Model(resolve(flags | {"backbone": with_a_register / kind})).image_model
     images, inputs = torch.randn(8, 3, 96, 48), []
     tower.layers[0].register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
     tower.eval()(images), tower.train()(images)
@@ -96,6 +99,14 @@ def test_a_model_keeps_the_positions_that_it_was_trained_with(with_a_register, t
     tbps("train", **flags, image_positions="interpolated", checkpoint_dir="interpolated")
     tbps("train", recipe="best", init_from="interpolated", image_dir=data, batch_size=8, num_epoches=1, nsave="next")
     assert load("runs/next/last.pth.tar")["settings"]["image_positions"] == "interpolated"
+
+
+def test_siglip_gets_selected_positions_by_default_and_a_stored_index_keeps_its_own(with_a_register, tbps, data):
+    models = {kind: {"backbone": with_a_register / kind, "image_size": "96x48"} for kind in ("clip", "siglip")}
+    assert [load_model(**one).settings.image_positions for one in models.values()] == ["interpolated", "selected"]
+    tbps("index", data / "imgs", **models["siglip"], image_positions="interpolated", out="index")
+    shutil.rmtree("index/model.0")  # earlier releases kept no copy
+    assert "24 unchanged" in tbps("index", data / "imgs", **models["siglip"], out="index").out
 
 
 def test_an_index_remembers_an_untuned_backbones_positions(with_a_register, tbps, refused, data):

@@ -3,8 +3,10 @@ import csv
 import json
 import re
 import statistics
+import zlib
 from pathlib import Path
 
+from tbps.reports.charts import INK
 from tests.browser import chromium, needs_browser
 from tests.helpers import metrics
 
@@ -61,12 +63,19 @@ def test_the_report_on_a_phone_on_paper_and_in_the_dark(tbps, trained, data):
             browser.get(Path("page.html").resolve().as_uri())
             assert max(each("body *", "e.getBoundingClientRect().right")) <= width
             assert all(each("img", "e.naturalWidth > 0"))
-            return each("body", "getComputedStyle(e).backgroundColor")[0], each(".charts img", "e.currentSrc")[0]
+            return each("body", "getComputedStyle(e).backgroundColor")[0], each(".charts img", "e.checkVisibility()")
 
         light, dark = emulate(390, "screen", "light"), emulate(390, "screen", "dark")
         assert light[0] == "rgb(255, 255, 255)" != dark[0] and light[1] != dark[1]
         assert min(each(".legend span", "parseFloat(getComputedStyle(e).fontSize)")) >= 12
         assert set(each(".caption", "getComputedStyle(e).direction")) == {"rtl"} and "\u202e" not in browser.page_source
+
+        browser.execute_cdp_cmd(
+            "Emulation.setEmulatedMedia", {"features": [{"name": "prefers-color-scheme", "value": "dark"}]}
+        )
+        streams = re.findall(rb"stream\n(x.*?)\nendstream", base64.b64decode(browser.print_page()), re.DOTALL)
+        strokes = set(re.findall(rb"([.\d]+) [.\d]+ [.\d]+ RG", b"".join(map(zlib.decompress, streams))))
+        assert {round(255 * float(red)) for red in strokes} & {int(ink[1:3], 16) for ink in INK.values()} == {0x1C}
 
         assert emulate(700, "print", "dark") == light
         assert each(".attention, .settings", "e.checkVisibility()") == [True] * 13
@@ -86,7 +95,7 @@ def test_compare_joins_seeds_and_shows_what_differs(tbps, refused, demo, data):
     values = [metrics(Path(name))[0]["val"]["t2i"]["mAP"] for name in "ab"]
     assert seeds["mAP"] == f"{statistics.mean(values):.2f} ± {statistics.stdev(values):.2f}"
     assert (seeds["lr"], other["lr"], seeds["checkpoint"]) == ("0.002", "0.01", "selected on val")
-    assert "wd" not in seeds and other["runs"] == "'=1+1|" and "[" in other["Rank-1"]
+    assert "wd" not in seeds and other["runs"] == "'=1+1|" and "±" not in other["Rank-1"]
     assert tested["scored on"] == "people test"
     assert r"| =1+1\|" in tbps("compare", "=1+1|", format="markdown").out
     assert "settings.toml" in refused("compare", data)

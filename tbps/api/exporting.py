@@ -1,15 +1,13 @@
 """`tbps.export_model`"""
 
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Literal, Unpack
 
 from tbps.errors import UserError, require
-from tbps.export_format import DESCRIPTION
+from tbps.export_format import UNFINISHED
 from tbps.settings.keywords import ModelKeywords
 from tbps.settings.scopes import check_keywords
-from tbps.utils.directory import PathLike, makedir
+from tbps.utils.directory import PathLike
 
 FORMATS = ("bundle", "transformers", "onnx")
 
@@ -32,7 +30,7 @@ def export_model(
         raise UserError(f"There is no --format {format!r}. Choose one of: {', '.join(FORMATS)}.")
     if int8 and format != "onnx":
         raise UserError("--int8 is for ONNX Runtime. Add --format onnx.")
-    if out.is_file() or (out.is_dir() and any(out.iterdir())):
+    if out.is_file() or (out.is_dir() and any(path.name != UNFINISHED for path in out.iterdir())):
         raise UserError(f"--out {out} already holds something. Choose a new or empty folder.")
     model_path = settings.pop("model_path", path)
     check_keywords("export_model", settings)
@@ -41,11 +39,5 @@ def export_model(
 
     from tbps.export.writing import write_export
 
-    makedir(out.parent)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
-        makedir(folder := Path(scratch, "export"))
-        write_export(model_path, folder, format, int8, dict(settings))
-        makedir(out)
-        for file in sorted(folder.iterdir(), key=lambda file: file.name in (DESCRIPTION, "config.json")):
-            shutil.move(file, out)  # the description goes last, since that makes the folder an export
+    write_export(model_path, out, format, int8, dict(settings))
     return out

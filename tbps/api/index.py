@@ -120,6 +120,8 @@ def build_index(
 
     if model is None and store and not settings.get("model_path") and not settings.get("backbone"):
         model = load_recorded(store.about().model, None if new_model else store.own_model(), settings, anew=new_model)
+    elif model is None and store and settings.get("backbone") and not new_model:  # it keeps its size and positions
+        model = load_recorded(store.about().model, settings["backbone"], settings)
     model, chosen, detection = model or load_model(**settings), recorded | given, None
     if detect:
         detector = detector or recorded.get("detector")

@@ -7,10 +7,10 @@ from tbps.api.testing import TestOptions, test
 from tbps.encoders.loading import load_model
 from tbps.errors import UserError
 from tbps.results import EpochLine, Result
-from tbps.run_folder import BEST, LAST, METRICS, read_metrics
+from tbps.run_folder import BEST, DATA_PLACE, LAST, METRICS, read_metrics
 from tbps.settings import Settings, validate
 from tbps.settings.keywords import ModelKeywords
-from tbps.utils.directory import PathLike
+from tbps.utils.directory import PathLike, read_json
 
 if TYPE_CHECKING:
     from tbps.checkpoint import Checkpoint
@@ -53,7 +53,8 @@ class Run:
 
     def _own_data(self) -> TestOptions:
         checkpoint = self._checkpoint()
-        places: list[Any] = [checkpoint.data, checkpoint.settings]  # the absolute paths, and those that were typed
+        noted = read_json(self.folder / DATA_PLACE) if (self.folder / DATA_PLACE).is_file() else checkpoint.data
+        places: list[Any] = [noted, checkpoint.settings]  # the absolute paths, and those that were typed
         if checkpoint.settings.get("generate_sample"):
             places.append({"image_dir": self.folder / "sample"})
         for place in places:

@@ -1,6 +1,7 @@
 """Finds the crops to describe, and what `tbps crop` knew about them."""
 
 import os
+import posixpath
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,7 @@ from tbps.datasets.layout import CROP_TABLE
 from tbps.datasets.records import identity_text
 from tbps.datasets.tables import read_rows
 from tbps.errors import UserError
-from tbps.footage.cropping import HEADER
+from tbps.footage.cropping import CROP_NAME, HEADER
 from tbps.footage.files import describe_kinds, find_files, nothing_found
 
 ORIGIN_COLUMNS = HEADER[3:]  # the file, frame, time and box that a crop came from
@@ -45,10 +46,18 @@ def find_crops(folder: Path) -> Crops:
         raise nothing_found(folder, False, passed_over)
     crops = Crops(root, names, messages=[*messages, *filter(None, [describe_kinds(passed_over)])])
     if was_cropped:
+        listed = set()
         for _, row in read_rows(top / CROP_TABLE, also=ORIGIN_COLUMNS):
+            listed.add(name := posixpath.normpath(cell_text(row.get("image")).replace("\\", "/")))
             if identity := identity_text(row.get("id")):
                 origin = {key: cell_text(row[key]) for key in ORIGIN_COLUMNS if key in row}
-                crops.columns[cell_text(row.get("image")).replace("\\", "/")] = {"id": identity, **origin}
+                crops.columns[name] = {"id": identity, **origin}
+        # An image with a name of the user's own was added by hand, and so never had a row.
+        crops.names = [name for name in names if name in listed or not CROP_NAME.fullmatch(name)]
+        if deleted := len(names) - len(crops.names):
+            crops.messages.append(f"Left out {deleted:,} crop(s) whose rows were deleted from {CROP_TABLE}.")
+        if not crops.names:
+            raise UserError(f"Every row of {top / CROP_TABLE} has been deleted, so there is nothing to describe.")
     return crops
 
 

@@ -25,6 +25,7 @@ from tbps.utils.seeds import derive
 log = logging.getLogger(__name__)
 
 LARGEST_SIDE = 512  # a larger picture would cost a captioner more time than it repays
+NARROWEST = 50  # some captioners fail on a strip
 LISTED_PROBLEMS = 20
 BATCHES_IN_A_STRETCH = 50  # the processes then meet, so that none ever waits past the timeout of their launch
 
@@ -78,6 +79,8 @@ def _open(path: Path) -> Image.Image | str:
         image = load_image(path, enough=(LARGEST_SIDE, LARGEST_SIDE))
     except UnreadableImage as error:
         return str(error)
+    if max(image.size) > NARROWEST * min(image.size):
+        return f"The image {path} is {image.width} by {image.height} pixels, which is too narrow to show a person."
     image.thumbnail((LARGEST_SIDE, LARGEST_SIDE))
     return image
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from PIL import Image
 
-from tbps.errors import UserError, require
+from tbps.captioning.cleaning import whole_part
+from tbps.errors import UserError, is_out_of_memory, require
 from tbps.models.hub import quiet_transformers
 from tbps.utils.devices import compute_dtype
 from tbps.utils.downloads import fetching, split_revision
@@ -29,6 +30,12 @@ TEMPERATURE = 0.4  # enough to vary the wording; a higher one invents more
 CPU_BATCH, GPU_BATCH = 4, 32
 
 
+def weights_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """A captioner is large and only reads, so a GPU with no bf16 holds it in fp16."""
+    dtype = compute_dtype(precision, device)
+    return torch.float16 if (precision, dtype) == ("auto", torch.float32) and device.type != "cpu" else dtype
+
+
 class GenerativeCaptioner:
     """See `Captioner`. A chat model gets a new prompt for each caption of an image. Others get the image alone."""
 
@@ -43,13 +50,18 @@ class GenerativeCaptioner:
             self.model, loaded = library.AutoModelForImageTextToText.from_pretrained(
                 repository,
                 output_loading_info=True,
-                dtype=compute_dtype(precision, device),
+                dtype=weights_dtype(precision, device),
                 use_kernels=False,
                 **options,
             )
         if missing := sorted(loaded["missing_keys"]):
             raise UserError(f"{name} has no weights for {missing[0]}, so it is not a trained captioner. {fix}")
-        self.model.to(device).eval()
+        try:
+            self.model.to(device).eval()
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise UserError(f"{name} does not fit into the memory of {device}. Choose a smaller --captioner.") from None
         self.name, self.device = Path(name).resolve().name if Path(name).is_dir() else name, device
         self.batch_size = GPU_BATCH if device.type == "cuda" else CPU_BATCH
         self.processor.tokenizer.padding_side = "left"  # so that every answer starts at the same place
@@ -85,4 +97,7 @@ class GenerativeCaptioner:
         tokens = self.model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=True, temperature=TEMPERATURE).cpu()
         if "input_ids" in inputs and not self.model.config.is_encoder_decoder:  # its output repeats the prompt
             tokens = tokens[:, inputs["input_ids"].shape[1] :]
-        return self.processor.batch_decode(tokens, skip_special_tokens=True)
+        answers = self.processor.batch_decode(tokens, skip_special_tokens=True)
+        ends = self.processor.tokenizer.all_special_ids
+        were_cut = [len(row) >= NEW_TOKENS and row[-1] not in ends for row in tokens.tolist()]
+        return [whole_part(answer) if was_cut else answer for answer, was_cut in zip(answers, were_cut, strict=True)]

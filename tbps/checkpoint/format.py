@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,12 @@ from tbps.export_format import DIGESTS, Description
 from tbps.models.hub import PartsRecord
 from tbps.models.model import ImportedModel, Model
 from tbps.settings import ABOUT, Settings, overlay, validate
+from tbps.settings.resolved import DATA_PLACES, without_places
 from tbps.utils.tensor_files import write_tensor_file
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PER_IDENTITY = ("objective.W", "objective.classifier", "objective.loss_centre_nce")
 
 
@@ -30,7 +31,7 @@ def write_checkpoint(path: Path, model: Model, settings: Settings, data: DataRec
     content = {
         "format_version": FORMAT_VERSION,
         "network": model.state_dict(),
-        "settings": settings.stored(),
+        "settings": without_places(settings.stored(), DATA_PLACES),
         "parts": model.parts,
         "data": data,
         **vars(state),
@@ -42,7 +43,7 @@ def write_checkpoint(path: Path, model: Model, settings: Settings, data: DataRec
 def migrated(content: dict[str, Any]) -> dict[str, Any]:
     """The content of a checkpoint of any format so far, in today's."""
     if content["format_version"] == 1:
-        content = content | {"group_names": [], "initial": {}, "data": content["data"] | {"started_in_format": 1}}
+        content = content | {"group_names": [], "initial": {}}
         if best := content["best"]:
             step = next(line["step"] for line in content["history"] if line["epoch"] == best["epoch"])
             content["best"] = best | {"step": step}
@@ -137,7 +138,8 @@ class Checkpoint:
         if not (images := self.images):
             return SeenImages.none(complete=False)
         before = SeenImages(self.data["seen_before"].numpy(), self.data["seen_completely"])
-        return before.including(images.contents_of("train"))
+        looks = self.data["seen_looks"].numpy() if "seen_looks" in self.data else before.looks
+        return replace(before, looks=looks).including(images.contents_of("train"))
 
     @property
     def scored_weights(self) -> dict[str, Tensor]:

@@ -13,17 +13,15 @@ class DataRecord(TypedDict, total=False):
 
     name: str
     source: str  # the public data set that it was recognised as, if any
-    image_dir: str  # absolute, like `anno_dir`
-    anno_dir: str
     identities: int  # in the training split
     fingerprints: dict[str, str]  # of the annotations of each split in use
     started_from: str  # the --model_path of the run's first command
     run_id: str  # drawn when the run starts
-    started_in_format: int
     training_digest: str  # of the training split's annotations and images
     made: list[str]  # the splits that the files lacked
     images: dict[str, Tensor]  # the columns of an `ImageTable`
     seen_before: Tensor  # digests of other images that the model has been trained on, as through --init_from
+    seen_looks: Tensor  # the looks of those and of its own training images
     seen_completely: bool  # False if it started from a model that does not say what it was trained on
     skipped: Tensor  # digests of the paths of the unreadable images that the run left out from its start
     unreadable: list[int]  # the numbers of the training images that proved unreadable later

@@ -22,4 +22,5 @@ def show(rows: Comparison, style: str) -> None:
         print('\nText to image, or where it says "by photo" image to image, in percent.')
         print("One run: [95% interval]. Several seeds: mean ± standard deviation.")
         if "difference" in rows[0]:
-            print("Differences are paired, with a 95% interval over identities and, where there are several, seeds.")
+            print("Differences are paired, with a 95% interval over identities and seeds.")
+            print("That needs three seeds and ten people. A difference without one says nothing about the methods.")

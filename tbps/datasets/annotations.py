@@ -3,29 +3,28 @@
 import hashlib
 import json
 import logging
-import posixpath
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tbps.datasets.columns import PATH_COLUMNS, cell_text
-from tbps.datasets.large_tables import is_large, read_large_table
 from tbps.datasets.layout import Layout, find_image_root, find_layout
 from tbps.datasets.market import UNOFFICIAL_MARKET, Labels, read_market
+from tbps.datasets.reading import Reading, read_table
 from tbps.datasets.record_table import SPLIT_CODES, RecordTable
-from tbps.datasets.records import Fault, Record, read_records
+from tbps.datasets.records import Fault, Record
 from tbps.datasets.sources import Source, known_sources
-from tbps.datasets.tables import read_rows
+from tbps.datasets.strings import PackedStrings
 from tbps.errors import UserError
+from tbps.utils.cache import tidy_cache
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +42,7 @@ class Annotations:
     warnings: list[Fault] = field(default_factory=list)
     split_by_id: bool = False  # the file has no splits, and the official ones follow from its ids
     market: Labels | None = None  # if this is Market-1501
+    are_tracks: bool = False  # its ids are those that `tbps crop` gave, so one person may have several
 
     @cached_property
     def table(self) -> RecordTable:
@@ -148,36 +148,20 @@ def read_annotations(
     image_dir: str, anno_dir: str, faults: list[Fault], *, columns: Mapping[str, str] | None = None
 ) -> Annotations:
     """The sound records. What is wrong with the others goes to `faults`."""
-    layout, notes = find_layout(image_dir, anno_dir), list[str]()
-    source, warnings = layout.source, list[Fault]()
+    tidy_cache()
+    layout, reading = find_layout(image_dir, anno_dir), Reading(faults)
     if (file := next(iter(layout.files))).suffix.lower() == ".mat":
-        records, labels = read_market(layout.folder, file, faults, warnings)
+        records, labels = read_market(layout.folder, file, faults, reading.warnings)
         if not records and not faults:
             faults.append(Fault("bad_file", f"{layout.folder} has no pictures. Unpack the released folder again."))
-        notes.append("A score has one query for each category of attributes, whatever its number of captions")
-        return Annotations(layout, layout.folder, records, notes, warnings, market=labels)
+        notes = ["A score has one query for each category of attributes, whatever its number of captions"]
+        return Annotations(layout, layout.folder, records, notes, reading.warnings, market=labels)
 
-    def rows(file: Path) -> Iterable[tuple[str, Any]]:
-        if source and source.read is not read_rows:
-            return source.read(file)
-        found = read_rows(
-            file, columns=columns, notes=notes, report=lambda text: faults.append(Fault("bad_record", text))
-        )
-        return _below(prefix, found) if (prefix := layout.image_prefix(file)) else found
-
-    table = read_large_table(layout, columns or {}, notes, faults, warnings) if is_large(layout) else None
-    if table is None:
-        files, by_model = ((file, split, rows(file)) for file, split in layout.files.items()), set[str]()
-        records = read_records(
-            files, faults, warnings=warnings, public=bool(source and source.counts), model_labelled=by_model
-        )
-        root = find_image_root(image_dir, layout, records)
-        spelled = {record.path: _as_on_disk(root, record.path) for record in records if not record.path.isascii()}
-        records = [r._replace(path=spelled[r.path]) if r.path in spelled else r for r in records]
-        annotations = Annotations(layout, root, records, notes, warnings)
-        vars(annotations)["table"] = RecordTable.of(records, {spelled.get(path, path) for path in by_model})
-    else:
-        annotations = Annotations(layout, find_image_root(image_dir, layout, table), table, notes, warnings)
+    table, source = read_table(layout, columns or {}, reading), layout.source
+    root, notes, warnings = find_image_root(image_dir, layout, table), reading.notes, reading.warnings
+    if not table.stamp and not all(map(str.isascii, table.paths)):
+        table = replace(table, paths=PackedStrings(_as_on_disk(root, path) for path in table.paths), sorted_order=None)
+    annotations = Annotations(layout, root, table, notes, warnings, are_tracks="source_box" in reading.keys)
     if layout.ignored:
         notes.append(f"Ignored the files {', '.join(path.name for path in layout.ignored[:30])}")
     warnings += _suspect_identities(annotations.table)
@@ -186,16 +170,10 @@ def read_annotations(
     return _with_official_splits(annotations, source) if source and annotations.has("") else annotations
 
 
-def _below(folder: str, rows: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    for place, row in rows:
-        yield (
-            place,
-            row | {key: posixpath.join(folder, path) for key in PATH_COLUMNS if (path := cell_text(row.get(key)))},
-        )
-
-
 def _as_on_disk(root: Path, path: str) -> str:
     """An accent can be one character or two. macOS and other systems disagree, and only macOS finds both."""
+    if path.isascii():
+        return path
     spellings = [path, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD"))]
     return next((spelling for spelling in spellings if (root / spelling).exists()), path)
 

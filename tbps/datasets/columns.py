@@ -1,15 +1,20 @@
 """Decides which column of a table holds the image, the caption, the identity and the split."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
+
+import pyarrow as pa
 
 from tbps.errors import UserError
 
 Row = dict[str, Any]
+Column: TypeAlias = Sequence[object] | pa.Array
+Chosen = dict[str, list[str]]  # the keys that fill each role
+Report = Callable[[str], None]  # takes the message about a faulty row; reading then goes on
 
 PATH_COLUMNS = ("file_path", "img_path", "image")
 CAPTION_COLUMNS = ("captions", "caption")
@@ -40,14 +45,39 @@ SPLIT_NAMES = {
 
 @dataclass
 class Table:
-    """The rows of one file or sheet, each with its place, such as "line 3". Keys are as `column_key` gives them."""
+    """A part of a file. Its keys are as `column_key` gives them."""
 
-    rows: list[tuple[str, Row]] = field(default_factory=list)
-    headers: dict[str, str] = field(default_factory=dict)  # each key's header, as it was typed
+    label: str  # what its rows are called, such as "line"
+    numbers: Sequence[int]  # of its rows
+    headers: dict[str, str]  # each key's header, as it was typed
+    columns: Mapping[str, Column]
 
     def values(self, key: str) -> list[str]:
         """One column, as text."""
-        return [cell_text(row.get(key)) for _, row in self.rows]
+        column = self.columns.get(key, [None] * len(self.numbers))
+        return list(map(cell_text, column.to_pylist() if isinstance(column, pa.Array) else column))
+
+    def rows(self, places: Sequence[int]) -> Iterator[Row]:
+        """The rows at these places."""
+        cells = [
+            column.take(pa.array(places, pa.int64())).to_pylist()
+            if isinstance(column, pa.Array)
+            else [column[place] for place in places]
+            for column in self.columns.values()
+        ]
+        return (
+            (dict(zip(self.columns, row, strict=True)) for row in zip(*cells, strict=True))
+            if cells
+            else ({} for _ in places)
+        )
+
+
+def header_keys(path: Path, header: Sequence[object]) -> list[str]:
+    """The key of each of a header's cells."""
+    keys = [column_key(cell_text(cell)) for cell in header]
+    if twice := [key for key in keys if role_of(key) and keys.count(key) > 1]:
+        raise UserError(f"{path} has two columns named {twice[0]}. Keep one, or number them, as in caption 2.")
+    return keys
 
 
 @lru_cache(maxsize=1024)
@@ -56,7 +86,7 @@ def column_key(header: str) -> str:
     return re.sub(r"[\s-]+", "_", header.strip().lower())
 
 
-def cell_text(value: Any) -> str:
+def cell_text(value: object) -> str:
     """A cell without the spaces around it. A blank one is ""."""
     return "" if value is None or value != value else str(value).strip()  # NaN is pandas's blank
 
@@ -78,12 +108,12 @@ def role_of(key: str) -> str:
     return next((role for role, names in OWN_NAMES.items() if key in names or any(_others(role, [key]))), "")
 
 
-def named_keys(named: Mapping[str, str]) -> dict[str, list[str]]:
+def named_keys(named: Mapping[str, str]) -> Chosen:
     """What `--columns` names, as keys. Several caption columns are joined by a plus."""
     return {role: [column_key(header) for header in text.split("+") if header.strip()] for role, text in named.items()}
 
 
-def choose_columns(path: Path, table: Table, named: Mapping[str, str]) -> dict[str, list[str]]:
+def choose_columns(path: Path, table: Table, named: Mapping[str, str]) -> Chosen:
     """The keys that fill each role. `named` comes from `--columns`, and overrides the guess."""
     chosen = named_keys(named)
     if absent := [key for keys in chosen.values() for key in keys if key not in table.headers]:
@@ -111,7 +141,7 @@ def choose_columns(path: Path, table: Table, named: Mapping[str, str]) -> dict[s
     return chosen
 
 
-def _guess(path: Path, table: Table, role: str, free: list[str], chosen: dict[str, list[str]]) -> list[str]:
+def _guess(path: Path, table: Table, role: str, free: list[str], chosen: Chosen) -> list[str]:
     for keys in _others(role, free):
         if role == "split":  # a `subset` of indoor and outdoor pictures is no split
             keys = [key for key in keys if not SPLIT_NAMES.keys().isdisjoint(map(str.lower, table.values(key)))]
@@ -139,7 +169,7 @@ def _ambiguous(path: Path, table: Table, role: str, keys: list[str]) -> UserErro
     )
 
 
-def standard_row(row: Row, chosen: Mapping[str, list[str]]) -> Row:
+def standard_row(row: Row, chosen: Chosen) -> Row:
     """The row under the names in `COLUMNS`."""
     found = {key: row[key] for key in NOTE_COLUMNS if key in row}
     for role, keys in chosen.items():
@@ -153,7 +183,7 @@ def standard_row(row: Row, chosen: Mapping[str, list[str]]) -> Row:
     return found
 
 
-def describe_columns(table: Table, chosen: Mapping[str, list[str]], box: Sequence[str] = ()) -> str:
+def describe_columns(table: Table, chosen: Chosen, box: Sequence[str] = ()) -> str:
     """For the log: which column was taken for what, and which were ignored."""
     taken = {role: chosen[role] for role in OWN_NAMES if chosen[role]}
     if box:

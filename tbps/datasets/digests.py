@@ -3,12 +3,13 @@
 import hashlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from tbps.datasets.looks import as_rows
 from tbps.datasets.records import SPLITS
 from tbps.errors import UserError, first_line
 from tbps.utils.logs import progress
@@ -99,6 +100,7 @@ class SeenImages:
 
     digests: np.ndarray
     complete: bool  # False if one of those models does not say what it was trained on
+    looks: np.ndarray = field(default_factory=lambda: as_rows(b""))  # of those that were decoded, each once
 
     @classmethod
     def none(cls, *, complete: bool = True) -> Self:
@@ -109,15 +111,16 @@ class SeenImages:
         """Those of these digests that are not among the given ones."""
         return self.digests[~look_up(digests, self.digests)[1]] if len(self.digests) else self.digests
 
-    def including(self, digests: np.ndarray) -> Self:
+    def including(self, digests: np.ndarray, looks: np.ndarray | None = None) -> Self:
         """These, and some more."""
-        return type(self)(distinct(np.concatenate([self.digests, digests])), self.complete)
+        looks = self.looks if looks is None else np.unique(np.concatenate([self.looks, looks[looks.any(1)]]), axis=0)
+        return type(self)(distinct(np.concatenate([self.digests, digests])), self.complete, looks)
 
 
 def write_digests(path: Path, seen: SeenImages, images: ImageTable | None) -> None:
     """Saves what an exported model was trained on, so that its scores can still say so."""
     columns: dict[str, Any] = vars(images) if images else {}
-    np.savez(path, seen=seen.digests, **columns)
+    np.savez(path, seen=seen.digests, looks=seen.looks, **columns)
 
 
 def read_digests(path: Path, complete: bool) -> tuple[SeenImages, ImageTable | None]:
@@ -125,6 +128,7 @@ def read_digests(path: Path, complete: bool) -> tuple[SeenImages, ImageTable | N
     try:
         with np.load(path, allow_pickle=False) as saved:
             columns = {name: saved[name] for name in saved.files}
-        return SeenImages(columns.pop("seen"), complete), ImageTable(**columns) if columns else None
+        seen = SeenImages(columns.pop("seen"), complete, columns.pop("looks", as_rows(b"")))
+        return seen, ImageTable(**columns) if columns else None
     except Exception as error:  # a damaged archive can raise anything
         raise UserError(f"{path} is damaged: {first_line(error)}. Copy the whole export again.") from None

@@ -3,24 +3,29 @@
 import logging
 import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from tbps.datasets.digests import UNREADABLE, ImageTable, digest, look_up
-from tbps.datasets.images import has_sound_header
+from tbps.datasets.images import has_sound_header, load_image
+from tbps.datasets.looks import LOOK_BYTES, look_of, mirrored_look_of
 from tbps.datasets.strings import PackedStrings
-from tbps.errors import UserError
+from tbps.errors import UnreadableImage, UserError
 from tbps.utils.cache import cache_entry
 from tbps.utils.directory import atomic_file
 from tbps.utils.logs import progress
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 FORMAT_VERSION = 1
-# Past this number, files that were sound are not looked at again, and a JPEG or PNG is judged by its first bytes.
+# Past this number, a JPEG or PNG is judged by its first bytes, and none is decoded for its look.
 MANY_IMAGES = 500_000
 SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
 FILES_AT_ONCE = 2048
@@ -32,57 +37,63 @@ def check_images(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each file's size, and its digest or `UNREADABLE`. `names` are the digests of the paths.
 
-    A file is not read if it is unchanged since an earlier check, or if `known` has it with the same size.
+    A file is not read if it is unchanged since an earlier check. Where none is remembered, as on another machine, it
+    is not read if `known` has it with the same size.
     """
-    is_many, found = len(paths) > MANY_IMAGES, np.zeros((4, len(paths)), np.int64)
+    found = np.zeros((4, len(paths)), np.int64)
     found[PATH] = names
-    if not is_many:
-        found[[SIZE, CHANGED]] = np.array([_status(root / path) for path in paths]).reshape(-1, 2).T
-    if known:
-        _fill(found, {PATH: known.path, SIZE: known.size, CONTENT: known.content}, compare=not is_many)
-    if (found[CONTENT] == UNREADABLE).any():
-        with cache_entry("images", (FORMAT_VERSION, str(root.resolve()))) as file:
-            _read_the_rest(found, root, paths, file, is_many)
+    with cache_entry("images", (FORMAT_VERSION, str(root.resolve())), [root]) as file:
+        earlier = np.zeros((4, 0), np.int64)
+        with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile):  # without that file, everything is read
+            earlier = np.load(file, "r")
+        if earlier.size or known:
+            found[SIZE:CONTENT] = np.hstack(
+                [*_in_parts(_statuses, root, paths, np.arange(len(paths)), "Listing images")]
+            )
+        is_remembered = _fill(found, dict(enumerate(earlier))) if earlier.size else np.zeros(len(paths), bool)
+        if known:
+            _fill(found, {PATH: known.path, SIZE: known.size, CONTENT: known.content}, ~is_remembered)
+        _read_the_rest(found, root, paths, earlier, file)
     return found[SIZE].copy(), found[CONTENT].copy()
 
 
-def _status(path: Path) -> tuple[int, int]:
-    try:
-        return _size_and_change(path.stat())
-    except OSError:
-        return -1, 0
+def _statuses(root: str, paths: list[str]) -> np.ndarray:
+    """[2, files]: each one's size and time of change."""
+    facts = []
+    for path in paths:
+        try:
+            facts.append(_size_and_change(os.stat(os.path.join(root, path))))  # noqa: PTH116, PTH118 (twice as fast)
+        except OSError:
+            facts.append((-1, 0))
+    return np.array(facts, np.int64).T
 
 
 def _size_and_change(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, max(status.st_mtime_ns, status.st_ctime_ns)
 
 
-def _fill(found: np.ndarray, earlier: dict[int, np.ndarray], compare: bool) -> None:
-    """Takes over what is known from `earlier`. With `compare`, only where the rest of that is still true."""
+def _fill(found: np.ndarray, earlier: dict[int, np.ndarray], among: np.ndarray | bool = True) -> np.ndarray:
+    """Takes over the digests in `earlier` whose other facts are still true. Gives whether it has each path."""
     if np.array_equal(earlier[PATH], found[PATH]):
-        rows, applies = np.s_[:], np.ones(found.shape[1], bool)
+        rows, is_there = np.s_[:], np.ones(found.shape[1], bool)
     else:
-        rows, applies = look_up(earlier[PATH], found[PATH])  # type: ignore[assignment]
-    applies &= found[CONTENT] == UNREADABLE
-    for fact in earlier.keys() & {SIZE, CHANGED} if compare else ():
+        rows, is_there = look_up(earlier[PATH], found[PATH])  # type: ignore[assignment]
+    applies = is_there & among
+    for fact in earlier.keys() & {SIZE, CHANGED}:
         applies &= earlier[fact][rows] == found[fact]
-    for fact, values in earlier.items():
-        np.copyto(found[fact], values[rows], where=applies)
+    np.copyto(found[CONTENT], earlier[CONTENT][rows], where=applies)
+    return is_there
 
 
-def _read_the_rest(found: np.ndarray, root: Path, paths: PackedStrings, file: Path, is_many: bool) -> None:
-    earlier = np.zeros((4, 0), np.int64)
-    with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile):  # without that file, everything is read
-        earlier = np.load(file, "r")
-        _fill(found, dict(enumerate(earlier)), compare=not is_many)
+def _read_the_rest(found: np.ndarray, root: Path, paths: PackedStrings, earlier: np.ndarray, file: Path) -> None:
     if not len(unread := np.flatnonzero(found[CONTENT] == UNREADABLE)):
         return
     if len(unread) > FILES_AT_ONCE:
         log.info("Checking %s images. This is done once", f"{len(unread):,}")
-    parts = [unread[start : start + FILES_AT_ONCE] for start in range(0, len(unread), FILES_AT_ONCE)]
+    examine = partial(_examine, trust_signatures=len(paths) > MANY_IMAGES)
     try:
-        for rows, facts in zip(parts, _examined(root, paths, parts, is_many), strict=True):
-            found[SIZE:, rows] = facts
+        for start, facts in enumerate(_in_parts(examine, root, paths, unread, "Checking images")):
+            found[SIZE:, unread[start * FILES_AT_ONCE :][:FILES_AT_ONCE]] = facts
     finally:  # also after Ctrl-C
         if (found[CONTENT, unread] != UNREADABLE).any():
             others = earlier[:, ~look_up(found[PATH], earlier[PATH])[1]] if earlier.size else earlier
@@ -90,14 +101,38 @@ def _read_the_rest(found: np.ndarray, root: Path, paths: PackedStrings, file: Pa
                 np.save(output, np.hstack([found, others]) if others.size else found)
 
 
-def _examined(root: Path, paths: PackedStrings, parts: list[np.ndarray], is_many: bool) -> Iterator[np.ndarray]:
+def picture_looks(root: Path, paths: PackedStrings, *, mirrored: bool = False) -> np.ndarray:
+    """Each image's look, [images, 32], or zeros if it cannot be read. If `mirrored`, [images, 64] with the mirror's."""
+    parts = _in_parts(partial(_looks, mirrored=mirrored), root, paths, np.arange(len(paths)), "Looking at images")
+    return np.frombuffer(b"".join(parts), np.uint8).reshape(-1, LOOK_BYTES * (1 + mirrored))
+
+
+def _looks(root: str, paths: list[str], mirrored: bool) -> bytes:
+    looks = []
+    for path in paths:
+        try:
+            image = load_image(Path(root, path), enough=(256, 256))
+            looks.append(look_of(image) + (mirrored_look_of(image) if mirrored else b""))
+        except UnreadableImage:
+            looks.append(bytes(LOOK_BYTES * (1 + mirrored)))
+    return b"".join(looks)
+
+
+def _in_parts(
+    work: Callable[[str, list[str]], T], root: Path, paths: PackedStrings, rows: np.ndarray, title: str
+) -> Iterator[T]:
     """Threads hide a network disk's delay. Only for very many files are processes worth starting."""
     from joblib import Parallel, delayed
 
-    in_processes = sum(map(len, parts)) > MANY_IMAGES
-    pool = Parallel(-1 if in_processes else 8, "loky" if in_processes else "threading", return_as="generator")
-    results = pool(delayed(_examine)(str(root), list(paths.take(rows)), is_many) for rows in parts)
-    return iter(progress(results, "Checking images", total=len(parts)))
+    parts, in_processes = (
+        [rows[n : n + FILES_AT_ONCE] for n in range(0, len(rows), FILES_AT_ONCE)],
+        len(rows) > MANY_IMAGES,
+    )
+    workers = -1 if in_processes else max(1, min(8, len(parts)))
+    pool = Parallel(workers, "loky" if in_processes else "threading", return_as="generator")
+    return iter(
+        progress(pool(delayed(work)(str(root), list(paths.take(part))) for part in parts), title, total=len(parts))
+    )
 
 
 def _examine(root: str, paths: list[str], trust_signatures: bool) -> np.ndarray:

@@ -7,6 +7,7 @@ HASH_BYTES, LOOK_BYTES = 8, 32  # a perceptual hash, which ignores colour, and t
 # Copies differ by less than this. No test picture of Market-1501 comes this near to one of its training pictures.
 COPY_BITS, COPY_LEVELS = 10, 6
 CLOTHES_LEVELS = 35  # between two pictures of one person from one camera
+BANDS, LEVELS = 4, 5  # a person's clothes are a histogram for each band of the body, with LEVELS³ bins
 
 
 def look_of(image: Image.Image) -> bytes:
@@ -47,6 +48,17 @@ def are_dressed_alike(looks: np.ndarray, others: np.ndarray) -> np.ndarray:
     """For each row, whether the two crops have much the same colours from the chest to the knees."""
     ours, theirs = (one[:, HASH_BYTES:].reshape(-1, 4, 2, 3)[:, 1:3].mean(2) for one in (looks, others))
     return np.abs(ours - theirs).max((1, 2)) <= CLOTHES_LEVELS
+
+
+def clothes_histogram(crop: Image.Image) -> np.ndarray:
+    """A histogram that sums to 1, of the middle of the box, since its sides are mostly background."""
+    width, height = crop.size
+    middle = crop.resize((8, 8 * BANDS), Image.Resampling.BOX, (0.25 * width, 0, 0.75 * width, height))
+    # The square root gives dark clothes, which most people wear, more of the bins.
+    levels = np.sqrt(np.asarray(middle).reshape(BANDS, -1, 3) / 255) * (LEVELS - 1)
+    shares = (1 - np.abs(levels[..., None] - np.arange(LEVELS))).clip(0)  # each pixel is shared by its nearest bins
+    counts = np.einsum("bpi,bpj,bpk->bijk", *shares.transpose(2, 0, 1, 3)).flatten()
+    return counts / counts.sum()
 
 
 def pairs_of_copies(looks: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

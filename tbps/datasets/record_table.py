@@ -1,6 +1,6 @@
 """Records as columns, so that millions of them fit in little memory."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -22,7 +22,7 @@ class RecordTable(Sequence[Record]):
     """It reads like a list of records. The arrays, like `paths`, have one entry for each image."""
 
     paths: PackedStrings
-    names: PackedStrings  # of the identities, each once, in `identity_order`
+    names: PackedStrings  # of the identities, each once, the shorter first, so that numbers go by value
     identities: np.ndarray  # places in `names`
     splits: np.ndarray  # places in `SPLIT_CODES`
     model_labelled: np.ndarray
@@ -34,8 +34,8 @@ class RecordTable(Sequence[Record]):
     sorted_order: tuple[np.ndarray, np.ndarray] | None = None  # of the images and of the captions, if it is known
 
     @classmethod
-    def of(cls, records: Sequence[Record], model_labelled: Collection[str] = ()) -> "RecordTable":
-        """The table of these records. `model_labelled` are the paths of those whose captions a model wrote."""
+    def of(cls, records: Sequence[Record]) -> "RecordTable":
+        """The table of these records."""
         if isinstance(records, RecordTable):
             return records
         has_paraphrases = np.array([record.paraphrases is not None for record in records], bool)
@@ -44,7 +44,7 @@ class RecordTable(Sequence[Record]):
             PackedStrings(record.path for record in records),
             *number_identities(PackedStrings(record.identity for record in records)),
             splits=np.array([SPLIT_CODES.index(record.split) for record in records], np.int8),
-            model_labelled=np.array([record.path in model_labelled for record in records], bool),
+            model_labelled=np.zeros(len(records), bool),
             has_paraphrases=has_paraphrases,
             caption_counts=np.array([len(record.captions) for record in records], np.int32),
             captions=PackedStrings(caption for record in records for caption in record.captions),
@@ -142,7 +142,7 @@ def _chained(arrays: list[pa.Array]) -> PackedStrings:
 def number_identities(
     texts: PackedStrings, ranked: tuple[np.ndarray, np.ndarray] | None = None
 ) -> tuple[PackedStrings, np.ndarray]:
-    """The distinct texts in `identity_order`, and each text's place among them. `ranked` is `texts.ranks()`."""
+    """The distinct texts in the order of `names`, and each text's place among them. `ranked` is `texts.ranks()`."""
     ranks, first = ranked or texts.ranks()
     by_length = np.argsort(pc.utf8_length(texts.array().view(pa.large_string())).to_numpy()[first], kind="stable")
     return texts.take(first[by_length]), inverse(by_length)[ranks]

@@ -66,6 +66,22 @@ class PackedStrings(Sequence[str]):
         return ranks, first
 
 
+class StringList:
+    """Strings that are gathered in memory."""
+
+    def __init__(self) -> None:
+        self._parts = [to_array([])]
+
+    def append(self, strings: pa.Array) -> None:
+        """Adds these strings at the end."""
+        self._parts.append(strings)
+
+    def packed(self) -> PackedStrings:
+        """All the strings."""
+        self._parts = [pa.concat_arrays(self._parts)] if len(self._parts) > 1 else self._parts
+        return PackedStrings(self._parts[0])
+
+
 class StringFile:
     """Strings on disk, in Arrow's layout: one file with their bytes, and one with where each of them ends."""
 
@@ -74,13 +90,15 @@ class StringFile:
 
     def append(self, strings: pa.Array) -> None:
         """Adds these strings at the end."""
+        if not len(strings):
+            return
         _, offsets, content = (strings := strings.cast(pa.large_binary())).buffers()
         ends = np.frombuffer(offsets, np.int64)[strings.offset : strings.offset + len(strings) + 1]
         with self._bytes.open("ab") as texts, self._offsets.open("ab") as places:
             places.write((ends - ends[0] + texts.tell())[1 if places.tell() else 0 :].tobytes())
             texts.write(content[ends[0] : ends[-1]] if content else b"")
 
-    def mapped(self) -> PackedStrings:
+    def packed(self) -> PackedStrings:
         """All the strings. They are read from the disk as they are used, and processes share them."""
         offsets, content = (pa.memory_map(str(path)).read_buffer() for path in (self._offsets, self._bytes))
         buffers = [None, offsets, content if content.size else pa.py_buffer(b"")]  # an empty file cannot be mapped

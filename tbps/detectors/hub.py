@@ -21,6 +21,7 @@ SOFTMAX_MODELS, SOFTMAX_THRESHOLD, SIGMOID_THRESHOLD = ("detr", "yolos"), 0.9, 0
 SAME_PERSON = 0.7  # of two boxes that overlap more than this, only the more confident is kept
 LEAST_SCALE = 0.6  # a small frame is enlarged to this share of the size that the detector was trained at
 GPU_BATCH = 8
+PROBE_SIDE = 256  # a detector with two stages needs more cells than it has queries
 
 
 class HubDetector:
@@ -47,12 +48,12 @@ class HubDetector:
         self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
         self.threshold, self.device, self.precision = threshold or usual, device, precision
         self.batch_size = GPU_BATCH if device.type == "cuda" else 1
-        _fold_frozen_norms(self.model.eval(), self._inputs([Image.new("RGB", (32, 32))], shortest=64))
+        _fold_frozen_norms(self.model.eval(), self._inputs([Image.new("RGB", (32, 32))], shortest=PROBE_SIDE))
         self.model.to(device, memory_format=torch.channels_last)
 
-    def _inputs(self, pictures: list[Image.Image], shortest: int = 0) -> dict[str, Tensor]:
+    def _inputs(self, pictures: list[Image.Image], shortest: int = 0, **options: object) -> dict[str, Tensor]:
         """A detector that takes any size gets the frame's own. Enlarging it would cost time and show nothing new."""
-        size, options = self.processor.size, {}
+        size = self.processor.size
         if size.shortest_edge and size.longest_edge:
             side = min(size.shortest_edge, max(min(pictures[0].size), round(LEAST_SCALE * size.shortest_edge)))
             options["size"] = {"shortest_edge": shortest or side, "longest_edge": size.longest_edge}
@@ -68,7 +69,12 @@ class HubDetector:
         with autocast(self.precision, self.device):
             outputs = self.model(**inputs)
         outputs.logits, outputs.pred_boxes = outputs.logits.float().cpu(), outputs.pred_boxes.float().cpu()
-        sizes, found = [picture.size[::-1] for picture in pictures], []
+        # Boxes are shares of the network's input, and so of any padding too.
+        size = np.array(pictures[0].size[::-1], float)
+        if getattr(self.processor, "pad_size", None):
+            unpadded = self._inputs([pictures[0]], do_pad=False)["pixel_values"]
+            size *= np.divide(inputs["pixel_values"].shape[2:], unpadded.shape[2:])
+        sizes, found = [size.tolist()] * len(pictures), []
         for one in self.processor.post_process_object_detection(outputs, threshold=self.threshold, target_sizes=sizes):
             rows = torch.cat([one["boxes"], one["scores"][:, None]], dim=1)
             rows = rows[torch.isin(one["labels"], torch.tensor(self.classes))]

@@ -9,6 +9,7 @@ from tbps.encoders.protocol import ModelRecord
 from tbps.errors import UserError
 from tbps.export_format import DESCRIPTION, is_hub_id
 from tbps.settings.keywords import ModelKeywords
+from tbps.settings.migrations import BEFORE_IT_EXISTED
 from tbps.settings.scopes import check_keywords
 from tbps.utils.directory import PathLike
 
@@ -46,6 +47,7 @@ def load_recorded(
 ) -> "Encoder | OnnxModel":
     """An index's model, from `place` or else from where it came. `anew`, it is whatever model is there now."""
     ((kind, origin),) = (record.origin or {"model_path": ""}).items()
+    kind = "backbone" if settings.get("backbone") else kind
     place, settings = place or origin, {name: settings[name] for name in settings.keys() - {"model_path", "backbone"}}
     if not place:
         raise UserError("The index was made with a model that had no file. Give that model with --model_path.")
@@ -61,8 +63,8 @@ def load_recorded(
     is_backbone = kind == "backbone" and not Path(place).is_file() and not is_export
     if is_backbone or not anew:
         recorded = {name: value for name, value in record.settings.items() if name != "tokenizer" or not is_export}
-        # A record without this key is of interpolated positions, whatever the default has become.
-        settings = ({"image_positions": "interpolated"} if is_backbone else {}) | recorded | settings
+        unrecorded = {name: BEFORE_IT_EXISTED[name] for name in ("image_positions", "pixel_statistics")}
+        settings = (unrecorded if is_backbone else {}) | recorded | settings
     if is_backbone:
         return open_model(None, {**settings, "backbone": str(place)})
     return open_model(place, settings, lazily=lazily)

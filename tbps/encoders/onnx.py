@@ -56,6 +56,7 @@ class OnnxModel:
     def _run(self, graph: str, **inputs: np.ndarray) -> np.ndarray:
         import onnxruntime
 
+        onnxruntime.disable_telemetry_events()  # in case the caller imported it before tbps could say so
         try:
             if graph not in self._sessions:
                 options = onnxruntime.SessionOptions()
@@ -64,6 +65,10 @@ class OnnxModel:
                 if graph == TEXT_GRAPH and not self.description.int8:
                     # Packing the weights would take longer than a query does, and would copy them out of the file.
                     options.add_session_config_entry("session.disable_prepacking", "1")
+                # In the hub's cache the weights are a link to another folder, which some versions refuse to follow.
+                if (weights := self.folder / f"{graph}.data").is_symlink():
+                    content = np.memmap(weights, np.uint8, "c")
+                    options.add_external_initializers_from_files_in_memory([weights.name], [content], [len(content)])
                 self._sessions[graph] = onnxruntime.InferenceSession(self.folder / graph, options, [self._provider])
             session = self._sessions[graph]
             return session.run(None, {needed.name: inputs[needed.name] for needed in session.get_inputs()})[0]

@@ -36,7 +36,16 @@ log = logging.getLogger(__name__)
 
 CPU_BATCH = 64  # at most
 GPU_BATCH = 256
-RECORDED_SETTINGS = {"image_size", "flip_test", "precision", "focal_type", "lambda_softmax", "losses", "language_model"}
+RECORDED_SETTINGS = {
+    "image_size",
+    "flip_test",
+    "precision",
+    "focal_type",
+    "lambda_softmax",
+    "losses",
+    "language_model",
+    "pixel_statistics",
+}
 
 
 class Encoder:
@@ -160,6 +169,7 @@ class Encoder:
         """Changes with anything that changes the features, rounding apart."""
         digest = hashlib.sha256(repr((self.settings.image_size, self.settings.flip_test)).encode())
         digest.update("".join(self.model.position_options().values()).encode())
+        digest.update(str(self.model.parts.get("pixel_statistics", "")).encode())
         for name, tensor in sorted(self.model.state_dict().items()):
             if tensor.is_floating_point() and not name.startswith("objective."):
                 digest.update(tensor.cpu().contiguous().numpy().data)

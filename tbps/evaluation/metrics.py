@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from tbps.errors import UserError
-from tbps.results import Metrics, Result
+from tbps.results import LEAST_IDENTITIES, Metrics, Result
 
 BLOCK_SCORES = 2**19  # sorted at a time by each thread; they fit a core's cache
 RESAMPLES = 1000
@@ -81,15 +81,27 @@ def retrieval_metrics(scores: Any, query_identities: Any, gallery_identities: An
     return summarise(Gallery(gallery_identities).rank(scores, query_identities))
 
 
-def intervals(ranked: np.ndarray, identities: np.ndarray) -> dict[str, list[float]]:
+def intervals(ranked: np.ndarray, identities: np.ndarray) -> dict[str, list[float] | None]:
     """95% intervals of Rank-1 and mAP. Whole identities are resampled, as one person's queries fail together."""
     _, first_query, person = np.unique(identities, return_index=True, return_inverse=True)
     columns = (ranked[:, 0] == 1, ranked[:, 1], ranked[:, 0] > 0)
     totals = np.stack([np.bincount(person, column) for column in columns], axis=1)[np.argsort(first_query)]
+    if (people := int(np.count_nonzero(totals[:, 2]))) < LEAST_IDENTITIES:
+        return {"rank1": None, "mAP": None}
     generator = np.random.default_rng(0)
     draws = np.array([totals[generator.integers(len(totals), size=len(totals))].sum(0) for _ in range(RESAMPLES)])
     bounds = np.percentile(100 * draws[:, :2] / draws[:, 2:].clip(1), [2.5, 97.5], axis=0).T
-    return {"rank1": bounds[0].tolist(), "mAP": bounds[1].tolist()}
+    return {
+        name: _widened(low, high, people) for name, (low, high) in zip(("rank1", "mAP"), bounds.tolist(), strict=True)
+    }
+
+
+def _widened(low: float, high: float, people: int) -> list[float] | None:
+    """Where everyone has the same score, resampling shows no spread. For all or none right, the exact bound holds."""
+    if high - low > 1e-9:
+        return [low, high]
+    unseen = 100 * (1 - 0.025 ** (1 / people))  # Clopper and Pearson
+    return {100.0: [100 - unseen, 100.0], 0.0: [0.0, unseen]}.get(round(low, 9))
 
 
 def make_result(ranked: dict[str, np.ndarray], caption_ids: np.ndarray, image_ids: np.ndarray) -> Result:

@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 
 from tbps.datasets.digests import SeenImages
+from tbps.datasets.image_checks import picture_looks
+from tbps.datasets.looks import LOOK_BYTES, pairs_of_copies
+from tbps.datasets.strings import PackedStrings
 from tbps.evaluation.protocol import Protocol
 from tbps.results import SeenInTraining
 from tbps.settings import METRICS
@@ -46,6 +49,9 @@ class SplitContent(People):
         super().__init__(people)
 
         trained_on = np.isin(contents, seen.digests)
+        if len(seen.looks):  # a copy may have been saved again, resized or mirrored
+            looks = picture_looks(protocol.image_root, PackedStrings(protocol.paths), mirrored=True)
+            trained_on[pairs_of_copies(looks.reshape(-1, LOOK_BYTES), seen.looks)[0] // 2] = True
         self.seen: SeenInTraining | None = None
         if seen.complete or trained_on.any():
             shown = protocol.photos.people[np.flatnonzero(trained_on)]

@@ -60,6 +60,8 @@ def split_title(result: Result) -> str:
 
 def position(epoch: int, step: int | None, within_epoch: bool) -> str:
     """A checkpoint's place in its run, in words."""
+    if step == 0:
+        return "before training"
     return f"step {step}, within epoch {epoch}" if within_epoch else f"epoch {epoch}"
 
 

@@ -1,6 +1,8 @@
 """One evaluation's ranks, and what is made of them: the result, the saved scores, and the report's examples."""
 
+import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -103,15 +105,22 @@ class ScoredSplit:
                 break
         return list(chosen.values())
 
+    def _path(self, image: int) -> str:
+        """A report and a checkpoint are handed on, so they get no absolute path."""
+        path = self.protocol.paths[image]
+        with suppress(ValueError):  # on another of Windows's drives
+            return os.path.relpath(path, self.protocol.image_root.resolve()) if Path(path).is_absolute() else path
+        return path
+
     def _example(self, row: int) -> Example:
         protocol, pair, scores = self.protocol, self.caption_order[row], self.table.row(row).numpy()
         right = self.image_labels == self.caption_labels[row]
         example: Example = {
             "caption": protocol.captions[pair],
-            "path": protocol.paths[protocol.image_of_pair[pair]],
+            "path": self._path(protocol.image_of_pair[pair]),
             "rank": int(self.ranked["t2i"][row, 0]),
             "top": [
-                {"path": protocol.paths[self.image_order[i]], "score": float(scores[i]), "right": bool(right[i])}
+                {"path": self._path(self.image_order[i]), "score": float(scores[i]), "right": bool(right[i])}
                 for i in np.lexsort((right, -scores))[:10]
             ],
             "attention": {},

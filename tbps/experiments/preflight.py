@@ -27,6 +27,7 @@ DATA_SETTINGS = {
     "select_on",
     "holdout",
     "split_seed",
+    "group_repeats",
     "num_classes",
     "scheduler",
     "plateau_metric",

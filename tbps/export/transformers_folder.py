@@ -43,8 +43,15 @@ def write_transformers_folder(model: Model, description: Description, folder: Pa
         else:
             vision.image_size = round(patches**0.5) * model.image_model.patch
         backbone.vision_model.embeddings.position_embedding = nn.Embedding(*table.shape)
-    ImageTower(backbone, False).load_state_dict(image_weights)
-    TextTower(backbone, False).load_state_dict(model.language_model.state_dict())
+    towers = ImageTower(backbone, False), TextTower(backbone, False)
+    for plain, own in zip(towers, (model.image_model, model.language_model), strict=True):
+        if _layout(plain) != _layout(own):
+            raise UserError(
+                f"The method {model.settings.method} changes the layers of its towers, so transformers cannot run it. "
+                "Use --format bundle or onnx."
+            )
+    towers[0].load_state_dict(image_weights)
+    towers[1].load_state_dict(model.language_model.state_dict())
     backbone.logit_scale.data.fill_(parts["logit_scale"])
     if hasattr(backbone, "logit_bias"):
         backbone.logit_bias.data.fill_(parts.get("logit_bias", 0.0))
@@ -52,6 +59,10 @@ def write_transformers_folder(model: Model, description: Description, folder: Pa
         backbone.save_pretrained(folder)
         processor = getattr(library, f"{PROCESSORS[model.image_model.kind]}Processor")
         processor(_image_processor(library, model), _tokenizer(library, model)).save_pretrained(folder)
+
+
+def _layout(tower: nn.Module) -> tuple[list[str], list[str]]:
+    return sorted(type(module).__name__ for module in tower.modules()), sorted(tower.state_dict())
 
 
 @torch.no_grad()

@@ -1,7 +1,10 @@
 """Writes a model in one of the three formats, with its model card."""
 
+import shutil
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError
 
 from tbps.checkpoint import Checkpoint, open_checkpoint
 from tbps.checkpoint.bundle import write_bundle_weights
@@ -9,19 +12,36 @@ from tbps.datasets.digests import SeenImages, write_digests
 from tbps.encoders.describing import describe, origin_of
 from tbps.encoders.onnx import OnnxModel
 from tbps.encoders.pytorch import make_encoder
+from tbps.errors import UserError, first_line
 from tbps.export import transformers_folder
 from tbps.export.card import model_card
-from tbps.export_format import DIGESTS, Description
+from tbps.export_format import DESCRIPTION, DIGESTS, UNFINISHED, Description
 from tbps.reports.charts import validations
 from tbps.reports.runs import saved_results
 from tbps.results import Result
 from tbps.run_folder import BEST
 from tbps.settings import scoring_settings
-from tbps.utils.directory import PathLike, write_text
+from tbps.utils.directory import PathLike, makedir, write_text
 
 
-def write_export(model_path: PathLike | None, folder: Path, form: str, int8: bool, flags: dict[str, Any]) -> None:
-    """Fills the empty `folder`. With no `model_path`, the flags name an untuned backbone."""
+def write_export(model_path: PathLike | None, out: Path, form: str, int8: bool, flags: dict[str, Any]) -> None:
+    """Fills the new or empty folder `out`. With no `model_path`, the flags name an untuned backbone."""
+    folder, is_new = out / UNFINISHED, not out.exists()
+    shutil.rmtree(folder, ignore_errors=True)
+    makedir(folder)
+    try:
+        _write(model_path, folder, form, int8, flags)
+        for file in sorted(folder.iterdir(), key=lambda file: file.name in (DESCRIPTION, "config.json")):
+            shutil.move(file, out)  # the description goes last, since that makes the folder an export
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot write {out}: {first_line(error)}. Free some space or choose another place.") from None
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        if is_new and not any(out.iterdir()):
+            out.rmdir()
+
+
+def _write(model_path: PathLike | None, folder: Path, form: str, int8: bool, flags: dict[str, Any]) -> None:
     checkpoint = open_checkpoint(str(model_path)) if model_path else None
     settings = scoring_settings(flags, checkpoint.settings if checkpoint else None).replace(device="cpu")
     encoder = make_encoder(checkpoint, settings if form == "bundle" else settings.replace(precision="fp32"))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -23,6 +24,7 @@ from tbps.utils.logs import progress
 from tbps.utils.spreadsheets import csv_bytes
 
 JOURNAL = ".unfinished.jsonl"  # the options, and then a line for each picture and each stretch of a video
+CROP_NAME = re.compile(r"\d{3,}/\d{6,}_\d+\.jpg")
 HEADER = ("image", "caption", "id", "source", "source_frame", "source_time", "source_box")
 
 Found = tuple[list[list[Sighting]], str | None, str]  # the people, the progress of an unfinished video, and a problem

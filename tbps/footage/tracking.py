@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from PIL import Image
 
+from tbps.datasets.looks import clothes_histogram
 from tbps.footage.detection import Detection, areas, as_box, intersections
 from tbps.footage.tracks import Box, Mark, Sighting, Track
 
@@ -24,7 +25,6 @@ SIZE_NOISE = 0.12  # of the logarithm of the height
 COLOUR_WEIGHT = 15.0
 LARGEST_COST = 10.0  # a higher one gives fewer tracks, but mixes people up more often
 MOSTLY_HIDDEN = 0.4
-BANDS, LEVELS = 4, 5  # a person's colours are a histogram for each band of the body, with LEVELS³ bins
 
 
 class _Candidate(NamedTuple):
@@ -94,7 +94,7 @@ class WalkTracker:
         self._walkers, self._latest = [walker for walker in self._walkers if walker.end >= since], mark.time
 
         crops = [picture.crop(as_box(row)) for row in people]
-        colours, hidden = np.array([_colours(crop) for crop in crops]), _hidden_shares(people)
+        colours, hidden = np.array([clothes_histogram(crop) for crop in crops]), _hidden_shares(people)
         links = self._links(people, colours, mark.time)
         for number, row in enumerate(people):
             quality = _quality(row, hidden[number], picture.size) * _typicality(links.get(number), row, colours[number])
@@ -182,17 +182,6 @@ def _extend(walker: _Walker, box: Box, time: float, colours: np.ndarray, hidden:
     walker.colours = walker.colours + 0.3 * (1 - hidden) * (colours - walker.colours)
     walker.start = walker.start if walker.sightings else time  # it was carried over, and this is its first here
     walker.box, walker.end, walker.doubtful = box, time, False
-
-
-def _colours(crop: Image.Image) -> np.ndarray:
-    """A histogram that sums to 1, of the middle of the box, since its sides are mostly background."""
-    width, height = crop.size
-    middle = crop.resize((8, 8 * BANDS), Image.Resampling.BOX, (0.25 * width, 0, 0.75 * width, height))
-    # The square root gives dark clothes, which most people wear, more of the bins.
-    levels = np.sqrt(np.asarray(middle).reshape(BANDS, -1, 3) / 255) * (LEVELS - 1)
-    shares = (1 - np.abs(levels[..., None] - np.arange(LEVELS))).clip(0)  # each pixel is shared by its nearest bins
-    counts = np.einsum("bpi,bpj,bpk->bijk", *shares.transpose(2, 0, 1, 3)).flatten()
-    return counts / counts.sum()
 
 
 def _hidden_shares(people: np.ndarray) -> np.ndarray:

@@ -93,6 +93,7 @@ class AttributeModel(DualEncoder):
 
     own_losses = ("attributes", "reading")
     needs_attributes = True
+    scores_untrained = False  # its heads start at random
     inputs_class = InputsWithExercise
 
     @classmethod

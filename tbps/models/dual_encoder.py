@@ -23,6 +23,7 @@ class DualEncoder(Model):
     """An image tower and a text tower from `--backbone`, scored by the cosine of their outputs."""
 
     default_recipe = "clip"
+    scores_untrained = True
     inputs_class: ClassVar[type[Inputs]] = Inputs
     clip_statistics: ClassVar[Statistics] = CLIP_STATISTICS
 
@@ -43,6 +44,9 @@ class DualEncoder(Model):
         self.image_model = ImageTower(
             backbone, settings.activation_checkpointing, grid=parts.state.get("position_grid")
         )
+        if settings.image_positions == "auto":  # CLIP's published results are with interpolation
+            positions = "interpolated" if self.image_model.kind == "clip" else "selected"
+            self.settings = settings = settings.replace(image_positions=positions)
         if settings.image_positions == "selected" and not self.image_model.grid:
             if parts.pretrained:
                 parts.state["registers"] = self.image_model.find_registers()
@@ -58,6 +62,8 @@ class DualEncoder(Model):
         if min(settings.image_size) < self.image_model.patch:
             raise UserError(f"--image_size is smaller than one patch of {self.image_model.patch} pixels. Raise it.")
         statistics = self.clip_statistics if self.image_model.kind == "clip" else SIGLIP_STATISTICS
+        if statistics in (CLIP_STATISTICS, SIGLIP_STATISTICS):  # unless the method has its own
+            statistics = parts.pixel_statistics(statistics)
         self.inputs = self.inputs_class(settings, parts.tokenizer(), parts.text_length(), statistics)
         self.language_model.pad_id = self.inputs.tokenizer.pad_id
         for block in self.language_model.blocks():

@@ -4,13 +4,15 @@ import json
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypedDict
 
+import numpy as np
 import torch
 
 from tbps.datasets.annotations import training_captions
+from tbps.datasets.transforms import Statistics
 from tbps.datasets.vocabulary import build_vocabulary, read_vocabulary
 from tbps.errors import UserError
 from tbps.models.tokenizer import Tokenizer, TokenizerRecord
@@ -52,6 +54,7 @@ class PartsRecord(TypedDict, total=False):
     logit_scale: float  # the backbone's own, as a logarithm
     logit_bias: float  # SigLIP's; only an export to transformers uses it
     position_grid: list[int]  # rows and columns of the image positions, where they are not a square
+    pixel_statistics: list[list[float]]  # mean and deviation, where they are not the usual ones of its family
     registers: list[int]  # see `models.positions`
     revisions: dict[str, str]  # the commit of each hub repository that was used
 
@@ -127,6 +130,21 @@ class PretrainedParts:
                 "they would stay random. Give a model that transformers saved whole, or add --no_pretrained."
             )
         return model.train()
+
+    def pixel_statistics(self, usual: Statistics) -> Statistics:
+        """The mean and deviation that the backbone was trained with. One with no processor has the `usual` ones."""
+        if self.pretrained and self.settings.pixel_statistics == "processor":
+            repository, stated = split_revision(self.name)[0], dict[str, Any]()
+            with suppress(OSError), quiet_transformers() as library:
+                revision = self.state.get("revisions", {}).get(repository)
+                stated = library.ImageProcessingMixin.get_image_processor_dict(repository, revision=revision)[0]
+            own = [
+                np.broadcast_to(stated.get(key) or one, 3)
+                for key, one in zip(("image_mean", "image_std"), usual, strict=True)
+            ]
+            if not np.allclose(own, usual):
+                self.state["pixel_statistics"] = np.array(own, float).tolist()
+        return Statistics._make(map(tuple, self.state.get("pixel_statistics", usual)))
 
     def tokenizer(self) -> Tokenizer:
         """The text model's own tokenizer. For the Bi-LSTM, one over the words of the training captions."""

@@ -51,6 +51,7 @@ class Model(nn.Module):
 
     default_recipe: ClassVar[str] = ""  # what `--method` starts from, if no recipe has the method's name
     own_losses: ClassVar[tuple[str, ...]] = ()  # beyond the shared ones; `loss` computes them
+    scores_untrained: ClassVar[bool] = False  # its pretrained parts already match text with images
     needs_attributes: ClassVar[bool] = False  # its losses read the `attributes` of each pair's person
     host_inputs: ClassVar[tuple[str, ...]] = ("length",)  # also kept on the CPU, for `on_host`
     image_model: Any

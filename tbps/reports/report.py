@@ -11,7 +11,7 @@ from tbps.errors import UnreadableImage
 from tbps.evaluation.results import HEADERS, headline, how_scored, result_rows, seen_warning
 from tbps.reports.charts import data_url, draw, training_charts
 from tbps.results import EpochLine, StepLine, Summary
-from tbps.settings.resolved import as_typed
+from tbps.settings.resolved import as_typed, without_places
 from tbps.utils.directory import write_text
 from tbps.utils.environment import describe_environment
 
@@ -39,7 +39,9 @@ def write_report(
     from jinja2 import Environment, PackageLoader
 
     facts = dict(about or ({} if epoch is None else {"Model": f"epoch {epoch}"}))
-    step = step or next((line["step"] for line in history if line["epoch"] == epoch), None)
+    title = Path(facts.get("Run") or facts.get("Model") or "tbps").absolute().name
+    if step is None:
+        step = next((line["step"] for line in history if line["epoch"] == epoch), None)
     charts, scores = training_charts(history, steps, group_names, step), {}
     if evaluation:
         result, cmc = evaluation["result"], evaluation["cmc"]
@@ -63,10 +65,11 @@ def write_report(
         return DIRECTION_CONTROLS.sub("", value) if type(value) is str else value
 
     pages = Environment(loader=PackageLoader("tbps", "reports"), autoescape=True, finalize=plain)
+    pages.filters["name"] = lambda path: Path(path).name if path.startswith("..") or Path(path).is_absolute() else path
     page = pages.get_template("report.html").render(
-        title=Path(facts.get("Run") or facts.get("Model") or "tbps").absolute().name,
-        facts={"Method": settings.get("method", "")} | facts,
-        settings={name: as_typed(name, value) for name, value in settings.items()},
+        title=title,
+        facts={"Method": settings.get("method", "")} | without_places(facts, facts),
+        settings={name: as_typed(name, value) for name, value in without_places(settings, settings).items()},
         charts=charts,
         evaluation=evaluation,
         picture=picture,

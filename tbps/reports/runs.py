@@ -99,7 +99,7 @@ def read_run(folder: Path, *, variant: str = "") -> Run:
 
 def _selected(settings: Settings, lines: list[EpochLine], record: RunRecord | None) -> tuple[int, Result | None]:
     """The selected model's step, and its validation result."""
-    if record and record["selected_step"]:
+    if record and record["selected_step"] is not None:
         return record["selected_step"], record["selected"]
     best = max(lines, key=lambda line: selection_score(settings, line))
     return best["step"], best["val"]

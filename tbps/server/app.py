@@ -96,7 +96,9 @@ async def _body(request: Request) -> bytes:
 
 def create_app(index: Searcher, host: str = "127.0.0.1") -> FastAPI:
     """The web application that searches `index`. `host` is the address that it will listen on."""
-    app = FastAPI(title="tbps", docs_url=None, redoc_url=None)  # those pages load scripts from elsewhere
+    # The pages of its docs load scripts from elsewhere, and its traces would hand the queries to any collector.
+    silent: Any = {"tracing": False, "metrics": False, "logs": False}
+    app = FastAPI(title="tbps", docs_url=None, redoc_url=None, telemetry=silent)
     _add_guards(app, host)
     thumbnails = Thumbnails()
 

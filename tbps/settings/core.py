@@ -151,6 +151,7 @@ class CoreSettings(BaseModel):
         0.1, "share of the identities in each split that has to be made", gt=0, lt=0.5, splits_data=True, common=True
     )
     split_seed: int = data(0, "seed of the splits that have to be made", ge=0, splits_data=True)
+    group_repeats: bool = data(True, "made splits keep likely repeats of one person together", splits_data=True)
     vocab_path: Text = data(
         "", "word vocabulary: JSON or NAFS's pickle", free=True, used=when("language_model", "bilstm")
     )
@@ -160,7 +161,7 @@ class CoreSettings(BaseModel):
     method: str = model("nafs", f"one of {', '.join(METHODS)}, or a plug-in's", shape=True, common=True)
     pretrained: bool = model(True, "start from pretrained weights")
     imagenet_weights: Literal["a1", "tv"] = model(
-        "a1", "a ResNet's pretrained weights: timm's A1, or torchvision's first", free=True, used=_downloads_resnet
+        "tv", "a ResNet's pretrained weights: timm's A1, or torchvision's first", free=True, used=_downloads_resnet
     )
     image_model: Literal["resnet50", "resnet18", "mobilenet_v2", "resnet_tiny"] = model(
         "resnet50", "the CNN", shape=True, used=_has_cnn, common=True
@@ -179,8 +180,14 @@ class CoreSettings(BaseModel):
     image_size: Annotated[tuple[int, ...], BeforeValidator(lambda value: _items(value, "x,"))] = model(
         (384, 128), "height x width, such as 384x128; `native` is the backbone's own", common=True
     )
-    image_positions: Literal["interpolated", "selected"] = model(
-        "interpolated", "how the backbone's position embeddings are fitted to that size", shape=True, used=_has_towers
+    image_positions: Literal["auto", "interpolated", "selected"] = model(
+        "auto", "how position embeddings are fitted to that size; auto selects for SigLIP", shape=True, used=_has_towers
+    )
+    pixel_statistics: Literal["processor", "family"] = model(
+        "processor",
+        "the pixels' mean and deviation: the backbone's own, or OpenAI's or Google's",
+        shape=True,
+        used=_has_towers,
     )
     max_length: int = model(
         100, "tokens kept of a caption, at most the text model's positions", ge=4, shape=True, common=True

@@ -22,7 +22,7 @@ class CaptionKeywords(MachineKeywords, total=False):
     batch_size: int
     seed: int
     image_size: Several
-    image_positions: Literal["interpolated", "selected"]
+    image_positions: Literal["auto", "interpolated", "selected"]
     flip_test: bool
     tokenizer: PathLike
     plugin: Several
@@ -36,7 +36,7 @@ class ModelKeywords(MachineKeywords, total=False):
     language_model: PathLike
     tokenizer: PathLike
     image_size: Several
-    image_positions: Literal["interpolated", "selected"]
+    image_positions: Literal["auto", "interpolated", "selected"]
     batch_size: int
     flip_test: bool
     num_workers: int
@@ -50,6 +50,7 @@ class ModelKeywords(MachineKeywords, total=False):
     losses: Several
     micro_batch_size: int
     compile: bool
+    pixel_statistics: Literal["processor", "family"]
     plugin: Several
 
 
@@ -83,6 +84,7 @@ class TrainKeywords(TestKeywords, total=False):
     select_metric: Literal["rank1", "rank5", "rank10", "mAP", "mINP"]
     holdout: float
     split_seed: int
+    group_repeats: bool
     vocab_path: PathLike
     min_word_count: int
     num_classes: int

@@ -27,6 +27,8 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     "frozen_text_layers": 0,
     "cosine_weight": 15.0,
     "from_recipe": UNRECORDED,
+    "pixel_statistics": "family",
+    "group_repeats": False,
 }
 
 

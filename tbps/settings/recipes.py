@@ -9,15 +9,17 @@ from pydantic import ValidationError
 
 from tbps.errors import UserError, did_you_mean
 from tbps.settings.core import PER_STEP, CoreSettings, unknown_settings
+from tbps.settings.migrations import BEFORE_IT_EXISTED
 from tbps.settings.plugins import load_plugins, plugin_names
 from tbps.settings.registry import ABOUT, FIELDS
 from tbps.utils.directory import read_text
 
 S = TypeVar("S", bound=CoreSettings)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FOLDER = Path(__file__).parents[1] / "recipes"
 RECIPES = sorted(path.stem for path in FOLDER.glob("*.toml"))
+OTHER_DEFAULTS_IN_FORMAT_1 = ("imagenet_weights", "image_positions", "pixel_statistics", "group_repeats")
 NAFS_LOSS_FLAGS = ("CMPM", "CMPC", "CONT")
 RECIPE_APPLIED = {"recipe_applied": True}  # pydantic's context for values that already hold their recipe's
 
@@ -47,7 +49,7 @@ def read_recipe(
     if path.resolve() in derived:
         raise UserError(f"The recipe {path} is its own base. Remove its `base` line.")
     values = read_toml(path) | ({"from_recipe": name} if name in RECIPES else {})
-    if (version := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    if (version := values.pop("format_version", FORMAT_VERSION)) not in (1, FORMAT_VERSION):
         raise UserError(f"The recipe {path} has format version {version}, which needs a newer tbps.")
     inherited = {}
     if base := str(values.pop("base", "")):
@@ -60,7 +62,8 @@ def read_recipe(
     if unknown := unknown_settings(inherited | values):
         hint = did_you_mean(unknown[0], ABOUT) or " It may need a --plugin, or a newer tbps."
         raise UserError(f"The recipe {path} has the unknown setting {unknown[0]!r}.{hint}")
-    return stretched_overlay(inherited, values)
+    earlier = {name: BEFORE_IT_EXISTED[name] for name in OTHER_DEFAULTS_IN_FORMAT_1} if version == 1 else {}
+    return stretched_overlay(earlier | inherited, values)
 
 
 def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """`Settings`, and the ways to arrive at them: from a recipe and flags, from a namespace, or from a checkpoint."""
 
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from pathlib import PureWindowsPath
 from typing import Any, Self
 
 import tomli_w
@@ -45,6 +46,7 @@ NAFS_TRAINING_FLAGS = (
     "lr_decay_type",
     "end_lr",
 )
+DATA_PLACES = ("image_dir", "anno_dir", "also_train_on", "validate_on", "vocab_path")
 UNTUNED = {"method": "clip", "losses": "infonce", "image_size": "native", "rerank_weight": 0.05}
 
 
@@ -134,7 +136,8 @@ def resumed_settings(settings: Settings, stored: Mapping[str, Any]) -> Settings:
     is_same_recipe = stored["from_recipe"] == UNRECORDED and stored["method"] == settings.method
     if settings.from_recipe not in ("", stored["from_recipe"]) and not is_same_recipe:
         return settings
-    stated = overlay(read_recipe(settings.recipe, built_in=False) if settings.recipe else {}, settings._flags)
+    flags = {name: value for name, value in settings._flags.items() if (name, value) != ("image_positions", "auto")}
+    stated = overlay(read_recipe(settings.recipe, built_in=False) if settings.recipe else {}, flags)
     now = at_length(settings, stored["num_epoches"]).stored()
     fixed = {name for name in stored if name not in ABOUT or not ABOUT[name].free or name == "from_plugins"}
     kept = {name: stored[name] for name in fixed - stated.keys() if stored[name] != now.get(name)}
@@ -142,7 +145,7 @@ def resumed_settings(settings: Settings, stored: Mapping[str, Any]) -> Settings:
     if stretching & kept.keys():  # they are for the stored length
         kept = {name: now[name] for name in (*stretching, "num_epoches")} | kept
     length = stated.get("num_epoches", stored["num_epoches"])
-    return resolve(settings._flags | {"num_epoches": length}, settings._base | kept)
+    return resolve(flags | {"num_epoches": length}, settings._base | kept)
 
 
 def inherited_settings(flags: Mapping[str, Any], stored: Mapping[str, Any]) -> Settings:
@@ -158,8 +161,25 @@ def inherited_settings(flags: Mapping[str, Any], stored: Mapping[str, Any]) -> S
         return resolve(flags, splits | inherited | {"from_plugins": stored.get("from_plugins", {})})
     method = flags.get("method", "")
     recipe = flags.get("recipe") or (method if method in RECIPES else method_recipe(method))
+    if recipe == "pretrain" and not known.get("backbone"):  # its masking needs towers, so a CNN keeps its own method
+        own = {name: value for name, value in known.items() if ABOUT[name].inherited}
+        length = {name: read_recipe(recipe)[name] for name in ("num_epoches", "sampler")}
+        return resolve(
+            flags, stretched_overlay(splits | own | {"from_plugins": stored.get("from_plugins", {})}, length)
+        )
     shape = {name: known[name] for name in known if ABOUT[name].shape and name not in ("method", "num_classes")}
     return resolve(flags, splits | (read_recipe(str(recipe)) if recipe else {}) | shape)
+
+
+def without_places(values: Mapping[str, object], names: Collection[str]) -> dict[str, object]:
+    """For what is handed on: of an absolute path under any of these names, only the last part is kept."""
+
+    def shortened(value: object) -> object:
+        if isinstance(value, list):
+            return list(map(shortened, value))
+        return PureWindowsPath(value).name if isinstance(value, str) and PureWindowsPath(value).root else value
+
+    return {name: shortened(value) if name in names else value for name, value in values.items()}
 
 
 def recipe_text(settings: Settings) -> str:
@@ -211,7 +231,7 @@ def scoring_settings(flags: Mapping[str, Any], stored: Mapping[str, Any] | None)
             )
         return settings
     for name in flags.keys() & stored.keys() & ABOUT.keys() - {"num_classes", "language_model"}:
-        if ABOUT[name].shape and str(flags[name]) != str(stored[name]):
+        if ABOUT[name].shape and str(flags[name]) not in (str(stored[name]), "auto"):
             raise UserError(f"--{name} {flags[name]} contradicts the checkpoint's {stored[name]!r}. Drop the flag.")
     # How the run used its machine and its data says nothing about this use. Only fp32 is a choice to keep.
     kept = {name: stored[name] for name in stored if name not in ABOUT or not ABOUT[name].free or ABOUT[name].scores}

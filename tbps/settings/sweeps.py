@@ -35,7 +35,8 @@ def read_sweep(path: Path, flags: Mapping[str, Any]) -> Sweep:
     """`flags` override the file's `[settings]`, and a variant's own values override both."""
     if not path.is_file():
         raise UserError(f"There is no file {path}. Give a sweep's TOML file.")
-    content = read_toml(path)
+    if not (content := read_toml(path)):
+        raise UserError(f"{path} is empty. Write a recipe into it, and the variants or a grid.")
     if (version := content.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise UserError(f"{path} has format version {version}, which needs a newer tbps.")
     if unknown := [key for key in content if key not in KEYS]:
@@ -58,12 +59,8 @@ def read_sweep(path: Path, flags: Mapping[str, Any]) -> Sweep:
         if overridden := [key for key in changes if key in flags and key != "plugin"]:
             log.warning("The variant %s keeps its own %s, whatever the flag says", name, overridden[0])
 
-    seeds = content.get("seeds", [0])
-    if (
-        not isinstance(seeds, list)
-        or not seeds
-        or any(type(seed) is not int or seeds.count(seed) > 1 for seed in seeds)
-    ):
+    seeds = content.get("seeds", [0, 1, 2])
+    if not isinstance(seeds, list) or set(map(type, seeds)) != {int} or len(set(seeds)) < len(seeds):
         raise UserError(f"In {path}, seeds must be a list of different whole numbers, such as [0, 1, 2].")
     if len(seeds) * len(variants) > limits.SWEEP_RUNS:
         raise _too_many(path)

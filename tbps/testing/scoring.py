@@ -186,7 +186,7 @@ def add_origin(result: Result, checkpoint: Checkpoint) -> None:
 
 
 def _place_in_run(result: Result) -> str:
-    if result["epoch"] < 0:
+    if result["epoch"] < 0 and "step" not in result:
         return "epoch unknown"
     return position(result["epoch"], result.get("step"), result.get("within_epoch", False))
 

@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tbps.checkpoint import FORMAT_VERSION, Checkpoint, DataRecord, open_checkpoint
+from tbps.checkpoint import Checkpoint, DataRecord, open_checkpoint
 from tbps.datasets.annotations import Annotations, describe_counts, load_annotations, log_annotations
 from tbps.datasets.digests import SeenImages, digest
+from tbps.datasets.image_checks import MANY_IMAGES, picture_looks
 from tbps.datasets.record_table import SPLIT_CODES, RecordTable
 from tbps.datasets.splits import apply_splits, hold_out
 from tbps.errors import UserError
@@ -43,16 +44,15 @@ class TrainingData:
 
 def read_training_data(settings: Settings, resumed: Checkpoint | None = None) -> TrainingData:
     """Reads the annotations, makes the missing splits, and checks the images that the run will open."""
-    first_format = resumed.data.get("started_in_format", FORMAT_VERSION) if resumed else FORMAT_VERSION
     annotations, made = _with_splits(settings, resumed)
     other = _validation_set(settings, annotations) if settings.validate_on else None
     scored_split = _scored_split(settings, other or annotations)
     splits = {"train": annotations} | ({scored_split: other or annotations} if scored_split else {})
-    fingerprints = {split: one.fingerprint(split, by_record=first_format == 1) for split, one in splits.items()}
+    fingerprints = {split: _fingerprint(one, split, resumed) for split, one in splits.items()}
     further_sets = _further_sets(settings, annotations)
     name = " + ".join(map(_training_name, (annotations, *further_sets)))
     for number, further in enumerate(further_sets, 2):
-        fingerprints[f"train (set {number})"] = further.fingerprint("train")
+        fingerprints[f"train (set {number})"] = _fingerprint(further, "train", resumed)
         table = annotations.table.joined(further.table_of("train"), further.image_root.as_posix(), f"\0{number} ")
         annotations = replace(annotations, records=table)
     if method_class(settings.method).needs_attributes and (further_sets or not annotations.market):
@@ -69,18 +69,22 @@ def read_training_data(settings: Settings, resumed: Checkpoint | None = None) ->
     record = DataRecord(
         name=name,
         source=annotations.layout.source.name if annotations.layout.source else "",
-        image_dir=str(Path(settings.image_dir).absolute()),
-        anno_dir=str(Path(settings.anno_dir).absolute()) if settings.anno_dir else "",
         identities=identities,
         fingerprints=fingerprints,
         made=made_splits,
         started_from=settings.model_path,
         run_id=(resumed and resumed.data.get("run_id")) or distributed.gather_objects(uuid.uuid4().hex)[0],
-        started_in_format=first_format,
         skipped=torch.from_numpy(images.skipped),
         unreadable=resumed.data.get("unreadable", []) if resumed else [],
     )
     return TrainingData(annotations, further_sets, made, other or annotations, scored_split, images, record)
+
+
+def _fingerprint(annotations: Annotations, split: str, resumed: Checkpoint | None) -> str:
+    """A run may have begun when its large files were still known by their records."""
+    quick, saved = annotations.fingerprint(split), resumed.data.get("fingerprints", {}).values() if resumed else ()
+    by_record = annotations.fingerprint(split, by_record=True) if saved and quick not in saved else ""
+    return by_record if by_record in saved else quick
 
 
 def _with_splits(settings: Settings, resumed: Checkpoint | None) -> tuple[Annotations, RecordTable]:
@@ -156,7 +160,23 @@ def add_digests(settings: Settings, data: TrainingData, resumed: Checkpoint | No
     data.record["seen_before"] = torch.from_numpy(before.without(trained))
     data.record["seen_completely"] = before.complete
     data.record["training_digest"] = f"{digest(annotated.encode() + trained.tobytes()) % 2**64:016x}"
-    return before.including(trained)
+    seen = before.including(trained, _new_looks(data, before))
+    data.record["seen_looks"] = torch.from_numpy(seen.looks.copy())
+    if resumed and resumed.images and (changed := len(np.setdiff1d(images.content, resumed.images.content))):
+        log.warning("%s of the run's images have changed since it was last saved", f"{changed:,}")
+    return seen
+
+
+def _new_looks(data: TrainingData, before: SeenImages) -> np.ndarray | None:
+    """The looks of the training images that the model has not seen yet. One process reads them for all."""
+    paths, contents = data.annotations.table_of("train").paths, data.images.table.contents_of("train")
+    rows = np.flatnonzero(~np.isin(contents, before.digests)) if len(before.looks) else np.arange(len(paths))
+    if len(rows) > MANY_IMAGES:
+        log.warning("So many images are known only by their bytes: a test will not notice a resized copy of one")
+        return None
+    with distributed.shared_errors():
+        looks = picture_looks(data.annotations.image_root, paths.take(rows)) if distributed.is_writer() else None
+    return next(found for found in distributed.gather_objects(looks) if found is not None)
 
 
 def _seen_before(settings: Settings, resumed: Checkpoint | None) -> SeenImages:

@@ -100,7 +100,7 @@ def dry_run(settings: Settings, started: float) -> Plan:
         size = Path(scratch, LAST).stat().st_size
 
     epochs, steps = settings.num_epoches, settings.num_epoches * trainer.steps_per_epoch
-    validations = epochs + (steps // settings.eval_steps if settings.eval_steps else 0)
+    validations = trainer.validates_its_start + epochs + (steps // settings.eval_steps if settings.eval_steps else 0)
     kept = epochs // settings.save_every if settings.save_every else 0
     # Each epoch writes last.pth.tar, about half of the validations a new best model, and a long epoch one more file.
     saves = epochs * (2 if epoch > LONG_EPOCH_SECONDS else 1) + validations / 2 + kept + steps // settings.ckpt_steps

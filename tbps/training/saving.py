@@ -13,6 +13,7 @@ from tbps.models.model import Model
 from tbps.results import RunRecord
 from tbps.run_folder import (
     BEST,
+    DATA_PLACE,
     RECORD,
     RECORD_VERSION,
     SETTINGS,
@@ -28,6 +29,7 @@ from tbps.training.history import History
 from tbps.utils.directory import atomic_file, copy_file, write_text
 
 NEXT = Path(".next.pth.tar")  # a whole checkpoint, on its way to its name
+START = Path(".start.pth.tar")  # the model that the run started with, which is the best until another beats it
 
 
 class RunWriter:
@@ -38,11 +40,17 @@ class RunWriter:
         self.settings, self.data, self.history, self.made_splits = settings, data, history, made_splits
         self.checkpoints, self.logs = run_folders(settings)
         self.replacing = settings.overwrite and bool(earlier_run(settings))
+        self._has_start = False
 
     def start(self, state: TrainingState) -> None:
         """Writes what describes the run, unless that would replace an earlier run's files."""
         if not self.replacing:
             write_text(self.logs / SETTINGS, recipe_text(self.settings))
+            places = {name: getattr(self.settings, name) for name in ("image_dir", "anno_dir")}
+            write_text(
+                self.checkpoints / DATA_PLACE,
+                json.dumps({name: x and str(Path(x).absolute()) for name, x in places.items()}),
+            )
             if self.made_splits and not (state.step and (self.logs / SPLITS).exists()):
                 self._write_splits()
             self._write_progress(state)
@@ -55,6 +63,11 @@ class RunWriter:
                 file.write(f'{"," if number else "{"}\n  {json.dumps(path)}: "{SPLIT_CODES[split]}"'.encode())
             file.write(b"\n}\n")
 
+    def keep_start(self, model: Model, state: TrainingState) -> None:
+        """It gets its name with the first save, so that an earlier run stays in place until then."""
+        write_checkpoint(self.checkpoints / START, model, self.settings, self.data, state)
+        self._has_start = True
+
     def save(self, files: Sequence[Path], model: Model, state: TrainingState) -> None:
         """Writes one checkpoint under each of these names, in their order."""
         _refuse_broken_weights(model, state.step)
@@ -63,6 +76,9 @@ class RunWriter:
             write_checkpoint(staged, model, self.settings, self.data, state)
             if self.replacing:
                 set_earlier_run_aside(self.settings)
+            if self._has_start:
+                (self.checkpoints / START).replace(self.checkpoints / BEST)
+                self._has_start = False
             for file in files[:-1]:
                 copy_file(staged, self.checkpoints / file)
             staged.replace(self.checkpoints / files[-1])
@@ -73,8 +89,12 @@ class RunWriter:
             self.start(state)
         else:
             self._write_progress(state)
-        if BEST in files:
+        if BEST in files or (state.history and state.best):
             delete_replaced_run(self.settings)
+
+    def close(self) -> None:
+        """Deletes what never got its name."""
+        (self.checkpoints / START).unlink(missing_ok=True)
 
     def _write_progress(self, state: TrainingState) -> None:
         if "images" in self.data:

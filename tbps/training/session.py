@@ -109,6 +109,8 @@ def _report(trainer: Trainer, image_root: Path) -> None:
     checkpoints, logs = run_folders(settings)
     place_in_run = position(best["epoch"], best["step"], all(line["step"] != best["step"] for line in history))
     log.info("Best model: %s (%s, %s)", checkpoints / BEST, place_in_run, SELECTIONS[settings.select_on])
+    if not best["step"]:
+        log.warning("No epoch beat the model that the run started with, so that is still the best. Try a lower --lr")
     about = {"Run": str(checkpoints), "Recipe": settings.recipe or "none", "Trained on": trainer.data["name"]}
     write_report(
         logs / REPORT,
@@ -193,6 +195,7 @@ def build_trainer(
         checkpoint.build_model(given_values(sized), scoring=False) if checkpoint else new_model(sized, dataset.captions)
     )
     log_size(model)
+    settings = settings.replace(image_positions=model.settings.image_positions)  # `auto` has been decided
     dataset.views = model.inputs
     network = place(model, devices)
     evaluator = None

@@ -80,6 +80,8 @@ class Trainer:
         self.average = WeightAverage(self.model, settings.ema_decay, settings.initial_share if settings.backbone else 0)
         self.adapted = SettingOnPlateau(settings) if settings.adapt_setting else None
         self.folder, log_folder = run_folders(settings)
+        is_pretrained = settings.init_from or (self.model.scores_untrained and settings.pretrained)
+        self.validates_its_start = bool(is_pretrained and evaluator and settings.select_on != "last")
         self.steps_per_epoch = len(self.sampler)
         self.signals: list[int] = []
         self.waited = 0.0  # seconds, for data
@@ -107,6 +109,8 @@ class Trainer:
             with distributed.shared_errors():
                 if distributed.is_writer():
                     self.writer.start(self.state())
+            if self.validates_its_start and not self.step and not self.best:
+                self._validate_start()
             while self.epoch < self.settings.num_epoches:
                 started, self.waited = time.perf_counter(), 0.0
                 self._train_epoch()
@@ -130,6 +134,8 @@ class Trainer:
         if self.evaluator:
             self.evaluator.close()
         self.history.close()
+        if distributed.is_writer():
+            self.writer.close()
 
     @contextmanager
     def _saved_on_failure(self) -> Iterator[None]:
@@ -267,6 +273,15 @@ class Trainer:
             evaluation.result["validated_on"] = self.validated_on
         log.info("%s", describe(evaluation.result))
         return evaluation
+
+    def _validate_start(self) -> None:
+        """Training can harm a model that is good already, so that model competes too."""
+        log.info("Before training:")
+        if evaluation := self._validate():
+            self._select(validation_score(self.settings, evaluation.result), evaluation)
+        with distributed.shared_errors():
+            if distributed.is_writer():
+                self.writer.keep_start(self.model, self.state())
 
     def _validation_is_due(self) -> bool:
         """It is asked before each step, so that a run that resumes there does what an unbroken one does."""

@@ -1,10 +1,13 @@
-"""Where tbps keeps what it has worked out once, and could work out again."""
+"""Where tbps keeps what it has worked out once, and could work out again. Only its user can read it."""
 
 import hashlib
+import json
 import logging
 import os
+import shutil
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -14,18 +17,49 @@ from platformdirs import user_cache_path
 
 log = logging.getLogger(__name__)
 
+KINDS = ("tables", "images")
+KEPT_SECONDS = 30 * 86400  # since an entry was last used
+
+
+def _folder(kind: str) -> Path:
+    return Path(os.environ.get("TBPS_CACHE") or user_cache_path("tbps"), kind)
+
 
 @contextmanager
-def cache_entry(kind: str, key: object) -> Iterator[Path]:
-    """The path of what is kept for this key, which may not exist yet. Meanwhile, other processes wait for it."""
-    folder = Path(os.environ.get("TBPS_CACHE") or user_cache_path("tbps"), kind)
+def cache_entry(kind: str, key: object, sources: Sequence[Path]) -> Iterator[Path]:
+    """The path of what is kept for this key, which may not exist yet. Meanwhile, other processes wait for it.
+
+    It is kept only as long as all of its `sources` exist.
+    """
+    folder = _folder(kind)
     with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
         folder = Path(_stand_in_for(folder).name)
     path = folder / hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
     with FileLock(path.with_suffix(".lock")):
+        with suppress(OSError):
+            path.with_suffix(".sources").write_text(json.dumps([str(source.absolute()) for source in sources]))
         yield path
+
+
+def tidy_cache() -> None:
+    """Deletes the entries whose data set is gone, or that have not been used for a month."""
+    for folder in map(_folder, KINDS):
+        with suppress(OSError):
+            folder.chmod(0o700)
+            for path in folder.glob("[0-9a-f]" * 32):
+                with suppress(OSError), FileLock(path.with_suffix(".lock"), timeout=0):  # unless it is being made
+                    if not _is_needed(path.with_suffix(".sources")):
+                        shutil.rmtree(path) if path.is_dir() else path.unlink()
+                        path.with_suffix(".sources").unlink(missing_ok=True)
+
+
+def _is_needed(sources: Path) -> bool:
+    with suppress(OSError, ValueError):
+        is_recent = time.time() - sources.stat().st_mtime < KEPT_SECONDS
+        return is_recent and all(Path(source).exists() for source in json.loads(sources.read_text()))
+    return False
 
 
 @cache

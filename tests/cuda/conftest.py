@@ -20,6 +20,12 @@ def recipe(request):
     return request.param
 
 
+@pytest.fixture(params=RECIPES if REAL else ["nafs", "demo", "best", "rde", "market"])
+def scoring_recipe(request):
+    """One for each way of scoring. The others differ from these only within a step."""
+    return request.param
+
+
 @pytest.fixture
 def gpus(request):
     """As many GPUs as the module's `GPUS`. Gives a context manager that counts the host's waits by place."""

@@ -14,14 +14,19 @@ from tests.helpers import load
 GPUS = 1
 
 
-def test_a_recipe_trains_resumes_tests_indexes_and_searches(recipe, gpus, tbps, signal_after, models, data):
-    flags = tiny.recipe_flags(recipe, models, data, gpus=0)
+def test_a_recipe_trains_resumes_tests_indexes_and_searches(scoring_recipe, gpus, tbps, signal_after, models, data):
+    flags = tiny.recipe_flags(scoring_recipe, models, data, gpus=0)
     shared.train_resume_test_index_and_search(tbps, signal_after, flags, "cuda:0")
 
 
-@pytest.mark.parametrize("changes", [{}, {"micro_batch_size": 8, "ema_decay": 0.9, "precision": "fp16"}])
-def test_the_host_waits_once_a_step(recipe, changes, gpus, models, data):
-    waits = shared.waits_of_a_step(gpus, tiny.recipe_flags(recipe, models, data, gpus=0, **changes))
+def test_the_host_waits_once_a_step(recipe, gpus, models, data):
+    waits = shared.waits_of_a_step(gpus, tiny.recipe_flags(recipe, models, data, gpus=0))
+    assert waits.total() == 1, waits
+
+
+def test_it_waits_once_with_micro_batches_an_average_and_fp16(scoring_recipe, gpus, models, data):
+    changes = {"micro_batch_size": 8, "ema_decay": 0.9, "precision": "fp16"}
+    waits = shared.waits_of_a_step(gpus, tiny.recipe_flags(scoring_recipe, models, data, gpus=0, **changes))
     assert waits.total() == 1, waits
 
 

@@ -23,8 +23,8 @@ def test_the_main_command_trains_and_tests_offline(gpus, tbps, models, data):
     assert json.loads(Path("test.json").read_text())["captions"] == 8
 
 
-# One GPU goes through every method. Replicas add BatchNorm, dropout, and inputs that are kept on the host.
-@pytest.mark.parametrize("recipe", RECIPES if shared.REAL else ["nafs", "rde", "market"])
+# One GPU goes through every way of scoring, and the tests above and below through every step on replicas.
+@pytest.mark.parametrize("recipe", RECIPES if shared.REAL else ["rde"])
 def test_a_recipe_trains_resumes_tests_indexes_and_searches(recipe, gpus, tbps, signal_after, models, data):
     flags = tiny.recipe_flags(recipe, models, data)
     shared.train_resume_test_index_and_search(tbps, signal_after, flags, "cuda:0, cuda:1")

@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from tbps.datasets.tables import read_rows
+Reader = Callable[[Path], Iterable[dict[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Source:
     name: str  # also its folder's name
     annotation_files: tuple[str, ...]
     counts: dict[str, tuple[int, int, int]]  # official identities, images and captions of each split
-    read: Callable[[Path], Iterable[tuple[str, Any]]] = read_rows
+    read: Reader | None = None  # for a file that is not one of the usual tables
     unsplit_file: str = ""  # a file that the set is also handed out with, which has no splits
     last_ids: dict[str, int] | None = None  # where the official splits are ranges of ids: the last id of each
 
@@ -27,9 +27,7 @@ class Source:
         return counts[0] == identities and abs(counts[1] - images) <= 1 and abs(counts[2] - captions) <= captions / 200
 
 
-Reader = Callable[[Path], Iterable[dict[str, Any]]]
-
-_registered: dict[str, tuple[Source, Reader]] = {}
+_registered: dict[str, Source] = {}
 
 
 def register_dataset(
@@ -42,13 +40,7 @@ def register_dataset(
     """
 
     def register(reader: Reader) -> Reader:
-        def read(path: Path) -> Iterable[tuple[str, Any]]:
-            return ((f"row {number}", row) for number, row in enumerate(reader(path), 1))
-
-        _registered[name] = (
-            Source(name, (files,) if isinstance(files, str) else tuple(files), counts or {}, read),
-            reader,
-        )
+        _registered[name] = Source(name, (files,) if isinstance(files, str) else tuple(files), counts or {}, reader)
         return reader
 
     return register
@@ -57,9 +49,9 @@ def register_dataset(
 def known_sources() -> list[Source]:
     """The public data sets, and those that plug-ins have registered."""
     built_in = [import_module(f"{__name__}.{module.name}").SOURCE for module in pkgutil.iter_modules(__path__)]
-    return [*built_in, *(source for source, _ in _registered.values())]
+    return [*built_in, *_registered.values()]
 
 
 def plugin_readers() -> list[Reader]:
     """The functions that plug-ins have registered."""
-    return [reader for _, reader in _registered.values()]
+    return [source.read for source in _registered.values() if source.read]
