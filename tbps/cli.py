@@ -56,7 +56,13 @@ HEAVY_PACKAGES = (
 class _Store(argparse.Action):
     """As in argparse, the last value of a repeated flag counts. Here the user is told."""
 
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
         if (earlier := getattr(namespace, self.dest, values)) != values:
             hint = (
                 " To train on both, use --also_train_on."
@@ -68,7 +74,14 @@ class _Store(argparse.Action):
 
 
 class _HelpAll(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
+        assert isinstance(parser, Parser)
         build_parser(every_flag=True, recipe=parser.recipe).parse_args(["train", "--help"])
 
 
@@ -91,7 +104,7 @@ class Parser(argparse.ArgumentParser):
         texts: Mapping[str, str] | None = None,
     ) -> None:
         """Adds a flag for each setting. It stays out of the parsed namespace unless it is given."""
-        groups: dict[str, Any] = {}
+        groups: dict[str, argparse._ArgumentGroup] = {}
         for name in names:
             field, title = FIELDS[name], ABOUT[name].group
             if f"--{name}" in self._option_string_actions:
@@ -135,7 +148,7 @@ def build_parser(*, every_flag: bool = False, recipe: Mapping[str, object] | Non
     parser.add_argument("--version", action="version", version=f"tbps {package_version('tbps')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, text: str, **options: Any) -> Any:
+    def command(name: str, text: str, **options: Any) -> Parser:
         added = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", **options)
         described = FIELDS["plugin"].description
         added.add_argument("--plugin", action="append", default=argparse.SUPPRESS, metavar="FILE.py", help=described)

@@ -4,6 +4,7 @@
 """
 
 import logging
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -19,12 +20,14 @@ from tbps.datasets.layout import check_paths
 from tbps.datasets.pedes import CuhkPedes, Views
 from tbps.datasets.transforms import normalised
 from tbps.run_folder import LAST, make_run_folders, run_folders
-from tbps.settings import as_settings
+from tbps.settings import Settings, as_settings
 from tbps.settings.resolved import describe_settings, given_values
 from tbps.training.building import log_size, new_model, optimizer_for, pair_loader, scheduler_for
 from tbps.training.placement import place, training_devices
 from tbps.utils.directory import PathLike, makedir
 from tbps.utils.logs import start_logging
+
+Transform = Callable[[Any], Any]
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +40,7 @@ def data_config(
     batch_size: int,
     split: str,
     max_length: int,
-    transform: Callable[[Any], Any] | None,
+    transform: Transform | None,
     vocab_path: str = "",
     min_word_count: int = 0,
     cap_transform: Callable[[str], str] | None = None,
@@ -81,14 +84,14 @@ def data_config(
 
 
 def get_image_unique(
-    image_dir: PathLike, anno_dir: PathLike | None, batch_size: int, split: str, max_length: int, transform: Any
+    image_dir: PathLike, anno_dir: PathLike | None, batch_size: int, split: str, max_length: int, transform: Transform
 ) -> list[int]:
     """For each pair, 1 at its image's first appearance, else 0. `batch_size` is there for NAFS's callers."""
     return CuhkPedes(image_dir, anno_dir, split, max_length, transform).unique
 
 
 def network_config(
-    args: Any,
+    args: Namespace,
     split: str = "train",
     param: Parameters = None,
     resume: bool = False,
@@ -98,7 +101,7 @@ def network_config(
     checkpoint: Checkpoint | None = None,
     captions: Sequence[str] | None = None,
     devices: Sequence[torch.device] | None = None,
-) -> tuple[Any, Any]:
+) -> tuple[torch.nn.Module, Optimizer | None]:
     """The network, wrapped for its devices, and its optimizer, which is None unless `split` is `train`.
 
     With `resume`, `model_path` is a checkpoint to restore, unless it is already open as `checkpoint`.
@@ -124,7 +127,9 @@ def _listed(parameters: Parameters) -> list[Tensor]:
     return [parameters] if isinstance(parameters, Tensor) else list(parameters)
 
 
-def lr_scheduler(optimizer: Optimizer, args: Any, *, steps_per_epoch: int = 0, step: int | None = None) -> LRScheduler:
+def lr_scheduler(
+    optimizer: Optimizer, args: Namespace | Settings, *, steps_per_epoch: int = 0, step: int | None = None
+) -> LRScheduler:
     """The rate's scheduler, as it stands at `args.start_epoch`, or at `step` for one that moves each step.
 
     Those need `steps_per_epoch`, here or in `args`. `plateau` is stepped with its metric.
@@ -135,7 +140,7 @@ def lr_scheduler(optimizer: Optimizer, args: Any, *, steps_per_epoch: int = 0, s
     return scheduler_for(optimizer, as_settings(args), steps_per_epoch, epoch, step)
 
 
-def log_config(args: Any, ca: str) -> None:
+def log_config(args: Namespace, ca: str) -> None:
     """Logs to the console and to `<log_dir>/<ca>.log`, starting with the settings."""
     settings = as_settings(args)
     logs = run_folders(settings)[1]
@@ -144,7 +149,7 @@ def log_config(args: Any, ca: str) -> None:
     log.info("Settings: %s", describe_settings(settings))
 
 
-def dir_config(args: Any) -> None:
+def dir_config(args: Namespace) -> None:
     """Checks the data's folders, and makes the run's."""
     settings = as_settings(args)
     check_paths(settings.image_dir, settings.anno_dir)

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field, ValidationError
 
 from tbps import limits
+from tbps.aliases import Flags, Plain
 from tbps.errors import UserError
 from tbps.utils.directory import PathLike, read_json, read_text, write_text
 from tbps.utils.downloads import download, fetching, split_revision
@@ -47,8 +48,8 @@ class Description(BaseModel):
     format: Literal["bundle", "onnx"]
     versions: dict[str, str]
     origin: Origin
-    settings: dict[str, Any]
-    parts: dict[str, Any]  # a `PartsRecord`, whose tokenizer's vocabulary is in `TOKENIZER`
+    settings: Flags
+    parts: Plain  # a `PartsRecord`, whose tokenizer's vocabulary is in `TOKENIZER`
     fingerprint: str  # that of the model which it was made from
     tokenizer_digest: str
     preparation: Preparation

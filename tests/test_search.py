@@ -9,13 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tokenizers
 from PIL import Image
 
-from benchmarks.common import captions
 from tbps import Index, UserError, load_model
 from tbps.gallery.folder_store import FolderStore
-from tbps.models import tokenizer
 from tests.footage import everything_in, vectors_of
 
 
@@ -212,27 +209,3 @@ def test_a_search_says_what_is_amiss(tbps, refused, trained, models, crops):
     vocabulary = backbone / "tokenizer.json"
     vocabulary.write_text(vocabulary.read_text().replace('"pink"', '"rose"'))
     assert "the tokenizer is not" in refused("search", "index", "red", backbone=backbone)
-
-
-def test_a_first_query_gets_the_same_tokens_from_a_part_of_a_huge_vocabulary(monkeypatch):
-    pieces = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=True, unk_token="<unk>"))
-    pieces.normalizer = tokenizers.normalizers.Replace(" ", "▁")
-    special = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    pieces.train_from_iterator(captions(200), tokenizers.trainers.BpeTrainer(vocab_size=600, special_tokens=special))
-    state = {
-        "pieces": pieces.to_str(),
-        "prefix": [],
-        "suffix": [],
-        "pad": 0,
-        "mask": 0,
-        "special": [0],
-        "cleaning": "lower",
-    }
-    whole = tokenizer.Tokenizer(state)
-    assert whole.size == 600
-    monkeypatch.setattr(tokenizer, "HUGE", 0)
-    for text in [*captions(10), "Café <unk> 红色 coat", ""]:
-        quick = tokenizer.Tokenizer(state)
-        assert (quick.encode(text), quick.unknown_words(text)) == (whole.encode(text), whole.unknown_words(text))
-        assert quick._first[1].get_vocab_size() < 550 and "_pieces" not in vars(quick)
-        assert quick.encode("striped skirt, no purse") == whole.encode("striped skirt, no purse")

@@ -1,9 +1,7 @@
 """`tbps.serve`"""
 
-import socket
-
 from tbps.api.index import Index
-from tbps.errors import UserError, require
+from tbps.server.listening import listen, serve_on
 from tbps.utils.directory import PathLike
 
 
@@ -11,26 +9,3 @@ def serve(index: Index | PathLike, host: str = "127.0.0.1", port: int = 8000) ->
     """Serves the search page until it is interrupted, as `tbps serve` does. `index` is an open one, or its folder."""
     with listen(host, port) as listener:
         serve_on(listener, host, index if isinstance(index, Index) else Index(index))
-
-
-def listen(host: str, port: int) -> socket.socket:
-    """Takes the port, so that a busy one is reported before a model is loaded."""
-    require("`tbps serve`", "fastapi", "uvicorn")
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, OverflowError) as error:
-        raise UserError(f"Cannot listen on {host}, port {port}: {error}. Try another --port.") from None
-
-
-def serve_on(listener: socket.socket, host: str, index: Index) -> None:
-    """Prints the page's address, and answers requests until it is interrupted."""
-    import uvicorn
-
-    from tbps.server.app import LOOPBACK, create_app
-
-    address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
-    kind = "sightings" if index.store.about().detection else "images"
-    print(f"Searching {len(index):,} {kind} at {address}", flush=True)
-    if host not in LOOPBACK:
-        print("There is no login: anyone who can reach this address can see the images.", flush=True)
-    uvicorn.Server(uvicorn.Config(create_app(index, host), log_level="warning")).run([listener])

@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
+from typing import TYPE_CHECKING, Literal, Unpack, overload
 
+from tbps.aliases import Flags
 from tbps.api.run import Run
 from tbps.datasets.layout import check_paths
 from tbps.errors import require
@@ -70,7 +71,7 @@ def train(
     return Run(*run_folders(resolved))
 
 
-def training_settings(flags: dict[str, Any]) -> Settings:
+def training_settings(flags: Flags) -> Settings:
     """The settings that these flags mean. With `init_from`, some come from that checkpoint."""
     if not flags.get("init_from"):
         return resolve(flags)

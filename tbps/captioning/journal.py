@@ -5,8 +5,9 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from tbps.aliases import Plain
 from tbps.errors import UserError
 from tbps.utils.directory import makedir, read_json, write_json
 
@@ -28,7 +29,7 @@ class Journal:
     def __init__(self, out: Path) -> None:
         self.out, self.folder = out, out.with_name(f".{out.name}.unfinished")
 
-    def begin(self, options: dict[str, Any]) -> None:
+    def begin(self, options: Plain) -> None:
         """Refuses to go on with other options, which would mix two kinds of caption."""
         makedir(self.folder)
         file, options = self.folder / "options.json", {"format_version": FORMAT_VERSION, **options}

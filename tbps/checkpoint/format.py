@@ -5,10 +5,10 @@ import logging
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
+from tbps.aliases import Flags, Plain
 from tbps.checkpoint.state import DataRecord, EpochState, TrainingState
 from tbps.datasets.digests import ImageTable, SeenImages, read_digests
 from tbps.datasets.splits import MadeSplits
@@ -40,7 +40,7 @@ def write_checkpoint(path: Path, model: Model, settings: Settings, data: DataRec
     write_tensor_file(content, path)
 
 
-def migrated(content: dict[str, Any]) -> dict[str, Any]:
+def migrated(content: Plain) -> Plain:
     """The content of a checkpoint of any format so far, in today's."""
     if content["format_version"] == 1:
         content = content | {"group_names": [], "initial": {}}
@@ -55,9 +55,9 @@ class Checkpoint:
     """An open checkpoint: one of ours, an exported bundle, or one that another code base wrote."""
 
     path: Path
-    content: dict[str, Any]
+    content: Plain
     weights: dict[str, Tensor]
-    settings: dict[str, Any]  # as stored; for another code base's file, only those that it implies
+    settings: Flags  # as stored; for another code base's file, only those that it implies
     imported: ImportedModel | None = None
     exported: Description | None = None
 
@@ -146,12 +146,12 @@ class Checkpoint:
         """The weights, or their average if the run kept one."""
         return self.weights | self.training.average if self.training else self.weights
 
-    def settings_with(self, changes: dict[str, Any]) -> Settings:
+    def settings_with(self, changes: Flags) -> Settings:
         """The stored settings with `changes`, except those that would change the network's shape."""
         fixed = {name for name in self.settings if name in ABOUT and ABOUT[name].shape}
         return validate(overlay(self.settings, {name: value for name, value in changes.items() if name not in fixed}))
 
-    def build_model(self, changes: dict[str, Any], *, scoring: bool, lazily: bool = False) -> Model:
+    def build_model(self, changes: Flags, *, scoring: bool, lazily: bool = False) -> Model:
         """The stored model on the CPU, with `changes` to its settings.
 
         Built `lazily`, it keeps the file's own tensors, so that a weight is read from the disk only when it is used.

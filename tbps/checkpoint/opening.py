@@ -1,8 +1,8 @@
 """Finds a checkpoint, and opens it whoever wrote it."""
 
 from pathlib import Path
-from typing import Any
 
+from tbps.aliases import Plain
 from tbps.checkpoint.bundle import open_bundle
 from tbps.checkpoint.format import FORMAT_VERSION, Checkpoint, migrated
 from tbps.errors import UserError
@@ -55,7 +55,7 @@ def open_checkpoint(path: str | Path, *, mapped: bool = True) -> Checkpoint:
     raise NotACheckpoint(f"{path} is not a checkpoint of tbps, NAFS, IRRA or RDE. Give one that their training wrote.")
 
 
-def _imported(content: dict[str, Any]) -> ImportedModel | None:
+def _imported(content: Plain) -> ImportedModel | None:
     """Each method knows the files of its own original."""
     return next(filter(None, (method_class(name).import_checkpoint(content) for name in list(METHODS))), None)
 

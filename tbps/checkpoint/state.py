@@ -1,10 +1,11 @@
 """What a checkpoint holds besides its model."""
 
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from torch import Tensor
 
+from tbps.aliases import Plain
 from tbps.results import EpochLine, StepValidation, Summary
 
 
@@ -68,8 +69,8 @@ class TrainingState:
     average: dict[str, Tensor]  # the weights that are scored, where they differ from the trained ones
     initial: dict[str, Tensor]  # the weights that the run started with, if `average` mixes them in
     # The state dicts of the optimizer, the rate's schedule, a loss setting's schedule, and fp16's loss scaler:
-    optimizer: dict[str, Any]
-    scheduler: dict[str, Any]
-    adapted: dict[str, Any] | None
-    scaler: dict[str, Any]
+    optimizer: Plain
+    scheduler: Plain
+    adapted: Plain | None
+    scaler: Plain
     group_names: list[str]  # what each of the optimizer's groups holds

@@ -2,9 +2,8 @@
 
 from argparse import Namespace
 from collections.abc import Callable
-from typing import Any
 
-Flags = dict[str, Any]  # the settings that were given, as they were typed
+from tbps.aliases import Flags
 
 
 def command_function(name: str) -> Callable[[Namespace, Flags], int | None]:

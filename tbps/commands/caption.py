@@ -4,8 +4,8 @@ import shlex
 import sys
 from argparse import Namespace
 
+from tbps.aliases import Flags
 from tbps.api.captioning import caption
-from tbps.commands import Flags
 from tbps.utils.logs import is_first_process, start_logging
 
 

@@ -5,8 +5,8 @@ import sys
 from argparse import Namespace
 from collections import Counter
 
+from tbps.aliases import Flags
 from tbps.api.checking import check
-from tbps.commands import Flags
 from tbps.datasets.findings import Audit
 from tbps.utils.directory import write_json
 from tbps.utils.logs import start_logging

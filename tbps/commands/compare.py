@@ -4,8 +4,8 @@ import logging
 import sys
 from argparse import Namespace
 
+from tbps.aliases import Flags
 from tbps.api.comparing import Comparison, compare
-from tbps.commands import Flags
 from tbps.utils.logs import start_logging
 
 

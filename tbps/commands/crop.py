@@ -3,8 +3,8 @@
 import sys
 from argparse import Namespace
 
+from tbps.aliases import Flags
 from tbps.api.cropping import crop
-from tbps.commands import Flags
 from tbps.utils.logs import start_logging
 
 

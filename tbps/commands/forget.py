@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
+from tbps.aliases import Flags
 from tbps.api.forgetting import forget
-from tbps.commands import Flags
 
 
 def run(options: Namespace, flags: Flags) -> None:

@@ -4,8 +4,8 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from tbps.aliases import Flags
 from tbps.api.index import build_index
-from tbps.commands import Flags
 from tbps.utils.logs import start_logging
 
 

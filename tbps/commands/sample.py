@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
+from tbps.aliases import Flags
 from tbps.api.sampling import sample
-from tbps.commands import Flags
 from tbps.datasets.sample import DEFAULT_IDENTITIES
 
 

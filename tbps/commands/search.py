@@ -5,11 +5,10 @@ import logging
 import sys
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 from tbps import limits
+from tbps.aliases import Flags, Plain
 from tbps.api.index import Index
-from tbps.commands import Flags
 from tbps.datasets.images import load_image
 from tbps.errors import UserError
 from tbps.gallery.filters import Filter
@@ -29,7 +28,7 @@ def open_index(options: Namespace, flags: Flags, *, lazily: bool = False) -> Ind
 
 
 def run(options: Namespace, flags: Flags) -> None:
-    asked: dict[str, Any] = vars(options)
+    asked: Flags = vars(options)
     file, like, unlike = asked["queries"], asked["like"] or [], asked["unlike"] or []
     if (file and options.text is not None) or (not file and options.text is None and not like):
         raise UserError(
@@ -93,7 +92,7 @@ def _read_queries(file: Path) -> list[str]:
     return list(queries.values())
 
 
-def _plain(matches: list[Match]) -> list[dict[str, Any]]:
+def _plain(matches: list[Match]) -> list[Plain]:
     return [{"path": one.path, "score": one.score, "number": one.number} | one.details() for one in matches]
 
 

@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from tbps.api.serving import listen, serve_on
-from tbps.commands import Flags
+from tbps.aliases import Flags
 from tbps.commands.search import open_index
+from tbps.server.listening import listen, serve_on
 
 
 def run(options: Namespace, flags: Flags) -> None:

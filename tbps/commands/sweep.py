@@ -3,7 +3,7 @@
 import sys
 from argparse import Namespace
 
-from tbps.commands import Flags
+from tbps.aliases import Flags
 from tbps.commands.compare import show
 from tbps.experiments.sweeping import sweep
 from tbps.utils.logs import start_logging

@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
+from tbps.aliases import Flags
 from tbps.api.testing import test
-from tbps.commands import Flags
 from tbps.utils.logs import start_logging
 
 

@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
+from tbps.aliases import Flags
 from tbps.api.training import train
-from tbps.commands import Flags
 from tbps.utils.logs import is_first_process, start_logging
 
 

@@ -4,8 +4,9 @@ import random
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from tbps.aliases import Plain
 from tbps.datasets.attributes import ATTRIBUTES, OTHER, Person, fixed_sentence, training_sentence
 from tbps.datasets.records import Fault, Record
 from tbps.errors import UserError, first_line
@@ -122,7 +123,7 @@ def read_attributes(path: Path) -> dict[str, dict[str, Person]]:
     return people
 
 
-def _people(fields: dict[str, Any]) -> dict[str, Person]:
+def _people(fields: Plain) -> dict[str, Person]:
     people: dict[str, Person] = {}
     for number, *values in zip(fields["image_index"], *fields.values(), strict=True):
         if (identity := str(int(number))) in people:
@@ -131,7 +132,7 @@ def _people(fields: dict[str, Any]) -> dict[str, Person]:
     return people
 
 
-def _person(number: str, labels: dict[str, Any]) -> Person:
+def _person(number: str, labels: Plain) -> Person:
     def value(field: str, values: tuple[str, ...]) -> str:
         if labels[field] not in range(1, len(values) + 1):
             raise ValueError(f"person {number} has {labels[field]} for {field}, which goes from 1 to {len(values)}")

@@ -6,7 +6,6 @@ import pickle
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from tbps.errors import UserError, first_line
 
@@ -27,7 +26,7 @@ def build_vocabulary(captions: Iterable[str], min_word_count: int = 0) -> dict[s
 
 
 class _PlainData(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         raise pickle.UnpicklingError(f"it would run {module}.{name}")
 
 

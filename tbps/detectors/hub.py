@@ -91,7 +91,7 @@ def _fold_frozen_norms(model: nn.Module, inputs: dict[str, Tensor]) -> None:
     latest: dict[str, Any] = {}
     pairs: dict[Any, Any] = {}
 
-    def note_convolution(module: nn.Module, _: Any, output: Tensor) -> None:
+    def note_convolution(module: nn.Module, _: object, output: Tensor) -> None:
         latest.update(module=module, output=output)
 
     def note_norm(module: nn.Module, arguments: tuple[Tensor, ...], _: Tensor) -> None:

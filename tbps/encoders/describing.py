@@ -2,8 +2,9 @@
 
 import json
 from pathlib import Path, PureWindowsPath
-from typing import Any, Literal
+from typing import Literal
 
+from tbps.aliases import Plain
 from tbps.checkpoint import Checkpoint, selection
 from tbps.encoders.protocol import ModelRecord
 from tbps.export_format import Description, Origin, Preparation, is_hub_id
@@ -45,7 +46,7 @@ def describe(
     revisions = model.parts.get("revisions", {})
     for name in ("backbone", "language_model"):
         settings[name] = _public_name(settings[name], revisions)
-    parts: dict[str, Any] = dict(model.parts)
+    parts: Plain = dict(model.parts)
     if "config" in parts:
         config = json.loads(
             parts["config"], object_hook=lambda values: {k: v for k, v in values.items() if k != "_name_or_path"}

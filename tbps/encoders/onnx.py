@@ -6,11 +6,12 @@ from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from PIL import Image
 
+from tbps.aliases import Flags, Plain
 from tbps.datasets.images import as_seen, load_image
 from tbps.encoders.protocol import Arrays, EmbeddedFiles, ModelRecord, cut_message
 from tbps.errors import UnreadableImage, UserError, first_line, is_out_of_memory, require
@@ -25,6 +26,8 @@ CPU_BATCH, GPU_BATCH = 8, 128  # on a CPU, a small batch stays in the caches
 # Besides these, a setting can only repeat what the graphs were exported with.
 CHOSEN_AT_USE = ("batch_size", "device", "gpus", "num_workers", "plugin", "model_path")
 FIX = "Copy the whole export again, or make a new one."
+
+T = TypeVar("T")
 
 
 class OnnxModel:
@@ -45,7 +48,7 @@ class OnnxModel:
         default = CPU_BATCH if self._provider[0] == "CPUExecutionProvider" else GPU_BATCH
         self.batch_size = given.batch_size if "batch_size" in settings else default
         self._decoders = given.num_workers if given.num_workers > 0 else 2
-        self._sessions: dict[str, Any] = {}
+        self._sessions: Plain = {}
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -101,7 +104,7 @@ class OnnxModel:
         ids = self.tokenizer.encode(clean_caption(text) if self.preparation.drops_punctuation else text)
         return self.tokenizer.padded(ids, self.preparation.length, keep_end=self.preparation.keeps_end_token)
 
-    def _batches(self, items: Sequence[Any]) -> list[Sequence[Any]]:
+    def _batches(self, items: Sequence[T]) -> list[Sequence[T]]:
         if not len(items):
             raise UserError("There is nothing to encode. Give at least one image or text.")
         return [items[start : start + self.batch_size] for start in range(0, len(items), self.batch_size)]
@@ -126,7 +129,7 @@ class OnnxModel:
         for name in (*self.description.files, DESCRIPTION):
             shutil.copyfile(self.folder / name, folder / name)
 
-    def recorded_settings(self) -> dict[str, Any]:
+    def recorded_settings(self) -> Flags:
         """The settings with which the original model gives the same features."""
         settings = self.description.settings
         positions = {"image_positions": "selected"} if settings.get("image_positions") == "selected" else {}
@@ -182,7 +185,7 @@ def _threads() -> int:
     return int(limit) if limit.isdecimal() else 0
 
 
-def _provider(device: str, gpus: Sequence[int]) -> tuple[str, dict[str, Any]]:
+def _provider(device: str, gpus: Sequence[int]) -> tuple[str, Plain]:
     if device == "cpu" or (device == "auto" and not gpus):
         return "CPUExecutionProvider", {}
 

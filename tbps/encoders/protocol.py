@@ -3,10 +3,12 @@
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from PIL import Image
+
+from tbps.aliases import Flags
 
 Arrays = dict[str, np.ndarray]  # fp32 features by name, one row a sample; `embedding` holds unit vectors
 
@@ -27,7 +29,7 @@ class ModelRecord:
     fingerprint: str  # changes with anything that changes an image's features
     tokenizer: str | None  # changes with the tokens that a sentence becomes. The first release did not note it
     shapes: dict[str, list[int]]  # of each of one image's features
-    settings: dict[str, Any]  # the keywords with which `load_model` gives the same features and scores again
+    settings: Flags  # the keywords with which `load_model` gives the same features and scores again
 
     def is_same_as(self, later: "ModelRecord") -> bool:
         """Whether the two give the same features."""

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from tbps.aliases import Flags
 from tbps.checkpoint import Checkpoint, open_checkpoint
 from tbps.checkpoint.bundle import write_bundle_weights
 from tbps.datasets.digests import SeenImages, write_digests
@@ -46,6 +47,8 @@ RECORDED_SETTINGS = {
     "language_model",
     "pixel_statistics",
 }
+
+T = TypeVar("T")
 
 
 class Encoder:
@@ -106,7 +109,7 @@ class Encoder:
         """[texts, images]; higher is a better match."""
         return self.model.score(to_device(texts, self.device), to_device(images, self.device)).cpu()
 
-    def _batches(self, items: Sequence[Any]) -> list[Sequence[Any]]:
+    def _batches(self, items: Sequence[T]) -> list[Sequence[T]]:
         if not len(items):
             raise UserError("There is nothing to encode. Give at least one image or text.")
         return [items[start : start + self.batch_size] for start in range(0, len(items), self.batch_size)]
@@ -125,7 +128,7 @@ class Encoder:
         write_digests(folder / DIGESTS, SeenImages.none(complete=False), None)
         describe(self.model, record, UNKNOWN).write(folder)
 
-    def _recorded_settings(self) -> dict[str, Any]:
+    def _recorded_settings(self) -> Flags:
         options_of_method = self.settings.plugin_parts().get(f"method {self.settings.method}", [])
         names = {*RECORDED_SETTINGS, "shortlist", *options_of_method, *self.model.scoring_options()}
         found = self.settings.model_dump(mode="json", include=names)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tbps.aliases import Flags
 from tbps.datasets.loading import ImageFiles, batches_of, make_loader, stop_workers
 from tbps.datasets.strings import PackedStrings
 from tbps.encoders.onnx import OnnxModel
@@ -78,7 +79,7 @@ class Evaluator:
         stop_workers(self._loader)
 
 
-def scored_with(encoder: Encoder | OnnxModel, rerank_weight: float | None = None) -> dict[str, Any]:
+def scored_with(encoder: Encoder | OnnxModel, rerank_weight: float | None = None) -> Flags:
     """The settings that change a model's scores."""
     if isinstance(encoder, OnnxModel):
         precision = "int8" if encoder.description.int8 else "fp32"

@@ -5,11 +5,13 @@ score earns nothing. A query with no relevant item is left out of every mean.
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
+from tbps.aliases import Plain
 from tbps.errors import UserError
 from tbps.results import LEAST_IDENTITIES, Metrics, Result
 
@@ -20,12 +22,12 @@ RESAMPLES = 1000
 class Gallery:
     """The identities of the items that are ranked, and where it matters their views, such as cameras."""
 
-    def __init__(self, identities: Any, views: np.ndarray | None = None) -> None:
+    def __init__(self, identities: ArrayLike, views: np.ndarray | None = None) -> None:
         identities, self.views = np.asarray(identities), views
         self.order = np.argsort(identities, kind="stable")
         self.sorted_identities = identities[self.order]
 
-    def rank(self, scores: Any, query_identities: Any, query_views: np.ndarray | None = None) -> np.ndarray:
+    def rank(self, scores: ArrayLike, query_identities: ArrayLike, query_views: np.ndarray | None = None) -> np.ndarray:
         """For scores [queries, gallery], each query's first relevant rank (0 if it has none), AP and INP.
 
         With views, an item that has both the query's identity and its view is left out.
@@ -76,7 +78,7 @@ def summarise(ranked: np.ndarray) -> Metrics:
     return {name: 100 * float(value.mean()) for name, value in values.items()}
 
 
-def retrieval_metrics(scores: Any, query_identities: Any, gallery_identities: Any) -> Metrics:
+def retrieval_metrics(scores: ArrayLike, query_identities: ArrayLike, gallery_identities: ArrayLike) -> Metrics:
     """The metrics of one direction, for scores [queries, gallery]."""
     return summarise(Gallery(gallery_identities).rank(scores, query_identities))
 
@@ -121,12 +123,12 @@ def make_result(ranked: dict[str, np.ndarray], caption_ids: np.ndarray, image_id
 def add_direction(result: Result, direction: str, ranked: np.ndarray, identities: np.ndarray) -> None:
     """Adds the metrics of some further queries, with their intervals and their number, if there are any."""
     if len(ranked):
-        cast(dict[str, Any], result)[direction] = summarise(ranked)
+        cast(Plain, result)[direction] = summarise(ranked)
         result["intervals"][direction] = intervals(ranked, identities)
         result.setdefault("queries", {})[direction] = len(ranked)
 
 
-def evaluate_scores(scores: Any, caption_ids: Any, image_ids: Any) -> Result:
+def evaluate_scores(scores: ArrayLike, caption_ids: ArrayLike, image_ids: ArrayLike) -> Result:
     """Scores anyone's matrix of captions by images, given the identity of each row and of each column."""
     scores, caption_ids, image_ids = map(_as_array, (scores, caption_ids, image_ids))
     ranked = {
@@ -136,7 +138,7 @@ def evaluate_scores(scores: Any, caption_ids: Any, image_ids: Any) -> Result:
     return make_result(ranked, caption_ids, image_ids)
 
 
-def _as_array(values: Any) -> np.ndarray:
+def _as_array(values: ArrayLike) -> np.ndarray:
     if isinstance(values, torch.Tensor):  # NumPy has no bf16
         return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
     return np.asarray(values)

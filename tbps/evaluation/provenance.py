@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import defaultdict
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from tbps.settings import METRICS
 class People:
     """The people of a split, each known by a list of facts that does not depend on names or paths."""
 
-    def __init__(self, facts: dict[int, list[Any]]) -> None:
+    def __init__(self, facts: Mapping[int, Sequence[object]]) -> None:
         keys = {label: hashlib.sha256(json.dumps(sorted(own)).encode()).digest() for label, own in facts.items()}
         self.digest = hashlib.sha256(b"".join(sorted(keys.values()))).hexdigest()[:16]
         # Two results with the same digest then list their identities in the same order.
@@ -41,7 +41,7 @@ class SplitContent(People):
     """
 
     def __init__(self, protocol: Protocol, contents: np.ndarray, seen: SeenImages) -> None:
-        people: dict[int, list[Any]] = defaultdict(list)
+        people: dict[int, list[object]] = defaultdict(list)
         for caption, image, label in zip(protocol.captions, protocol.image_of_pair, protocol.labels, strict=True):
             people[int(label)].append((int(contents[image]), caption))
         for image in np.setdiff1d(np.arange(len(contents)), protocol.image_of_pair):  # a category has one sentence

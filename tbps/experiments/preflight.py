@@ -2,8 +2,9 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
+from tbps.aliases import Flags
 from tbps.checkpoint import open_checkpoint
 from tbps.datasets.annotations import load_annotations
 from tbps.datasets.layout import check_paths
@@ -48,7 +49,7 @@ class Preflight:
     def __exit__(self, *_: object) -> None:
         self._scratch.cleanup()
 
-    def check(self, settings: Settings, test: dict[str, Any]) -> None:
+    def check(self, settings: Settings, test: Flags) -> None:
         """Raises the `UserError` that training, or testing with these options, would start with."""
         check_method(settings)
         settings = with_sample(settings, Path(self._scratch.name, "sample"))

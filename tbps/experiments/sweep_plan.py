@@ -3,8 +3,8 @@
 import logging
 import os
 from pathlib import Path
-from typing import Any
 
+from tbps.aliases import Flags
 from tbps.api.training import training_settings
 from tbps.datasets.layout import check_paths
 from tbps.errors import UserError
@@ -19,7 +19,7 @@ from tbps.settings.sweeps import read_sweep
 log = logging.getLogger(__name__)
 
 
-def plan_sweep(file: Path, out: Path, flags: dict[str, Any]) -> list[SweepRun]:
+def plan_sweep(file: Path, out: Path, flags: Flags) -> list[SweepRun]:
     """The runs, seed by seed, so that a sweep that is cut short already compares every variant."""
     if "LOCAL_RANK" in os.environ:
         raise UserError("A sweep shares out its runs by itself, one to a GPU. Start it without torchrun.")
@@ -52,7 +52,7 @@ def plan_sweep(file: Path, out: Path, flags: dict[str, Any]) -> list[SweepRun]:
     return runs
 
 
-def _check_test(options: dict[str, Any]) -> None:
+def _check_test(options: Flags) -> None:
     if options.get("split", "test") not in ("val", "test"):
         raise UserError("In [test], split must be val or test.")
     given = validate(overlay({}, {name: value for name, value in options.items() if name not in ("split", "report")}))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tbps.aliases import Flags
 from tbps.api.training import train
 from tbps.errors import Interrupted, UserError
 from tbps.run_folder import METRICS, SETTINGS, read_metrics, read_record
@@ -28,8 +29,8 @@ class SweepRun:
 
     name: str
     folder: Path
-    flags: dict[str, Any]
-    test: dict[str, Any]
+    flags: Flags
+    test: Flags
     epochs: int
 
     def is_finished(self) -> bool:

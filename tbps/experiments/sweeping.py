@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 from filelock import BaseFileLock, FileLock, Timeout
 
+from tbps.aliases import Flags
 from tbps.api.comparing import Comparison, compare
 from tbps.datasets.sources import plugin_readers
 from tbps.errors import Interrupted
@@ -110,7 +111,7 @@ def _run_here(run: SweepRun, outcome: SweepOutcome) -> None:
         _fail(run, outcome, str(error))
 
 
-def _slots(runs: list[SweepRun]) -> list[dict[str, Any]]:
+def _slots(runs: list[SweepRun]) -> list[Flags]:
     """For each run that can train at the same time, the settings that give it its GPU."""
     waiting = [run for run in runs if not run.is_finished()]
     wishes = {json.dumps([run.flags.get("device", "auto"), run.flags.get("gpus", [])]) for run in waiting}
@@ -126,7 +127,7 @@ def _slots(runs: list[SweepRun]) -> list[dict[str, Any]]:
     return [{"device": f"cuda:{gpu}", "gpus": []} for gpu in gpus] if len(gpus) > 1 else [{}]
 
 
-def _start(run: SweepRun, more: dict[str, Any], at_once: int) -> subprocess.Popen[str]:
+def _start(run: SweepRun, more: Flags, at_once: int) -> subprocess.Popen[str]:
     shown = at_once == 1 and log.isEnabledFor(logging.INFO)  # each run's train.log has it in any case
     package_folder = str(Path(__file__).parents[2])
     code = f"import sys; sys.path.insert(0, {package_folder!r}); "

@@ -1,6 +1,7 @@
 """Writes a model whose score is its towers' cosine as a folder that transformers opens by itself."""
 
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import tokenizers
@@ -79,7 +80,7 @@ def _square_positions(model: Model) -> Tensor:
     return torch.cat([tower.embeddings.position_embedding.weight[: tower.first_patch], square.flatten(1).T])
 
 
-def _image_processor(library: Any, model: Model) -> Any:
+def _image_processor(library: ModuleType, model: Model) -> Any:
     kind, (height, width) = model.image_model.kind, model.settings.image_size
     mean, deviation = model.inputs.statistics
     options = {"image_mean": list(mean), "image_std": list(deviation), "resample": int(model.inputs.resample)}
@@ -91,7 +92,7 @@ def _image_processor(library: Any, model: Model) -> Any:
     return getattr(library, f"{PROCESSORS[kind]}ImageProcessor")(**options)
 
 
-def _tokenizer(library: Any, model: Model) -> Any:
+def _tokenizer(library: ModuleType, model: Model) -> Any:
     """Our cleaning and our start and end tokens become steps of the tokenizer itself."""
     ours, normalizers = model.inputs.tokenizer, tokenizers.normalizers
     backend = tokenizers.Tokenizer.from_str(ours.state["pieces"])

@@ -2,10 +2,10 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
 
+from tbps.aliases import Flags
 from tbps.checkpoint import Checkpoint, open_checkpoint
 from tbps.checkpoint.bundle import write_bundle_weights
 from tbps.datasets.digests import SeenImages, write_digests
@@ -24,7 +24,7 @@ from tbps.settings import scoring_settings
 from tbps.utils.directory import PathLike, makedir, write_text
 
 
-def write_export(model_path: PathLike | None, out: Path, form: str, int8: bool, flags: dict[str, Any]) -> None:
+def write_export(model_path: PathLike | None, out: Path, form: str, int8: bool, flags: Flags) -> None:
     """Fills the new or empty folder `out`. With no `model_path`, the flags name an untuned backbone."""
     folder, is_new = out / UNFINISHED, not out.exists()
     shutil.rmtree(folder, ignore_errors=True)
@@ -41,7 +41,7 @@ def write_export(model_path: PathLike | None, out: Path, form: str, int8: bool, 
             out.rmdir()
 
 
-def _write(model_path: PathLike | None, folder: Path, form: str, int8: bool, flags: dict[str, Any]) -> None:
+def _write(model_path: PathLike | None, folder: Path, form: str, int8: bool, flags: Flags) -> None:
     checkpoint = open_checkpoint(str(model_path)) if model_path else None
     settings = scoring_settings(flags, checkpoint.settings if checkpoint else None).replace(device="cpu")
     encoder = make_encoder(checkpoint, settings if form == "bundle" else settings.replace(precision="fp32"))

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from tbps.aliases import Plain
 from tbps.datasets.images import as_jpeg, load_image
 from tbps.datasets.layout import CROP_TABLE as TABLE
 from tbps.errors import UnreadableImage, UnreadableVideo, UserError
@@ -86,7 +86,7 @@ def _key(file: FoundFile) -> tuple[str, int, int]:
     return os.fsdecode(file.name), file.size, file.modified
 
 
-def _open_journal(out: Path, options: dict[str, Any], files: list[FoundFile]) -> list[dict[str, Any]]:
+def _open_journal(out: Path, options: Plain, files: list[FoundFile]) -> list[Plain]:
     """What an interrupted run had done. Its crops from files that have changed since then are deleted."""
     lines, kept, present = [], [], set(map(_key, files))
     with suppress(FileNotFoundError, json.JSONDecodeError):  # a kill may have cut the last line short
@@ -117,7 +117,7 @@ def _scan(path: Path, detection: Detection, resumed: str | None, per_track: int)
         yield [], None, str(error)
 
 
-def _save(out: Path, file: FoundFile, identity: int, sightings: list[Sighting]) -> Iterator[list[Any]]:
+def _save(out: Path, file: FoundFile, identity: int, sightings: list[Sighting]) -> Iterator[list[object]]:
     """Writes one person's crops, and gives their rows. A folder holds a thousand people."""
     for number, one in enumerate(sightings, 1):
         assert one.crop and one.box

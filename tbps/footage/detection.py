@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from PIL import Image
 
 from tbps import limits
+from tbps.aliases import Plain
 from tbps.errors import UserError
 from tbps.footage.tracks import Box
 from tbps.settings.footage_defaults import DEFAULT_FPS
@@ -32,7 +33,7 @@ class Detection(NamedTuple):
     detector: Detector
     fps: float = DEFAULT_FPS  # how many frames of a video are looked at in each second
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Plain:
         """As plain data, under the names of the flags."""
         return {"detector": self.detector.name, "detection_threshold": self.detector.threshold, "fps": self.fps}
 
@@ -56,7 +57,7 @@ def find_people(detector: Detector, pictures: Sequence[Image.Image]) -> list[np.
     return found
 
 
-def as_box(row: Any) -> Box:
+def as_box(row: np.ndarray | Sequence[float]) -> Box:
     """The first four numbers of a detection."""
     left, top, right, bottom = (math.floor(value) for value in row[:4])
     return left, top, right, bottom

@@ -3,9 +3,13 @@
 import math
 import threading
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from av import VideoFrame
+    from av.filter import Graph
 
 Filters = tuple[tuple[str, str], ...]  # each with its arguments
 
@@ -18,7 +22,7 @@ THREADS = 1
 _filtering = threading.Lock()  # a graph takes one frame at a time
 
 
-def player_filters(frame: Any, pixel_aspect: float) -> Filters:
+def player_filters(frame: "VideoFrame", pixel_aspect: float) -> Filters:
     """What a player does to the frames of this one's video. Most videos need nothing."""
     filters = []
     if frame.color_trc in HDR_CURVES or frame.color_primaries in WIDE_PRIMARIES:
@@ -32,7 +36,7 @@ def player_filters(frame: Any, pixel_aspect: float) -> Filters:
     return tuple(filters)
 
 
-def turning_filters(frame: Any) -> Filters:
+def turning_filters(frame: "VideoFrame") -> Filters:
     """Only the quarter turns of `player_filters`."""
     angle = math.radians(frame.rotation)
     return tuple(_flips(math.cos(angle), -math.sin(angle), math.sin(angle), math.cos(angle)))
@@ -46,7 +50,7 @@ def _flips(a: float, b: float, c: float, d: float) -> list[tuple[str, str]]:
     return [("format", "rgb24"), *(step for step in steps if steps[step])] if any(steps.values()) else []
 
 
-def filtered(frame: Any, filters: Filters) -> np.ndarray:
+def filtered(frame: "VideoFrame", filters: Filters) -> np.ndarray:
     """The frame's RGB pixels after these filters, [height, width, 3]."""
     with _filtering:
         graph = _graph(filters, frame.width, frame.height, frame.format.name)
@@ -55,7 +59,7 @@ def filtered(frame: Any, filters: Filters) -> np.ndarray:
 
 
 @lru_cache(maxsize=8)  # the table for HDR takes over a second to make
-def _graph(filters: Filters, width: int, height: int, pixel_format: str) -> Any:
+def _graph(filters: Filters, width: int, height: int, pixel_format: str) -> "Graph":
     import av
 
     graph = av.filter.Graph()

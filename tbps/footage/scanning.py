@@ -6,11 +6,12 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from PIL import Image
 
+from tbps.aliases import Plain
 from tbps.footage.detection import Detection, Detector, as_box, find_people
 from tbps.footage.tracks import Mark, Sighting, Track
 from tbps.footage.video import Video, read_frame
@@ -32,10 +33,10 @@ class Tracker(Protocol):
     def finish(self) -> list[Track]:
         """The tracks that are still open after the last frame."""
 
-    def state(self) -> Any:
+    def state(self) -> list[Plain]:
         """The open tracks as plain data, without their pixels."""
 
-    def restore(self, state: Any, time: float) -> None:
+    def restore(self, state: list[Plain], time: float) -> None:
         """Goes on from a `state`, which was taken after the frame at this time."""
 
 

@@ -6,11 +6,12 @@ measured in body heights, which makes them the same near the camera and far from
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from PIL import Image
 
+from tbps.aliases import Plain
 from tbps.datasets.looks import clothes_histogram
 from tbps.footage.detection import Detection, areas, as_box, intersections
 from tbps.footage.tracks import Box, Mark, Sighting, Track
@@ -56,7 +57,7 @@ class _Walker:
             least = ranked[1 + int(np.argmin(worth))]
             self.sightings = [one for one in self.sightings if one is not least]
 
-    def as_plain(self) -> dict[str, Any]:
+    def as_plain(self) -> Plain:
         return vars(self) | {
             "sightings": [(one.box, one.mark, quality) for one, quality in self.sightings],
             "colours": self.colours.tolist(),
@@ -64,7 +65,7 @@ class _Walker:
         }
 
     @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> Self:
+    def from_plain(cls, plain: Plain) -> Self:
         walker = cls(**plain)
         walker.sightings = [
             _Candidate(Sighting(as_box(box), Mark(*mark)), quality) for box, mark, quality in plain["sightings"]
@@ -119,17 +120,15 @@ class WalkTracker:
             if one.sightings and (self._keeps_doubtful or not one.doubtful)
         ]
 
-    def state(self) -> list[dict[str, Any]]:
+    def state(self) -> list[Plain]:
         """The open tracks as plain data, without their pixels."""
         return [walker.as_plain() for walker in self._walkers]
 
-    def restore(self, state: list[dict[str, Any]], time: float) -> None:
+    def restore(self, state: list[Plain], time: float) -> None:
         """Goes on from a `state`, which was taken after the frame at this time."""
         self._walkers, self._latest = [_Walker.from_plain(plain) for plain in state], time
 
-    def carry_over(
-        self, state: list[dict[str, Any]], length: float, number_of: Callable[[Sighting], int | None]
-    ) -> None:
+    def carry_over(self, state: list[Plain], length: float, number_of: Callable[[Sighting], int | None]) -> None:
         """Expects those who were in sight at the end of the recorder's previous file, which had this `length`.
 
         `number_of` gives the number of the track that one of that file's sightings belongs to. If it has none any

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+import numpy as np
 from PIL import Image
 
 from tbps import limits
@@ -15,6 +16,9 @@ from tbps.errors import UnreadableVideo, first_line, require
 from tbps.footage.display import THREADS, Filters, filtered, player_filters, turning_filters
 from tbps.footage.times import clock
 from tbps.footage.tracks import Mark
+
+if TYPE_CHECKING:
+    from av import VideoFrame
 
 SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".3gp", ".avi", ".mkv", ".webm", ".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".wmv"),
@@ -33,7 +37,7 @@ class Frame(NamedTuple):
 
     number: int
     time: float
-    decoded: Any
+    decoded: "VideoFrame"
 
 
 def is_video(name: str) -> bool:
@@ -98,7 +102,7 @@ class Video:
     def __exit__(self, *_: object) -> None:
         self._opened.close()
 
-    def _decoded(self) -> Iterator[Any]:
+    def _decoded(self) -> Iterator["VideoFrame"]:
         """The frames from the present place on. A damaged packet costs only its own frames."""
         import av
 
@@ -119,10 +123,10 @@ class Video:
             if self._container.format.name != "mpjpeg" or self._container.size - reached > 200:
                 self._failure = _reason(error)
 
-    def _timed(self, decoded: Iterator[Any], first: Frame) -> Iterator[Frame]:
+    def _timed(self, decoded: Iterator["VideoFrame"], first: Frame) -> Iterator[Frame]:
         """Numbers the frames after `first`. Their times always rise, whatever the file's timestamps do."""
         frame, stamp = first, first.decoded.time or 0.0  # the latter is the last timestamp that was trusted
-        offset, ahead = first.time - stamp, deque[Any]()
+        offset, ahead = first.time - stamp, deque["VideoFrame"]()
         closes_gaps = self._container.format.name in BROADCAST_FORMATS
         yield frame
         while (following := ahead.popleft() if ahead else next(decoded, None)) is not None:
@@ -138,7 +142,7 @@ class Video:
             frame = Frame(frame.number + 1, round(time, 6), following)
             yield frame
 
-    def _is_stray(self, before: float, stamp: float, later: Sequence[Any]) -> bool:
+    def _is_stray(self, before: float, stamp: float, later: Sequence["VideoFrame"]) -> bool:
         """Whether the frames that follow a jump go back to where it came from."""
         if not later:
             return abs(stamp - before) > LONGEST_GAP + 2 * self.step
@@ -232,7 +236,7 @@ class Video:
         return f"it ends at {clock(self.length)}, but claims a length of {clock(claimed)}" if is_cut else ""
 
 
-def _pixels(decoded: Any) -> Any:
+def _pixels(decoded: "VideoFrame") -> np.ndarray:
     return decoded.to_ndarray(format="rgb24", threads=THREADS)
 
 

@@ -9,6 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from tbps.aliases import Plain
 from tbps.errors import UserError
 from tbps.footage.detection import as_box
 from tbps.footage.times import local_time
@@ -64,7 +65,7 @@ def _connected(path: Path) -> Iterator[sqlite3.Connection]:
         raise StoreError(f"Cannot use the index {path.parent}: {error}. {fix}") from None
 
 
-def create(path: Path, header: dict[str, Any]) -> None:
+def create(path: Path, header: Plain) -> None:
     """Writes an empty catalogue, whole or not at all."""
     partial = path.with_name(f".{path.name}.partial")
     partial.unlink(missing_ok=True)
@@ -107,14 +108,14 @@ def opened(path: Path, *, writing: bool = False) -> Iterator["Catalogue"]:
 class Catalogue:
     """The tables, within a transaction."""
 
-    def __init__(self, database: sqlite3.Connection, header: dict[str, Any]) -> None:
+    def __init__(self, database: sqlite3.Connection, header: Plain) -> None:
         self._database, self.header = database, header
         self._next, self.rows, self.revision = database.execute("SELECT * FROM counters").fetchone()
 
-    def _column(self, query: str, *values: Any) -> list[Any]:
+    def _column(self, query: str, *values: object) -> list[Any]:
         return [value for (value,) in self._database.execute(query, values)]
 
-    def _files(self, condition: str, *values: Any) -> list[File]:
+    def _files(self, condition: str, *values: object) -> list[File]:
         return [File(*row) for row in self._database.execute(f"SELECT {FILE} FROM files WHERE {condition}", values)]
 
     def _ids(self, names: Iterable[bytes]) -> str:
@@ -173,7 +174,7 @@ class Catalogue:
             return list(self._matches(root, "track = ?", found[0].track).values())
         return found
 
-    def _matches(self, root: Path, condition: str, value: Any) -> dict[int, Match]:
+    def _matches(self, root: Path, condition: str, value: object) -> dict[int, Match]:
         columns, both = f"row, number, track, place, start, end, {FILE}", "sightings CROSS JOIN files ON file = id"
         found = self._database.execute(f"SELECT {columns} FROM {both} WHERE {condition}", [value]).fetchall()
         query = f"SELECT track, min(taken + start), max(taken + end) FROM {both} WHERE track {ANY_OF} GROUP BY track"
@@ -221,7 +222,7 @@ class Catalogue:
 
     # Changes
 
-    def write_header(self, header: dict[str, Any]) -> None:
+    def write_header(self, header: Plain) -> None:
         """Changes these keys of the header."""
         self.header |= header
         self._database.execute("UPDATE about SET json = ?", [json.dumps(self.header)])

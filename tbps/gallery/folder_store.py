@@ -7,11 +7,12 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from tbps import limits
+from tbps.aliases import Plain
 from tbps.encoders.protocol import Arrays, ModelRecord
 from tbps.errors import UserError
 from tbps.footage.clocks import Clocks
@@ -291,7 +292,7 @@ class FolderStore(Store):
         self.scrub()
 
 
-def _vector_files(folder: Path, edition: int, shapes: dict[str, Any]) -> VectorFiles:
+def _vector_files(folder: Path, edition: int, shapes: Plain) -> VectorFiles:
     ending = f".{edition}.f32" if edition else ".f32"
     return VectorFiles({name: folder / f"{name}{ending}" for name in shapes}, shapes)
 

@@ -2,7 +2,8 @@
 
 import json
 import sqlite3
-from typing import Any
+
+from tbps.aliases import Plain
 
 IS_GUESS = "taken IS NULL OR abs(taken - modified / 1e9) < 1e-6"
 # For each of today's tables, a query of the earlier ones. `{old}` stands before their names.
@@ -35,7 +36,7 @@ TABLES = {1: ("images",), 2: ("files", "items", "numbers", "forgotten")}
 MODEL_KEYS = ("fingerprint", "tokenizer", "shapes", "settings")
 
 
-def todays_header(header: dict[str, Any]) -> dict[str, Any]:
+def todays_header(header: Plain) -> Plain:
     """The content of an earlier `about` table, with today's keys."""
     model = {"origin": header["model"], **{key: header.get(key) for key in MODEL_KEYS}}
     about = {"images": header["images"], "model": model, "detection": header.get("detection")}
@@ -48,7 +49,7 @@ def show_as_today(database: sqlite3.Connection, version: int) -> None:
         database.execute(f"CREATE TEMP VIEW {table} AS {query.format(old='main.')}")
 
 
-def convert(database: sqlite3.Connection, version: int, schema: tuple[str, ...], header: dict[str, Any]) -> None:
+def convert(database: sqlite3.Connection, version: int, schema: tuple[str, ...], header: Plain) -> None:
     """Converts the tables within the open transaction, so an interruption leaves them as they were."""
     for table in TABLES[version]:
         database.execute(f"ALTER TABLE {table} RENAME TO old_{table}")

@@ -4,7 +4,7 @@ import io
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
@@ -19,6 +19,8 @@ SHEET_COLUMNS = 10
 SHEET_IMAGES = 500
 LINE = 16  # pixels
 CSV_DETAILS = ("taken", "seen_from", "seen_to", "track", "frame", "time", "start", "end")
+
+Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
 class Ranked(NamedTuple):
@@ -39,7 +41,7 @@ def shown_name(match: Match) -> str:
     return match.file.name.decode(errors="replace")
 
 
-def describe_query(text: str, like: Sequence[Any], unlike: Sequence[Any], **filters: Any) -> str:
+def describe_query(text: str, like: Sequence[object], unlike: Sequence[object], **filters: object) -> str:
     """A query in one line, for a table or a sheet."""
     parts = [text.strip(), *(f"like {one}" for one in like), *(f"unlike {one}" for one in unlike)]
     return "; ".join(filter(None, [*parts, *(f"{name} {value}" for name, value in filters.items() if value)]))
@@ -48,7 +50,7 @@ def describe_query(text: str, like: Sequence[Any], unlike: Sequence[Any], **filt
 def matches_csv(found: Sequence[Ranked]) -> bytes:
     """A row for each match."""
     sides = ("left", "top", "right", "bottom")
-    rows: list[Sequence[Any]] = [("query", "rank", "number", "score", "path", *CSV_DETAILS, *sides, "time_source")]
+    rows: list[Sequence[object]] = [("query", "rank", "number", "score", "path", *CSV_DETAILS, *sides, "time_source")]
     for query, rank, match in found:
         details, box = map(match.details().get, CSV_DETAILS), match.box or [None] * 4
         rows.append((query, rank, match.number, round(match.score, 6), match.path, *details, *box, match.time_source))
@@ -93,14 +95,14 @@ def contact_sheet(found: Sequence[Ranked], kind: str = "PNG") -> bytes:
     return buffer.getvalue()
 
 
-def _font() -> Any:
+def _font() -> Font:
     """Matplotlib's font has most alphabets. The search-only installation has just Pillow's, with Latin letters."""
     if (package := find_spec("matplotlib")) and package.origin:
         return ImageFont.truetype(Path(package.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", 12)
     return ImageFont.load_default(12)
 
 
-def _label(rank: int | None, match: Match, font: Any) -> list[str]:
+def _label(rank: int | None, match: Match, font: Font) -> list[str]:
     if len(name := _wrapped(shown_name(match), font, CELL[0])) > 4:
         name = [name[0], "...", *name[-2:]]
     day, _, rest = match.when().partition(" ")
@@ -111,7 +113,7 @@ def _label(rank: int | None, match: Match, font: Any) -> list[str]:
     return lines if match.time is None else [*lines, f"at {clock(match.time)} in the video"]
 
 
-def _wrapped(text: str, font: Any, width: int) -> list[str]:
+def _wrapped(text: str, font: Font, width: int) -> list[str]:
     lines = [""]
     for letter in text if text.isprintable() else ascii(text):
         if font.getlength(lines[-1] + letter) > width:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from tbps.aliases import Plain
 from tbps.encoders.protocol import ModelRecord
 from tbps.footage.clocks import GUESS, TIME_SOURCES, Clocks
 from tbps.footage.times import clock, local_time
@@ -20,7 +21,7 @@ class About:
 
     images: str  # the indexed folder
     model: ModelRecord
-    detection: dict[str, Any] | None = None  # see `Detection.record`. None for an index of crops
+    detection: Plain | None = None  # see `Detection.record`. None for an index of crops
     clocks: Clocks = field(default_factory=Clocks)
     clocks_applied: bool = True  # to every file
 
@@ -104,7 +105,7 @@ class Match:
         content = self.file.digest or (self.file.name, self.file.size, self.file.modified)
         return hashlib.sha256(repr((content, self.box, self.frame)).encode()).hexdigest()[:16]
 
-    def details(self) -> dict[str, Any]:
+    def details(self) -> Plain:
         """`DETAILS` as plain data. What does not apply is left out."""
         return {
             name: value.isoformat(timespec="seconds") if isinstance(value, datetime) else value

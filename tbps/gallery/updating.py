@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from tbps import limits
+from tbps.aliases import Plain
 from tbps.datasets.digests import digest
 from tbps.encoders.protocol import Embedder, ModelRecord
 from tbps.errors import UnreadableVideo, UserError
@@ -57,7 +57,7 @@ def root_of(source: Path, store: Store) -> Path:
     return folder
 
 
-def check_detection(store: Store, asked: dict[str, Any] | None) -> None:
+def check_detection(store: Store, asked: Plain | None) -> None:
     """Refuses to mix crops with footage in one index, or two ways of finding people."""
     recorded, fix = store.about().detection, "or choose another --out"
     if asked is not None and not recorded:

@@ -10,12 +10,12 @@ The last parts multiply to the log-likelihood of what the sentence states, less 
 
 import math
 import random
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tbps.aliases import Flags
 from tbps.datasets.attributes import ATTRIBUTES, UNSTATED, invented_sentence, numbered
 from tbps.errors import UserError
 from tbps.features import Features
@@ -143,7 +143,7 @@ class AttributeModel(DualEncoder):
             return _classification(_by_attribute(features["reading"], 1), features["stated"] - UNSTATED)
         return super().loss(name, batch)
 
-    def scoring_options(self) -> dict[str, Any]:
+    def scoring_options(self) -> Flags:
         return super().scoring_options() | {"cosine_weight": self.settings.cosine_weight}
 
     def index_image(self, features: Features) -> Features:

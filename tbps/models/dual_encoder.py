@@ -1,7 +1,7 @@
 """What the methods on a CLIP or SigLIP backbone share."""
 
 from collections import defaultdict
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -10,7 +10,7 @@ from tbps.errors import UserError
 from tbps.features import Features
 from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
-from tbps.models.model import Model
+from tbps.models.model import Model, ParameterGroup
 from tbps.models.towers import KINDS, ImageTower, TextTower
 from tbps.settings import Settings
 from tbps.utils.devices import on_host
@@ -96,7 +96,7 @@ class DualEncoder(Model):
         bias = self.settings.bias_lr_factor if name.endswith("bias") else 1
         return bias * self.settings.layer_decay ** (top - level)
 
-    def parameter_groups(self) -> list[dict[str, Any]]:
+    def parameter_groups(self) -> list[ParameterGroup]:
         """One for each rate and decay. The first runs at `lr`."""
         groups = defaultdict(list)
         for name, parameter in self.named_parameters():

@@ -6,11 +6,13 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypedDict
 
 import numpy as np
 import torch
 
+from tbps.aliases import Plain
 from tbps.datasets.annotations import training_captions
 from tbps.datasets.transforms import Statistics
 from tbps.datasets.vocabulary import build_vocabulary, read_vocabulary
@@ -26,7 +28,7 @@ NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"  # or a repository with only .b
 
 
 @contextmanager
-def quiet_transformers() -> Iterator[Any]:
+def quiet_transformers() -> Iterator[ModuleType]:
     """The library, silent but for its download bars. Its global settings are put back afterwards."""
     import transformers  # takes seconds, and the Bi-LSTM does without
 
@@ -73,7 +75,7 @@ class PretrainedParts:
         self._flag = "--backbone" if settings.backbone else "--language_model"
         self._fix = f"Check the name and the connection, or give {self._flag} a folder that holds the model."
 
-    def _from_pretrained(self, auto_class: str, name: str = "", **options: Any) -> Any:
+    def _from_pretrained(self, auto_class: str, name: str = "", **options: object) -> Any:
         """Loads from the folder, or from one commit of the hub repository, which `state` records."""
         repository, revision = split_revision(name := name or self.name)
         if not Path(repository).exists():
@@ -85,7 +87,7 @@ class PretrainedParts:
         with quiet_transformers() as library:
             return getattr(library, auto_class).from_pretrained(repository, revision=revision, **options)
 
-    def _config(self) -> dict[str, Any]:
+    def _config(self) -> Plain:
         if "config" not in self.state:
             with fetching(self.name, self._fix):
                 self.state["config"] = self._from_pretrained("AutoConfig").to_json_string(use_diff=False)
@@ -134,7 +136,7 @@ class PretrainedParts:
     def pixel_statistics(self, usual: Statistics) -> Statistics:
         """The mean and deviation that the backbone was trained with. One with no processor has the `usual` ones."""
         if self.pretrained and self.settings.pixel_statistics == "processor":
-            repository, stated = split_revision(self.name)[0], dict[str, Any]()
+            repository, stated = split_revision(self.name)[0], Plain()
             with suppress(OSError), quiet_transformers() as library:
                 revision = self.state.get("revisions", {}).get(repository)
                 stated = library.ImageProcessingMixin.get_image_processor_dict(repository, revision=revision)[0]

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tbps.aliases import Flags, Plain
 from tbps.errors import UserError
 from tbps.features import Features
 from tbps.models.hub import PartsRecord, PretrainedParts
@@ -18,6 +19,8 @@ from tbps.settings import Settings, as_settings
 from tbps.settings.plugins import load_method_file
 from tbps.settings.registry import ENTRIES, METHODS, missing_plugin, registered_losses
 from tbps.utils.devices import autocast
+
+ParameterGroup = dict[str, Any]  # as PyTorch's optimizers take it
 
 
 def method_class(name: str) -> type["Model"]:
@@ -37,7 +40,7 @@ class ImportedModel:
 
     written_by: str  # such as "NAFS"
     weights: dict[str, Tensor]
-    settings: dict[str, Any]  # only those that the file implies
+    settings: Flags  # only those that the file implies
     parts: PartsRecord = field(default_factory=lambda: PartsRecord())  # any that are missing here are fetched
 
 
@@ -59,10 +62,12 @@ class Model(nn.Module):
     inputs: Inputs
     width: int  # of `image` and `text`
 
-    def __new__(cls, args: Any = None, **_: Any) -> "Model":
+    def __new__(cls, args: object = None, **_: object) -> "Model":
         return super().__new__(method_class(as_settings(args).method) if cls is Model else cls)
 
-    def __init__(self, args: Any, *, parts: PartsRecord | None = None, captions: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, args: object, *, parts: PartsRecord | None = None, captions: Sequence[str] | None = None
+    ) -> None:
         super().__init__()
         self.settings = as_settings(args).replace()
         self.check(self.settings)
@@ -101,14 +106,14 @@ class Model(nn.Module):
         """From a batch of `inputs.text`, at least `text` [B, width]."""
         raise NotImplementedError
 
-    def parameter_groups(self) -> list[dict[str, Any]]:
+    def parameter_groups(self) -> list[ParameterGroup]:
         """The optimizer's groups, each with `params`, `lr` and `weight_decay`."""
         raise NotImplementedError
 
     # What a method may change
 
     @classmethod
-    def import_checkpoint(cls, content: dict[str, Any]) -> ImportedModel | None:
+    def import_checkpoint(cls, content: Plain) -> ImportedModel | None:
         """Converts a file that the method's original code saved. Gives None if `content` is something else."""
         return None
 
@@ -167,7 +172,7 @@ class Model(nn.Module):
         """Where each of those parts lies: its top and its bottom, as shares of the image's height."""
         return {}
 
-    def scoring_options(self) -> dict[str, Any]:
+    def scoring_options(self) -> Flags:
         """The method's own settings that change its scores. A result records them."""
         own = self.settings.plugin_parts().get(f"method {self.settings.method}", [])
         return self.settings.model_dump(mode="json", include=set(own))

@@ -1,7 +1,5 @@
 """The text branches of the two-branch methods. Each gives an output for every position, [B, L, width]."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -40,7 +38,7 @@ class BiLstm(nn.Module):
 
 
 def _attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float = 0.0, **_: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float = 0.0, **_: object
 ) -> tuple[Tensor, None]:
     """`kernels.attention`, in the form that transformers calls."""
     return attention(query, key, value, mask, dropout), None

@@ -12,7 +12,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import tokenizers
-from pydantic_core import from_json
 
 from tbps.datasets.vocabulary import split_words
 from tbps.errors import UserError
@@ -21,8 +20,6 @@ from tbps.utils.downloads import fetching
 if TYPE_CHECKING:
     from torch import Tensor
 
-HUGE = 5_000_000  # characters of JSON
-MARKED_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 PROBE = "A Woman in a red T-shirt, carrying two backpacks."
 DROPPED_PUNCTUATION = r'[.!"()*#:;~]'
 
@@ -57,7 +54,6 @@ class Tokenizer:
         self.special_ids = frozenset(state["special"])
         if "words" in state:
             self._ids: dict[str, int] = json.loads(state["words"])
-        self._first: tuple[str, tokenizers.Tokenizer] | None = None  # see `_pieces_for`
 
     @cached_property
     def size(self) -> int:
@@ -66,16 +62,14 @@ class Tokenizer:
 
     @cached_property
     def _pieces(self) -> tokenizers.Tokenizer:
-        return _load(self.state["pieces"])
+        with fetching("the model's tokenizer", "It is damaged: copy the model again."):
+            pieces = tokenizers.Tokenizer.from_str(self.state["pieces"])
+        pieces.no_padding()
+        pieces.no_truncation()
+        pieces.encode_special_tokens = True  # "[SEP]" in a caption is text
+        return pieces
 
-    def _pieces_for(self, text: str) -> tokenizers.Tokenizer:
-        """A huge vocabulary takes longer to load than a search takes, so the first text gets just the part it needs."""
-        if len(self.state["pieces"]) < HUGE or "_pieces" in vars(self):
-            return self._pieces
-        self._first = self._first or (text, _load(self.state["pieces"], only_for=text))
-        return self._first[1] if text in self._first[0] else self._pieces
-
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[TokenizerRecord]]:
         return Tokenizer, (self.state,)
 
     @staticmethod
@@ -115,8 +109,7 @@ class Tokenizer:
         """The ids, without start and end tokens."""
         if "words" in self.state:
             return [self._ids.get(word, self.mask_id) for word in split_words(text)] or [self.mask_id]
-        text = self._clean(text)
-        return self._pieces_for(text).encode(text, add_special_tokens=False).ids
+        return self._pieces.encode(self._clean(text), add_special_tokens=False).ids
 
     def pieces(self, text: str) -> list[str]:
         """The text of each of `encode`'s ids."""
@@ -151,29 +144,6 @@ class Tokenizer:
 
         tokens, count = self.padded(ids, length, keep_end=keep_end)
         return torch.tensor(tokens), torch.tensor(count)
-
-
-def _load(pieces: str, only_for: str | None = None) -> tokenizers.Tokenizer:
-    with fetching("the model's tokenizer", "It is damaged: copy the model again."):
-        loaded = tokenizers.Tokenizer.from_str(pieces if only_for is None else _narrowed(pieces, only_for))
-    loaded.no_padding()
-    loaded.no_truncation()
-    loaded.encode_special_tokens = True  # "[SEP]" in a caption is text
-    return loaded
-
-
-def _narrowed(pieces: str, text: str) -> str:
-    """SigLIP 2's kind of tokenizer, without the pieces that cannot occur in `text`. Any other kind stays whole."""
-    whole = from_json(pieces)
-    model, splitter = whole["model"], (whole["pre_tokenizer"] or {}).get("type", "Split")
-    has_affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
-    if (model["type"], splitter, whole["normalizer"]) != ("BPE", "Split", MARKED_SPACES) or has_affixes:
-        return pieces
-    text, added = text.replace(" ", "▁"), {token["content"] for token in whole["added_tokens"]}
-    # The pieces for single bytes look like <0xE9>.
-    kept = {piece: i for piece, i in model["vocab"].items() if piece in text or piece[0] == "<" or piece in added}
-    merges = [(a, b) for a, b in model["merges"] if a in kept and b in kept and a + b in kept]
-    return json.dumps(whole | {"model": model | {"vocab": kept, "merges": merges}})
 
 
 def _from_sentencepiece(model: Any) -> tokenizers.Tokenizer:

@@ -1,12 +1,10 @@
 """What the methods with a CNN and a separate text model share."""
 
-from typing import Any
-
 from torch import Tensor
 
 from tbps.errors import UserError
 from tbps.models.kernels import dropout
-from tbps.models.model import Model
+from tbps.models.model import Model, ParameterGroup
 from tbps.settings import Settings
 
 
@@ -33,7 +31,7 @@ class TwoBranch(Model):
         """Dropout on pooled image features."""
         return dropout(pooled, 1 - self.settings.cnn_dropout_keep) if self.training else pooled
 
-    def parameter_groups(self) -> list[dict[str, Any]]:
+    def parameter_groups(self) -> list[ParameterGroup]:
         """NAFS's three: the heads with the losses' parameters, the CNN, the text model."""
         groups: dict[str, list[Tensor]] = {"heads": [], "image_model": [], "language_model": []}
         for name, parameter in self.named_parameters():

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
 
+from tbps.aliases import Flags
 from tbps.datasets.images import jpeg
 from tbps.errors import UnreadableImage
 from tbps.evaluation.results import HEADERS, headline, how_scored, result_rows, seen_warning
@@ -21,7 +21,7 @@ DIRECTION_CONTROLS = re.compile("[\u202a-\u202e\u2066-\u2069]")  # they could re
 
 def write_report(
     path: Path,
-    settings: Mapping[str, Any],
+    settings: Flags,
     history: list[EpochLine],
     evaluation: Summary | None,
     image_root: Path,
@@ -61,7 +61,7 @@ def write_report(
         except UnreadableImage:  # it has gone since it was scored; the page then shows its name
             return "data:,"
 
-    def plain(value: Any) -> Any:
+    def plain(value: object) -> object:
         return DIRECTION_CONTROLS.sub("", value) if type(value) is str else value
 
     pages = Environment(loader=PackageLoader("tbps", "reports"), autoescape=True, finalize=plain)

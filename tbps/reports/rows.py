@@ -5,10 +5,11 @@ import logging
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
+from tbps.aliases import Flags
 from tbps.errors import UserError, did_you_mean
 from tbps.evaluation.differences import Difference, paired_difference
 from tbps.evaluation.results import SELECTIONS, seen_warning
@@ -65,7 +66,7 @@ class Group(NamedTuple):
         return ", ".join(map(str, folders))
 
     @property
-    def test_set(self) -> tuple[Any, ...]:
+    def test_set(self) -> tuple[object, ...]:
         """What has to be equal for two rows' scores to be compared."""
         result = self.results[0]
         return (
@@ -103,7 +104,7 @@ def _is_copy(run: Run, other: Run) -> bool:
 def _differences(groups: Sequence[Group]) -> list[dict[str, str]]:
     """For each group, its values of whatever tells the groups apart."""
 
-    def differing(values: list[dict[str, Any]]) -> list[dict[str, str]]:
+    def differing(values: list[Flags]) -> list[dict[str, str]]:
         typed = [{name: as_typed(name, value) for name, value in one.items()} for one in values]
         names = dict.fromkeys(name for one in typed for name in one)
         names = {name: None for name in names if len({one.get(name, "") for one in typed}) > 1}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tbps.aliases import Flags
 from tbps.errors import UserError
 from tbps.evaluation.results import SELECTIONS, position, selection_score, split_title
 from tbps.results import EpochLine, Result, RunRecord
@@ -22,9 +23,9 @@ class Run:
     """What a comparison needs of one run."""
 
     name: str  # its folder
-    settings: dict[str, Any]  # those that are compared, and that had an effect
+    settings: Flags  # those that are compared, and that had an effect
     results: dict[tuple[str, str], Any]  # by what was scored, and how the model was selected; {} if there is none yet
-    idle_settings: dict[str, Any] = field(default_factory=dict)  # those that should have had no effect
+    idle_settings: Flags = field(default_factory=dict)  # those that should have had no effect
     variant: str = ""  # where it was found below a folder: its path from there, without `seed_N`
     seed: int = 0
     history: list[EpochLine] = field(default_factory=list)
@@ -51,7 +52,7 @@ def _runs_below(folder: Path) -> list[Path]:
     return sorted((path for path in found if path.name != REPLACED.name), key=_natural_order)
 
 
-def _natural_order(path: Path) -> list[Any]:
+def _natural_order(path: Path) -> list[int | str]:
     return [int(part) if number % 2 else part for number, part in enumerate(re.split(r"([0-9]+)", path.as_posix()))]
 
 

@@ -17,6 +17,7 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from tbps import limits
+from tbps.aliases import Plain
 from tbps.datasets.images import as_jpeg, decode_image
 from tbps.errors import UnreadableImage, UnreadableVideo, UserError, did_you_mean
 from tbps.gallery.filters import Filter
@@ -78,7 +79,7 @@ def _error(status: int, message: str) -> JSONResponse:
     return JSONResponse({"error": message.encode(errors="replace").decode()}, status)
 
 
-def _described(match: Match) -> dict[str, Any]:
+def _described(match: Match) -> Plain:
     key = f"{match.number}/{match.token}"
     found = {"number": match.number, "name": shown_name(match), "score": match.score, "url": f"/api/images/{key}"}
     return found | {"key": key, "when": match.when(), "where": match.where()} | match.details()
@@ -109,7 +110,7 @@ def create_app(index: Searcher, host: str = "127.0.0.1") -> FastAPI:
             raise _Refusal(404, f"The index has no image {number}, or has changed since then. Search again.")
         return found
 
-    def answer(asked: Search, photo: Image.Image | None) -> dict[str, Any]:
+    def answer(asked: Search, photo: Image.Image | None) -> Plain:
         like: list[Example] = [*map(item, asked.like), *([photo] if photo else [])]
         filters = {"within": asked.within, "after": asked.after, "before": asked.before}
         query = Query(asked.q, like, [*map(item, asked.unlike)], Filter.parse(**filters), asked.every_sighting)
@@ -138,7 +139,7 @@ def create_app(index: Searcher, host: str = "127.0.0.1") -> FastAPI:
         return sorted(matches, key=lambda one: (titles.index(one.query), one.rank or 0, -one.match.score))
 
     @app.get("/api/index")
-    def about() -> dict[str, Any]:
+    def about() -> Plain:
         return {
             "images": len(index),
             "footage": bool(index.store.about().detection),
@@ -149,16 +150,16 @@ def create_app(index: Searcher, host: str = "127.0.0.1") -> FastAPI:
         }
 
     @app.get("/api/search")
-    def search(asked: Annotated[Search, InUrl()]) -> dict[str, Any]:
+    def search(asked: Annotated[Search, InUrl()]) -> Plain:
         return answer(asked, None)
 
     @app.post("/api/search")
-    async def search_by_photo(asked: Annotated[Search, InUrl()], request: Request) -> dict[str, Any]:
+    async def search_by_photo(asked: Annotated[Search, InUrl()], request: Request) -> Plain:
         content = await _body(request)
         return await run_in_threadpool(answer, asked, await thumbnails.decode(lambda: decode_image(content)))
 
     @app.get("/api/sightings/{number}/{token}")
-    def sightings(number: int, token: str) -> list[dict[str, Any]]:
+    def sightings(number: int, token: str) -> list[Plain]:
         found = index.store.get(item(f"{number}/{token}").number)
         return [{name: value for name, value in _described(one).items() if name != "score"} for one in found]
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from tbps import limits
+from tbps.aliases import Flags
 from tbps.errors import did_you_mean
 from tbps.settings.declaration import setting_group, when
 from tbps.settings.plugins import plugin_names
@@ -25,13 +26,13 @@ PER_STEP: tuple[str, ...] = get_args(StepSchedule)
 WITH_MILESTONES = ("step", "single_step", "multi_step")
 
 
-def _items(value: Any, separators: str = ",") -> Any:
+def _items(value: object, separators: str = ",") -> object:
     if isinstance(value, str):
         return [item.strip() for item in re.split(f"[{separators}]", value.lower())] if value.strip() else []
     return [value] if isinstance(value, int) else value
 
 
-def _weights(value: Any) -> Any:
+def _weights(value: object) -> object:
     """`sdm,id:0.5` or a list of names, as a table of weights."""
     value = _items(value)
     if isinstance(value, list):
@@ -39,7 +40,7 @@ def _weights(value: Any) -> Any:
     return value
 
 
-def _headers(value: Any) -> Any:
+def _headers(value: object) -> object:
     """`image=Foto,id=Wer` as a table."""
     if isinstance(value, str):
         pairs = (item.partition("=") for item in value.split(",") if item.strip())
@@ -49,7 +50,7 @@ def _headers(value: Any) -> Any:
     return value
 
 
-def _one_or_more(value: Any) -> Any:
+def _one_or_more(value: object) -> object:
     return [value] if isinstance(value, str | Path) else value
 
 
@@ -57,24 +58,24 @@ List = BeforeValidator(lambda value: _items(value))
 Text = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
 
 
-def _has_cnn(settings: Any) -> bool:
+def _has_cnn(settings: "CoreSettings") -> bool:
     return not settings.backbone
 
 
-def _downloads_resnet(settings: Any) -> bool:
+def _downloads_resnet(settings: "CoreSettings") -> bool:
     from_hub = settings.pretrained and not settings.model_path and not settings.backbone
     return from_hub and settings.image_model in ("resnet50", "resnet18")
 
 
-def _has_towers(settings: Any) -> bool:
+def _has_towers(settings: "CoreSettings") -> bool:
     return bool(settings.backbone)
 
 
-def _warms_up(settings: Any) -> bool:
+def _warms_up(settings: "CoreSettings") -> bool:
     return bool(settings.warmup_epochs or settings.warmup_iters)
 
 
-def _decays_in_steps(settings: Any) -> bool:
+def _decays_in_steps(settings: "CoreSettings") -> bool:
     return settings.scheduler in WITH_MILESTONES and settings.lr_decay_type != "fixed"
 
 
@@ -352,7 +353,7 @@ class CoreSettings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_options(cls, values: dict[str, Any]) -> dict[str, Any]:
+    def _with_options(cls, values: Flags) -> Flags:
         """Lets each `Options` class check its own settings, and fill in its defaults."""
         if unknown := unknown_settings(values):
             raise ValueError(f"There is no setting {unknown[0]!r}.{did_you_mean(unknown[0], ABOUT)}".rstrip("."))
@@ -372,7 +373,7 @@ class CoreSettings(BaseModel):
 
     @field_validator("image_size", mode="wrap")
     @classmethod
-    def _height_and_width(cls, value: Any, parse: Callable[[Any], tuple[int, ...]]) -> tuple[int, ...]:
+    def _height_and_width(cls, value: object, parse: Callable[[object], tuple[int, ...]]) -> tuple[int, ...]:
         size = parse(() if value == "native" else value)
         if len(size) > 2 or not all(16 <= side <= limits.INPUT_SIDE for side in size):
             raise ValueError(f"give height x width, such as 384x128, each from 16 to {limits.INPUT_SIDE}")
@@ -427,7 +428,7 @@ class CoreSettings(BaseModel):
             raise ValueError(f"--{name} must stay positive: give an --adapt_range above 0, such as 0.005,1")
 
 
-def unknown_settings(values: dict[str, Any]) -> list[str]:
+def unknown_settings(values: Flags) -> list[str]:
     """The names in `values` that are not declared, and that do not belong to a plug-in which the run records."""
     recorded = values.get("from_plugins")
     of_plugins = {name for names in recorded.values() for name in names} if isinstance(recorded, dict) else set()

@@ -16,7 +16,7 @@ class About:
     saved: bool = True  # stands in settings.toml and checkpoints
     shape: bool = False  # decides the network's shape, so a checkpoint fixes it
     stretches: bool = False  # counts epochs, so a recipe's value stretches to --num_epoches
-    used: Callable[[Any], Any] = lambda settings: True  # whether it has an effect, given the other settings
+    used: Callable[[Any], object] = lambda settings: True  # whether it has an effect, given the other settings
     inherited: bool = True  # comes from the checkpoint in --init_from, unless a recipe is named
     splits_data: bool = False  # comes from that checkpoint in any case, so that both runs hold out the same people
     in_schedule: bool = False  # is dropped from a recipe when another schedule is chosen
@@ -37,13 +37,13 @@ class Options(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _split_typed_list(cls, value: Any, info: ValidationInfo) -> Any:
+    def _split_typed_list(cls, value: object, info: ValidationInfo) -> object:
         """A flag gives a list as one text, such as `1,2,4`."""
         is_list = get_origin(cls.model_fields[str(info.field_name)].annotation) in (list, tuple)
         return [item.strip() for item in value.split(",") if item] if is_list and isinstance(value, str) else value
 
 
-def setting(default: Any, description: str, *, group: str = "plug-ins", **options: Any) -> Any:
+def setting(default: object, description: str, *, group: str = "plug-ins", **options: Any) -> Any:
     """A field with a help text. `options` are those of `About`, and pydantic's bounds, such as `ge=0`."""
     traits = {name: options.pop(name) for name in About.__annotations__ if name in options}
     field = Field(default, description=description, **options)
@@ -54,7 +54,7 @@ def setting(default: Any, description: str, *, group: str = "plug-ins", **option
 def setting_group(title: str, **shared: Any) -> Callable[..., Any]:
     """`setting`, for several that share a heading and some traits."""
 
-    def declare(default: Any, description: str, **options: Any) -> Any:
+    def declare(default: object, description: str, **options: Any) -> Any:
         return setting(default, description, group=title, **shared | options)
 
     return declare

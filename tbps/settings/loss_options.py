@@ -1,14 +1,13 @@
 """The settings of the losses that any method can use. This module must not import PyTorch: --help reads it."""
 
-from typing import Any
-
+from tbps.settings.core import CoreSettings
 from tbps.settings.declaration import Options, setting_group, with_loss
 from tbps.settings.registry import ENTRIES, add_settings, parts_of
 
 loss = setting_group("losses")
 
 
-def _uses_temperature(settings: Any) -> bool:
+def _uses_temperature(settings: CoreSettings) -> bool:
     if settings.method == "tbps_clip":  # it learns its own
         return False
     any_plugin = any(ENTRIES[part].from_plugin for part in parts_of(settings) if part in ENTRIES)

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from tbps.settings.core import CoreSettings
 from tbps.settings.declaration import Options, setting_group, when, with_loss
 from tbps.settings.registry import ENTRIES, add_settings
 
@@ -9,7 +10,7 @@ from tbps.settings.registry import ENTRIES, add_settings
 def _builds_on(method: str, name: str) -> Any:
     """For `used`: the run's method is this one, or a plug-in's subclass of its class `name`."""
 
-    def used(settings: Any) -> bool:
+    def used(settings: CoreSettings) -> bool:
         entry = ENTRIES.get(f"method {settings.method}")
         return settings.method == method or bool(entry and any(base.__name__ == name for base in entry.value.__mro__))
 
@@ -24,7 +25,7 @@ attributes = setting_group("method attributes", used=_builds_on("attributes", "A
 rde = setting_group("method rde", used=_builds_on("rde", "Rde"))
 
 
-def _has_plain_resnet(settings: Any) -> bool:
+def _has_plain_resnet(settings: CoreSettings) -> bool:
     return _builds_on("cmpm", "Cmpm")(settings) and settings.image_model.startswith("resnet")
 
 

@@ -1,16 +1,15 @@
 """Brings the settings that an older tbps stored up to date."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+from tbps.aliases import Flags
 from tbps.errors import UserError
 from tbps.settings.core import unknown_settings
 from tbps.settings.plugins import load_plugins
 
 UNRECORDED = "unrecorded"
 # Each setting that was added after the first release, with the value that means what tbps did before it.
-BEFORE_IT_EXISTED: dict[str, Any] = {
+BEFORE_IT_EXISTED: Flags = {
     "imagenet_weights": "a1",
     "staircase_stages": 4,
     "shortlist": 0,
@@ -32,7 +31,7 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
 }
 
 
-def upgraded(stored: Mapping[str, Any], source: Path) -> dict[str, Any]:
+def upgraded(stored: Flags, source: Path) -> Flags:
     """A run's stored settings, with those that its version lacked. `source` is the file that they came from."""
     load_plugins()
     if unknown := unknown_settings(dict(stored)):

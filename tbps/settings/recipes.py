@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from tbps.aliases import Flags
 from tbps.errors import UserError, did_you_mean
 from tbps.settings.core import PER_STEP, CoreSettings, unknown_settings
 from tbps.settings.migrations import BEFORE_IT_EXISTED
@@ -24,7 +25,7 @@ NAFS_LOSS_FLAGS = ("CMPM", "CMPC", "CONT")
 RECIPE_APPLIED = {"recipe_applied": True}  # pydantic's context for values that already hold their recipe's
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> Flags:
     """The content of a TOML file, or a `UserError` that names the faulty line."""
     try:
         return tomllib.loads(read_text(path))
@@ -34,9 +35,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is nested too deeply to hold settings. Check that it is the right file.") from None
 
 
-def read_recipe(
-    name: str, derived: tuple[Path, ...] = (), *, plugins: bool = True, built_in: bool = True
-) -> dict[str, Any]:
+def read_recipe(name: str, derived: tuple[Path, ...] = (), *, plugins: bool = True, built_in: bool = True) -> Flags:
     """A recipe's values, over those of the recipe that its `base` names. With `plugins`, it imports those it names.
 
     Without `built_in`, it gives only the values that stand in the user's own files.
@@ -66,7 +65,7 @@ def read_recipe(
     return stretched_overlay(earlier | inherited, values)
 
 
-def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def overlay(base: Flags, changes: Mapping[str, Any]) -> Flags:
     """`changes` over `base`. NAFS's loss flags become `losses`, a new schedule replaces the old one whole, and
     plug-ins add up."""
     changes = dict(changes)
@@ -81,7 +80,7 @@ def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
     return {**base, **changes}
 
 
-def checked(kind: type[S], values: Mapping[str, Any]) -> S:
+def checked(kind: type[S], values: Mapping[str, object]) -> S:
     """`values` as settings, or a `UserError` that names the first bad one."""
     try:
         return kind.model_validate(dict(values), context=RECIPE_APPLIED)
@@ -95,7 +94,7 @@ def checked(kind: type[S], values: Mapping[str, Any]) -> S:
         raise UserError(f"--{name} {values[name]!r}: {reason[0].lower()}{reason[1:]}{hint}.") from None
 
 
-def stretched_overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def stretched_overlay(base: Flags, changes: Flags) -> Flags:
     """`overlay`, where a new `num_epoches` also scales the lengths of time that are kept from `base`."""
     values = overlay(base, changes)
     if "num_epoches" not in base or "num_epoches" not in changes:

@@ -73,7 +73,7 @@ def add_settings(owner: type[BaseModel], *, from_plugin: bool = False) -> None:
 def _used_with_its_owner(name: str, about: About) -> About:
     def used(settings: Any) -> bool:
         classes = [ENTRIES[part].options for part in parts_of(settings) if part in ENTRIES]
-        return any(options and name in options.model_fields for options in classes) and about.used(settings)
+        return any(options and name in options.model_fields for options in classes) and bool(about.used(settings))
 
     return replace(about, used=used)
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 import tomli_w
 from pydantic import PrivateAttr, ValidationInfo, model_validator
 
+from tbps.aliases import Flags
 from tbps.errors import UserError
 from tbps.settings.core import WITH_MILESTONES, CoreSettings
 from tbps.settings.migrations import UNRECORDED
@@ -53,17 +54,17 @@ UNTUNED = {"method": "clip", "losses": "infonce", "image_size": "native", "reran
 class Settings(CoreSettings):
     """The settings of a run. tbps never changes them in place: `replace` gives a changed copy."""
 
-    _flags: dict[str, Any] = PrivateAttr({})  # what `resolve` made these from
-    _base: dict[str, Any] = PrivateAttr({})
+    _flags: Flags = PrivateAttr({})  # what `resolve` made these from
+    _base: Flags = PrivateAttr({})
 
     @model_validator(mode="before")
     @classmethod
-    def _with_recipe(cls, values: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+    def _with_recipe(cls, values: Flags, info: ValidationInfo) -> Flags:
         if values.get("recipe") and info.context != RECIPE_APPLIED:
             return stretched_overlay(read_recipe(str(values["recipe"])), values)
         return values
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         """A copy with other values, which are not checked."""
         return self.model_copy(update=changes)
 
@@ -77,7 +78,7 @@ class Settings(CoreSettings):
                 found[part] = self.from_plugins[part]
         return found
 
-    def stored(self) -> dict[str, Any]:
+    def stored(self) -> Flags:
         """Plain values, for `settings.toml` and checkpoints. Plug-ins that the run does not use leave no trace."""
         parts = self.plugin_parts()
         names = {name for name, about in ABOUT.items() if about.saved} - PLUGIN_SETTINGS
@@ -93,7 +94,7 @@ class Settings(CoreSettings):
         return [f"--{name}" for name, about in ABOUT.items() if self.given(name) and not about.used(self)]
 
 
-def validate(values: Mapping[str, Any]) -> Settings:
+def validate(values: Mapping[str, object]) -> Settings:
     """Settings with exactly these values, and defaults for the rest."""
     return checked(Settings, values)
 
@@ -105,7 +106,7 @@ def method_recipe(method: str) -> str:
     return ENTRIES[f"method {method}"].value.default_recipe if f"method {method}" in ENTRIES else ""
 
 
-def resolve(flags: Mapping[str, Any], base: Mapping[str, Any] | None = None) -> Settings:
+def resolve(flags: Flags, base: Flags | None = None) -> Settings:
     """Settings from flags, over `base` or else over the recipe that they name or imply."""
     load_plugins(plugin_names(flags.get("plugin", [])))
     if base is None:
@@ -128,7 +129,7 @@ def at_length(settings: Settings, epochs: int) -> Settings:
     return resolve(settings._flags | {"num_epoches": epochs}, settings._base)
 
 
-def resumed_settings(settings: Settings, stored: Mapping[str, Any]) -> Settings:
+def resumed_settings(settings: Settings, stored: Flags) -> Settings:
     """A resumed run starts from its `stored` settings, since a default or a built-in recipe may have changed.
 
     What the user states, in flags or in a recipe's file, still counts, and so does the name of another built-in recipe.
@@ -148,7 +149,7 @@ def resumed_settings(settings: Settings, stored: Mapping[str, Any]) -> Settings:
     return resolve(flags | {"num_epoches": length}, settings._base | kept)
 
 
-def inherited_settings(flags: Mapping[str, Any], stored: Mapping[str, Any]) -> Settings:
+def inherited_settings(flags: Flags, stored: Flags) -> Settings:
     """For `--init_from`. The checkpoint fixes the network's shape, and is the recipe too if no other is named."""
     load_plugins(plugin_names(flags.get("plugin", [])))
     for name in ("backbone", "language_model"):
@@ -207,18 +208,18 @@ def as_typed(name: str, value: Any) -> str:
     return "" if value is None else str(value)
 
 
-def given_values(args: Any) -> dict[str, Any]:
+def given_values(args: object) -> Flags:
     """The settings that `args`, any namespace, holds."""
     values = {name: getattr(args, name, None) for name in ABOUT}
     return {name: value for name, value in values.items() if value is not None}
 
 
-def as_settings(args: Any) -> Settings:
+def as_settings(args: object) -> Settings:
     """`args` is `Settings`, or any namespace with some of their names, the rest taking their defaults."""
     return args if isinstance(args, Settings) else resolve(given_values(args))
 
 
-def scoring_settings(flags: Mapping[str, Any], stored: Mapping[str, Any] | None) -> Settings:
+def scoring_settings(flags: Mapping[str, object], stored: Flags | None) -> Settings:
     """Settings for using a model: a checkpoint's `stored` ones, or with None those of an untuned `backbone`."""
     load_plugins(plugin_names(flags.get("plugin", [])))
     if "batch_size" in flags:  # here it is how many to encode at once

@@ -3,12 +3,11 @@
 import itertools
 import logging
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tbps import limits
+from tbps.aliases import Flags
 from tbps.errors import UserError, did_you_mean
 from tbps.settings.plugins import plugin_names
 from tbps.settings.recipes import RECIPES, read_toml
@@ -26,12 +25,12 @@ FOLDER_NAME = re.compile(r'[^\x00-\x1f/\\:*?"<>|.][^\x00-\x1f/\\:*?"<>|]{0,199}'
 class Sweep:
     """What a sweep's file asks for."""
 
-    variants: dict[str, dict[str, Any]]  # each one's flags, all of them
+    variants: dict[str, Flags]  # each one's flags, all of them
     seeds: list[int]
-    test: dict[str, Any]  # keywords for `Run.test`
+    test: Flags  # keywords for `Run.test`
 
 
-def read_sweep(path: Path, flags: Mapping[str, Any]) -> Sweep:
+def read_sweep(path: Path, flags: Flags) -> Sweep:
     """`flags` override the file's `[settings]`, and a variant's own values override both."""
     if not path.is_file():
         raise UserError(f"There is no file {path}. Give a sweep's TOML file.")
@@ -49,7 +48,7 @@ def read_sweep(path: Path, flags: Mapping[str, Any]) -> Sweep:
 
     shared = _beside(path, {key: content[key] for key in ("recipe", "plugin") if key in content})
     shared = _merged(_merged(shared, _beside(path, tables["settings"])), flags)
-    variants: dict[str, dict[str, Any]] = {}
+    variants: dict[str, Flags] = {}
     for name, changes in _variants(path, tables["variants"], tables["grid"]):
         if not FOLDER_NAME.fullmatch(name) or name.lower() in map(str.lower, variants):
             raise UserError(f"In {path}, the variant {name!r} cannot have a folder of its own. Rename it.")
@@ -71,7 +70,7 @@ def _too_many(path: Path) -> UserError:
     return UserError(f"{path} asks for more than the limit of {limits.SWEEP_RUNS:,} runs. Divide it.")
 
 
-def _beside(path: Path, values: Mapping[str, Any]) -> dict[str, Any]:
+def _beside(path: Path, values: Flags) -> Flags:
     """A recipe's or a plug-in's file is named from the folder of the sweep's."""
     found = dict(values)
     if "plugin" in found:
@@ -81,12 +80,12 @@ def _beside(path: Path, values: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def _merged(base: Flags, changes: Flags) -> Flags:
     plugins = [*plugin_names(base.get("plugin", [])), *plugin_names(changes.get("plugin", []))]
     return {**base, **changes, **({"plugin": plugins} if plugins else {})}
 
 
-def _variants(path: Path, named: dict[str, Any], grid: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+def _variants(path: Path, named: Flags, grid: Flags) -> list[tuple[str, Flags]]:
     """Each named variant, with each combination of the grid's values."""
     for name, changes in named.items():
         if not isinstance(changes, dict):

@@ -5,8 +5,9 @@ import logging
 import re
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from tbps.aliases import Flags
 from tbps.checkpoint import Checkpoint, open_checkpoint, selection
 from tbps.datasets.annotations import Annotations, log_annotations, raise_first
 from tbps.datasets.digests import SeenImages, content_digests
@@ -44,7 +45,7 @@ class Job(NamedTuple):
 
     annotations: Annotations
     split: str
-    flags: dict[str, Any]
+    flags: Flags
     json: PathLike | None
     save_scores: PathLike | None
     report: PathLike | bool | None

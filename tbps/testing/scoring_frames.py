@@ -2,8 +2,8 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
+from tbps.aliases import Flags
 from tbps.checkpoint import Checkpoint, open_checkpoint
 from tbps.datasets.annotations import raise_first
 from tbps.datasets.digests import SeenImages
@@ -29,7 +29,7 @@ def score_frames(
     path: Path | None,
     frames: Frames,
     split: str,
-    flags: dict[str, Any],
+    flags: Flags,
     detector: Detector | PathLike | None,
     threshold: float | None,
     json: PathLike | None,

@@ -11,7 +11,6 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -125,7 +124,7 @@ def _names_a_checkpoint(settings: Settings) -> bool:
     return settings.resume and (settings.model_path.endswith(".tar") or Path(settings.model_path, LAST).is_file())
 
 
-def _seconds(work: Callable[[], Any]) -> float:
+def _seconds(work: Callable[[], object]) -> float:
     started = time.perf_counter()
     work()
     return time.perf_counter() - started

@@ -89,5 +89,5 @@ class History:
             self._board.close()
 
 
-def _json_lines(lines: Iterable[Any]) -> str:
+def _json_lines(lines: Iterable[object]) -> str:
     return "".join(json.dumps(line) + "\n" for line in lines)

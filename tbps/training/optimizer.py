@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
+from tbps.models.model import ParameterGroup
 from tbps.settings import Settings
 
 TOWERS = ("image_model.", "language_model.")
 
 
-def build_optimizer(groups: list[dict[str, Any]], settings: Settings) -> optim.Optimizer:
+def build_optimizer(groups: list[ParameterGroup], settings: Settings) -> optim.Optimizer:
     """The optimizer that `--optimizer` names."""
     if settings.optimizer in ("adam", "adamw"):
         adam = optim.AdamW if settings.optimizer == "adamw" else optim.Adam

@@ -1,12 +1,12 @@
 """The schedules that answer to a metric: the rate's, and a loss setting's."""
 
 import operator
-from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from tbps.aliases import Plain
 from tbps.settings import Settings
 from tbps.training.schedules import ramp, rewind
 
@@ -53,10 +53,10 @@ class RateOnPlateau(LRScheduler):
             if (self.scale - lower) * base > 1e-8:
                 self.scale = lower
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Plain:
         return {name: value for name, value in super().state_dict().items() if name != "settings"}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Plain) -> None:
         super().load_state_dict(state_dict)
         for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
             group["lr"] = rate
@@ -83,10 +83,10 @@ class SettingOnPlateau:
             # No loss setting makes sense below 0, whatever the range.
             self.value = min(max(CHANGES[settings.adapt_change](self.value, settings.adapt_factor), low, 0.0), high)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Plain:
         """The value and the counters, for a checkpoint."""
         return {name: value for name, value in vars(self).items() if name != "settings"}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Plain) -> None:
         """Restores them."""
         vars(self).update(state_dict)

@@ -60,7 +60,7 @@ class Stepper:
         pieces = [tensor.tensor_split(self.chunks) for tensor in batch.values()]
         return [dict(zip(batch, chunk, strict=True)) for chunk in zip(*pieces, strict=True)]
 
-    def _forward(self, network: Any, chunks: list[Features], number: int, step: int) -> Features:
+    def _forward(self, network: torch.nn.Module, chunks: list[Features], number: int, step: int) -> Features:
         seed = derive(self.settings.seed, "step", step)
         torch.manual_seed(derive(seed, distributed.rank(), number))
         if len(self.gpus) > 1:  # or every replica would draw the same dropout masks
@@ -76,7 +76,7 @@ class Stepper:
         with buffers_kept(self.model) if count else nullcontext():
             return [self._forward(network, chunks, number, step) for number in range(count)]
 
-    def _sharing_gradients(self, now: bool) -> AbstractContextManager[Any]:
+    def _sharing_gradients(self, now: bool) -> AbstractContextManager[object]:
         """The processes need to average their gradients only in a step's last backward pass."""
         distributes = isinstance(self.network, DistributedDataParallel)
         return self.network.no_sync() if distributes and not now else nullcontext()

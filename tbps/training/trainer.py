@@ -15,6 +15,7 @@ from typing import Any, cast
 import torch
 from torch.utils.data import DataLoader
 
+from tbps.aliases import Plain
 from tbps.checkpoint import Checkpoint, EpochState, TrainingState
 from tbps.datasets.loading import batches_of, stop_workers
 from tbps.datasets.pedes import CuhkPedes
@@ -323,7 +324,7 @@ class Trainer:
 
         watched = {"loss": losses["total"], **(result["t2i"] if result else {})}
         if self.adapted:
-            cast(dict[str, Any], line)[settings.adapt_setting] = self.adapted.value
+            cast(Plain, line)[settings.adapt_setting] = self.adapted.value
             self.adapted.step(watched[settings.adapt_metric])
             log.info("%s is now %g", settings.adapt_setting, self.adapted.value)
         if isinstance(self.scheduler, RateOnPlateau):

@@ -20,7 +20,7 @@ def makedir(root: PathLike) -> None:
     Path(root).mkdir(parents=True, exist_ok=True)
 
 
-def write_json(data: Any, root: PathLike) -> None:
+def write_json(data: object, root: PathLike) -> None:
     """Writes `data` to the file `root`, or to `data.json` in it if it is a folder."""
     write_text(Path(root) / "data.json" if Path(root).is_dir() else root, json.dumps(data, indent=2) + "\n")
 

@@ -97,7 +97,7 @@ def in_notebook() -> bool:
     return "ipykernel" in sys.modules and not sys.stderr.isatty()
 
 
-def progress(items: Iterable[Any] | None, title: str, *, leave: bool = False, **options: Any) -> tqdm:
+def progress(items: Iterable[object] | None, title: str, *, leave: bool = False, **options: Any) -> tqdm:
     """A bar, where there is a terminal or a notebook to show it."""
     shown = is_first_process() and (in_notebook() or sys.stderr.isatty())
     return tqdm(items, title, leave=leave, dynamic_ncols=True, disable=not shown, **options)

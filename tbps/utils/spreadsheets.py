@@ -4,7 +4,6 @@ import csv
 import io
 import re
 from collections.abc import Iterable
-from typing import Any
 
 
 def as_text(cell: str) -> str:
@@ -12,7 +11,7 @@ def as_text(cell: str) -> str:
     return f"'{cell}" if re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
 
 
-def csv_bytes(rows: Iterable[Iterable[Any]]) -> bytes:
+def csv_bytes(rows: Iterable[Iterable[object]]) -> bytes:
     """A CSV file. Strings stay text, and numbers stay numbers."""
     text = io.StringIO()
     csv.writer(text).writerows([as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)

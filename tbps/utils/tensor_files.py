@@ -5,16 +5,16 @@ import re
 import tarfile
 import warnings
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
 
+from tbps.aliases import Plain
 from tbps.errors import UserError, first_line
 from tbps.utils.directory import atomic_file
 
 
-def read_tensor_file(path: Path, *, mapped: bool = True) -> dict[str, Any]:
+def read_tensor_file(path: Path, *, mapped: bool = True) -> Plain:
     """Opens a PyTorch or safetensors file on the CPU. If it is `mapped`, tensors are read only when used."""
     if not path.is_file():
         raise UserError(f"There is no file {path}. Check the path.")
@@ -43,7 +43,7 @@ def read_tensor_file(path: Path, *, mapped: bool = True) -> dict[str, Any]:
     return content
 
 
-def write_tensor_file(content: dict[str, Any], path: Path) -> None:
+def write_tensor_file(content: Plain, path: Path) -> None:
     """Writes a PyTorch file, whole or not at all."""
     with atomic_file(path) as file:
         try:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
-Reader = Callable[[Path], Iterable[dict[str, Any]]]
+from tbps.aliases import Plain
+
+Reader = Callable[[Path], Iterable[Plain]]
 
 
 @dataclass(frozen=True)

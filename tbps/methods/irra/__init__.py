@@ -2,12 +2,12 @@
 
 import math
 import random
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tbps.aliases import Plain
 from tbps.features import Features
 from tbps.methods.irra import importer
 from tbps.models.dual_encoder import DualEncoder
@@ -91,7 +91,7 @@ class Irra(DualEncoder):
     inputs: MaskedInputs
 
     @classmethod
-    def import_checkpoint(cls, content: dict[str, Any]) -> ImportedModel | None:
+    def import_checkpoint(cls, content: Plain) -> ImportedModel | None:
         old = importer.saved_tensors(content)
         if not old or any("_emb_layer." in key for key in old):  # those are RDE's heads
             return None

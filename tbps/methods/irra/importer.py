@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tbps.aliases import Plain
 from tbps.errors import UserError
 from tbps.models.hub import PartsRecord
 from tbps.models.model import ImportedModel
@@ -36,7 +37,7 @@ WITHIN_BLOCKS = {
 }
 
 
-def saved_tensors(content: dict[str, Any]) -> dict[str, Tensor]:
+def saved_tensors(content: Plain) -> dict[str, Tensor]:
     """The model's tensors without their wrappers' prefixes, if the file is of this family. Otherwise none."""
     saved = next((content[key] for key in ("model", "state_dict") if isinstance(content.get(key), dict)), content)
     tensors = {
@@ -88,7 +89,7 @@ def convert(old: dict[str, Tensor], written_by: str, recipe: str, **changes: Any
     )
 
 
-def _sizes(old: dict[str, Tensor], tower: str) -> dict[str, Any]:
+def _sizes(old: dict[str, Tensor], tower: str) -> Plain:
     inner = [tensor for key, tensor in old.items() if re.fullmatch(rf"{tower}\.resblocks\.\d+\.mlp\.c_fc\.weight", key)]
     hidden, width = inner[0].shape
     return {

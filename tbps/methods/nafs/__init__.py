@@ -3,13 +3,13 @@
 import math
 import re
 from collections import Counter
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps import losses
+from tbps.aliases import Flags, Plain
 from tbps.datasets.transforms import IMAGENET
 from tbps.errors import UserError
 from tbps.features import Features
@@ -65,7 +65,7 @@ class Nafs(TwoBranch):
         super().check(settings)
 
     @classmethod
-    def import_checkpoint(cls, content: dict[str, Any]) -> ImportedModel | None:
+    def import_checkpoint(cls, content: Plain) -> ImportedModel | None:
         return ImportedModel("NAFS", *importer.convert(content)) if importer.is_nafs_file(content) else None
 
     def build(self, parts: PretrainedParts) -> None:
@@ -171,7 +171,7 @@ class Nafs(TwoBranch):
             bands |= {f"{kind} stripe {n + 1} of {count}": (edges[n], edges[n + 1]) for n in range(count)}
         return bands
 
-    def scoring_options(self) -> dict[str, Any]:
+    def scoring_options(self) -> Flags:
         local = {"focal_type": self.settings.focal_type, "lambda_softmax": self.settings.lambda_softmax}
         return super().scoring_options() | {"local_score": self.local} | (local if self.local else {})
 

@@ -1,9 +1,10 @@
 """Reads the checkpoints that NAFS's own code wrote."""
 
 import re
-from typing import Any
 
 from torch import Tensor
+
+from tbps.aliases import Plain
 
 RENAMED = {
     "language_model.textExtractor.": "language_model.encoder.",
@@ -21,13 +22,13 @@ RENAMED = {
 STRIPE_LISTS = {"": ("stripe_heads", 0), "_query": ("image_queries", 1), "_value": ("image_values", 1)}
 
 
-def is_nafs_file(content: dict[str, Any]) -> bool:
+def is_nafs_file(content: Plain) -> bool:
     """Whether `content` has the keys that NAFS's own training saves."""
     network = content.get("network")
     return isinstance(network, dict) and any(str(key).endswith("local_fc_text_key.weight") for key in network)
 
 
-def convert(content: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def convert(content: Plain) -> tuple[dict[str, Tensor], Plain]:
     """The weights under our names, and the settings that their shapes imply."""
     old = {key.removeprefix("module."): tensor for key, tensor in content["network"].items()}
     part2, part3 = (sum(bool(re.fullmatch(rf"fc_p{n}_list\.\d+\.weight", key)) for key in old) for n in (2, 3))

@@ -4,7 +4,7 @@ import logging
 import random
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps import losses
+from tbps.aliases import Plain
 from tbps.errors import UserError, require
 from tbps.features import Features
 from tbps.methods.rde import importer
@@ -97,7 +98,7 @@ class Rde(DualEncoder):
         super().check(settings)
 
     @classmethod
-    def import_checkpoint(cls, content: dict[str, Any]) -> ImportedModel | None:
+    def import_checkpoint(cls, content: Plain) -> ImportedModel | None:
         return importer.convert(content)
 
     def build(self, parts: PretrainedParts) -> None:

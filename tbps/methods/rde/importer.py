@@ -1,8 +1,8 @@
 """Reads the checkpoints that RDE's code wrote: IRRA's towers, and two token heads."""
 
 from dataclasses import replace
-from typing import Any
 
+from tbps.aliases import Plain
 from tbps.methods.irra import importer as irra
 from tbps.models.model import ImportedModel
 
@@ -11,12 +11,12 @@ HEADS = {"visul_emb_layer": ("image_selection", "fc"), "texual_emb_layer": ("tex
 WITHIN_HEADS = {"mlp.layers.0": "mlp.0", "mlp.bns.0": "mlp.1", "mlp.layers.1": "mlp.3"}
 
 
-def convert(content: dict[str, Any]) -> ImportedModel | None:
+def convert(content: Plain) -> ImportedModel | None:
     """None if RDE did not write it."""
     old = irra.saved_tensors(content)
     if not any(key.startswith(tuple(HEADS)) for key in old):
         return None
-    heads: dict[str, Any] = {}
+    heads: Plain = {}
     for head, (ours, shortcut) in HEADS.items():
         for theirs, layer in (WITHIN_HEADS | {shortcut: "linear"}).items():
             prefix = f"{head}.{theirs}."
