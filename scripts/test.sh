@@ -8,4 +8,5 @@ cd "$root"
 "$PYTHON" -m ruff format --check .
 "$PYTHON" -m mypy
 "$PYTHON" -c "from importlinter.cli import lint_imports_command; lint_imports_command()" --no-cache
+"$PYTHON" -m compileall -q tbps  # or, with PYTHONDONTWRITEBYTECODE, every command in a test would compile it again
 "$PYTHON" -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -ra "$@"

@@ -370,7 +370,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if error.name not in HEAVY_PACKAGES:
             raise
         fix = "Use an ONNX export, or install all of tbps with `pip install .` in the clone"
-        print(f"error: This needs {error.name}, which is not installed. {fix}.", file=sys.stderr)
+        print(f"error: This needs torch and more, but {error.name} is not installed. {fix}.", file=sys.stderr)
         return 2
     except BrokenPipeError:  # as in `tbps search ... | head`
         return 141

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import re
@@ -21,6 +22,9 @@ from tbps.training.step import Stepper
 from tests import tiny
 from tests.footage import Blobs, write_detector
 from tests.helpers import as_flags
+
+gc.freeze()  # the libraries' million objects would be searched for garbage again and again
+gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -56,7 +56,7 @@ def test_a_bundle_starts_a_run_and_its_card_has_the_scores(demo, data):
     result = train(**demo).test(json="run/test.json")
     export_model("run", "bundle")
     card = Path("bundle/README.md").read_text()
-    assert f"| people test | {result['t2i']['rank1']:.2f} [" in card and "| people val |" in card
+    assert f"| people test | {result['t2i']['rank1']:.2f} |" in card and "| people val |" in card
     assert "selected on val" in card and "Limits of use" in card
     child = train(init_from="bundle", image_dir=data, num_epoches=1, lr=1e-12, checkpoint_dir="child")
     torch.testing.assert_close(child.model().encode_texts(TEXTS), load_model("run").encode_texts(TEXTS))

@@ -17,7 +17,8 @@ from tbps import limits, train
 from tbps.datasets import image_checks, parquet, sampler, tables
 from tbps.datasets.annotations import load_annotations, read_annotations
 from tbps.datasets.record_table import RecordTable
-from tbps.datasets.records import Record, parse_row
+from tbps.datasets.records import Record
+from tbps.datasets.row_parsing import parse_row
 from tests.footage import everything_in
 from tests.helpers import assert_same_run, images_that_are_checked, load, metrics
 

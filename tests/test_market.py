@@ -356,5 +356,5 @@ def test_one_script_goes_from_the_folder_to_the_table_and_the_report(released, m
     for name in ("market", "plain", "untuned"):
         result = json.loads(Path(f"runs/market/{name}/test.json").read_text())
         (row,) = (row for row in rows if row[:3] == ["Market-1501 (unofficial)", "Photo", name])
-        assert row[4].startswith(f"{result['i2i']['mAP']:.2f} [")
+        assert row[4] == f"{result['i2i']['mAP']:.2f}"  # too few people for an interval
         assert "unseen categories" in Path(f"runs/market/{name}/report.html").read_text()

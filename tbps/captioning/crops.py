@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tbps.datasets.columns import Row, cell_text
 from tbps.datasets.layout import CROP_TABLE
-from tbps.datasets.records import identity_text
+from tbps.datasets.row_parsing import identity_text
 from tbps.datasets.tables import read_rows
 from tbps.errors import UserError
 from tbps.footage.cropping import CROP_NAME, HEADER

@@ -10,7 +10,8 @@ from pathlib import Path
 from tbps import limits
 from tbps.datasets.columns import CAPTION_COLUMNS, PATH_COLUMNS, SPLIT_NAMES, Row, cell_text
 from tbps.datasets.layout import find_image_root, find_layout
-from tbps.datasets.records import Record, caption_texts, identity_text
+from tbps.datasets.records import Record
+from tbps.datasets.row_parsing import caption_texts, identity_text
 from tbps.datasets.tables import read_rows
 from tbps.errors import UserError
 

@@ -24,7 +24,8 @@ from tbps.datasets.json_tables import as_table
 from tbps.datasets.layout import Layout
 from tbps.datasets.parquet import opened_parquet
 from tbps.datasets.record_table import PER_IMAGE, SPLIT_CODES, RecordTable, inverse, number_identities, order_pairs
-from tbps.datasets.records import BlankCaption, Fault
+from tbps.datasets.records import Fault
+from tbps.datasets.row_parsing import BlankCaption
 from tbps.datasets.rows import EmptyCaption, sound_rows
 from tbps.datasets.strings import PackedStrings, StringFile, StringList
 from tbps.errors import UserError

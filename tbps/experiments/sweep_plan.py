@@ -25,18 +25,21 @@ def plan_sweep(file: Path, out: Path, flags: Flags) -> list[SweepRun]:
         raise UserError("A sweep shares out its runs by itself, one to a GPU. Start it without torchrun.")
     sweep = read_sweep(file, flags)
     runs, to_check = list[SweepRun](), dict[str, Settings]()
+    earlier = {variant: min((out / variant).glob(f"seed_*/{SETTINGS}"), default=None) for variant in sweep.variants}
     for seed in sweep.seeds:
         for variant, values in sweep.variants.items():
-            folder = out / variant / f"seed_{seed}"
+            folder, own = out / variant / f"seed_{seed}", values | {"seed": seed}
+            place = {"checkpoint_dir": folder, "resume": True}
             try:
-                settings = training_settings(values | {"seed": seed, "checkpoint_dir": folder, "resume": True})
+                settings = training_settings(own | place)
                 _check_test(sweep.test)
+                if not (folder / SETTINGS).is_file() and (kept := _kept_from(earlier[variant], settings)):
+                    own |= kept
+                    settings = training_settings(own | place)
                 settings = _with_earlier_run(settings, folder)
             except UserError as error:
                 raise UserError(f"The variant {variant}: {error}") from None
-            runs.append(
-                SweepRun(f"{variant}/seed_{seed}", folder, values | {"seed": seed}, sweep.test, settings.num_epoches)
-            )
+            runs.append(SweepRun(f"{variant}/seed_{seed}", folder, own, sweep.test, settings.num_epoches))
             if not runs[-1].is_finished():
                 to_check.setdefault(variant, settings)
     log.info("Sweep: %d runs, of which %d are finished", len(runs), sum(run.is_finished() for run in runs))
@@ -60,10 +63,22 @@ def _check_test(options: Flags) -> None:
         check_paths(given.image_dir, given.anno_dir)
 
 
+def _stored_in(file: Path) -> Settings:
+    return validate(upgraded(read_recipe(str(file), plugins=False), file))
+
+
+def _kept_from(other_seed: Path | None, settings: Settings) -> Flags:
+    """The flags that make a new seed the same experiment as an earlier one, although a default has changed since."""
+    if other_seed is None:
+        return {}
+    today, then = settings.stored(), resumed_settings(settings, _stored_in(other_seed).stored()).stored()
+    return {name: value for name, value in then.items() if value != today.get(name)}
+
+
 def _with_earlier_run(settings: Settings, folder: Path) -> Settings:
     """The settings with which the run in this folder would go on. One with other settings is refused."""
     if (folder / SETTINGS).is_file():
-        before = validate(upgraded(read_recipe(str(folder / SETTINGS), plugins=False), folder / SETTINGS))
+        before = _stored_in(folder / SETTINGS)
         settings = resumed_settings(settings, before.stored())
         changes = changed_settings(before, settings)
         # A resumed run's data is checked by its content. A finished run is not opened again, so its paths must do.

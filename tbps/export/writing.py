@@ -34,7 +34,8 @@ def write_export(model_path: PathLike | None, out: Path, form: str, int8: bool, 
         for file in sorted(folder.iterdir(), key=lambda file: file.name in (DESCRIPTION, "config.json")):
             shutil.move(file, out)  # the description goes last, since that makes the folder an export
     except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot write {out}: {first_line(error)}. Free some space or choose another place.") from None
+        cause = first_line(error).rpartition("error: ")[2]
+        raise UserError(f"Cannot write {out}: {cause}. Free some space or choose another place.") from None
     finally:
         shutil.rmtree(folder, ignore_errors=True)
         if is_new and not any(out.iterdir()):

@@ -162,7 +162,7 @@ class CoreSettings(BaseModel):
     method: str = model("nafs", f"one of {', '.join(METHODS)}, or a plug-in's", shape=True, common=True)
     pretrained: bool = model(True, "start from pretrained weights")
     imagenet_weights: Literal["a1", "tv"] = model(
-        "tv", "a ResNet's pretrained weights: timm's A1, or torchvision's first", free=True, used=_downloads_resnet
+        "tv", "a ResNet's pretrained weights: timm's A1, or torchvision's first", used=_downloads_resnet
     )
     image_model: Literal["resnet50", "resnet18", "mobilenet_v2", "resnet_tiny"] = model(
         "resnet50", "the CNN", shape=True, used=_has_cnn, common=True

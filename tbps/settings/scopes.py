@@ -33,4 +33,4 @@ def check_keywords(function: str, given: Mapping[str, object], taken: Collection
     load_plugins(plugin_names(given.get("plugin", [])))
     if unknown := [name for name in given if name not in {*taken, *PLUGIN_SETTINGS, "plugin"}]:
         raise UserError(f"tbps.{function} does not take {unknown[0]}.{did_you_mean(unknown[0], taken)}")
-    return validate(overlay({}, given))
+    return validate(overlay({}, {name: value for name, value in given.items() if value is not None}))
