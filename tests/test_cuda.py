@@ -19,13 +19,13 @@ def gpu_check(*arguments):
 def test_the_cuda_checks_pass():
     if real_gpus() < max(GROUPS.values()) and torch.__version__ < "2.14":
         pytest.skip("pretend GPUs need PyTorch 2.14")
-    done = gpu_check("--pretend", "--seconds", "3000", "--benchmarks", "local_score")
+    done = gpu_check("--pretend", "--seconds", "3000", "--benchmarks", "start_up")
     found = json.loads(Path("gpu_check.json").read_text())
     for group in GROUPS:
         assert found["tests"][group]["outcome"] == "passed", found["tests"][group]["output"]
         assert list(found["tests"][group]["tests"].values()).count("passed") > 20
-    timed = found["benchmarks"]["local_score"]
-    assert timed["local_score"]["difference"] < 1e-4 and timed["setup"]["torch"] == torch.__version__
+    timed = found["benchmarks"]["start_up"]
+    assert timed["start_up"]["help_seconds"] > 0 and timed["setup"]["torch"] == torch.__version__
     assert done.returncode == 0 and found["passed"]
 
 

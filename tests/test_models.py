@@ -118,7 +118,7 @@ def test_a_file_that_nafs_wrote_is_tested_resumed_and_searched(tbps, models, dat
 @pytest.mark.parametrize("size", ["native", "64x32"])
 @pytest.mark.parametrize("kind", ["clip", "siglip", "siglip2"])
 def test_towers_compute_what_transformers_does(kind, size, models):
-    ours = load_model(backbone=str(models / kind), image_size=size, precision="fp32")
+    ours = load_model(backbone=str(models / kind), image_size=size, image_positions="interpolated", precision="fp32")
     theirs, tokenizer = (
         auto.from_pretrained(models / kind) for auto in (transformers.AutoModel, transformers.AutoTokenizer)
     )
