@@ -227,6 +227,14 @@ def test_a_forgotten_walk_stays_out_of_the_recorders_next_file(build, tbps):
     tbps("forget", "index", next(m.number for m in index.search("red") if colour_of(index.picture(m)) == "red"))
     write_video("clips/ch1_20260301140002.mp4", SHORT, since=2)
     assert [colour_of(index.picture(match)) for match in build().search("red")] == ["blue"]
+    for file in index.store.files():  # only the other person's clothes are remembered
+        assert sorted(walker["colours"] is None for walker in json.loads(file.ending)) == [False, True]
+
+
+def test_a_mistyped_camera_is_refused_before_anything_is_made(refused):
+    write_video("clips/gate/a.mp4", SHORT)
+    assert "no folder gaet" in refused("index", "clips", out="index", detect=True, clock_offset="gaet=5")
+    assert not Path("index").exists()
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ class Index(Searcher):
         def open_model() -> Embedder:
             with suppress(UserError):  # the index may have been made anew with another
                 return _checked_model(store, model, settings)
-            return _checked_model(store, None, settings)
+            return _checked_model(store, None, settings | {"model_path": "", "backbone": ""})
 
         second = reranker if reranker is None or isinstance(reranker, Reranker) else OtherModel(reranker)
         super().__init__(store, _checked_model(store, model, settings, lazily), open_model, second, shortlist)
@@ -112,8 +112,8 @@ def build_index(
         raise UserError(f"--{next(iter(given), 'detector')} is for finding people in footage. Add --detect.")
     if new_model and not (store and source.is_dir()):
         raise UserError("--new_model encodes a whole index again. Give its folder of images, and the index as --out.")
-    if store:  # now, since the models take a while to load
-        root_of(source, store)
+    clocks.check_cameras(root_of(source, store))  # these checks come first, since the models take a while to load
+    if store:
         check_detection(store, given if detect else None)
     else:
         check_has_files(source, detect)

@@ -28,7 +28,7 @@ STAND_INS = 100  # pairs that are tried in place of one whose image cannot be re
 Views = Callable[[Image.Image, str, str], dict[str, torch.Tensor]]
 
 
-class CuhkPedes(Dataset):
+class PairDataset(Dataset):
     """Pairs in annotation order. Training labels are 0 to C - 1; other splits keep whole-number ids as they are.
 
     The image is resized to `image_size` before `transform`. With `views`, a sample is the dict that it returns,
@@ -135,3 +135,6 @@ class CuhkPedes(Dataset):
                 return {**views, "label": label, "index": index}
             image = resize(image, self.image_size)
             return self.transform(image) if self.transform else image, caption, label
+
+
+CuhkPedes = PairDataset  # as NAFS calls it

@@ -9,7 +9,7 @@ import numpy as np
 from tbps.datasets import market
 from tbps.datasets.annotations import Annotations
 from tbps.datasets.attributes import fixed_sentence
-from tbps.datasets.pedes import CuhkPedes
+from tbps.datasets.pedes import PairDataset
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Protocol:
 
 def protocol_of(annotations: Annotations, split: str) -> Protocol:
     """Every caption is a query, and so is every image. Market-1501 has its own rules for both."""
-    pairs = CuhkPedes(annotations.image_root, None, split, 0, annotations=annotations)
+    pairs = PairDataset(annotations.image_root, None, split, 0, annotations=annotations)
     if annotations.market:
         return _market_protocol(annotations, annotations.market, pairs)
     every = np.ones(len(pairs.paths), bool)
@@ -58,7 +58,7 @@ def protocol_of(annotations: Annotations, split: str) -> Protocol:
     )
 
 
-def _market_protocol(annotations: Annotations, labels: market.Labels, pairs: CuhkPedes) -> Protocol:
+def _market_protocol(annotations: Annotations, labels: market.Labels, pairs: PairDataset) -> Protocol:
     """One query for each category. Held-out training people have no `query` folder, so each of their images asks."""
     is_test, table = pairs.split == "test", annotations.table
     sentence_of = {identity: fixed_sentence(person) for identity, person in labels.attributes.items()}

@@ -8,7 +8,7 @@ from tbps.aliases import Flags
 from tbps.checkpoint import open_checkpoint
 from tbps.datasets.annotations import load_annotations
 from tbps.datasets.layout import check_paths
-from tbps.datasets.pedes import CuhkPedes
+from tbps.datasets.pedes import PairDataset
 from tbps.datasets.sampler import EpochSampler
 from tbps.models.hub import PartsRecord
 from tbps.models.model import Model
@@ -43,7 +43,7 @@ class Preflight:
 
     def __enter__(self) -> Self:
         self._scratch = tempfile.TemporaryDirectory()
-        self._data: dict[str, tuple[TrainingData, CuhkPedes]] = {}
+        self._data: dict[str, tuple[TrainingData, PairDataset]] = {}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -57,7 +57,7 @@ class Preflight:
         key = settings.model_dump_json(include=DATA_SETTINGS)
         if key not in self._data:
             data = read_training_data(settings)
-            self._data = {key: (data, CuhkPedes(settings.image_dir, None, "train", 0, annotations=data.annotations))}
+            self._data = {key: (data, PairDataset(settings.image_dir, None, "train", 0, annotations=data.annotations))}
         data, pairs = self._data[key]
         if "image_dir" not in test:
             data.annotations.table_of(test.get("split", "test"))

@@ -1,5 +1,6 @@
 """When a picture was taken or a video began, by the best source that its file has."""
 
+import glob
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -52,6 +53,12 @@ class Clocks:
         for name in zones.values():
             _zone(name)
         return cls(zones, {camera: _seconds(text) for camera, text in offsets.items()})
+
+    def check_cameras(self, root: Path) -> None:
+        """Refuses a camera that has no folder below `root`."""
+        for camera in filter(None, [*self.time_zone, *self.clock_offset]):
+            if not any(root.rglob(glob.escape(camera))):
+                raise UserError(f"{root} has no folder {camera}, so its clock cannot be set. Name a camera's folder.")
 
     def updated(self, later: "Clocks") -> "Clocks":
         """These, with whatever has been said since."""

@@ -51,7 +51,7 @@ def find_people(detector: Detector, pictures: Sequence[Image.Image]) -> list[np.
     found = []
     for picture, rows in zip(pictures, detector.detect(pictures) if pictures else [], strict=True):
         rows = np.array(rows, float).reshape(-1, 5)
-        rows[:, :4] = rows[:, :4].round().clip(0, picture.size * 2)
+        rows[:, :4] = rows[:, :4].round().clip(0, np.tile(picture.size, 2))
         rows = rows[(rows[:, 2:4] - rows[:, :2] >= LEAST_SIZE).all(1)]
         found.append(rows[np.argsort(-rows[:, 4], kind="stable")])
     return found

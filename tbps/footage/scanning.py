@@ -53,7 +53,7 @@ def scan_pictures(pictures: Sequence[Image.Image], detector: Detector) -> list[l
     return [[Sighting(box, None, picture.crop(box)) for box in map(as_box, people)] for picture, people in found]
 
 
-class Changes:
+class FrameChanges:
     """Says whether a frame differs visibly from the last one that did."""
 
     def __init__(self) -> None:
@@ -74,7 +74,7 @@ def scan_frames(
 
     The detector sees only the frames that have changed. Most of a fixed camera's have not.
     """
-    frames, has_changed, people = iter(frames), Changes(), np.empty((0, 5))
+    frames, has_changed, people = iter(frames), FrameChanges(), np.empty((0, 5))
     ended, since = list[Track](), time.monotonic()
     while batch := [(picture, mark, has_changed(picture)) for picture, mark in islice(frames, detector.batch_size)]:
         detected = iter(find_people(detector, [picture for picture, _, is_new in batch if is_new]))

@@ -4,7 +4,7 @@ At one or two frames a second, a walker's boxes no longer overlap, so overlap al
 measured in body heights, which makes them the same near the camera and far from it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -41,7 +41,7 @@ class _Walker:
     start: float
     end: float
     box: Box  # the latest
-    colours: np.ndarray
+    colours: np.ndarray | None  # those of an unwanted person are not stored
     velocity: np.ndarray | None = None  # pixels a second
     doubtful: bool = False  # see `WalkTracker`
     unwanted: bool = False
@@ -60,7 +60,7 @@ class _Walker:
     def as_plain(self) -> Plain:
         return vars(self) | {
             "sightings": [(one.box, one.mark, quality) for one, quality in self.sightings],
-            "colours": self.colours.tolist(),
+            "colours": None if self.colours is None or self.unwanted else self.colours.tolist(),
             "velocity": None if self.velocity is None else self.velocity.tolist(),
         }
 
@@ -70,7 +70,8 @@ class _Walker:
         walker.sightings = [
             _Candidate(Sighting(as_box(box), Mark(*mark)), quality) for box, mark, quality in plain["sightings"]
         ]
-        walker.box, walker.colours = as_box(plain["box"]), np.array(plain["colours"])
+        walker.box = as_box(plain["box"])
+        walker.colours = np.array(plain["colours"]) if plain["colours"] else None
         walker.velocity = np.array(plain["velocity"]) if plain["velocity"] else None
         return walker
 
@@ -154,6 +155,14 @@ class WalkTracker:
         return {int(person): self._walkers[walker] for walker, person in pairs if costs[walker, person] < LARGEST_COST}
 
 
+def with_unwanted(state: list[Plain], sightings: Collection[Sighting]) -> list[Plain]:
+    """A `WalkTracker`'s state, in which nothing is left of the looks of the people who have these sightings."""
+    walkers = [_Walker.from_plain(plain) for plain in state]
+    for walker in walkers:
+        walker.unwanted |= any(one.sighting in sightings for one in walker.sightings)
+    return [walker.as_plain() for walker in walkers]
+
+
 def _centres(boxes: np.ndarray) -> np.ndarray:
     return (boxes[..., :2] + boxes[..., 2:4]) / 2
 
@@ -178,7 +187,8 @@ def _heavy_tailed(deviations: np.ndarray) -> np.ndarray:
 def _extend(walker: _Walker, box: Box, time: float, colours: np.ndarray, hidden: float) -> None:
     moved = (_centres(np.array(box)) - _centres(np.array(walker.box))) / (time - walker.end)
     walker.velocity = moved if walker.velocity is None else 0.3 * walker.velocity + 0.7 * moved
-    walker.colours = walker.colours + 0.3 * (1 - hidden) * (colours - walker.colours)
+    earlier = colours if walker.colours is None else walker.colours
+    walker.colours = earlier + 0.3 * (1 - hidden) * (colours - earlier)
     walker.start = walker.start if walker.sightings else time  # it was carried over, and this is its first here
     walker.box, walker.end, walker.doubtful = box, time, False
 
@@ -206,4 +216,6 @@ def _typicality(walker: _Walker | None, row: np.ndarray, colours: np.ndarray) ->
 
 def _unlikeness(walker: _Walker, colours: np.ndarray) -> np.ndarray:
     """The squared Hellinger distance from the track's colours."""
+    if walker.colours is None:
+        return np.zeros(colours.shape[:-1])
     return 1 - np.sqrt(colours * walker.colours).sum(-1)

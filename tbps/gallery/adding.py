@@ -55,7 +55,7 @@ class Adder:
     """One update's work. `on_files` is told how many more files are done."""
 
     def __init__(
-        self, store: Store, encoder: ImageEncoder, changes: Changes, on_files: Callable[[int], object] = int
+        self, store: Store, encoder: ImageEncoder, changes: Changes, on_files: Callable[[int], object] = lambda _: None
     ) -> None:
         about = store.about()
         self.store, self.encoder, self.changes, self.on_files = store, encoder, changes, on_files

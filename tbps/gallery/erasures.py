@@ -114,7 +114,7 @@ class Screening:
 
     def _by_look(self, picture: Image.Image, people: np.ndarray) -> Iterable[tuple[Erasure, np.ndarray]]:
         """The same, for erasures whose part of the picture looks the same here, at whatever size."""
-        boxes = self._all.regions * (picture.size * 2)
+        boxes = self._all.regions * np.tile(picture.size, 2)
         are_them = overlaps(boxes, people) >= SAME_BOX
         for number in np.flatnonzero(are_them.any(1)):
             one, box = self._all.placed[number], tuple(boxes[number].round())

@@ -1,5 +1,6 @@
 """Erases people from an index for good, and leaves the signs by which later updates keep them out."""
 
+import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,8 @@ from tbps.datasets.looks import are_dressed_alike, as_rows, look_of
 from tbps.errors import UnreadableImage, UnreadableVideo, UserError
 from tbps.footage.detection import as_box, overlaps
 from tbps.footage.files import file_digest, find_files
-from tbps.footage.scanning import Changes, sampled
+from tbps.footage.scanning import FrameChanges, sampled
+from tbps.footage.tracking import with_unwanted
 from tbps.footage.tracks import Box
 from tbps.footage.video import Video, is_video
 from tbps.gallery.erasures import Erasures, folder_digest, pixel_checksum
@@ -125,6 +127,9 @@ def _erase(store: Store, targets: _Targets) -> Forgotten:
         elif all(match.number in numbers for match in own) and not own[0].file.progress:
             names.append(name)  # its name goes too, and the same bytes are not read again
             erasures.append(Erasure(content=own[0].file.digest, whole_file=True))
+        elif (file := own[0].file).ending:
+            ending = with_unwanted(json.loads(file.ending), {one.sighting for one in own if one.number in numbers})
+            store.replace_files({name: replace(file, ending=json.dumps(ending))})
     known = Erasures(store.erasures())
     erased = [match for name, own in in_file.items() for match in own if name in names or match.number in numbers]
     new_paths = {name for name in targets.files if not known.has_path(name) and not known.has_folder_of(name)}
@@ -179,7 +184,7 @@ def _has_moved(track: list[Match]) -> bool:
 
 def _first_changes(path: Path, fps: float) -> list[Erasure]:
     """Other recordings may begin with the same still frames, but not go on in the same way."""
-    has_changed = Changes()
+    has_changed = FrameChanges()
     with Video(path) as video:
         frames = takewhile(lambda frame: frame[1].time < SEARCHED_SECONDS, sampled(video, fps))
         marks = islice((mark for picture, mark in frames if has_changed(picture)), 1, 1 + FRAMES_A_VIDEO)
@@ -219,5 +224,5 @@ def _in_frames(track: list[Match], period: float) -> Iterator[Erasure]:
 
 
 def _in_box(picture: Image.Image, box: Box, pixels: int, frame: int | None = None) -> Erasure:
-    left, top, right, bottom = (np.array(box) / (picture.size * 2)).tolist()
+    left, top, right, bottom = (np.array(box) / np.tile(picture.size, 2)).tolist()
     return Erasure(None, None, pixels, frame, box, (left, top, right, bottom), look_of(picture.crop(box)))

@@ -94,11 +94,6 @@ class Listing:
         while part := files.fetchmany(AT_ONCE):
             yield [FoundFile(*file) for file in part]
 
-    def has_folder(self, folder: bytes) -> bool:
-        """Whether any file is below a folder of this name, or has that name itself."""
-        query = "SELECT 1 FROM present WHERE instr(CAST('/' || name || '/' AS BLOB), ?)"
-        return bool(self._database.execute(query, [b"/" + folder + b"/"]).fetchone())
-
 
 @contextmanager
 def listed(present: Iterable[FoundFile]) -> Iterator[Listing]:

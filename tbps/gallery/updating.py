@@ -43,17 +43,20 @@ class Update:
 
     def about(self) -> About:
         """Of a new index."""
-        root = (self.source if self.source.is_dir() else self.source.parent).resolve()
-        return About(str(root), self.record, self.detection.record() if self.detection else None)
+        return About(str(root_of(self.source, None)), self.record, self.detection.record() if self.detection else None)
 
 
-def root_of(source: Path, store: Store) -> Path:
+def root_of(source: Path, store: Store | None) -> Path:
     """The folder that the index's names start from. One file may lie anywhere below it."""
-    folder, earlier = (source if source.is_dir() else source.parent).resolve(), Path(store.about().images)
+    folder = (source if source.is_dir() else source.parent).resolve()
+    if store is None:
+        return folder
+    earlier = Path(store.about().images)
     if source.is_file() and folder.is_relative_to(earlier):
         return earlier
     if source.is_file() or (earlier.is_dir() and not earlier.samefile(folder)):
-        raise UserError(f"{store} is the index of {earlier}, not of {source}. Choose another --out.")
+        fix = "If the images have moved, remove that folder first. Otherwise choose another --out"
+        raise UserError(f"{store} is the index of {earlier}, not of {source}. {fix}.")
     return folder
 
 
@@ -112,9 +115,6 @@ def _check(store: Store, update: Update, listing: Listing, changes: Changes) -> 
         raise UserError(f"{source} has more images than the limit of {limits.INDEX_IMAGES:,}. Index it in parts.")
     if not listing.present and source.is_file():
         raise nothing_found(source, bool(update.detection), changes.passed_over)
-    for camera in filter(None, [*update.clocks.time_zone, *update.clocks.clock_offset]):
-        if not listing.has_folder(os.fsencode(camera)):
-            raise UserError(f"{source} has no folder {camera}, so its clock cannot be set. Name a camera's folder.")
     if not update.new_model:
         check_model(store, update.record)
     check_detection(store, update.detection.record() if update.detection else None)

@@ -180,7 +180,7 @@ class Model(nn.Module):
     # The same for every method
 
     def position_options(self) -> dict[str, str]:
-        """`image_positions`, unless it is the default. Older results and indexes then still match today's."""
+        """`image_positions`, unless they are interpolated. Older results and indexes then still match today's."""
         is_selected = self.settings.backbone and self.settings.image_positions == "selected"
         return {"image_positions": "selected"} if is_selected else {}
 

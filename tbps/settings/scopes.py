@@ -14,14 +14,8 @@ SCORING = (
     *("flip_test", *MACHINE, "num_workers", "focal_type", "lambda_softmax", "cosine_weight", "shortlist"),
     *("CMPM", "CMPC", "CONT"),
 )
-MODEL = (
-    *SCORING,
-    "losses",
-    "micro_batch_size",
-    "compile",
-    "pixel_statistics",
-    "plugin",
-)  # the first four have no flags
+ONLY_IN_PYTHON = ("losses", "micro_batch_size", "compile", "pixel_statistics")
+MODEL = (*SCORING, *ONLY_IN_PYTHON, "plugin")
 TEST_DATA = ("image_dir", "anno_dir", "columns", "checkpoint_dir", "log_dir", "reranking", "rerank_weight")
 NAFS_SHAPE = ("feature_size", "part2", "part3")  # `test` checks them against the checkpoint
 TEST = (*MODEL, *TEST_DATA, *NAFS_SHAPE, *NAFS_TRAINING_FLAGS)

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from tbps.checkpoint import Checkpoint, open_checkpoint
 from tbps.datasets.loading import make_loader
-from tbps.datasets.pedes import CuhkPedes
+from tbps.datasets.pedes import PairDataset
 from tbps.datasets.sampler import EpochSampler
 from tbps.errors import UserError, first_line
 from tbps.models.model import Model
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def pair_loader(
-    dataset: CuhkPedes,
+    dataset: PairDataset,
     batch_size: int,
     num_workers: int,
     *,

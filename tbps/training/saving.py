@@ -118,5 +118,5 @@ def _refuse_broken_weights(model: Model, step: int) -> None:
     if broken := [name for name, is_finite in zip(weights, finite, strict=True) if not is_finite]:
         raise UserError(
             f"The weights ({broken[0]}) are not finite at step {step}, so they were not saved. "
-            "Any last.pth.tar is from before. Lower --lr, or try --precision fp32."
+            "Any last.pth.tar is from before. Start a new run with a lower --lr, or with --precision fp32."
         )

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from tbps.checkpoint import Checkpoint, DataRecord
-from tbps.datasets.pedes import CuhkPedes
+from tbps.datasets.pedes import PairDataset
 from tbps.datasets.sample import write_sample
 from tbps.encoders.pytorch import Encoder
 from tbps.errors import UserError
@@ -173,7 +173,7 @@ def build_trainer(
     callbacks: Callbacks,
 ) -> Trainer:
     """The loaders, the model and its optimizer, ready to train from the start or from `checkpoint`."""
-    dataset = CuhkPedes(settings.image_dir, None, "train", settings.max_length, annotations=data.annotations)
+    dataset = PairDataset(settings.image_dir, None, "train", settings.max_length, annotations=data.annotations)
     dataset.skips_unreadable = settings.skip_unreadable > 0
     dataset.shuffle_captions(settings.caption_noise, derive(settings.seed, "noise"))
     training = pair_loader(
@@ -221,7 +221,7 @@ def build_trainer(
     return trainer
 
 
-def _log_cut_captions(model: Model, dataset: CuhkPedes) -> None:
+def _log_cut_captions(model: Model, dataset: PairDataset) -> None:
     pairs = range(0, len(dataset), len(dataset) // COUNTED_CAPTIONS + 1)
     if cut := sum(model.inputs.cuts(dataset.captions[pair]) for pair in pairs):
         log.warning(

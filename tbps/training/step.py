@@ -128,7 +128,7 @@ class Stepper:
             return
         raise UserError(
             f"The {culprit} is not finite at step {step}, so the run stopped before the update. "
-            "Any last.pth.tar is from before. Lower --lr, or try --precision fp32."
+            "Any last.pth.tar is from before. Start a new run with a lower --lr, or with --precision fp32."
         )
 
     def update(self) -> None:

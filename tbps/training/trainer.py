@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from tbps.aliases import Plain
 from tbps.checkpoint import Checkpoint, EpochState, TrainingState
 from tbps.datasets.loading import batches_of, stop_workers
-from tbps.datasets.pedes import CuhkPedes
+from tbps.datasets.pedes import PairDataset
 from tbps.datasets.sampler import EpochSampler
 from tbps.errors import Interrupted, UnreadableImage, UserError, is_lost_worker, is_out_of_memory
 from tbps.evaluation.evaluator import Evaluator
@@ -76,7 +76,7 @@ class Trainer:
         self.model: Model = network.module
         self.validated_on = data.validation.title(data.scored_split) if settings.validate_on else ""
         self.sampler = cast(EpochSampler, loader.batch_sampler)
-        self.unreadable = UnreadableImages(cast(CuhkPedes, loader.dataset), settings.skip_unreadable, self.data)
+        self.unreadable = UnreadableImages(cast(PairDataset, loader.dataset), settings.skip_unreadable, self.data)
         self.stepper = Stepper(network, optimizer, settings)
         self.average = WeightAverage(self.model, settings.ema_decay, settings.initial_share if settings.backbone else 0)
         self.adapted = SettingOnPlateau(settings) if settings.adapt_setting else None

@@ -3,7 +3,7 @@
 import logging
 
 from tbps.checkpoint import DataRecord
-from tbps.datasets.pedes import CuhkPedes
+from tbps.datasets.pedes import PairDataset
 from tbps.features import Features
 from tbps.utils import distributed
 
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 class UnreadableImages:
     """Some were left out at the start. Others have a sound header, and fail only when a loader decodes them."""
 
-    def __init__(self, dataset: CuhkPedes, share: float, data: DataRecord) -> None:
+    def __init__(self, dataset: PairDataset, share: float, data: DataRecord) -> None:
         """The count is kept in `data`, which the checkpoints hold."""
         self.dataset, self.share, self.data = dataset, share, data
         self._at_start, self._later = len(data.get("skipped", ())), set(data.get("unreadable", ()))
