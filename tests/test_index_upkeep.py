@@ -84,6 +84,22 @@ def test_a_new_model_detects_nobody_again_and_an_interruption_keeps_the_old(upda
     assert Index("index").model.rescores
 
 
+def test_a_crop_that_was_saved_again_before_it_was_forgotten_goes_too(crops, update):
+    picture = Image.open("clips/camera_1/00003.png")
+    picture.save("clips/again.jpg", quality=85)
+    picture.resize((2 * picture.width, 2 * picture.height)).save("clips/larger.png")
+    update()
+    assert forget("index", "camera_1/00003.png").files == ["again.jpg", "camera_1/00003.png", "larger.png"]
+    update()
+    assert len(crops) == 23
+
+
+def test_a_named_model_gives_way_to_the_indexs_new_one(crops, update, trained):
+    index = Index("index", model_path=trained("cmpm"))
+    update(model_path=trained("nafs"), new_model=True)
+    assert index.search("red") == Index("index").search("red")
+
+
 def signal_interrupt():
     raise KeyboardInterrupt
 

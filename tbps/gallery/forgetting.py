@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice, takewhile
@@ -15,7 +15,7 @@ from PIL import Image
 
 from tbps.datasets.digests import digest
 from tbps.datasets.images import load_image
-from tbps.datasets.looks import are_dressed_alike, as_rows, look_of
+from tbps.datasets.looks import are_copies, are_dressed_alike, as_rows, look_of, mirrored_look_of
 from tbps.errors import UnreadableImage, UnreadableVideo, UserError
 from tbps.footage.detection import as_box, overlaps
 from tbps.footage.files import file_digest, find_files
@@ -24,13 +24,14 @@ from tbps.footage.tracking import with_unwanted
 from tbps.footage.tracks import Box
 from tbps.footage.video import Video, is_video
 from tbps.gallery.erasures import Erasures, folder_digest, pixel_checksum
-from tbps.gallery.filters import relative_name
-from tbps.gallery.pictures import file_problem
+from tbps.gallery.filters import Filter, relative_name
+from tbps.gallery.pictures import file_problem, read_picture
 from tbps.gallery.records import About, Erasure, Match
 from tbps.gallery.store import Store, StoreError
 from tbps.utils.directory import PathLike
 from tbps.utils.logs import progress
 
+NEAREST_COPIES = 20
 TRACKS_A_VIDEO = 4  # by which a video that is erased as a whole is recognised
 FRAMES_A_VIDEO, SEARCHED_SECONDS = 3, 300  # the same for one that was never indexed, and how far they are sought
 
@@ -108,9 +109,28 @@ def _with_copies(store: Store, targets: _Targets) -> _Targets:
     matches = {one.number: one for one in others if (contents[one.file.name], one.sighting) in places}
     for one in list(matches.values()):  # a copy's track may go on in other files
         matches |= {other.number: other for other in store.get(one.number)} if one.track is not None else {}
-    matches |= {one.number: one for one in targets.matches}
+    matches |= {one.number: one for one in (*targets.matches, *_saved_again(store, targets))}
     copies = {name: content for name, content in contents.items() if content in whole}
     return _Targets(list(matches.values()), copies | targets.files, targets.folders)
+
+
+def _saved_again(store: Store, targets: _Targets) -> Iterator[Match]:
+    """The crops that show the same picture as one that was named. Their features are among the nearest to its own."""
+    if store.about().detection:
+        return
+    folders = tuple(folder + b"/" for folder in targets.folders)  # a scan for each file in these would take too long
+    for crop in (*targets.matches, *store.sightings_in([one for one in targets.files if not one.startswith(folders)])):
+        looks = as_rows(_look_of_crop(crop, look_of) + _look_of_crop(crop, mirrored_look_of))
+        for other in store.nearest(store.features([crop.number])["embedding"][0], NEAREST_COPIES, Filter()):
+            if (look := _look_of_crop(other, look_of)) and are_copies(looks, as_rows(look)).any():
+                yield other
+
+
+def _look_of_crop(crop: Match, look: Callable[[Image.Image], bytes]) -> bytes:
+    """Empty if its file is gone or has changed."""
+    with suppress(UserError):
+        return look(read_picture(crop))
+    return b""
 
 
 def _erase(store: Store, targets: _Targets) -> Forgotten:
