@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from tbps.checkpoint import Checkpoint, open_checkpoint
 from tbps.datasets.annotations import Annotations
-from tbps.datasets.layout import check_paths
+from tbps.datasets.paths import check_paths
 from tbps.datasets.pedes import CuhkPedes, Views
 from tbps.datasets.transforms import normalised
 from tbps.run_folder import LAST, make_run_folders, run_folders

@@ -37,7 +37,7 @@ def test_a_sweep_trains_tests_and_compares_each_seed(data, tmp_path):
 def test_help_and_flag_errors_do_not_wait_for_pytorch(arguments, status):
     done = run_python("-X", "importtime", "train.py", arguments)
     assert done.returncode == status and "tbps.cli" in done.stderr
-    assert "torch" not in done.stderr and "Traceback" not in done.stderr
+    assert not re.search("torch|pyarrow", done.stderr) and "Traceback" not in done.stderr
 
 
 def test_training_loads_no_module_of_search_or_footage(data, tmp_path):

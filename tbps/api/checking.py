@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tbps.datasets.annotations import read_annotations
 from tbps.datasets.findings import Audit, examine
-from tbps.datasets.layout import check_paths
+from tbps.datasets.paths import check_paths
 from tbps.datasets.records import Fault
 from tbps.errors import UserError
 from tbps.settings import Settings, resolve

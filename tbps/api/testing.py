@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack, overload
 
-from tbps.datasets.layout import check_paths
+from tbps.datasets.paths import check_paths
 from tbps.errors import UserError
 from tbps.results import Result
 from tbps.run_folder import numbered_checkpoints

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, Unpack, overload
 
 from tbps.aliases import Flags
 from tbps.api.run import Run
-from tbps.datasets.layout import check_paths
+from tbps.datasets.paths import check_paths
 from tbps.errors import require
 from tbps.results import EpochLine, StepLine
 from tbps.run_folder import refuse_to_replace, run_folders

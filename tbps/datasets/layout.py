@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tbps.datasets import market
 from tbps.datasets.columns import SPLIT_NAMES, cell_text
+from tbps.datasets.paths import check_paths
 from tbps.datasets.records import Record
 from tbps.datasets.sources import Source, known_sources
 from tbps.datasets.tables import SUFFIXES, WORKBOOK_SUFFIXES, read_rows
@@ -34,16 +35,6 @@ class Layout:
             return file.parent.name
         coco = re.fullmatch(r"captions_((train|val|test)\d{4})", file.stem)
         return coco[1] if coco and (self.folder / coco[1]).is_dir() else ""
-
-
-def check_paths(image_dir: str, anno_dir: str) -> None:
-    """Refuses folders that do not exist."""
-    if not image_dir:
-        raise UserError("--image_dir is missing. Give the data set's folder, or try `tbps train --recipe demo`.")
-    if not Path(image_dir).is_dir():
-        raise UserError(f"--image_dir {image_dir} is not a folder. Give the data set's folder or its imgs/.")
-    if anno_dir and not Path(anno_dir).exists() and not glob.glob(anno_dir):  # noqa: PTH207
-        raise UserError(f"--anno_dir {anno_dir} does not exist. Give the annotation file or its folder.")
 
 
 def find_layout(image_dir: str, anno_dir: str) -> Layout:

@@ -7,7 +7,7 @@ from typing import Self
 from tbps.aliases import Flags
 from tbps.checkpoint import open_checkpoint
 from tbps.datasets.annotations import load_annotations
-from tbps.datasets.layout import check_paths
+from tbps.datasets.paths import check_paths
 from tbps.datasets.pedes import PairDataset
 from tbps.datasets.sampler import EpochSampler
 from tbps.models.hub import PartsRecord

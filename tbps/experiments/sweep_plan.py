@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tbps.aliases import Flags
 from tbps.api.training import training_settings
-from tbps.datasets.layout import check_paths
+from tbps.datasets.paths import check_paths
 from tbps.errors import UserError
 from tbps.experiments.sweep_run import SweepRun
 from tbps.run_folder import SETTINGS
