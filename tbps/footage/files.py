@@ -72,11 +72,12 @@ def find_files(
     source: Path, root: Path, videos: bool, passed_over: Counter[str], unreadable: list[str]
 ) -> Iterator[FoundFile]:
     """The files below the folder `source`, or that one file, in no order. Their names start from `root`."""
+    prefix = (root / "_").as_posix()[:-1]  # cutting this off is several times as quick as `relative_to`
     for path in _below(source, passed_over, unreadable) if source.is_dir() else [source]:
         if kind := _reason_to_pass_over(path, videos):
             passed_over[kind] += 1
         elif path.is_file():
-            yield FoundFile.of(os.fsencode(path.relative_to(root).as_posix()), path.stat())
+            yield FoundFile.of(os.fsencode(path.as_posix().removeprefix(prefix)), path.stat())
         else:
             unreadable.append(f"Cannot read the image {path}: it is a broken link, or not a file.")
 
