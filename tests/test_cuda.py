@@ -17,7 +17,7 @@ def gpu_check(*arguments):
 
 
 def test_the_cuda_checks_pass():
-    if real_gpus() < max(GROUPS.values()) and torch.__version__ < "2.14":
+    if torch.__version__ < "2.14" and real_gpus() < max(GROUPS.values()):
         pytest.skip("pretend GPUs need PyTorch 2.14")
     done = gpu_check("--pretend", "--seconds", "3000", "--benchmarks", "start_up")
     found = json.loads(Path("gpu_check.json").read_text())

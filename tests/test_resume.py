@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import time
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -28,10 +29,11 @@ def test_a_run_killed_three_times_ends_as_if_it_had_not_been(tbps, tmp_path):
     tbps("train", **flags, checkpoint_dir="whole")
     line = command(ROOT / "train.py", *as_flags(flags), "--checkpoint_dir", "cut", "--num_workers", 2, "--resume")
     last = Path("cut/last.pth.tar")
+    saved_step = cache(lambda modified: load(last)["step"])  # reading it all the time would slow the run down
     # The last stop is a polite one, sent to the workers too, as a terminal or a cluster does.
     for step, number in ((10, signal.SIGKILL), (50, signal.SIGKILL), (65, signal.SIGKILL), (90, signal.SIGTERM)):
         process = subprocess.Popen(line, start_new_session=True, stdout=subprocess.DEVNULL)
-        while process.poll() is None and not (last.exists() and load(last)["step"] >= step):
+        while process.poll() is None and not (last.exists() and saved_step(last.stat().st_mtime_ns) >= step):
             time.sleep(0.02)
         os.killpg(process.pid, number)
         assert process.wait(60) == (143 if number == signal.SIGTERM else -9)
