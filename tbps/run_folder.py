@@ -9,7 +9,8 @@ from typing import Any, cast
 
 from tbps.errors import UserError
 from tbps.results import EpochLine, RunRecord, StepLine
-from tbps.settings import Settings
+from tbps.settings import Settings, read_recipe, validate
+from tbps.settings.migrations import upgraded
 from tbps.utils.directory import makedir, read_json, read_text
 
 LAST = Path("last.pth.tar")
@@ -86,6 +87,11 @@ def delete_replaced_run(settings: Settings) -> None:
         for emptied in (folder / BEST.parent, folder):
             with suppress(OSError):
                 emptied.rmdir()
+
+
+def read_settings(folder: Path) -> Settings:
+    """A run's settings, whichever release wrote them. Its plug-ins are not loaded."""
+    return validate(upgraded(read_recipe(str(folder / SETTINGS), plugins=False), folder / SETTINGS))
 
 
 def read_record(folder: Path) -> RunRecord | None:

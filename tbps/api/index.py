@@ -76,8 +76,20 @@ class Index(Searcher):
 
         The keywords are the flags of `tbps index`. `detector` may also be an object.
         """
-        options = (drop_missing, new_model, detect, detector, detection_threshold, fps, time_zone, clock_offset)
-        changes, model = build_index(Path(images), Path(folder), model, *options, **settings)
+        changes, model = build_index(
+            Path(images),
+            Path(folder),
+            model,
+            drop_missing=drop_missing,
+            new_model=new_model,
+            detect=detect,
+            detector=detector,
+            detection_threshold=detection_threshold,
+            fps=fps,
+            time_zone=time_zone,
+            clock_offset=clock_offset,
+            **settings,
+        )
         for message in changes.messages():
             log.warning("%s", message)
         return cls(folder, model)
@@ -87,6 +99,7 @@ def build_index(
     source: Path,
     out: Path,
     model: Embedder | None = None,
+    *,
     drop_missing: bool = False,
     new_model: bool = False,
     detect: bool = False,

@@ -9,10 +9,9 @@ from tbps.api.training import training_settings
 from tbps.datasets.paths import check_paths
 from tbps.errors import UserError
 from tbps.experiments.sweep_run import SweepRun
-from tbps.run_folder import SETTINGS
-from tbps.settings import Settings, overlay, read_recipe, validate
+from tbps.run_folder import SETTINGS, read_settings
+from tbps.settings import Settings, overlay, validate
 from tbps.settings.comparing import changed_settings
-from tbps.settings.migrations import upgraded
 from tbps.settings.resolved import resumed_settings
 from tbps.settings.sweeps import read_sweep
 
@@ -63,22 +62,18 @@ def _check_test(options: Flags) -> None:
         check_paths(given.image_dir, given.anno_dir)
 
 
-def _stored_in(file: Path) -> Settings:
-    return validate(upgraded(read_recipe(str(file), plugins=False), file))
-
-
 def _kept_from(other_seed: Path | None, settings: Settings) -> Flags:
     """The flags that make a new seed the same experiment as an earlier one, although a default has changed since."""
     if other_seed is None:
         return {}
-    today, then = settings.stored(), resumed_settings(settings, _stored_in(other_seed).stored()).stored()
+    today, then = settings.stored(), resumed_settings(settings, read_settings(other_seed.parent).stored()).stored()
     return {name: value for name, value in then.items() if value != today.get(name)}
 
 
 def _with_earlier_run(settings: Settings, folder: Path) -> Settings:
     """The settings with which the run in this folder would go on. One with other settings is refused."""
     if (folder / SETTINGS).is_file():
-        before = _stored_in(folder / SETTINGS)
+        before = read_settings(folder)
         settings = resumed_settings(settings, before.stored())
         changes = changed_settings(before, settings)
         # A resumed run's data is checked by its content. A finished run is not opened again, so its paths must do.

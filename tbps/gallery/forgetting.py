@@ -120,16 +120,17 @@ def _saved_again(store: Store, targets: _Targets) -> Iterator[Match]:
         return
     folders = tuple(folder + b"/" for folder in targets.folders)  # a scan for each file in these would take too long
     for crop in (*targets.matches, *store.sightings_in([one for one in targets.files if not one.startswith(folders)])):
-        looks = as_rows(_look_of_crop(crop, look_of) + _look_of_crop(crop, mirrored_look_of))
+        looks = as_rows(_looks_of_crop(crop, look_of, mirrored_look_of))
         for other in store.nearest(store.features([crop.number])["embedding"][0], NEAREST_COPIES, Filter()):
-            if (look := _look_of_crop(other, look_of)) and are_copies(looks, as_rows(look)).any():
+            if (look := _looks_of_crop(other, look_of)) and are_copies(looks, as_rows(look)).any():
                 yield other
 
 
-def _look_of_crop(crop: Match, look: Callable[[Image.Image], bytes]) -> bytes:
+def _looks_of_crop(crop: Match, *looks: Callable[[Image.Image], bytes]) -> bytes:
     """Empty if its file is gone or has changed."""
     with suppress(UserError):
-        return look(read_picture(crop))
+        picture = read_picture(crop)
+        return b"".join(look(picture) for look in looks)
     return b""
 
 

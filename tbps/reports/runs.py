@@ -10,9 +10,8 @@ from tbps.aliases import Flags
 from tbps.errors import UserError
 from tbps.evaluation.results import SELECTIONS, position, selection_score, split_title
 from tbps.results import EpochLine, Result, RunRecord
-from tbps.run_folder import METRICS, RECORD, REPLACED, SETTINGS, SPLITS, read_metrics, read_record
-from tbps.settings import ABOUT, Settings, read_recipe, validate
-from tbps.settings.migrations import upgraded
+from tbps.run_folder import METRICS, RECORD, REPLACED, SETTINGS, SPLITS, read_metrics, read_record, read_settings
+from tbps.settings import ABOUT, Settings
 from tbps.utils.directory import read_json
 
 SEED_FOLDER = re.compile(r"seed_\d+")
@@ -63,7 +62,7 @@ def read_run(folder: Path, *, variant: str = "") -> Run:
             f"{folder} has no {SETTINGS} and {METRICS}, and no run below it. "
             "Give the log folder of a run that has finished an epoch."
         )
-    settings = validate(upgraded(read_recipe(str(folder / SETTINGS), plugins=False), folder / SETTINGS))
+    settings = read_settings(folder)
     record, how = read_record(folder), SELECTIONS[settings.select_on]
     best_step, validation = _selected(settings, lines, record)
     results: dict[tuple[str, str], Any] = {}
