@@ -11,8 +11,13 @@ if [ -z "${PYTHON:-}" ]; then
     [ -x "$PYTHON" ] || python3 -m venv "$root/.venv"
     # On Linux, PyPI's PyTorch brings several GB of CUDA libraries, which a machine with no GPU cannot use.
     if [ "$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then
-      "$PYTHON" -m pip install --retries 0 --timeout 10 --index-url https://download.pytorch.org/whl/cpu \
-        torch torchvision || echo "PyTorch's CPU build cannot be had, so PyPI's build is installed." >&2
+      cpu_builds=https://download.pytorch.org/whl/cpu
+      # Ask first: without this index, pip would turn to its other sources, and might pair two builds that do not fit.
+      if curl --fail --silent --max-time 10 --output /dev/null "$cpu_builds/torch/"; then
+        "$PYTHON" -m pip install --index-url "$cpu_builds" torch torchvision
+      else
+        echo "PyTorch's CPU build cannot be reached, so PyPI's build is installed." >&2
+      fi
     fi
     "$PYTHON" -m pip install --editable "${root}[${1:-serve}]"
     cp "$root/pyproject.toml" "$installed"
