@@ -1,10 +1,13 @@
 import json
+import multiprocessing
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
 
+from tbps.cli import main
 from tbps.datasets import image_checks
 
 ROOT = Path(__file__).parents[1]
@@ -22,6 +25,17 @@ def command(*arguments):
 
 def run_python(*arguments, **options):
     return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=400, **{"cwd": ROOT} | options)
+
+
+def forked(*arguments):
+    """Starts a command in a process group of its own. Unlike a new Python, it need not import PyTorch again."""
+
+    def run():
+        os.setsid()
+        sys.exit(main(list(map(str, arguments))))
+
+    (process := multiprocessing.get_context("fork").Process(target=run)).start()
+    return process
 
 
 def as_flags(values):

@@ -1,4 +1,4 @@
-"""The real commands, each in its own process."""
+"""The real commands and scripts."""
 
 import json
 import os
@@ -13,8 +13,8 @@ from tbps.settings import ABOUT
 from tests.helpers import ROOT, run_python
 
 
-def run_script(name, *arguments, cwd):
-    line, environment = ["bash", ROOT / "scripts" / name, *map(str, arguments)], os.environ | {"PYTHON": sys.executable}
+def run_script(name, *arguments, cwd, python=sys.executable):
+    line, environment = ["bash", ROOT / "scripts" / name, *map(str, arguments)], os.environ | {"PYTHON": python}
     done = subprocess.run(line, cwd=cwd, env=environment, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -28,8 +28,10 @@ def test_the_demo_learns_searches_and_reports(tmp_path):
     assert match.endswith(".png") and report.endswith("demo run/report.html")
 
 
-def test_a_sweep_trains_tests_and_compares_each_seed(data, tmp_path):
-    output = run_script("sweep.sh", "demo", data, tmp_path, "3 4", "--num_epoches", 1, cwd=tmp_path)
+def test_a_sweep_trains_tests_and_compares_each_seed(data, tmp_path, tbps):
+    """The script only lists its commands, and they then run here, so that PyTorch is not imported for each."""
+    listed = run_script("sweep.sh", "demo", data, tmp_path, "3 4", "--num_epoches", 1, cwd=tmp_path, python="echo")
+    output = "".join(tbps(*line.removeprefix("-m tbps").split()).out for line in listed.splitlines())
     assert (tmp_path / "seed_4/test.json").exists() and output.count("±") > 10
 
 

@@ -17,10 +17,11 @@ from tbps.api.testing import test as score
 from tbps.api.training import train
 from tbps.datasets.sample import write_sample
 from tbps.evaluation.differences import paired_difference
+from tbps.experiments import sweeping
 from tbps.experiments.sweeping import sweep
 from tbps.models.model import Model
 from tests import tiny
-from tests.helpers import ROOT, assert_same_run, command, curves, load, metrics
+from tests.helpers import ROOT, assert_same_run, command, curves, forked, load, metrics
 
 SWEEP = """
 recipe = "demo"
@@ -43,17 +44,20 @@ def swept(data, tmp_path_factory):
     return folder
 
 
-def test_a_sweep_killed_twice_and_then_shared_by_two_processes_gives_the_same_table(swept, data, tbps):
-    line = command("-m", "tbps", "sweep", swept / "sweep.toml", "--out", Path("out").resolve(), "--image_dir", data)
+def test_a_sweep_killed_twice_and_then_shared_by_two_processes_gives_the_same_table(swept, data, tbps, monkeypatch):
+    line = ("sweep", swept / "sweep.toml", "--out", "out", "--image_dir", data)
     for run, kill in (("full/seed_0", os.killpg), ("no_cmpc&100%/seed_0", os.kill)):  # all its processes, or just it
-        process = subprocess.Popen(line, cwd=ROOT, start_new_session=True, stdout=subprocess.DEVNULL)
-        while process.poll() is None and not Path("out", run, "last.pth.tar").exists():
+        process = forked(*line)
+        while process.is_alive() and not Path("out", run, "last.pth.tar").exists():
             time.sleep(0.005)
         kill(process.pid, signal.SIGKILL)
-        assert process.wait() == -9
-    both = [subprocess.Popen(line, cwd=ROOT, stdout=subprocess.PIPE, text=True) for _ in range(2)]
-    said = [process.communicate()[0] for process in both]
-    assert [process.returncode for process in both] == [0, 0] and all("Training on" in text for text in said)
+        process.join()
+        assert process.exitcode == -9
+    start = sweeping._start
+    monkeypatch.setattr(sweeping, "_start", lambda *run: Path(f"started by {os.getpid()}").touch() or start(*run))
+    for process in (both := [forked(*line), forked(*line)]):
+        process.join()
+    assert all(process.exitcode == 0 and Path(f"started by {process.pid}").exists() for process in both)
     for log in Path("out").glob("*/seed_1/train.log"):
         assert log.read_text().count("Training on") == 1
     assert tbps("compare", "out", baseline="full").out == tbps("compare", swept / "out", baseline="full").out

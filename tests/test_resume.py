@@ -14,7 +14,7 @@ import torch
 from tbps.datasets import pedes
 from tbps.datasets.sample import write_sample
 from tests import tiny
-from tests.helpers import ROOT, as_flags, assert_same_run, command, load, metrics
+from tests.helpers import ROOT, as_flags, assert_same_run, command, forked, load, metrics
 
 
 def test_a_run_killed_three_times_ends_as_if_it_had_not_been(tbps, tmp_path):
@@ -27,18 +27,19 @@ def test_a_run_killed_three_times_ends_as_if_it_had_not_been(tbps, tmp_path):
         "warmup_epochs": 2,
     }
     tbps("train", **flags, checkpoint_dir="whole")
-    line = command(ROOT / "train.py", *as_flags(flags), "--checkpoint_dir", "cut", "--num_workers", 2, "--resume")
+    line = [*as_flags(flags), "--checkpoint_dir", "cut", "--num_workers", 2, "--resume"]
     last = Path("cut/last.pth.tar")
     saved_step = cache(lambda modified: load(last)["step"])  # reading it all the time would slow the run down
     # The last stop is a polite one, sent to the workers too, as a terminal or a cluster does.
     for step, number in ((10, signal.SIGKILL), (50, signal.SIGKILL), (65, signal.SIGKILL), (90, signal.SIGTERM)):
-        process = subprocess.Popen(line, start_new_session=True, stdout=subprocess.DEVNULL)
-        while process.poll() is None and not (last.exists() and saved_step(last.stat().st_mtime_ns) >= step):
+        process = forked("train", *line)
+        while process.is_alive() and not (last.exists() and saved_step(last.stat().st_mtime_ns) >= step):
             time.sleep(0.02)
         os.killpg(process.pid, number)
-        assert process.wait(60) == (143 if number == signal.SIGTERM else -9)
+        process.join(60)
+        assert process.exitcode == (143 if number == signal.SIGTERM else -9)
         assert load(last)["current"]["batches_done"]
-    subprocess.run(line, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(command(ROOT / "train.py", *line), check=True, stdout=subprocess.DEVNULL)
     assert_same_run(Path("whole"), Path("cut"))
 
 

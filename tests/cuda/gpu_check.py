@@ -14,8 +14,8 @@ from xml.etree import ElementTree
 
 from tbps.utils.directory import write_json
 from tests.cuda.launch import GROUPS, checks, real_gpus
-from tests.helpers import ROOT, command
 
+ROOT = Path(__file__).parents[2]
 BENCHMARKS = ("nafs_step", "dual_step", "local_score", "nafs_memory", "worker_time")
 TEST_SHARE = 0.55  # of the time; the benchmarks get whatever is left
 
@@ -66,7 +66,7 @@ def run_tests(pattern, folder, deadline):
 def run_benchmarks(names, deadline):
     results = {}
     for name in names:
-        outcome, output = Job(command("benchmarks/run.py", name, "--json")).finish(deadline)
+        outcome, output = Job([sys.executable, "benchmarks/run.py", name, "--json"]).finish(deadline)
         results[name] = {"outcome": outcome} | (json.loads(output) if outcome == "passed" else {"output": output})
         print(f"{name}: {outcome}", flush=True)
     return results

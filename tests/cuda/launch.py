@@ -5,8 +5,6 @@ import sys
 from functools import cache
 from subprocess import check_output
 
-from tests.helpers import command
-
 GROUPS = {"one_gpu": 1, "two_gpus": 2}  # each is a module here, with the GPUs that it needs
 
 
@@ -27,5 +25,5 @@ def real_gpus():
 
 def checks(group):
     """The command line that runs a group from the repository's root, and its environment."""
-    line = command("-m", "pytest", f"tests/cuda/{group}.py", "-q", "-p", "no:cacheprovider", "--tb=short")
+    line = [sys.executable, "-m", "pytest", f"tests/cuda/{group}.py", "-q", "-p", "no:cacheprovider", "--tb=short"]
     return line, _environment(real=real_gpus() >= GROUPS[group])

@@ -88,7 +88,8 @@ def test_nccl_with_one_process(tbps, models, data):
     shared.trains_under_torchrun(1, tiny.recipe_flags("nafs", models, data), tbps)
 
 
-def test_a_dry_run_validation_within_an_epoch_and_a_shortlist(gpus, tbps, models, data):
+def test_a_dry_run_validation_within_an_epoch_and_a_shortlist(gpus, tbps, models, data, monkeypatch):
+    monkeypatch.setattr("tbps.training.dry_run.STEP_SECONDS", 0)  # so that it takes the least number of steps
     flags = tiny.recipe_flags("nafs", models, data, gpus=0, eval_steps=1, shortlist=2)
     assert "Expected time" in tbps("train", **flags, dry_run=True).out
     tbps("train", **flags, checkpoint_dir="run")
