@@ -20,7 +20,7 @@ ITEMS, BLOCK, FIRST_SECOND = 1_000_000, 50_000, 1_700_000_000
 
 
 class _RandomModel:
-    shortlist, rescores = 0, False
+    shortlist, rescores, checks_outfits = 0, False, False
 
     def __init__(self, width: int) -> None:
         self.width, self.generator = width, np.random.default_rng(0)
@@ -28,8 +28,8 @@ class _RandomModel:
     def rows(self, count: int) -> Arrays:
         return {"embedding": self.generator.random((count, self.width), np.float32)}
 
-    def embed_text(self, text: str) -> Arrays:
-        return self.rows(1)
+    def embed_texts(self, texts: Sequence[str]) -> Arrays:
+        return self.rows(len(texts))
 
     def embed_files(self, folder: Path, names: Sequence[str]) -> Iterator[EmbeddedFiles]:
         yield EmbeddedFiles(list(range(len(names))), self.rows(len(names)), [])

@@ -269,7 +269,7 @@ def build_parser(*, every_flag: bool = False, recipe: Mapping[str, object] | Non
             metavar="N",
             help="images that get a second stage, such as NAFS's local score (default: 2000)",
         )
-        user.add_settings(("model_path", "backbone", "tokenizer", "device", "gpus"), texts=SEARCH_HELP)
+        user.add_settings(("model_path", "backbone", "tokenizer", "check_outfits", "device", "gpus"), texts=SEARCH_HELP)
     search.add_argument("text", nargs="?", help="a sentence that describes the person")
     search.add_argument("--queries", metavar="FILE", help="search for each line of this file")
     search.add_argument("--top_k", type=int, default=10, metavar="K", help="how many to list (default: 10)")

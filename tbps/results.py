@@ -17,6 +17,14 @@ class SeenInTraining(TypedDict):
     identities: int
 
 
+class ReadingScore(TypedDict):
+    """A mean area under the ROC curve, from 0 to 1. Chance is 0.5."""
+
+    as_written: float  # by the method's own score for the sentence
+    in_search: float
+    queries: dict[str, list[float]]  # both, for each query
+
+
 class Result(TypedDict):
     """The scores of one model on one split: what `test --json` writes."""
 
@@ -29,6 +37,7 @@ class Result(TypedDict):
     i2i: NotRequired[Metrics]  # the search by photo, if anyone has several images
     queries: NotRequired[dict[str, int]]  # how many each of those three directions has
     photo_gallery: NotRequired[int]  # the images that a photo is searched among
+    reading: NotRequired[dict[str, ReadingScore]]  # `negated_things`, `negated_colours` and `binding`, from attributes
     intervals: dict[str, dict[str, list[float] | None]]  # of rank1 and mAP, for each direction; None if too few people
     captions: int
     images: int

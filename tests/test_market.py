@@ -311,9 +311,12 @@ def test_the_method_learns_both_searches_and_exports(models, data, tbps):
     tbps("train", **flags | {"backbone": "backbone"}, checkpoint_dir="run")
     result = scored(tbps, model_path="run", image_dir="many", save_scores="scores.npy")
     assert result["t2i"]["rank1"] >= 10 * 100 / result["captions"] and result["i2i"]["rank1"] >= 10 * 100 / 40
+    assert all(result["reading"][kind]["in_search"] > 0.7 for kind in ("negated_things", "negated_colours"))
 
     export_model("run", "onnx", format="onnx")
     exported = scored(tbps, model_path="onnx", image_dir="many")
+    for kind, score in result["reading"].items():
+        assert exported["reading"][kind]["in_search"] == pytest.approx(score["in_search"], abs=0.01)
     assert all(exported[key] == pytest.approx(result[key], abs=0.1) for key in ("t2i", "t2i_unseen", "i2i"))
     theirs = scored(tbps, scores="scores.npy", image_dir="many")
     assert theirs["t2i_unseen"] == result["t2i_unseen"] and "i2i" not in theirs

@@ -20,6 +20,7 @@ from selenium.webdriver.support.ui import Select, WebDriverWait
 
 from tbps import Index, forget, limits, load_model
 from tbps.datasets.images import load_image
+from tbps.language.description import Description, Verdict
 from tbps.server import thumbnails
 from tbps.server.app import create_app
 from tests.browser import chromium, needs_browser
@@ -130,6 +131,17 @@ def test_from_a_sentence_to_the_frame_with_its_box(browser, footage):
 
 
 @needs_browser
+def test_the_page_says_first_that_nobody_fits(browser, footage, monkeypatch):
+    monkeypatch.setattr(Description, "verdicts", lambda _, rows: [Verdict(False, ("<b>red</b>",))] * len(rows))
+    page = Page(browser)
+    with serving(footage) as client:
+        browser.get(f"{client.base_url}?q=a red jacket and no backpack")
+        page.cards(4)
+        said = page.all("#status")[0].text
+        assert said.startswith("None of these matches fits") and "Understood as: a red jacket; " in said
+        assert [part.text for part in page.all(".misfit")] == ["does not fit: <b>red</b>"] * 4
+
+
 def test_a_photo_is_dropped_refined_filtered_and_saved(browser, footage):
     page = Page(browser)
     scene_at(2).crop(box_of("blue", 2)).save(photo := io.BytesIO(), "PNG")

@@ -28,10 +28,11 @@ def found(tbps, text="a red jacket", **flags):
 @pytest.mark.parametrize("method", ["cmpm", "nafs", "rde", "best"])
 def test_search_gives_the_evaluators_order(method, tbps, trained, data, crops):
     records = [record | {"split": "test"} for record in json.loads((data / "reid_raw.json").read_text())]
+    records[3]["captions"][1] = sentence = "Someone in a red jacket and blue trousers. They have dark hair."
     Path("all.json").write_text(json.dumps(records))
     tbps("test", model_path=trained(method), image_dir=data, anno_dir="all.json", save_scores="scores.npy")
     tbps("index", crops, model_path=trained(method), out="index")
-    matches, scores = found(tbps, records[3]["captions"][1]), np.load("scores.npy")[7]
+    matches, scores = found(tbps, sentence, check_outfits=False), np.load("scores.npy")[7]
     assert [match["path"] for match in matches] == [
         str(crops.resolve() / records[i]["file_path"]) for i in np.argsort(-scores)
     ]

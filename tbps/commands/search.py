@@ -15,8 +15,8 @@ from tbps.gallery.filters import Filter
 from tbps.gallery.output import contact_sheet, describe_query, matches_csv, ranked, sheet_format
 from tbps.gallery.pictures import file_problem
 from tbps.gallery.query import check_query
-from tbps.gallery.records import Match
-from tbps.gallery.searcher import Example, Query
+from tbps.gallery.records import Match, nobody_fits
+from tbps.gallery.searcher import Answer, Example, Query
 from tbps.utils.directory import check_writable, read_text, write_bytes
 from tbps.utils.logs import start_logging
 
@@ -48,32 +48,43 @@ def run(options: Namespace, flags: Flags) -> None:
     index = open_index(options, flags, lazily=True)
     answers = [_answer(index, query._replace(text=text), options.top_k) for text in texts]
     titles = [describe_query(text, like, unlike, **filters) for text in texts]
-    found = [one for title, matches in zip(titles, answers, strict=True) for one in ranked(title, matches)]
+    found = [one for title, answer in zip(titles, answers, strict=True) for one in ranked(title, answer)]
     if asked["csv"]:
         write_bytes(asked["csv"], matches_csv(found))
-    if options.sheet and answers[0]:
+    if options.sheet and answers[0].matches:
         write_bytes(options.sheet, contact_sheet(found, kind))
     elif options.sheet:
         print(f"warning: There are no matches, so {options.sheet} was not written.", file=sys.stderr)
+    for text, answer in zip(texts, answers, strict=True):
+        _print_notes(text if file else "", answer, options.json)
+        if not options.json:
+            lines = _lines(answer.matches)
+            print(f"{_printable(text)}\n{lines}\n" if file else lines, end="", flush=True)
     if options.json:
-        plain = [{"query": text, "matches": _plain(matches)} for text, matches in zip(texts, answers, strict=True)]
+        plain = [{"query": text, "matches": _plain(answer)} for text, answer in zip(texts, answers, strict=True)]
         print(json.dumps(plain if file else plain[0]["matches"], indent=2))
-    else:
-        for text, matches in zip(texts, answers, strict=True):
-            print(f"{_printable(text)}\n{_lines(matches)}\n" if file else _lines(matches), end="")
 
 
 def _examples(given: list[str]) -> list[Example]:
     return [int(one.removeprefix("#")) if one.removeprefix("#").isdecimal() else load_image(Path(one)) for one in given]
 
 
-def _answer(index: Index, query: Query, top_k: int) -> list[Match]:
-    matches, warnings = index.answer(query, top_k)
-    problems = {match.path: problem for match in matches if (problem := file_problem(match))}
-    warnings += [f"{_printable(path)} {problem}. Run `tbps index` again." for path, problem in problems.items()]
-    for warning in warnings:
-        print(f"warning: {warning}", file=sys.stderr)
-    return matches
+def _answer(index: Index, query: Query, top_k: int) -> Answer:
+    answer = index.answer(query, top_k)
+    problems = {match.path: problem for match in answer.matches if (problem := file_problem(match))}
+    changed = [f"{_printable(path)} {problem}. Run `tbps index` again." for path, problem in problems.items()]
+    for warning in answer.warnings + changed:
+        print(f"warning: {_printable(warning)}", file=sys.stderr)
+    return answer
+
+
+def _print_notes(query: str, answer: Answer, as_json: bool) -> None:
+    """They come before the matches, and stay out of a pipe."""
+    notes = [nobody_fits(answer.matches), answer.understood and f"Understood as: {answer.understood}"]
+    if notes[0] and not sys.stdout.isatty() and not as_json:  # a terminal shows this below each match
+        notes += [f"Rank {rank} {one.misfit()}" for rank, one in enumerate(answer.matches, 1)]
+    for note in filter(None, notes):
+        print(_printable(f"{query}: {note}" if query else note), file=sys.stderr)
 
 
 def _read_queries(file: Path) -> list[str]:
@@ -92,8 +103,14 @@ def _read_queries(file: Path) -> list[str]:
     return list(queries.values())
 
 
-def _plain(matches: list[Match]) -> list[Plain]:
-    return [{"path": one.path, "score": one.score, "number": one.number} | one.details() for one in matches]
+def _plain(answer: Answer) -> list[Plain]:
+    understood = {"understood": answer.understood} if answer.understood else {}
+    return [
+        {"path": one.path, "score": one.score, "number": one.number, "fits": one.fits, "misfits": one.misfits}
+        | understood
+        | one.details()
+        for one in answer.matches
+    ]
 
 
 def _lines(matches: list[Match]) -> str:
@@ -106,6 +123,8 @@ def _lines(matches: list[Match]) -> str:
         if match.box:
             columns += [match.when(), match.where()]
         lines.append("  ".join([*columns, _printable(match.path)]) + "\n")
+        if not match.fits and sys.stdout.isatty():
+            lines.append(f"{'':14}{_printable(match.misfit())}\n")
     return "".join(lines)
 
 

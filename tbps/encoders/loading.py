@@ -63,7 +63,8 @@ def load_recorded(
     is_backbone = kind == "backbone" and not Path(place).is_file() and not is_export
     if is_backbone or not anew:
         recorded = {name: value for name, value in record.settings.items() if name != "tokenizer" or not is_export}
-        unrecorded = {name: BEFORE_IT_EXISTED[name] for name in ("image_positions", "pixel_statistics")}
+        once_unrecorded = ("image_positions", "pixel_statistics", "check_outfits")
+        unrecorded = {name: BEFORE_IT_EXISTED[name] for name in once_unrecorded}
         settings = (unrecorded if is_backbone else {}) | recorded | settings
     if is_backbone:
         return open_model(None, {**settings, "backbone": str(place)})

@@ -24,7 +24,7 @@ from tbps.utils.downloads import fetching
 IMAGE_GRAPH, TEXT_GRAPH = "image.onnx", "text.onnx"
 CPU_BATCH, GPU_BATCH = 8, 128  # on a CPU, a small batch stays in the caches
 # Besides these, a setting can only repeat what the graphs were exported with.
-CHOSEN_AT_USE = ("batch_size", "device", "gpus", "num_workers", "plugin", "model_path")
+CHOSEN_AT_USE = ("batch_size", "device", "gpus", "num_workers", "plugin", "model_path", "check_outfits")
 FIX = "Copy the whole export again, or make a new one."
 
 T = TypeVar("T")
@@ -44,6 +44,8 @@ class OnnxModel:
         for name, value in given.model_dump(mode="json", include=set(settings) - set(CHOSEN_AT_USE)).items():
             if value != fixed.get(name) and (name, value) != ("precision", "auto"):
                 raise UserError(f"{folder} is an ONNX export, in which --{name} is fixed. Drop it, or export again.")
+        checks = given.check_outfits if "check_outfits" in settings else description.settings.get("check_outfits")
+        self.checks_outfits = bool(checks and description.settings.get("backbone"))
         self._provider = _provider(given.device, given.gpus)
         default = CPU_BATCH if self._provider[0] == "CPUExecutionProvider" else GPU_BATCH
         self.batch_size = given.batch_size if "batch_size" in settings else default
@@ -161,9 +163,9 @@ class OnnxModel:
         """The features of these images."""
         return self.encode_images(images)
 
-    def embed_text(self, text: str) -> Arrays:
-        """The features of one sentence."""
-        return self.encode_texts([text])
+    def embed_texts(self, texts: Sequence[str]) -> Arrays:
+        """The features of these sentences."""
+        return self.encode_texts(texts)
 
     def rescore(self, text: Arrays, images: Arrays) -> np.ndarray:
         """One sentence's score against each of the images."""

@@ -40,7 +40,7 @@ class ModelRecord:
 class Candidates:
     """A sentence, and the images that one dot product ranks highest for it."""
 
-    sentence: str
+    sentence: str  # without its negations, which the search applies itself
     text: Arrays  # the sentence's features by the index's model, with one row
     images: Arrays  # the images' features, as the index holds them
     pictures: Iterable[Image.Image]  # each is read from its file only when it is taken
@@ -54,8 +54,8 @@ def cut_message(length: int) -> str:
 class TextEncoder(Protocol):
     """Reads sentences."""
 
-    def embed_text(self, text: str) -> Arrays:
-        """The features of one sentence, with one row."""
+    def embed_texts(self, texts: Sequence[str]) -> Arrays:
+        """The features of these sentences."""
 
     def cut_warning(self, text: str) -> str | None:
         """A message if the sentence is longer than the model reads."""
@@ -91,6 +91,7 @@ class Embedder(TextEncoder, ImageEncoder, Protocol):
 
     rescores: bool  # whether `rescore` is more than the embeddings' dot product
     shortlist: int  # how many images that should be applied to; 0 leaves it to the index
+    checks_outfits: bool  # whether a search marks down the people who wear the described colours the other way round
 
     def rescore(self, text: Arrays, images: Arrays) -> np.ndarray:
         """One sentence's final score against each of the images."""

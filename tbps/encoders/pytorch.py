@@ -46,6 +46,7 @@ RECORDED_SETTINGS = {
     "losses",
     "language_model",
     "pixel_statistics",
+    "check_outfits",
 }
 
 T = TypeVar("T")
@@ -61,6 +62,7 @@ class Encoder:
         self.model, self.settings, self.device = model.eval(), model.settings, device_of(model)
         self.origin = origin or {}  # `model_path` or `backbone`
         self.rescores, self.shortlist = model.rescores, self.settings.shortlist
+        self.checks_outfits = self.settings.check_outfits and bool(self.settings.backbone)
         if self.settings.micro_batch_size:
             self.batch_size = min(self.settings.micro_batch_size, self.settings.batch_size)
         else:
@@ -151,9 +153,9 @@ class Encoder:
         """The features of these images, as arrays."""
         return _arrays(self.encode_images(images))
 
-    def embed_text(self, text: str) -> Arrays:
-        """The features of one sentence, as arrays."""
-        return _arrays(self.encode_texts([text]))
+    def embed_texts(self, texts: Sequence[str]) -> Arrays:
+        """The features of these sentences, as arrays."""
+        return _arrays(self.encode_texts(texts))
 
     def rescore(self, text: Arrays, images: Arrays) -> np.ndarray:
         """One sentence's final score against each of the images."""

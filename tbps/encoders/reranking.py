@@ -38,7 +38,7 @@ class OtherModel:
     def rerank(self, candidates: Candidates) -> np.ndarray:
         """A score for each candidate."""
         images = self.model.embed_images(list(candidates.pictures))
-        return self.model.rescore(self.model.embed_text(candidates.sentence), images)
+        return self.model.rescore(self.model.embed_texts([candidates.sentence]), images)
 
 
 def shortlist(scores: np.ndarray, size: int) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tbps.datasets import market
 from tbps.datasets.annotations import Annotations
-from tbps.datasets.attributes import fixed_sentence
+from tbps.datasets.attributes import Person, fixed_sentence
 from tbps.datasets.pedes import PairDataset
 
 
@@ -37,6 +37,7 @@ class Protocol:
     distractors: Sequence[str] = ()  # further images, for the search by photo alone
     is_unseen: np.ndarray | None = None  # for each category, whether no training person has it
     model_labelled: bool = False
+    attributes: Sequence[Person] = ()  # for each image, where the data set has them
 
 
 def protocol_of(annotations: Annotations, split: str) -> Protocol:
@@ -89,4 +90,5 @@ def _market_protocol(annotations: Annotations, labels: market.Labels, pairs: Pai
         photos=photos,
         distractors=distractors,
         is_unseen=~np.isin(sentences, seen),
+        attributes=[labels.attributes[str(person)] for person in pairs.image_labels.tolist()],
     )

@@ -18,6 +18,12 @@ DIRECTIONS = {
     "i2i": "image to image",
 }
 HEADERS = dict(zip(METRICS, ("Rank-1", "Rank-5", "Rank-10", "mAP", "mINP"), strict=True))
+READING = {
+    "negated_things": "negated bags and hats",
+    "negated_colours": "negated colours",
+    "binding": "an outfit against its reverse",
+}
+READING_HEADERS = ("AUC; chance is 0.5", "As written", "In a search", "Queries")
 SELECTIONS = {
     "val": "selected on val",
     "last": "last epoch",
@@ -85,6 +91,14 @@ def result_rows(result: Result) -> list[list[str]]:
     ]
 
 
+def reading_rows(result: Result) -> list[list[str]]:
+    """A table's row for each kind of query that tests how a sentence is read."""
+    return [
+        [READING[kind], f"{score['as_written']:.2f}", f"{score['in_search']:.2f}", str(len(score["queries"]))]
+        for kind, score in result.get("reading", {}).items()
+    ]
+
+
 def headline(result: Result) -> str:
     """One line that says what was scored."""
     where = f"{name} " if (name := result.get("tested_on") or result.get("validated_on")) else ""
@@ -112,6 +126,8 @@ def describe(result: Result) -> str:
     """The headline and the table, for the log."""
     table = tabulate(result_rows(result), ["in %, with [95% interval]", *HEADERS.values()], disable_numparse=True)
     lines = [headline(result), table]
+    if rows := reading_rows(result):
+        lines.append(tabulate(rows, READING_HEADERS, disable_numparse=True))
     if "tested_on" in result and "scored_with" in result:
         lines.append(f"Scored with {how_scored(result)}")
     if cut := result.get("cut_captions"):

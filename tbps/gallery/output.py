@@ -11,7 +11,8 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from tbps.errors import UserError
 from tbps.footage.times import clock
 from tbps.gallery.pictures import read_picture
-from tbps.gallery.records import Match
+from tbps.gallery.records import Match, nobody_fits
+from tbps.gallery.searcher import Answer
 from tbps.utils.spreadsheets import csv_bytes
 
 CELL = (150, 224)
@@ -29,11 +30,24 @@ class Ranked(NamedTuple):
     query: str  # see `describe_query`
     rank: int | None  # in that search, counted from 1. None where it is not known
     match: Match
+    understood: str = ""  # see `Answer`
 
 
-def ranked(query: str, matches: Sequence[Match]) -> list[Ranked]:
+def ranked(query: str, answer: Answer) -> list[Ranked]:
     """The first matches of one search."""
-    return [Ranked(query, rank, match) for rank, match in enumerate(matches, 1)]
+    return [Ranked(query, rank, match, answer.understood) for rank, match in enumerate(answer.matches, 1)]
+
+
+def _notes(found: Sequence[Ranked]) -> dict[str, str]:
+    """For each search, what a reader has to know before they look at its matches."""
+    searches: dict[str, list[Ranked]] = {}
+    for one in found:
+        searches.setdefault(one.query, []).append(one)
+    notes = {}
+    for query, own in searches.items():
+        understood = own[0].understood and f"Understood as: {own[0].understood}"
+        notes[query] = f"{nobody_fits([one.match for one in own])} {understood}".strip()
+    return notes
 
 
 def shown_name(match: Match) -> str:
@@ -50,10 +64,13 @@ def describe_query(text: str, like: Sequence[object], unlike: Sequence[object], 
 def matches_csv(found: Sequence[Ranked]) -> bytes:
     """A row for each match."""
     sides = ("left", "top", "right", "bottom")
-    rows: list[Sequence[object]] = [("query", "rank", "number", "score", "path", *CSV_DETAILS, *sides, "time_source")]
-    for query, rank, match in found:
+    header = ("query", "rank", "number", "score", "path", *CSV_DETAILS, *sides, "time_source")
+    rows: list[Sequence[object]] = [(*header, "fits", "misfits", "note")]
+    notes = _notes(found)
+    for query, rank, match, _ in found:
         details, box = map(match.details().get, CSV_DETAILS), match.box or [None] * 4
-        rows.append((query, rank, match.number, round(match.score, 6), match.path, *details, *box, match.time_source))
+        row = (query, rank, match.number, round(match.score, 6), match.path, *details, *box, match.time_source)
+        rows.append((*row, "yes" if match.fits else "no", "; ".join(match.misfits), notes[query]))
     return csv_bytes(rows)
 
 
@@ -74,7 +91,8 @@ def contact_sheet(found: Sequence[Ranked], kind: str = "PNG") -> bytes:
     labels = [[names[one.query]] * (len(queries) > 1) + _label(one.rank, one.match, font) for one in found]
     width, height = cell[0] + 8, cell[1] + 12 + LINE * max(map(len, labels))
     whole_width = width * min(max(len(matches), 3), SHEET_COLUMNS) + 8
-    title = [line for query in queries for line in _wrapped(f"{names[query]}: {query}", font, whole_width - 16)]
+    headings = [text for query, note in _notes(found).items() for text in (f"{names[query]}: {query}", note) if text]
+    title = [line for text in headings for line in _wrapped(text, font, whole_width - 16)]
     top = 16 + LINE * len(title)
     sheet = Image.new("RGB", (whole_width, top + height * -(-len(matches) // SHEET_COLUMNS)), "white")
     pen = ImageDraw.Draw(sheet)
@@ -109,7 +127,8 @@ def _label(rank: int | None, match: Match, font: Font) -> list[str]:
     hours, _, source = rest.partition(" (")
     hours, _, offset = hours.rpartition(" ")
     score = f"Rank {rank}, score {match.score:.3f}" if rank else f"Score {match.score:.3f}"
-    lines = [score, f"Number {match.number}", *name, f"{day} {offset}", hours, f"({source}"]
+    misfit = [] if match.fits else _wrapped(match.misfit(), font, CELL[0])[:3]
+    lines = [score, *misfit, f"Number {match.number}", *name, f"{day} {offset}", hours, f"({source}"]
     return lines if match.time is None else [*lines, f"at {clock(match.time)} in the video"]
 
 

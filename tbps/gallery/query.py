@@ -7,6 +7,7 @@ import numpy as np
 
 from tbps import limits
 from tbps.errors import UserError
+from tbps.language.negation import understand
 
 LIKE_WEIGHT, UNLIKE_WEIGHT = 0.3, 0.1  # beside the sentence's 1. With more, other cameras' pictures rank lower
 SAMPLED_ROWS = 2048
@@ -18,6 +19,8 @@ def check_query(text: str, top_k: int, *, likes: int = 0, unlikes: int = 0) -> N
         raise UserError("The query is blank. Describe the person, such as: a woman in a red coat.")
     if len(text) > limits.QUERY_CHARACTERS:
         raise UserError(f"The query is longer than the limit of {limits.QUERY_CHARACTERS:,} characters. Shorten it.")
+    if len(understand(text).unwanted) > limits.QUERY_NEGATIONS:
+        raise UserError(f"The query rules out more things than the limit of {limits.QUERY_NEGATIONS}. Drop some.")
     if likes + unlikes > limits.QUERY_EXAMPLES:
         raise UserError(f"The query has more examples than the limit of {limits.QUERY_EXAMPLES}. Drop some.")
     if top_k < 1:

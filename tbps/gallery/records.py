@@ -65,6 +65,8 @@ class Match:
     end: float | None = None
     seen_from: datetime | None = None  # of the track by the clock, which may go on across a recorder's files
     seen_to: datetime | None = None
+    fits: bool = True  # False if the model finds that it does not fit the search's sentence
+    misfits: tuple[str, ...] = ()  # the parts of the sentence that it then does not fit, where they can be told
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.path, self.score, self.number))
@@ -120,10 +122,21 @@ class Match:
         offset = f"{first:%z}"
         return f"{first:%Y-%m-%d %H:%M:%S}{until} {offset[:3]}:{offset[3:]} ({TIME_SOURCES[self.time_source]})"
 
+    def misfit(self) -> str:
+        """For a reader, such as "does not fit: red coat". It is "" for a match that fits."""
+        return "" if self.fits else ": ".join(filter(None, ["does not fit", "; ".join(self.misfits)]))
+
     def where(self) -> str:
         """For a reader: the place within the file, or "" for a crop."""
         box = "box {},{},{},{}".format(*self.box) if self.box else ""
         return box if self.time is None else f"at {clock(self.time)}, frame {self.frame}, {box}"
+
+
+def nobody_fits(matches: Sequence[Match]) -> str:
+    """What has to be said before these matches if none of them fits, and otherwise ""."""
+    if not matches or any(match.fits for match in matches):
+        return ""
+    return "None of these matches fits the description. They are only the closest."
 
 
 @dataclass(frozen=True)

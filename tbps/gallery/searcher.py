@@ -13,18 +13,24 @@ import numpy as np
 from PIL import Image
 
 from tbps.datasets.images import load_image
-from tbps.encoders.protocol import Arrays, Candidates, Embedder, Reranker
+from tbps.encoders.protocol import Candidates, Embedder, Reranker
 from tbps.encoders.reranking import RESCORED_AT_ONCE, OwnScore
 from tbps.errors import UserError
 from tbps.footage.tracking import SIGHTINGS_EACH
 from tbps.gallery.filters import Filter
+from tbps.gallery.models import phrases_of
 from tbps.gallery.pictures import read_picture
 from tbps.gallery.query import SAMPLED_ROWS, Blend, blend, check_query
-from tbps.gallery.records import Match
+from tbps.gallery.records import Match, nobody_fits
 from tbps.gallery.store import Store
+from tbps.language.description import Description
+from tbps.language.negation import Understood
+from tbps.language.phrases import Phrases
 from tbps.utils.directory import PathLike
 
 log = logging.getLogger(__name__)
+
+OUTFIT_SHORTLIST = 500  # so many of the best matches are checked for swapped colours
 
 Example = int | Match | PathLike | Image.Image  # an earlier match or its number, or a photo of one person
 
@@ -44,6 +50,7 @@ class Answer(NamedTuple):
 
     matches: list[Match]
     warnings: list[str]
+    understood: str = ""  # how the sentence was read, if it has a negation
 
 
 class Searcher:
@@ -65,6 +72,7 @@ class Searcher:
             raise UserError(f"--shortlist is {shortlist}. Give at least 1.")
         self.store, self.model, self.reranker, self.shortlist = store, model, reranker, shortlist
         self._open_model, self._made_with = open_model, store.about().model
+        self._phrases: Phrases | None = None
         self._busy = threading.Lock()  # one query already uses every core
 
     def __len__(self) -> int:
@@ -99,10 +107,12 @@ class Searcher:
         `like` and `unlike` take earlier matches, their numbers, paths of photos, or PIL images.
         """
         query = Query(text, _several(like), _several(unlike), Filter.parse(within, after, before), every_sighting)
-        matches, warnings = self.answer(query, top_k)
-        for warning in warnings:
+        answer = self.answer(query, top_k)
+        if answer.understood:
+            log.info("Understood as: %s", answer.understood)
+        for warning in filter(None, [nobody_fits(answer.matches), *answer.warnings]):
             log.warning("%s", warning)
-        return matches
+        return answer.matches
 
     def answer(self, query: Query, top_k: int) -> Answer:
         """`search`, with its warnings given back and not logged."""
@@ -110,19 +120,24 @@ class Searcher:
         with self._busy:
             while True:
                 if not self._made_with.is_same_as(made_with := self.store.about().model):
-                    self.model, self._made_with = self._open_model(), made_with
+                    self.model, self._made_with, self._phrases = self._open_model(), made_with, None
                 try:
-                    matches = self._rank(query, top_k)
+                    described = self._describe(query.text)
+                    matches = self._judged(self._rank(query, described, top_k), described)
                 except ValueError:  # as when the vectors have just become another model's
                     if self._made_with.is_same_as(self.store.about().model):
                         raise
                 else:
                     if self._made_with.is_same_as(self.store.about().model):
-                        return Answer(matches, self._warnings(query, matches))
+                        break
+            understood = described.understood if described else Understood(query.text)
+            warnings = self._warnings(query, understood, matches)
+        return Answer(matches, warnings, str(understood) if understood.wanted != query.text else "")
 
-    def _warnings(self, query: Query, matches: list[Match]) -> list[str]:
-        found = [self.model.cut_warning(query.text)]
-        if words := self.model.unknown_words(query.text):
+    def _warnings(self, query: Query, understood: Understood, matches: list[Match]) -> list[str]:
+        found = [self.model.cut_warning(understood.wanted)]
+        found += [f'The search cannot honour "{part}", and so ignores it.' for part in understood.left_out]
+        if words := self.model.unknown_words(understood.wanted):
             found.append(f"The model does not know these words, so they cannot guide it: {', '.join(words[:10])}.")
         if query.filter.spans and (name := self.store.guessed_file()):
             found.append(
@@ -134,21 +149,27 @@ class Searcher:
             found.append(cause if len(self) else "The index is empty.")
         return list(filter(None, found))
 
-    def _rank(self, query: Query, top_k: int) -> list[Match]:
+    def _describe(self, sentence: str) -> Description | None:
+        if not sentence.strip():
+            return None
+        self._phrases = self._phrases or phrases_of(self.model, self._made_with)
+        # A re-ranker of one's own is trusted to know which garment has which colour.
+        return Description(sentence, self.model, self._phrases, self.model.checks_outfits and not self.reranker)
+
+    def _rank(self, query: Query, described: Description | None, top_k: int) -> list[Match]:
         likes, unlikes = ([self._embedding(one) for one in part] for part in (query.like, query.unlike))
-        text = self.model.embed_text(query.text) if query.text.strip() else None
-        sentence = text["embedding"][0] if text else None
+        sentence = described.vector + described.away if described else None
         weights = blend(sentence, likes, unlikes, self.store.sample(SAMPLED_ROWS)) if likes or unlikes else None
         direction = weights.direction(sentence) if weights else np.asarray(sentence)
         refused = {self.match(one).person for one in query.unlike if isinstance(one, int | np.integer | Match)}
-        reranker = (self.reranker or OwnScore.of(self.model)) if text else None
+        reranker = self._second_stage(described)
         shortlist = max(self.shortlist or reranker.shortlist, top_k) if reranker else 0
 
         size = shortlist or SIGHTINGS_EACH * (top_k + len(refused))
         while True:  # sightings of one track use up places, so more may be needed than matches
             found = self.store.nearest(direction, size, query.filter)
-            if reranker and text:
-                found = self._reranked(reranker, query.text, text, found, weights)
+            if reranker and described and found:
+                found = self._reranked(reranker, described, found, weights)
             matches: dict[int, Match] = {}
             for match in found:
                 if match.person not in refused:
@@ -157,18 +178,36 @@ class Searcher:
                 return list(matches.values())[:top_k]
             size *= 4
 
+    def _second_stage(self, described: Description | None) -> Reranker | None:
+        if not described:
+            return None
+        for_outfit = None if described.outfit is None else OwnScore(self.model, OUTFIT_SHORTLIST)
+        return self.reranker or OwnScore.of(self.model) or for_outfit
+
     def _reranked(
-        self, reranker: Reranker, sentence: str, text: Arrays, matches: list[Match], weights: Blend | None
+        self, reranker: Reranker, described: Description, matches: list[Match], weights: Blend | None
     ) -> list[Match]:
-        reranked = []
+        parts, vectors = [], []
         for start in range(0, len(matches), RESCORED_AT_ONCE):
             part = matches[start : start + RESCORED_AT_ONCE]
             features = self.store.features([match.number for match in part])
-            scores = np.asarray(reranker.rerank(Candidates(sentence, text, features, map(_picture, part))))
-            if weights:
-                scores = weights.text_weight * scores + features["embedding"] @ weights.examples
-            reranked += [replace(match, score=score) for match, score in zip(part, scores.tolist(), strict=True)]
+            candidates = Candidates(described.understood.wanted, described.text, features, map(_picture, part))
+            parts.append(np.asarray(reranker.rerank(candidates)))
+            vectors.append(features["embedding"])
+        scores, embeddings = np.concatenate(parts), np.concatenate(vectors)
+        # A re-ranker of one's own may score on any scale, and a negation has to count on that one.
+        scale = scores.std() / ((embeddings @ described.vector).std() + 1e-9) if self.reranker else 1
+        scores = scores + scale * described.correction(embeddings)
+        if weights:
+            scores = weights.text_weight * scores + embeddings @ weights.examples
+        reranked = [replace(match, score=score) for match, score in zip(matches, scores.tolist(), strict=True)]
         return sorted(reranked, key=lambda match: -match.score)
+
+    def _judged(self, matches: list[Match], described: Description | None) -> list[Match]:
+        if not described or not matches:
+            return matches
+        verdicts = described.verdicts(self.store.features([match.number for match in matches])["embedding"])
+        return [replace(match, **verdict._asdict()) for match, verdict in zip(matches, verdicts, strict=True)]
 
     def _embedding(self, example: Example) -> np.ndarray:
         if isinstance(example, int | np.integer | Match):

@@ -8,7 +8,15 @@ from pathlib import Path
 from tbps.aliases import Flags
 from tbps.datasets.images import jpeg
 from tbps.errors import UnreadableImage
-from tbps.evaluation.results import HEADERS, headline, how_scored, result_rows, seen_warning
+from tbps.evaluation.results import (
+    HEADERS,
+    READING_HEADERS,
+    headline,
+    how_scored,
+    reading_rows,
+    result_rows,
+    seen_warning,
+)
 from tbps.reports.charts import data_url, draw, training_charts
 from tbps.results import EpochLine, StepLine, Summary
 from tbps.settings.resolved import as_typed, without_places
@@ -52,6 +60,8 @@ def write_report(
             "warning": seen_warning(result),
             "metrics": HEADERS.values(),
             "rows": result_rows(result),
+            "reading_headers": READING_HEADERS,
+            "reading_rows": reading_rows(result),
         }
 
     @cache

@@ -23,7 +23,7 @@ from tbps.errors import UnreadableImage, UnreadableVideo, UserError, did_you_mea
 from tbps.gallery.filters import Filter
 from tbps.gallery.output import SHEET_IMAGES, Ranked, contact_sheet, describe_query, matches_csv, shown_name
 from tbps.gallery.pictures import read_picture
-from tbps.gallery.records import Match
+from tbps.gallery.records import Match, nobody_fits
 from tbps.gallery.searcher import Example, Query, Searcher
 from tbps.server.thumbnails import Thumbnails
 
@@ -57,6 +57,14 @@ class Search(BaseModel):
     every_sighting: bool = False
 
 
+class Judgement(BaseModel):
+    """What a search said of a match."""
+
+    fits: bool = True
+    misfits: tuple[Title, ...] = ()
+    understood: Title | Literal[""] = ""
+
+
 class Chosen(BaseModel):
     """Matches to save. Each has its score, and then its rank and the title of the search that found it.
 
@@ -67,6 +75,7 @@ class Chosen(BaseModel):
     matches: list[tuple[Key, float, PositiveInt, Title] | tuple[Key, float]] = Field(
         min_length=1, max_length=SHEET_IMAGES
     )
+    judgements: dict[Key, Judgement] = {}
 
 
 class _Refusal(UserError):
@@ -83,6 +92,10 @@ def _described(match: Match) -> Plain:
     key = f"{match.number}/{match.token}"
     found = {"number": match.number, "name": shown_name(match), "score": match.score, "url": f"/api/images/{key}"}
     return found | {"key": key, "when": match.when(), "where": match.where()} | match.details()
+
+
+def _judged(match: Match) -> Plain:
+    return {"fits": match.fits, "misfits": match.misfits, "misfit": match.misfit()}
 
 
 async def _body(request: Request) -> bytes:
@@ -116,12 +129,14 @@ def create_app(index: Searcher, host: str = "127.0.0.1") -> FastAPI:
         query = Query(asked.q, like, [*map(item, asked.unlike)], Filter.parse(**filters), asked.every_sighting)
         end = min(asked.offset + asked.top_k, limits.SERVED_MATCHES)
         revision = index.store.revision()
-        matches, warnings = index.answer(query, end + 1)
+        matches, warnings, understood = index.answer(query, end + 1)
         numbers = [[key.partition("/")[0] for key in keys] for keys in (asked.like, asked.unlike)]
         return {
             "query": asked.q,
             "title": describe_query(asked.q, numbers[0] + (["a photo"] if photo else []), numbers[1], **filters),
-            "results": [_described(match) for match in matches[asked.offset : end]],
+            "nobody_fits": nobody_fits(matches[:end]) or None,
+            "understood": understood or None,
+            "results": [_described(match) | _judged(match) for match in matches[asked.offset : end]],
             "more": len(matches) > end and end < limits.SERVED_MATCHES,
             "warning": " ".join(warnings) or None,
             "revision": revision,
@@ -131,8 +146,10 @@ def create_app(index: Searcher, host: str = "127.0.0.1") -> FastAPI:
         matches = []
         for one in chosen.matches:
             key, score, rank, title = one if len(one) == 4 else (*one, None, chosen.title)
+            said = chosen.judgements.get(key, Judgement())
             with suppress(_Refusal):
-                matches.append(Ranked(title, rank, replace(item(key), score=score)))
+                match = replace(item(key), score=score, fits=said.fits, misfits=said.misfits)
+                matches.append(Ranked(title, rank, match, said.understood))
         if not matches:
             raise _Refusal(404, "None of the chosen matches is in the index any more.")
         titles = list(dict.fromkeys(one.query for one in matches))

@@ -330,6 +330,9 @@ class CoreSettings(BaseModel):
     shortlist: int = scoring(
         0, "a method's second stage rescores only this many images a caption (default: all; 2000 in search)", ge=0
     )
+    check_outfits: bool = scoring(
+        True, "with a backbone, a search marks down people whose top and trousers have each other's colours"
+    )
 
     device: str = machine(
         "auto", "auto, cpu, cuda, cuda:N or mps; auto takes a GPU where one works", saved=False, common=True

@@ -44,6 +44,7 @@ class ModelKeywords(MachineKeywords, total=False):
     lambda_softmax: float
     cosine_weight: float
     shortlist: int
+    check_outfits: bool
     CMPM: bool
     CMPC: bool
     CONT: bool

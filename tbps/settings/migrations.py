@@ -28,6 +28,7 @@ BEFORE_IT_EXISTED: Flags = {
     "from_recipe": UNRECORDED,
     "pixel_statistics": "family",
     "group_repeats": False,
+    "check_outfits": False,
 }
 
 

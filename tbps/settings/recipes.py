@@ -20,7 +20,13 @@ S = TypeVar("S", bound=CoreSettings)
 FORMAT_VERSION = 2
 FOLDER = Path(__file__).parents[1] / "recipes"
 RECIPES = sorted(path.stem for path in FOLDER.glob("*.toml"))
-OTHER_DEFAULTS_IN_FORMAT_1 = ("imagenet_weights", "image_positions", "pixel_statistics", "group_repeats")
+OTHER_DEFAULTS_IN_FORMAT_1 = (
+    "imagenet_weights",
+    "image_positions",
+    "pixel_statistics",
+    "group_repeats",
+    "check_outfits",
+)
 NAFS_LOSS_FLAGS = ("CMPM", "CMPC", "CONT")
 RECIPE_APPLIED = {"recipe_applied": True}  # pydantic's context for values that already hold their recipe's
 

@@ -12,7 +12,7 @@ MACHINE = ("device", "gpus", "precision")
 SCORING = (
     *("model_path", "backbone", "language_model", "tokenizer", "image_size", "image_positions", "batch_size"),
     *("flip_test", *MACHINE, "num_workers", "focal_type", "lambda_softmax", "cosine_weight", "shortlist"),
-    *("CMPM", "CMPC", "CONT"),
+    *("check_outfits", "CMPM", "CMPC", "CONT"),
 )
 ONLY_IN_PYTHON = ("losses", "micro_batch_size", "compile", "pixel_statistics")
 MODEL = (*SCORING, *ONLY_IN_PYTHON, "plugin")

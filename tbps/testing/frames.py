@@ -72,7 +72,7 @@ def _detect(frames: Frames, model: Embedder, detector: Detector) -> tuple[Detect
 
 def _scorer(model: Embedder, features: Arrays) -> Callable[[str], np.ndarray]:
     def score(caption: str) -> np.ndarray:
-        text = model.embed_text(caption)
+        text = model.embed_texts([caption])
         scores = features["embedding"] @ text["embedding"][0]
         if model.rescores:
             places, rescored = rescore_shortlist(

@@ -18,6 +18,7 @@ from tbps.encoders.pytorch import make_encoder
 from tbps.evaluation.evaluator import Evaluator, evaluate_export
 from tbps.evaluation.protocol import Protocol, protocol_of
 from tbps.evaluation.provenance import SplitContent
+from tbps.evaluation.reading import add_reading
 from tbps.evaluation.results import SELECTIONS, describe, position
 from tbps.evaluation.scored import ScoredSplit, score_matrix
 from tbps.reports.report import write_report
@@ -96,6 +97,7 @@ def score_model(path: Path | None, job: Job) -> tuple[ScoredSplit, Checkpoint | 
     distributed.join(gpus_among([encoder.device]))
     with closing(Evaluator(encoder, protocol, settings.num_workers, content)) as evaluator:
         scored = evaluator.evaluate(settings.rerank_weight if settings.reranking else None)
+    add_reading(scored, encoder)
     result = scored.result
     result["tested_on"] = annotations.title(job.split)
     result.update({"trained_on": None, "selected_on": "untuned", "model": settings.backbone})
@@ -112,6 +114,7 @@ def _score_export(model: OnnxModel, job: Job) -> ScoredSplit:
     )
     weight = reranking.rerank_weight if reranking.reranking else None
     scored = evaluate_export(model, *_split(annotations, job.split, facts.seen_images), weight)
+    add_reading(scored, model)
     scored.result["tested_on"] = annotations.title(job.split)
     add_origin(scored.result, facts)
     return scored

@@ -10,7 +10,7 @@ const form = document.querySelector("header form");
 const part = (id) => document.getElementById(id);
 const list = part("results");
 const photos = new Map(); // by the id in the history's state
-const chosen = new Map(); // by key: the track, the score and the rank, and the title of the search that found it
+const chosen = new Map(); // by key: the track, the score, the rank and the judgement, and the title of the search that found it
 let about = null;
 let matches = [];
 let offset = 0;
@@ -82,12 +82,13 @@ function showChosen() {
   part("saving").querySelector("span").textContent = `${chosen.size} chosen`;
 }
 
-function card(match, place, title) {
+function card(match, place, { title, understood }) {
   const item = part("card").content.cloneNode(true);
   const inside = (selector) => item.querySelector(selector);
   showPicture(inside(".picture"), match.url);
   inside(".rank").textContent = `Rank ${place + 1}`;
   inside(".score").textContent = `score ${match.score.toFixed(3)}`;
+  inside(".misfit").textContent = match.misfit;
   inside(".name").textContent = inside(".name").title = match.name;
   inside(".when").textContent = match.box ? match.when : "";
   inside(".open").onclick = () => openViewer(matches, place, (last) => list.children[last]?.querySelector("button").focus());
@@ -99,7 +100,8 @@ function card(match, place, title) {
   };
   inside("input").checked = chosen.has(match.key);
   inside("input").onchange = (event) => {
-    if (event.target.checked) chosen.set(match.key, { track: match.track, score: match.score, rank: place + 1, title });
+    const judgement = { fits: match.fits, misfits: match.misfits, understood: understood ?? "" };
+    if (event.target.checked) chosen.set(match.key, { track: match.track, score: match.score, rank: place + 1, title, judgement });
     else chosen.delete(match.key);
     showChosen();
   };
@@ -120,10 +122,11 @@ async function loadMatches(turn) {
     return part("status").scrollIntoView();
   }
   [offset, revision] = [offset + answer.results.length, answer.revision];
-  for (const match of answer.results) list.append(card(match, matches.push(match) - 1, answer.title));
+  for (const match of answer.results) list.append(card(match, matches.push(match) - 1, answer));
   part("more").hidden = !answer.more;
   const count = matches.length === 1 ? "The best match." : `The ${matches.length} best matches.`;
-  say(`${matches.length ? count : ""} ${answer.warning ?? ""}`.trim());
+  const understood = answer.understood && `Understood as: ${answer.understood}.`;
+  say([answer.nobody_fits ?? (matches.length && count), understood, answer.warning].filter(Boolean).join(" "), Boolean(answer.nobody_fits));
 }
 
 function showFilters() {
@@ -163,7 +166,10 @@ async function showLocation() {
 }
 
 async function save(button) {
-  const body = JSON.stringify({ matches: [...chosen].map(([key, one]) => [key, one.score, one.rank, one.title]) });
+  const body = JSON.stringify({
+    matches: [...chosen].map(([key, one]) => [key, one.score, one.rank, one.title]),
+    judgements: Object.fromEntries([...chosen].map(([key, one]) => [key, one.judgement])),
+  });
   const response = await request(`/api/save/${button.dataset.form}`, { method: "POST", body });
   const [file, leftOut] = [await response.blob(), Number(response.headers.get("Left-Out"))];
   if (leftOut) part("saving").querySelector("span").textContent = `Saved, except for ${leftOut} that the index no longer has.`;
