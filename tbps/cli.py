@@ -17,7 +17,6 @@ from tbps.settings.plugins import load_plugins, plugin_names
 from tbps.settings.registry import FIELDS, PLUGIN_SETTINGS
 from tbps.settings.resolved import NAFS_TRAINING_FLAGS, as_typed, method_recipe
 from tbps.settings.sweeps import read_sweep
-from tbps.utils.cache import tidy_cache
 from tbps.utils.environment import collect_garbage_rarely, package_version
 
 DATA_FLAGS = ("image_dir", "anno_dir", "columns")
@@ -352,6 +351,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if unknown:
             hint = did_you_mean(unknown[0].partition("=")[0], taken)
             raise UserError(f"`tbps {options.command}` does not take {unknown[0]}.{hint} See its --help.")
+
+        from tbps.utils.cache import tidy_cache  # --help should not wait for its libraries
+
         tidy_cache()
         flags = {name: value for name, value in vars(options).items() if name in ABOUT}
         return command_function(options.command)(options, flags) or 0

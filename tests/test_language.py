@@ -162,7 +162,7 @@ def index(monkeypatch):
     for number, person in enumerate(Careless.PEOPLE):
         Image.new("L", (8, 16), number).save(f"crops/{'-'.join(person)}.png")
     model = Careless()
-    monkeypatch.setattr("tbps.gallery.models.load_recorded", lambda *_, **__: model)
+    monkeypatch.setattr("tbps.api.index.load_recorded", lambda *_, **__: model)
     return Index.build("crops", "index", model)
 
 

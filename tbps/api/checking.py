@@ -7,9 +7,8 @@ from tbps.datasets.findings import Audit, examine
 from tbps.datasets.paths import check_paths
 from tbps.datasets.records import Fault
 from tbps.errors import UserError
-from tbps.settings import Settings, resolve
+from tbps.settings import resolve
 from tbps.utils.directory import PathLike
-from tbps.utils.logs import progress
 
 
 def check(
@@ -39,19 +38,11 @@ def check(
         found.faults.append(Fault("bad_file", str(error)))
         return found
     examine(annotations, found)
+
+    from tbps.models.inputs import cut_captions  # imports PyTorch
+
     try:
-        found.cut_captions = _cut_captions(settings, annotations.table.captions)
+        found.cut_captions = cut_captions(settings, annotations.table.captions)
     except UserError as error:
         found.warnings.append(Fault("no_tokenizer", f"Cut captions were not counted. {error}"))
     return found
-
-
-def _cut_captions(settings: Settings, captions: Sequence[str]) -> dict[str, str | float]:
-    from tbps.models.hub import PretrainedParts  # imports PyTorch
-
-    if not captions:
-        return {}
-    parts = PretrainedParts(settings, captions=captions)
-    tokenizer, length = parts.tokenizer(), parts.text_length()
-    cut = sum(len(tokenizer.encode(caption)) > tokenizer.room(length) for caption in progress(captions, "Tokenising"))
-    return {"tokenizer": parts.name, "max_length": length, "captions": cut, "percent": 100 * cut / len(captions)}

@@ -1,11 +1,13 @@
 """`tbps.Index`: an index together with its model."""
 
 import logging
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Unpack
 
 from tbps.detectors.loading import load_detection
+from tbps.encoders.loading import load_for_update, load_model, load_recorded
 from tbps.encoders.protocol import Embedder, Reranker
 from tbps.encoders.reranking import OtherModel
 from tbps.errors import UserError
@@ -14,8 +16,9 @@ from tbps.footage.detection import Detector, check_detection_flags
 from tbps.footage.files import check_has_files, check_source
 from tbps.gallery.adding import Changes
 from tbps.gallery.folder_store import FolderStore
-from tbps.gallery.models import model_for_search, model_for_update, phrases_of
+from tbps.gallery.models import check_model, phrases_of
 from tbps.gallery.searcher import Searcher
+from tbps.gallery.store import Store
 from tbps.gallery.updating import Update, check_detection, root_of, update_index
 from tbps.settings.keywords import ModelKeywords
 from tbps.settings.scopes import check_keywords
@@ -46,11 +49,11 @@ class Index(Searcher):
 
         def open_model() -> Embedder:
             with suppress(UserError):  # the index may have been made anew with another
-                return model_for_search(store, model, settings)
-            return model_for_search(store, None, settings | {"model_path": "", "backbone": ""})
+                return _checked_model(store, model, settings)
+            return _checked_model(store, None, settings | {"model_path": "", "backbone": ""})
 
         second = reranker if reranker is None or isinstance(reranker, Reranker) else OtherModel(reranker)
-        super().__init__(store, model_for_search(store, model, settings, lazily), open_model, second, shortlist)
+        super().__init__(store, _checked_model(store, model, settings, lazily), open_model, second, shortlist)
 
     @classmethod
     def build(
@@ -125,10 +128,11 @@ def build_index(
     clocks.check_cameras(root_of(source, store))  # these checks come first, since the models take a while to load
     if store:
         check_detection(store, given if detect else None)
+        model = model or load_for_update(store.about().model, store.own_model(), settings, anew=new_model)
     else:
         check_has_files(source, detect)
 
-    model, chosen, detection = model or model_for_update(store, settings, anew=new_model), recorded | given, None
+    model, chosen, detection = model or load_model(**settings), recorded | given, None
     if detect:
         detector = detector or recorded.get("detector")
         detection = load_detection(detector, chosen.get("detection_threshold"), chosen.get("fps"), settings)
@@ -136,3 +140,15 @@ def build_index(
     changes = update_index(store or FolderStore.create(out, update.about()), update)
     phrases_of(model, update.about().model)  # now, so that the first search does not have to wait for them
     return changes, model
+
+
+def _checked_model(
+    store: Store, model: Embedder | PathLike | None, settings: ModelKeywords, lazily: bool = False
+) -> Embedder:
+    model, own = model or settings.get("model_path") or settings.get("backbone") or None, store.own_model()
+    is_own = model is None and own and not settings.keys() & {"image_size", "flip_test"}
+    if model is None or isinstance(model, str | os.PathLike):
+        model = load_recorded(store.about().model, model or own, settings, lazily=lazily)
+    if not is_own:
+        check_model(store, model.record())
+    return model

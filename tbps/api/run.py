@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from tbps.api.testing import TestOptions, test
-from tbps.encoders.loading import load_model
 from tbps.errors import UserError
 from tbps.results import EpochLine, Result
 from tbps.run_folder import BEST, DATA_PLACE, LAST, METRICS, read_metrics
@@ -68,4 +67,6 @@ class Run:
 
     def model(self, **settings: Unpack[ModelKeywords]) -> "Encoder | OnnxModel":
         """The selected model, as `tbps.load_model` gives it."""
+        from tbps.encoders.loading import load_model  # slow to import, and a wrong flag should not wait for that
+
         return load_model(self.folder, **settings)

@@ -1,4 +1,4 @@
-"""Keeps an index and its model together: loads the model, refuses another one, or changes over to that."""
+"""Keeps an index and its model together: refuses another model, or changes over to it."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,6 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from tbps.encoders.loading import load_model, load_recorded
 from tbps.encoders.protocol import Arrays, Embedder, ImageEncoder, ModelRecord
 from tbps.errors import UnreadableImage, UnreadableVideo, UserError
 from tbps.gallery.adding import Changes
@@ -15,33 +14,9 @@ from tbps.gallery.pictures import read_picture
 from tbps.gallery.records import Match
 from tbps.gallery.store import SaveModel, Store
 from tbps.language.phrases import Phrases
-from tbps.settings.keywords import ModelKeywords
-from tbps.utils.directory import PathLike
 from tbps.utils.logs import progress
 
 FILES_AT_ONCE, PICTURES_AT_ONCE = 2000, 64
-
-
-def model_for_search(
-    store: Store, model: Embedder | PathLike | None, settings: ModelKeywords, lazily: bool = False
-) -> Embedder:
-    """The index's own model, unless another copy of it is given or named."""
-    model, own = model or settings.get("model_path") or settings.get("backbone") or None, store.own_model()
-    is_own = model is None and own and not settings.keys() & {"image_size", "flip_test"}
-    if model is None or isinstance(model, str | os.PathLike):
-        model = load_recorded(store.about().model, model or own, settings, lazily=lazily)
-    if not is_own:
-        check_model(store, model.record())
-    return model
-
-
-def model_for_update(store: Store | None, settings: ModelKeywords, *, anew: bool) -> Embedder:
-    """The model that `settings` name, or else the index's. `anew`, that is whatever lies now where it came from."""
-    if store and not settings.get("model_path") and not settings.get("backbone"):
-        return load_recorded(store.about().model, None if anew else store.own_model(), settings, anew=anew)
-    if store and settings.get("backbone") and not anew:  # it keeps its size and positions
-        return load_recorded(store.about().model, settings["backbone"], settings)
-    return load_model(**settings)
 
 
 def phrases_of(model: Embedder, record: ModelRecord) -> Phrases:

@@ -1,11 +1,15 @@
 """What a method makes of an image and a caption. This runs in the loader's workers, so it holds no weights."""
 
+from collections.abc import Sequence
+
 from PIL import Image
 
 from tbps.datasets.transforms import Statistics, augment_caption, training_transform
 from tbps.features import Features
+from tbps.models.hub import PretrainedParts
 from tbps.models.tokenizer import Tokenizer, clean_caption
 from tbps.settings import Settings
+from tbps.utils.logs import progress
 
 
 class Inputs:
@@ -44,3 +48,13 @@ class Inputs:
     def __call__(self, image: Image.Image, caption: str, paraphrase: str = "") -> Features:
         caption = augment_caption(caption, paraphrase, self.settings.back_translation, self.settings.word_dropout)
         return self.training_images(image) | self.training_text(caption)
+
+
+def cut_captions(settings: Settings, captions: Sequence[str]) -> dict[str, str | float]:
+    """How many of the captions are longer than the model of these settings reads."""
+    if not captions:
+        return {}
+    parts = PretrainedParts(settings, captions=captions)
+    tokenizer, length = parts.tokenizer(), parts.text_length()
+    cut = sum(len(tokenizer.encode(caption)) > tokenizer.room(length) for caption in progress(captions, "Tokenising"))
+    return {"tokenizer": parts.name, "max_length": length, "captions": cut, "percent": 100 * cut / len(captions)}
