@@ -1,7 +1,9 @@
 """Launched by test_distributed.py under torchrun. One launch does all the work, as each costs seconds."""
 
+import io
 import signal
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
 
@@ -26,8 +28,16 @@ def train(flags, stop_after=0):
         assert main(["train", *as_flags(flags), "--resume"]) == (138 if stop_after else 0)
 
 
+def caption(models, data, out):
+    flags = {"captioner": models / "llava", "per_image": 1, "batch_size": 5, "precision": "fp32"}
+    with redirect_stdout(said := io.StringIO()):
+        assert main(["caption", str(data / "imgs"), "--out", str(out), *as_flags(flags)]) == 0
+    assert said.getvalue().count("Wrote") == distributed.is_writer()
+
+
 if __name__ == "__main__":
     models, data, out = map(Path, sys.argv[1:])
+    caption(models, data, out / "two.jsonl")
     for micro in (0, 4):
         found = {name: tiny.gradients(f) for name, f in tiny.every_loss(models, data, micro_batch_size=micro).items()}
         torch.save(found, out / f"gradients {micro} {distributed.rank()}")

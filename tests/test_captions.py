@@ -20,7 +20,7 @@ from tbps.methods.nam import masking_chances
 from tbps.settings import resolve
 from tests import tiny
 from tests.footage import write_video
-from tests.helpers import TORCHRUN, as_flags, assert_same_run, load, metrics, run_python
+from tests.helpers import assert_same_run, load, metrics
 
 
 @pytest.fixture
@@ -92,15 +92,6 @@ def test_captioning_goes_on_after_an_interruption(crops, refused, models):
     assert caption(crops, "labels.jsonl", captioner=(rest := Counting()), per_image=2).captions == 48
     assert rest.seen == 14 and Path("labels.jsonl").read_text() == Path("whole.jsonl").read_text()
     assert not journal.parent.exists() and "already exists" in refused("caption", crops, out="labels.jsonl")
-
-
-def test_two_processes_write_what_one_does(crops, tbps, models):
-    flags = {"captioner": models / "llava", "per_image": 1, "batch_size": 5, "precision": "fp32"}
-    tbps("caption", crops, out="one.jsonl", **flags)
-    line = ["-m", "tbps", "caption", crops.resolve(), "--out", Path("two.jsonl").resolve(), *as_flags(flags)]
-    done = run_python(*TORCHRUN, 2, *line)
-    assert done.returncode == 0 and done.stdout.count("Wrote") == 1, done.stderr[-4000:]
-    assert Path("two.jsonl").read_text() == Path("one.jsonl").read_text()
 
 
 def test_every_format_holds_the_same_records(crops):

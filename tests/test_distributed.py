@@ -6,6 +6,7 @@ import pytest
 
 from tests import tiny
 from tests.helpers import TORCHRUN, as_flags, assert_same_gradients, assert_same_run, load, metrics, run_python
+from tests.on_two_processes import caption
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +57,11 @@ def test_two_processes_take_the_steps_of_one(out, models, uneven, tbps):
 @pytest.mark.parametrize("method", ["nafs", "rde"])
 def test_two_processes_resume_exactly(method, out):
     assert_same_run(out / method, out / f"{method} resumed")
+
+
+def test_two_processes_write_the_captions_that_one_does(out, models, uneven):
+    caption(models, uneven, out / "one.jsonl")
+    assert (out / "two.jsonl").read_text() == (out / "one.jsonl").read_text()
 
 
 def test_a_bad_image_on_one_process_saves_and_ends_both(demo, data, tmp_path):

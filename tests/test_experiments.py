@@ -21,7 +21,7 @@ from tbps.experiments import sweeping
 from tbps.experiments.sweeping import sweep
 from tbps.models.model import Model
 from tests import tiny
-from tests.helpers import ROOT, assert_same_run, command, curves, forked, load, metrics
+from tests.helpers import assert_same_run, curves, forked, load, metrics
 
 SWEEP = """
 recipe = "demo"
@@ -71,7 +71,7 @@ def test_a_finished_sweep_loads_no_model_and_refuses_other_settings(swept, data,
     assert "--lr: was 0.002" in refused("sweep", swept / "sweep.toml", out=swept / "out", image_dir=data, lr=1)
 
 
-def test_a_grid_a_plugin_and_a_run_that_crashes(data):
+def test_a_grid_a_plugin_and_a_run_that_crashes(data, capfd):
     Path("files").mkdir()
     Path("files/crash.py").write_text(
         "import os, tbps\n"
@@ -83,9 +83,8 @@ def test_a_grid_a_plugin_and_a_run_that_crashes(data):
         'recipe = "demo"\nplugin = "crash.py"\nseeds = [0]\n[grid]\nstatus = [9, 0]\n[test]\nsplit = "val"'
     )
     flags = ("--image_dir", data, "--losses", "crash", "--num_epoches", 1)
-    line = command("-m", "tbps", "sweep", "files/grid.toml", "--out", "out", *flags)
-    done = subprocess.run(line, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
-    assert done.returncode == 1 and "status=9/seed_0 failed: its process ended with status 9" in done.stderr
+    (process := forked("sweep", "files/grid.toml", "--out", "out", *flags)).join()
+    assert process.exitcode == 1 and "status=9/seed_0 failed: its process ended with status 9" in capfd.readouterr().err
     assert json.loads(Path("out/status=0/seed_0/test.json").read_text())["split"] == "val"
 
 

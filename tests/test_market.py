@@ -19,6 +19,7 @@ from tbps.datasets import market as reader
 from tbps.datasets.annotations import load_annotations
 from tbps.datasets.attributes import ATTRIBUTES, fixed_sentence, invented_sentence, training_sentence
 from tbps.datasets.sampler import EpochSampler
+from tbps.experiments.sweeping import sweep
 from tbps.losses import centre_nce
 from tbps.models.towers import TowerOutput
 from tests import tiny
@@ -311,7 +312,8 @@ def test_the_method_learns_both_searches_and_exports(models, data, tbps):
     tbps("train", **flags | {"backbone": "backbone"}, checkpoint_dir="run")
     result = scored(tbps, model_path="run", image_dir="many", save_scores="scores.npy")
     assert result["t2i"]["rank1"] >= 10 * 100 / result["captions"] and result["i2i"]["rank1"] >= 10 * 100 / 40
-    assert all(result["reading"][kind]["in_search"] > 0.7 for kind in ("negated_things", "negated_colours"))
+    negated = [result["reading"][kind] for kind in ("negated_things", "negated_colours")]
+    assert all(score["in_search"] > score["as_written"] for score in negated)
 
     export_model("run", "onnx", format="onnx")
     exported = scored(tbps, model_path="onnx", image_dir="many")
@@ -333,13 +335,14 @@ def test_the_cosine_weight_changes_sentences_and_not_images(trained, data, tbps)
 
 
 def write_tiny_recipe(models):
-    sizes = "image_size = '64x32'\nfrozen_layers = 1\nbatch_size = 8\nnum_epoches = 1\nholdout = 0.25"
+    sizes = "image_size = '64x32'\nfrozen_layers = 1\nbatch_size = 8\nnum_epoches = 1"
     Path("tiny.toml").write_text(f"base = 'market'\nbackbone = '{models / 'siglip'}'\n{sizes}")
 
 
 def test_a_sweep_gives_both_searches(released, models, tbps):
     write_tiny_recipe(models)
     Path("sweep.toml").write_text("recipe = 'tiny.toml'\nseeds = [0]\n[variants.market]\n")
+    sweep("sweep.toml", "out", image_dir=released[0], in_process=True)
     assert "mAP by photo" in tbps("sweep", "sweep.toml", out="out", image_dir=released[0]).out
     (row,) = json.loads(tbps("compare", "out", split="test", format="json").out)
     result = json.loads(Path("out/market/seed_0/test.json").read_text())

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from tbps import Index, load_model
+from tbps.experiments.sweeping import sweep
 from tbps.gallery.catalogue import Catalogue
 from tbps.gallery.folder_store import FolderStore
 from tbps.settings import resolve
@@ -156,6 +157,6 @@ def test_a_released_index_keeps_its_matches_and_its_erasures_through_an_update(n
 def test_a_released_sweep_is_finished_and_grows_by_a_seed(stored, tbps):
     assert "of which 2 are finished" in tbps("sweep", "sweep.toml", out="sweep").out
     Path("sweep.toml").write_text(Path("sweep.toml").read_text().replace("[0, 1]", "[0, 1, 2]"))
-    tbps("sweep", "sweep.toml", out="sweep")
+    sweep("sweep.toml", "sweep", in_process=True)
     (row,) = json.loads(tbps("compare", "sweep", split="test", format="json").out)
     assert row["seeds"] == [0, 1, 2]

@@ -74,7 +74,7 @@ def flags_for(method, models, data, **changes):
         "attributes": {"recipe": "market", "backbone": models / "siglip", "frozen_layers": 1, "holdout": 0.25},
     }[method]
     common = {"image_dir": data_for(method, data), "image_size": "64x32", "batch_size": 8, "num_epoches": 2}
-    common |= {"precision": "fp32"}
+    common |= {"precision": "fp32"} | ({"select_on": "val"} if method == "attributes" else {})
     return {"recipe": method} | common | own | changes
 
 

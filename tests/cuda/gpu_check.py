@@ -13,7 +13,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from tbps.utils.directory import write_json
-from tests.cuda.launch import GROUPS, checks, real_gpus
+from tests.cuda.launch import checks, processes, real_gpus
 
 ROOT = Path(__file__).parents[2]
 BENCHMARKS = ("nafs_step", "dual_step", "local_score", "nafs_memory", "worker_time")
@@ -42,24 +42,26 @@ class Job:
             return outcome, self.out.read() if outcome == "passed" else (self.out.read() + self.err.read())[-6000:]
 
 
-def outcomes(report):
+def outcomes(report, group):
     found = {}
     for case in ElementTree.parse(report).iter("testcase") if report.exists() else []:
         marks = {child.tag for child in case}
-        found[case.get("name")] = "failed" if marks & {"failure", "error"} else "skipped" if marks else "passed"
+        if case.get("classname").endswith(group):
+            found[case.get("name")] = "failed" if marks & {"failure", "error"} else "skipped" if marks else "passed"
     return found
 
 
 def run_tests(pattern, folder, deadline):
-    jobs, results = {}, {}
-    for group in GROUPS:  # their models are tiny, so the groups can share the GPUs
-        line, environment = checks(group)
-        jobs[group] = Job([*line, "-k", pattern, "--junitxml", folder / group], environment)
-        results[group] = {"gpus": environment["TBPS_CUDA_CHECKS"]}
-    for group, job in jobs.items():
+    jobs, results = [], {}
+    for groups in processes():  # their models are tiny, so they can share the GPUs
+        (line, environment), report = checks(groups), folder / groups[0]
+        job = Job([*line, "-k", pattern, "--junitxml", report], environment)
+        jobs.append((job, groups, report, environment["TBPS_CUDA_CHECKS"]))
+    for job, groups, report, kind in jobs:
         outcome, output = job.finish(deadline)
-        results[group] |= {"outcome": outcome, "tests": outcomes(folder / group), "output": output}
-        print(f"{group}, on {results[group]['gpus']} GPUs: {outcome}", flush=True)
+        for group in groups:
+            results[group] = {"gpus": kind, "outcome": outcome, "tests": outcomes(report, group), "output": output}
+            print(f"{group}, on {kind} GPUs: {outcome}", flush=True)
     return results
 
 

@@ -23,7 +23,13 @@ def real_gpus():
     return int(check_output([sys.executable, "-c", code], env=_environment(real=True)))
 
 
-def checks(group):
-    """The command line that runs a group from the repository's root, and its environment."""
-    line = [sys.executable, "-m", "pytest", f"tests/cuda/{group}.py", "-q", "-p", "no:cacheprovider", "--tb=short"]
-    return line, _environment(real=real_gpus() >= GROUPS[group])
+def processes():
+    """The groups for each process. Without a GPU they share one, since setting up pretend GPUs takes long."""
+    return [[group] for group in GROUPS] if real_gpus() else [list(GROUPS)]
+
+
+def checks(groups):
+    """The command line that runs these groups from the repository's root, and its environment."""
+    files = [f"tests/cuda/{group}.py" for group in groups]
+    line = [sys.executable, "-m", "pytest", *files, "-q", "-p", "no:cacheprovider", "--tb=short"]
+    return line, _environment(real=real_gpus() >= max(map(GROUPS.get, groups)))

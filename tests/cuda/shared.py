@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from tbps import load_model
 from tbps.datasets.annotations import load_annotations
 from tbps.evaluation.protocol import protocol_of
 from tests import tiny
@@ -35,9 +36,13 @@ def train_resume_test_index_and_search(tbps, signal_after, flags, devices):
     np.testing.assert_allclose(np.load("cuda.npy"), np.load("cpu.npy"), atol=tolerance)
     tested = protocol_of(load_annotations(str(flags["image_dir"])), "test")
     tbps("index", tested.image_root, **model, out="index")
-    matches = json.loads(tbps("search", "index", tested.captions[-1], json=True, top_k=999).out)
+    matches = json.loads(tbps("search", "index", "a red jacket", json=True, top_k=999).out)
     score = next(match["score"] for match in matches if match["path"].endswith(tested.paths[-1]))
-    assert score == pytest.approx(np.load("cpu.npy")[-1, -1], abs=tolerance)
+    on_cpu = load_model("run", device="cpu", precision="fp32")
+    expected = on_cpu.score(
+        on_cpu.encode_texts("a red jacket"), on_cpu.encode_images(tested.image_root / tested.paths[-1])
+    )
+    assert score == pytest.approx(expected.item(), abs=tolerance)
 
 
 def waits_of_a_step(waits, flags):

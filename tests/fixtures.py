@@ -1,0 +1,138 @@
+"""The fixtures that every test can use."""
+
+import gc
+import logging
+import os
+import re
+import signal
+from types import SimpleNamespace
+
+import pytest
+
+from tbps.cli import build_parser, main
+from tbps.datasets.sample import write_sample
+from tbps.reports import charts, report
+from tbps.training.step import Stepper
+from tests import tiny
+from tests.footage import Blobs, write_detector
+from tests.helpers import as_flags
+
+gc.freeze()  # the libraries' million objects would be searched for garbage again and again
+gc.set_threshold(100_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """For the fixtures that outlive a test. Each test then gets an empty one."""
+    os.environ["TBPS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """8 training identities (32 pairs), 2 for val and 2 for test."""
+    folder = tmp_path_factory.mktemp("sets") / "people"
+    write_sample(folder, 12)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    tiny.write_bert(folder / "bert")
+    for kind in ("clip", "siglip", "siglip2"):
+        tiny.write_backbone(folder / kind, kind)
+    for kind in ("llava", "qwen", "blip"):
+        tiny.write_captioner(folder / kind, kind)
+    write_detector(folder / "detr")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, models, data):
+    """The folder of a finished run of a method. Tests leave it as it is."""
+    folder = tmp_path_factory.mktemp("runs")
+
+    def run_of(method):
+        if not (folder / method).exists():
+            assert main(["train", *as_flags(tiny.flags_for(method, models, data, checkpoint_dir=folder / method))]) == 0
+        return folder / method
+
+    return run_of
+
+
+@pytest.fixture(autouse=True)
+def own_folder_and_log(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TBPS_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.chdir(tmp_path)
+    yield
+    root = logging.getLogger()
+    for handler in [handler for handler in root.handlers if handler.name == "tbps"]:
+        root.removeHandler(handler)
+        handler.close()
+
+
+@pytest.fixture(autouse=True)
+def charts_only_where_they_are_looked_at(request, monkeypatch):
+    """Drawing them takes longer than a tiny run trains."""
+    if request.module.__name__ not in ("tests.test_reports", "tests.test_honest_scores"):
+        for module in (charts, report):
+            monkeypatch.setattr(module, "draw", lambda title, *_: charts.Chart(title, "data:,", "data:,", []))
+
+
+@pytest.fixture
+def tbps(capsys):
+    """Runs a command in this process. Keywords become flags."""
+
+    def run(*arguments, status=0, **flags):
+        capsys.readouterr()
+        found = main([*map(str, arguments), *as_flags(flags)])
+        out, err = capsys.readouterr()
+        assert found == status, err
+        return SimpleNamespace(out=out, err=err)
+
+    return run
+
+
+@pytest.fixture
+def refused(tbps):
+    """Runs a command that must fail with one message, and returns it. Each flag that it names must exist."""
+
+    def run(*arguments, **flags):
+        message = tbps(*arguments, status=2, **flags).err
+        assert message.startswith("error: ") and message.count("error: ") == 1 and "Traceback" not in message
+        if not re.search("`tbps|torchrun", message):  # those hints say which command they mean
+            named = set(re.findall(r"(?<![\w-])--\w+", message)) - {*map(str, arguments), *as_flags(flags)}
+            assert named <= set(build_parser().flags_of(arguments[0])), message
+        return message
+
+    return run
+
+
+@pytest.fixture
+def signal_after(monkeypatch):
+    """Sends this process a signal after that many more updates."""
+
+    def arm(updates, number=signal.SIGUSR1):
+        original, left = Stepper.update, iter(range(updates - 1, -1, -1))
+
+        def update(self):
+            original(self)
+            if next(left, None) == 0:
+                signal.raise_signal(number)
+
+        monkeypatch.setattr(Stepper, "update", update)
+
+    return arm
+
+
+@pytest.fixture
+def blobs(monkeypatch):
+    """The detector that every command gets."""
+    detector = Blobs()
+    monkeypatch.setattr("tbps.detectors.loading.load_detector", lambda *_, **__: detector)
+    return detector
+
+
+@pytest.fixture
+def demo(data):
+    return {"recipe": "demo", "image_dir": data, "batch_size": 8, "num_epoches": 1, "checkpoint_dir": "run"}
