@@ -48,6 +48,9 @@ READINGS = {
     "a man not riding a bicycle, in a blue cap": "a man, in a blue cap; NOT riding a bicycle",
     "a woman (no bag) in a pink dress": "a woman in a pink dress; NOT bag",
     "A MAN WITH NO HAT ON": "A MAN; NOT HAT",
+    "a man, but not the one with the backpack": "a man; NOT the backpack",
+    "a boy who isn't carrying any kind of bag": "a boy; NOT bag",
+    "a backpack-less man": "a man; NOT backpack",
     "a hatless man": "a man; NOT a hat",
     "a tall man. He does not appear to have a bag on his shoulder.": "a tall man; NOT a bag",
     "a girl who is not carrying anything": "a girl; NOT a bag; NOT a backpack",
@@ -71,7 +74,15 @@ def test_a_sentence_with_no_negation_stays_as_it_is(sentence):
 
 
 VOCABULARY = sorted(
-    {*negation.NEGATIONS, *negation.LINKS, *negation.PHRASE_ENDS, *words.NOUNS, *words.COLOURS, *",.:-("}
+    {
+        *negation.NEGATIONS,
+        *negation.LINKS,
+        *negation.PHRASE_ENDS,
+        *negation.STAND_INS,
+        *words.NOUNS,
+        *words.COLOURS,
+        *",.:-(",
+    }
 )
 
 

@@ -50,7 +50,7 @@ BETWEEN_NOUNS = BE | WEARING | ARTICLES | word_set("and or but on over under of 
 EVERYDAY = BETWEEN_NOUNS | word_set(
     "person pedestrian someone somebody people he she they this t shoulder clothes young adult tall slim walking "
     "walks standing looking at glasses sunglasses phone ponytail baseball plain loose blond blonde seen from "
-    "behind striped plaid checked floral printed patterned denim"
+    "whose that which something one behind striped plaid checked floral printed patterned denim"
 )
 
 

@@ -35,8 +35,9 @@ LINKS = (
     | WEARING
     | word_set("appear appears seem seems to got even really longer see think he she they sign of visible seen present")
 )
+STAND_INS = word_set("one someone anyone person kind sort type")
 # These lead up to a negation, and go with it, as in "and who is not".
-LEAD_INS = BE | WEARING | word_set("and but who that which he she they i does do did can could also definitely")
+LEAD_INS = BE | WEARING | word_set("and but who that which he she they there i does do did can could also definitely")
 # These start something else.
 PHRASE_ENDS = (
     BE
@@ -104,7 +105,7 @@ class _Reader:
     def negation_length(self, place: int) -> int:
         """How many words the negation at this place has: 0 if there is none."""
         word, following = self.word(place), self.word(place + 1)
-        if (word, following) in TWO_WORD_NEGATIONS:
+        if (word, following) in TWO_WORD_NEGATIONS or (word in NOUNS and following == "less"):
             return 2
         is_number = word == "no" and self.word(place + 1 + (following == ".")).isdecimal()  # "a no. 7 shirt"
         if is_number or following in NOT_A_NEGATION or (word, following) == ("nothing", "but"):
@@ -115,8 +116,10 @@ class _Reader:
         """The span of the negation whose own words are `first:place`, and what it rules out, if that can be told."""
         if self.word(first) in WITHOUT:
             return first, place, [WITHOUT[self.word(first)]]
-        while self.word(place) in LINKS and self.word(first) != "nothing":
-            place += 1
+        if self.word(first) in NOUNS:  # "backpack-less"
+            return first, place, [self.word(first)]
+        if self.word(first) != "nothing":
+            place = self.past_links(place)
         if self.word(place) in DOUBTS or self.negation_length(place) or self.word(place) in ("if", "whether"):
             return self.clause_start(first, earliest), self.clause_end(place), []
         if "nothing" in (self.word(first), self.word(place)) or self.word(place) == "anything":
@@ -136,6 +139,20 @@ class _Reader:
             end += 1
         return first, end, [self.with_noun(*span, first) for span in spans]
 
+    def past_links(self, place: int) -> int:
+        """Skips the words before what is ruled out, such as "wearing", "any kind of" and "the one with"."""
+        while True:
+            word = place + (self.word(place) in ARTICLES)
+            following = self.word(word + 1)
+            if self.word(word) in STAND_INS and (following in WEARING or following in ("of", "who")):
+                place = word + 2
+            elif self.word(word) == "single":
+                place = word + 1
+            elif self.word(place) in LINKS:
+                place += 1
+            else:
+                return place
+
     def listed(self, place: int, negation: str) -> list[tuple[int, int]]:
         """The spans of "a hat, a bag or a coat". Commas only belong to a list that ends with "or"."""
         spans: list[tuple[int, int]] = []
@@ -146,9 +163,7 @@ class _Reader:
             has_comma = self.word(place) == ","
             joint = self.word(place := place + has_comma)
             if joint in ("or", "nor", "/") or (joint == "and" and negation != "no" and self.is_carried(place + 1)):
-                place, certain = place + 1, len(spans) + 1
-                while self.word(place) in LINKS:
-                    place += 1
+                place, certain = self.past_links(place + 1), len(spans) + 1
             elif not has_comma or not self.is_carried(place) or len(spans) >= certain > 1:
                 break
         return spans[:certain]
