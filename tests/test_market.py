@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from tbps import Index, export_model, load_model
 from tbps.datasets import market as reader
@@ -241,6 +242,12 @@ def test_training_pictures_are_recognised_in_a_set_of_captions(trained, data, tb
     Path("other/reid_raw.json").write_text(json.dumps([row | {"split": "test", "captions": ["a"]} for row in rows]))
     found = scored(tbps, model_path=run, image_dir="other")["seen_in_training"]
     assert found == {"images": len(rows) - len(held_out), "identities": 8}
+
+    for path in list(Path("other/imgs/Market").iterdir()):  # other boxes in the same frames
+        Image.open(path).rotate(90).save(path.with_name(path.name.replace("_00.", "_01.")))
+    rows = [row | {"file_path": row["file_path"].replace("_00.", "_01."), "split": "test"} for row in rows]
+    Path("other/reid_raw.json").write_text(json.dumps([row | {"captions": ["a"]} for row in rows]))
+    assert scored(tbps, model_path=run, image_dir="other")["seen_in_training"] == found
 
 
 def test_the_method_needs_attributes_and_all_its_losses(models, data, released, refused, tbps):

@@ -6,9 +6,14 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+import pyarrow.compute as pc
+
 from tbps.aliases import Plain
 from tbps.datasets.attributes import ATTRIBUTES, OTHER, Person, fixed_sentence, training_sentence
+from tbps.datasets.digests import digest
 from tbps.datasets.records import Fault, Record
+from tbps.datasets.strings import PackedStrings
 from tbps.errors import UserError, first_line
 
 NAME = "Market-1501"
@@ -18,6 +23,7 @@ TRAIN, QUERY, GALLERY = "bounding_box_train", "query", "bounding_box_test"
 DISTRACTOR, JUNK = "0000", "-1"
 # The people and the pictures of each part. Junk takes no part in any score, so it is not counted.
 OFFICIAL = {TRAIN: (751, 12936), QUERY: (750, 3368), GALLERY: (750, 13115), "distractors": (1, 2798)}
+SIGHTING = r"(?:^|/)(?P<frame>[0-9]{4}_c[0-9]s[0-9]_[0-9]{6})_[0-9]{2}\.[^/]*$"
 PICTURE_NAME = re.compile(r"(-1|[0-9]{4})_c([0-9])s[0-9]+_[0-9]+_[0-9]+(\.jpg)+", re.IGNORECASE)
 # Each of these fields of the label file counts from 1 through the values in `ATTRIBUTES`.
 FIELDS = {name: name for name in ("gender", "age", "hair", "hat", "backpack", "bag", "handbag")}
@@ -145,3 +151,15 @@ def _person(number: str, labels: Plain) -> Person:
             raise ValueError(f"person {number} has both {start}{worn[0]} and {start}{worn[1]}")
         person[name] = worn[0] if worn else OTHER
     return {name: person[name] for name in ATTRIBUTES}
+
+
+def sighting_digests(paths: PackedStrings) -> np.ndarray:
+    """For each path, a digest of the person and the frame that its name states in Market-1501's way, or else 0.
+
+    Market-1501 has several boxes of one person in one frame, and other data sets have taken other boxes of it.
+    """
+    digests = np.zeros(len(paths), np.int64)
+    named = [pc.extract_regex(part, SIGHTING) for part in paths.parts()]
+    rows = np.flatnonzero(np.concatenate([part.is_valid() for part in named] or [[]]))
+    digests[rows] = [digest(NAME.encode() + one["frame"]) for part in named for one in part.drop_null().to_pylist()]
+    return digests

@@ -10,6 +10,7 @@ import numpy as np
 from tbps.datasets.digests import SeenImages
 from tbps.datasets.image_checks import picture_looks
 from tbps.datasets.looks import LOOK_BYTES, pairs_of_copies
+from tbps.datasets.market import sighting_digests
 from tbps.datasets.strings import PackedStrings
 from tbps.evaluation.protocol import Protocol
 from tbps.results import SeenInTraining
@@ -48,9 +49,11 @@ class SplitContent(People):
             people[int(protocol.image_labels[image])].append((int(contents[image]), ""))
         super().__init__(people)
 
-        trained_on = np.isin(contents, seen.digests)
+        paths = PackedStrings(protocol.paths)
+        sightings = sighting_digests(paths)
+        trained_on = np.isin(contents, seen.digests) | (np.isin(sightings, seen.digests) & (sightings != 0))
         if len(seen.looks):  # a copy may have been saved again, resized or mirrored
-            looks = picture_looks(protocol.image_root, PackedStrings(protocol.paths), mirrored=True)
+            looks = picture_looks(protocol.image_root, paths, mirrored=True)
             trained_on[pairs_of_copies(looks.reshape(-1, LOOK_BYTES), seen.looks)[0] // 2] = True
         self.seen: SeenInTraining | None = None
         if seen.complete or trained_on.any():

@@ -12,6 +12,7 @@ from tbps.checkpoint import Checkpoint, DataRecord, open_checkpoint
 from tbps.datasets.annotations import Annotations, describe_counts, load_annotations, log_annotations
 from tbps.datasets.digests import SeenImages, digest
 from tbps.datasets.image_checks import MANY_IMAGES, picture_looks
+from tbps.datasets.market import sighting_digests
 from tbps.datasets.record_table import SPLIT_CODES, RecordTable
 from tbps.datasets.splits import apply_splits, hold_out
 from tbps.errors import UserError
@@ -157,6 +158,8 @@ def add_digests(settings: Settings, data: TrainingData, resumed: Checkpoint | No
     trained = images.contents_of("train")
     annotated = "".join(text for split, text in data.record["fingerprints"].items() if split.startswith("train"))
     data.record["images"] = {name: torch.from_numpy(column) for name, column in vars(images).items()}
+    sightings = sighting_digests(data.annotations.table_of("train").paths)
+    before = before.including(sightings[sightings != 0])
     data.record["seen_before"] = torch.from_numpy(before.without(trained))
     data.record["seen_completely"] = before.complete
     data.record["training_digest"] = f"{digest(annotated.encode() + trained.tobytes()) % 2**64:016x}"
