@@ -19,7 +19,6 @@ def test_a_recipe_trains_resumes_tests_indexes_and_searches(scoring_recipe, gpus
     shared.train_resume_test_index_and_search(tbps, signal_after, flags, "cuda:0")
 
 
-@shared.only_real  # two pretend GPUs go through every recipe, and the next test through every kind of step
 def test_the_host_waits_once_a_step(recipe, gpus, models, data):
     waits = shared.waits_of_a_step(gpus, tiny.recipe_flags(recipe, models, data, gpus=0))
     assert waits.total() == 1, waits
