@@ -24,7 +24,7 @@ def score_models(options: argparse.Namespace) -> dict[str, list[tbps.Result]]:
     backbone = settings.model_dump(include=SHARED)
     trainings = {"market": {"recipe": options.recipe}}
     if options.baselines:
-        also = settings.model_dump(include={"frozen_layers", "batch_size", "holdout", "split_seed", "precision"})
+        also = settings.model_dump(include={"frozen_layers", "batch_size", "select_on", "holdout", "precision"})
         trainings |= {"plain": {"recipe": PLAIN} | backbone | also, "untuned": {}}
     results = {}
     for name, training in trainings.items():
