@@ -103,7 +103,7 @@ class Description:
         return stated.sum(0) - swapped.sum(0) if len(stated) == len(swapped) == 2 else None
 
     def correction(self, embeddings: np.ndarray) -> np.ndarray:
-        """What a search adds to the model's score of each picture. Only a swapped outfit costs anything."""
+        """What a search adds to the model's score of each picture, for the negations and for a swapped outfit."""
         swapped = 0 if self.outfit is None else np.minimum(embeddings @ self.outfit, 0)
         return embeddings @ self.away + swapped
 
