@@ -25,12 +25,6 @@ from tbps.settings.footage_defaults import DEFAULT_DETECTOR, DEFAULT_FPS
 BACKBONE = "google/siglip2-base-patch16-224"
 
 
-def _video(flags: dict[str, Any]) -> Path:
-    if not flags.get("video"):
-        raise SystemExit("This benchmark needs a video of people. Give it with --video.")
-    return Path(flags["video"])
-
-
 def _sampled(video: Path) -> Any:
     with av.open(str(video)) as container:
         stride = round(float(container.streams.video[0].average_rate or 25) / DEFAULT_FPS)
@@ -39,7 +33,7 @@ def _sampled(video: Path) -> Any:
 
 def video_rate(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     """The plain side detects in every sampled frame, at the frame's own size, and encodes every box in fp32."""
-    video, precision = _video(flags), flags["precision"]
+    video, precision = Path(flags["video"]), flags["precision"]
     with quiet_transformers() as library:
         processor = library.AutoImageProcessor.from_pretrained(DEFAULT_DETECTOR)
         detr = library.AutoModelForObjectDetection.from_pretrained(DEFAULT_DETECTOR).to(DEVICE)
@@ -74,7 +68,7 @@ def video_memory(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     peaks = {}
     with tempfile.TemporaryDirectory() as folder:
         for times in (1, 10):
-            _repeat(_video(flags), times, path := Path(folder, f"{times}.avi"))
+            _repeat(Path(flags["video"]), times, path := Path(folder, f"{times}.avi"))
             options = ("--detect", "--fps", 1, "--backbone", BACKBONE, "--precision", flags["precision"])
             output, seconds, peak = run_python(ROOT, "-m", "tbps", "index", path, *options, "--out", f"{path}.index")
             peaks[f"{times}x"] = {"peak_gb": peak, "seconds": seconds, "found": output.rpartition(": ")[2]}
@@ -94,7 +88,7 @@ def _repeat(video: Path, times: int, path: Path) -> None:
 
 def video_quality(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     """Against boxes.csv (frame, track, person, left, top, right, bottom) and captions.json, beside the video."""
-    video, truth = _video(flags), defaultdict[int, list[dict[str, str]]](list)
+    video, truth = Path(flags["video"]), defaultdict[int, list[dict[str, str]]](list)
     for row in csv.DictReader(video.with_name("boxes.csv").read_text().splitlines()):
         truth[int(row["frame"])].append(row)
 
@@ -105,7 +99,7 @@ def video_quality(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
         pairs = zip(*linear_sum_assignment(-shared), strict=True)
         return {boxes[ours]: truth[frame][theirs]["person"] for ours, theirs in pairs if shared[ours, theirs] >= 0.5}
 
-    detector = tbps.load_detector(precision=flags["precision"])
+    detector = tbps.load_detector(flags["detector"], precision=flags["precision"])
     with Video(video) as opened:
         stretches = scan_video(opened, Detection(detector), WalkTracker(Detection(detector), 10**6))
         tracks = [track for stretch in stretches for track in stretch.tracks]

@@ -13,8 +13,9 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the commands do
 
 import torch
 
-from benchmarks import footage, indexing, loading, millions, scoring, serving, steps
+from benchmarks import footage, indexing, loading, millions, scoring, serving, steps, tracking
 from benchmarks.common import DEVICE, in_own_process, peak_gflops
+from tbps.settings.footage_defaults import DEFAULT_DETECTOR
 from tbps.utils.devices import compute_dtype
 
 COMPARISONS = (
@@ -39,7 +40,13 @@ FURTHER = (
     serving.cold_search,
     serving.index_rate,
 )
-ON_A_VIDEO = (footage.video_rate, footage.video_memory, footage.video_quality)
+ON_A_VIDEO = (
+    footage.video_rate,
+    footage.video_memory,
+    footage.video_quality,
+    tracking.video_trackers,
+    tracking.video_large_frames,
+)
 
 
 def rounded(value: Any) -> Any:
@@ -60,9 +67,13 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true", help="as in training")
     parser.add_argument("--activation_checkpointing", action="store_true", help="as in training")
     parser.add_argument("--video", type=Path, help="a video of people, for the benchmarks that begin with video_")
+    parser.add_argument("--detector", default=DEFAULT_DETECTOR, help="for all of those but video_rate and video_memory")
     options = parser.parse_args()
     if set(options.names) - set(known) or options.repeats < 1:
         parser.error(f"give --repeats of 1 or more, and names from: {', '.join(known)}")
+
+    if not options.video and any(known[name] in ON_A_VIDEO for name in options.names):
+        parser.error("give a video of people with --video")
 
     flags = {name: getattr(options, name) for name in ("precision", "compile", "activation_checkpointing")}
     dtype = compute_dtype(options.precision, DEVICE)
@@ -79,7 +90,9 @@ def main() -> None:
     about = {"device": machine, "threads": torch.get_num_threads(), "torch": torch.__version__, "has_bf16": native_bf16}
     report("setup", about | {"tuned_configuration": flags, "tuned_dtype": str(dtype), "peak_gflops": peaks})
     for name in options.names or [benchmark.__name__ for benchmark in COMPARISONS]:
-        more = {"video": str(options.video.resolve())} if options.video and known[name] in ON_A_VIDEO else {}
+        more = (
+            {"video": str(options.video.resolve()), "detector": options.detector} if known[name] in ON_A_VIDEO else {}
+        )
         result = in_own_process(known[name], flags | more, options.repeats)  # so none inherits the memory of another
         if "tflop" in result:
             result["share_of_peak"] = {side: 1e3 * result["tflop"][side] / result[side] / peaks[side] for side in peaks}

@@ -11,15 +11,16 @@ from torch import Tensor, nn
 from torchvision.ops import nms
 
 from tbps.errors import UserError
+from tbps.footage.detection import PERSON_CLASSES
 from tbps.models.hub import quiet_transformers
 from tbps.utils.devices import autocast, send
 from tbps.utils.downloads import fetching, split_revision
 
-PERSON_CLASSES = ("person", "pedestrian", "people", "human")
 # These take a softmax over the classes, and are sure of nearly everything. The others' sigmoids are more modest.
 SOFTMAX_MODELS, SOFTMAX_THRESHOLD, SIGMOID_THRESHOLD = ("detr", "yolos"), 0.9, 0.5
 SAME_PERSON = 0.7  # of two boxes that overlap more than this, only the more confident is kept
 LEAST_SCALE = 0.6  # a small frame is enlarged to this share of the size that the detector was trained at
+LARGEST_SIDE = 2048  # a larger picture is searched in parts
 GPU_BATCH = 8
 PROBE_SIDE = 256  # a detector with two stages needs more cells than it has queries
 
@@ -47,6 +48,7 @@ class HubDetector:
         usual = SOFTMAX_THRESHOLD if self.model.config.model_type in SOFTMAX_MODELS else SIGMOID_THRESHOLD
         self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
         self.threshold, self.device, self.precision = threshold or usual, device, precision
+        self.largest_side = LARGEST_SIDE
         self.batch_size = GPU_BATCH if device.type == "cuda" else 1
         _fold_frozen_norms(self.model.eval(), self._inputs([Image.new("RGB", (32, 32))], shortest=PROBE_SIDE))
         self.model.to(device, memory_format=torch.channels_last)

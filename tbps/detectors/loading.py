@@ -2,8 +2,11 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Unpack
 
+from tbps.detectors.onnx import OnnxDetector
+from tbps.errors import UserError
 from tbps.footage.detection import Detection, Detector, check_detection_flags
 from tbps.settings.footage_defaults import DEFAULT_DETECTOR, DEFAULT_FPS
 from tbps.settings.keywords import MachineKeywords
@@ -14,9 +17,17 @@ from tbps.utils.directory import PathLike
 def load_detector(
     name: PathLike = DEFAULT_DETECTOR, threshold: float | None = None, **settings: Unpack[MachineKeywords]
 ) -> Detector:
-    """Opens a person detector by its hub id or folder. `device`, `gpus` and `precision` are keywords."""
+    """Opens a person detector by its hub id, folder or ONNX file. `device`, `gpus` and `precision` are keywords."""
     check_detection_flags(None, threshold)
     machine = check_keywords("load_detector", settings, MACHINE)
+
+    if str(name).lower().endswith(".onnx"):
+        return OnnxDetector(Path(name), threshold, machine.device, machine.gpus)
+    if Path(name).is_file():
+        raise UserError(
+            f"--detector {name} is a file, but not an ONNX one. Export it first, as with `yolo export format=onnx`, "
+            "or give the folder of a model of transformers."
+        )
 
     from tbps.detectors.hub import HubDetector
     from tbps.utils.devices import choose_devices
@@ -31,5 +42,5 @@ def load_detection(
     check_detection_flags(fps, threshold)
     if detector is None or isinstance(detector, str | os.PathLike):
         machine = {name: settings[name] for name in MACHINE if name in settings}
-        detector = load_detector(detector or DEFAULT_DETECTOR, threshold, **machine)
-    return Detection(detector, fps or DEFAULT_FPS)
+        return Detection(load_detector(detector or DEFAULT_DETECTOR, threshold, **machine), fps or DEFAULT_FPS)
+    return Detection(detector, fps or DEFAULT_FPS, not type(detector).__module__.startswith("tbps.detectors."))

@@ -6,7 +6,7 @@ from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -24,7 +24,7 @@ from tbps.utils.downloads import fetching
 IMAGE_GRAPH, TEXT_GRAPH = "image.onnx", "text.onnx"
 CPU_BATCH, GPU_BATCH = 8, 128  # on a CPU, a small batch stays in the caches
 # Besides these, a setting can only repeat what the graphs were exported with.
-CHOSEN_AT_USE = ("batch_size", "device", "gpus", "num_workers", "plugin", "model_path", "check_outfits")
+CHOSEN_AT_USE = ("batch_size", "device", "gpus", "num_workers", "plugin", "model_path", "check_outfits", "look_alikes")
 FIX = "Copy the whole export again, or make a new one."
 
 T = TypeVar("T")
@@ -34,6 +34,7 @@ class OnnxModel:
     """Each graph is opened when it is first needed, so that a search never loads the image tower."""
 
     rescores, shortlist = False, 0
+    unstored: tuple[str, ...] = ()
 
     def __init__(self, folder: Path, description: Description, origin: str, **settings: object) -> None:
         require("An ONNX export", "onnxruntime")
@@ -44,9 +45,10 @@ class OnnxModel:
         for name, value in given.model_dump(mode="json", include=set(settings) - set(CHOSEN_AT_USE)).items():
             if value != fixed.get(name) and (name, value) != ("precision", "auto"):
                 raise UserError(f"{folder} is an ONNX export, in which --{name} is fixed. Drop it, or export again.")
-        checks = given.check_outfits if "check_outfits" in settings else description.settings.get("check_outfits")
-        self.checks_outfits = bool(checks and description.settings.get("backbone"))
-        self._provider = _provider(given.device, given.gpus)
+        chosen = description.settings | given.model_dump(include=set(settings))
+        self.checks_outfits = bool(chosen.get("check_outfits") and chosen.get("backbone"))
+        self.look_alikes = bool(chosen.get("look_alikes"))
+        self._provider = execution_provider(given.device, given.gpus)
         default = CPU_BATCH if self._provider[0] == "CPUExecutionProvider" else GPU_BATCH
         self.batch_size = given.batch_size if "batch_size" in settings else default
         self._decoders = given.num_workers if given.num_workers > 0 else 2
@@ -61,12 +63,9 @@ class OnnxModel:
     def _run(self, graph: str, **inputs: np.ndarray) -> np.ndarray:
         import onnxruntime
 
-        onnxruntime.disable_telemetry_events()  # in case the caller imported it before tbps could say so
         try:
             if graph not in self._sessions:
-                options = onnxruntime.SessionOptions()
-                options.log_severity_level = 4  # an error is raised as well as logged
-                options.intra_op_num_threads = _threads()
+                options = session_options()
                 if graph == TEXT_GRAPH and not self.description.int8:
                     # Packing the weights would take longer than a query does, and would copy them out of the file.
                     options.add_session_config_entry("session.disable_prepacking", "1")
@@ -163,6 +162,10 @@ class OnnxModel:
         """The features of these images."""
         return self.encode_images(images)
 
+    def look_again(self, images: Sequence[Image.Image]) -> Arrays:
+        """An index stores all of its features."""
+        return {}
+
     def embed_texts(self, texts: Sequence[str]) -> Arrays:
         """The features of these sentences."""
         return self.encode_texts(texts)
@@ -181,13 +184,20 @@ class OnnxModel:
         return self.tokenizer.unknown_words(text)
 
 
-def _threads() -> int:
-    """As PyTorch does, it keeps to OMP_NUM_THREADS. 0 leaves the choice to ONNX Runtime."""
-    limit = os.environ.get("OMP_NUM_THREADS", "")
-    return int(limit) if limit.isdecimal() else 0
+def session_options() -> Any:
+    """ONNX Runtime's options. As PyTorch does, it keeps to OMP_NUM_THREADS."""
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()  # in case the caller imported it before tbps could say so
+    options, limit = onnxruntime.SessionOptions(), os.environ.get("OMP_NUM_THREADS", "")
+    options.log_severity_level = 4  # an error is raised as well as logged
+    options.intra_op_num_threads = int(limit) if limit.isdecimal() else 0
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the next step down
+    return options
 
 
-def _provider(device: str, gpus: Sequence[int]) -> tuple[str, Plain]:
+def execution_provider(device: str, gpus: Sequence[int]) -> tuple[str, Plain]:
+    """What `--device` and `--gpus` mean to ONNX Runtime."""
     if device == "cpu" or (device == "auto" and not gpus):
         return "CPUExecutionProvider", {}
 

@@ -13,19 +13,23 @@ from PIL import Image
 
 from tbps.aliases import Plain
 from tbps.datasets.looks import clothes_histogram
-from tbps.footage.detection import Detection, areas, as_box, intersections
+from tbps.footage.detection import Detection, areas, as_box, intersections, overlaps
 from tbps.footage.tracks import Box, Mark, Sighting, Track
 
 SIGHTINGS_EACH = 3
-LOST_SECONDS = 2.0  # a track ends when its person has not been seen for this long
+LOST_SECONDS = 4.0  # a track ends when its person has not been seen for this long
+LEFT_SECONDS = 1.0  # or for this long, if they were at the frame's edge
 # The deviations that a link is measured against:
 BOX_NOISE = 0.06  # of a box's centre, in body heights
 WALKING_SPEED = 0.8  # of a new track's unknown speed, in body heights a second
-TURNING = 0.25  # of a known speed from one sighting to the next, in body heights a second
-SIZE_NOISE = 0.12  # of the logarithm of the height
-COLOUR_WEIGHT = 15.0
+TURNING = 0.15  # of a known speed from one sighting to the next, in body heights a second
+SIZE_NOISE = 0.2  # of the logarithm of the height
+COLOUR_WEIGHT = 10.0
 LARGEST_COST = 10.0  # a higher one gives fewer tracks, but mixes people up more often
 MOSTLY_HIDDEN = 0.4
+CUT_OFF_SHARE = 0.3  # height and colours count this much where the frame's top or bottom cuts someone off
+HEIGHT_MEMORY, VELOCITY_MEMORY = 0.75, 0.3  # the shares that one more sighting leaves of each
+EDGE = 2  # pixels
 
 
 class _Candidate(NamedTuple):
@@ -46,6 +50,12 @@ class _Walker:
     doubtful: bool = False  # see `WalkTracker`
     unwanted: bool = False
     continues: int | None = None
+    height: float = 0.0  # smoothed, since one box may take in a second person, or lose a part of its own
+    weak_box: Box | None = None  # its first, until it has left that or has been detected with confidence
+
+    @property
+    def is_someone(self) -> bool:
+        return not self.doubtful and not self.weak_box
 
     def keep(self, candidate: _Candidate, most: int) -> None:
         """Adds a sighting. If there are then too many, the one that adds least is dropped: one near a better one."""
@@ -79,8 +89,9 @@ class _Walker:
 class WalkTracker:
     """A `scanning.Tracker`. It takes the frames of one video in order, and holds only the tracks that are open.
 
-    A track that begins with a low confidence, or within someone else's box, is doubtful until it is seen again. If it
-    never is, it was most likely a thing, or a piece of another person.
+    A track that begins at the frame's edge, or within someone else's box, is doubtful until it is seen again. If it
+    never is, it was most likely a piece of someone. One that is never detected with confidence, and never leaves its
+    first box, was most likely a thing.
     """
 
     def __init__(self, detection: Detection, sightings_each: int = SIGHTINGS_EACH) -> None:
@@ -91,21 +102,26 @@ class WalkTracker:
     def update(self, picture: Image.Image, mark: Mark, people: np.ndarray, unwanted: Sequence[bool]) -> list[Track]:
         """Takes the next frame's detections, [people, 5]. Gives the tracks that have ended."""
         # Whoever was in the previous frame gets a chance, however long ago that was.
-        since = min(self._latest, mark.time - LOST_SECONDS)
-        ended = [walker for walker in self._walkers if walker.end < since]
-        self._walkers, self._latest = [walker for walker in self._walkers if walker.end >= since], mark.time
+        ended, walkers, self._walkers = list[_Walker](), self._walkers, []
+        for one in walkers:
+            patience = LEFT_SECONDS if _edges(np.array(one.box), picture.size).any() else LOST_SECONDS
+            (ended if one.end < min(self._latest, mark.time - patience) else self._walkers).append(one)
+        self._latest = mark.time
 
         crops = [picture.crop(as_box(row)) for row in people]
         colours, hidden = np.array([clothes_histogram(crop) for crop in crops]), _hidden_shares(people)
-        links = self._links(people, colours, mark.time)
+        links = self._links(people, colours, mark.time, picture.size)
         for number, row in enumerate(people):
             quality = _quality(row, hidden[number], picture.size) * _typicality(links.get(number), row, colours[number])
             if walker := links.get(number):
                 _extend(walker, as_box(row), mark.time, colours[number], hidden[number])
             else:
-                doubtful = bool(row[4] < self._sure or hidden[number] > MOSTLY_HIDDEN)
+                doubtful = bool(hidden[number] > MOSTLY_HIDDEN or _edges(row, picture.size).any())
                 walker = _Walker([], mark.time, mark.time, as_box(row), colours[number], None, doubtful)
+                walker.weak_box = walker.box
                 self._walkers.append(walker)
+            if walker.weak_box and (row[4] >= self._sure or not overlaps(np.array([walker.weak_box]), row[None]).any()):
+                walker.weak_box = None
             walker.keep(_Candidate(Sighting(walker.box, mark, crops[number]), quality), self._sightings_each)
             walker.unwanted |= bool(unwanted[number])
         return self._tracks(ended)
@@ -118,7 +134,7 @@ class WalkTracker:
         return [
             Track(tuple(sighting for sighting, _ in one.sightings), one.start, one.end, one.continues, one.unwanted)
             for one in walkers
-            if one.sightings and (self._keeps_doubtful or not one.doubtful)
+            if one.sightings and (self._keeps_doubtful or one.is_someone)
         ]
 
     def state(self) -> list[Plain]:
@@ -136,20 +152,20 @@ class WalkTracker:
         more, the person has been forgotten.
         """
         for walker in map(_Walker.from_plain, state):
-            if walker.sightings and not walker.doubtful:
-                walker.continues = number_of(walker.sightings[0].sighting)
+            if walker.sightings and walker.is_someone:
+                walker.continues = number_of(walker.sightings[-1].sighting)
                 walker.unwanted |= walker.continues is None
                 walker.sightings, walker.end = [], walker.end - length
                 self._walkers.append(walker)
         self._latest = max((walker.end for walker in self._walkers), default=0.0)
 
-    def _links(self, people: np.ndarray, colours: np.ndarray, time: float) -> dict[int, _Walker]:
+    def _links(self, people: np.ndarray, colours: np.ndarray, time: float, size: tuple[int, int]) -> dict[int, _Walker]:
         """The track of each detection that continues one."""
         from scipy.optimize import linear_sum_assignment
 
         if not self._walkers or not len(people):
             return {}
-        costs = np.array([_costs(walker, people, colours, time) for walker in self._walkers])
+        costs = np.array([_costs(walker, people, colours, time, size) for walker in self._walkers])
         # Once the costs are capped, an impossible link cannot push a good one aside.
         pairs = zip(*linear_sum_assignment(costs.clip(max=LARGEST_COST)), strict=True)
         return {int(person): self._walkers[walker] for walker, person in pairs if costs[walker, person] < LARGEST_COST}
@@ -167,16 +183,23 @@ def _centres(boxes: np.ndarray) -> np.ndarray:
     return (boxes[..., :2] + boxes[..., 2:4]) / 2
 
 
-def _costs(walker: _Walker, people: np.ndarray, colours: np.ndarray, time: float) -> np.ndarray:
+def _costs(walker: _Walker, people: np.ndarray, colours: np.ndarray, time: float, size: tuple[int, int]) -> np.ndarray:
     """How unlikely each detection is to be the track's person, as a negative log-likelihood."""
     box, waited = np.array(walker.box), time - walker.end
-    height = box[3] - box[1]
+    heights, own_height = people[:, 3] - people[:, 1], walker.height or box[3] - box[1]
+    is_cut = _edges(people, size)[:, 1::2].any(1) | _edges(box, size)[1::2].any()
+    height = np.where(is_cut, np.maximum(heights, own_height), own_height)
     expected = _centres(box) + (0 if walker.velocity is None else waited * walker.velocity)
     spread = BOX_NOISE + waited * (WALKING_SPEED if walker.velocity is None else TURNING)
     distances = np.linalg.norm(_centres(people) - expected, axis=1) / height
     place = _heavy_tailed(distances / spread) + 2 * np.log(spread / BOX_NOISE)
-    size = _heavy_tailed(np.log((people[:, 3] - people[:, 1]) / height) / SIZE_NOISE)
-    return place + size + COLOUR_WEIGHT * _unlikeness(walker, colours)
+    looks = _heavy_tailed(np.log(heights / own_height) / SIZE_NOISE) + COLOUR_WEIGHT * _unlikeness(walker, colours)
+    return place + np.where(is_cut, CUT_OFF_SHARE, 1) * looks
+
+
+def _edges(boxes: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Whether each box touches the frame's left, top, right and bottom."""
+    return np.abs(boxes[..., :4] - (0, 0, *size)) <= EDGE
 
 
 def _heavy_tailed(deviations: np.ndarray) -> np.ndarray:
@@ -186,7 +209,9 @@ def _heavy_tailed(deviations: np.ndarray) -> np.ndarray:
 
 def _extend(walker: _Walker, box: Box, time: float, colours: np.ndarray, hidden: float) -> None:
     moved = (_centres(np.array(box)) - _centres(np.array(walker.box))) / (time - walker.end)
-    walker.velocity = moved if walker.velocity is None else 0.3 * walker.velocity + 0.7 * moved
+    walker.velocity = moved if walker.velocity is None else moved + VELOCITY_MEMORY * (walker.velocity - moved)
+    height = box[3] - box[1]
+    walker.height = height + HEIGHT_MEMORY * ((walker.height or walker.box[3] - walker.box[1]) - height)
     earlier = colours if walker.colours is None else walker.colours
     walker.colours = earlier + 0.3 * (1 - hidden) * (colours - earlier)
     walker.start = walker.start if walker.sightings else time  # it was carried over, and this is its first here
@@ -202,7 +227,7 @@ def _hidden_shares(people: np.ndarray) -> np.ndarray:
 
 def _quality(row: np.ndarray, hidden: float, size: tuple[int, int]) -> float:
     """A good crop is large, surely a person, free of other people, and not cut off by the frame's edge."""
-    at_edge = (row[:2] <= 1).any() or (row[2:4] >= np.array(size) - 1).any()
+    at_edge = _edges(row, size).any()
     return float(row[4] * (row[3] - row[1]) ** 0.5 * (1 - 0.9 * hidden) * (0.3 if at_edge else 1))
 
 
