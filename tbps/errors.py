@@ -9,6 +9,7 @@ EXTRAS = {
     "captions": ("num2words",),
     "footage": ("av", "timm"),
     "onnx": ("onnx", "onnx_ir", "onnxruntime", "onnxscript"),
+    "open_clip": ("open_clip",),
     "rde": ("sklearn",),
     "serve": ("fastapi", "uvicorn"),
     "tensorboard": ("tensorboard",),

@@ -117,6 +117,12 @@ def centre_nce(features: Tensor, labels: Tensor, centres: Tensor, temperature: f
     return (F.softplus(negatives - logits).where(positives, 0).sum(1) / positives.sum(1).clamp_min(1)).mean()
 
 
+def binding(image: Tensor, text: Tensor, swapped: Tensor, is_swapped: Tensor, scale: float | Tensor) -> Tensor:
+    """Each image prefers its caption to that caption with its colours swapped, where it has one (NegCLIP)."""
+    margins = F.cosine_similarity(image, text) - F.cosine_similarity(image, swapped)
+    return F.softplus(-scale * margins).where(is_swapped, 0).sum() / is_swapped.sum().clamp_min(1)
+
+
 def triplet_alignment(scores: Tensor, labels: Tensor, margin: float, temperature: float) -> Tensor:
     """RDE's loss for each pair, [B]. A pair with no negative in the batch has 0."""
     same = same_identity(labels)

@@ -161,6 +161,7 @@ def test_only_sure_attributes_are_written_down():
     class Knowing:
         batch_size = 1
         encode_texts = encode_images = staticmethod(list)
+        unstored = ()
 
         def score(self, texts, images):
             liked = ("red jacket", "blue jeans", "black jeans", "long dark hair", "empty hands", "plain top")
@@ -186,6 +187,7 @@ def test_the_colour_of_the_top_does_not_spread_to_the_rest():
 
         batch_size = 1
         encode_texts = encode_images = staticmethod(list)
+        unstored = ()
 
         def score(self, texts, images):
             colour = "red" if images[0].getpixel((0, 0)) == (255, 0, 0) else "blue"

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from fastapi.testclient import TestClient
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -22,10 +23,11 @@ from tbps.evaluation.reading import auc, reading_scores
 from tbps.gallery import output
 from tbps.gallery.searcher import Query
 from tbps.language import negation, words
-from tbps.language.claims import claims_of, only_claim
+from tbps.language.claims import claims_of, only_claim, with_colours_swapped
 from tbps.language.negation import understand
 from tbps.language.phrases import PHRASES
 from tbps.server.app import create_app
+from tests import tiny
 
 READINGS = {
     "no backpack": "a person; NOT backpack",
@@ -124,7 +126,7 @@ class Careless:
     A picture's first pixel says who it shows.
     """
 
-    rescores, shortlist, checks_outfits = False, 0, True
+    rescores, shortlist, unstored, look_alikes, checks_outfits = False, 0, (), False, True
     WORDS = (*words.BASIC_COLOURS, "backpack", "hat", "vest", "firefighter")
     PEOPLE = tuple(itertools.product(("white", "black", "red"), ("white", "black", "blue"), ("", "backpack", "vest")))
 
@@ -294,3 +296,29 @@ def test_the_reading_scores_show_the_models_faults_and_what_the_search_makes_of_
     assert [len(found[kind]["queries"]) for kind in ("negated_things", "negated_colours", "binding")] == [1, 6, 1]
     assert found["negated_things"]["as_written"] == 0 and found["negated_colours"]["as_written"] < 0.2
     assert found["binding"]["as_written"] <= 0.5 and all(score["in_search"] > 0.9 for score in found.values())
+
+
+@pytest.mark.parametrize(
+    ("caption", "swapped"),
+    [
+        ("A man in a light blue polo shirt and Black jeans.", "A man in a Black polo shirt and light blue jeans."),
+        ("Her skirt is red, with a gray and white top", "Her skirt is gray and white, with a red top"),
+        ("a green bag, a white coat, pink shorts", "a green bag, a pink coat, white shorts"),
+        ("a navy jacket and blue jeans", None),
+        ("a red dress and black shoes", None),
+        ("a white shirt and dark trousers", None),
+    ],
+)
+def test_colours_are_swapped_only_where_that_makes_the_caption_wrong(caption, swapped):
+    assert with_colours_swapped(caption) == swapped
+
+
+def test_the_binding_loss_sets_each_swapped_caption_against_its_own(models, data):
+    stepper, batch = tiny.build(tiny.flags_for("best", models, data, word_dropout=0))
+    model, rows = stepper.model, batch["is_swapped"]
+    assert 0 < rows.sum() < len(rows)
+    features = model(batch) | {"label": batch["label"]}
+    swapped = model.text_features({"tokens": batch["swapped_tokens"], "length": batch["swapped_length"]})["text"]
+    choices = torch.stack([torch.cosine_similarity(features["image"], x) for x in (features["text"], swapped)], 1)
+    expected = -(choices[rows] / 0.05).log_softmax(1)[:, 0].mean()
+    torch.testing.assert_close(model.losses(features, stepper.settings, 0)["binding"], 0.5 * expected)

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from tbps import load_model
 from tests import tiny
-from tests.helpers import ROOT, TORCHRUN, as_flags, assert_same_run, load, metrics, run_python
+from tests.helpers import ROOT, TORCHRUN, as_flags, assert_same_run, forked, load, metrics, run_python
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +46,19 @@ def commands(*lines):
     """Python's arguments for running these commands in one process, which saves importing PyTorch for each."""
     lines = [list(map(str, line)) for line in lines]
     return "-c", f"from tbps.cli import main; print([main(line) for line in {lines!r}])"
+
+
+def test_the_lora_example_trains_only_its_changes(models, data):
+    flags = tiny.flags_for("best", models, data, lora_rank=2, lr=0.01, select_on="last", num_epoches=1)
+    lines = ["train", "--method", "lora", *as_flags(flags)], ["test", "--model_path", "runs/best", "--image_dir", data]
+    for line in lines:
+        (process := forked(*line, "--plugin", ROOT / "examples/lora.py")).join()
+        assert process.exitcode == 0
+    start = load_model(backbone=models / "siglip").model.state_dict()
+    trained = load("runs/best/last.pth.tar")["network"]
+    assert all(trained[name].equal(weight) for name, weight in start.items())
+    changes = [weight for name, weight in trained.items() if name.endswith(".lora.up")]
+    assert len(changes) == 4 and all(weight.shape[1] == 2 and weight.any() for weight in changes)
 
 
 def test_the_wheel_holds_only_tbps(site):

@@ -17,7 +17,7 @@ WORDS = (  # noqa: SIM905
 ).split()
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 RELEASED_METHODS = ("nafs", "cmpm", "clip", "irra", "rde", "tbps_clip", "best")
-METHODS = (*RELEASED_METHODS, "nam", "attributes")
+METHODS = (*RELEASED_METHODS, "nam", "attributes", "cross_encoder", "tracks")
 
 
 def write_bert(folder, kind="bert", **options):
@@ -71,6 +71,14 @@ def flags_for(method, models, data, **changes):
         "tbps_clip": {"backbone": models / "clip"},
         "best": {"backbone": models / "siglip", "frozen_layers": 1, "ema_decay": 0.9},
         "nam": {"recipe": "pretrain", "backbone": models / "siglip", "frozen_layers": 0},
+        "cross_encoder": {
+            "recipe": "rerank",
+            "backbone": models / "clip",
+            "matcher_width": 32,
+            "shortlist": 3,
+            "train_towers": True,
+        },
+        "tracks": {"recipe": "adapt", "backbone": models / "siglip", "frozen_layers": 1},
         "attributes": {"recipe": "market", "backbone": models / "siglip", "frozen_layers": 1, "holdout": 0.25},
     }[method]
     common = {"image_dir": data_for(method, data), "image_size": "64x32", "batch_size": 8, "num_epoches": 2}
@@ -115,6 +123,8 @@ def every_loss(models, data, **changes):
     more = {
         "nam": {"masked_share": 0},  # its draws, like dropout's, depend on how a batch is divided
         "attributes": {"patch_dropout": 0},  # likewise
+        "tracks": {"patch_dropout": 0, "hub_weight": 0.5, "losses": "centre_nce,keeping,identity_nce"},
+        "cross_encoder": {"losses": "matching,infonce"},
         "nafs": {"constraints_images": True, "constraints_text": True, "focal_type": "equal"},
         "clip": {"losses": "infonce,tal,cmpm,cmpc"},
     }

@@ -2,19 +2,15 @@
 
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Unpack, overload
 
-from tbps.aliases import Flags
 from tbps.api.run import Run
 from tbps.datasets.paths import check_paths
 from tbps.errors import require
 from tbps.results import EpochLine, StepLine
 from tbps.run_folder import refuse_to_replace, run_folders
-from tbps.settings import Settings, resolve, validate
 from tbps.settings.keywords import TrainKeywords
-from tbps.settings.plugins import load_plugins, plugin_names
-from tbps.settings.resolved import inherited_settings
+from tbps.training.flags import training_settings
 from tbps.utils.directory import PathLike
 
 if TYPE_CHECKING:
@@ -22,7 +18,6 @@ if TYPE_CHECKING:
 
 OnStep = Callable[[StepLine], object] | None
 OnEpoch = Callable[[EpochLine], object] | None
-PLACE_SETTINGS = ("recipe", "checkpoint_dir", "log_dir", "nsave", "resume", "overwrite", "model_path", "init_from")
 
 
 @overload
@@ -69,18 +64,3 @@ def train(
 
     run_training(resolved, Callbacks(on_step, on_epoch))
     return Run(*run_folders(resolved))
-
-
-def training_settings(flags: Flags) -> Settings:
-    """The settings that these flags mean. With `init_from`, some come from that checkpoint."""
-    if not flags.get("init_from"):
-        return resolve(flags)
-
-    from tbps.checkpoint import open_checkpoint
-    from tbps.training.resume import checkpoint_to_resume
-
-    load_plugins(plugin_names(flags.get("plugin", [])))
-    place = validate({name: value for name, value in flags.items() if name in PLACE_SETTINGS})
-    gone = place.resume and not Path(place.init_from).exists()  # a run that has started no longer needs it
-    source = (checkpoint_to_resume(place) if gone else None) or open_checkpoint(place.init_from)
-    return inherited_settings(flags, source.settings)

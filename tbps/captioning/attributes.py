@@ -97,7 +97,10 @@ class AttributeCaptioner:
         return list(map(combine, self._answers(images), self._answers(halves)))
 
     def _answers(self, images: Sequence[Image.Image]) -> list[dict[str, Seen]]:
-        scores = np.asarray(self.model.score(self._texts, self.model.encode_images(images)), np.float64).T
+        stored = self.model.encode_images(images)
+        for name in self.model.unstored:  # a cross-encoder would take minutes for so many phrases
+            del stored[name]
+        scores = np.asarray(self.model.score(self._texts, stored), np.float64).T
         scores = scores / (scores.std(1, keepdims=True) + 1e-12)
         return [
             {part: answer(QUESTIONS[part], own) for part, own in zip(QUESTIONS, np.split(row, self._ends), strict=True)}

@@ -9,11 +9,12 @@ from tbps.captioning.generative import GenerativeCaptioner
 from tbps.encoders.loading import open_model
 from tbps.errors import UserError
 from tbps.export_format import DESCRIPTION, is_hub_id
+from tbps.models import open_clip_towers
 from tbps.models.towers import KINDS
 from tbps.settings import validate
 from tbps.utils.devices import choose_devices
 from tbps.utils.directory import PathLike, read_json
-from tbps.utils.downloads import download, fetching
+from tbps.utils.downloads import fetching, model_file
 
 # These do not concern a generative model.
 ENCODER_SETTINGS = ("image_size", "image_positions", "flip_test", "tokenizer")
@@ -22,7 +23,7 @@ ENCODER_SETTINGS = ("image_size", "image_positions", "flip_test", "tokenizer")
 def load_captioner(name: PathLike, settings: Mapping[str, object]) -> Captioner:
     """A model that writes text, or else one that chooses between attributes."""
     given, kind = validate(settings), _transformers_kind(name := str(name))
-    if kind and kind not in KINDS:
+    if kind and kind not in (*KINDS, open_clip_towers.KIND):
         if idle := [setting for setting in ENCODER_SETTINGS if setting in settings]:
             raise UserError(
                 f"{name} writes its own text and sizes its own images, so --{idle[0]} does not apply. Drop it."
@@ -40,19 +41,12 @@ def load_captioner(name: PathLike, settings: Mapping[str, object]) -> Captioner:
 
 
 def _transformers_kind(name: str) -> str:
-    """The type of a transformers model, or "" for a checkpoint, a run or an export."""
-    file, fix = Path(name, "config.json"), "Check --captioner: it is a hub id, a model's folder, or a run."
-    if is_hub_id(name):
-        from huggingface_hub.errors import RemoteEntryNotFoundError
-
-        with fetching(name, fix):
-            try:
-                file = download(name, "config.json")[0]
-            except RemoteEntryNotFoundError:  # it may be an export
-                return ""
-    elif not Path(name).exists():
+    """The type of a transformers model, or "open_clip". It is "" for a checkpoint, a run or an export."""
+    fix = "Check --captioner: it is a hub id, a model's folder, or a run."
+    if not is_hub_id(name) and not Path(name).exists():
         raise UserError(f"There is no {name}. {fix}")
-    if not file.is_file() or file.with_name(DESCRIPTION).is_file():
-        return ""
-    config = read_json(file)
-    return str(config.get("model_type", "")) if isinstance(config, dict) else ""
+    with fetching(name, fix):
+        file = model_file(name, "config.json")
+        config = read_json(file) if file and not file.with_name(DESCRIPTION).is_file() else {}
+        kind = str(config.get("model_type", "")) if isinstance(config, dict) else ""
+        return kind or (open_clip_towers.KIND if model_file(name, open_clip_towers.CONFIG) else "")

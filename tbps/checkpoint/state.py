@@ -6,7 +6,7 @@ from typing import TypedDict
 from torch import Tensor
 
 from tbps.aliases import Plain
-from tbps.results import EpochLine, StepValidation, Summary
+from tbps.results import EpochLine, Result, StepValidation, Summary
 
 
 class DataRecord(TypedDict, total=False):
@@ -27,6 +27,7 @@ class DataRecord(TypedDict, total=False):
     skipped: Tensor  # digests of the paths of the unreadable images that the run left out from its start
     unreadable: list[int]  # the numbers of the training images that proved unreadable later
     environment: dict[str, str]
+    before_training: Result  # the starting model's validation, if it was pretrained
     # Format 1 had these in place of the digests:
     made_splits: str  # JSON, of image path to split
     landmarks: list[int]  # see `Annotations.landmarks`

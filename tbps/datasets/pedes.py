@@ -61,6 +61,7 @@ class PairDataset(Dataset):
         self.name, self.image_root = annotations.name, annotations.image_root
 
         self.skips_unreadable = False
+        self.cameras: np.ndarray | None = None  # of each label, once `label_cameras` has been called
 
         table = annotations.table_of(self.split)
         is_present = table.has_identity()
@@ -69,6 +70,7 @@ class PairDataset(Dataset):
         self.image_labels = (np.cumsum(is_present) - 1)[table.identities]
         if self.split != "train" and all(n.isdecimal() and len(n) < 19 and str(int(n)) == n for n in names):
             self.image_labels = np.array([int(name) for name in names])[self.image_labels]
+        self._names = names
         self.attributes = None  # [images, attributes], as `numbered` gives them
         if (labels := annotations.market) and all(name in labels.attributes for name in names):  # no set was added
             people = table.names.take(table.identities)
@@ -96,6 +98,10 @@ class PairDataset(Dataset):
         if self.split == "train":
             return build_vocabulary(self.captions, self.min_word_count)
         return build_vocabulary(self._read().table_of("train").captions, self.min_word_count)
+
+    def label_cameras(self) -> None:
+        """Gives each sample a `camera`. An id such as gate/17 names its camera before its last slash."""
+        self.cameras = np.unique([name.rpartition("/")[0] for name in self._names], return_inverse=True)[1]
 
     def shuffle_captions(self, share: float, seed: int) -> None:
         """RDE's noise: permutes the captions of this share of the pairs among them."""
@@ -132,6 +138,8 @@ class PairDataset(Dataset):
                     views["unreadable"] = torch.tensor(-1 if pair == index else self.image_of_pair[index])
                 if self.attributes is not None:
                     views["attributes"] = self.attributes[self.image_of_pair[pair]]
+                if self.cameras is not None:
+                    views["camera"] = torch.tensor(self.cameras[self.labels[pair]])
                 return {**views, "label": label, "index": index}
             image = resize(image, self.image_size)
             return self.transform(image) if self.transform else image, caption, label

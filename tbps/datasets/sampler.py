@@ -41,7 +41,12 @@ class EpochSampler(Sampler[list[tuple[int, int]]]):
             )
         self.labels, self.batch_size, self.seed = labels, batch_size, seed
         self.pairs_per_identity, self.balanced = pairs_per_identity, balanced
+        self._identities = labels
         self.set_epoch(0)
+
+    def regroup(self, groups: np.ndarray) -> None:
+        """From the next `set_epoch` on, the identities that have the same entry in `groups` count as one."""
+        self.labels = groups[self._identities]
 
     def set_epoch(self, epoch: int, first_batch: int = 0, *, survey: bool = False) -> None:
         """Draws the batches of this epoch, and skips those before `first_batch`.

@@ -91,10 +91,15 @@ class Embedder(TextEncoder, ImageEncoder, Protocol):
 
     rescores: bool  # whether `rescore` is more than the embeddings' dot product
     shortlist: int  # how many images that should be applied to; 0 leaves it to the index
+    unstored: tuple[str, ...]  # the features of an image that are too large for an index, but that `rescore` can use
+    look_alikes: bool  # whether the best matches are ranked `with_look_alikes`
     checks_outfits: bool  # whether a search marks down the people who wear the described colours the other way round
 
     def rescore(self, text: Arrays, images: Arrays) -> np.ndarray:
         """One sentence's final score against each of the images."""
+
+    def look_again(self, images: Sequence[Image.Image]) -> Arrays:
+        """The `unstored` features of these images."""
 
     def record(self) -> ModelRecord:
         """What an index notes of it. This reads all of its weights."""

@@ -47,6 +47,7 @@ RECORDED_SETTINGS = {
     "language_model",
     "pixel_statistics",
     "check_outfits",
+    "look_alikes",
 }
 
 T = TypeVar("T")
@@ -62,6 +63,7 @@ class Encoder:
         self.model, self.settings, self.device = model.eval(), model.settings, device_of(model)
         self.origin = origin or {}  # `model_path` or `backbone`
         self.rescores, self.shortlist = model.rescores, self.settings.shortlist
+        self.unstored, self.look_alikes = model.unstored, self.settings.look_alikes
         self.checks_outfits = self.settings.check_outfits and bool(self.settings.backbone)
         if self.settings.micro_batch_size:
             self.batch_size = min(self.settings.micro_batch_size, self.settings.batch_size)
@@ -120,7 +122,8 @@ class Encoder:
 
     def record(self) -> ModelRecord:
         """What an index notes of it."""
-        shapes = {name: list(rows.shape[1:]) for name, rows in self.encode_images([Image.new("RGB", (1, 1))]).items()}
+        blank = self.encode_images([Image.new("RGB", (1, 1))])
+        shapes = {name: list(rows.shape[1:]) for name, rows in blank.items() if name not in self.unstored}
         tokenizer = self.model.inputs.tokenizer.digest
         return ModelRecord(self.origin, self.fingerprint(), tokenizer, shapes, self._recorded_settings())
 
@@ -153,6 +156,18 @@ class Encoder:
         """The features of these images, as arrays."""
         return _arrays(self.encode_images(images))
 
+    @torch.no_grad()
+    def look_again(self, images: Sequence[Image.Image]) -> Arrays:
+        """The `unstored` features of these images. Their mirror images play no part in those."""
+        parts = []
+        for batch in self._batches(images):
+            pixels = send(torch.stack([self.pixels(image) for image in batch]), self.device)
+            with autocast(self.settings.precision, self.device):
+                features = in_fp32(self.model.image_features(self.model.normalise(pixels)))
+            indexed = self.model.index_image(features)
+            parts.append({name: indexed[name].cpu() for name in self.unstored})
+        return _arrays(concatenate(parts))
+
     def embed_texts(self, texts: Sequence[str]) -> Arrays:
         """The features of these sentences, as arrays."""
         return _arrays(self.encode_texts(texts))
@@ -175,6 +190,7 @@ class Encoder:
         digest = hashlib.sha256(repr((self.settings.image_size, self.settings.flip_test)).encode())
         digest.update("".join(self.model.position_options().values()).encode())
         digest.update(str(self.model.parts.get("pixel_statistics", "")).encode())
+        digest.update(str(self.settings.hub_weight or "").encode())
         for name, tensor in sorted(self.model.state_dict().items()):
             if tensor.is_floating_point() and not name.startswith("objective."):
                 digest.update(tensor.cpu().contiguous().numpy().data)

@@ -65,7 +65,14 @@ class Evaluator:
         del images
         texts = [[self.protocol.captions[pair] for pair in batch] for batch in self._batches(self.caption_order)]
         sizes, shortlist = list(map(len, texts)), encoder.shortlist if encoder.rescores else 0
-        table = ScoreTable(encoder.score, _EncodedOnDemand(encoder, texts), gallery, sizes=sizes, shortlist=shortlist)
+        table = ScoreTable(
+            encoder.score,
+            _EncodedOnDemand(encoder, texts),
+            gallery,
+            sizes=sizes,
+            shortlist=shortlist,
+            look_alikes=encoder.look_alikes,
+        )
         scored = ScoredSplit(
             self.protocol, (self.caption_order, self.image_order), table, encoder, self.content, rerank_weight
         )
@@ -96,6 +103,8 @@ def scored_with(encoder: Encoder | OnnxModel, rerank_weight: float | None = None
         }
     if encoder.shortlist and encoder.rescores:
         found["shortlist"] = encoder.shortlist
+    if encoder.look_alikes:
+        found["look_alikes"] = True
     if rerank_weight is not None:
         found["rerank_weight"] = rerank_weight
     return found
@@ -125,7 +134,10 @@ def evaluate_export(
 
     gallery = concatenate(encoded(model.encode_images, paths, "Encoding images"))
     table = ScoreTable(
-        lambda a, b: a["embedding"] @ b["embedding"].T, encoded(model.encode_texts, texts, "Encoding captions"), gallery
+        lambda a, b: a["embedding"] @ b["embedding"].T,
+        encoded(model.encode_texts, texts, "Encoding captions"),
+        gallery,
+        look_alikes=model.look_alikes,
     )
     scored = ScoredSplit(protocol, order, table, None, content, rerank_weight)
     distractors = [protocol.image_root / path for path in protocol.distractors]

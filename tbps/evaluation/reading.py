@@ -78,7 +78,7 @@ def add_reading(scored: ScoredSplit, model: Embedder) -> None:
     """Adds `reading` to the result, if the data set has attributes and enough people."""
     protocol, order = scored.protocol, scored.image_order
     if protocol.attributes:
-        images = {name: rows.cpu().numpy() for name, rows in scored.table.images.items()}
+        images = {name: rows.cpu().numpy() for name, rows in scored.table.images.items() if name not in model.unstored}
         people = [protocol.attributes[image] for image in order]
         if found := reading_scores(model, images, people, protocol.photos.people[order]):
             scored.result["reading"] = found

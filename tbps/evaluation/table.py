@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tbps.encoders.reranking import rescore_shortlist
+from tbps.encoders.reranking import LOOK_ALIKES, rescore_shortlist, shortlist, with_look_alikes
 from tbps.evaluation.metrics import Gallery
 from tbps.evaluation.rerank import rerank, visual_neighbours
 from tbps.features import Features, concatenate, take
@@ -34,13 +34,15 @@ class ScoreTable:
         *,
         sizes: Sequence[int] | None = None,
         shortlist: int = 0,
+        look_alikes: bool = False,
     ) -> None:
         """`batches` are the captions' features. With their `sizes` given, a batch is read only where it is needed.
 
         With a `shortlist`, `score` is applied only to that many images for each caption, as in search. Image to text is
-        then ranked by the embeddings alone.
+        then ranked by the embeddings alone. `look_alikes` too is for text to image alone.
         """
         self.score, self.images, self._batches, self.shortlist = score, images, batches, shortlist
+        self.look_alikes = look_alikes
         self.width = len(images["embedding"])
         sizes = sizes or [len(batch["embedding"]) for batch in batches]
         joined = max(1, min(256, BLOCK_SCORES // self.width) // sizes[0])
@@ -64,10 +66,16 @@ class ScoreTable:
         """The scores of one group of captions against every image."""
         if group in self._scores:
             return self._scores[group]
-        texts = self._group(group)
-        scores = self._two_stages(texts) if self.shortlist else self.score(texts, self.images)
+        scores = self._scored(self._group(group))
         if self.height * self.width <= KEPT_SCORES:
             self._scores[group] = scores
+        return scores
+
+    def _scored(self, texts: Features) -> Tensor:
+        scores = self._two_stages(texts) if self.shortlist else self.score(texts, self.images)
+        for row in scores.numpy() if self.look_alikes else ():
+            best = shortlist(row, LOOK_ALIKES)
+            row[best] = with_look_alikes(row[best], self.images["embedding"][torch.from_numpy(best)].cpu().numpy())
         return scores
 
     def _first_stage(self, texts: Features, span: slice) -> Tensor:
@@ -88,7 +96,7 @@ class ScoreTable:
     def _block(self, group: int, span: slice) -> Tensor:
         if self.shortlist:
             return self._first_stage(self._group(group), span)
-        if group in self._scores:
+        if group in self._scores and not self.look_alikes:
             return self._scores[group][:, span].clone()  # pickling a view would send all of its base
         return self.score(self._group(group), take(self.images, span))
 
@@ -104,8 +112,7 @@ class ScoreTable:
 
     def row(self, row: int) -> Tensor:
         """One caption's scores against every image."""
-        text = self.caption(row)
-        return (self._two_stages(text) if self.shortlist else self.score(text, self.images))[0]
+        return self._scored(self.caption(row))[0]
 
     def rank(
         self, caption_labels: np.ndarray, image_labels: np.ndarray, rerank_weight: float | None = None

@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 
 from tbps.aliases import Flags
-from tbps.api.training import training_settings
 from tbps.datasets.paths import check_paths
 from tbps.errors import UserError
 from tbps.experiments.sweep_run import SweepRun
@@ -14,6 +13,7 @@ from tbps.settings import Settings, overlay, validate
 from tbps.settings.comparing import changed_settings
 from tbps.settings.resolved import resumed_settings
 from tbps.settings.sweeps import read_sweep
+from tbps.training.flags import training_settings
 
 log = logging.getLogger(__name__)
 

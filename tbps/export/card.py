@@ -4,7 +4,9 @@ import re
 from collections.abc import Sequence
 
 from tbps.evaluation.results import SELECTIONS, how_scored, seen_warning, split_title, with_interval
+from tbps.export.transformers_folder import HUB_CAPTIONS
 from tbps.export_format import Description
+from tbps.models.hubness import NEAREST
 from tbps.results import Result
 
 # As the publishers' model pages or repositories state them.
@@ -27,8 +29,10 @@ The graphs also run without tbps. `image.onnx` takes `pixels`, 8-bit RGB of shap
 `text.onnx` takes `tokens` of shape [batch, {length}], and each caption's `length`. Both give unit vectors, whose dot
 product is the score. `tbps.json` says how the inputs are prepared."""
 USE_WITH_TRANSFORMERS = """```python
+import numpy
 import torch
 from transformers import AutoModel, AutoProcessor
+from transformers.utils import cached_file
 
 
 def score(folder, texts, images):
@@ -43,10 +47,16 @@ def score(folder, texts, images):
 
     with torch.no_grad():
         text, image = model.get_text_features(**tokens).pooler_output, encode(images){mirror}
-    return torch.nn.functional.normalize(text) @ torch.nn.functional.normalize(image).T
+    text, image = torch.nn.functional.normalize(text), torch.nn.functional.normalize(image)
+{score}
 ```
 
-Pad the text as shown.{note} Rank by these cosines: the model's logit scale and bias are those of its base model."""
+Pad the text as shown.{note} Rank by these scores: the model's logit scale and bias are those of its base model."""
+COSINES = "    return text @ image.T"
+LESS_HUBNESS = """    # An image that suits most of the training captions is marked down.
+    captions = torch.from_numpy(numpy.load(cached_file(folder, "{file}")))
+    hubness = (image @ captions.T).topk({nearest}).values.mean(1)
+    return (text @ image.T - {weight} * hubness) / ((1 + {weight}**2) * (1 + hubness**2)).sqrt()"""
 MIRROR = "\n        image += encode([one.transpose(0) for one in images])  # and the mirror images, as it was scored"
 LIMITS = """## Limits of use
 
@@ -124,6 +134,7 @@ def _usage(description: Description, form: str) -> str:
         return USE_WITH_TBPS + (
             "\n" + GRAPHS.format(height=height, width=width, length=preparation.length) if form == "onnx" else ""
         )
+    weight = float(description.settings.get("hub_weight", 0))
     takes_any_size = '"model_type": "siglip2"' in description.parts["config"]
     return USE_WITH_TRANSFORMERS.format(
         height=height,
@@ -132,4 +143,5 @@ def _usage(description: Description, form: str) -> str:
         interpolate="" if takes_any_size else ", interpolate_pos_encoding=True",
         note="" if takes_any_size else " `interpolate_pos_encoding=True` is needed at this image size.",
         mirror=MIRROR if description.settings["flip_test"] else "",
+        score=LESS_HUBNESS.format(file=HUB_CAPTIONS, nearest=NEAREST, weight=weight) if weight else COSINES,
     )

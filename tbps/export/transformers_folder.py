@@ -4,6 +4,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import tokenizers
 import torch
 import torch.nn.functional as F
@@ -18,11 +19,14 @@ from tbps.models.tokenizer import DROPPED_PUNCTUATION
 from tbps.models.towers import KINDS, ImageTower, TextTower
 
 SCORING_METHODS = ("image_features", "text_features", "index_image", "index_text", "score")
+HUB_CAPTIONS = "training_captions.npy"  # their features, for `--hub_weight`
 PROCESSORS = {"clip": "CLIP", "siglip": "Siglip", "siglip2": "Siglip2"}
 
 
 def refuse_unless_towers(model: Model) -> None:
     """transformers has only the two towers, so a method must not score by anything else."""
+    if getattr(model.image_model, "kind", "") == "open_clip":
+        raise UserError("transformers cannot run a backbone of open_clip. Use --format bundle or onnx.")
     if not all(getattr(type(model), name) is getattr(DualEncoder, name) for name in SCORING_METHODS):
         raise UserError(
             f"The method {model.settings.method} does not score by a CLIP or SigLIP model's cosine alone, so "
@@ -56,6 +60,8 @@ def write_transformers_folder(model: Model, description: Description, folder: Pa
     backbone.logit_scale.data.fill_(parts["logit_scale"])
     if hasattr(backbone, "logit_bias"):
         backbone.logit_bias.data.fill_(parts.get("logit_bias", 0.0))
+    if model.hubness:
+        np.save(folder / HUB_CAPTIONS, model.hubness.captions.numpy())
     with quiet_transformers() as library:
         backbone.save_pretrained(folder)
         processor = getattr(library, f"{PROCESSORS[model.image_model.kind]}Processor")

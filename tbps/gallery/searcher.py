@@ -14,7 +14,7 @@ from PIL import Image
 
 from tbps.datasets.images import load_image
 from tbps.encoders.protocol import Candidates, Embedder, Reranker
-from tbps.encoders.reranking import RESCORED_AT_ONCE, OwnScore
+from tbps.encoders.reranking import LOOK_ALIKES, RESCORED_AT_ONCE, OwnScore, SecondLook, with_look_alikes
 from tbps.errors import UserError
 from tbps.footage.tracking import SIGHTINGS_EACH
 from tbps.gallery.filters import Filter
@@ -30,6 +30,7 @@ from tbps.utils.directory import PathLike
 
 log = logging.getLogger(__name__)
 
+LOOKED_AT_AGAIN = 20  # unless the model or the user says how many
 OUTFIT_SHORTLIST = 500  # so many of the best matches are checked for swapped colours
 
 Example = int | Match | PathLike | Image.Image  # an earlier match or its number, or a photo of one person
@@ -163,20 +164,36 @@ class Searcher:
         direction = weights.direction(sentence) if weights else np.asarray(sentence)
         refused = {self.match(one).person for one in query.unlike if isinstance(one, int | np.integer | Match)}
         reranker = self._second_stage(described)
-        shortlist = max(self.shortlist or reranker.shortlist, top_k) if reranker else 0
+        second_look = self._second_look()
+        chosen = None if second_look else self.shortlist
+        shortlist = max(chosen or reranker.shortlist, top_k) if reranker else 0
 
         size = shortlist or SIGHTINGS_EACH * (top_k + len(refused))
+        size = max(size, second_look.shortlist if second_look else 0, LOOK_ALIKES if self.model.look_alikes else 0)
         while True:  # sightings of one track use up places, so more may be needed than matches
             found = self.store.nearest(direction, size, query.filter)
             if reranker and described and found:
                 found = self._reranked(reranker, described, found, weights)
-            matches: dict[int, Match] = {}
-            for match in found:
-                if match.person not in refused:
-                    matches.setdefault(match.number if query.every_sighting else match.person, match)
-            if len(matches) >= top_k or len(found) < size:
-                return list(matches.values())[:top_k]
+            wanted = [match for match in found if match.person not in refused]
+            if len(_distinct(wanted, query)) >= top_k or len(found) < size:
+                break
             size *= 4
+        if second_look and described and wanted:
+            best = self._reranked(second_look, described, wanted[: second_look.shortlist], weights)
+            wanted = _followed_by(best, wanted[len(best) :])
+        if self.model.look_alikes and described and wanted:
+            wanted[:LOOK_ALIKES] = self._with_look_alikes(wanted[:LOOK_ALIKES])
+        return _distinct(wanted, query)[:top_k]
+
+    def _with_look_alikes(self, best: list[Match]) -> list[Match]:
+        embeddings = self.store.features([match.number for match in best])["embedding"]
+        return _by_score(best, with_look_alikes(np.array([match.score for match in best]), embeddings))
+
+    def _second_look(self) -> SecondLook | None:
+        """Encoding pictures is slow, so its shortlist does not grow with the number of matches that are asked for."""
+        if self.reranker or not self.model.unstored:
+            return None
+        return SecondLook(self.model, self.shortlist or self.model.shortlist or LOOKED_AT_AGAIN)
 
     def _second_stage(self, described: Description | None) -> Reranker | None:
         if not described:
@@ -200,8 +217,7 @@ class Searcher:
         scores = scores + scale * described.correction(embeddings)
         if weights:
             scores = weights.text_weight * scores + embeddings @ weights.examples
-        reranked = [replace(match, score=score) for match, score in zip(matches, scores.tolist(), strict=True)]
-        return sorted(reranked, key=lambda match: -match.score)
+        return _by_score(matches, scores)
 
     def _judged(self, matches: list[Match], described: Description | None) -> list[Match]:
         if not described or not matches:
@@ -214,6 +230,25 @@ class Searcher:
             return self.store.features([self.match(example).number])["embedding"][0]
         photo = example if isinstance(example, Image.Image) else load_image(Path(example))
         return self.model.embed_images([photo])["embedding"][0]
+
+
+def _by_score(matches: list[Match], scores: np.ndarray) -> list[Match]:
+    rescored = [replace(match, score=score) for match, score in zip(matches, scores.tolist(), strict=True)]
+    return sorted(rescored, key=lambda match: -match.score)
+
+
+def _followed_by(best: list[Match], rest: list[Match]) -> list[Match]:
+    """The scores of the `rest` are lowered, if they would otherwise exceed one of the `best`."""
+    excess = max(rest[0].score - best[-1].score, 0) if rest else 0
+    return best + [replace(match, score=match.score - excess) for match in rest]
+
+
+def _distinct(found: list[Match], query: Query) -> list[Match]:
+    """The first sighting of each track, unless the query wants them all."""
+    matches: dict[int, Match] = {}
+    for match in found:
+        matches.setdefault(match.number if query.every_sighting else match.person, match)
+    return list(matches.values())
 
 
 def _several(examples: Example | Sequence[Example]) -> list[Example]:

@@ -39,8 +39,8 @@ class VectorFiles:
 
     def write(self, rows: Sequence[int], features: Arrays) -> None:
         """Returns once they are on the disk."""
-        for name, batch in features.items():
-            self._write(name, rows, np.asarray(batch).astype("<f4"))
+        for name in self.paths.keys() & features.keys():  # a model's `unstored` ones have no file
+            self._write(name, rows, np.asarray(features[name]).astype("<f4"))
 
     def _write(self, name: str, rows: Sequence[int], values: Iterable[np.ndarray]) -> None:
         self.paths[name].touch()

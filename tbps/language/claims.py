@@ -89,6 +89,24 @@ def says_more(sentence: str) -> bool:
     return any(word.text not in known for word in words_of(sentence) if word.text.isalnum())
 
 
+def with_colours_swapped(sentence: str) -> str | None:
+    """The sentence with the top and the lower garment in each other's colours. None unless it gives them two."""
+    words, coloured = words_of(sentence), dict[bool, list[Word]]()
+    for place, word in enumerate(words):
+        if (noun := NOUNS.get(word.text)) in ("top", *LOWER_GARMENTS):
+            own = [one for one in _noun_phrase(words, place) if one.text in COLOURS or one.text in SHADES]
+            if any(one.text in COLOURS for one in own):
+                coloured.setdefault(noun == "top", own)
+    if len(coloured) < 2:
+        return None
+    colours = [{colour for one in own for colour in COLOURS.get(one.text, ())} for own in coloured.values()]
+    first, second = (slice(own[0].start, own[-1].end) for own in coloured.values())
+    if colours[0] & colours[1] or first.stop > second.start:
+        return None
+    before, between, after = sentence[: first.start], sentence[first.stop : second.start], sentence[second.stop :]
+    return before + sentence[second] + between + sentence[first] + after
+
+
 def _all_claims(sentence: str) -> Iterator[Claim]:
     words = words_of(sentence)
     for place, word in enumerate(words):

@@ -21,13 +21,14 @@ from tbps.errors import UserError
 from tbps.features import Features
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.hub import PretrainedParts
+from tbps.models.identity_head import IdentityHead, features_with_parts
 from tbps.models.inputs import Inputs
 from tbps.models.objective import Batch
+from tbps.models.towers import ImageTower
 from tbps.settings import Settings, register_method
 from tbps.settings.method_options import AttributeOptions
 
 SIZES = [len(values) for values in ATTRIBUTES.values()]
-STRIPES = 4
 READER_WIDTH = 128
 LABEL_SMOOTHING = 0.05  # a label is for the person, and not every picture shows it
 # The third part of an image is kept this short, so that it hardly counts between two images, or in the image's norm.
@@ -60,17 +61,12 @@ class Reader(nn.Module):
         return self.head(x.amax(2))
 
 
-class ImageHeads(nn.Module):
-    """From the tower's feature and its stripes to who the person is, and to the logits of their attributes."""
+class ImageHeads(IdentityHead):
+    """It also gives the logits of the person's attributes."""
 
-    def __init__(self, parts: int, width: int) -> None:
-        super().__init__()
-        self.standardise = nn.BatchNorm1d(parts, affine=False)
-        projection = nn.Linear(parts, width, bias=False)
-        self.identity = nn.Sequential(projection, nn.BatchNorm1d(width, affine=False))
-        self.attributes = nn.Linear(parts, sum(SIZES))
-        # BatchNorm undoes this gain. It only slows the layer down, which would otherwise memorise the training people.
-        nn.init.orthogonal_(projection.weight, gain=0.05 * parts**0.5)
+    def __init__(self, tower: ImageTower, width: int) -> None:
+        super().__init__(tower, width)
+        self.attributes = nn.Linear(self.parts, sum(SIZES))
         nn.init.zeros_(self.attributes.weight)
 
     def forward(self, parts: Tensor) -> Features:
@@ -93,6 +89,7 @@ class AttributeModel(DualEncoder):
 
     own_losses = ("attributes", "reading")
     needs_attributes = True
+    reaches_into_towers = True
     scores_untrained = False  # its heads start at random
     inputs_class = InputsWithExercise
 
@@ -106,7 +103,7 @@ class AttributeModel(DualEncoder):
 
     def build(self, parts: PretrainedParts) -> None:
         super().build(parts)
-        self.heads = ImageHeads(self.width + STRIPES * self.image_model.token_width, self.width)
+        self.heads = ImageHeads(self.image_model, self.width)
         self.reader = Reader(self.language_model.embeddings.token_embedding.embedding_dim)
 
     def loss_parameters(self) -> dict[str, Tensor]:
@@ -118,9 +115,7 @@ class AttributeModel(DualEncoder):
         return (2 if name.startswith("reader.") else 1) * super().rate_factor(name)
 
     def image_features(self, images: Tensor, seed: int = 0) -> Features:
-        output = self.image_model(images, details=True)
-        stripes = self.image_model.stripes(output, images.shape[2:], STRIPES)
-        return {"image": output.pooled, "parts": torch.cat([output.pooled, stripes.flatten(1)], dim=1)}
+        return features_with_parts(self.image_model, images)
 
     def _read(self, tokens: Tensor) -> Tensor:
         return self.reader(self.language_model.embeddings.token_embedding(tokens).detach())

@@ -24,6 +24,8 @@ def masking_chances(words: Tensor, patches: Tensor, is_word: Tensor, share: floa
 class NoiseAwareMasking(DualEncoder):
     """Differs from `DualEncoder` in training only. Nothing predicts the masked words."""
 
+    reaches_into_towers = True
+
     def build(self, parts: PretrainedParts) -> None:
         super().build(parts)
         if min(len(self.image_model.layers), len(self.language_model.layers)) < 2:

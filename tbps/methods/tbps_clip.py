@@ -53,6 +53,7 @@ class TbpsClip(DualEncoder):
     """Differs from `DualEncoder` in training only."""
 
     default_recipe = "tbps_clip"
+    reaches_into_towers = True
     own_losses = ("n_itc", "multi_view", "ss")
     inputs_class = ViewInputs
     clip_statistics = IMAGENET  # as the original normalises

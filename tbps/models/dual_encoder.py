@@ -1,7 +1,7 @@
-"""What the methods on a CLIP or SigLIP backbone share."""
+"""What the methods on a pretrained image and text model share."""
 
 from collections import defaultdict
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -11,6 +11,7 @@ from tbps.features import Features
 from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
 from tbps.models.model import Model, ParameterGroup
+from tbps.models.open_clip_towers import OpenClipImageTower, OpenClipTextTower
 from tbps.models.towers import KINDS, ImageTower, TextTower
 from tbps.settings import Settings
 from tbps.utils.devices import on_host
@@ -24,6 +25,7 @@ class DualEncoder(Model):
 
     default_recipe = "clip"
     scores_untrained = True
+    reaches_into_towers: ClassVar[bool] = False  # it needs their layers, and so cannot use those of open_clip
     inputs_class: ClassVar[type[Inputs]] = Inputs
     clip_statistics: ClassVar[Statistics] = CLIP_STATISTICS
 
@@ -40,6 +42,24 @@ class DualEncoder(Model):
         super().check(settings)
 
     def build(self, parts: PretrainedParts) -> None:
+        backbone = self._open_clip_towers(parts) if parts.is_open_clip() else self._transformers_towers(parts)
+        settings, self.width = self.settings, self.language_model.width
+        self.pretrained_logit_scale = parts.state.setdefault("logit_scale", backbone.logit_scale.item())
+        if not settings.image_size:
+            self.settings = settings = settings.replace(image_size=(self.image_model.native_side,) * 2)
+        if min(settings.image_size) < self.image_model.patch:
+            raise UserError(f"--image_size is smaller than one patch of {self.image_model.patch} pixels. Raise it.")
+        statistics = SIGLIP_STATISTICS if self.image_model.kind.startswith("siglip") else self.clip_statistics
+        if statistics in (CLIP_STATISTICS, SIGLIP_STATISTICS):  # unless the method has its own
+            statistics = parts.pixel_statistics(statistics)
+        self.inputs = self.inputs_class(settings, parts.tokenizer(), parts.text_length(), statistics)
+        self.language_model.pad_id = self.inputs.tokenizer.pad_id
+        frozen_text = max(settings.frozen_layers, settings.frozen_text_layers)
+        for tower, frozen in ((self.image_model, settings.frozen_layers), (self.language_model, frozen_text)):
+            for name, parameter in tower.named_parameters():
+                parameter.requires_grad_(not frozen or tower.level(name) > min(frozen, tower.top - 1))
+
+    def _transformers_towers(self, parts: PretrainedParts) -> Any:
         settings, backbone = self.settings, parts.transformer(KINDS)
         self.image_model = ImageTower(
             backbone, settings.activation_checkpointing, grid=parts.state.get("position_grid")
@@ -53,34 +73,31 @@ class DualEncoder(Model):
             self.image_model.registers = tuple(parts.state.get("registers", ()))
         self.image_model.patch_dropout = settings.patch_dropout
         self.language_model = TextTower(backbone, settings.activation_checkpointing)
-        self.width = self.language_model.width
-        self.pretrained_logit_scale = parts.state.setdefault("logit_scale", backbone.logit_scale.item())
-        if parts.pretrained and hasattr(backbone, "logit_bias"):
-            parts.state["logit_bias"] = backbone.logit_bias.item()
-        if not settings.image_size:
-            self.settings = settings = settings.replace(image_size=(self.image_model.native_side,) * 2)
-        if min(settings.image_size) < self.image_model.patch:
-            raise UserError(f"--image_size is smaller than one patch of {self.image_model.patch} pixels. Raise it.")
-        statistics = self.clip_statistics if self.image_model.kind == "clip" else SIGLIP_STATISTICS
-        if statistics in (CLIP_STATISTICS, SIGLIP_STATISTICS):  # unless the method has its own
-            statistics = parts.pixel_statistics(statistics)
-        self.inputs = self.inputs_class(settings, parts.tokenizer(), parts.text_length(), statistics)
-        self.language_model.pad_id = self.inputs.tokenizer.pad_id
         for block in self.language_model.blocks():
             block.dropout = settings.text_dropout
-        frozen_text = max(settings.frozen_layers, settings.frozen_text_layers)
-        for name, parameter in self.named_parameters():
-            level, top = self._depth(name)
-            frozen = frozen_text if name.startswith("language_model.") else settings.frozen_layers
-            parameter.requires_grad_(not frozen or level > frozen or level == top)
         if settings.frozen_text_layers and not settings.text_dropout:
-            self.language_model.remembered_blocks = min(frozen_text, len(self.language_model.layers) - 1)
+            frozen = max(settings.frozen_layers, settings.frozen_text_layers)
+            self.language_model.remembered_blocks = min(frozen, len(self.language_model.layers) - 1)
+        if parts.pretrained and hasattr(backbone, "logit_bias"):
+            parts.state["logit_bias"] = backbone.logit_bias.item()
+        return backbone
 
-    def _depth(self, name: str) -> tuple[int, int]:
-        """A tower parameter's level (0 for embeddings, then one a block, then the output layers), and the top level."""
-        tower, part, *rest = name.split(".")
-        top = len(getattr(self, tower).layers) + 1
-        return 0 if part in ("embeddings", "first_norm") else int(rest[0]) + 1 if part == "layers" else top, top
+    def _open_clip_towers(self, parts: PretrainedParts) -> Any:
+        settings = self.settings
+        asked = [f"--method {settings.method}"] if self.reaches_into_towers else []
+        asked += ["--text_dropout"] if settings.text_dropout else []
+        asked += ["--patch_dropout"] if settings.given("patch_dropout") and settings.patch_dropout else []
+        if settings.given("image_positions") and settings.image_positions == "selected":
+            asked.append("--image_positions selected")
+        if asked:
+            raise UserError(
+                f"{settings.backbone} is a model of open_clip, with which {asked[0]} does not work. "
+                "Use the recipe best, or a --backbone of transformers."
+            )
+        self.settings, backbone = settings.replace(image_positions="interpolated", patch_dropout=0.0), parts.open_clip()
+        self.image_model = OpenClipImageTower(backbone, settings.activation_checkpointing)
+        self.language_model = OpenClipTextTower(backbone, settings.activation_checkpointing)
+        return backbone
 
     def image_features(self, images: Tensor, seed: int = 0) -> Features:
         return {"image": self.image_model(images).pooled}
@@ -92,9 +109,10 @@ class DualEncoder(Model):
         """The rate of the parameter with this name, as a multiple of `--lr`."""
         if not name.startswith(("image_model.", "language_model.")):
             return self.settings.head_lr_factor
-        level, top = self._depth(name)
+        part, _, inner = name.partition(".")
+        tower = getattr(self, part)
         bias = self.settings.bias_lr_factor if name.endswith("bias") else 1
-        return bias * self.settings.layer_decay ** (top - level)
+        return bias * self.settings.layer_decay ** (tower.top - tower.level(inner))
 
     def parameter_groups(self) -> list[ParameterGroup]:
         """One for each rate and decay. The first runs at `lr`."""

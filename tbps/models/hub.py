@@ -17,9 +17,11 @@ from tbps.datasets.annotations import training_captions
 from tbps.datasets.transforms import Statistics
 from tbps.datasets.vocabulary import build_vocabulary, read_vocabulary
 from tbps.errors import UserError
+from tbps.models import open_clip_towers
 from tbps.models.tokenizer import Tokenizer, TokenizerRecord
 from tbps.settings import Settings
-from tbps.utils.downloads import download, fetching, split_revision
+from tbps.utils.directory import read_json
+from tbps.utils.downloads import download, fetching, model_file, split_revision
 
 log = logging.getLogger(__name__)
 
@@ -81,8 +83,7 @@ class PretrainedParts:
         if not Path(repository).exists():
             if repository not in self.state.setdefault("revisions", {}):
                 first_file = "config.json" if name == self.name else "tokenizer_config.json"
-                self.state["revisions"][repository] = download(name, first_file)[1]
-                log.info("Using %s@%s", repository, self.state["revisions"][repository])
+                self._pin(repository, download(name, first_file)[1])
             revision = self.state["revisions"][repository]
         with quiet_transformers() as library:
             return getattr(library, auto_class).from_pretrained(repository, revision=revision, **options)
@@ -90,8 +91,41 @@ class PretrainedParts:
     def _config(self) -> Plain:
         if "config" not in self.state:
             with fetching(self.name, self._fix):
-                self.state["config"] = self._from_pretrained("AutoConfig").to_json_string(use_diff=False)
+                own = self._open_clip_config() if self.settings.backbone else ""
+                self.state["config"] = own or self._from_pretrained("AutoConfig").to_json_string(use_diff=False)
         return json.loads(self.state["config"])
+
+    def _file(self, name: str) -> Path | None:
+        """A file of the model's folder or repository, if it has one of this name."""
+        repository = split_revision(self.name)[0]
+        commit = self.state.get("revisions", {}).get(repository)
+        file = model_file(f"{repository}@{commit}" if commit else self.name, name)
+        if file and not commit and not Path(repository).exists():
+            self._pin(repository, file.parent.name)
+        return file
+
+    def _pin(self, repository: str, commit: str) -> None:
+        self.state.setdefault("revisions", {})[repository] = commit
+        log.info("Using %s@%s", repository, commit)
+
+    def _open_clip_config(self) -> str:
+        """Empty unless the model is one of open_clip alone. One that transformers also has is taken from there."""
+        usual = self._file("config.json")
+        if (usual and "model_type" in read_json(usual)) or not (file := self._file(open_clip_towers.CONFIG)):
+            return ""
+        return json.dumps(open_clip_towers.described(read_json(file), self.name))
+
+    def is_open_clip(self) -> bool:
+        """Whether the model comes from `open_clip`, and not from `transformer`."""
+        return self._config()["model_type"] == open_clip_towers.KIND
+
+    def open_clip(self) -> Any:
+        """The model of that library."""
+        with fetching(self.name, self._fix):
+            weights = next(filter(None, map(self._file, open_clip_towers.WEIGHTS)), None) if self.pretrained else None
+            if self.pretrained and not weights:
+                raise UserError(f"{self.name} has no weights: neither {' nor '.join(open_clip_towers.WEIGHTS)}.")
+            return open_clip_towers.build_open_clip(self._config(), weights)
 
     def first_position(self) -> int:
         """RoBERTa counts its positions from past the padding id."""
@@ -137,9 +171,12 @@ class PretrainedParts:
         """The mean and deviation that the backbone was trained with. One with no processor has the `usual` ones."""
         if self.pretrained and self.settings.pixel_statistics == "processor":
             repository, stated = split_revision(self.name)[0], Plain()
-            with suppress(OSError), quiet_transformers() as library:
-                revision = self.state.get("revisions", {}).get(repository)
-                stated = library.ImageProcessingMixin.get_image_processor_dict(repository, revision=revision)[0]
+            if self.is_open_clip():
+                stated = {f"image_{key}": value for key, value in self._config()["preprocess_cfg"].items()}
+            else:
+                with suppress(OSError), quiet_transformers() as library:
+                    revision = self.state.get("revisions", {}).get(repository)
+                    stated = library.ImageProcessingMixin.get_image_processor_dict(repository, revision=revision)[0]
             own = [
                 np.broadcast_to(stated.get(key) or one, 3)
                 for key, one in zip(("image_mean", "image_std"), usual, strict=True)
@@ -161,6 +198,12 @@ class PretrainedParts:
     def _describe_tokenizer(self) -> TokenizerRecord:
         if self.name != "bilstm":
             cleaning = CLEANING.get(self._config()["model_type"], "none")
+            if self.is_open_clip():
+                text = self._config()["model_cfg"]["text_cfg"]
+                if not text.get("hf_tokenizer_name"):
+                    with quiet_transformers() as library:
+                        return Tokenizer.describe(library.CLIPTokenizer(*open_clip_towers.clip_vocabulary()), "clip")
+                cleaning = open_clip_towers.CLEANING[text.get("tokenizer_kwargs", {}).get("clean", "whitespace")]
             source, config = self._from_pretrained("AutoTokenizer", self.settings.tokenizer), self._config()
             known = config.get("text_config", config).get("vocab_size", len(source))
             if self.settings.tokenizer and (len(source) > known or (cleaning == "clip" and len(source) != known)):

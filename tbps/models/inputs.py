@@ -1,15 +1,21 @@
 """What a method makes of an image and a caption. This runs in the loader's workers, so it holds no weights."""
 
+import random
 from collections.abc import Sequence
 
+import torch
 from PIL import Image
 
 from tbps.datasets.transforms import Statistics, augment_caption, training_transform
 from tbps.features import Features
+from tbps.language.claims import with_colours_swapped
 from tbps.models.hub import PretrainedParts
 from tbps.models.tokenizer import Tokenizer, clean_caption
 from tbps.settings import Settings
 from tbps.utils.logs import progress
+
+SWAPPED = "swapped_"  # starts the names of a swapped caption's inputs
+SWAP_CHANCE = 0.5
 
 
 class Inputs:
@@ -47,7 +53,15 @@ class Inputs:
 
     def __call__(self, image: Image.Image, caption: str, paraphrase: str = "") -> Features:
         caption = augment_caption(caption, paraphrase, self.settings.back_translation, self.settings.word_dropout)
-        return self.training_images(image) | self.training_text(caption)
+        sample = self.training_images(image) | self.training_text(caption)
+        return sample | self._swapped(caption) if "binding" in self.settings.losses else sample
+
+    def _swapped(self, caption: str) -> Features:
+        """For the loss `binding`: some captions come again, with their colours on the wrong garments."""
+        swapped = with_colours_swapped(caption) if random.random() < SWAP_CHANCE else None
+        text = self.text(swapped or caption)
+        is_swapped = not torch.equal(text["tokens"], self.text(caption)["tokens"])  # the model may not know the colours
+        return {SWAPPED + name: one for name, one in text.items()} | {"is_swapped": torch.tensor(is_swapped)}
 
 
 def cut_captions(settings: Settings, captions: Sequence[str]) -> dict[str, str | float]:

@@ -13,12 +13,13 @@ from tbps.aliases import Flags, Plain
 from tbps.errors import UserError
 from tbps.features import Features
 from tbps.models.hub import PartsRecord, PretrainedParts
-from tbps.models.inputs import Inputs
+from tbps.models.hubness import Hubness
+from tbps.models.inputs import SWAPPED, Inputs
 from tbps.models.objective import Batch, Objective
 from tbps.settings import Settings, as_settings
 from tbps.settings.plugins import load_method_file
 from tbps.settings.registry import ENTRIES, METHODS, missing_plugin, registered_losses
-from tbps.utils.devices import autocast
+from tbps.utils.devices import HOST_PREFIX, autocast, on_host, send
 
 ParameterGroup = dict[str, Any]  # as PyTorch's optimizers take it
 
@@ -56,6 +57,9 @@ class Model(nn.Module):
     own_losses: ClassVar[tuple[str, ...]] = ()  # beyond the shared ones; `loss` computes them
     scores_untrained: ClassVar[bool] = False  # its pretrained parts already match text with images
     needs_attributes: ClassVar[bool] = False  # its losses read the `attributes` of each pair's person
+    extends_embeddings: ClassVar[bool] = False  # its own scoring builds on `Model`'s, so `--hub_weight` applies
+    needs_cameras: ClassVar[bool] = False  # its features also have the `camera` of each pair
+    unstored: ClassVar[tuple[str, ...]] = ()  # of `index_image`'s features; a search makes them again for its shortlist
     host_inputs: ClassVar[tuple[str, ...]] = ("length",)  # also kept on the CPU, for `on_host`
     image_model: Any
     language_model: Any
@@ -74,6 +78,14 @@ class Model(nn.Module):
         source = PretrainedParts(self.settings, parts, captions)
         self.build(source)
         self.build_objective()
+        scoring = (type(self).index_image, type(self).index_text, type(self).score)
+        if scoring != (Model.index_image, Model.index_text, Model.score) and not self.extends_embeddings:
+            if self.settings.hub_weight and self.settings.given("hub_weight"):
+                raise UserError(
+                    f"--method {self.settings.method} has a score of its own, so --hub_weight does not apply."
+                )
+            self.settings = self.settings.replace(hub_weight=0.0)
+        self.hubness = Hubness(self.width, self.settings.hub_weight) if self.settings.hub_weight else None
         self.parts = source.state
         if parts is None:
             self.load_pretrained()
@@ -147,13 +159,19 @@ class Model(nn.Module):
         """
         return None
 
+    def identity_groups(self) -> Tensor | None:
+        """For each identity, a label that it shares with those that are taken for the same person in this epoch."""
+        return None
+
     def index_image(self, features: Features) -> Features:
         """What scoring keeps of an image: at least a unit vector, `embedding`."""
-        return {"embedding": F.normalize(features["image"], dim=-1)}
+        unit = F.normalize(features["image"], dim=-1)
+        return {"embedding": self.hubness.image(unit) if self.hubness else unit}
 
     def index_text(self, features: Features) -> Features:
         """What scoring keeps of a caption: at least a unit vector, `embedding`."""
-        return {"embedding": F.normalize(features["text"], dim=-1)}
+        unit = F.normalize(features["text"], dim=-1)
+        return {"embedding": self.hubness.text(unit) if self.hubness else unit}
 
     def score(self, texts: Features, images: Features) -> Tensor:
         """Every caption's score against every image, [captions, images]. A score depends on its own pair alone."""
@@ -188,7 +206,20 @@ class Model(nn.Module):
         # DataParallel's threads inherit that autocast is on, but not its dtype.
         device = self.get_buffer("pixel_mean").device
         with autocast(self.settings.precision, device) if torch.is_autocast_enabled(device.type) else nullcontext():
-            return super().__call__(*inputs, **options)
+            features = super().__call__(*inputs, **options)
+            has_swaps = inputs and isinstance(inputs[0], dict) and "is_swapped" in inputs[0]
+            return features | self._swapped_features(inputs[0]) if has_swaps else features
+
+    def _swapped_features(self, batch: Features) -> Features:
+        """Only the swapped captions are read. So is the first, so that every device has a gradient to pass back."""
+        is_read = on_host(batch, "is_swapped").clone()
+        is_read[0] = True
+        rows = is_read.nonzero()[:, 0]
+        sent = send(rows, batch["is_swapped"].device)
+        text = {name.removeprefix(SWAPPED): one[sent] for name, one in batch.items() if name.startswith(SWAPPED)}
+        read = self.text_features(text | {HOST_PREFIX + "length": on_host(batch, SWAPPED + "length")[rows]})["text"]
+        swapped = read.new_zeros(len(is_read), read.shape[1]).index_copy(0, sent, read)
+        return {"swapped_text": swapped, "is_swapped": batch["is_swapped"]}
 
     def move_to(self, device: torch.device) -> None:
         """Moves the weights, in the memory format that convolutions are fastest in."""
@@ -211,11 +242,13 @@ class Model(nn.Module):
         if not self.settings.flip_test:
             return features
         mirrored = self.image_features(images.flip(-1))
-        return {name: (tensor + mirrored[name]) / 2 for name, tensor in features.items()}
+        return {name: x if name in self.unstored else (x + mirrored[name]) / 2 for name, x in features.items()}
 
     def losses(self, features: Features, settings: Settings, epochs_done: float) -> dict[str, Tensor]:
         """Each weighted term, by name."""
         batch = Batch(features, settings, epochs_done, self.logit_scale(settings))
+        if self.hubness and self.training and "text" in features and features["text"].requires_grad:
+            self.hubness.remember(features["text"])
         switched_on = {name: 1.0 for name in ("constraints_images", "constraints_text") if getattr(settings, name)}
         return {name: weight * self.loss(name, batch) for name, weight in (switched_on | settings.losses).items()}
 

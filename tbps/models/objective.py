@@ -144,6 +144,11 @@ def _r_itc(batch: Batch) -> Tensor:
     return losses.r_itc(batch.logits, batch.labels)
 
 
+@register_loss("binding", options=SoftmaxOptions)
+def _binding(batch: Batch) -> Tensor:
+    return losses.binding(*batch.pair, batch.features["swapped_text"], batch.features["is_swapped"], batch.scale)
+
+
 @register_loss("c_itc")
 def _c_itc(batch: Batch) -> Tensor:
     return losses.c_itc(*batch.pair)

@@ -39,7 +39,7 @@ class TokenizerRecord(TypedDict):
     pad: int
     mask: int
     special: list[int]
-    cleaning: str  # clip, lower or none
+    cleaning: str  # clip, canonical, lower or none
 
 
 class Tokenizer:
@@ -99,10 +99,12 @@ class Tokenizer:
 
     def _clean(self, text: str) -> str:
         text = text.encode(errors="replace").decode()  # half an emoji is not text that tokenizers accepts
-        if self.state["cleaning"] == "clip":
+        if self.state["cleaning"] in ("clip", "canonical"):
             import ftfy
 
             text = html.unescape(ftfy.fix_text(text))
+        if self.state["cleaning"] == "canonical":
+            text = text.replace("_", " ").translate(str.maketrans("", "", string.punctuation))
         return text if self.state["cleaning"] == "none" else " ".join(text.lower().split())
 
     def encode(self, text: str) -> list[int]:

@@ -79,6 +79,16 @@ class Tower(nn.Module):
     def blocks(self) -> list[Any]:
         return list(self.layers)
 
+    @property
+    def top(self) -> int:
+        """The `level` of the output layers."""
+        return len(self.layers) + 1
+
+    def level(self, name: str) -> int:
+        """How deep the parameter of this name lies: 0 for the embeddings, then one for each block."""
+        part, *rest = name.split(".")
+        return 0 if part in ("embeddings", "first_norm") else int(rest[0]) + 1 if part == "layers" else self.top
+
     def _lower(self, x: Tensor, causal: bool, hidden: list[Tensor] | None, first: int = 0) -> Tensor:
         """The blocks from `first` on, but for the last. `hidden` gains the input of each of them."""
         for block in self.blocks()[first:-1]:
@@ -238,6 +248,7 @@ class TextTower(Tower):
         self._remembered: dict[bytes, Tensor] = {}
         projection = model.text_projection if self.causal else text.head
         self.head, self.width = nn.Sequential(text.final_layer_norm, projection), projection.out_features
+        self.token_width = self.width
 
     def forward(
         self, tokens: Tensor, lengths: Tensor, details: bool = False, *, hidden: list[Tensor] | None = None

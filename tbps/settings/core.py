@@ -54,6 +54,11 @@ def _one_or_more(value: object) -> object:
     return [value] if isinstance(value, str | Path) else value
 
 
+def _without_scheme(value: object) -> object:
+    """open_clip's own way to name a model."""
+    return re.sub("^(hf-hub|local-dir):", "", value) if isinstance(value, str) else value
+
+
 List = BeforeValidator(lambda value: _items(value))
 Text = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
 
@@ -174,7 +179,9 @@ class CoreSettings(BaseModel):
         used=_has_cnn,
         common=True,
     )
-    backbone: Text = model("", "a CLIP, SigLIP or SigLIP 2 hub id or folder", shape=True, common=True)
+    backbone: Annotated[Text, BeforeValidator(_without_scheme)] = model(
+        "", "a CLIP, SigLIP, SigLIP 2 or open_clip hub id or folder", shape=True, common=True
+    )
     tokenizer: Text = model(
         "", "a hub id or folder with the tokenizer, for a checkpoint of IRRA, RDE or NAFS", free=True, inherited=False
     )
@@ -325,11 +332,13 @@ class CoreSettings(BaseModel):
     adapt_cooldown: int = adapt(0, "epochs ignored at the start and after a change", ge=0)
 
     flip_test: bool = scoring(False, "average each image's features with its mirror image's", common=True)
+    hub_weight: float = scoring(0.0, "how far a picture that suits most training captions is marked down", ge=0)
     reranking: bool = scoring(False, "also report scores re-ranked by visual neighbours", free=True)
     rerank_weight: float = scoring(1.0, "weight of the neighbours' overlap", ge=0, free=True, scores=True)
     shortlist: int = scoring(
         0, "a method's second stage rescores only this many images a caption (default: all; 2000 in search)", ge=0
     )
+    look_alikes: bool = scoring(False, "each of the best matches shares its score with those that look like it")
     check_outfits: bool = scoring(
         True, "with a backbone, a search marks down people whose top and trousers have each other's colours"
     )

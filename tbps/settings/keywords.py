@@ -44,6 +44,8 @@ class ModelKeywords(MachineKeywords, total=False):
     lambda_softmax: float
     cosine_weight: float
     shortlist: int
+    matcher_weight: float
+    look_alikes: bool
     check_outfits: bool
     CMPM: bool
     CMPC: bool
@@ -152,11 +154,15 @@ class TrainKeywords(TestKeywords, total=False):
     adapt_threshold: float
     adapt_patience: int
     adapt_cooldown: int
+    hub_weight: float
     activation_checkpointing: bool
     temperature: float
     view_temperature: float
     margin: float
     tal_temperature: float
+    matcher_layers: int
+    matcher_width: int
+    train_towers: bool
     part2: int
     part3: int
     staircase_stages: int

@@ -11,7 +11,7 @@ def _uses_temperature(settings: CoreSettings) -> bool:
     if settings.method == "tbps_clip":  # it learns its own
         return False
     any_plugin = any(ENTRIES[part].from_plugin for part in parts_of(settings) if part in ENTRIES)
-    return any_plugin or with_loss("infonce", "identity_nce", "sdm", "r_itc")(settings)
+    return any_plugin or with_loss("infonce", "identity_nce", "sdm", "r_itc", "binding", "keeping")(settings)
 
 
 class SoftmaxOptions(Options):

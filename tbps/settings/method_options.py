@@ -22,6 +22,7 @@ cmpm = setting_group("method cmpm", shape=True, used=_builds_on("cmpm", "Cmpm"))
 irra = setting_group("method irra", used=with_loss("mlm"))
 nam = setting_group("method nam", used=_builds_on("nam", "NoiseAwareMasking"))
 attributes = setting_group("method attributes", used=_builds_on("attributes", "AttributeModel"))
+cross_encoder = setting_group("method cross_encoder", used=_builds_on("cross_encoder", "CrossEncoder"))
 rde = setting_group("method rde", used=_builds_on("rde", "Rde"))
 
 
@@ -76,5 +77,14 @@ class AttributeOptions(Options):
     cosine_weight: float = attributes(15.0, "weight of the towers' cosine, beside the attributes' log-likelihood", gt=0)
 
 
-for options in (AttributeOptions, NafsOptions, CmpmOptions, IrraOptions, RdeOptions, NamOptions):
+class CrossEncoderOptions(Options):
+    """The second stage that reads words and patches together."""
+
+    matcher_layers: int = cross_encoder(2, "blocks of the cross-encoder", ge=1, shape=True)
+    matcher_width: int = cross_encoder(256, "their width", ge=32, multiple_of=32, shape=True)
+    matcher_weight: float = cross_encoder(0.005, "weight of its logit, beside the first stage's score", gt=0)
+    train_towers: bool = cross_encoder(False, "train the first stage too")
+
+
+for options in (CrossEncoderOptions, AttributeOptions, NafsOptions, CmpmOptions, IrraOptions, RdeOptions, NamOptions):
     add_settings(options)

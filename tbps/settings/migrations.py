@@ -29,6 +29,12 @@ BEFORE_IT_EXISTED: Flags = {
     "pixel_statistics": "family",
     "group_repeats": False,
     "check_outfits": False,
+    "look_alikes": False,
+    "hub_weight": 0.0,
+    "matcher_layers": 2,
+    "matcher_width": 256,
+    "matcher_weight": 0.005,
+    "train_towers": False,
 }
 
 

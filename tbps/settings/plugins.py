@@ -15,7 +15,13 @@ from tbps.settings.registry import METHODS, METHODS_FOLDER
 ENTRY_POINT_GROUP = "tbps.plugins"
 # Each with the recipe that `--method` starts from. NAFS has none: it runs on its flags' defaults.
 BUILT_IN_METHODS = {name: name for name in ("clip", "cmpm", "irra", "rde", "tbps_clip")}
-BUILT_IN_METHODS |= {"attributes": "market", "nafs": "", "nam": "pretrain"}
+BUILT_IN_METHODS |= {
+    "attributes": "market",
+    "nafs": "",
+    "nam": "pretrain",
+    "cross_encoder": "rerank",
+    "tracks": "adapt",
+}
 
 
 def plugin_names(value: object, folder: Path = Path()) -> list[str]:

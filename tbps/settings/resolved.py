@@ -48,6 +48,8 @@ NAFS_TRAINING_FLAGS = (
     "end_lr",
 )
 DATA_PLACES = ("image_dir", "anno_dir", "also_train_on", "validate_on", "vocab_path")
+# These recipes add to the model in --init_from, so they keep how it sees and scores an image.
+ADDING_RECIPES, FIRST_STAGE = ("rerank", "adapt"), ("image_size", "flip_test", "hub_weight", "check_outfits")
 UNTUNED = {"method": "clip", "losses": "infonce", "image_size": "native", "rerank_weight": 0.05}
 
 
@@ -169,7 +171,10 @@ def inherited_settings(flags: Flags, stored: Flags) -> Settings:
             flags, stretched_overlay(splits | own | {"from_plugins": stored.get("from_plugins", {})}, length)
         )
     shape = {name: known[name] for name in known if ABOUT[name].shape and name not in ("method", "num_classes")}
-    return resolve(flags, splits | (read_recipe(str(recipe)) if recipe else {}) | shape)
+    values = read_recipe(str(recipe)) if recipe else {}
+    if values.get("from_recipe") in ADDING_RECIPES:
+        shape |= {name: known[name] for name in FIRST_STAGE if name in known}
+    return resolve(flags, splits | values | shape)
 
 
 def without_places(values: Mapping[str, object], names: Collection[str]) -> dict[str, object]:

@@ -12,7 +12,7 @@ MACHINE = ("device", "gpus", "precision")
 SCORING = (
     *("model_path", "backbone", "language_model", "tokenizer", "image_size", "image_positions", "batch_size"),
     *("flip_test", *MACHINE, "num_workers", "focal_type", "lambda_softmax", "cosine_weight", "shortlist"),
-    *("check_outfits", "CMPM", "CMPC", "CONT"),
+    *("matcher_weight", "look_alikes", "check_outfits", "CMPM", "CMPC", "CONT"),
 )
 ONLY_IN_PYTHON = ("losses", "micro_batch_size", "compile", "pixel_statistics")
 MODEL = (*SCORING, *ONLY_IN_PYTHON, "plugin")
@@ -20,6 +20,10 @@ TEST_DATA = ("image_dir", "anno_dir", "columns", "checkpoint_dir", "log_dir", "r
 NAFS_SHAPE = ("feature_size", "part2", "part3")  # `test` checks them against the checkpoint
 TEST = (*MODEL, *TEST_DATA, *NAFS_SHAPE, *NAFS_TRAINING_FLAGS)
 CAPTION = ("batch_size", "seed", *MACHINE, "image_size", "image_positions", "flip_test", "tokenizer")
+ADAPT = (
+    *("init_from", "backbone", "validate_on", "num_epoches", "batch_size", "micro_batch_size", "lr", "initial_share"),
+    *("frozen_layers", "image_size", "skip_unreadable", "seed", *MACHINE, "num_workers"),
+)
 
 
 def check_keywords(function: str, given: Mapping[str, object], taken: Collection[str] = MODEL) -> Settings:

@@ -78,6 +78,8 @@ def read_training_data(settings: Settings, resumed: Checkpoint | None = None) ->
         skipped=torch.from_numpy(images.skipped),
         unreadable=resumed.data.get("unreadable", []) if resumed else [],
     )
+    if resumed and "before_training" in resumed.data:
+        record["before_training"] = resumed.data["before_training"]
     return TrainingData(annotations, further_sets, made, other or annotations, scored_split, images, record)
 
 

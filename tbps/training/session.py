@@ -197,6 +197,8 @@ def build_trainer(
     log_size(model)
     settings = settings.replace(image_positions=model.settings.image_positions)  # `auto` has been decided
     dataset.views = model.inputs
+    if model.needs_cameras:
+        dataset.label_cameras()
     network = place(model, devices)
     evaluator = None
     if data.scored_split:

@@ -18,7 +18,7 @@ from tbps.utils import distributed
 from tbps.utils.devices import autocast, device_of, has_fast_bf16, smallest_share, to_device
 from tbps.utils.seeds import derive, seed_gpus
 
-CARRIED = ("label", "index", "weight", "attributes")  # go from the batch to the losses as they are
+CARRIED = ("label", "index", "weight", "attributes", "camera")  # go from the batch to the losses as they are
 
 
 def count_chunks(model: Model, settings: Settings, gpus: int) -> int:
@@ -56,7 +56,7 @@ class Stepper:
         self.chunks = count_chunks(self.model, settings, len(self.gpus))
 
     def _split(self, batch: Features) -> list[Features]:
-        batch = to_device(batch, self.device, keep=self.model.host_inputs)
+        batch = to_device(batch, self.device, keep=(*self.model.host_inputs, "is_swapped", "swapped_length"))
         pieces = [tensor.tensor_split(self.chunks) for tensor in batch.values()]
         return [dict(zip(batch, chunk, strict=True)) for chunk in zip(*pieces, strict=True)]
 

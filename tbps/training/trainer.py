@@ -165,6 +165,8 @@ class Trainer:
             weights = self.model.pair_weights(self._features_of_all_pairs, self.epoch, self.data["source"])
             self.current = EpochState(rates=self._rates(), pair_weights=weights)
         current, spacing = self.current, max(1, self.steps_per_epoch // CURVE_POINTS)
+        if (groups := self.model.identity_groups()) is not None:
+            self.sampler.regroup(groups.cpu().numpy())
         self.sampler.set_epoch(self.epoch, current.batches_done)
         self.stepper.network.train()
         total = len(self.sampler.batches)
@@ -280,6 +282,7 @@ class Trainer:
         log.info("Before training:")
         if evaluation := self._validate():
             self._select(validation_score(self.settings, evaluation.result), evaluation)
+            self.data["before_training"] = evaluation.result
         with distributed.shared_errors():
             if distributed.is_writer():
                 self.writer.keep_start(self.model, self.state())

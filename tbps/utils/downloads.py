@@ -31,3 +31,21 @@ def download(name: str, file: str) -> tuple[Path, str]:
     repository, revision = split_revision(name)
     path = Path(hf_hub_download(repository, file, revision=revision))
     return path, path.parent.name  # the cache keeps it in snapshots/<commit>/
+
+
+def model_file(name: str, file: str) -> Path | None:
+    """A file of a model's folder or hub repository, or None if that is known to have no such file."""
+    if Path(name).exists():
+        return path if (path := Path(name, file)).is_file() else None
+
+    from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, RemoteEntryNotFoundError
+
+    try:
+        return download(name, file)[0]
+    except EntryNotFoundError as error:  # offline, the cache remembers what the hub has said
+        repository, revision = split_revision(name)
+        is_absent = try_to_load_from_cache(repository, file, revision=revision) is _CACHED_NO_EXIST
+        if is_absent or isinstance(error, RemoteEntryNotFoundError):
+            return None
+        raise

@@ -85,6 +85,7 @@ class Irra(DualEncoder):
     """With the loss `mlm`, training also predicts masked words. Scoring uses the towers alone."""
 
     default_recipe = "irra"
+    reaches_into_towers = True
     own_losses = ("mlm",)
     host_inputs = ("length", "targets")
     inputs_class = MaskedInputs

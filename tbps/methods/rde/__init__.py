@@ -88,6 +88,7 @@ class Rde(DualEncoder):
     """Scores by the mean of two cosines: the towers' own, and that of the selected tokens."""
 
     default_recipe = "rde"
+    reaches_into_towers = True
     inputs_class = NoisyInputs
     inputs: NoisyInputs
 

@@ -1,0 +1,111 @@
+"""A second stage, after ALBEF (Li et al., 2021): a sentence's words read a picture's patches, to correct the cosine."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tbps import losses
+from tbps.aliases import Flags
+from tbps.features import Features
+from tbps.models.dual_encoder import DualEncoder
+from tbps.models.hub import PretrainedParts
+from tbps.models.objective import Batch
+from tbps.settings import register_method
+from tbps.settings.method_options import CrossEncoderOptions
+from tbps.utils.devices import on_host
+
+HEAD_WIDTH = 32
+HARD_NEGATIVES = 3
+PAIRS_AT_ONCE = 256
+
+
+class Matcher(nn.Module):
+    """Blocks in which the words attend to each other, and then to the patches."""
+
+    def __init__(self, width: int, layers: int) -> None:
+        super().__init__()
+        heads = width // HEAD_WIDTH
+        self.blocks = nn.ModuleList(
+            nn.TransformerDecoderLayer(width, heads, 2 * width, 0.0, "gelu", batch_first=True, norm_first=True)
+            for _ in range(layers)
+        )
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 1, bias=False)
+        nn.init.zeros_(self.head.weight)  # so that it starts as the first stage
+
+    def forward(self, words: Tensor, patches: Tensor) -> Tensor:
+        """A logit for each pair, from [pairs, L, width] and [pairs, P, width]. The words of the padding are zero."""
+        is_word = words.any(2)
+        for block in self.blocks:
+            words = block(words, patches, tgt_key_padding_mask=~is_word)
+        return self.head(self.norm(words))[..., 0].where(is_word, 0).sum(1) / is_word.sum(1)
+
+
+def _narrowing(wide: int, narrow: int) -> nn.Module:
+    return nn.Sequential(nn.LayerNorm(wide), nn.Linear(wide, narrow), nn.LayerNorm(narrow))
+
+
+@register_method("cross_encoder", options=CrossEncoderOptions)
+class CrossEncoder(DualEncoder):
+    """The towers rank everyone, and the matcher then orders the `shortlist` best."""
+
+    default_recipe = "rerank"
+    own_losses = ("matching",)
+    extends_embeddings = True
+    unstored = ("patches",)
+
+    def build(self, parts: PretrainedParts) -> None:
+        super().build(parts)
+        if not self.settings.train_towers:
+            self.requires_grad_(False)
+        width = self.settings.matcher_width
+        self.narrow_patches = _narrowing(self.image_model.token_width, width)
+        self.narrow_words = _narrowing(self.language_model.token_width, width)
+        self.matcher = Matcher(width, self.settings.matcher_layers)
+
+    def loss_parameters(self) -> dict[str, Tensor]:
+        return super().loss_parameters() | dict(self.matcher.named_parameters("matcher"))
+
+    def image_features(self, images: Tensor, seed: int = 0) -> Features:
+        output = self.image_model(images, details=True)
+        return {"image": output.pooled, "patches": self.narrow_patches(output.tokens)}
+
+    def text_features(self, text: Features) -> Features:
+        output = self.language_model(text["tokens"], on_host(text, "length"), details=True)
+        is_word = torch.arange(output.tokens.shape[1], device=output.tokens.device) < text["length"][:, None]
+        return {"text": output.pooled, "words": self.narrow_words(output.tokens) * is_word[..., None]}
+
+    def loss(self, name: str, batch: Batch) -> Tensor:
+        """Each caption picks its image from the other people's that the towers like best, and each image likewise."""
+        if name != "matching":
+            return super().loss(name, batch)
+        words, patches = batch.features["words"], batch.features["patches"]
+        others = batch.cosines.detach().masked_fill(losses.same_identity(batch.labels), -torch.inf)
+        count, own = min(HARD_NEGATIVES, len(others)), self.matcher(words, patches)[:, None]
+        images, captions = others.T.topk(count), others.topk(count)
+        wrong_images = self.matcher(words.repeat_interleave(count, 0), patches[images.indices.flatten()])
+        wrong_captions = self.matcher(words[captions.indices.flatten()], patches.repeat_interleave(count, 0))
+        choices = [
+            torch.cat([own, wrong.view(-1, count).where(hardest.values.isfinite(), -1e9)], dim=1)
+            for wrong, hardest in ((wrong_images, images), (wrong_captions, captions))
+        ]
+        return -F.log_softmax(torch.cat(choices), dim=1)[:, 0].mean()
+
+    def index_image(self, features: Features) -> Features:
+        return super().index_image(features) | {"patches": features["patches"]}
+
+    def index_text(self, features: Features) -> Features:
+        return super().index_text(features) | {"words": features["words"]}
+
+    def score(self, texts: Features, images: Features) -> Tensor:
+        scores = super().score(texts, images)
+        if "patches" not in images:  # as an index holds them
+            return scores
+        for row, padded in zip(scores, texts["words"], strict=True):
+            words = padded[padded.any(1)]
+            parts = images["patches"].split(PAIRS_AT_ONCE)
+            logits = torch.cat([self.matcher(words.expand(len(part), -1, -1), part) for part in parts])
+            row += self.settings.matcher_weight * logits
+        return scores
+
+    def scoring_options(self) -> Flags:
+        return super().scoring_options() | {"matcher_weight": self.settings.matcher_weight}

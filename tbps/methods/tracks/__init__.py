@@ -1,0 +1,117 @@
+"""Learns from tracks that nobody has labelled, and keeps what the model knew. An id such as gate/17 is a track.
+
+Before each epoch, the tracks of different cameras that look like one person are linked. The image tower then learns to
+tell those people apart, and to give each crop the feature that the starting model gave its person on average. That
+mean is free of any one view's pose and background, so sentences find it better. The text tower does not change.
+"""
+
+import logging
+from collections.abc import Callable, Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tbps.errors import UserError
+from tbps.features import Features
+from tbps.methods.tracks.linking import TrackMeans, link
+from tbps.models.dual_encoder import DualEncoder
+from tbps.models.hub import PretrainedParts
+from tbps.models.identity_head import IdentityHead, features_with_parts
+from tbps.models.objective import Batch
+from tbps.settings import Settings, register_method
+
+log = logging.getLogger(__name__)
+
+FEATURE_WEIGHT = 10.0  # of the cosine's shortfall, beside the divergence over the captions
+WITHOUT_CAPTIONS = {"keeping", "centre_nce", "image_nce"}
+TOWER_SHARE = 0.5  # of an image's embedding, beside the identity's 1
+
+
+@register_method("tracks")
+class Tracks(DualEncoder):
+    """Two towers, and a head for the search by photo."""
+
+    default_recipe = "adapt"
+    own_losses = ("keeping",)
+    needs_cameras = True
+    extends_embeddings = True
+
+    @classmethod
+    def check(cls, settings: Settings) -> None:
+        if "centre_nce" not in settings.losses:
+            raise UserError("--method tracks trains its head with the loss centre_nce. Add it to --losses.")
+        super().check(settings)
+
+    def build(self, parts: PretrainedParts) -> None:
+        super().build(parts)
+        self.language_model.requires_grad_(False)
+        self.heads = IdentityHead(self.image_model, self.width)
+
+    def build_objective(self) -> None:
+        super().build_objective()
+        tracks = len(self.objective.get_buffer("loss_centre_nce.centres"))
+        self.objective.register_buffer("track_groups", torch.arange(tracks))
+        self.objective.register_buffer("track_features", torch.zeros(tracks, self.width))  # by the starting model
+
+    def loss_parameters(self) -> dict[str, Tensor]:
+        return super().loss_parameters() | dict(self.heads.named_parameters("heads"))
+
+    def image_features(self, images: Tensor, seed: int = 0) -> Features:
+        return features_with_parts(self.image_model, images)
+
+    def forward(self, batch: Features, seed: int = 0) -> Features:
+        features = self.image_features(self.normalise(batch["pixels"]), seed)
+        is_survey, needs_captions = "weight" not in batch, self.settings.losses.keys() - WITHOUT_CAPTIONS
+        return features | (self.text_features(batch) if needs_captions and not is_survey else {})
+
+    @torch.no_grad()
+    def pair_weights(self, survey: Callable[[], Iterable[Features]], epoch: int, data_set: str) -> None:
+        """Every pair counts alike. The survey is for linking the tracks."""
+        groups, starting = self.identity_groups(), self.objective.get_buffer("track_features")
+        looks, features, cameras = TrackMeans(*starting.shape), torch.zeros_like(starting), torch.zeros_like(groups)
+        for batch in survey():
+            tower = F.normalize(batch["image"], dim=1)
+            features.index_add_(0, batch["label"], tower)
+            looks.add(self.heads(batch["parts"])["identity"] if self._has_learned() else tower, batch["label"])
+            cameras[batch["label"]] = batch["camera"]
+        if not epoch:
+            starting.copy_(F.normalize(features, dim=1))
+        linked = link(looks.descriptors(cameras.cpu()), cameras.cpu())
+        if len(linked.unique()) >= self.settings.batch_size:  # or too few would be left to fill a batch
+            groups.copy_(linked)
+        self.objective.get_buffer("loss_centre_nce.centres").zero_()
+        log.info("The %s tracks are taken for %s people", f"{len(groups):,}", f"{len(groups.unique()):,}")
+
+    def _has_learned(self) -> Tensor:
+        return self.heads.get_buffer("standardise.num_batches_tracked") > 0
+
+    def identity_groups(self) -> Tensor:
+        return self.objective.get_buffer("track_groups")
+
+    def losses(self, features: Features, settings: Settings, epochs_done: float) -> dict[str, Tensor]:
+        """The head runs here, so that its BatchNorm sees the whole batch, however it was divided."""
+        people = {"track": features["label"], "label": self.identity_groups()[features["label"]]}
+        return super().losses(features | people | self.heads(features["parts"]), settings, epochs_done)
+
+    def loss(self, name: str, batch: Batch) -> Tensor:
+        """If the model has kept its training captions, `keeping` also has a crop choose among them as before."""
+        if name != "keeping":
+            return super().loss(name, batch)
+        starting = self.objective.get_buffer("track_features")
+        person = F.normalize((batch.labels[:, None] == self.identity_groups()).float() @ starting, dim=1)
+        target = F.normalize(person + starting[batch.features["track"]], dim=1)
+        image = F.normalize(batch.features["image"], dim=1)
+        loss = FEATURE_WEIGHT * (1 - (image * target).sum(1)).mean()
+        if self.hubness:
+            own, wanted = ((batch.scale * x @ self.hubness.captions.T).log_softmax(1) for x in (image, target))
+            loss = loss + F.kl_div(own, wanted, reduction="batchmean", log_target=True)
+        return loss
+
+    def index_image(self, features: Features) -> Features:
+        identity = F.normalize(self.heads(features["parts"])["identity"], dim=1) * self._has_learned()
+        joined = torch.cat([TOWER_SHARE * super().index_image(features)["embedding"], identity], dim=1)
+        return {"embedding": F.normalize(joined, dim=1)}
+
+    def index_text(self, features: Features) -> Features:
+        return {"embedding": F.pad(super().index_text(features)["embedding"], (0, self.width))}

@@ -1,0 +1,147 @@
+"""The towers of a model that is published for open_clip, behind the interface of those in `towers`."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from tbps.aliases import Plain
+from tbps.errors import UserError, require
+from tbps.models.towers import TowerOutput
+
+KIND, CONFIG = "open_clip", "open_clip_config.json"
+WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
+CLEANING = {"canonicalize": "canonical", "lower": "lower", "whitespace": "none"}  # its names, and ours
+TIMM_TRANSFORMERS = ("vit_", "eva")  # these have to be told that the size of an image may vary
+
+
+def described(config: Plain, name: str) -> Plain:
+    """The content of `CONFIG`, with the keys that a transformers model would have. Refuses what cannot be built."""
+    model, text = config["model_cfg"], config["model_cfg"].get("text_cfg", {})
+    unsupported = {
+        "it is not just an image tower and a text tower": "multimodal_cfg" in model or "vision_cfg" not in model,
+        "its text tower is another model of the hub": "hf_model_name" in text,
+        "its tokenizer is of another kind": bool(text.get("tokenizer_type") or text.get("tokenizer_mode")),
+    }
+    if reason := next((reason for reason, is_so in unsupported.items() if is_so), ""):
+        raise UserError(f"tbps cannot use open_clip's {name}: {reason}. Choose another --backbone.")
+    sizes = {"max_position_embeddings": text.get("context_length", 77), "vocab_size": text.get("vocab_size", 49408)}
+    return {"model_type": KIND, "model_cfg": model, "preprocess_cfg": config.get("preprocess_cfg", {}), **sizes}
+
+
+def build_open_clip(config: Plain, weights: Path | None) -> Any:
+    """The model, with its text tower as one module."""
+    require("A backbone of open_clip", "open_clip")
+    import open_clip
+
+    options = {name: value for name, value in deepcopy(config["model_cfg"]).items() if name != "custom_text"}
+    vision = options["vision_cfg"] | {"timm_model_pretrained": False, "patch_dropout": 0.0}
+    if (vision.get("timm_model_name") or "").startswith(TIMM_TRANSFORMERS):
+        any_size = {"dynamic_img_size": True, "dynamic_img_pad": True}
+        vision["timm_model_kwargs"] = (vision.get("timm_model_kwargs") or {}) | any_size
+    model = open_clip.CustomTextCLIP(**options | {"vision_cfg": vision})
+    if weights:
+        open_clip.load_checkpoint(model, str(weights), strict=True, weights_only=True)
+    return model
+
+
+def clip_vocabulary() -> tuple[dict[str, int], list[tuple[str, str]]]:
+    """The tokens and merges of the tokenizer that open_clip ships, under the names that transformers knows."""
+    require("A backbone of open_clip", "open_clip")
+    import open_clip
+
+    own, renamed = open_clip.SimpleTokenizer(), {"<start_of_text>": "<|startoftext|>", "<end_of_text>": "<|endoftext|>"}
+    return {renamed.get(token, token): number for token, number in own.encoder.items()}, list(own.bpe_ranks)
+
+
+def _output(pooled: Tensor, tokens: Tensor | None = None) -> TowerOutput:
+    return TowerOutput(pooled, pooled[:, None][:, :0] if tokens is None else tokens, pooled[:, :0])
+
+
+class _Tower(nn.Module):
+    def __init__(self, network: Any, recompute: bool) -> None:
+        super().__init__()
+        self.network = network
+        network.set_grad_checkpointing(recompute)
+        groups = [members for _, members in network.layer_groups()]
+        levels = {
+            parameter: level
+            for level, members in enumerate(groups)
+            for member in members
+            for parameter in ([member] if isinstance(member, Tensor) else member.parameters())
+        }
+        self.top = len(groups) - 1
+        self._levels = {name: levels.get(parameter, self.top) for name, parameter in self.named_parameters()}
+
+    def level(self, name: str) -> int:
+        """As open_clip groups the parameters, from the embeddings at 0 to the output layers at `top`."""
+        return self._levels.get(name, self.top)
+
+    def blocks(self) -> list[Any]:
+        return [self.network]
+
+    def train(self, mode: bool = True) -> Self:
+        """BatchNorm keeps its pretrained statistics, so that it does not matter how a batch is divided."""
+        super().train(mode)
+        for module in self.modules():
+            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
+                module.eval()
+        return self
+
+
+class OpenClipImageTower(_Tower):
+    """It takes images of any size. A transformer's positions are interpolated."""
+
+    kind, patch = KIND, 16
+
+    def __init__(self, model: Any, recompute: bool) -> None:
+        super().__init__(model.visual, recompute)
+        size = model.visual.image_size
+        self.native_side = size if isinstance(size, int) else size[0]
+
+    @property
+    @torch.no_grad()
+    def token_width(self) -> int:
+        """Each kind of tower states it in its own way, so a blank image is asked."""
+        return self.train(self.training)(torch.zeros(1, 3, self.native_side, self.native_side), True).tokens.shape[2]
+
+    def _fitted_positions(self, size: Sequence[int]) -> dict[str, Tensor]:
+        """For open_clip's own transformer and ResNet. timm's towers do this themselves."""
+        from timm.layers import resample_abs_pos_embed
+
+        network, found = self.network, {}
+        for name, owner in (("network", network), ("network.attnpool", getattr(network, "attnpool", None))):
+            if (table := getattr(owner, "positional_embedding", None)) is not None:
+                grid = [int(side) // getattr(network, "patch_size", [32])[0] for side in size]
+                found[f"{name}.positional_embedding"] = resample_abs_pos_embed(table[None], grid)[0]
+        return found
+
+    def forward(self, images: Tensor, details: bool = False, *, is_fitted: bool = False) -> TowerOutput:
+        if not is_fitted and (positions := self._fitted_positions(images.shape[2:])):
+            return torch.func.functional_call(self, positions, (images, details), {"is_fitted": True})
+        if not details:
+            return _output(self.network(images))
+        found = self.network.forward_intermediates(images, indices=1, output_fmt="NCHW")
+        return _output(found["image_features"], found["image_intermediates"][0].flatten(2).mT)
+
+    def stripes(self, output: TowerOutput, size: Sequence[int], count: int) -> Tensor:
+        """[B, count, token_width]: the mean token of each horizontal band, from the top."""
+        return nn.functional.adaptive_avg_pool1d(output.tokens.mT, count).mT
+
+
+class OpenClipTextTower(_Tower):
+    """Sentences are padded to the length that it was trained with."""
+
+    def __init__(self, model: Any, recompute: bool) -> None:
+        super().__init__(model.text, recompute)
+        self.width, self.token_width, self.pad_id = model.text.output_dim, model.text.width, 0
+
+    def forward(self, tokens: Tensor, lengths: Tensor, details: bool = False) -> TowerOutput:
+        tokens = nn.functional.pad(tokens, (0, self.network.context_length - tokens.shape[1]), value=self.pad_id)
+        if not details:
+            return _output(self.network(tokens))
+        found = self.network.forward_intermediates(tokens, indices=1)
+        return _output(found["text_features"], found["text_intermediates"][0])
