@@ -1,3 +1,4 @@
+from .api.adapting import adapt as adapt
 from .api.captioning import caption as caption
 from .api.checking import check as check
 from .api.comparing import compare as compare

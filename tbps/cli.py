@@ -24,7 +24,7 @@ REPEATABLE = ("plugin", "also_train_on")
 # What these settings mean on the commands that use a model, and do not train one.
 SCORING_HELP = {
     "model_path": "the model: a checkpoint, a run's folder for its best one, or an export's folder or hub id",
-    "backbone": "in place of --model_path: a CLIP or SigLIP hub id or folder, used untuned",
+    "backbone": "in place of --model_path: a CLIP, SigLIP or open_clip hub id or folder, used untuned",
     "language_model": "the BERT that a checkpoint of NAFS was made with",
     "batch_size": "how many images or captions to encode at once",
     "checkpoint_dir": "the same as --model_path",
@@ -34,6 +34,12 @@ SCORING_HELP = {
 SEARCH_HELP = SCORING_HELP | {
     "model_path": "an export of the index's model, to use in its place",
     "backbone": "the index's untuned backbone, if it has moved",
+}
+ADAPT_HELP = {
+    "init_from": "the model to adapt: a checkpoint or a run's folder",
+    "backbone": "in place of --init_from: an untuned model",
+    "validate_on": "a data set with descriptions, to judge by in place of held-out tracks",
+    "image_size": "height x width, if not that of --init_from",
 }
 EXPORT_HELP = SCORING_HELP | {
     "backbone": "in place of MODEL: a CLIP or SigLIP hub id or folder, to export untuned",
@@ -197,6 +203,7 @@ def build_parser(*, every_flag: bool = False, recipe: Mapping[str, object] | Non
     index.add_argument("--out", required=True, metavar="INDEX", help="the index's folder; made or brought up to date")
     index.add_argument("--drop_missing", action="store_true", help="go on even if most indexed images are gone")
     index.add_argument("--detect", action="store_true", help="the files are whole frames and videos: find the people")
+    index.add_argument("--watch", action="store_true", help="keep running, and take new and growing files as they come")
     index.add_argument("--new_model", action="store_true", help="encode the whole index again with another model")
     index.add_argument(
         "--time_zone",
@@ -240,14 +247,29 @@ def build_parser(*, every_flag: bool = False, recipe: Mapping[str, object] | Non
         texts=SCORING_HELP | {"batch_size": "how many images to describe at once", "seed": "seed of the wording"},
     )
 
+    adapt = command("adapt", "make a model better on your own cameras, with no labels")
+    adapt.recipe = read_recipe("adapt")
+    adapt.add_argument("folder", metavar="FOLDER", help="a folder of crops, or with --detect of footage")
+    adapt.add_argument("--out", required=True, metavar="DIR", help="a new folder, or that of an interrupted run")
+    adapt.add_argument("--detect", action="store_true", help="the files are whole frames and videos: find the people")
+    adapt.add_argument("--track_folders", action="store_true", help="the crops lie in folders CAMERA/TRACK")
+    adapt.add_argument(
+        "--per_track", type=int, default=CROPS_EACH, metavar="N", help=f"crops of each track (default: {CROPS_EACH})"
+    )
+    adapt.add_argument("--captioner", metavar="ID", help="a model that describes the tracks, as in `tbps caption`")
+    adapt.add_settings(scopes.ADAPT, defaults=True, texts=ADAPT_HELP)
+
     test.add_argument("--detect", action="store_true", help="the images are whole frames, annotated with boxes")
+    for user in (index, crop, test, adapt):
+        user.add_argument(
+            "--detector", metavar="ID", help=f"an ONNX file, a hub id or a folder (default: {DEFAULT_DETECTOR})"
+        )
     for user in (index, crop, test):
-        user.add_argument("--detector", metavar="ID", help=f"a hub id or folder (default: {DEFAULT_DETECTOR})")
         user.add_argument(
             "--detection_threshold",
             type=float,
             metavar="X",
-            help="the least confidence of a detection (default: 0.9 for DETR and YOLOS, 0.5 for others)",
+            help="the least confidence of a detection (default: 0.3 for ONNX, 0.9 for DETR and YOLOS, else 0.5)",
         )
     for user in (index, crop):
         user.add_argument(
@@ -256,7 +278,10 @@ def build_parser(*, every_flag: bool = False, recipe: Mapping[str, object] | Non
 
     forget = command("forget", "erase someone from an index for good")
     forget.add_argument("index", metavar="INDEX")
-    forget.add_argument("targets", nargs="+", metavar="NUMBER_OR_PATH", help="a match's number, a file or a folder")
+    forget.add_argument("targets", nargs="*", metavar="NUMBER_OR_PATH", help="a match's number, a file or a folder")
+    forget.add_argument(
+        "--before", metavar="TIME", help="erase everyone who was seen before a time, or longer ago than 30d or 48h"
+    )
 
     search = command("search", "find the people who match a sentence or an example")
     serve = command("serve", "search from a web page")
@@ -266,9 +291,11 @@ def build_parser(*, every_flag: bool = False, recipe: Mapping[str, object] | Non
             "--shortlist",
             type=int,
             metavar="N",
-            help="images that get a second stage, such as NAFS's local score (default: 2000)",
+            help="images that get a second stage (default: 20 for a cross-encoder, 2000 for NAFS's local score)",
         )
-        user.add_settings(("model_path", "backbone", "tokenizer", "check_outfits", "device", "gpus"), texts=SEARCH_HELP)
+        user.add_settings(
+            ("model_path", "backbone", "tokenizer", "look_alikes", "check_outfits", "device", "gpus"), texts=SEARCH_HELP
+        )
     search.add_argument("text", nargs="?", help="a sentence that describes the person")
     search.add_argument("--queries", metavar="FILE", help="search for each line of this file")
     search.add_argument("--top_k", type=int, default=10, metavar="K", help="how many to list (default: 10)")

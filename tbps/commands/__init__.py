@@ -12,6 +12,8 @@ def command_function(name: str) -> Callable[[Namespace, Flags], int | None]:
     match name:
         case "train":
             from tbps.commands.train import run
+        case "adapt":
+            from tbps.commands.adapt import run
         case "sweep":
             from tbps.commands.sweep import run
         case "test":
