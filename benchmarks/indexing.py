@@ -73,7 +73,7 @@ def update_peak(count: int) -> dict[str, float]:
             (images / f"{number}.jpg").touch()
         model: Any = _RandomModel(8)
         before = peak_gigabytes()
-        update = Update(images, model, model.record())
+        update = Update(images, lambda: model, model.record())
         store = FolderStore.create(Path(folder, "index"), update.about())
         for _ in range(2):
             taken = seconds(lambda: update_index(store, update))

@@ -13,8 +13,8 @@ import pytest
 from PIL import ExifTags, Image
 
 from tbps import Index, evaluate_scores, load_model
-from tbps.api.index import build_index
 from tbps.footage import scanning
+from tbps.indexing.indexer import Indexer
 from tbps.testing.frames import Detections, least_overlap, rank_detections
 from tests.footage import (
     WALKERS,
@@ -114,13 +114,13 @@ def test_an_interruption_within_a_video_loses_little(indexed, tbps, trained, blo
     expected, whole = found(tbps, "red", every_sighting=True), blobs.seen
     shutil.rmtree("index")
     monkeypatch.setattr(scanning, "STRETCH_SECONDS", 0)
-    blobs.seen, blobs.stop_after = 0, 18
+    blobs.seen, blobs.stop_after = 0, 21
     tbps("index", clips, detect=True, model_path=trained("cmpm"), out="index", status=130)
     assert people(within="gate") == ["blue", "red"]
     blobs.seen, blobs.stop_after = 0, None
     tbps("index", clips, out="index")
     resumed = found(tbps, "red", every_sighting=True)
-    assert blobs.seen == whole - 18
+    assert blobs.seen == whole - 18  # the last three frames had not settled
     resumed, expected = ({match["number"]: match for match in matches} for matches in (resumed, expected))
     assert resumed == {n: match | {"score": pytest.approx(match["score"], abs=0.01)} for n, match in expected.items()}
 
@@ -131,7 +131,7 @@ def test_damaged_videos_are_listed_and_stop_nothing(clips, trained):
     (clips / "cut.mp4").write_bytes(Path("clips/gate/a.mp4").read_bytes()[:3000])
     (clips / "empty.MOV").touch()
     for _ in range(2):
-        changes, _ = build_index(clips, Path("index"), detect=True, model_path=trained("cmpm"))
+        changes = Indexer(clips, Path("index"), detect=True, settings={"model_path": trained("cmpm")}).update()
         for text, message in zip(
             ("cut.mp4", "empty.MOV", "half.avi was read only in part"), changes.unreadable, strict=True
         ):

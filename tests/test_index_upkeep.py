@@ -257,7 +257,7 @@ def test_frames_can_come_from_a_generator(trained):
     frames = ((scene_at(step / 2), Mark(step, step / 2)) for step in range(24))
     with store.changing():
         for tracks, _ in scan_frames(frames, detection.detector, WalkTracker(detection)):
-            Adder(store, model, Changes()).add_tracks([Entry(File(b"live", 0, 0, 0, 0, 1e9, "frames"), tracks)])
+            Adder(store, lambda: model, Changes()).add_tracks([Entry(File(b"live", 0, 0, 0, 0, 1e9, "frames"), tracks)])
     first, *others = Index("index", model).search(like=scene_at(9).crop(box_of("green", 9)))
     assert (first.start, first.end, first.seen_from.timestamp(), len(others)) == (8, 11, 1e9 + 8, 2)
 

@@ -6,22 +6,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Unpack
 
-from tbps.detectors.loading import load_detection
-from tbps.encoders.loading import load_for_update, load_model, load_recorded
+from tbps.encoders.loading import load_recorded
 from tbps.encoders.protocol import Embedder, Reranker
 from tbps.encoders.reranking import OtherModel
 from tbps.errors import UserError
 from tbps.footage.clocks import Clocks, PerCamera
-from tbps.footage.detection import Detector, check_detection_flags
-from tbps.footage.files import check_has_files, check_source
-from tbps.gallery.adding import Changes
+from tbps.footage.detection import Detector
 from tbps.gallery.folder_store import FolderStore
-from tbps.gallery.models import check_model, phrases_of
+from tbps.gallery.models import check_model
 from tbps.gallery.searcher import Searcher
 from tbps.gallery.store import Store
-from tbps.gallery.updating import Update, check_detection, root_of, update_index
+from tbps.indexing.indexer import Indexer
 from tbps.settings.keywords import ModelKeywords
-from tbps.settings.scopes import check_keywords
+from tbps.settings.scopes import MACHINE, check_keywords
 from tbps.utils.directory import PathLike
 
 log = logging.getLogger(__name__)
@@ -76,70 +73,13 @@ class Index(Searcher):
 
         The keywords are the flags of `tbps index`. `detector` may also be an object.
         """
-        changes, model = build_index(
-            Path(images),
-            Path(folder),
-            model,
-            drop_missing=drop_missing,
-            new_model=new_model,
-            detect=detect,
-            detector=detector,
-            detection_threshold=detection_threshold,
-            fps=fps,
-            time_zone=time_zone,
-            clock_offset=clock_offset,
-            **settings,
-        )
-        for message in changes.messages():
+        check_keywords("Index.build", settings)
+        clocks, finding = Clocks.parse(time_zone, clock_offset), (detect, detector, detection_threshold, fps)
+        indexer = Indexer(Path(images), Path(folder), model, drop_missing, new_model, *finding, clocks, settings)
+        for message in indexer.update().messages():
             log.warning("%s", message)
-        return cls(folder, model)
-
-
-def build_index(
-    source: Path,
-    out: Path,
-    model: Embedder | None = None,
-    *,
-    drop_missing: bool = False,
-    new_model: bool = False,
-    detect: bool = False,
-    detector: Detector | PathLike | None = None,
-    detection_threshold: float | None = None,
-    fps: float | None = None,
-    time_zone: PerCamera | None = None,
-    clock_offset: PerCamera | None = None,
-    **settings: Unpack[ModelKeywords],
-) -> tuple[Changes, Embedder]:
-    """What `tbps index` does. An index that exists supplies its own model, and its own way of finding people."""
-    check_keywords("Index.build", settings)
-    check_detection_flags(fps, detection_threshold)
-    clocks = Clocks.parse(time_zone, clock_offset)
-    check_source(source)
-    FolderStore.check_place(out)
-    store = FolderStore(out) if FolderStore.exists(out) else None
-    recorded = (store and store.about().detection) or {}
-    given = {"detection_threshold": detection_threshold, "fps": fps}
-    given = {name: value for name, value in given.items() if value is not None}
-    detect = detect or bool(recorded)
-    if (given or detector) and not detect:
-        raise UserError(f"--{next(iter(given), 'detector')} is for finding people in footage. Add --detect.")
-    if new_model and not (store and source.is_dir()):
-        raise UserError("--new_model encodes a whole index again. Give its folder of images, and the index as --out.")
-    clocks.check_cameras(root_of(source, store))  # these checks come first, since the models take a while to load
-    if store:
-        check_detection(store, given if detect else None)
-        model = model or load_for_update(store.about().model, store.own_model(), settings, anew=new_model)
-    else:
-        check_has_files(source, detect)
-
-    model, chosen, detection = model or load_model(**settings), recorded | given, None
-    if detect:
-        detector = detector or recorded.get("detector")
-        detection = load_detection(detector, chosen.get("detection_threshold"), chosen.get("fps"), settings)
-    update = Update(source, model, model.record(), detection, clocks, drop_missing, new_model)
-    changes = update_index(store or FolderStore.create(out, update.about()), update)
-    phrases_of(model, update.about().model)  # now, so that the first search does not have to wait for them
-    return changes, model
+        on_machine = {name: value for name, value in settings.items() if name in MACHINE}
+        return cls(folder, indexer.model) if indexer.model else cls(folder, **on_machine)  # type: ignore[arg-type]
 
 
 def _checked_model(

@@ -7,7 +7,10 @@ from tbps.api.forgetting import forget
 
 
 def run(options: Namespace, flags: Flags) -> None:
-    erased = forget(options.index, *options.targets)
+    erased = forget(options.index, *options.targets, before=options.before)
+    if not erased.files and not options.targets:
+        print(f"{options.index}: nobody in it was seen before then. Later updates will leave out anyone who was.")
+        return
     if not erased.files:
         print(f"{options.index}: all of that had been erased already, and nothing of it is left.")
         return

@@ -2,25 +2,47 @@
 
 import sys
 from argparse import Namespace
+from datetime import datetime
 from pathlib import Path
+from typing import cast
 
 from tbps.aliases import Flags
-from tbps.api.index import build_index
+from tbps.errors import UserError
+from tbps.footage.clocks import Clocks
+from tbps.gallery.adding import Changes
+from tbps.indexing.indexer import Indexer
+from tbps.settings.keywords import ModelKeywords
+from tbps.settings.scopes import check_keywords
 from tbps.utils.logs import start_logging
 
 
 def run(options: Namespace, flags: Flags) -> None:
     start_logging()
+    check_keywords("index", flags)
+    if options.watch and options.drop_missing:
+        raise UserError("With --watch, --drop_missing would empty the index when a drive fails. Run it once without.")
     names = ("drop_missing", "new_model", "detect", "detector", "detection_threshold", "fps")
-    more = {name: getattr(options, name) for name in (*names, "time_zone", "clock_offset")}
-    changes, _ = build_index(Path(options.folder), out := Path(options.out), **more, **flags)
+    indexer = Indexer(
+        Path(options.folder),
+        out := Path(options.out),
+        **{name: getattr(options, name) for name in names},
+        clocks=Clocks.parse(options.time_zone, options.clock_offset),
+        settings=cast(ModelKeywords, flags),
+    )
+    if options.watch:
+        indexer.watch(lambda changes: print(f"{datetime.now():%Y-%m-%d %H:%M:%S} {out}: {_done(changes)}", flush=True))
+    changes = indexer.update()
     for message in changes.messages():
         print(message, file=sys.stderr)
     if changes.encoded_again:
         print(f"{out}: {changes.encoded_again:,} images encoded again with the new model")
+    print(f"{out}: {_done(changes)}")
+
+
+def _done(changes: Changes) -> str:
     done = "images encoded" if changes.people is None else f"files scanned with {changes.people:,} people or tracks"
-    print(
-        f"{out}: {changes.encoded:,} {done}, {changes.unchanged:,} unchanged, {changes.dropped:,} dropped, "
+    return (
+        f"{changes.encoded:,} {done}, {changes.unchanged:,} unchanged, {changes.dropped:,} dropped, "
         f"{len(changes.unreadable):,} unreadable"
         + (f", {len(changes.held_back):,} held back" if changes.held_back else "")
     )

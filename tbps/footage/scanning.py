@@ -1,6 +1,7 @@
 """Finds the people in pictures, and the tracks in frames. A video's scan can stop, and go on later."""
 
 import json
+import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -18,6 +19,8 @@ from tbps.footage.video import Video, read_frame
 from tbps.utils.logs import progress
 
 STRETCH_SECONDS = 10  # of work, which is the most that an interruption loses
+SETTLING_SECONDS = 1  # of video, between two places where a stretch may end
+LONGEST_STILL = 30  # seconds of video. A frame then counts as changed, so that a stretch can end
 STILL_CELL, STILL_LEVELS = 8, 6  # a frame is unchanged if no cell of 8x8 pixels differs by more than 6 of 255
 
 # From a frame and its detections, [people, 5], to whether each of those is unwanted.
@@ -58,13 +61,33 @@ class FrameChanges:
 
     def __init__(self) -> None:
         self._cells: np.ndarray = np.empty(0)
+        self._period = 0
 
-    def __call__(self, picture: Image.Image) -> bool:
+    def __call__(self, picture: Image.Image, seconds: float = 0.0) -> bool:
         cells = np.asarray(picture.reduce(STILL_CELL), np.int16)
-        if cells.shape == self._cells.shape and np.abs(cells - self._cells).max() <= STILL_LEVELS:
+        is_due, self._period = int(seconds // LONGEST_STILL) != self._period, int(seconds // LONGEST_STILL)
+        if not is_due and cells.shape == self._cells.shape and np.abs(cells - self._cells).max() <= STILL_LEVELS:
             return False
         self._cells = cells
         return True
+
+
+class _EndedTracks:
+    """In three runs: up to the last possible end of a stretch but one, up to the last, and since then."""
+
+    def __init__(self) -> None:
+        self.settled, self.waiting, self.recent = Stretch([], None), Stretch([], None), list[Track]()
+        self._time = -math.inf
+
+    def may_end_a_stretch(self, last: Mark, tracker: Tracker) -> None:
+        if last.time >= self._time + SETTLING_SECONDS:
+            self.settled = Stretch(self.settled.tracks + self.waiting.tracks, self.waiting.progress)
+            self.waiting = Stretch(self.recent, json.dumps({"last": last, "tracks": tracker.state()}))
+            self.recent, self._time = [], last.time
+
+    def take_settled(self) -> Stretch:
+        taken, self.settled = self.settled, Stretch([], None)
+        return taken
 
 
 def scan_frames(
@@ -72,20 +95,26 @@ def scan_frames(
 ) -> Generator[Stretch, None, None]:
     """The tracks in frames from any source, stretch by stretch.
 
-    The detector sees only the frames that have changed. Most of a fixed camera's have not.
+    The detector sees only the frames that have changed. Most of a fixed camera's have not. A stretch ends before
+    a changed frame, so that a scan which goes on finds just what an unbroken one does. It also ends well before the
+    latest frame, which is only half there if the file is still being written.
     """
     frames, has_changed, people = iter(frames), FrameChanges(), np.empty((0, 5))
-    ended, since = list[Track](), time.monotonic()
-    while batch := [(picture, mark, has_changed(picture)) for picture, mark in islice(frames, detector.batch_size)]:
+    tracks, since, last = _EndedTracks(), time.monotonic(), None
+    while batch := [(*frame, has_changed(frame[0], frame[1].time)) for frame in islice(frames, detector.batch_size)]:
         detected = iter(find_people(detector, [picture for picture, _, is_new in batch if is_new]))
         for picture, mark, is_new in batch:
-            people = next(detected) if is_new else people
+            if is_new and last:
+                tracks.may_end_a_stretch(last, tracker)
+            people, last = next(detected) if is_new else people, mark
             unwanted = screen(picture, mark, people) if screen else [False] * len(people)
-            ended += tracker.update(picture, mark, people, unwanted)
-        if time.monotonic() - since >= STRETCH_SECONDS:
-            yield Stretch(ended, json.dumps({"last": mark, "tracks": tracker.state()}))
-            ended, since = [], time.monotonic()
-    yield Stretch(ended + tracker.finish(), None)
+            tracks.recent += tracker.update(picture, mark, people, unwanted)
+        if time.monotonic() - since >= STRETCH_SECONDS and tracks.settled.progress:
+            yield tracks.take_settled()
+            since = time.monotonic()
+    if tracks.settled.progress:
+        yield tracks.take_settled()
+    yield Stretch(tracks.waiting.tracks + tracks.recent + tracker.finish(), None)
 
 
 def sampled(video: Video, fps: float, after: Mark | None = None) -> Iterator[tuple[Image.Image, Mark]]:
@@ -95,7 +124,9 @@ def sampled(video: Video, fps: float, after: Mark | None = None) -> Iterator[tup
         return int((seconds + 1e-4) * fps)
 
     done, length = period(after.time) if after else -1, video.duration and round(video.duration)
-    with progress(None, ascii(video.path.name)[1:-1], total=length, initial=max(0, int(done / fps)), unit="s") as bar:
+    with progress(
+        None, ascii(video.path.name)[1:-1], total=length, logged=True, initial=max(0, int(done / fps)), unit="s"
+    ) as bar:
         for frame in video.frames(after):
             if period(frame.time) > done:
                 done = period(frame.time)

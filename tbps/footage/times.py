@@ -1,6 +1,8 @@
 """Times as users type and read them. A time is kept as seconds since 1970."""
 
 import math
+import re
+import time
 from datetime import datetime
 
 from tbps.errors import UserError
@@ -17,6 +19,17 @@ def parse_time(value: str | datetime) -> list[float]:
         raise UserError(
             f'{value!r} is not a date and time. Write it as "2026-03-01 14:02", with the year first.'
         ) from None
+
+
+def parse_cut_off(value: str | datetime) -> float:
+    """A time in the past, as `parse_time` takes it, or as so many days or hours ago: 30d, or 48 hours."""
+    period = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?(d|days?|h|hours?)", str(value).strip().lower())
+    seconds = (
+        time.time() - float(period[1]) * (86400 if period[2][0] == "d" else 3600) if period else parse_time(value)[0]
+    )
+    if seconds > time.time():
+        raise UserError(f"--before {value} lies in the future, so it would also keep new footage out. Check the date.")
+    return seconds
 
 
 def moments(reading: datetime) -> list[float]:

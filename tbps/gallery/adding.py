@@ -1,7 +1,9 @@
 """Adds files to a store: crops as they are, and footage by the people who are found in it."""
 
 import json
+import math
 import os
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,10 +24,13 @@ from tbps.footage.tracking import WalkTracker
 from tbps.footage.tracks import Sighting, Track
 from tbps.footage.video import Video, is_video
 from tbps.gallery.erasures import Erasures, ForgottenVideo, Screening
+from tbps.gallery.growth import finished_progress
 from tbps.gallery.records import Entry, Erasure, File
 from tbps.gallery.store import Store
 
 FILE_GAP = 1.5  # seconds between one file's end and the next one's start, since clocks state whole seconds
+STILL_WRITTEN = 60  # seconds. Hashing all of such a video each time that it grows would take longer than its new frames
+EXPIRED = "people from before the time that was given to `forget`"
 IN_DOUBT = (
     "someone was forgotten in an earlier file of this name, and this one shows a person who could be them. "
     "If it is not them, give the file another name"
@@ -55,11 +60,16 @@ class Adder:
     """One update's work. `on_files` is told how many more files are done."""
 
     def __init__(
-        self, store: Store, encoder: ImageEncoder, changes: Changes, on_files: Callable[[int], object] = lambda _: None
+        self,
+        store: Store,
+        encoder: Callable[[], ImageEncoder],
+        changes: Changes,
+        on_files: Callable[[int], object] = lambda _: None,
     ) -> None:
         about = store.about()
         self.store, self.encoder, self.changes, self.on_files = store, encoder, changes, on_files
         self.root, self.clocks, self.erasures = Path(about.images), about.clocks, Erasures(store.erasures())
+        self.kept_from = about.kept_from or -math.inf
 
     def _path(self, file: FoundFile | File) -> Path:
         return self.root / os.fsdecode(file.name)
@@ -68,6 +78,9 @@ class Adder:
         """None if it cannot be read. A video's time has yet to be set."""
         try:
             taken = self.clocks.taken(self.root, os.fsdecode(found.name))
+            is_growing = time.time() - found.modified / 1e9 < STILL_WRITTEN and is_video(os.fsdecode(found.name))
+            if is_growing and not self.erasures.are_any and self.store.files_named([found.name]):
+                return File(*found._replace(stamp=0), None, *taken)  # an update that finds it unchanged adds its digest
             return File(*found, file_digest(self._path(found)), *taken)
         except OSError as error:
             self.changes.unreadable.append(f"Cannot read {self._path(found)}: {error.strerror}.")
@@ -90,15 +103,25 @@ class Adder:
     def _hold_back(self, file: File, reason: str) -> None:
         self.store.add([Entry(replace(file, problem=reason, is_held_back=True, progress=None), ())], {})
 
+    def _unexpired(self, entry: Entry) -> Entry:
+        """Without the sightings that `forget --before` has ruled out. The file is noted, so it is not read again."""
+        start = self.kept_from - entry.file.taken
+        tracks = [replace(x, sightings=tuple(one for one in x.sightings if one.time >= start)) for x in entry.tracks]
+        if expired := sum(not track.sightings for track in tracks):
+            self.changes.passed_over[EXPIRED] += expired
+        return entry._replace(tracks=[track for track in tracks if track.sightings])
+
     # Crops
 
     def add_crops(self, files: Sequence[FoundFile]) -> None:
         """A thread writes each batch to the disk while the next one is encoded."""
         files = [file for file in files if not self.erasures.are_any or self._is_other_crop(file)]
+        if not files:
+            return
         writing = None
         with (
             ThreadPoolExecutor(1) as writer,
-            closing(self.encoder.embed_files(self.root, [os.fsdecode(file.name) for file in files])) as batches,
+            closing(self.encoder().embed_files(self.root, [os.fsdecode(file.name) for file in files])) as batches,
         ):
             for batch in batches:
                 self.changes.unreadable += batch.errors
@@ -126,31 +149,33 @@ class Adder:
 
     def _store_crops(self, found: list[FoundFile], features: Arrays) -> None:
         if files := {row: file for row, one in enumerate(found) if (file := self._described(one))}:
-            kept = {name: array[list(files)] for name, array in features.items()}
-            self.store.add([Entry(file) for file in files.values()], kept)
+            rows = [row for row, file in files.items() if file.taken >= self.kept_from]
+            entries = [self._unexpired(Entry(file)) for file in files.values()]
+            self.store.add(entries, {name: array[rows] for name, array in features.items()})
             self.changes.encoded += len(files)
 
     # Footage
 
     def add_footage(self, files: Sequence[FoundFile], detection: Detection) -> None:
         """Pictures go through the detector in batches, and videos one after another."""
-        pictures, size = [file for file in files if not is_video(os.fsdecode(file.name))], detection.detector.batch_size
+        pictures = [file for file in files if not is_video(os.fsdecode(file.name))]
+        size = detection.detector.batch_size if pictures else 1
         for start in range(0, len(pictures), size):
             self._add_pictures(pictures[start : start + size], detection)
             self.on_files(len(pictures[start : start + size]))
         for found in files:
             if is_video(os.fsdecode(found.name)):
-                if admitted := self._admitted(found):
-                    self._add_video(*admitted, detection)
+                self._add_video(found, detection)
                 self.on_files(1)
 
     def add_tracks(self, entries: Sequence[Entry]) -> None:
         """Encodes the crops of these tracks, and stores them."""
+        entries = list(map(self._unexpired, entries))
         tracks = [track for entry in entries for track in entry.tracks]
         crops = [one.crop for track in tracks for one in track.sightings if one.crop]
-        self.store.add(entries, self.encoder.embed_images(crops) if crops else {})
+        self.store.add(entries, self.encoder().embed_images(crops) if crops else {})
         self.changes.people = (self.changes.people or 0) + sum(track.continues is None for track in tracks)
-        self.changes.encoded += sum(not entry.file.progress for entry in entries)
+        self.changes.encoded += sum(not entry.file.is_unfinished for entry in entries)
 
     def _wanted(self, tracks: Sequence[Track]) -> list[Track]:
         if unwanted := sum(track.unwanted for track in tracks):
@@ -181,10 +206,16 @@ class Adder:
                 entries.append(Entry(file, tracks))
         self.add_tracks(entries)
 
-    def _add_video(self, file: File, screening: Screening, detection: Detection) -> None:
+    def _add_video(self, found: FoundFile, detection: Detection) -> None:
         try:
-            with Video(self._path(file)) as video:
-                self._scan(video, file, screening, detection)
+            with Video(self._path(found)) as video:
+                if admitted := self._admitted(found):
+                    self._scan(video, file := admitted[0], admitted[1], detection)
+                elif self.erasures.are_any and self.store.files_named(
+                    [found.name]
+                ):  # it has grown into a forgotten one
+                    self.store.erase([found.name])
+                    self.store.scrub()
         except UnreadableVideo as error:
             self.changes.unreadable.append(str(error))
         except ForgottenVideo:
@@ -199,14 +230,19 @@ class Adder:
 
         resumed = next((one.progress for one in self.store.files_named([file.name])), None)
         file, tracker, waiting, has_forgotten = timed(video.duration or 0), WalkTracker(detection), [], False
+        if video.duration and file.taken + video.duration < self.kept_from and not resumed:
+            self.changes.passed_over["videos from before the time that was given to `forget`"] += 1
+            self.store.add([Entry(file, ())], {})
+            return
         if not resumed:
             self._carry_over(tracker, file)
+        stored = resumed
         for tracks, progress in scan_video(video, detection, tracker, resumed, screening):
             waiting += self._wanted(tracks)
             has_forgotten |= any(track.unwanted for track in tracks)
             if progress and (resumed or screening.is_settled):  # until then, the file may have to be held back
                 self.add_tracks([Entry(replace(file, progress=progress), waiting)])
-                waiting = []
+                waiting, stored = [], progress
         in_sight = tracker.state()
         file = replace(timed(video.length), ending=json.dumps(in_sight) if in_sight else None, problem=video.damage())
         if not resumed and screening.is_in_doubt(waiting):
@@ -214,7 +250,9 @@ class Adder:
         elif has_forgotten and not waiting and not self.store.sightings_in([file.name]):
             self._leave_no_name(file)
         else:
-            self.add_tracks([Entry(file, waiting)])
+            can_go_on = stored and not has_forgotten and file.taken >= self.kept_from
+            reached = finished_progress(self.store, file, stored) if stored and can_go_on else None
+            self.add_tracks([Entry(replace(file, progress=reached), waiting)])
 
     def _carry_over(self, tracker: WalkTracker, file: File) -> None:
         """Lets the walks of the recorder's previous file go on in this one."""

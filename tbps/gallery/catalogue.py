@@ -15,7 +15,7 @@ from tbps.footage.detection import as_box
 from tbps.footage.times import local_time
 from tbps.footage.tracks import Mark, Sighting
 from tbps.gallery import old_formats
-from tbps.gallery.records import Entry, Erasure, File, Match
+from tbps.gallery.records import KEPT, Entry, Erasure, File, Match
 from tbps.gallery.store import StoreError
 
 FORMAT_VERSION = 3
@@ -266,6 +266,16 @@ class Catalogue:
             self._database.execute(f"INSERT INTO vacant SELECT row FROM sightings WHERE {column} {ANY_OF}", [values])
             self._database.execute(f"DELETE FROM sightings WHERE {column} {ANY_OF}", [values])
         self._database.execute(f"DELETE FROM files WHERE id {ANY_OF}", [files])
+
+    def expire(self, before: float) -> tuple[int, set[bytes]]:
+        """Removes the earlier sightings, and the trackers' states that may describe their people. The files stay."""
+        run, expired = self._database.execute, "sightings JOIN files ON file = id WHERE taken + coalesce(time, 0) < ?"
+        names = set(self._column(f"SELECT DISTINCT name FROM {expired}", before))
+        count = run(f"INSERT INTO vacant SELECT row FROM {expired}", [before]).rowcount
+        run("DELETE FROM sightings WHERE row IN (SELECT row FROM vacant)")
+        run("UPDATE files SET ending = NULL WHERE ending IS NOT NULL AND taken + length < ?", [before])
+        run(f"UPDATE files SET progress = NULL WHERE json_type(progress, '$.{KEPT}') NOTNULL AND taken < ?", [before])
+        return count, names
 
     def shorten(self, rows: int) -> None:
         """Gives up the rows from this one on, which must be vacant."""

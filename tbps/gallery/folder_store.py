@@ -210,8 +210,12 @@ class FolderStore(Store):
                 save_filter_table(self.folder, catalogue)
 
     def describe(self, about: About) -> None:
+        header = {"folder": str(self.folder.resolve()), "about": asdict(about)}
+        with self._reading() as catalogue:
+            if all(catalogue.header[key] == value for key, value in header.items()):
+                return  # so that an update with nothing new changes nothing
         with self._writing() as catalogue:
-            catalogue.write_header({"folder": str(self.folder.resolve()), "about": asdict(about)})
+            catalogue.write_header(header)
 
     def keep_model(self, save: SaveModel) -> None:
         with self._reading() as catalogue:
@@ -249,6 +253,16 @@ class FolderStore(Store):
         with self._writing() as catalogue:
             catalogue.remove(names, numbers)
             catalogue.add_erasures(erasures)
+
+    def reopen(self, file: File, numbers: Collection[int]) -> None:
+        with self._writing() as catalogue:
+            catalogue.remove((), numbers)
+            catalogue.replace_files({file.name: file})
+
+    def expire(self, before: float) -> tuple[int, set[bytes]]:
+        (self.folder / UNSCRUBBED).touch()
+        with self._writing() as catalogue:
+            return catalogue.expire(before)
 
     def scrub(self) -> None:
         with self._reading() as catalogue:

@@ -50,13 +50,18 @@ class _Targets:
     folders: list[bytes] = field(default_factory=list)
 
 
-def forget_in(store: Store, targets: Sequence[int | PathLike]) -> Forgotten:
+def forget_in(store: Store, targets: Sequence[int | PathLike], before: float | None = None) -> Forgotten:
     """See `tbps.forget`."""
     outcome = "Nobody was erased."
     try:
         with store.changing():
-            erased = _erase(store, _with_copies(store, _find(store, targets)))
+            erased = _erase(store, _with_copies(store, _find(store, targets))) if targets else Forgotten(0, [])
             outcome = "They are out of the index, but traces of them may be left on the disk. Repeat the command."
+            if before is not None:
+                about = store.about()
+                store.describe(replace(about, kept_from=max(before, about.kept_from or before)))
+                count, names = store.expire(before)
+                erased = Forgotten(erased.items + count, sorted({*erased.files, *map(os.fsdecode, names)}))
             store.scrub()
     except (StoreError, OSError) as error:
         raise UserError(f"{str(error).rstrip('.')}. {outcome}") from None
@@ -145,12 +150,14 @@ def _erase(store: Store, targets: _Targets) -> Forgotten:
         erasures += _signs_of_people(about, [match for match in own if match.number in numbers])
         if name in targets.files:
             erasures += _signs_of_file(about, name, targets.files[name], own)
-        elif all(match.number in numbers for match in own) and not own[0].file.progress:
+        elif all(match.number in numbers for match in own) and not own[0].file.is_unfinished:
             names.append(name)  # its name goes too, and the same bytes are not read again
             erasures.append(Erasure(content=own[0].file.digest, whole_file=True))
-        elif (file := own[0].file).ending:
-            ending = with_unwanted(json.loads(file.ending), {one.sighting for one in own if one.number in numbers})
-            store.replace_files({name: replace(file, ending=json.dumps(ending))})
+        elif ((file := own[0].file).ending or file.progress) and not file.is_unfinished:
+            unwanted = {one.sighting for one in own if one.number in numbers}
+            ending = file.ending and json.dumps(with_unwanted(json.loads(file.ending), unwanted))
+            # If the file grows, it is then read from its start, so that they are recognised.
+            store.replace_files({name: replace(file, ending=ending, progress=None)})
     known = Erasures(store.erasures())
     erased = [match for name, own in in_file.items() for match in own if name in names or match.number in numbers]
     new_paths = {name for name in targets.files if not known.has_path(name) and not known.has_folder_of(name)}

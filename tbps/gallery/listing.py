@@ -38,7 +38,7 @@ class Listing:
         run = self._database.execute
         # A file that was held back is looked at again when anything about it changes.
         records = (
-            (x.name, x.size, x.modified, x.stamp, 0 if x.is_held_back else x.digest, not x.progress) for x in known
+            (x.name, x.size, x.modified, x.stamp, 0 if x.is_held_back else x.digest, not x.is_unfinished) for x in known
         )
         self._database.executemany("INSERT INTO known VALUES (?, ?, ?, ?, ?, ?)", records)
         self.known = self._count("known")
@@ -65,6 +65,15 @@ class Listing:
         names = self._database.execute("SELECT name FROM known")
         while part := names.fetchmany(AT_ONCE):
             yield [name for (name,) in part]
+
+    def grown(self) -> list[bytes]:
+        """Those of the `lost` names that a larger file has now."""
+        query = "SELECT name FROM known k JOIN present p USING (name) WHERE p.size > k.size AND was IS NULL"
+        return [name for (name,) in self._database.execute(query)]
+
+    def keep(self, name: bytes) -> None:
+        """Counts this name no longer among the `lost`. Its file is still `to_do`."""
+        self._database.execute("DELETE FROM known WHERE name = ?", [name])
 
     def count_gone(self) -> int:
         """How many of those names no file has any more."""

@@ -1,7 +1,7 @@
 """Keeps an index and its model together: refuses another model, or changes over to it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -41,10 +41,10 @@ def check_model(store: Store, given: ModelRecord) -> None:
         )
 
 
-def saver(model: Embedder, record: ModelRecord) -> SaveModel | None:
+def saver(model: Callable[[], Embedder], record: ModelRecord) -> SaveModel | None:
     """What gives an index its own copy of a model. One commit on the hub cannot change, so it needs none."""
     is_on_hub = any(not Path(place).is_absolute() for place in record.origin.values())
-    return None if is_on_hub else lambda folder: model.save(folder, record)
+    return None if is_on_hub else lambda folder: model().save(folder, record)
 
 
 def change_model(store: Store, model: Embedder, record: ModelRecord, changes: Changes) -> None:
@@ -62,7 +62,7 @@ def change_model(store: Store, model: Embedder, record: ModelRecord, changes: Ch
                     changes.encoded_again += len(numbers)
                     bar.update(len(numbers))
 
-    store.replace_features(replace(about, model=record), batches(), saver(model, record))
+    store.replace_features(replace(about, model=record), batches(), saver(lambda: model, record))
 
 
 def _encoded_crops(

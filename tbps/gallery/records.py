@@ -1,6 +1,7 @@
 """What a gallery holds, and what a search gives."""
 
 import hashlib
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -12,6 +13,7 @@ from tbps.footage.clocks import GUESS, TIME_SOURCES, Clocks
 from tbps.footage.times import clock, local_time
 from tbps.footage.tracks import Box, Sighting, Track
 
+KEPT = "kept"
 DETAILS = ("taken", "time_source", "box", "frame", "time", "track", "start", "end", "seen_from", "seen_to")
 
 
@@ -24,6 +26,7 @@ class About:
     detection: Plain | None = None  # see `Detection.record`. None for an index of crops
     clocks: Clocks = field(default_factory=Clocks)
     clocks_applied: bool = True  # to every file
+    kept_from: float | None = None  # `forget --before`: nobody who was seen earlier is kept, or added again
 
 
 @dataclass(frozen=True)
@@ -38,10 +41,15 @@ class File:
     taken: float  # seconds since 1970; for a video, of its start
     time_source: str = GUESS
     length: float | None = None  # of a video, in seconds
-    progress: str | None = None  # while a video is only partly scanned: see `Stretch`
+    progress: str | None = None  # where a video's scan can go on: see `Stretch`. If the scan is finished, it has `KEPT`
     ending: str | None = None  # the tracker's state after a video's last frame, if anyone was still in sight
     problem: str = ""  # why some or all of it was left out. Every update repeats this
     is_held_back: bool = False  # it may show someone who has been forgotten
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether its scan was interrupted."""
+        return self.progress is not None and KEPT not in json.loads(self.progress)
 
 
 class Entry(NamedTuple):

@@ -94,6 +94,12 @@ class Store(Protocol):
     def erase(self, names: Collection[bytes], numbers: Collection[int] = (), erasures: Iterable[Erasure] = ()) -> None:
         """Removes these files and these sightings, and adds the erasures. `scrub` then removes their traces."""
 
+    def reopen(self, file: File, numbers: Collection[int]) -> None:
+        """Replaces a file's record, and removes these sightings of it, which its scan will find again."""
+
+    def expire(self, before: float) -> tuple[int, set[bytes]]:
+        """Removes all that was seen before this time. Gives the number of sightings, and the names of their files."""
+
     def scrub(self) -> None:
         """Overwrites whatever is left of erased sightings."""
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -18,6 +19,7 @@ from tbps.footage.files import FoundFile, file_digest, find_files, nothing_found
 from tbps.footage.video import Video, damage_message, is_video
 from tbps.gallery.adding import Adder, Changes, held_back_message
 from tbps.gallery.erasures import Erasures
+from tbps.gallery.growth import reopen
 from tbps.gallery.listing import AT_ONCE, Listing, listed
 from tbps.gallery.models import change_model, check_model, saver
 from tbps.gallery.records import About, File
@@ -34,7 +36,7 @@ class Update:
     """What one run of `tbps index` is asked to do."""
 
     source: Path  # a folder, or one file
-    model: Embedder
+    model: Callable[[], Embedder]  # is called only if there is work for it
     record: ModelRecord  # of that model
     detection: Detection | None = None  # without it, each picture is a crop
     clocks: Clocks = field(default_factory=Clocks)
@@ -68,9 +70,9 @@ def check_detection(store: Store, asked: Plain | None) -> None:
     if recorded and asked is None:
         raise UserError(f"{store} is an index of footage. Add --detect, {fix}.")
     for name, value in (asked or {}).items():
-        own = (recorded or {})[name]
-        has_moved = name == "detector" and Path(own).is_absolute() and not Path(own).exists()
-        if value != own and not has_moved:
+        own = (recorded or {}).get(name)
+        has_moved = name == "detector" and Path(str(own)).is_absolute() and not Path(str(own)).exists()
+        if value != own and not has_moved and name != "is_an_object":
             raise UserError(f"{store} was made with --{name} {own}. Drop that flag, {fix}.")
 
 
@@ -88,13 +90,16 @@ def update_index(store: Store, update: Update) -> Changes:
         if source == root and not update.drop_missing:
             _refuse_to_lose_most(root, store, listing)
         _describe(store, update, root)
+        for file in store.files_named(listing.grown()):
+            if reopen(store, root, file):
+                listing.keep(file.name)
         _drop(store, listing, changes)
         _follow_moves(store, listing)
         _apply_clocks(store)
         if not store.about().model.is_same_as(update.record):
-            change_model(store, update.model, update.record, changes)
+            change_model(store, update.model(), update.record, changes)
         changes.unchanged = listing.present - listing.count_to_do()
-        with progress(None, "Indexing", total=listing.count_to_do()) as bar:
+        with progress(None, "Indexing", logged=True, unit="files", total=listing.count_to_do()) as bar:
             adder = Adder(store, update.model, changes, bar.update)
             for part in listing.to_do():
                 if detection:
@@ -148,7 +153,8 @@ def _describe(store: Store, update: Update, root: Path) -> None:
     """Notes where the images and the model are now, and makes sure that the index has its own copy of the model."""
     earlier, record, own = store.about(), update.record, store.own_model()
     clocks, detection = earlier.clocks.updated(update.clocks), update.about().detection
-    about = About(str(root), earlier.model, detection, clocks, earlier.clocks_applied and clocks == earlier.clocks)
+    applied = earlier.clocks_applied and clocks == earlier.clocks
+    about = replace(earlier, images=str(root), detection=detection, clocks=clocks, clocks_applied=applied)
     is_own = own and record.origin == {"model_path": str(own.resolve())}
     if earlier.model.is_same_as(record) and not is_own:
         if (save := saver(update.model, record)) and (not own or record.origin != earlier.model.origin):

@@ -1,5 +1,6 @@
 """The log and the progress bars."""
 
+import io
 import logging
 import os
 import sys
@@ -12,6 +13,7 @@ from typing import Any, TextIO
 with warnings.catch_warnings(action="ignore"):  # that a notebook has no widgets; it then gets a bar in text
     from tqdm.auto import tqdm
 
+LOGGED_SECONDS = 10
 HANDLER_NAME = "tbps"
 CHATTY = ("httpx", "httpcore", "huggingface_hub", "matplotlib", "filelock", "onnx_ir", "timm")
 
@@ -97,7 +99,21 @@ def in_notebook() -> bool:
     return "ipykernel" in sys.modules and not sys.stderr.isatty()
 
 
-def progress(items: Iterable[object] | None, title: str, *, leave: bool = False, **options: Any) -> tqdm:
-    """A bar, where there is a terminal or a notebook to show it."""
+class _LoggedProgress(tqdm):
+    """For a pipe or a file: a line now and then, in place of a bar."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None and self.format_dict["elapsed"] >= LOGGED_SECONDS:  # closing it gives an empty message
+            logging.getLogger("tbps").info("%s", self)
+
+
+def progress(
+    items: Iterable[object] | None, title: str, *, leave: bool = False, logged: bool = False, **options: Any
+) -> tqdm:
+    """A bar, where there is a terminal or a notebook to show it. Elsewhere, it may be `logged`."""
     shown = is_first_process() and (in_notebook() or sys.stderr.isatty())
+    if logged and not shown:
+        line = "{desc}: {n_fmt} of {total_fmt} {unit}, {remaining} left"
+        options |= {"iterable": items, "mininterval": LOGGED_SECONDS, "miniters": 1, "bar_format": line}
+        return _LoggedProgress(desc=title, leave=False, file=io.StringIO(), **options)
     return tqdm(items, title, leave=leave, dynamic_ncols=True, disable=not shown, **options)
