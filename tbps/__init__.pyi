@@ -1,4 +1,5 @@
 from .api.adapting import adapt as adapt
+from .api.adapting import distil as distil
 from .api.captioning import caption as caption
 from .api.checking import check as check
 from .api.comparing import compare as compare

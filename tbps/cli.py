@@ -41,6 +41,12 @@ ADAPT_HELP = {
     "validate_on": "a data set with descriptions, to judge by in place of held-out tracks",
     "image_size": "height x width, if not that of --init_from",
 }
+DISTIL_HELP = {
+    "init_from": "the teacher: a checkpoint or a run's folder",
+    "backbone": "in place of --init_from: an untuned teacher",
+    "validate_on": "a data set with descriptions, to score after each epoch",
+    "image_size": "height x width of the small model's input",
+}
 EXPORT_HELP = SCORING_HELP | {
     "backbone": "in place of MODEL: a CLIP or SigLIP hub id or folder, to export untuned",
     "CMPM": "for NAFS: export only its global score",
@@ -258,6 +264,12 @@ def build_parser(*, every_flag: bool = False, recipe: Mapping[str, object] | Non
     )
     adapt.add_argument("--captioner", metavar="ID", help="a model that describes the tracks, as in `tbps caption`")
     adapt.add_settings(scopes.ADAPT, defaults=True, texts=ADAPT_HELP)
+
+    distil = command("distil", "make a model several times as quick, from crops with no labels")
+    distil.recipe = read_recipe("small")
+    distil.add_argument("folder", metavar="FOLDER", help="a folder of crops, such as `tbps crop` writes")
+    distil.add_argument("--out", required=True, metavar="DIR", help="a new folder, or that of an interrupted run")
+    distil.add_settings(scopes.DISTIL, defaults=True, texts=DISTIL_HELP)
 
     test.add_argument("--detect", action="store_true", help="the images are whole frames, annotated with boxes")
     for user in (index, crop, test, adapt):

@@ -20,3 +20,4 @@ UPLOAD_BYTES = 20 * 1024**2
 FRAMES_A_SECOND = 240
 CROPS_A_TRACK = 1_000
 ADAPTED_TRACKS = 200_000
+DISTILLED_CROPS = 500_000  # each checkpoint holds the teacher's feature for every one

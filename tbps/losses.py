@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+FEATURE_WEIGHT = 10.0  # in `imitation`
+
 
 def same_identity(labels: Tensor) -> Tensor:
     """M, [B, B]: True where two pairs show the same person."""
@@ -133,3 +135,16 @@ def triplet_alignment(scores: Tensor, labels: Tensor, margin: float, temperature
         return F.relu(margin - (weights * a).sum(1) + hardest)
 
     return hinge(scores) + hinge(scores.T)
+
+
+def imitation(image: Tensor, target: Tensor, captions: Tensor | None, scale: float | Tensor) -> Tensor:
+    """10 (1 - cos(image, target)) + KL(softmax(scale target C^T) || softmax(scale image C^T))
+
+    The targets and the `captions` C are unit vectors. The second term stresses the directions that sentences use.
+    """
+    image = F.normalize(image, dim=1)
+    loss = FEATURE_WEIGHT * (1 - (image * target).sum(1)).mean()
+    if captions is None:
+        return loss
+    own, wanted = ((scale * x @ captions.T).log_softmax(1) for x in (image, target))
+    return loss + F.kl_div(own, wanted, reduction="batchmean", log_target=True)

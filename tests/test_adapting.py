@@ -1,4 +1,4 @@
-"""`tbps adapt`: from tracks with no labels to a model."""
+"""`tbps adapt` and `tbps distil`: from crops with no labels to a model."""
 
 import json
 import shutil
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from tbps import Index, Run, adapt, load_model
+from tbps import Index, Run, adapt, distil, load_model
 from tbps.adapting.outcome import Adapted
 from tbps.adapting.tracks import find_tracks, hold_out_tracks
 from tbps.captioning.crops import Crops
@@ -37,9 +37,7 @@ def crops(tmp_path_factory):
 def test_one_command_adapts_a_model_and_goes_on_after_an_interruption(crops, trained, tbps, signal_after):
     flags = {"init_from": trained("best"), "track_folders": True, "per_track": 2, **SMALL}
     said = tbps("adapt", crops, out="whole", **flags).out
-    assert "48 tracks to learn from, and 12 held out" in said and "on the held-out people" in said.replace(
-        "found", "on"
-    )
+    assert "48 tracks to learn from, and 12 held out" in said and "the held-out people" in said
     signal_after(15)
     tbps("adapt", crops, out="cut", status=138, **flags)
     outcome = adapt(crops, "cut", **flags)
@@ -82,6 +80,27 @@ def test_an_untuned_model_learns_from_footage_and_from_captions(models, data, bl
     assert (
         "identity_nce" in Run("run").history[0]["loss"] and "model-labelled" in load("run/last.pth.tar")["data"]["name"]
     )
+
+
+def test_a_student_learns_its_teachers_features_and_shares_its_sentences(crops, trained, tbps, signal_after, refused):
+    flags = {"init_from": trained("best"), "student_layers": 1, "image_size": "32x16", "batch_size": 8, "lr": 3e-3}
+    flags |= {"precision": "fp32", "num_workers": 0, "num_epoches": 4}
+    tbps("distil", crops / "camera_1", out="whole", **flags)
+    signal_after(15)
+    tbps("distil", crops / "camera_1", out="cut", status=138, **flags)
+    run = distil(crops / "camera_1", "cut", **flags)
+    assert_same_run(Path("whole"), Path("cut"))
+    assert run.history[-1]["loss"]["imitation"] < run.history[0]["loss"]["imitation"] / 2
+
+    teacher, student = load_model(trained("best")), load_model("cut")
+    assert len(student.model.image_model.layers) == 1 and not student.settings.flip_test
+    torch.testing.assert_close(student.encode_texts("a red jacket"), teacher.encode_texts("a red jacket"))
+    rows = [json.loads(line) for line in Path("cut/data/labels.jsonl").read_text().splitlines()]
+    wanted = teacher.encode_images([crops / "camera_1" / row["image"] for row in rows])["embedding"][:, :-1]
+    targets = load("cut/last.pth.tar")["network"]["objective.teacher_features"]
+    assert len(targets) == 90 and (F.normalize(wanted) @ targets.T).amax(1).min() > 1 - 1e-5
+    assert "a CNN has none" in refused("distil", crops, out="cnn", init_from=trained("cmpm"))
+    assert "was begun with" in refused("adapt", crops / "camera_1", out="cut", init_from=trained("best"))
 
 
 def test_what_cannot_be_adapted_is_refused(crops, trained, refused):

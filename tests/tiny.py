@@ -17,7 +17,7 @@ WORDS = (  # noqa: SIM905
 ).split()
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 RELEASED_METHODS = ("nafs", "cmpm", "clip", "irra", "rde", "tbps_clip", "best")
-METHODS = (*RELEASED_METHODS, "nam", "attributes", "cross_encoder", "tracks")
+METHODS = (*RELEASED_METHODS, "nam", "attributes", "cross_encoder", "tracks", "student")
 
 
 def write_bert(folder, kind="bert", **options):
@@ -79,6 +79,7 @@ def flags_for(method, models, data, **changes):
             "train_towers": True,
         },
         "tracks": {"recipe": "adapt", "backbone": models / "siglip", "frozen_layers": 1},
+        "student": {"recipe": "small", "backbone": models / "siglip", "student_layers": 1, "select_on": "val"},
         "attributes": {"recipe": "market", "backbone": models / "siglip", "frozen_layers": 1, "holdout": 0.25},
     }[method]
     common = {"image_dir": data_for(method, data), "image_size": "64x32", "batch_size": 8, "num_epoches": 2}
@@ -105,6 +106,8 @@ def build(flags):
     settings = resolve({name: value if isinstance(value, int | float) else str(value) for name, value in flags.items()})
     torch.manual_seed(0)
     stepper = Stepper(*network_config(settings), settings)
+    if stepper.model.needs_teacher:
+        stepper.model.objective.teacher_features.normal_(0, stepper.model.width**-0.5)
     place = (settings.image_dir, None, settings.batch_size, "train", 100, None)
     batch = next(iter(data_config(*place, seed=0, views=stepper.model.inputs)))
     return stepper, batch | {"weight": (batch["index"] % 5 > 0).float()}

@@ -1,14 +1,15 @@
-"""`tbps.adapt`. It checks what it can before the slow steps, so that a mistake is reported at once."""
+"""`tbps.adapt` and `tbps.distil`. They check their flags before the slow steps."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from tbps import limits
+from tbps.api.run import Run
 from tbps.errors import UserError
 from tbps.footage.files import check_source
 from tbps.settings.footage_defaults import CROPS_EACH
 from tbps.settings.keywords import TrainKeywords
-from tbps.settings.scopes import ADAPT, check_keywords
+from tbps.settings.scopes import ADAPT, DISTIL, check_keywords
 from tbps.utils.directory import PathLike
 
 if TYPE_CHECKING:
@@ -41,3 +42,14 @@ def adapt(
 
     named = str(captioner or "")
     return Adaptation(source, out, detect, detector, track_folders, per_track, named, flags).run()
+
+
+def distil(source: PathLike, out: PathLike, **settings: Unpack[TrainKeywords]) -> Run:
+    """Trains a quick image tower for the model `init_from`, on a folder of crops, as `tbps distil` does."""
+    flags = {name: value for name, value in settings.items() if value is not None}
+    check_keywords("distil", flags, DISTIL)
+    check_source(Path(source))
+    from tbps.adapting.distilling import distil_into
+
+    distil_into(Path(out), Path(source), flags)
+    return Run(out)

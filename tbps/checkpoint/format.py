@@ -23,7 +23,13 @@ from tbps.utils.tensor_files import write_tensor_file
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 3
-PER_IDENTITY = ("objective.W", "objective.classifier", "objective.loss_centre_nce", "objective.track_")
+PER_IDENTITY = (
+    "objective.W",
+    "objective.classifier",
+    "objective.loss_centre_nce",
+    "objective.track_",
+    "objective.teacher_",
+)
 
 
 def write_checkpoint(path: Path, model: Model, settings: Settings, data: DataRecord, state: TrainingState) -> None:

@@ -14,6 +14,8 @@ def command_function(name: str) -> Callable[[Namespace, Flags], int | None]:
             from tbps.commands.train import run
         case "adapt":
             from tbps.commands.adapt import run
+        case "distil":
+            from tbps.commands.distil import run
         case "sweep":
             from tbps.commands.sweep import run
         case "test":

@@ -59,6 +59,7 @@ class Model(nn.Module):
     needs_attributes: ClassVar[bool] = False  # its losses read the `attributes` of each pair's person
     extends_embeddings: ClassVar[bool] = False  # its own scoring builds on `Model`'s, so `--hub_weight` applies
     needs_cameras: ClassVar[bool] = False  # its features also have the `camera` of each pair
+    needs_teacher: ClassVar[bool] = False  # a new run fills its objective's `teacher_features`
     unstored: ClassVar[tuple[str, ...]] = ()  # of `index_image`'s features; a search makes them again for its shortlist
     host_inputs: ClassVar[tuple[str, ...]] = ("length",)  # also kept on the CPU, for `on_host`
     image_model: Any

@@ -175,3 +175,4 @@ class TrainKeywords(TestKeywords, total=False):
     consensus: bool
     head_batch_statistics: bool
     masked_share: float
+    student_layers: int

@@ -23,6 +23,7 @@ irra = setting_group("method irra", used=with_loss("mlm"))
 nam = setting_group("method nam", used=_builds_on("nam", "NoiseAwareMasking"))
 attributes = setting_group("method attributes", used=_builds_on("attributes", "AttributeModel"))
 cross_encoder = setting_group("method cross_encoder", used=_builds_on("cross_encoder", "CrossEncoder"))
+student = setting_group("method student", used=_builds_on("student", "Student"))
 rde = setting_group("method rde", used=_builds_on("rde", "Rde"))
 
 
@@ -86,5 +87,20 @@ class CrossEncoderOptions(Options):
     train_towers: bool = cross_encoder(False, "train the first stage too")
 
 
-for options in (CrossEncoderOptions, AttributeOptions, NafsOptions, CmpmOptions, IrraOptions, RdeOptions, NamOptions):
+class StudentOptions(Options):
+    """The size of a distilled image tower."""
+
+    student_layers: int = student(8, "how many of the teacher's blocks it keeps", ge=1, shape=True)
+
+
+for options in (
+    CrossEncoderOptions,
+    AttributeOptions,
+    NafsOptions,
+    CmpmOptions,
+    IrraOptions,
+    RdeOptions,
+    NamOptions,
+    StudentOptions,
+):
     add_settings(options)

@@ -35,6 +35,7 @@ BEFORE_IT_EXISTED: Flags = {
     "matcher_width": 256,
     "matcher_weight": 0.005,
     "train_towers": False,
+    "student_layers": 8,
 }
 
 

@@ -21,6 +21,7 @@ BUILT_IN_METHODS |= {
     "nam": "pretrain",
     "cross_encoder": "rerank",
     "tracks": "adapt",
+    "student": "small",
 }
 
 

@@ -48,8 +48,9 @@ NAFS_TRAINING_FLAGS = (
     "end_lr",
 )
 DATA_PLACES = ("image_dir", "anno_dir", "also_train_on", "validate_on", "vocab_path")
-# These recipes add to the model in --init_from, so they keep how it sees and scores an image.
-ADDING_RECIPES, FIRST_STAGE = ("rerank", "adapt"), ("image_size", "flip_test", "hub_weight", "check_outfits")
+# These recipes build on the model in --init_from, so they keep how it sees and scores an image.
+FIRST_STAGE = ("image_size", "flip_test", "hub_weight", "check_outfits")
+KEPT_OF_THE_START = {"rerank": FIRST_STAGE, "adapt": FIRST_STAGE, "small": ("hub_weight", "check_outfits")}
 UNTUNED = {"method": "clip", "losses": "infonce", "image_size": "native", "rerank_weight": 0.05}
 
 
@@ -172,8 +173,7 @@ def inherited_settings(flags: Flags, stored: Flags) -> Settings:
         )
     shape = {name: known[name] for name in known if ABOUT[name].shape and name not in ("method", "num_classes")}
     values = read_recipe(str(recipe)) if recipe else {}
-    if values.get("from_recipe") in ADDING_RECIPES:
-        shape |= {name: known[name] for name in FIRST_STAGE if name in known}
+    shape |= {name: known[name] for name in KEPT_OF_THE_START.get(values.get("from_recipe", ""), ()) if name in known}
     return resolve(flags, splits | values | shape)
 
 

@@ -24,6 +24,7 @@ ADAPT = (
     *("init_from", "backbone", "validate_on", "num_epoches", "batch_size", "micro_batch_size", "lr", "initial_share"),
     *("frozen_layers", "image_size", "skip_unreadable", "seed", *MACHINE, "num_workers"),
 )
+DISTIL = (*(name for name in ADAPT if name not in ("initial_share", "frozen_layers")), "student_layers")
 
 
 def check_keywords(function: str, given: Mapping[str, object], taken: Collection[str] = MODEL) -> Settings:

@@ -3,6 +3,7 @@
 import logging
 from contextlib import ExitStack
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -34,6 +35,7 @@ from tbps.training.data import TrainingData, add_digests, log_plan, read_trainin
 from tbps.training.placement import gpus_among, place, training_devices
 from tbps.training.published import departures
 from tbps.training.resume import bring_best, check_resumable, checkpoint_to_resume, logs_belong_to
+from tbps.training.teaching import teach
 from tbps.training.trainer import Callbacks, Trainer
 from tbps.utils import distributed
 from tbps.utils.devices import compute_dtype
@@ -75,6 +77,8 @@ def run_training(settings: Settings, callbacks: Callbacks) -> None:
         trainer = build_trainer(settings, data, checkpoint, devices, callbacks)
         if checkpoint:
             log.info("Resuming %s at epoch %d, step %d", checkpoint.path, trainer.epoch, trainer.step)
+        elif trainer.model.needs_teacher:
+            teach(trainer.model, cast(PairDataset, trainer.loader.dataset), settings)
         image_root = data.validation.image_root
         del data, checkpoint  # the trainer has its own copy of what it needs
         if trainer.epoch >= settings.num_epoches:
@@ -129,7 +133,10 @@ def _report(trainer: Trainer, image_root: Path) -> None:
 
 def check_method(settings: Settings) -> None:
     """Refuses a method or losses that cannot train with these settings, before anything is downloaded."""
-    method_class(settings.method).check(settings)
+    method = method_class(settings.method)
+    if method.needs_teacher and not settings.backbone:
+        raise UserError("A student is made of a tower's blocks, and a CNN has none. Give --init_from a run of best.")
+    method.check(settings)
     for part in settings.plugin_parts():
         if part not in ENTRIES:
             raise missing_plugin(part)

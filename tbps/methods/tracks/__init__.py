@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tbps import losses
 from tbps.errors import UserError
 from tbps.features import Features
 from tbps.methods.tracks.linking import TrackMeans, link
@@ -23,7 +24,6 @@ from tbps.settings import Settings, register_method
 
 log = logging.getLogger(__name__)
 
-FEATURE_WEIGHT = 10.0  # of the cosine's shortfall, beside the divergence over the captions
 WITHOUT_CAPTIONS = {"keeping", "centre_nce", "image_nce"}
 TOWER_SHARE = 0.5  # of an image's embedding, beside the identity's 1
 
@@ -95,18 +95,12 @@ class Tracks(DualEncoder):
         return super().losses(features | people | self.heads(features["parts"]), settings, epochs_done)
 
     def loss(self, name: str, batch: Batch) -> Tensor:
-        """If the model has kept its training captions, `keeping` also has a crop choose among them as before."""
         if name != "keeping":
             return super().loss(name, batch)
         starting = self.objective.get_buffer("track_features")
         person = F.normalize((batch.labels[:, None] == self.identity_groups()).float() @ starting, dim=1)
         target = F.normalize(person + starting[batch.features["track"]], dim=1)
-        image = F.normalize(batch.features["image"], dim=1)
-        loss = FEATURE_WEIGHT * (1 - (image * target).sum(1)).mean()
-        if self.hubness:
-            own, wanted = ((batch.scale * x @ self.hubness.captions.T).log_softmax(1) for x in (image, target))
-            loss = loss + F.kl_div(own, wanted, reduction="batchmean", log_target=True)
-        return loss
+        return losses.imitation(batch.features["image"], target, self.hubness and self.hubness.captions, batch.scale)
 
     def index_image(self, features: Features) -> Features:
         identity = F.normalize(self.heads(features["parts"])["identity"], dim=1) * self._has_learned()

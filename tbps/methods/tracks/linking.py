@@ -6,7 +6,6 @@ from torch import Tensor
 
 SHRINKAGE = 1.0  # of the scatter within tracks, toward its mean variance
 ROUNDS = 5
-NEIGHBOURS = 10
 LEAST_LEAD = 0.0
 BLOCK_SCORES = 2**24
 
