@@ -4,6 +4,8 @@
 source "$(dirname "$0")/setup.sh" dev
 cd "$root"
 
+bash scripts/postgres.sh install || [ -z "${CI:-}" ]  # elsewhere, the tests that need it are skipped
+
 "$PYTHON" -m ruff check .
 "$PYTHON" -m ruff format --check .
 "$PYTHON" -m mypy

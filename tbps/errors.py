@@ -1,5 +1,6 @@
 """The errors that a command reports as one message."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib.util import find_spec
@@ -10,8 +11,9 @@ EXTRAS = {
     "footage": ("av", "timm"),
     "onnx": ("onnx", "onnx_ir", "onnxruntime", "onnxscript"),
     "open_clip": ("open_clip",),
+    "postgres": ("psycopg", "pgvector"),
     "rde": ("sklearn",),
-    "serve": ("fastapi", "uvicorn"),
+    "serve": ("argon2", "fastapi", "itsdangerous", "uvicorn"),
     "tensorboard": ("tensorboard",),
 }
 # What other code bases call some of the settings.
@@ -35,6 +37,9 @@ OTHER_NAMES = {
 class UserError(ValueError):
     """A fault in the user's input. The message names the cause and the fix."""
 
+    def __str__(self) -> str:
+        return without_password(super().__str__())  # a database's URL may have been given in the wrong place
+
 
 class UnreadableImage(UserError):
     """An image file is missing, damaged or too large."""
@@ -50,6 +55,11 @@ class Interrupted(Exception):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.exit_status = 128 + signal_number
+
+
+def without_password(text: str) -> str:
+    """The text, less the password of any URL in it."""
+    return re.sub(r"(\bpassword=)[^&\s]+|(\w\w:/+[^:/\s]*:)\S*(?=@)", lambda found: f"{found[1] or found[2]}***", text)
 
 
 def require(purpose: str, *modules: str) -> None:

@@ -1,12 +1,11 @@
 """`tbps.forget`"""
 
 from datetime import datetime
-from pathlib import Path
 
 from tbps.errors import UserError
 from tbps.footage.times import parse_cut_off
-from tbps.gallery.folder_store import FolderStore
 from tbps.gallery.forgetting import Forgotten, forget_in
+from tbps.gallery.opening import open_store
 from tbps.utils.directory import PathLike
 
 
@@ -19,4 +18,4 @@ def forget(index: PathLike, *targets: int | PathLike, before: str | datetime | N
     if not targets and not before:
         raise UserError("Say what to forget: a match's number, a file or a folder, or a time with --before.")
     cut_off = parse_cut_off(before) if before else None
-    return forget_in(FolderStore(Path(index)), targets, cut_off)
+    return forget_in(open_store(index), targets, cut_off)

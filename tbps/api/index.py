@@ -12,8 +12,8 @@ from tbps.encoders.reranking import OtherModel
 from tbps.errors import UserError
 from tbps.footage.clocks import Clocks, PerCamera
 from tbps.footage.detection import Detector
-from tbps.gallery.folder_store import FolderStore
 from tbps.gallery.models import check_model
+from tbps.gallery.opening import open_store
 from tbps.gallery.searcher import Searcher
 from tbps.gallery.store import Store
 from tbps.indexing.indexer import Indexer
@@ -25,8 +25,9 @@ log = logging.getLogger(__name__)
 
 
 class Index(Searcher):
-    """An index, ready to `search`. It uses its own model, unless `model` is that one's path or is already loaded.
+    """The index in a folder or at a database's URL, ready to `search`.
 
+    It uses its own model, unless `model` is that one's path or is already loaded.
     `reranker` orders the best matches again. It is any other model, or has the members of `Reranker`. Other keywords,
     such as `device` and `plugin`, go to `load_model`. Opened `lazily`, its first answer comes sooner, but the model's
     file must not be changed while it is in use.
@@ -41,7 +42,7 @@ class Index(Searcher):
         lazily: bool = False,
         **settings: Unpack[ModelKeywords],
     ) -> None:
-        store, shortlist = FolderStore(Path(folder)), settings.pop("shortlist", None)
+        store, shortlist = open_store(folder), settings.pop("shortlist", None)
         check_keywords("Index", settings)
 
         def open_model() -> Embedder:
@@ -75,7 +76,7 @@ class Index(Searcher):
         """
         check_keywords("Index.build", settings)
         clocks, finding = Clocks.parse(time_zone, clock_offset), (detect, detector, detection_threshold, fps)
-        indexer = Indexer(Path(images), Path(folder), model, drop_missing, new_model, *finding, clocks, settings)
+        indexer = Indexer(Path(images), folder, model, drop_missing, new_model, *finding, clocks, settings)
         for message in indexer.update().messages():
             log.warning("%s", message)
         on_machine = {name: value for name, value in settings.items() if name in MACHINE}

@@ -10,6 +10,7 @@ from tbps.aliases import Flags
 from tbps.errors import UserError
 from tbps.footage.clocks import Clocks
 from tbps.gallery.adding import Changes
+from tbps.gallery.opening import shown_place
 from tbps.indexing.indexer import Indexer
 from tbps.settings.keywords import ModelKeywords
 from tbps.settings.scopes import check_keywords
@@ -24,11 +25,12 @@ def run(options: Namespace, flags: Flags) -> None:
     names = ("drop_missing", "new_model", "detect", "detector", "detection_threshold", "fps")
     indexer = Indexer(
         Path(options.folder),
-        out := Path(options.out),
+        options.out,
         **{name: getattr(options, name) for name in names},
         clocks=Clocks.parse(options.time_zone, options.clock_offset),
         settings=cast(ModelKeywords, flags),
     )
+    out = shown_place(options.out)
     if options.watch:
         indexer.watch(lambda changes: print(f"{datetime.now():%Y-%m-%d %H:%M:%S} {out}: {_done(changes)}", flush=True))
     changes = indexer.update()

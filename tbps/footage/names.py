@@ -4,6 +4,7 @@ import re
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import accumulate
 from typing import NamedTuple
 
 from dateutil import parser
@@ -74,6 +75,17 @@ def series_of(name: str) -> str:
 def is_date_folder(folder: str) -> bool:
     """Whether such a path only says when its files were recorded, as 2026-03-01/14 and 2026/03 do."""
     return bool(re.fullmatch(rf"{YEAR}[\d\-_./]*", folder))
+
+
+def camera_folder(name: bytes) -> bytes:
+    """A file's top folder. If that only states a date, as Frigate's do, the path to the first one that does not."""
+    folders = list(accumulate(name.split(b"/")[:-1], lambda above, part: above + b"/" + part)) or [b""]
+    return next((one for one in folders if not is_date_folder(one.decode(errors="replace"))), folders[0])
+
+
+def camera_of(name: bytes) -> str:
+    """The name of that folder, or "" for a file that lies in none."""
+    return camera_folder(name).rpartition(b"/")[2].decode(errors="replace")
 
 
 def lies_within(name: str, folder: str) -> bool:

@@ -5,7 +5,7 @@ measured in body heights, which makes them the same near the camera and far from
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -14,7 +14,7 @@ from PIL import Image
 from tbps.aliases import Plain
 from tbps.datasets.looks import clothes_histogram
 from tbps.footage.detection import Detection, areas, as_box, intersections, overlaps
-from tbps.footage.tracks import Box, Mark, Sighting, Track
+from tbps.footage.tracks import Box, Mark, Sighting, Step, Track
 
 SIGHTINGS_EACH = 3
 LOST_SECONDS = 4.0  # a track ends when its person has not been seen for this long
@@ -30,6 +30,7 @@ MOSTLY_HIDDEN = 0.4
 CUT_OFF_SHARE = 0.3  # height and colours count this much where the frame's top or bottom cuts someone off
 HEIGHT_MEMORY, VELOCITY_MEMORY = 0.75, 0.3  # the shares that one more sighting leaves of each
 EDGE = 2  # pixels
+MOST_STEPS = 240  # of a track's way
 
 
 class _Candidate(NamedTuple):
@@ -52,6 +53,7 @@ class _Walker:
     continues: int | None = None
     height: float = 0.0  # smoothed, since one box may take in a second person, or lose a part of its own
     weak_box: Box | None = None  # its first, until it has left that or has been detected with confidence
+    way: list[Step] = field(default_factory=list)
 
     @property
     def is_someone(self) -> bool:
@@ -67,11 +69,31 @@ class _Walker:
             least = ranked[1 + int(np.argmin(worth))]
             self.sightings = [one for one in self.sightings if one is not least]
 
+    def note_step(self, time: float) -> None:
+        """Adds the latest box to the way. A way that is too long loses the step that its neighbours imply best."""
+        self.way.append((round(time, 2), *self.box))
+        if len(self.way) > MOST_STEPS:
+            steps = np.array(self.way)
+            share = (steps[1:-1, :1] - steps[:-2, :1]) / (steps[2:, :1] - steps[:-2, :1] + 1e-9)
+            implied = steps[:-2, 1:] + share * (steps[2:, 1:] - steps[:-2, 1:])
+            del self.way[1 + int(np.abs(implied - steps[1:-1, 1:]).max(1).argmin())]
+
+    def as_track(self) -> Track:
+        """Each sighting carries its own part of the way, which thus goes when the sighting is erased."""
+        sightings = [sighting for sighting, _ in self.sightings]
+        nearest = np.abs(np.array(self.way).reshape(-1, 5)[:, :1] - [one.time for one in sightings]).argmin(1)
+        ways = [
+            tuple(step for step, own in zip(self.way, nearest, strict=True) if own == n) for n in range(len(sightings))
+        ]
+        with_ways = tuple(replace(one, way=way) for one, way in zip(sightings, ways, strict=True))
+        return Track(with_ways, self.start, self.end, self.continues, self.unwanted)
+
     def as_plain(self) -> Plain:
         return vars(self) | {
             "sightings": [(one.box, one.mark, quality) for one, quality in self.sightings],
             "colours": None if self.colours is None or self.unwanted else self.colours.tolist(),
             "velocity": None if self.velocity is None else self.velocity.tolist(),
+            "way": [] if self.unwanted else list(self.way),
         }
 
     @classmethod
@@ -80,7 +102,7 @@ class _Walker:
         walker.sightings = [
             _Candidate(Sighting(as_box(box), Mark(*mark)), quality) for box, mark, quality in plain["sightings"]
         ]
-        walker.box = as_box(plain["box"])
+        walker.box, walker.way = as_box(plain["box"]), list(map(tuple, walker.way))
         walker.colours = np.array(plain["colours"]) if plain["colours"] else None
         walker.velocity = np.array(plain["velocity"]) if plain["velocity"] else None
         return walker
@@ -123,6 +145,7 @@ class WalkTracker:
             if walker.weak_box and (row[4] >= self._sure or not overlaps(np.array([walker.weak_box]), row[None]).any()):
                 walker.weak_box = None
             walker.keep(_Candidate(Sighting(walker.box, mark, crops[number]), quality), self._sightings_each)
+            walker.note_step(mark.time)
             walker.unwanted |= bool(unwanted[number])
         return self._tracks(ended)
 
@@ -131,11 +154,7 @@ class WalkTracker:
         return self._tracks(self._walkers)
 
     def _tracks(self, walkers: list[_Walker]) -> list[Track]:
-        return [
-            Track(tuple(sighting for sighting, _ in one.sightings), one.start, one.end, one.continues, one.unwanted)
-            for one in walkers
-            if one.sightings and (self._keeps_doubtful or one.is_someone)
-        ]
+        return [one.as_track() for one in walkers if one.sightings and (self._keeps_doubtful or one.is_someone)]
 
     def state(self) -> list[Plain]:
         """The open tracks as plain data, without their pixels."""
@@ -155,7 +174,7 @@ class WalkTracker:
             if walker.sightings and walker.is_someone:
                 walker.continues = number_of(walker.sightings[-1].sighting)
                 walker.unwanted |= walker.continues is None
-                walker.sightings, walker.end = [], walker.end - length
+                walker.sightings, walker.way, walker.end = [], [], walker.end - length
                 self._walkers.append(walker)
         self._latest = max((walker.end for walker in self._walkers), default=0.0)
 

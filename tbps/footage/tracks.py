@@ -1,11 +1,13 @@
 """What footage gives: tracks of people, each with a few sightings."""
 
+import json
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from PIL import Image
 
 Box = tuple[int, int, int, int]  # left, top, right and bottom, in the pixels of the frame as a player shows it
+Step = tuple[float, int, int, int, int]  # seconds into the video, and the box there
 
 
 class Mark(NamedTuple):
@@ -25,6 +27,17 @@ class Sighting:
     box: Box | None = None
     mark: Mark | None = None
     crop: Image.Image | None = field(default=None, compare=False)  # only on the way to an encoder
+    way: tuple[Step, ...] = field(default=(), compare=False)  # the part of its track that is nearest to it
+
+    def as_text(self) -> str | None:
+        """What an index keeps of it."""
+        return json.dumps([self.box, self.mark, *self.way], separators=(",", ":")) if self.box else None
+
+    @classmethod
+    def from_text(cls, text: str | None) -> Self:
+        """The reverse of `as_text`."""
+        box, mark, *way = json.loads(text or "[null, null]")
+        return cls(box and tuple(box), mark and Mark(*mark), way=tuple(map(tuple, way)))
 
     @property
     def time(self) -> float:

@@ -13,10 +13,10 @@ from tbps.aliases import Plain
 from tbps.errors import UserError
 from tbps.footage.detection import as_box
 from tbps.footage.times import local_time
-from tbps.footage.tracks import Mark, Sighting
+from tbps.footage.tracks import Sighting
 from tbps.gallery import old_formats
 from tbps.gallery.records import KEPT, Entry, Erasure, File, Match
-from tbps.gallery.store import StoreError
+from tbps.gallery.store import Bounds, StoreError
 
 FORMAT_VERSION = 3
 SCHEMA = (
@@ -24,7 +24,7 @@ SCHEMA = (
     " taken REAL, time_source TEXT, length REAL, progress TEXT, ending TEXT, problem TEXT, is_held_back INT)",
     "CREATE INDEX files_by_end ON files (taken + length) WHERE ending IS NOT NULL",
     "CREATE INDEX guessed_files ON files (time_source) WHERE time_source = 'guess'",
-    # `place` is the JSON of the box and the mark. The times are seconds into a video.
+    # `place` is `Sighting.as_text`. The times are seconds into a video.
     "CREATE TABLE sightings (row INTEGER PRIMARY KEY, number INT UNIQUE, file INT, track INT, place TEXT, time REAL,"
     " start REAL, end REAL)",
     "CREATE INDEX sightings_of_file ON sightings (file)",
@@ -40,18 +40,6 @@ ANY_OF = "IN (SELECT value FROM json_each(?))"
 WITHIN = "name >= ? AND name < ?"
 # A cross join makes SQLite go through the files first, and so in the order of their names.
 BY_NAME = "files CROSS JOIN sightings ON file = id"
-
-Bounds = tuple[bytes, bytes]  # for `WITHIN`
-
-
-def below(folder: bytes) -> Bounds:
-    """The names of the files below a folder, or with b"" of all files. In ASCII, 0 follows the slash."""
-    return (folder + b"/", folder + b"0") if folder else (b"", b"\xff" * 300)
-
-
-def exactly(name: bytes) -> Bounds:
-    """Just this name."""
-    return name, name + b"\0"
 
 
 @contextmanager
@@ -183,8 +171,8 @@ class Catalogue:
         seen = {track: (local_time(first), local_time(last)) for track, first, last in spans}
         matches = {}
         for row, number, track, place, start, end, *record in sorted(found, key=lambda one: one[1]):
-            (box, mark), file = json.loads(place or "[null, null]"), File(*record)
-            sighting, path = Sighting(box and as_box(box), mark and Mark(*mark)), str(root / os.fsdecode(file.name))
+            file, sighting = File(*record), Sighting.from_text(place)
+            path = str(root / os.fsdecode(file.name))
             matches[row] = Match(path, 0.0, number, file, sighting, track, start, end, *seen.get(track, ()))
         return matches
 
@@ -237,7 +225,7 @@ class Catalogue:
             for track in tracks:
                 first = self._next if track.continues is None else track.continues
                 for one in track.sightings:
-                    place = json.dumps([one.box, one.mark]) if one.box else None
+                    place = one.as_text()
                     timed = (first, place, one.time, track.start, track.end) if one.mark else (None, place, *[None] * 3)
                     records.append((self._next, file_id, *timed))
                     self._next += 1

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tbps.errors import UserError, did_you_mean
-from tbps.footage.names import is_date_folder
-from tbps.gallery.catalogue import Catalogue, below, exactly
-from tbps.gallery.filters import Filter, relative_name
+from tbps.footage.names import camera_folder, camera_of
+from tbps.gallery.catalogue import Catalogue
+from tbps.gallery.filters import Filter, relative_name, unknown_place
+from tbps.gallery.store import below, exactly
 from tbps.utils.directory import atomic_file
 
 COLUMNS = [("row", "<i8"), ("file", "<i8"), ("person", "<i8"), ("time", "<f8"), ("start", "<f8"), ("end", "<f8")]
@@ -32,14 +32,12 @@ def save_filter_table(folder: Path, catalogue: Catalogue) -> None:
 
 
 def cameras(catalogue: Catalogue) -> list[str]:
-    """The top folders. Where those only state a date, as Frigate's do, the first folders below them that do not."""
+    """See `Store.cameras`."""
     found, (after, end) = dict[str, None](), below(b"")
     for _ in range(LISTED_FOLDERS):
         if not (name := catalogue.first_in_a_folder((after, end))):
             break
-        folders = name.decode(errors="replace").split("/")[:-1]
-        depth = next((n for n in range(1, len(folders) + 1) if not is_date_folder("/".join(folders[:n]))), 1)
-        found[folders[depth - 1]], after = None, below(b"/".join(name.split(b"/")[:depth]))[1]
+        found[camera_of(name)], after = None, below(camera_folder(name))[1]
     return sorted(found)
 
 
@@ -69,9 +67,7 @@ class FilterTable:
                 return self._table[places[0][0] : places[1][-1] + 1] if places else self._table[:0]
         if name != self._inner_folder:
             if not (inner := catalogue.files_below_any(name)):
-                text, known = os.fsdecode(name), cameras(catalogue)
-                hint = did_you_mean(text, known) or (f" It has: {', '.join(known[:20])}." if known else "")
-                raise UserError(f"The index has no folder or file {text}.{hint}")
+                raise unknown_place(os.fsdecode(name), cameras(catalogue))
             self._inner_folder, self._inner_rows = name, self._table[np.isin(files, inner)]
         return self._inner_rows
 

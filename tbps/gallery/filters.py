@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from tbps.errors import UserError
+from tbps.errors import UserError, did_you_mean
 from tbps.footage.times import parse_time
 from tbps.utils.directory import PathLike
 
@@ -26,6 +26,12 @@ class Filter(NamedTuple):
         is_twice = len(firsts) == len(lasts) == 2 and firsts[0] < lasts[0] < firsts[1]
         spans = tuple(zip(firsts, lasts, strict=True)) if is_twice else ((firsts[0], lasts[-1]),)
         return cls(os.fspath(within or ""), spans if after or before else ())
+
+
+def unknown_place(given: str, cameras: list[str]) -> UserError:
+    """The error for a `within` that the index does not have."""
+    hint = did_you_mean(given, cameras) or (f" It has: {', '.join(cameras[:20])}." if cameras else "")
+    return UserError(f"The index has no folder or file {given}.{hint}")
 
 
 def relative_name(root: Path, path: PathLike) -> bytes:

@@ -13,21 +13,19 @@ import numpy as np
 
 from tbps import limits
 from tbps.aliases import Plain
-from tbps.encoders.protocol import Arrays, ModelRecord
+from tbps.encoders.protocol import Arrays
 from tbps.errors import UserError
-from tbps.footage.clocks import Clocks
 from tbps.gallery import catalogue as tables
-from tbps.gallery.catalogue import Catalogue, below, exactly
+from tbps.gallery.catalogue import Catalogue
 from tbps.gallery.filter_table import FilterTable, cameras, save_filter_table
 from tbps.gallery.filters import Filter
 from tbps.gallery.records import About, Entry, Erasure, File, Match
-from tbps.gallery.store import SaveModel, Store
+from tbps.gallery.store import FILES_AT_ONCE, SaveModel, Store, below, exactly
 from tbps.gallery.vectors import VectorFiles, best_rows
 from tbps.utils.directory import exclusive, makedir
 
 CATALOGUE = "catalogue.sqlite"
 UNSCRUBBED = ".unscrubbed"  # this file exists while the folder may hold features that belong to no sighting
-FILES_AT_ONCE = 20_000
 
 
 class FolderStore(Store):
@@ -70,6 +68,9 @@ class FolderStore(Store):
                 tables.create(folder / CATALOGUE, header)
         return cls(folder)
 
+    def parts(self) -> list[Store]:
+        return [self]
+
     def _reading(self) -> AbstractContextManager[Catalogue]:
         return tables.opened(self.folder / CATALOGUE)
 
@@ -111,10 +112,7 @@ class FolderStore(Store):
 
     def about(self) -> About:
         with self._reading() as catalogue:
-            plain = catalogue.header["about"]
-            about = About(
-                **plain | {"model": ModelRecord(**plain["model"]), "clocks": Clocks(**plain.get("clocks", {}))}
-            )
+            about = About.from_plain(catalogue.header["about"])
             origin = {kind: self._located(catalogue, place) for kind, place in about.model.origin.items()}
             if detection := about.detection:
                 detection = detection | {"detector": self._located(catalogue, detection["detector"])}

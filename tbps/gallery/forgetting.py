@@ -21,7 +21,7 @@ from tbps.footage.detection import as_box, overlaps
 from tbps.footage.files import file_digest, find_files
 from tbps.footage.scanning import FrameChanges, sampled
 from tbps.footage.tracking import with_unwanted
-from tbps.footage.tracks import Box
+from tbps.footage.tracks import Box, Sighting
 from tbps.footage.video import Video, is_video
 from tbps.gallery.erasures import Erasures, folder_digest, pixel_checksum
 from tbps.gallery.filters import Filter, relative_name
@@ -49,13 +49,47 @@ class _Targets:
     files: dict[bytes, int | None] = field(default_factory=dict)  # the digest of each, by its name
     folders: list[bytes] = field(default_factory=list)
 
+    def add(self, other: "_Targets") -> None:
+        self.matches += other.matches
+        self.files |= other.files
+        self.folders += other.folders
+
+
+class _NotHere(UserError):
+    """One of the index's folders does not have the target."""
+
+
+@dataclass
+class _Originals:
+    """What the copies of the targets are known by."""
+
+    sizes: set[int] = field(default_factory=set)
+    files: set[int | None] = field(default_factory=set)  # their digests
+    places: set[tuple[int | None, Sighting]] = field(default_factory=set)  # each with its file's digest
+    crops: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # the embedding and the looks of each
+
+    def add(self, store: Store, targets: _Targets) -> None:
+        root, on_disk = Path(store.about().images), map(os.fsdecode, targets.files)
+        self.sizes |= {file.size for file in (*store.files_named(targets.files), *(x.file for x in targets.matches))}
+        self.sizes |= {(root / name).stat().st_size for name in on_disk if (root / name).is_file()}
+        self.files |= set(targets.files.values()) - {None}
+        files = {match.file for match in targets.matches}
+        digests = {file: file.digest or _digest_on_disk(root, file.name) for file in files}
+        self.places |= {(digests[match.file], match.sighting) for match in targets.matches}
+        if not store.about().detection:
+            folders = tuple(name + b"/" for name in targets.folders)  # a scan for each of theirs would take too long
+            named = store.sightings_in([name for name in targets.files if not name.startswith(folders)])
+            for crop in (*targets.matches, *named):
+                looks = as_rows(_looks_of_crop(crop, look_of, mirrored_look_of))
+                self.crops.append((store.features([crop.number])["embedding"][0], looks))
+
 
 def forget_in(store: Store, targets: Sequence[int | PathLike], before: float | None = None) -> Forgotten:
     """See `tbps.forget`."""
     outcome = "Nobody was erased."
     try:
         with store.changing():
-            erased = _erase(store, _with_copies(store, _find(store, targets))) if targets else Forgotten(0, [])
+            erased = _erase_everywhere(store, targets) if targets else Forgotten(0, [])
             outcome = "They are out of the index, but traces of them may be left on the disk. Repeat the command."
             if before is not None:
                 about = store.about()
@@ -68,65 +102,84 @@ def forget_in(store: Store, targets: Sequence[int | PathLike], before: float | N
     return erased
 
 
-def _find(store: Store, targets: Sequence[int | PathLike]) -> _Targets:
-    """All are checked before anything is erased."""
-    about, found, earlier = store.about(), _Targets(), store.erasures()
-    root, numbers, names = Path(about.images), {one.number for one in earlier}, {one.name for one in earlier}
+def _erase_everywhere(store: Store, targets: Sequence[int | PathLike]) -> Forgotten:
+    """All targets are checked before anything is erased. Their copies may lie in any of the index's folders."""
+    named = {part: _Targets() for part in store.parts()}
+    finders = {part: _finder(part) for part in named}
     for target in targets:
+        found, errors = {}, []
+        for part, find in finders.items():
+            try:
+                found[part] = find(target)
+            except _NotHere as error:
+                errors.append(error)
+        if not found:
+            raise errors[0]
+        if len(holders := [part.about().images for part, own in found.items() if own.files]) > 1:
+            raise UserError(f"{target} could lie in {' or '.join(holders)}. Give the whole path, or a match's number.")
+        for part, own in found.items():
+            named[part].add(own)
+    originals = _Originals()
+    for part, own in named.items():
+        originals.add(part, own)
+    whole = {part: _with_copies(part, own, originals) for part, own in named.items()}
+    erased = [_erase(part, own) for part, own in whole.items()]
+    return Forgotten(sum(one.items for one in erased), sorted(name for one in erased for name in one.files))
+
+
+def _finder(store: Store) -> Callable[[int | PathLike], _Targets]:
+    root, earlier = Path(store.about().images), store.erasures()
+    numbers, names = {one.number for one in earlier}, {one.name for one in earlier}
+
+    def find(target: int | PathLike) -> _Targets:
         if not isinstance(target, os.PathLike) and (number := str(target).removeprefix("#")).isdecimal():
             if isinstance(target, str) and target.isdecimal() and (root / target).exists():
                 raise UserError(
                     f'{target} is both a number and a folder. Write "#{target}", or {target}/ for the folder.'
                 )
-            found.matches += (track := store.get(int(number)))
-            if not track and int(number) not in numbers:
-                raise UserError(
+            if not (track := store.get(int(number))) and int(number) not in numbers:
+                raise _NotHere(
                     f"{store} has no item {number}, so nothing was erased. A file that is indexed again gets new "
                     "numbers: search again to see whether that person is still there."
                 )
-            continue
+            return _Targets(track)
         if not (name := relative_name(root, str(target))):
-            raise UserError(f"{target} is the whole indexed folder. To erase all of it, delete {store}.")
+            raise UserError(
+                f"{target} is the whole indexed folder. Name the files or folders in it, or delete {store}."
+            )
         path, files = root / os.fsdecode(name), {file.name: file.digest for file in store.files(name)}
         if path.exists() and path.resolve().is_relative_to(root):  # some of it may not have been indexed yet
             files = {file.name: None for file in find_files(path, root, True, Counter(), [])} | files
         if not files and names.isdisjoint([digest(name), folder_digest(name)]):
-            raise UserError(f"{store} holds no file or folder {target}. Give a path that `tbps search` printed.")
-        found.files |= {one: content or _digest_on_disk(root, one) for one, content in files.items()}
-        found.folders += [name] if files and name not in files else []
-    return found
+            raise _NotHere(f"{store} holds no file or folder {target}. Give a path that `tbps search` printed.")
+        files = {one: content or _digest_on_disk(root, one) for one, content in files.items()}
+        return _Targets([], files, [name] if files and name not in files else [])
+
+    return find
 
 
 def _digest_on_disk(root: Path, name: bytes) -> int | None:
     return file_digest(path) if (path := root / os.fsdecode(name)).is_file() else None
 
 
-def _with_copies(store: Store, targets: _Targets) -> _Targets:
+def _with_copies(store: Store, targets: _Targets, originals: _Originals) -> _Targets:
     """Adds the same files and the same sightings under other names."""
-    root = Path(store.about().images)
-    files = [*store.files_named(targets.files), *(match.file for match in targets.matches)]
-    on_disk = [root / os.fsdecode(name) for name in targets.files]
-    sizes = {file.size for file in files} | {path.stat().st_size for path in on_disk if path.is_file()}
-    contents = {file.name: file.digest or _digest_on_disk(root, file.name) for file in store.files_of_size(sizes)}
-    whole, places = set(targets.files.values()) - {None}, {(contents[x.file.name], x.sighting) for x in targets.matches}
+    root, places, alike = Path(store.about().images), originals.places, store.files_of_size(originals.sizes)
+    contents = {file.name: file.digest or _digest_on_disk(root, file.name) for file in alike}
     shared = {content for content, _ in places} - {None}
     others = store.sightings_in([name for name, content in contents.items() if content in shared])
     matches = {one.number: one for one in others if (contents[one.file.name], one.sighting) in places}
     for one in list(matches.values()):  # a copy's track may go on in other files
         matches |= {other.number: other for other in store.get(one.number)} if one.track is not None else {}
-    matches |= {one.number: one for one in (*targets.matches, *_saved_again(store, targets))}
-    copies = {name: content for name, content in contents.items() if content in whole}
+    matches |= {one.number: one for one in (*targets.matches, *_saved_again(store, originals))}
+    copies = {name: content for name, content in contents.items() if content in originals.files}
     return _Targets(list(matches.values()), copies | targets.files, targets.folders)
 
 
-def _saved_again(store: Store, targets: _Targets) -> Iterator[Match]:
+def _saved_again(store: Store, originals: _Originals) -> Iterator[Match]:
     """The crops that show the same picture as one that was named. Their features are among the nearest to its own."""
-    if store.about().detection:
-        return
-    folders = tuple(folder + b"/" for folder in targets.folders)  # a scan for each file in these would take too long
-    for crop in (*targets.matches, *store.sightings_in([one for one in targets.files if not one.startswith(folders)])):
-        looks = as_rows(_looks_of_crop(crop, look_of, mirrored_look_of))
-        for other in store.nearest(store.features([crop.number])["embedding"][0], NEAREST_COPIES, Filter()):
+    for embedding, looks in originals.crops:
+        for other in store.nearest(embedding, NEAREST_COPIES, Filter()):
             if (look := _looks_of_crop(other, look_of)) and are_copies(looks, as_rows(look)).any():
                 yield other
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from tbps.encoders.protocol import Arrays, Embedder, ImageEncoder, ModelRecord
 from tbps.errors import UnreadableImage, UnreadableVideo, UserError
 from tbps.gallery.adding import Changes
-from tbps.gallery.pictures import read_picture
+from tbps.gallery.pictures import file_problem, read_picture
 from tbps.gallery.records import Match
 from tbps.gallery.store import SaveModel, Store
 from tbps.language.phrases import Phrases
@@ -49,20 +49,32 @@ def saver(model: Callable[[], Embedder], record: ModelRecord) -> SaveModel | Non
 
 def change_model(store: Store, model: Embedder, record: ModelRecord, changes: Changes) -> None:
     """Encodes every sighting again from its file. Nobody is detected again, and the numbers stay."""
-    about = store.about()
+    for part in store.parts():
+        if len(store.parts()) > 1 and _is_out_of_reach(part):
+            raise UserError(
+                f"--new_model encodes the whole index again, but this machine cannot read the files of "
+                f"{part.about().images}. Mount them there first."
+            )
 
-    def batches() -> Iterator[tuple[Sequence[int], Arrays]]:
-        files = store.files()
-        with progress(None, "Encoding again", total=store.count()) as bar:
+    def batches(part: Store) -> Iterator[tuple[Sequence[int], Arrays]]:
+        about, files = part.about(), part.files()
+        with progress(None, "Encoding again", total=part.count()) as bar:
             while names := [file.name for file in islice(files, FILES_AT_ONCE)]:
-                matches = store.sightings_in(names)
+                matches = part.sightings_in(names)
                 encode = _encoded_sightings if about.detection else _encoded_crops
                 for numbers, features in encode(model, Path(about.images), matches, changes):
                     yield numbers, features
                     changes.encoded_again += len(numbers)
                     bar.update(len(numbers))
 
-    store.replace_features(replace(about, model=record), batches(), saver(lambda: model, record))
+    of_all_parts = (batch for part in store.parts() for batch in batches(part))
+    store.replace_features(replace(store.about(), model=record), of_all_parts, saver(lambda: model, record))
+
+
+def _is_out_of_reach(part: Store) -> bool:
+    """Whether its files lie on another machine. They would all be dropped."""
+    matches = part.sightings_in([file.name for file in islice(part.files(), FILES_AT_ONCE)])
+    return bool(matches) and all(map(file_problem, matches))
 
 
 def _encoded_crops(

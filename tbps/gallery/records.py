@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from tbps.aliases import Plain
 from tbps.encoders.protocol import ModelRecord
@@ -27,6 +27,11 @@ class About:
     clocks: Clocks = field(default_factory=Clocks)
     clocks_applied: bool = True  # to every file
     kept_from: float | None = None  # `forget --before`: nobody who was seen earlier is kept, or added again
+
+    @classmethod
+    def from_plain(cls, plain: Plain) -> Self:
+        """The reverse of `dataclasses.asdict`."""
+        return cls(**plain | {"model": ModelRecord(**plain["model"]), "clocks": Clocks(**plain.get("clocks", {}))})
 
 
 @dataclass(frozen=True)

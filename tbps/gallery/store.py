@@ -13,6 +13,19 @@ from tbps.gallery.filters import Filter
 from tbps.gallery.records import About, Entry, Erasure, File, Match
 
 SaveModel = Callable[[Path], None]  # fills an empty folder
+Bounds = tuple[bytes, bytes]  # of names: the first, and the one after the last
+
+FILES_AT_ONCE = 20_000
+
+
+def below(folder: bytes) -> Bounds:
+    """The names of the files below a folder, or with b"" of all files. In ASCII, 0 follows the slash."""
+    return (folder + b"/", folder + b"0") if folder else (b"", b"\xff" * 300)
+
+
+def exactly(name: bytes) -> Bounds:
+    """Just this name."""
+    return name, name + b"\0"
 
 
 class StoreError(UserError):
@@ -21,6 +34,9 @@ class StoreError(UserError):
 
 class Store(Protocol):
     """Each call sees the index as it is at that moment, and each change is whole or absent."""
+
+    def parts(self) -> list["Store"]:
+        """A store for each indexed folder. A database may have several, and each has its own `about` and names."""
 
     # Searching
 

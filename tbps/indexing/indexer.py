@@ -13,8 +13,8 @@ from tbps.footage.clocks import Clocks
 from tbps.footage.detection import Detector, check_detection_flags
 from tbps.footage.files import check_has_files, check_source
 from tbps.gallery.adding import Changes
-from tbps.gallery.folder_store import FolderStore
 from tbps.gallery.models import phrases_of
+from tbps.gallery.opening import create_store, store_to_update
 from tbps.gallery.updating import Update, check_detection, root_of, update_index
 from tbps.indexing.loading import IndexModel, detection_for
 from tbps.settings.keywords import ModelKeywords
@@ -30,7 +30,7 @@ class Indexer:
     """The fields are the flags of `tbps index`. An index that exists supplies its own model and detector."""
 
     source: Path
-    out: Path
+    out: PathLike  # a folder, or a database's URL
     model: Embedder | None = None  # after an update, the one that it had to load, if any
     drop_missing: bool = False
     new_model: bool = False
@@ -72,8 +72,7 @@ class Indexer:
         source, out = self.source, self.out
         check_detection_flags(self.fps, self.detection_threshold)
         check_source(source)
-        FolderStore.check_place(out)
-        store = FolderStore(out) if FolderStore.exists(out) else None
+        store = store_to_update(out, source)
         recorded = (store and store.about().detection) or {}
         given = {name: value for name in ("detection_threshold", "fps") if (value := getattr(self, name)) is not None}
         detect = self.detect or bool(recorded)
@@ -91,7 +90,7 @@ class Indexer:
         detection = detection_for(self.detector, recorded, given, self.settings) if detect else None
         model = IndexModel(self.model, store, self.settings, anew=self.new_model)
         update = Update(source, model.get, model.record, detection, self.clocks, self.drop_missing, self.new_model)
-        opened = store or FolderStore.create(out, update.about())
+        opened = store or create_store(out, source, update.about())
 
         def run() -> Changes:
             check_source(source)  # its drive may have gone since

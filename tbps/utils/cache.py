@@ -17,7 +17,7 @@ from platformdirs import user_cache_path
 
 log = logging.getLogger(__name__)
 
-KINDS = ("tables", "images", "phrases")
+KINDS = ("tables", "images", "phrases", "models")
 KEPT_SECONDS = 30 * 86400  # since an entry was last used
 
 

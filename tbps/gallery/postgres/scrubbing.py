@@ -1,0 +1,41 @@
+"""Removes the traces of erased rows. A deleted row stays in its page even after a vacuum, so its table is rewritten."""
+
+import time
+
+from tbps.gallery.postgres import cells
+from tbps.gallery.postgres.database import Connection, Database, value
+from tbps.gallery.store import StoreError
+
+PATIENCE_SECONDS = 60
+# A rewritten table keeps the deleted rows that an older transaction can still see.
+OLDER_TRANSACTIONS = """
+SELECT count(*) FROM pg_stat_activity WHERE pid != pg_backend_pid() AND usesysid IS NOT NULL
+AND (age(backend_xid) > age(%s::xid) OR (datname = current_database() AND age(backend_xmin) >= age(%s::xid)))
+"""
+
+
+def scrub(database: Database) -> None:
+    """It is marked as done only at the end, so a later command finishes one that was interrupted."""
+    with database.session() as connection:
+        with database.writing():
+            erased = value(connection, "SELECT erased FROM header")
+            blocks = connection.execute("SELECT block, changed FROM blocks WHERE changed > scrubbed").fetchall()
+            for block, _ in blocks:
+                cells.find_centres(connection, block)
+            connection.execute("DELETE FROM folders WHERE NOT EXISTS (SELECT FROM files WHERE folder = folders.id)")
+            transaction = value(connection, "SELECT pg_current_xact_id()::xid::text")
+        _wait_for_older(database, connection, transaction)
+        for block, changed in blocks:
+            cells.rewrite(connection, block)
+            connection.execute("UPDATE blocks SET scrubbed = %s WHERE block = %s", [changed, block])
+        for table in ("cells", "files", "folders"):
+            connection.execute(f"CLUSTER {table} USING {table}_pkey")
+        connection.execute("UPDATE header SET scrubbed = greatest(scrubbed, %s)", [erased])
+
+
+def _wait_for_older(database: Database, connection: Connection, transaction: str) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while value(connection, OLDER_TRANSACTIONS, transaction, transaction):
+        if time.monotonic() > deadline:
+            raise StoreError(f"An older transaction on {database}, such as a backup, still holds the erased rows")
+        time.sleep(0.05)
