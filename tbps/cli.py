@@ -161,8 +161,9 @@ def build_parser(*, every_flag: bool = False, recipe: Mapping[str, object] | Non
 
     def command(name: str, text: str, **options: Any) -> Parser:
         added = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", **options)
-        described = FIELDS["plugin"].description
-        added.add_argument("--plugin", action="append", default=argparse.SUPPRESS, metavar="FILE.py", help=described)
+        if name not in ("users", "clip"):
+            hint = FIELDS["plugin"].description
+            added.add_argument("--plugin", action="append", default=argparse.SUPPRESS, metavar="FILE.py", help=hint)
         return added
 
     epilog = f"Recipes: {', '.join(RECIPES)}. A flag --X that takes no value is turned off by --no_X."
@@ -206,7 +207,7 @@ def build_parser(*, every_flag: bool = False, recipe: Mapping[str, object] | Non
 
     index = command("index", "encode person crops, or the people in pictures and videos, for searching")
     index.add_argument("folder", metavar="FOLDER", help="a folder, or one file")
-    index.add_argument("--out", required=True, metavar="INDEX", help="the index's folder; made or brought up to date")
+    index.add_argument("--out", required=True, metavar="INDEX", help="a folder or a postgresql:// URL; made or updated")
     index.add_argument("--drop_missing", action="store_true", help="go on even if most indexed images are gone")
     index.add_argument("--detect", action="store_true", help="the files are whole frames and videos: find the people")
     index.add_argument("--watch", action="store_true", help="keep running, and take new and growing files as they come")
@@ -320,8 +321,21 @@ def build_parser(*, every_flag: bool = False, recipe: Mapping[str, object] | Non
     search.add_argument("--json", action="store_true", help="print the matches as a JSON list")
     search.add_argument("--csv", metavar="FILE", help="save the matches as a table")
     search.add_argument("--sheet", metavar="FILE.png", help="save the matches as a contact sheet")
-    serve.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine alone")
+    search.add_argument("--order", choices=("score", "time"), default="score", help="of the list (default: score)")
+    serve.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1; any other needs --users")
     serve.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes any free one")
+    serve.add_argument("--users", metavar="FILE", help="ask for a login, by this file of `tbps users`")
+    serve.add_argument("--audit_log", metavar="FILE", help="who asked for what (default: audit.jsonl beside --users)")
+
+    users = command("users", "say who may log in to the page")
+    users.add_argument("file", metavar="FILE", help="made if it is not there")
+    users.add_argument("action", choices=("add", "remove"), help="add asks for a password, and also changes one")
+    users.add_argument("name", metavar="NAME")
+
+    clip = command("clip", "cut a match out of its video, with its box drawn")
+    clip.add_argument("index", metavar="INDEX")
+    clip.add_argument("number", metavar="NUMBER", help="the match's number")
+    clip.add_argument("--out", required=True, metavar="FILE.mp4", help="a new file")
 
     export = command("export", "write a model in a form to hand on, with its model card")
     export.add_argument("model", nargs="?", metavar="MODEL", help="a checkpoint, a run's folder or a bundle")

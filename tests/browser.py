@@ -1,9 +1,28 @@
+import base64
+import io
 import os
 import shutil
+import socket
+import threading
+from contextlib import contextmanager
+from pathlib import Path
 
+import httpx
 import pytest
+import uvicorn
+from PIL import Image
 from selenium import webdriver
+from selenium.webdriver.support.ui import WebDriverWait
 
+from tbps.server.app import create_app
+from tests.footage import colour_of
+
+PIXELS = """
+const image = arguments[0], canvas = document.createElement("canvas");
+[canvas.width, canvas.height] = [image.naturalWidth, image.naturalHeight];
+canvas.getContext("2d").drawImage(image, 0, 0);
+return canvas.toDataURL().split(",")[1];
+"""
 needs_browser = pytest.mark.skipif(
     not (os.environ.get("CI") or (shutil.which("chromium") and shutil.which("chromedriver"))),
     reason="chromium and chromedriver are not on PATH",
@@ -19,3 +38,55 @@ def chromium():
     if hasattr(os, "geteuid") and os.geteuid() == 0:  # Chromium does not start as root otherwise
         options.add_argument("--no-sandbox")
     return webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver")))
+
+
+@contextmanager
+def serving(index, door=None):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = uvicorn.Server(uvicorn.Config(create_app(index, door), log_level="error"))
+        (thread := threading.Thread(target=server.run, args=([listener],))).start()
+        try:
+            address = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            with httpx.Client(base_url=address, timeout=30, trust_env=False) as client:
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+class Page:
+    def __init__(self, browser):
+        self.browser, self.run = browser, browser.execute_script
+        self.wait = WebDriverWait(browser, 30, 0.05).until
+        browser.execute_cdp_cmd("Page.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(Path.cwd())})
+
+    def all(self, selector):
+        return self.browser.find_elements("css selector", selector)
+
+    def click(self, selector, place=0):
+        self.all(selector)[place].click()
+
+    def says(self, selector, text):
+        self.wait(
+            lambda _: text in self.run("return document.querySelector(arguments[0])?.textContent ?? ''", selector)
+        )
+
+    def close(self):
+        """Closes the dialog, and waits until its entry has left the history."""
+        self.click("dialog[open] .close")
+        self.wait(lambda _: not self.run("return history.state.dialog"))
+
+    def press(self, *keys):
+        for key in keys:
+            self.browser.switch_to.active_element.send_keys(key)
+
+    def pictures(self, selector, count):
+        loaded = f"return [...document.querySelectorAll('{selector}')].filter(i => i.naturalWidth && i.complete).length"
+        self.wait(lambda _: self.run(loaded) == count)
+        return [Image.open(io.BytesIO(base64.b64decode(self.run(PIXELS, image)))) for image in self.all(selector)]
+
+    def cards(self, count):
+        return [colour_of(picture) for picture in self.pictures("#results img", count)]
+
+    def has_focus(self, element):
+        self.wait(lambda _: self.browser.switch_to.active_element == element)

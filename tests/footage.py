@@ -75,6 +75,13 @@ def colour_of(image):
     return min(COLOURS, key=lambda name: np.abs(coat - COLOURS[name]).sum())
 
 
+def yellow_box(image):
+    """The box that has been drawn, or None."""
+    pixels = np.asarray(image.convert("RGB"), int)
+    rows, columns = np.nonzero((pixels[..., :2].min(2) > 170) & (pixels[..., 2] < 130))
+    return (columns.min(), rows.min(), columns.max(), rows.max()) if len(rows) else None
+
+
 class Blobs:
     """Takes whatever differs from the ground for a person."""
 

@@ -4,33 +4,29 @@ import base64
 import csv
 import io
 import shutil
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-import httpx
-import numpy as np
 import pytest
-import uvicorn
 from PIL import Image
 from selenium.webdriver import Keys
-from selenium.webdriver.support.ui import Select, WebDriverWait
+from selenium.webdriver.support.ui import Select
 
 from tbps import Index, forget, limits, load_model
 from tbps.datasets.images import load_image
 from tbps.language.description import Description, Verdict
 from tbps.server import thumbnails
-from tbps.server.app import create_app
-from tests.browser import chromium, needs_browser
-from tests.footage import COLOURS, Blobs, box_of, colour_of, scene, scene_at, write_video
+from tbps.server.accounts import Accounts
+from tbps.server.listening import make_door
+from tests.browser import Page, chromium, needs_browser, serving
+from tests.footage import COLOURS, Blobs, box_of, colour_of, scene, scene_at, write_video, yellow_box
 
-PIXELS = """
-const image = arguments[0], canvas = document.createElement("canvas");
-[canvas.width, canvas.height] = [image.naturalWidth, image.naturalHeight];
-canvas.getContext("2d").drawImage(image, 0, 0);
-return canvas.toDataURL().split(",")[1];
+AWKWARD = """
+const controls = [...document.querySelector(arguments[0]).querySelectorAll("button, select, summary, .choose")];
+const isAwkward = ({ height, left, right }) => height && (height < 44 || left < 0 || right > arguments[1]);
+return controls.filter((one) => isAwkward(one.getBoundingClientRect())).map((one) => one.outerHTML);
 """
 DROP = """
 const files = new DataTransfer();
@@ -39,49 +35,17 @@ document.body.dispatchEvent(new DragEvent("drop", { dataTransfer: files, bubbles
 """
 
 
-@contextmanager
-def serving(index):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(create_app(index), log_level="error"))
-        (thread := threading.Thread(target=server.run, args=([listener],))).start()
-        try:
-            address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-            with httpx.Client(base_url=address, timeout=30, trust_env=False) as client:
-                yield client
-        finally:
-            server.should_exit = True
-            thread.join()
-
-
-class Page:
-    def __init__(self, browser):
-        self.browser, self.run = browser, browser.execute_script
-        self.wait = WebDriverWait(browser, 30, 0.05).until
-
-    def all(self, selector):
-        return self.browser.find_elements("css selector", selector)
-
-    def press(self, *keys):
-        for key in keys:
-            self.browser.switch_to.active_element.send_keys(key)
-
-    def pictures(self, selector, count):
-        loaded = f"return [...document.querySelectorAll('{selector}')].filter(i => i.naturalWidth && i.complete).length"
-        self.wait(lambda _: self.run(loaded) == count)
-        return [Image.open(io.BytesIO(base64.b64decode(self.run(PIXELS, image)))) for image in self.all(selector)]
-
-    def cards(self, count):
-        return [colour_of(picture) for picture in self.pictures("#results img", count)]
-
-    def has_focus(self, element):
-        self.wait(lambda _: self.browser.switch_to.active_element == element)
-
-
 @pytest.fixture(scope="module")
-def browser():
+def opened():
     with chromium() as opened:
-        opened.set_window_size(1200, 1000)
         yield opened
+
+
+@pytest.fixture
+def browser(opened):
+    screen = {"width": 1200, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+    opened.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+    return opened
 
 
 @pytest.fixture
@@ -103,7 +67,7 @@ def write_crops(*colours):
 def test_from_a_sentence_to_the_frame_with_its_box(browser, footage):
     page, matches = Page(browser), footage.search("a red jacket")
     with serving(footage) as client:
-        browser.get(f"{client.base_url}?top_k=3")
+        browser.get(f"{client.base_url}?top_k=3&order=score")
         page.wait(lambda _: "12 sightings" in page.all("#status")[0].text)
         page.press("a red jacket", Keys.ENTER, Keys.ENTER)
         page.cards(3)
@@ -112,22 +76,28 @@ def test_from_a_sentence_to_the_frame_with_its_box(browser, footage):
         assert not page.all("#more")[0].is_displayed()
 
         page.all(".open")[0].click()
-        frame = np.asarray(page.pictures("#frame img", 1)[0].convert("RGB"), int)
-        rows, columns = np.nonzero((frame[..., :2].min(2) > 170) & (frame[..., 2] < 130))  # the yellow line
-        assert frame.shape == (160, 320, 3) and matches[0].when() in page.all("#span")[0].text
-        assert (columns.min(), rows.min(), columns.max(), rows.max()) == pytest.approx(matches[0].box, abs=3)
+        (frame,) = page.pictures("#frame img", 1)
+        assert frame.size == (320, 160) and matches[0].when() in page.all("#span")[0].text
+        assert yellow_box(frame) == pytest.approx(matches[0].box, abs=3)
         assert {colour_of(one) for one in page.pictures("#sightings img", 3)} == {page.cards(4)[0]}
-        page.press(*[Keys.TAB] * 7)
-        assert page.run("return document.querySelector('dialog').contains(document.activeElement)")
+        assert f"This frame: {matches[0].taken:%Y-%m-%d %H:%M:%S}" in page.all("#span")[0].text
+        other = next(one for one in footage.store.get(matches[0].number) if one.number != matches[0].number)
+        page.click('#sightings [aria-pressed="false"]')
+        assert page.all("#caption")[0].text == f"Rank 1, another sighting, number {other.number}"
         # The last person's picture is gone in the same moment as their caption.
         assert page.run("const old = document.querySelector('#frame img'); next.click(); return !old.isConnected")
         page.press(Keys.ARROW_RIGHT, Keys.ESCAPE)
         page.has_focus(page.all(".open")[2])
 
         page.press(Keys.ENTER)
+        page.wait(lambda _: page.all("dialog[open]"))
+        browser.back()
+        page.has_focus(page.all(".open")[2])
+        assert not page.all("dialog[open]") and len(page.all(".card")) == 4
+        page.press(Keys.ARROW_LEFT, Keys.ARROW_LEFT, Keys.TAB, Keys.SPACE, Keys.TAB)
+        page.has_focus(page.all("#show-chosen")[0])
         browser.back()  # once, although the search was sent twice
-        page.has_focus(page.all("[name=q]")[0])
-        assert not page.all("dialog[open]") and "q=" not in browser.current_url
+        page.says("#status", "Describe a person")
 
 
 @needs_browser
@@ -142,30 +112,44 @@ def test_the_page_says_first_that_nobody_fits(browser, footage, monkeypatch):
         assert [part.text for part in page.all(".misfit")] == ["does not fit: <b>red</b>"] * 4
 
 
+@needs_browser
 def test_a_photo_is_dropped_refined_filtered_and_saved(browser, footage):
     page = Page(browser)
     scene_at(2).crop(box_of("blue", 2)).save(photo := io.BytesIO(), "PNG")
-    browser.execute_cdp_cmd("Page.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(Path.cwd())})
     with serving(footage) as client:
-        browser.get(str(client.base_url))
+        browser.get(f"{client.base_url}?order=score")
         page.wait(lambda _: "20 MiB" in page.all("#status")[0].text)
         page.run(DROP, base64.b64encode(photo.getvalue()).decode())
         assert page.cards(4)[:2] == ["blue", "blue"]
-        Select(page.all("select")[0]).select_by_value("gate")
+        Select(page.all("[name=within]")[0]).select_by_value("gate")
         assert page.cards(3)[0] == "blue"
-        page.all(".unlike")[0].click()
+        page.click(".open"), page.click("#unlike")
         others = page.cards(2)
         page.all("#examples button")[0].click()
         page.wait(lambda _: "Describe a person" in page.all("#status")[0].text)
         browser.back()
         assert page.cards(2) == others and sorted(others) == ["green", "red"]
-        page.all(".like")[1].click()
+        page.click(".open", 1), page.click("#like")
         page.wait(lambda _: len(page.all("#examples li")) == 3)
         chosen = page.cards(2)[1]
-        page.all("#results input")[1].click()
+        page.click("#results input", 1), page.click("#show-chosen")
         for button in page.all("[data-form]"):
             button.click()
         page.wait(lambda _: Path("matches.csv").exists() and Path("matches.png").exists())
+        page.close()
+        assert not page.all("#weights")[0].is_displayed()
+        page.all("[name=q]")[0].send_keys("red", Keys.ENTER)
+        page.wait(lambda _: page.all("#weights")[0].is_displayed())
+        page.click("#weights button")
+        page.wait(lambda _: "q=" not in browser.current_url)
+        forget("index", footage.search("red", 1, like=scene_at(2).crop(box_of("blue", 2)), within="gate")[0].number)
+        browser.refresh()
+        page.says("#status", "An example is no longer in the index, so it was dropped.")
+        assert len(page.all("#examples li")) == 1 and len(page.cards(2)) == 2
+        page.run(DROP, base64.b64encode(photo.getvalue()).decode())
+        page.wait(lambda _: len(page.all("#examples li")) == 2)
+        browser.refresh()
+        page.says("#status", "Your photo is not kept across a reload.")
     (row,) = csv.DictReader(Path("matches.csv").read_text().splitlines())
     assert row["rank"] == "2"
     assert colour_of(footage.picture(int(row["number"]))) == chosen and "like a photo" in row["query"]
@@ -218,17 +202,16 @@ def test_uploads_have_a_limit_and_bad_requests_get_a_message(footage):
 @needs_browser
 def test_each_saved_row_has_its_own_search_and_rank_and_show_more_notices_an_update(browser, footage):
     page = Page(browser)
-    browser.execute_cdp_cmd("Page.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(Path.cwd())})
     with serving(footage) as client:
-        browser.get(f"{client.base_url}?q=red&from=a_mail")
+        browser.get(f"{client.base_url}?q=red&order=score&from=a_mail")
         page.cards(4)
         for place in (3, 0, 1):
             page.all("#results input")[place].click()
-        page.all(".unlike")[1].click()
+        page.click(".open", 1), page.click("#unlike")
         page.cards(3)
         free = next(place for place, box in enumerate(page.all("#results input")) if not box.is_selected())
         page.all("#results input")[free].click()
-        page.all("[data-form]")[0].click()
+        page.click("#show-chosen"), page.click("[data-form]")
         page.wait(lambda _: Path("matches.csv").exists())
         rows = [
             (row["query"][:11], row["rank"]) for row in csv.DictReader(Path("matches.csv").read_text().splitlines())
@@ -239,8 +222,78 @@ def test_each_saved_row_has_its_own_search_and_rank_and_show_more_notices_an_upd
         page.cards(2)
         forget("index", footage.search("red")[0].number)
         page.all("#more")[0].click()
-        page.wait(lambda _: "The index has changed" in page.all("#status")[0].text)
-        assert len(page.all("#results li")) == 2
+        page.wait(lambda _: "The index has changed" in page.all("#more-status")[0].text)
+        assert len(page.all(".card")) == 2
+
+
+@needs_browser
+def test_times_are_the_servers_in_any_browser_and_a_half_typed_one_stays(browser, footage):
+    page, start = Page(browser), datetime(2026, 3, 1, 14, 2, 10, tzinfo=UTC)
+    times = sorted(one.time for one in footage.search("red", 99, within="gate", every_sighting=True))
+    second = next(n for n in (8, 9, 10) if not any(n <= time < n + 1 for time in times))  # green is not sighted in it
+    after, before = (start + timedelta(seconds=second + n) for n in (0, 1))
+    browser.execute_cdp_cmd("Emulation.setTimezoneOverride", {"timezoneId": "Pacific/Chatham"})
+    with serving(footage) as client:
+        browser.get(f"{client.base_url}?q=red&after={after:%FT%TZ}&before={before:%FT%TZ}")
+        assert page.cards(1) == ["green"] and page.all(".zone")[0].text == f"({datetime.now().astimezone():%Z})"
+        assert page.all("[name=before]")[0].get_property("value") == f"{before.astimezone():%FT%T}"
+        page.click(".open")
+        page.says("#span", f"This frame: {after.astimezone():%F %T}")
+        assert yellow_box(page.pictures("#frame img", 1)[0]) == pytest.approx(box_of("green", second + 0.5), abs=4)
+        page.close()
+        page.all("[name=after]")[0].send_keys(Keys.BACKSPACE)
+        Select(page.all("[name=within]")[0]).select_by_value("gate")
+        page.says("#status", "Finish that date and time")
+        assert page.run("return query.after.validity.badInput")
+        page.run("query.after.value = ''; query.after.dispatchEvent(new Event('input'))")
+        page.cards(3)
+
+
+@needs_browser
+def test_not_this_keeps_the_place_on_the_page(browser, trained, data):
+    page = Page(browser)
+    with serving(Index.build(data / "imgs", "index", load_model(trained("cmpm")))) as client:
+        browser.get(f"{client.base_url}?q=red&top_k=12")
+        page.cards(12), page.click("#more"), page.cards(24)
+        page.click(".open", 22)
+        scrolled = page.run("return scrollY")
+        page.click("#unlike")
+        page.cards(23)
+        page.has_focus(page.all(".open")[22])
+        assert page.run("return scrollY") >= scrolled > 0
+
+
+@needs_browser
+@pytest.mark.parametrize("width", [360, 1200])
+def test_log_in_search_play_group_choose_and_save(width, browser, footage):
+    Accounts(Path("users.json")).add("ann", lambda: "a long password")
+    page, screen = Page(browser), {"width": width, "height": 700, "deviceScaleFactor": 1, "mobile": width < 600}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+    with serving(footage, make_door(Path("users.json"), None, 0)) as client:
+        browser.get(f"{client.base_url}?q=blue")
+        page.all("[name=name]")[0].send_keys("Ann "), page.all("[name=password]")[0].send_keys("a long password\n")
+        page.cards(4)
+        assert [colour_of(one) for one in page.pictures(".visits img", 2)] == ["blue", "blue"]
+        assert [name.text for name in page.all(".visits .name")] == ["gate", "yard"]
+        assert not page.run(AWKWARD, "body", width) and page.all("[name=q]")[0].size["width"] > 220
+
+        page.click(".visits .open"), page.click("#play")
+        page.wait(lambda _: page.run("return document.querySelector('video')?.currentTime > 0.2"))
+        assert not page.run(AWKWARD, "#viewer", width)
+        page.click("#choose"), page.click("#save-clip"), page.close()
+        page.click(".visits input", 1)
+        browser.get(f"{client.base_url}?q=red&order=time&every_sighting=true")
+        assert len(page.cards(12)) == 12 and len(page.all("#results :checked")) == 6
+        assert (times := [one.text for one in page.all(".when")]) == sorted(times)
+        page.click("#show-chosen")
+        assert [colour_of(one) for one in page.pictures("#chosen img", 2)] == ["blue", "blue"]
+        assert not page.run(AWKWARD, "#chosen", width)
+        page.click("[data-form]")
+        page.wait(lambda _: Path("matches.csv").exists() and list(Path().glob("match_*.mp4")))
+        page.close(), page.click("#account button")
+        page.wait(lambda _: page.all("[name=password]"))
+    assert {row["camera"] for row in csv.DictReader(Path("matches.csv").read_text().splitlines())} == {"gate", "yard"}
+    assert '"GET /api/clips/' in Path("audit.jsonl").read_text()
 
 
 def test_a_stalled_file_holds_up_nothing_else(footage, monkeypatch):

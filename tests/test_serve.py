@@ -81,9 +81,9 @@ def test_the_page_in_a_browser(served):
         wait(lambda _: run("return [...document.querySelectorAll('li img')].filter(i => i.naturalWidth).length") == 24)
         assert ODD_NAME in [name.text for name in browser.find_elements("class name", "name")]
         assert not browser.find_elements("css selector", "b, i") and "q=a+%3Ci%3Ered" in browser.current_url
-        for key in (Keys.TAB, Keys.TAB, Keys.ENTER, Keys.ARROW_RIGHT):
-            browser.switch_to.active_element.send_keys(key)
-        assert browser.find_element("id", "caption").text.startswith("2. ")
+        browser.find_element("class name", "open").click()
+        browser.switch_to.active_element.send_keys(Keys.ARROW_RIGHT)
+        assert browser.find_element("id", "caption").text.startswith("Rank 2, ")
         browser.switch_to.active_element.send_keys(Keys.ESCAPE)
         assert not run("return document.querySelector('dialog').open")
         assert all(

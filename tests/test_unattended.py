@@ -68,10 +68,12 @@ def test_someone_who_is_forgotten_stays_out_when_their_recording_grows(recording
     Path("clips", NAME).write_bytes(recording[: len(recording) // 2])
     update()
     index = Index("index")
-    forget("index", next(match.number for match in index.search("x") if colour_of(index.picture(match)) == "red"))
+    forget(
+        "index", next(match.number for match in index.search("a person") if colour_of(index.picture(match)) == "red")
+    )
     Path("clips", NAME).write_bytes(recording)
     update()
-    assert sorted(colour_of(index.picture(match)) for match in index.search("x")) == ["blue", "green"]
+    assert sorted(colour_of(index.picture(match)) for match in index.search("a person")) == ["blue", "green"]
 
 
 def test_a_watcher_that_is_killed_at_random_ends_with_the_people_of_one_run(trained, update, monkeypatch):
@@ -130,21 +132,21 @@ def test_a_detector_object_is_asked_for_and_not_downloaded(recording, trained, r
     Index.build("clips", "index", detect=True, detector=Blobs(), model_path=trained("cmpm"))
     Path("clips/yard.ts").write_bytes(recording)
     assert "a detector of your own called 'blobs'" in refused("index", "clips", out="index")
-    assert len(Index.build("clips", "index", detector=Blobs()).search("x")) == 6
+    assert len(Index.build("clips", "index", detector=Blobs()).search("a person")) == 6
 
 
 def test_forget_before_erases_the_earlier_people_for_good(recording, update, tbps, refused):
     Path("clips", NAME).write_bytes(recording)
     update()
     index = Index("index")
-    early = [match for match in index.search("x", 99, every_sighting=True) if match.time < 6]
+    early = [match for match in index.search("a person", 99, every_sighting=True) if match.time < 6]
     vectors = vectors_of(index, early)
     assert f"erased {len(early)} items" in tbps("forget", "index", before="2026-03-01 14:00:06").out
     assert not any(vector in everything_in("index") for vector in vectors)
     Path("clips/gate/gate_20260228_090000.ts").write_bytes(recording + bytes(188))
     Path("clips", NAME).write_bytes(recording + 2 * bytes(188))
     assert "from before the time" in update().err
-    assert [colour_of(index.picture(match)) for match in index.search("x")] == ["green"]
+    assert [colour_of(index.picture(match)) for match in index.search("a person")] == ["green"]
     assert "in the future" in refused("forget", "index", before="2999-01-01")
     assert "Say what to forget" in refused("forget", "index")
     days = (datetime.now() - datetime(2026, 3, 1)).days
@@ -162,7 +164,10 @@ def test_forget_before_also_keeps_old_crops_out(data, trained, tmp_path):
     Index.build("crops", "index", model_path=trained("cmpm"))
     assert forget("index", before="36h") == (1, ["2.png"])
     Path("late.png").rename("crops/3.png")
-    assert sorted(Path(match.path).name for match in Index.build("crops", "index").search("x")) == ["0.png", "1.png"]
+    assert sorted(Path(match.path).name for match in Index.build("crops", "index").search("a person")) == [
+        "0.png",
+        "1.png",
+    ]
 
 
 def test_progress_is_logged_where_there_is_no_terminal(recording, trained, blobs, monkeypatch, caplog):

@@ -1,11 +1,17 @@
 """`tbps.serve`"""
 
 from tbps.api.index import Index
-from tbps.server.listening import listen, serve_on
+from tbps.server.listening import serve_index
 from tbps.utils.directory import PathLike
 
 
-def serve(index: Index | PathLike, host: str = "127.0.0.1", port: int = 8000) -> None:
-    """Serves the search page until it is interrupted, as `tbps serve` does. `index` is an open one, or its folder."""
-    with listen(host, port) as listener:
-        serve_on(listener, host, index if isinstance(index, Index) else Index(index))
+def serve(
+    index: Index | PathLike,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    *,
+    users: PathLike | None = None,
+    audit_log: PathLike | None = None,
+) -> None:
+    """Serves the search page until it is interrupted, as `tbps serve` does. `index` is an open one, or its place."""
+    serve_index(lambda: index if isinstance(index, Index) else Index(index), host, port, users, audit_log)

@@ -34,6 +34,10 @@ def command_function(name: str) -> Callable[[Namespace, Flags], int | None]:
             from tbps.commands.forget import run
         case "search":
             from tbps.commands.search import run
+        case "clip":
+            from tbps.commands.clip import run
+        case "users":
+            from tbps.commands.users import run
         case "serve":
             from tbps.commands.serve import run
         case "export":

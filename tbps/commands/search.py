@@ -4,6 +4,7 @@ import json
 import logging
 import sys
 from argparse import Namespace
+from itertools import chain
 from pathlib import Path
 
 from tbps import limits
@@ -12,10 +13,10 @@ from tbps.api.index import Index
 from tbps.datasets.images import load_image
 from tbps.errors import UserError
 from tbps.gallery.filters import Filter
-from tbps.gallery.output import contact_sheet, describe_query, matches_csv, ranked, sheet_format
+from tbps.gallery.output import Ranked, contact_sheet, describe_query, matches_csv, ranked, sheet_format
 from tbps.gallery.pictures import file_problem
 from tbps.gallery.query import check_query
-from tbps.gallery.records import Match, nobody_fits
+from tbps.gallery.records import nobody_fits
 from tbps.gallery.searcher import Answer, Example, Query
 from tbps.utils.directory import check_writable, read_text, write_bytes
 from tbps.utils.logs import start_logging
@@ -48,20 +49,21 @@ def run(options: Namespace, flags: Flags) -> None:
     index = open_index(options, flags, lazily=True)
     answers = [_answer(index, query._replace(text=text), options.top_k) for text in texts]
     titles = [describe_query(text, like, unlike, **filters) for text in texts]
-    found = [one for title, answer in zip(titles, answers, strict=True) for one in ranked(title, answer)]
+    listed = [ranked(title, answer, options.order) for title, answer in zip(titles, answers, strict=True)]
+    found = list(chain(*listed))
     if asked["csv"]:
         write_bytes(asked["csv"], matches_csv(found))
     if options.sheet and answers[0].matches:
         write_bytes(options.sheet, contact_sheet(found, kind))
     elif options.sheet:
         print(f"warning: There are no matches, so {options.sheet} was not written.", file=sys.stderr)
-    for text, answer in zip(texts, answers, strict=True):
+    for text, answer, own in zip(texts, answers, listed, strict=True):
         _print_notes(text if file else "", answer, options.json)
         if not options.json:
-            lines = _lines(answer.matches)
+            lines = _lines(own, with_camera=options.order == "time")
             print(f"{_printable(text)}\n{lines}\n" if file else lines, end="", flush=True)
     if options.json:
-        plain = [{"query": text, "matches": _plain(answer)} for text, answer in zip(texts, answers, strict=True)]
+        plain = [{"query": text, "matches": _plain(own)} for text, own in zip(texts, listed, strict=True)]
         print(json.dumps(plain if file else plain[0]["matches"], indent=2))
 
 
@@ -103,28 +105,27 @@ def _read_queries(file: Path) -> list[str]:
     return list(queries.values())
 
 
-def _plain(answer: Answer) -> list[Plain]:
-    understood = {"understood": answer.understood} if answer.understood else {}
+def _plain(found: list[Ranked]) -> list[Plain]:
     return [
         {"path": one.path, "score": one.score, "number": one.number, "fits": one.fits, "misfits": one.misfits}
-        | understood
+        | ({"understood": understood} if understood else {})
         | one.details()
-        for one in answer.matches
+        for _, _, one, understood in found
     ]
 
 
-def _lines(matches: list[Match]) -> str:
+def _lines(found: list[Ranked], *, with_camera: bool) -> str:
     """The path comes last, since it may hold spaces. Scripts rely on the three columns of a crop in a pipe."""
     lines = []
-    for place, match in enumerate(matches, 1):
-        columns = [f"{place:3}", f"{match.score:7.4f}"]
+    for _, rank, match, _ in found:
+        columns = [f"{rank:3}", f"{match.score:7.4f}"]
         if match.box or sys.stdout.isatty():
             columns.append(f"#{match.number:<5}")
-        if match.box:
-            columns += [match.when(), match.where()]
-        lines.append("  ".join([*columns, _printable(match.path)]) + "\n")
-        if not match.fits and sys.stdout.isatty():
-            lines.append(f"{'':14}{_printable(match.misfit())}\n")
+        if match.box or with_camera:
+            columns += [match.when(), _printable(match.camera) if with_camera else "", match.where()]
+        lines.append("  ".join(filter(None, [*columns, _printable(match.path)])) + "\n")
+        if sys.stdout.isatty():
+            lines += [f"{'':14}{_printable(note)}\n" for note in (match.misfit(), match.likely_same()) if note]
     return "".join(lines)
 
 

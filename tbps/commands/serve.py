@@ -4,9 +4,8 @@ from argparse import Namespace
 
 from tbps.aliases import Flags
 from tbps.commands.search import open_index
-from tbps.server.listening import listen, serve_on
+from tbps.server.listening import serve_index
 
 
 def run(options: Namespace, flags: Flags) -> None:
-    with listen(options.host, options.port) as listener:
-        serve_on(listener, options.host, open_index(options, flags))
+    serve_index(lambda: open_index(options, flags), options.host, options.port, options.users, options.audit_log)

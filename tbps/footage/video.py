@@ -4,7 +4,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -186,6 +186,30 @@ class Video:
         self._open()
         return None
 
+    def mark_before(self, mark: Mark, time: float) -> Mark | None:
+        """A frame to start from, at or before `time`, which is before `mark`. None if it has to be the first."""
+        import av
+
+        if mark.timestamp is None:
+            return None
+        base = self._stream.time_base
+        for margin in SEEK_MARGINS:
+            with suppress(av.FFmpegError):
+                self._container.seek(mark.timestamp - round((mark.time - time + margin) / base), stream=self._stream)
+                stamps, first = list[int](), None
+                for decoded in takewhile(
+                    lambda one: one.pts is not None and one.pts <= mark.timestamp, self._decoded()
+                ):
+                    first = first or decoded
+                    stamps.append(decoded.pts)
+                if first and stamps[-1] == mark.timestamp and len(stamps) <= mark.frame:
+                    own_time = round(mark.time - float((mark.timestamp - stamps[0]) * base), 6)
+                    if own_time <= time:
+                        checksum = zlib.crc32(_pixels(first).tobytes())
+                        return Mark(mark.frame + 1 - len(stamps), own_time, stamps[0], checksum)
+        self._open()
+        return None
+
     def picture(self, frame: Frame, *, as_played: bool = True) -> tuple[Image.Image, Mark]:
         """The frame as a player shows it, and its mark."""
         import av
@@ -242,6 +266,14 @@ def _pixels(decoded: "VideoFrame") -> np.ndarray:
 
 def _reason(error: Exception) -> str:
     return getattr(error, "strerror", None) or first_line(error)
+
+
+def has_frames(path: Path, marks: Sequence[Mark]) -> bool:
+    """Whether the video still has these frames, as a recording does that has only grown."""
+    with suppress(UnreadableVideo), Video(path) as video:
+        frames = ((next(video.frames(mark), None), mark) for mark in marks)
+        return all(frame and video.picture(frame)[1].checksum == mark.checksum for frame, mark in frames)
+    return False
 
 
 def read_frame(path: Path, mark: Mark) -> Image.Image:

@@ -2,13 +2,11 @@
 
 import json
 import os
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tbps.errors import UnreadableVideo
 from tbps.footage.tracks import Mark
-from tbps.footage.video import Video
+from tbps.footage.video import has_frames
 from tbps.gallery.records import KEPT, File
 from tbps.gallery.store import Store
 
@@ -30,14 +28,7 @@ def reopen(store: Store, root: Path, file: File) -> bool:
     kept = progress.pop(KEPT, None)
     provisional = {match.number for match in matches if kept is not None and match.number > kept}
     marks = [match.sighting.mark for match in matches if match.number not in provisional and match.sighting.mark]
-    if not _has_frames(root / os.fsdecode(file.name), [*marks[-1:], Mark(*progress["last"])]):
+    if not has_frames(root / os.fsdecode(file.name), [*marks[-1:], Mark(*progress["last"])]):
         return False
     store.reopen(replace(file, progress=json.dumps(progress), ending=None, problem=""), provisional)
     return True
-
-
-def _has_frames(path: Path, marks: list[Mark]) -> bool:
-    with suppress(UnreadableVideo), Video(path) as video:
-        frames = ((next(video.frames(mark), None), mark) for mark in marks)
-        return all(frame and video.picture(frame)[1].checksum == mark.checksum for frame, mark in frames)
-    return False

@@ -2,17 +2,17 @@
 
 import io
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
 from tbps.errors import UserError
 from tbps.footage.times import clock
+from tbps.gallery.lettering import wrapped, write_line
 from tbps.gallery.pictures import read_picture
 from tbps.gallery.records import Match, nobody_fits
-from tbps.gallery.searcher import Answer
+from tbps.gallery.searcher import Answer, Order
 from tbps.utils.spreadsheets import csv_bytes
 
 CELL = (150, 224)
@@ -20,8 +20,6 @@ SHEET_COLUMNS = 10
 SHEET_IMAGES = 500
 LINE = 16  # pixels
 CSV_DETAILS = ("taken", "seen_from", "seen_to", "track", "frame", "time", "start", "end")
-
-Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
 class Ranked(NamedTuple):
@@ -33,9 +31,10 @@ class Ranked(NamedTuple):
     understood: str = ""  # see `Answer`
 
 
-def ranked(query: str, answer: Answer) -> list[Ranked]:
+def ranked(query: str, answer: Answer, order: Order = "score") -> list[Ranked]:
     """The first matches of one search."""
-    return [Ranked(query, rank, match, answer.understood) for rank, match in enumerate(answer.matches, 1)]
+    found = [Ranked(query, rank, match, answer.understood) for rank, match in enumerate(answer.matches, 1)]
+    return sorted(found, key=lambda one: one.match.first_seen()) if order == "time" else found
 
 
 def _notes(found: Sequence[Ranked]) -> dict[str, str]:
@@ -65,12 +64,13 @@ def matches_csv(found: Sequence[Ranked]) -> bytes:
     """A row for each match."""
     sides = ("left", "top", "right", "bottom")
     header = ("query", "rank", "number", "score", "path", *CSV_DETAILS, *sides, "time_source")
-    rows: list[Sequence[object]] = [(*header, "fits", "misfits", "note")]
+    rows: list[Sequence[object]] = [(*header, "fits", "misfits", "note", "camera", "likely_same_as")]
     notes = _notes(found)
     for query, rank, match, _ in found:
         details, box = map(match.details().get, CSV_DETAILS), match.box or [None] * 4
         row = (query, rank, match.number, round(match.score, 6), match.path, *details, *box, match.time_source)
-        rows.append((*row, "yes" if match.fits else "no", "; ".join(match.misfits), notes[query]))
+        verdict = "yes" if match.fits else "no", "; ".join(match.misfits), notes[query]
+        rows.append((*row, *verdict, match.camera, match.likely_same_as))
     return csv_bytes(rows)
 
 
@@ -85,21 +85,21 @@ def contact_sheet(found: Sequence[Ranked], kind: str = "PNG") -> bytes:
     """A picture of the searches, and below them each match over its rank, score, file and time."""
     if not 0 < len(found) <= SHEET_IMAGES:
         raise UserError(f"A contact sheet holds from 1 to {SHEET_IMAGES} images, not {len(found)}. Change --top_k.")
-    font, cell, matches = _font(), CELL, [one.match for one in found]
+    cell, matches = CELL, [one.match for one in found]
     queries = list(dict.fromkeys(one.query for one in found))
     names = {query: f"Query {number}" if len(queries) > 1 else "Query" for number, query in enumerate(queries, 1)}
-    labels = [[names[one.query]] * (len(queries) > 1) + _label(one.rank, one.match, font) for one in found]
+    labels = [[names[one.query]] * (len(queries) > 1) + _label(one.rank, one.match) for one in found]
     width, height = cell[0] + 8, cell[1] + 12 + LINE * max(map(len, labels))
     whole_width = width * min(max(len(matches), 3), SHEET_COLUMNS) + 8
     headings = [text for query, note in _notes(found).items() for text in (f"{names[query]}: {query}", note) if text]
-    title = [line for text in headings for line in _wrapped(text, font, whole_width - 16)]
+    title = [line for text in headings for line in wrapped(text, whole_width - 16)]
     top = 16 + LINE * len(title)
     sheet = Image.new("RGB", (whole_width, top + height * -(-len(matches) // SHEET_COLUMNS)), "white")
     pen = ImageDraw.Draw(sheet)
 
     def write(lines: list[str], x: int, y: int) -> None:
         for number, line in enumerate(lines):
-            pen.text((x, y + LINE * number), line, "black", font)
+            write_line(pen, line, x, y + LINE * number)
 
     write(title, 8, 8)
     for number, (match, label) in enumerate(zip(matches, labels, strict=True)):
@@ -113,29 +113,13 @@ def contact_sheet(found: Sequence[Ranked], kind: str = "PNG") -> bytes:
     return buffer.getvalue()
 
 
-def _font() -> Font:
-    """Matplotlib's font has most alphabets. The search-only installation has just Pillow's, with Latin letters."""
-    if (package := find_spec("matplotlib")) and package.origin:
-        return ImageFont.truetype(Path(package.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", 12)
-    return ImageFont.load_default(12)
-
-
-def _label(rank: int | None, match: Match, font: Font) -> list[str]:
-    if len(name := _wrapped(shown_name(match), font, CELL[0])) > 4:
+def _label(rank: int | None, match: Match) -> list[str]:
+    if len(name := wrapped(shown_name(match), CELL[0])) > 4:
         name = [name[0], "...", *name[-2:]]
     day, _, rest = match.when().partition(" ")
     hours, _, source = rest.partition(" (")
     hours, _, offset = hours.rpartition(" ")
     score = f"Rank {rank}, score {match.score:.3f}" if rank else f"Score {match.score:.3f}"
-    misfit = [] if match.fits else _wrapped(match.misfit(), font, CELL[0])[:3]
+    misfit = [] if match.fits else wrapped(match.misfit(), CELL[0])[:3]
     lines = [score, *misfit, f"Number {match.number}", *name, f"{day} {offset}", hours, f"({source}"]
     return lines if match.time is None else [*lines, f"at {clock(match.time)} in the video"]
-
-
-def _wrapped(text: str, font: Font, width: int) -> list[str]:
-    lines = [""]
-    for letter in text if text.isprintable() else ascii(text):
-        if font.getlength(lines[-1] + letter) > width:
-            lines.append("")
-        lines[-1] += letter
-    return lines

@@ -2,19 +2,25 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from tbps.aliases import Plain
 from tbps.encoders.protocol import ModelRecord
 from tbps.footage.clocks import GUESS, TIME_SOURCES, Clocks
+from tbps.footage.names import camera_of
 from tbps.footage.times import clock, local_time
 from tbps.footage.tracks import Box, Sighting, Track
 
 KEPT = "kept"
-DETAILS = ("taken", "time_source", "box", "frame", "time", "track", "start", "end", "seen_from", "seen_to")
+DETAILS = (
+    *("taken", "time_source", "camera", "box", "frame", "time", "track", "start", "end", "seen_from", "seen_to"),
+    "likely_same_as",
+)
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,7 @@ class Match:
     seen_to: datetime | None = None
     fits: bool = True  # False if the model finds that it does not fit the search's sentence
     misfits: tuple[str, ...] = ()  # the parts of the sentence that it then does not fit, where they can be told
+    likely_same_as: int | None = None  # the number of a better match of its search that looks like the same person
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.path, self.score, self.number))
@@ -110,6 +117,11 @@ class Match:
         return self.file.time_source
 
     @property
+    def camera(self) -> str:
+        """Its file's top folder. If it has none, it is the indexed folder's own name."""
+        return camera_of(self.file.name) or os.fsencode(Path(self.path).parent.name).decode(errors="replace")
+
+    @property
     def person(self) -> int:
         """The same for all the sightings of a track."""
         return self.number if self.track is None else self.track
@@ -119,6 +131,10 @@ class Match:
         """Stands for its pixels. Another index, made in the same folder, may give its number to someone else."""
         content = self.file.digest or (self.file.name, self.file.size, self.file.modified)
         return hashlib.sha256(repr((content, self.box, self.frame)).encode()).hexdigest()[:16]
+
+    def first_seen(self) -> tuple[datetime, datetime]:
+        """The key for putting matches in the order of time."""
+        return self.seen_from or self.taken, self.taken
 
     def details(self) -> Plain:
         """`DETAILS` as plain data. What does not apply is left out."""
@@ -138,6 +154,10 @@ class Match:
     def misfit(self) -> str:
         """For a reader, such as "does not fit: red coat". It is "" for a match that fits."""
         return "" if self.fits else ": ".join(filter(None, ["does not fit", "; ".join(self.misfits)]))
+
+    def likely_same(self) -> str:
+        """For a reader: its `likely_same_as`, or ""."""
+        return "" if self.likely_same_as is None else f"likely the same person as #{self.likely_same_as}"
 
     def where(self) -> str:
         """For a reader: the place within the file, or "" for a crop."""

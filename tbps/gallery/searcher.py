@@ -2,12 +2,13 @@
 
 import logging
 import os
+import re
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from PIL import Image
@@ -17,12 +18,14 @@ from tbps.encoders.protocol import Candidates, Embedder, Reranker
 from tbps.encoders.reranking import LOOK_ALIKES, RESCORED_AT_ONCE, OwnScore, SecondLook, with_look_alikes
 from tbps.errors import UserError
 from tbps.footage.tracking import SIGHTINGS_EACH
+from tbps.gallery import visits
+from tbps.gallery.clips import write_clip
 from tbps.gallery.filters import Filter
 from tbps.gallery.models import phrases_of
 from tbps.gallery.pictures import read_picture
 from tbps.gallery.query import SAMPLED_ROWS, Blend, blend, check_query
 from tbps.gallery.records import Match, nobody_fits
-from tbps.gallery.store import Store
+from tbps.gallery.store import Store, find_match
 from tbps.language.description import Description
 from tbps.language.negation import Understood
 from tbps.language.phrases import Phrases
@@ -33,6 +36,7 @@ log = logging.getLogger(__name__)
 LOOKED_AT_AGAIN = 20  # unless the model or the user says how many
 OUTFIT_SHORTLIST = 500  # so many of the best matches are checked for swapped colours
 
+Order = Literal["score", "time"]
 Example = int | Match | PathLike | Image.Image  # an earlier match or its number, or a photo of one person
 
 
@@ -81,15 +85,15 @@ class Searcher:
 
     def match(self, earlier: Match | int) -> Match:
         """The sighting that an earlier match or a number stands for, if the index still has the same picture there."""
-        number = earlier.number if isinstance(earlier, Match) else int(earlier)
-        found = next((match for match in self.store.get(number) if match.number == number), None)
-        if not found or (isinstance(earlier, Match) and earlier.token != found.token):
-            raise UserError(f"The index has no match {number}, or no longer has it. Search again for its number.")
-        return found
+        return find_match(self.store, earlier)
 
     def picture(self, match: Match | int, *, whole_frame: bool = False) -> Image.Image:
         """The person of a match. With `whole_frame`, the frame that they are in, with their box drawn."""
         return read_picture(self.match(match), whole_frame=whole_frame)
+
+    def clip(self, match: Match | int, out: PathLike) -> None:
+        """Writes an MP4 of a match's track, from just before the person appears, with their box drawn."""
+        write_clip(self.store, self.match(match), Path(out))
 
     def search(
         self,
@@ -102,18 +106,21 @@ class Searcher:
         after: str | datetime | None = None,
         before: str | datetime | None = None,
         every_sighting: bool = False,
+        order: Order = "score",
     ) -> list[Match]:
-        """The best matches, best first. The keywords are the flags of `tbps search`.
+        """The best matches, best first or in the `order` of time. The keywords are the flags of `tbps search`.
 
         `like` and `unlike` take earlier matches, their numbers, paths of photos, or PIL images.
         """
+        if order not in get_args(Order):
+            raise UserError(f'order is {order!r}. Give "score" or "time".')
         query = Query(text, _several(like), _several(unlike), Filter.parse(within, after, before), every_sighting)
         answer = self.answer(query, top_k)
         if answer.understood:
             log.info("Understood as: %s", answer.understood)
         for warning in filter(None, [nobody_fits(answer.matches), *answer.warnings]):
             log.warning("%s", warning)
-        return answer.matches
+        return sorted(answer.matches, key=Match.first_seen) if order == "time" else answer.matches
 
     def answer(self, query: Query, top_k: int) -> Answer:
         """`search`, with its warnings given back and not logged."""
@@ -124,7 +131,8 @@ class Searcher:
                     self.model, self._made_with, self._phrases = self._open_model(), made_with, None
                 try:
                     described = self._describe(query.text)
-                    matches = self._judged(self._rank(query, described, top_k), described)
+                    found = self._rank(query, described, top_k) if described or query.like else []
+                    matches = self._with_visits(self._judged(found, described))
                 except ValueError:  # as when the vectors have just become another model's
                     if self._made_with.is_same_as(self.store.about().model):
                         raise
@@ -132,7 +140,11 @@ class Searcher:
                     if self._made_with.is_same_as(self.store.about().model):
                         break
             understood = described.understood if described else Understood(query.text)
-            warnings = self._warnings(query, understood, matches)
+            warnings = self._warnings(query, understood, matches) if described or query.like else []
+            if query.text.strip() and not described:
+                warnings.insert(
+                    0, "The model knows no word of the sentence, so it cannot search by it. Use other words."
+                )
         return Answer(matches, warnings, str(understood) if understood.wanted != query.text else "")
 
     def _warnings(self, query: Query, understood: Understood, matches: list[Match]) -> list[str]:
@@ -151,7 +163,9 @@ class Searcher:
         return list(filter(None, found))
 
     def _describe(self, sentence: str) -> Description | None:
-        if not sentence.strip():
+        """None if the model knows none of its words. It would then rank by chance, and with high scores."""
+        words = {word for word in re.findall(r"\w+", sentence.lower()) if any(map(str.isalpha, word))}
+        if words <= set(self.model.unknown_words(sentence)):
             return None
         self._phrases = self._phrases or phrases_of(self.model, self._made_with)
         # A re-ranker of one's own is trusted to know which garment has which colour.
@@ -224,6 +238,12 @@ class Searcher:
             return matches
         verdicts = described.verdicts(self.store.features([match.number for match in matches])["embedding"])
         return [replace(match, **verdict._asdict()) for match, verdict in zip(matches, verdicts, strict=True)]
+
+    def _with_visits(self, matches: list[Match]) -> list[Match]:
+        if len(matches) < 2 or not matches[0].box:
+            return matches
+        embeddings = self.store.features([match.number for match in matches])["embedding"]
+        return visits.with_visits(matches, embeddings, self.store.sample(visits.SAMPLED_ROWS))
 
     def _embedding(self, example: Example) -> np.ndarray:
         if isinstance(example, int | np.integer | Match):

@@ -129,3 +129,12 @@ class Store(Protocol):
 
         A file is removed if any of its sightings was not among them.
         """
+
+
+def find_match(store: Store, earlier: Match | int) -> Match:
+    """The sighting that an earlier match or a number stands for, if the index still has the same picture there."""
+    number = earlier.number if isinstance(earlier, Match) else int(earlier)
+    found = next((match for match in store.get(number) if match.number == number), None)
+    if not found or (isinstance(earlier, Match) and earlier.token != found.token):
+        raise UserError(f"The index has no match {number}, or no longer has it. Search again for its number.")
+    return found

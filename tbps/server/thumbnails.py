@@ -34,6 +34,7 @@ class Thumbnails:
 
     def __init__(self) -> None:
         self._checkers, self._decoders = ThreadPoolExecutor(CHECKERS), ThreadPoolExecutor(DECODERS)
+        self._cutter = ThreadPoolExecutor(1)
         self._checking: dict[tuple[str, object], Future[str]] = {}
 
     async def problem(self, match: Match) -> str:
@@ -50,3 +51,7 @@ class Thumbnails:
     async def decode(self, work: Callable[[], T]) -> T:
         """Does `work`, which opens pictures, in its turn."""
         return await asyncio.wrap_future(self._decoders.submit(work))
+
+    async def cut(self, work: Callable[[], T]) -> T:
+        """Likewise for a clip, which takes so long that no picture may wait for it."""
+        return await asyncio.wrap_future(self._cutter.submit(work))

@@ -16,7 +16,7 @@ UNSORTED = 0  # the cell of a new sighting, which every search scores
 MOST_UNSORTED, CELL_SIZE = 8192, 128
 ITERATIONS, ROWS_AT_ONCE = 4, 8192
 FIRST_SHARE, LEAST_CELLS = 0.01, 8  # of a search's first round
-WATCHED, NEGLIGIBLE = 20, 0.05  # a search ends when a round adds at most this share to its best so many
+WATCHED, NEGLIGIBLE = 40, 0.03  # a search ends when a round adds at most this share to its best so many
 LEAST_ROWS = 200  # a round with fewer, as under a narrow filter, says too little
 
 

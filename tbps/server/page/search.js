@@ -1,205 +1,204 @@
-// Queries and file names reach the page through textContent and value alone, so they stay text.
 // The address holds the whole search, except for a photo, which is only in this page's memory.
-import { ask, request, showPicture, stopPictures } from "./requests.js";
-import { closeViewer, openViewer } from "./viewer.js";
+import { loadChosen } from "./chosen.js";
+import { closeDialogs, part, say } from "./elements.js";
+import { ask } from "./requests.js";
+import { clearResults, countResults, focusResult, showResults } from "./results.js";
 
-const FIELDS = ["q", "within", "after", "before"];
+const TIMES = ["after", "before"];
+const FIELDS = ["q", "within", ...TIMES];
 const ASKED = [...FIELDS, "like", "unlike", "top_k", "every_sighting"]; // a link may have gained others on its way
 const PAGE = 30;
-const form = document.querySelector("header form");
-const part = (id) => document.getElementById(id);
-const list = part("results");
+const TYPING_PAUSE = 700; // milliseconds
+const form = part("query");
 const photos = new Map(); // by the id in the history's state
-const chosen = new Map(); // by key: the track, the score, the rank and the judgement, and the title of the search that found it
 let about = null;
-let matches = [];
-let offset = 0;
 let revision = null; // of the index, when the first page was found
+let shownSearch = null;
+let notes = []; // what the page has had to change in this search
 let latest = 0;
+let typing = 0;
 
 const parameters = () => new URLSearchParams(location.search);
+const asked = () => new URLSearchParams([...parameters()].filter(([name]) => ASKED.includes(name)));
 const currentPhoto = () => photos.get(history.state?.photo);
+const currentSearch = () => `${asked()} ${history.state?.photo ?? ""}`;
+const halfTyped = () => TIMES.map((name) => form[name]).find((field) => !field.validity.valid);
 
-function say(message, isError = false) {
-  part("status").textContent = message;
-  part("status").classList.toggle("error", isError);
-}
-
-/** Searches for what the form holds now. `change` may alter the examples, and `photo` is the id of one to use. */
-function go(change = () => {}, photo = history.state?.photo) {
+/** Searches for what the form holds. `change` may alter the address, and `keep` is the rank to stay at. */
+function go({ change = () => {}, photo = history.state?.photo, keep = 0 } = {}) {
+  clearTimeout(typing);
+  if (halfTyped()) {
+    closeDialogs();
+    part("options").open = true;
+    halfTyped().focus();
+    return say("status", "Finish that date and time, or clear it. Nothing was searched.", true);
+  }
   const next = parameters();
   for (const name of FIELDS) form[name].value ? next.set(name, form[name].value) : next.delete(name);
   change(next);
-  const isSame = `${next}` === `${parameters()}` && photo === history.state?.photo;
-  history[isSame ? "replaceState" : "pushState"]({ photo }, "", `?${next}`);
-  showLocation();
-}
-
-function addExample(kind, key) {
-  go((next) => {
-    for (const either of ["like", "unlike"]) next.delete(either, key);
-    next.append(kind, key);
-  });
-  form.q.focus({ preventScroll: kind === "unlike" });
+  const replaces = history.state?.dialog || (`${next}` === `${parameters()}` && photo === history.state?.photo);
+  history[replaces ? "replaceState" : "pushState"]({ photo }, "", `?${next}`);
+  showLocation(keep);
 }
 
 function addPhoto(file) {
   if (!file) return;
   const limit = about?.max_upload_bytes ?? Infinity;
-  if (file.size > limit) return say(`That photo is larger than the limit of ${limit >> 20} MiB. Crop or shrink it.`, true);
+  if (file.size > limit) return say("status", `That photo is larger than the limit of ${limit >> 20} MiB. Crop or shrink it.`, true);
   const id = `${Date.now()} ${photos.size}`;
   photos.set(id, { file, url: URL.createObjectURL(file) });
-  go(undefined, id);
+  go({ photo: id });
 }
 
-function chip(label, url, remove) {
+function chip(label, url, without) {
   const item = document.createElement("li");
-  const picture = document.createElement("span");
+  const picture = Object.assign(new Image(), { alt: "", src: url, onerror: () => picture.remove() });
   const button = Object.assign(document.createElement("button"), { type: "button", textContent: `${label} ✕` });
   button.ariaLabel = `Remove the example: ${label}`;
-  button.onclick = () => {
-    remove();
-    form.q.focus();
-  };
-  picture.append(Object.assign(new Image(), { alt: "", src: url }));
-  picture.firstChild.onerror = () => picture.remove();
+  button.onclick = () => go(without);
   item.append(picture, button);
   return item;
 }
 
 function showExamples() {
-  const chips = currentPhoto() ? [chip("Like your photo", currentPhoto().url, () => go(undefined, null))] : [];
+  const chips = currentPhoto() ? [chip("Like your photo", currentPhoto().url, { photo: null })] : [];
   for (const [kind, label] of [["like", "Like this"], ["unlike", "Not this"]]) {
     for (const key of parameters().getAll(kind)) {
-      chips.push(chip(label, `/api/images/${key}`, () => go((next) => next.delete(kind, key))));
+      chips.push(chip(label, `api/images/${key}`, { change: (next) => next.delete(kind, key) }));
     }
   }
   part("examples").replaceChildren(...chips);
+  part("weights").hidden = !(parameters().get("q")?.trim() && (parameters().has("like") || currentPhoto()));
 }
 
-function showChosen() {
-  part("saving").hidden = !chosen.size;
-  part("saving").querySelector("span").textContent = `${chosen.size} chosen`;
-}
-
-function card(match, place, { title, understood }) {
-  const item = part("card").content.cloneNode(true);
-  const inside = (selector) => item.querySelector(selector);
-  showPicture(inside(".picture"), match.url);
-  inside(".rank").textContent = `Rank ${place + 1}`;
-  inside(".score").textContent = `score ${match.score.toFixed(3)}`;
-  inside(".misfit").textContent = match.misfit;
-  inside(".name").textContent = inside(".name").title = match.name;
-  inside(".when").textContent = match.box ? match.when : "";
-  inside(".open").onclick = () => openViewer(matches, place, (last) => list.children[last]?.querySelector("button").focus());
-  inside(".like").onclick = () => addExample("like", match.key);
-  inside(".unlike").onclick = () => {
-    for (const [key, one] of chosen) if (key === match.key || (one.track ?? NaN) === match.track) chosen.delete(key);
-    showChosen();
-    addExample("unlike", match.key);
-  };
-  inside("input").checked = chosen.has(match.key);
-  inside("input").onchange = (event) => {
-    const judgement = { fits: match.fits, misfits: match.misfits, understood: understood ?? "" };
-    if (event.target.checked) chosen.set(match.key, { track: match.track, score: match.score, rank: place + 1, title, judgement });
-    else chosen.delete(match.key);
-    showChosen();
-  };
-  return item;
-}
-
-async function loadMatches(turn) {
-  const asked = new URLSearchParams([...parameters()].filter(([name]) => ASKED.includes(name)));
-  const size = Math.floor(Number(asked.get("top_k")));
-  asked.set("top_k", size >= 1 ? Math.min(size, about.max_top_k) : PAGE);
-  asked.set("offset", offset);
-  say("Searching…");
-  const answer = await ask(`/api/search?${asked}`, currentPhoto() && { method: "POST", body: currentPhoto().file });
+async function loadMatches(turn, least = 0) {
+  const [query, offset] = [asked(), countResults()];
+  const size = Math.floor(Number(query.get("top_k")));
+  query.set("top_k", Math.min(Math.max(size >= 1 ? size : PAGE, least), about.max_top_k));
+  query.set("offset", offset);
+  const answer = await ask(`api/search?${query}`, currentPhoto() && { method: "POST", body: currentPhoto().file });
   if (turn !== latest) return;
-  if (offset && answer.revision !== revision) {
-    part("more").hidden = true;
-    say("The index has changed since this search, so these ranks no longer hold. Search again.", true);
-    return part("status").scrollIntoView();
-  }
-  [offset, revision] = [offset + answer.results.length, answer.revision];
-  for (const match of answer.results) list.append(card(match, matches.push(match) - 1, answer));
-  part("more").hidden = !answer.more;
-  const count = matches.length === 1 ? "The best match." : `The ${matches.length} best matches.`;
+  part("more").hidden = !answer.more || (offset && answer.revision !== revision);
+  if (offset && answer.revision !== revision) throw new Error("The index has changed since this search, so these ranks no longer hold. Search again.");
+  revision = answer.revision;
+  const shared = { title: answer.title, understood: answer.understood ?? "" };
+  const person = (match) => `${revision.split("-")[0]} ${match.track ?? match.number}`; // a new index has new numbers
+  showResults(answer.results.map((match, place) => ({ ...match, ...shared, rank: offset + place + 1, person: person(match) })), form.order.value);
+  const count = countResults() === 1 ? "The best match." : `The ${countResults()} best matches.`;
   const understood = answer.understood && `Understood as: ${answer.understood}.`;
-  say([answer.nobody_fits ?? (matches.length && count), understood, answer.warning].filter(Boolean).join(" "), Boolean(answer.nobody_fits));
+  const said = [answer.nobody_fits ?? (countResults() && count), understood, answer.warning, ...notes];
+  say("status", said.filter(Boolean).join(" "), Boolean(answer.nobody_fits || notes.length || !countResults()));
 }
 
-function showFilters() {
+/** A time field shows the server's clock. An address may hold a time in any zone and form that the server reads. */
+async function clockReading(time) {
+  return time && (await ask(`api/clock?time=${encodeURIComponent(time)}`)).time.slice(0, 19);
+}
+
+function showCameras() {
   const within = parameters().get("within") ?? "";
   const folders = new Set(["", ...(about?.folders ?? []), within]);
   form.within.replaceChildren(...[...folders].map((name) => new Option(name || "All", name, false, name === within)));
 }
 
-/** A time field takes only a date with a time, and no zone. An address may hold any form that the server reads. */
-function fill(field, value) {
-  field.value = value;
-  const time = new Date(value.length === 10 ? `${value}T00:00` : value);
-  if (field.type === "datetime-local" && !field.value && !isNaN(time)) field.valueAsNumber = time - time.getTimezoneOffset() * 60_000;
+function showOrder() {
+  form.order.value = ["score", "time"].includes(parameters().get("order")) ? parameters().get("order") : "";
+  showResults([], form.order.value);
 }
 
-async function showLocation() {
-  const turn = ++latest;
-  closeViewer();
-  showFilters();
-  for (const name of FIELDS) fill(form[name], parameters().get(name) ?? "");
+async function showAbout(turn) {
+  const [found, ...times] = await Promise.all([ask("api/index"), ...TIMES.map((name) => clockReading(parameters().get(name) ?? ""))]);
+  if (turn !== latest) return;
+  if (!about) loadChosen(found.user);
+  about = found;
+  showCameras();
+  TIMES.forEach((name, place) => {
+    const isSame = times[place] === form[name].value || times[place] === `${form[name].value}:00`;
+    if (!isSame) form[name].value = times[place]; // or the user's typing would be disturbed
+  });
+  for (const zone of document.querySelectorAll(".zone")) zone.textContent = `(${about.zone})`;
+  part("account").hidden = !about.user;
+  part("account").querySelector("span").textContent = about.user;
+}
+
+function dropExample(key) {
+  const next = parameters();
+  for (const kind of ["like", "unlike"]) next.delete(kind, key);
+  history.replaceState(history.state, "", `?${next}`);
+}
+
+async function showLocation(keep = 0, earlierNotes = []) {
+  const [turn, count, scroll] = [++latest, countResults(), scrollY];
+  [shownSearch, notes] = [currentSearch(), earlierNotes];
+  if (history.state?.photo && !currentPhoto()) notes.push("Your photo is not kept across a reload. Add it again.");
+  closeDialogs();
+  part("results").style.minHeight = keep ? `${part("results").offsetHeight}px` : "";
+  clearResults();
+  showOrder();
+  showCameras();
   showExamples();
-  stopPictures(list);
-  list.replaceChildren();
-  [matches, offset, part("more").hidden] = [[], 0, true];
+  form.q.value = parameters().get("q") ?? "";
+  part("more").hidden = true;
+  part("more-status").textContent = "";
   const hasQuery = form.q.value.trim() || parameters().has("like") || currentPhoto();
   try {
-    if (hasQuery) say("Searching…");
-    about = await ask("/api/index");
+    if (hasQuery) say("status", "Searching…");
+    await showAbout(turn);
+    if (turn === latest && hasQuery) await loadMatches(turn, keep ? count : 0);
     if (turn !== latest) return;
-    showFilters();
-    if (hasQuery) return await loadMatches(turn);
+    if (keep) focusResult(keep - 1, { preventScroll: true });
+    scrollTo(0, keep ? scroll : 0);
     const size = `${about.images.toLocaleString()} ${about.footage ? "sightings" : "images"}`;
-    say(`Describe a person to search ${size}, or drop a photo of one (up to ${about.max_upload_bytes >> 20} MiB).`);
+    const invitation = `Describe a person to search ${size}, or add a photo of one (up to ${about.max_upload_bytes >> 20} MiB).`;
+    if (!hasQuery) say("status", [...notes, invitation].join(" "), notes.length > 0);
   } catch (error) {
-    if (turn === latest) say(error.message, true);
+    if (turn !== latest) return;
+    if (!error.gone) return say("status", error.message, true), scrollTo(0, 0);
+    dropExample(error.gone);
+    showLocation(0, ["An example is no longer in the index, so it was dropped."]);
   }
 }
 
-async function save(button) {
-  const body = JSON.stringify({
-    matches: [...chosen].map(([key, one]) => [key, one.score, one.rank, one.title]),
-    judgements: Object.fromEntries([...chosen].map(([key, one]) => [key, one.judgement])),
-  });
-  const response = await request(`/api/save/${button.dataset.form}`, { method: "POST", body });
-  const [file, leftOut] = [await response.blob(), Number(response.headers.get("Left-Out"))];
-  if (leftOut) part("saving").querySelector("span").textContent = `Saved, except for ${leftOut} that the index no longer has.`;
-  Object.assign(document.createElement("a"), { href: URL.createObjectURL(file), download: button.dataset.file }).click();
-}
-
-form.addEventListener("submit", (event) => {
+form.onsubmit = (event) => {
   event.preventDefault();
   go();
-});
+};
+form.noValidate = true; // `go` explains a half-typed time
 form.within.onchange = () => go();
+for (const name of TIMES) {
+  form[name].oninput = () => {
+    clearTimeout(typing);
+    typing = setTimeout(() => halfTyped() || go(), TYPING_PAUSE);
+  };
+  form[name].onblur = () => halfTyped() && say("status", "A date and time is not finished, so the matches do not follow it yet.", true);
+}
+form.order.onchange = () => {
+  const next = parameters();
+  form.order.value ? next.set("order", form.order.value) : next.delete("order");
+  history.replaceState(history.state, "", `?${next}`);
+  showOrder();
+};
+part("weights").querySelector("button").onclick = () => go({ change: (next) => next.delete("q") });
 part("add-photo").onclick = () => part("photo").click();
 part("photo").onchange = (event) => {
   addPhoto(event.target.files[0]);
   event.target.value = "";
 };
 part("more").onclick = async () => {
-  const [turn, first] = [++latest, matches.length];
-  await loadMatches(turn).catch((error) => turn === latest && say(error.message, true));
-  if (turn === latest) list.children[first]?.querySelector("button").focus();
+  const [turn, first] = [++latest, countResults()];
+  part("more-status").textContent = "";
+  await loadMatches(turn).then(
+    () => turn === latest && focusResult(first),
+    (error) => turn === latest && (part("more-status").textContent = error.message),
+  );
 };
-part("clear").onclick = () => {
-  chosen.clear();
-  for (const box of list.querySelectorAll("input")) box.checked = false;
-  showChosen();
-  form.q.focus({ preventScroll: true });
-};
-for (const button of document.querySelectorAll("[data-form]")) {
-  button.onclick = () => save(button).catch((error) => (part("saving").querySelector("span").textContent = error.message));
-}
+addEventListener("example", ({ detail: { kind, key, rank } }) => {
+  function change(next) {
+    for (const either of ["like", "unlike"]) next.delete(either, key);
+    next.append(kind, key);
+  }
+  go({ change, keep: kind === "unlike" ? rank : 0 });
+});
 addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
 addEventListener("drop", (event) => {
   if (!event.dataTransfer.files.length) return;
@@ -207,7 +206,8 @@ addEventListener("drop", (event) => {
   addPhoto(event.dataTransfer.files[0]);
 });
 addEventListener("popstate", () => {
-  showLocation();
-  form.q.focus();
+  if (currentSearch() !== shownSearch) showLocation();
+  else if (!history.state?.dialog) closeDialogs();
 });
+part("options").open = !matchMedia("(max-width: 640px)").matches || ["within", ...TIMES].some((name) => parameters().has(name));
 showLocation();
