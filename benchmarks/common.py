@@ -7,9 +7,11 @@ import resource
 import statistics
 import subprocess
 import sys
+import tarfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +106,13 @@ def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
         cause = "was killed, probably for lack of memory" if done.returncode == -9 else "failed"
         raise SystemExit(f"{name} {cause}.")
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def unpack_release(commit: str, folder: Path) -> Path:
+    """Writes the code of an earlier release into the folder."""
+    with tarfile.open(fileobj=BytesIO(subprocess.check_output(["git", "archive", commit], cwd=ROOT))) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
 
 
 # Linux hands a parent's peak memory on to its child, so a small process stands between them.

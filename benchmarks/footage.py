@@ -1,8 +1,7 @@
-"""Indexing a real video, given by --video, with DETR and untuned SigLIP 2. These download their models."""
+"""Indexing a real video, given by --video, with untuned SigLIP 2. These download their models."""
 
 import csv
 import json
-import shutil
 import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -10,19 +9,18 @@ from typing import Any
 
 import av
 import numpy as np
-import torch
 from scipy.optimize import linear_sum_assignment
 
 import tbps
-from benchmarks.common import DEVICE, ROOT, race, run_python
+from benchmarks.common import ROOT, run_python, unpack_release
 from tbps.footage.detection import Detection, overlaps
 from tbps.footage.scanning import scan_video
 from tbps.footage.tracking import WalkTracker
 from tbps.footage.video import Video
-from tbps.models.hub import quiet_transformers
-from tbps.settings.footage_defaults import DEFAULT_DETECTOR, DEFAULT_FPS
+from tbps.settings.footage_defaults import DEFAULT_FPS
 
 BACKBONE = "google/siglip2-base-patch16-224"
+RELEASE = "640e7c2"
 
 
 def _sampled(video: Path) -> Any:
@@ -31,36 +29,27 @@ def _sampled(video: Path) -> Any:
         yield from ((n, frame.to_image()) for n, frame in enumerate(container.decode(video=0)) if n % stride == 0)
 
 
-def video_rate(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
-    """The plain side detects in every sampled frame, at the frame's own size, and encodes every box in fp32."""
-    video, precision = Path(flags["video"]), flags["precision"]
-    with quiet_transformers() as library:
-        processor = library.AutoImageProcessor.from_pretrained(DEFAULT_DETECTOR)
-        detr = library.AutoModelForObjectDetection.from_pretrained(DEFAULT_DETECTOR).to(DEVICE)
-    model, plain_model = (tbps.load_model(backbone=BACKBONE, precision=one) for one in (precision, "fp32"))
-    detector, found = tbps.load_detector(precision=precision), dict[str, Any]()
-
-    @torch.no_grad()
-    def plain() -> None:
-        for number, image in _sampled(video):
-            outputs = detr(**processor(image, do_resize=False, return_tensors="pt").to(DEVICE))
-            (one,) = processor.post_process_object_detection(outputs, detector.threshold, [image.size[::-1]])
-            boxes = one["boxes"][one["labels"] == detr.config.label2id["person"]].cpu().numpy()
-            found[f"frame {number}"] = boxes
-            if len(boxes):
-                plain_model.encode_images([image.crop(box) for box in boxes.round().tolist()])
-
+def video_command(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
+    """The whole of `tbps index`, start-up included, beside the second release with its DETR."""
+    untuned = ("--backbone", BACKBONE, "--precision", flags["precision"])
+    detector = ("--detector", Path(flags["detector"]).resolve())
     with tempfile.TemporaryDirectory() as folder:
-
-        def tuned() -> None:
-            shutil.rmtree(Path(folder, "index"), ignore_errors=True)
-            found["index"] = tbps.Index.build(video, Path(folder, "index"), model, detect=True, detector=detector)
-
-        result = race(plain, tuned, repeats)
-        kept = found.pop("index").search("a person", 10**6, every_sighting=True)
-    if np.mean([overlaps(np.array([m.box]), found[f"frame {m.frame}"]).max(initial=0) > 0.8 for m in kept]) < 0.95:
-        raise SystemExit("The plain and tuned versions found different people.")
-    return result | {"crops_encoded": {"plain": sum(map(len, found.values())), "tuned": len(kept)}}
+        sides = {
+            "release": (unpack_release(RELEASE, Path(folder, "code")), untuned),
+            "tbps": (ROOT, untuned + detector),
+        }
+        if "small_model" in flags:
+            sides["small"] = ROOT, ("--model_path", flags["small_model"], *detector)
+        runs = defaultdict[str, list[tuple[float, float]]](list)
+        for repeat in range(repeats):
+            for name, (code, options) in sides.items():
+                command = ("-m", "tbps", "index", flags["video"], "--out", Path(folder, f"{name} {repeat}"))
+                runs[name].append(run_python(code, *command, "--detect", *options)[1:])
+            runs["nothing new"].append(run_python(ROOT, *command)[1:])
+    medians = {name: np.median(own, axis=0).tolist() for name, own in runs.items()}
+    return {
+        name: {"seconds": s, "peak_gb": gb, "ratio": medians["release"][0] / s} for name, (s, gb) in medians.items()
+    }
 
 
 def video_memory(flags: dict[str, Any], repeats: int) -> dict[str, Any]:

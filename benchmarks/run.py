@@ -13,7 +13,7 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the commands do
 
 import torch
 
-from benchmarks import footage, indexing, loading, millions, scoring, serving, steps, tracking
+from benchmarks import database, footage, indexing, loading, millions, scoring, serving, steps, tracking
 from benchmarks.common import DEVICE, in_own_process, peak_gflops
 from tbps.settings.footage_defaults import DEFAULT_DETECTOR
 from tbps.utils.devices import compute_dtype
@@ -31,6 +31,7 @@ FURTHER = (
     scoring.growth,
     indexing.search,
     indexing.update_memory,
+    database.database_search,
     loading.loading,
     loading.worker_time,
     loading.annotations,
@@ -41,7 +42,7 @@ FURTHER = (
     serving.index_rate,
 )
 ON_A_VIDEO = (
-    footage.video_rate,
+    footage.video_command,
     footage.video_memory,
     footage.video_quality,
     tracking.video_trackers,
@@ -67,13 +68,17 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true", help="as in training")
     parser.add_argument("--activation_checkpointing", action="store_true", help="as in training")
     parser.add_argument("--video", type=Path, help="a video of people, for the benchmarks that begin with video_")
-    parser.add_argument("--detector", default=DEFAULT_DETECTOR, help="for all of those but video_rate and video_memory")
+    parser.add_argument("--detector", default=DEFAULT_DETECTOR, help="for all of those but video_memory")
+    parser.add_argument("--features", type=Path, help="real embeddings, for database_search: see database.py")
+    parser.add_argument("--small_model", type=Path, help="an ONNX export of a small model, for video_command")
     options = parser.parse_args()
     if set(options.names) - set(known) or options.repeats < 1:
         parser.error(f"give --repeats of 1 or more, and names from: {', '.join(known)}")
 
     if not options.video and any(known[name] in ON_A_VIDEO for name in options.names):
         parser.error("give a video of people with --video")
+    if not options.features and "database_search" in options.names:
+        parser.error("give real embeddings with --features")
 
     flags = {name: getattr(options, name) for name in ("precision", "compile", "activation_checkpointing")}
     dtype = compute_dtype(options.precision, DEVICE)
@@ -89,10 +94,10 @@ def main() -> None:
     native_bf16 = compute_dtype("auto", DEVICE) == torch.bfloat16
     about = {"device": machine, "threads": torch.get_num_threads(), "torch": torch.__version__, "has_bf16": native_bf16}
     report("setup", about | {"tuned_configuration": flags, "tuned_dtype": str(dtype), "peak_gflops": peaks})
+    paths = {name: str(path.resolve()) for name, path in vars(options).items() if isinstance(path, Path)}
     for name in options.names or [benchmark.__name__ for benchmark in COMPARISONS]:
-        more = (
-            {"video": str(options.video.resolve()), "detector": options.detector} if known[name] in ON_A_VIDEO else {}
-        )
+        takes_files = known[name] in (*ON_A_VIDEO, database.database_search)
+        more = paths | {"detector": options.detector} if takes_files else {}
         result = in_own_process(known[name], flags | more, options.repeats)  # so none inherits the memory of another
         if "tflop" in result:
             result["share_of_peak"] = {side: 1e3 * result["tflop"][side] / result[side] / peaks[side] for side in peaks}

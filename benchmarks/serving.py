@@ -3,15 +3,12 @@
 import json
 import os
 import statistics
-import subprocess
 import sys
-import tarfile
 import tempfile
-from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import ROOT, run_python
+from benchmarks.common import ROOT, run_python, unpack_release
 from tbps.datasets.sample import write_sample
 
 RELEASE = "09b2e41"
@@ -35,8 +32,7 @@ def _prepared() -> Path:
     folder = Path(tempfile.gettempdir(), f"tbps-benchmark-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     if not (folder / "release").exists():
-        with tarfile.open(fileobj=BytesIO(subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT))) as archive:
-            archive.extractall(folder / "release", filter="data")
+        unpack_release(RELEASE, folder / "release")
         write_sample(folder / "few", 3)
         write_sample(folder / "many", CROPS // 2)
     if not (folder / "run/report.html").exists():

@@ -68,7 +68,7 @@ def test_a_clip_needs_only_the_frames_near_it():
     for time in (5.05, 8.9):
         with Video(Path("a.ts")) as video:
             start = video.mark_before(marks[90], time)
-        assert start[:4] == marks[start.frame][:4] and time - 4.5 < start.time <= time
+        assert start[:4] == marks[start.frame][:4] and time - 0.11 < start.time <= time
 
 
 def test_a_clip_goes_on_across_files_and_is_cut_to_its_longest(build, monkeypatch):

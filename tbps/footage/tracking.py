@@ -102,7 +102,7 @@ class _Walker:
         walker.sightings = [
             _Candidate(Sighting(as_box(box), Mark(*mark)), quality) for box, mark, quality in plain["sightings"]
         ]
-        walker.box, walker.way = as_box(plain["box"]), list(map(tuple, walker.way))
+        walker.box, walker.way = as_box(plain["box"]), [(time, *as_box(box)) for time, *box in plain.get("way", [])]
         walker.colours = np.array(plain["colours"]) if plain["colours"] else None
         walker.velocity = np.array(plain["velocity"]) if plain["velocity"] else None
         return walker

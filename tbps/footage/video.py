@@ -4,7 +4,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -187,26 +187,27 @@ class Video:
         return None
 
     def mark_before(self, mark: Mark, time: float) -> Mark | None:
-        """A frame to start from, at or before `time`, which is before `mark`. None if it has to be the first."""
+        """The last frame at or before `time`, which is before `mark`. None if no seek finds it."""
         import av
 
         if mark.timestamp is None:
             return None
-        base = self._stream.time_base
+        base, known = self._stream.time_base, mark.timestamp
+        wanted = known - round((mark.time - time) / base)
         for margin in SEEK_MARGINS:
             with suppress(av.FFmpegError):
-                self._container.seek(mark.timestamp - round((mark.time - time + margin) / base), stream=self._stream)
-                stamps, first = list[int](), None
-                for decoded in takewhile(
-                    lambda one: one.pts is not None and one.pts <= mark.timestamp, self._decoded()
-                ):
-                    first = first or decoded
-                    stamps.append(decoded.pts)
-                if first and stamps[-1] == mark.timestamp and len(stamps) <= mark.frame:
-                    own_time = round(mark.time - float((mark.timestamp - stamps[0]) * base), 6)
-                    if own_time <= time:
-                        checksum = zlib.crc32(_pixels(first).tobytes())
-                        return Mark(mark.frame + 1 - len(stamps), own_time, stamps[0], checksum)
+                self._container.seek(wanted - round(margin / base), stream=self._stream)
+                found, later = None, list[int]()
+                for decoded in self._decoded():
+                    if decoded.pts is None or decoded.pts > known:
+                        break
+                    if decoded.pts <= wanted:
+                        found, stamp = decoded, decoded.pts
+                    else:
+                        later.append(decoded.pts)
+                if found and later[-1:] == [known] and len(later) <= mark.frame:
+                    own_time = round(mark.time - float((known - stamp) * base), 6)
+                    return Mark(mark.frame - len(later), own_time, stamp, zlib.crc32(_pixels(found).tobytes()))
         self._open()
         return None
 

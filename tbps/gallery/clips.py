@@ -92,9 +92,9 @@ def _frames(track: Sequence[Match], first: float, last: float) -> Iterator[tuple
         marks = [match.sighting.mark for match in own if match.sighting.mark]
         with Video(Path(path)) as video:
             for frame in video.frames(_start(video, marks, first - began)):
-                if (time := began + frame.time) > last:
+                if (time := began + frame.time) > last + TICK:
                     break
-                if time >= max(first, latest + 0.9 / MOST_FPS):
+                if time >= max(first - TICK, latest + 0.9 / MOST_FPS):
                     image = video.picture(frame, as_played=marks[0].as_played)[0]
                     width, latest = image.width, time
                     image.thumbnail((LARGEST_SIDE, LARGEST_SIDE), Image.Resampling.BILINEAR)

@@ -37,7 +37,8 @@ class About:
     @classmethod
     def from_plain(cls, plain: Plain) -> Self:
         """The reverse of `dataclasses.asdict`."""
-        return cls(**plain | {"model": ModelRecord(**plain["model"]), "clocks": Clocks(**plain.get("clocks", {}))})
+        parts: Plain = {"model": ModelRecord(**plain["model"]), "clocks": Clocks(**plain.get("clocks", {}))}
+        return cls(**plain | parts)
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def with_visits(matches: Sequence[Match], embeddings: np.ndarray, sample: np.nda
             leaders[row] = least.argmax()
     return [
         replace(match, likely_same_as=matches[leader].number) if matches[leader] is not match else match
-        for match, leader in zip(matches, leaders, strict=True)
+        for match, leader in zip(matches, leaders.tolist(), strict=True)
     ]
 
 

@@ -42,4 +42,5 @@ class Student(DualEncoder):
         if name != "imitation":
             return super().loss(name, batch)
         targets = self.objective.get_buffer("teacher_features")[batch.labels]
-        return losses.imitation(batch.features["image"], targets, self.hubness and self.hubness.captions, batch.scale)
+        captions = self.hubness.captions if self.hubness else None
+        return losses.imitation(batch.features["image"], targets, captions, batch.scale)

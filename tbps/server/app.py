@@ -37,7 +37,7 @@ def create_app(index: Searcher, door: Middleware | None = None) -> FastAPI:
     """The web application that searches `index`. Without a `door`, it answers only on its own machine."""
     # The pages of its docs load scripts from elsewhere, and its traces would hand the queries to any collector.
     silent: Any = {"tracing": False, "metrics": False, "logs": False}
-    app = FastAPI(title="tbps", docs_url=None, redoc_url=None, telemetry=silent, middleware=door and [door])
+    app = FastAPI(title="tbps", docs_url=None, redoc_url=None, telemetry=silent, middleware=[door] if door else [])
     add_guards(app, has_login=bool(door))
     thumbnails = Thumbnails()
 

@@ -24,8 +24,9 @@ def teach(student: Model, dataset: PairDataset, settings: Settings) -> None:
     mine = distributed.my_share(range(len(dataset.paths)))
     paths, labels = [dataset.paths[image] for image in mine], torch.from_numpy(dataset.image_labels[mine])
     images = ReadableImages(dataset.image_root, paths, teacher.settings.image_size, teacher.model.inputs.resample)
-    options = {"batch_size": teacher.batch_size, "collate_fn": images.collate}
-    loader = make_loader(images, settings.num_workers, device=device, **options)
+    loader = make_loader(
+        images, settings.num_workers, device=device, batch_size=teacher.batch_size, collate_fn=images.collate
+    )
     targets = student.objective.get_buffer("teacher_features")
     sums = torch.zeros(targets.shape)
     with closing(batches_of(loader)) as batches:

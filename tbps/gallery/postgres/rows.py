@@ -58,7 +58,7 @@ def matches_where(connection: Connection, condition: str, *values: object) -> li
     found = connection.execute(f"{query} WHERE {condition} ORDER BY number", values).fetchall()
     query = "SELECT track, min(seen_from), max(seen_to) FROM sightings WHERE track = ANY(%s) GROUP BY track"
     tracks = list({track for _, track, *_ in found} - {None})
-    spans = connection.execute(query, [tracks]) if tracks else []
+    spans = connection.execute(query, [tracks]).fetchall() if tracks else []
     seen = {track: (local_time(first), local_time(last)) for track, first, last in spans}
     roots, matches = roots_of(connection), []
     for number, track, place, start, stop, source, *record in found:
@@ -71,7 +71,7 @@ def matches_where(connection: Connection, condition: str, *values: object) -> li
 def put_files(connection: Connection, source: int, files: dict[bytes, File]) -> dict[bytes, tuple[int, int]]:
     """Adds the files, or replaces those of these names. Gives the ids of each and its folder, by its new name."""
     query = "DELETE FROM files WHERE source = %s AND name = ANY(%s) RETURNING name, id"
-    earlier = dict(connection.execute(query, [source, list(files)]).fetchall())
+    earlier = dict[bytes, int](connection.execute(query, [source, list(files)]).fetchall())
     folders = _folders(connection, source, {file.name.rpartition(b"/")[0] for file in files.values()})
     columns = [
         [earlier.get(name) for name in files],
@@ -99,7 +99,7 @@ def put_files(connection: Connection, source: int, files: dict[bytes, File]) -> 
 
 def _folders(connection: Connection, source: int, names: set[bytes]) -> dict[bytes, int]:
     query = "SELECT name, id FROM folders WHERE source = %s AND name = ANY(%s)"
-    ids = dict(connection.execute(query, [source, list(names)]).fetchall())
+    ids = dict[bytes, int](connection.execute(query, [source, list(names)]).fetchall())
     for name in names - ids.keys():
         query = "INSERT INTO folders (source, name, camera) VALUES (%s, %s, %s) RETURNING id"
         ids[name] = value(connection, query, source, name, camera_of(name + b"/file" if name else b""))

@@ -100,7 +100,8 @@ class Tracks(DualEncoder):
         starting = self.objective.get_buffer("track_features")
         person = F.normalize((batch.labels[:, None] == self.identity_groups()).float() @ starting, dim=1)
         target = F.normalize(person + starting[batch.features["track"]], dim=1)
-        return losses.imitation(batch.features["image"], target, self.hubness and self.hubness.captions, batch.scale)
+        captions = self.hubness.captions if self.hubness else None
+        return losses.imitation(batch.features["image"], target, captions, batch.scale)
 
     def index_image(self, features: Features) -> Features:
         identity = F.normalize(self.heads(features["parts"])["identity"], dim=1) * self._has_learned()
