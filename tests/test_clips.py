@@ -16,7 +16,7 @@ from tbps.footage.tracks import Sighting
 from tbps.footage.video import Video
 from tbps.gallery import clips, lettering
 from tbps.gallery.records import File, Match
-from tbps.gallery.visits import with_visits
+from tbps.gallery.visits import grouped
 from tests.footage import Blobs, box_of, colour_of, write_video, yellow_box
 
 
@@ -125,8 +125,8 @@ def test_a_visit_has_to_be_like_all_the_others_and_at_another_time():
         visit(4, "gate", 90),
     ]
     angles = np.radians([0, -5, 20, -75, 170])
-    grouped = with_visits(matches, np.stack([np.cos(angles), np.sin(angles)], 1) + 5, np.full((3, 2), 5.0))
-    assert [match.likely_same_as for match in grouped] == [None, None, 0, None, None]
+    found = grouped(matches, np.stack([np.cos(angles), np.sin(angles)], 1) + 5, np.full((3, 2), 5.0))
+    assert [match.likely_same_as for match in found] == [None, None, 0, None, None]
 
 
 def test_the_order_of_time_keeps_each_rank_and_names_the_camera(build, tbps):

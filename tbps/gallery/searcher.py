@@ -18,7 +18,6 @@ from tbps.encoders.protocol import Candidates, Embedder, Reranker
 from tbps.encoders.reranking import LOOK_ALIKES, RESCORED_AT_ONCE, OwnScore, SecondLook, with_look_alikes
 from tbps.errors import UserError
 from tbps.footage.tracking import SIGHTINGS_EACH
-from tbps.gallery import visits
 from tbps.gallery.clips import write_clip
 from tbps.gallery.filters import Filter
 from tbps.gallery.models import phrases_of
@@ -26,6 +25,7 @@ from tbps.gallery.pictures import read_picture
 from tbps.gallery.query import SAMPLED_ROWS, Blend, blend, check_query
 from tbps.gallery.records import Match, nobody_fits
 from tbps.gallery.store import Store, find_match
+from tbps.gallery.visits import with_visits
 from tbps.language.description import Description
 from tbps.language.negation import Understood
 from tbps.language.phrases import Phrases
@@ -132,7 +132,7 @@ class Searcher:
                 try:
                     described = self._describe(query.text)
                     found = self._rank(query, described, top_k) if described or query.like else []
-                    matches = self._with_visits(self._judged(found, described))
+                    matches = with_visits(self.store, self._judged(found, described))
                 except ValueError:  # as when the vectors have just become another model's
                     if self._made_with.is_same_as(self.store.about().model):
                         raise
@@ -238,12 +238,6 @@ class Searcher:
             return matches
         verdicts = described.verdicts(self.store.features([match.number for match in matches])["embedding"])
         return [replace(match, **verdict._asdict()) for match, verdict in zip(matches, verdicts, strict=True)]
-
-    def _with_visits(self, matches: list[Match]) -> list[Match]:
-        if len(matches) < 2 or not matches[0].box:
-            return matches
-        embeddings = self.store.features([match.number for match in matches])["embedding"]
-        return visits.with_visits(matches, embeddings, self.store.sample(visits.SAMPLED_ROWS))
 
     def _embedding(self, example: Example) -> np.ndarray:
         if isinstance(example, int | np.integer | Match):

@@ -2,18 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
 from tbps.footage.names import series_of
 from tbps.gallery.records import Match
+from tbps.gallery.store import Store
 
 SAMPLED_ROWS = 512
-LEAST_LIKENESS = 0.5
+LEAST_LIKENESS = 0.3
+MOST_MATCHES = 200  # those further down are not grouped
 
 
-def with_visits(matches: Sequence[Match], embeddings: np.ndarray, sample: np.ndarray) -> list[Match]:
-    """Gives each match its `likely_same_as`. It joins the group of better matches whose every member it is most like.
+def with_visits(store: Store, matches: list[Match]) -> list[Match]:
+    """Gives the matches in footage their `likely_same_as`. A track counts by the mean of its sightings."""
+    if len(matches) < 2 or not matches[0].box:
+        return matches
+    best = matches[:MOST_MATCHES]
+    tracks = [[one.number for one in store.get(match.number) or [match]] for match in best]
+    rows = np.split(store.features(list(chain(*tracks)))["embedding"], np.cumsum(list(map(len, tracks)))[:-1])
+    return grouped(best, np.array([own.mean(0) for own in rows]), store.sample(SAMPLED_ROWS)) + matches[len(best) :]
+
+
+def grouped(matches: Sequence[Match], embeddings: np.ndarray, sample: np.ndarray) -> list[Match]:
+    """Each match joins the group of better matches whose every member it is most like.
 
     The likeness is a cosine, without what all the index's people share. `sample` holds some of their embeddings.
     """
