@@ -88,11 +88,13 @@ def test_a_clip_goes_on_across_files_and_is_cut_to_its_longest(build, monkeypatc
 def test_a_recording_that_has_grown_still_shows_but_another_does_not(build):
     whole = write_video("whole.ts").read_bytes()
     Path("clips").mkdir()
-    Path("clips/a.ts").write_bytes(whole[: len(whole) // 2])
+    Path("clips/a.ts").write_bytes(whole[: len(whole) * 9 // 10])
     match = wearing("red", index := build())
     Path("clips/a.ts").write_bytes(whole)
     assert colour_of(index.picture(match)) == "red"
-    write_video("clips/a.ts", who=["blue", "green"])
+    token, match = match.token, wearing("red", build())
+    assert match.token == token
+    write_video("clips/a.ts", np.arange(200) / 10, who=["blue", "green"])
     with pytest.raises(UserError, match="has changed"):
         index.clip(match, "out.mp4")
 
@@ -124,7 +126,7 @@ def test_a_visit_has_to_be_like_all_the_others_and_at_another_time():
         visit(3, "gate", 60),
         visit(4, "gate", 90),
     ]
-    angles = np.radians([0, -5, 20, -75, 170])
+    angles = np.radians([0, 25, 10, -68, 170])
     found = grouped(matches, np.stack([np.cos(angles), np.sin(angles)], 1) + 5, np.full((3, 2), 5.0))
     assert [match.likely_same_as for match in found] == [None, None, 0, None, None]
 

@@ -21,7 +21,9 @@ from tbps.encoders.pytorch import Encoder
 from tbps.errors import EXTRAS
 from tbps.export import writing
 from tests import tiny
+from tests.footage import write_video
 from tests.helpers import ROOT, run_python
+from tests.test_detectors import write_detector
 from tests.test_lost_work import full_disk
 
 TEXTS = ["A person in a RED jacket; no bag!", "blue", "a  shirt (green)", "white " * 150, "skirt.", "dark hair", "a"]
@@ -119,6 +121,7 @@ def test_int8_is_close_smaller_and_has_its_own_index(onnx, refused, data):
 
 
 def test_index_search_and_serve_need_only_the_search_packages(onnx, data, tmp_path):
+    video, detector = write_video("a.mp4", np.arange(30) / 10), write_detector("people.onnx", "yolox")
     code = f"""
 import sys
 sys.modules.update(dict.fromkeys({[*HEAVY_PACKAGES, "onnx", "scipy", "sklearn"]}))
@@ -133,6 +136,10 @@ for name, model in {[(name, str(onnx(name)[1])) for name in ("cmpm", "tbps_clip"
 client = TestClient(create_app(tbps.Index(index)), "http://127.0.0.1")
 assert client.get(client.get("/api/search?q=red").json()["results"][0]["url"]).status_code == 200
 assert main(["train", "--recipe", "demo", "--checkpoint_dir", index + "/run"]) == 2
+del sys.modules["scipy"]  # the extra for footage has it
+video, detector = {str(video.resolve())!r}, {str(Path(detector).resolve())!r}
+assert main(["index", video, "--detect", "--detector", detector, "--model_path", model, "--out", index + "2"]) == 0
+assert main(["clip", index + "2", "0", "--out", index + ".mp4"]) == 0
 """
     done = run_python("-c", code)
     assert done.returncode == 0 and done.stdout.count("24 images encoded") == 2, done.stderr

@@ -63,7 +63,7 @@ def test_a_match_says_who_where_and_when(indexed, tbps):
     assert first["frame"] == 10 * first["time"] and first["box"] == pytest.approx(box_of("green", first["time"]), abs=2)
     assert datetime.fromisoformat(first["seen_from"]) == datetime(2026, 3, 1, 14, 2, 18, tzinfo=UTC)
     still = next(match for match in others if match["path"].endswith("still.jpg"))
-    assert still.keys() == {"path", "score", "number", "fits", "misfits", "taken", "time_source", "box"}
+    assert still.keys() == {"path", "score", "number", "fits", "misfits", "taken", "time_source", "camera", "box"}
     assert datetime.fromisoformat(still["taken"]) == datetime(2026, 3, 2, 8, tzinfo=UTC)
     every = [
         match for match in found(tbps, like="photo.png", every_sighting=True) if match.get("track") == first["track"]

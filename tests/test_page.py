@@ -16,6 +16,7 @@ from selenium.webdriver.support.ui import Select
 
 from tbps import Index, forget, limits, load_model
 from tbps.datasets.images import load_image
+from tbps.footage.times import parse_time
 from tbps.language.description import Description, Verdict
 from tbps.server import thumbnails
 from tbps.server.accounts import Accounts
@@ -200,7 +201,7 @@ def test_uploads_have_a_limit_and_bad_requests_get_a_message(footage):
 
 
 @needs_browser
-def test_each_saved_row_has_its_own_search_and_rank_and_show_more_notices_an_update(browser, footage):
+def test_each_saved_row_has_its_own_search_and_rank_and_show_more_follows_an_update(browser, footage, monkeypatch):
     page = Page(browser)
     with serving(footage) as client:
         browser.get(f"{client.base_url}?q=red&order=score&from=a_mail")
@@ -218,12 +219,14 @@ def test_each_saved_row_has_its_own_search_and_rank_and_show_more_notices_an_upd
         ]
         assert rows == [("red", "1"), ("red", "4"), ("red; unlike", str(free + 1))]
 
-        browser.get(f"{client.base_url}?q=red&top_k=2")
+        browser.get(f"{client.base_url}?q=red&top_k=2&order=score")
         page.cards(2)
         forget("index", footage.search("red")[0].number)
         page.all("#more")[0].click()
-        page.wait(lambda _: "The index has changed" in page.all("#more-status")[0].text)
-        assert len(page.all(".card")) == 2
+        assert page.cards(3) == [colour_of(footage.picture(match)) for match in footage.search("red")]
+        monkeypatch.setattr(footage, "answer", lambda *_: parse_time("noon"))
+        page.run("more.click()")
+        page.says("#more-status", "not a date")
 
 
 @needs_browser

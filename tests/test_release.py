@@ -154,7 +154,8 @@ def test_a_released_index_keeps_its_matches_and_its_erasures_through_an_update(n
 
 
 @second_release
-def test_a_released_sweep_is_finished_and_grows_by_a_seed(stored, tbps):
+def test_a_released_sweep_is_finished_and_grows_by_a_seed(stored, tbps, monkeypatch):
+    monkeypatch.setattr("tbps.utils.devices.has_fast_bf16", lambda _: False)  # as where it was made
     assert "of which 2 are finished" in tbps("sweep", "sweep.toml", out="sweep").out
     Path("sweep.toml").write_text(Path("sweep.toml").read_text().replace("[0, 1]", "[0, 1, 2]"))
     sweep("sweep.toml", "sweep", in_process=True)

@@ -21,12 +21,13 @@ QUERY = "a person in a red jacket"
 @pytest.fixture(scope="module")
 def second(trained, data, tmp_path_factory):
     flags = {"batch_size": 8, "num_epoches": 2, "matcher_width": 32, "matcher_weight": 1, "lr": 0.01, "shortlist": 6}
+    flags |= {"precision": "fp32"}  # as the first stage has
     folder = tmp_path_factory.mktemp("second")
     return train("rerank", init_from=trained("best"), image_dir=data, checkpoint_dir=folder, select_on="last", **flags)
 
 
 def test_adding_it_leaves_the_first_stage_as_it_was(second, trained, data):
-    images, first, both = sorted(data.rglob("*.png"))[:3] or sorted(data.rglob("*.jpg"))[:3], trained("best"), second
+    images, first, both = sorted(data.rglob("*.png"))[:3], trained("best"), second
     for encode in (lambda model: model.encode_images(images), lambda model: model.encode_texts([QUERY])):
         torch.testing.assert_close(encode(both.model())["embedding"], encode(load_model(first))["embedding"])
     assert both.test(shortlist=1)["t2i"] == test(first, image_dir=data)["t2i"]

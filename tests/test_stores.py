@@ -17,7 +17,7 @@ from tbps import Index, UserError, forget, load_model
 from tbps.encoders.protocol import ModelRecord
 from tbps.gallery.filters import Filter
 from tbps.gallery.opening import create_store, open_store
-from tbps.gallery.postgres import cells, schema, scrubbing
+from tbps.gallery.postgres import cells, database, schema, scrubbing
 from tbps.gallery.postgres.store import PostgresStore
 from tbps.gallery.records import About, Entry, File
 from tbps.server.app import create_app
@@ -251,6 +251,29 @@ def test_machines_keep_to_their_own_files_and_share_the_model(url, trained, tbps
     shutil.copy("yard/0.png", "mounted/copy.png")
     tbps("index", "mounted", out=url)
     assert forget(url, Path("yard/0.png").resolve()).files == ["0.png", "copy.png"] and len(Index(url)) == 4
+
+    monkeypatch.setattr("socket.gethostname", lambda: "a third")
+    Path("case/gate").mkdir(parents=True)
+    shutil.copy("mounted/gate/1.png", "case/gate")
+    assert "1 images encoded, 0 unchanged, 0 dropped" in tbps("index", "case", out=url).out
+    assert "would add some files twice" in refused("index", "mounted/gate", out=url)
+    index = Index(url)
+    assert index.store.cameras() == ["case/gate", "mounted/gate", "yard"]
+    assert [len(index.search("red", within=name)) for name in ("gate", "mounted/gate", "case", "yard")] == [4, 3, 1, 1]
+    assert forget(url, Path("yard").resolve()).items == 1 and len(index) == 4
+
+
+def test_a_backup_holds_up_no_indexer_and_forget_rewrites_one_block(url, server, small_blocks, monkeypatch):
+    monkeypatch.setattr(database, "REWRITE_WAIT", 0.05)
+    store, vectors = filled(url, 1500)
+    files = "SELECT relfilenode FROM pg_class WHERE relname ~ '^sightings_[0-9]+$' ORDER BY relname"
+    with psycopg.connect(url) as backup, (part := store.parts()[0]).changing():
+        backup.execute("LOCK TABLE tbps.sightings IN ACCESS SHARE MODE")
+        part.add([Entry(File(b"%d.jpg" % n, 1, 0, 0, 0, 1e9)) for n in range(700)], {"embedding": vectors[:700]})
+        assert store.nearest(vectors[900], 1, Filter())[0].number == 900
+    before = server.sql(files, url)
+    forget(url, 1400)
+    assert [old != new for old, new in zip(before, server.sql(files, url), strict=True)] == [False, True, False]
 
 
 def test_forget_says_so_if_an_older_transaction_holds_the_rows(url, server, monkeypatch):

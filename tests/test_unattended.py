@@ -116,6 +116,18 @@ def test_a_watcher_outlasts_a_missing_drive_and_says_so_once(recording, tbps, tr
     assert len(people_in("index")) == 6
 
 
+def test_a_watcher_takes_up_the_indexs_new_model(recording, tbps, trained, blobs, monkeypatch):
+    def change_the_model():
+        Index.build("clips", "index", model_path=trained("nafs"), new_model=True)
+        Path("clips/yard.ts").write_bytes(recording)
+
+    Path("clips", NAME).write_bytes(recording)
+    events = iter([change_the_model, lambda: signal.default_int_handler(0, None)])
+    monkeypatch.setattr(indexer.time, "sleep", lambda _: next(events)())
+    tbps("index", "clips", watch=True, detect=True, model_path=trained("cmpm"), out="index", status=130)
+    assert len(people_in("index")) == 6 and Index("index").model.rescores
+
+
 def test_an_update_with_nothing_new_loads_no_model_and_changes_nothing(recording, update, tbps, monkeypatch):
     Path("clips", NAME).write_bytes(recording)
     Path("clips/unfinished.mp4").write_bytes(b"no index yet")

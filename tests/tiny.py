@@ -104,6 +104,8 @@ def recipe_flags(recipe, models, data, **changes):
 def build(flags):
     """A stepper, and the first training batch."""
     settings = resolve({name: value if isinstance(value, int | float) else str(value) for name, value in flags.items()})
+    if settings.method == "student":  # it has a target for each identity
+        settings = settings.replace(num_classes=20)
     torch.manual_seed(0)
     stepper = Stepper(*network_config(settings), settings)
     if stepper.model.needs_teacher:

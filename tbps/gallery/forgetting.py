@@ -1,6 +1,7 @@
 """Erases people from an index for good, and leaves the signs by which later updates keep them out."""
 
 import json
+import logging
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -30,6 +31,8 @@ from tbps.gallery.records import About, Erasure, Match
 from tbps.gallery.store import Store, StoreError
 from tbps.utils.directory import PathLike
 from tbps.utils.logs import progress
+
+log = logging.getLogger(__name__)
 
 NEAREST_COPIES = 20
 TRACKS_A_VIDEO = 4  # by which a video that is erased as a whole is recognised
@@ -105,7 +108,7 @@ def forget_in(store: Store, targets: Sequence[int | PathLike], before: float | N
 def _erase_everywhere(store: Store, targets: Sequence[int | PathLike]) -> Forgotten:
     """All targets are checked before anything is erased. Their copies may lie in any of the index's folders."""
     named = {part: _Targets() for part in store.parts()}
-    finders = {part: _finder(part) for part in named}
+    finders = {part: _finder(part, is_alone=len(named) == 1) for part in named}
     for target in targets:
         found, errors = {}, []
         for part, find in finders.items():
@@ -127,7 +130,7 @@ def _erase_everywhere(store: Store, targets: Sequence[int | PathLike]) -> Forgot
     return Forgotten(sum(one.items for one in erased), sorted(name for one in erased for name in one.files))
 
 
-def _finder(store: Store) -> Callable[[int | PathLike], _Targets]:
+def _finder(store: Store, *, is_alone: bool) -> Callable[[int | PathLike], _Targets]:
     root, earlier = Path(store.about().images), store.erasures()
     numbers, names = {one.number for one in earlier}, {one.name for one in earlier}
 
@@ -143,17 +146,19 @@ def _finder(store: Store) -> Callable[[int | PathLike], _Targets]:
                     "numbers: search again to see whether that person is still there."
                 )
             return _Targets(track)
-        if not (name := relative_name(root, str(target))):
+        if not (name := relative_name(root, str(target))) and is_alone:
             raise UserError(
                 f"{target} is the whole indexed folder. Name the files or folders in it, or delete {store}."
             )
+        if not name and Path(str(target)).resolve() != root:
+            raise _NotHere(f"{target} is none of the indexed folders. Give the whole path of one.")
         path, files = root / os.fsdecode(name), {file.name: file.digest for file in store.files(name)}
         if path.exists() and path.resolve().is_relative_to(root):  # some of it may not have been indexed yet
             files = {file.name: None for file in find_files(path, root, True, Counter(), [])} | files
         if not files and names.isdisjoint([digest(name), folder_digest(name)]):
             raise _NotHere(f"{store} holds no file or folder {target}. Give a path that `tbps search` printed.")
         files = {one: content or _digest_on_disk(root, one) for one, content in files.items()}
-        return _Targets([], files, [name] if files and name not in files else [])
+        return _Targets([], files, [name] if name and files and name not in files else [])
 
     return find
 
@@ -211,6 +216,8 @@ def _erase(store: Store, targets: _Targets) -> Forgotten:
             ending = file.ending and json.dumps(with_unwanted(json.loads(file.ending), unwanted))
             # If the file grows, it is then read from its start, so that they are recognised.
             store.replace_files({name: replace(file, ending=ending, progress=None)})
+    if in_file and not Path(about.images).is_dir():
+        log.warning("%s cannot be read here, so copies that were saved again will not be recognised.", about.images)
     known = Erasures(store.erasures())
     erased = [match for name, own in in_file.items() for match in own if name in names or match.number in numbers]
     new_paths = {name for name in targets.files if not known.has_path(name) and not known.has_folder_of(name)}

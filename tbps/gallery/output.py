@@ -51,7 +51,7 @@ def _notes(found: Sequence[Ranked]) -> dict[str, str]:
 
 def shown_name(match: Match) -> str:
     """The match's file, from the indexed folder on."""
-    return match.file.name.decode(errors="replace")
+    return (match.site and f"{match.site}/") + match.file.name.decode(errors="replace")
 
 
 def describe_query(text: str, like: Sequence[object], unlike: Sequence[object], **filters: object) -> str:

@@ -85,6 +85,7 @@ class Match:
     end: float | None = None
     seen_from: datetime | None = None  # of the track by the clock, which may go on across a recorder's files
     seen_to: datetime | None = None
+    site: str = ""  # the name of its indexed folder, where a database has several
     fits: bool = True  # False if the model finds that it does not fit the search's sentence
     misfits: tuple[str, ...] = ()  # the parts of the sentence that it then does not fit, where they can be told
     likely_same_as: int | None = None  # the number of a better match of its search that looks like the same person
@@ -119,7 +120,9 @@ class Match:
 
     @property
     def camera(self) -> str:
-        """Its file's top folder. If it has none, it is the indexed folder's own name."""
+        """Its file's top folder, after any `site`. If it has none, it is the indexed folder's own name."""
+        if self.site:
+            return f"{self.site}/{camera_of(self.file.name)}".rstrip("/")
         return camera_of(self.file.name) or os.fsencode(Path(self.path).parent.name).decode(errors="replace")
 
     @property
@@ -130,7 +133,8 @@ class Match:
     @property
     def token(self) -> str:
         """Stands for its pixels. Another index, made in the same folder, may give its number to someone else."""
-        content = self.file.digest or (self.file.name, self.file.size, self.file.modified)
+        mark, file = self.sighting.mark, self.file  # a recording's own digest changes as it grows
+        content = (mark and mark.checksum) or file.digest or (file.name, file.size, file.modified)
         return hashlib.sha256(repr((content, self.box, self.frame)).encode()).hexdigest()[:16]
 
     def first_seen(self) -> tuple[datetime, datetime]:

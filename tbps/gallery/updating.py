@@ -23,7 +23,7 @@ from tbps.gallery.growth import reopen
 from tbps.gallery.listing import AT_ONCE, Listing, listed
 from tbps.gallery.models import change_model, check_model, saver
 from tbps.gallery.records import About, File
-from tbps.gallery.store import Store
+from tbps.gallery.store import Store, StoreError
 from tbps.utils.logs import progress
 
 log = logging.getLogger(__name__)
@@ -169,7 +169,10 @@ def _drop(store: Store, listing: Listing, changes: Changes) -> None:
         store.erase(names)
         has_dropped = True
     if has_dropped:
-        store.scrub()
+        try:
+            store.scrub()
+        except StoreError as error:  # a backup must not stop the indexing
+            changes.unreadable.append(f"{str(error).rstrip('.')}. A later update will remove their traces.")
 
 
 def _follow_moves(store: Store, listing: Listing) -> None:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -92,9 +92,15 @@ class Indexer:
         update = Update(source, model.get, model.record, detection, self.clocks, self.drop_missing, self.new_model)
         opened = store or create_store(out, source, update.about())
 
+        has_run = False
+
         def run() -> Changes:
+            nonlocal model, update, has_run
             check_source(source)  # its drive may have gone since
-            changes = update_index(opened, update)
+            if has_run and not opened.about().model.is_same_as(model.record):  # by another command's --new_model
+                model = model.of_the_store(opened)
+                update = replace(update, model=model.get, record=model.record, new_model=False)
+            changes, has_run = update_index(opened, update), True
             if model.loaded:
                 phrases_of(model.loaded, model.record)  # now, so that the first search does not have to wait for them
             self.model = model.loaded

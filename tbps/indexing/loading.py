@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from PIL import Image
@@ -36,6 +37,11 @@ class IndexModel:
             given = load_for_update(store.about().model, store.own_model(), settings, anew=anew)
         self.loaded = given or load_model(**settings)
         self.record = self.loaded.record()
+
+    def of_the_store(self, store: Store) -> "IndexModel":
+        """Whichever model the store has now, on the same device."""
+        kept = {name: value for name, value in self._settings.items() if name in LEAVE_FEATURES_ALONE}
+        return IndexModel(None, store, cast(ModelKeywords, kept), anew=False)
 
     def get(self) -> Embedder:
         """The model."""

@@ -74,7 +74,8 @@ class Door:
             return await self._log_in(request, address) if request.method == "POST" else _form(200)
         session = self._sessions.get(key := request.session.get("key", ""))
         if not session or session.end < time.time() or self._accounts.hashes().get(session.user) != session.hashed:
-            return _form(401, search=request.url.query) if path == "/" else error_response(401, "Log in first.")
+            is_page = path in ("/", "/logout")
+            return _form(401, search=request.url.query) if is_page else error_response(401, "Log in first.")
 
         def audit(**details: object) -> None:
             self._audit.write(user=session.user, address=address, request=f"{request.method} {path}", **details)

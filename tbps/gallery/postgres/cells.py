@@ -5,12 +5,14 @@ far from pictures, so no one depth suits every query. Here a search goes on unti
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 from pgvector import HalfVector
 
 from tbps.gallery.postgres import schema
-from tbps.gallery.postgres.database import LOCK_SPACE, Connection, Database, column, lock, value
+from tbps.gallery.postgres.database import LOCK_SPACE, Connection, Database, column, lock, rewrite, value
+from tbps.gallery.store import StoreError
 
 UNSORTED = 0  # the cell of a new sighting, which every search scores
 MOST_UNSORTED, CELL_SIZE = 8192, 128
@@ -63,11 +65,11 @@ def _sort(database: Database, connection: Connection, block: int) -> None:
     numbers, vectors = zip(*((number, vector.to_numpy()) for number, vector in rows), strict=True)
     cells = _first_cell(block) + k_means(vectors, -(-len(vectors) // CELL_SIZE))
     with database.writing():
-        schema.note_changes(connection, numbers[:1])
         query = f"UPDATE {table} SET cell = new FROM unnest(%s::bigint[], %s::int[]) u (own, new) WHERE number = own"
         connection.execute(query, [list(numbers), cells.tolist()])
         find_centres(connection, block)
-    rewrite(connection, block)
+    with suppress(StoreError):  # searches are then only slower, until the block's next turn
+        rewrite_block(connection, block)
 
 
 def _first_cell(block: int) -> int:
@@ -81,10 +83,11 @@ def find_centres(connection: Connection, block: int) -> None:
     connection.execute(f"INSERT INTO cells {means}", [UNSORTED])
 
 
-def rewrite(connection: Connection, block: int) -> None:
+def rewrite_block(connection: Connection, block: int) -> None:
     """Writes the block's living rows into new files, with each cell's side by side."""
     table = schema.block_table(block)
-    connection.execute(f"CLUSTER {table} USING {table}_by_cell; ANALYZE {table}")
+    rewrite(connection, table, f"{table}_by_cell")
+    connection.execute(f"ANALYZE {table}")
 
 
 def k_means(vectors: Sequence[np.ndarray], count: int) -> np.ndarray:

@@ -18,6 +18,7 @@ from tbps.gallery.store import StoreError
 Connection = psycopg.Connection[tuple[Any, ...]]
 
 MOST_CONNECTIONS = 8  # of one process, so that many clients wait here and do not use up the server's
+REWRITE_WAIT = 5  # seconds
 LOCK_SPACE = 0x74627073  # "tbps", the first key of every advisory lock
 CLIENT_OPTIONS: dict[str, Any] = {"connect_timeout": 10, "keepalives_idle": 30, "application_name": "tbps"}
 # The queries are too short for compiling or for workers to pay. A machine that has died must not keep its locks.
@@ -131,6 +132,15 @@ def lock(connection: Connection, key: int, seconds: int, *, shared: bool = False
         connection.execute("SELECT set_config('lock_timeout', %s, true)", [f"{seconds}s"])
         function = "pg_advisory_lock_shared" if shared else "pg_advisory_lock"
         connection.execute(f"SELECT {function}(%s::int, %s::int)", [LOCK_SPACE, key])
+
+
+def rewrite(connection: Connection, table: str, index: str) -> None:
+    """Writes a table's living rows into new files. It does not wait long for its turn, as searches queue behind it."""
+    try:
+        with connection.transaction():
+            connection.execute(f"SET LOCAL lock_timeout = '{REWRITE_WAIT}s'; CLUSTER {table} USING {index}")
+    except psycopg.errors.LockNotAvailable:
+        raise StoreError("A long transaction, such as a backup, is using the database's tables") from None
 
 
 def column(connection: Connection, query: str, *values: object) -> list[Any]:

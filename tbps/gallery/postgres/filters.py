@@ -1,20 +1,16 @@
 """A search's filter as a condition on the sightings."""
 
-import os
-
 from tbps.gallery.filters import Filter, relative_name, unknown_place
 from tbps.gallery.postgres.database import Connection, column
-from tbps.gallery.postgres.sources import roots_of
+from tbps.gallery.postgres.sources import roots_of, sites_of
 
 Condition = tuple[str, list[object]]  # SQL, and the values of its placeholders
 
 
 def cameras(connection: Connection) -> list[str]:
-    """Where there are several sources, the files at the top of one count as a camera of its folder's name."""
-    roots, found = roots_of(connection), connection.execute("SELECT DISTINCT source, camera FROM folders").fetchall()
-    has_several = len({source for source, _ in found}) > 1
-    names = {camera or (os.fsencode(roots[one].name).decode(errors="replace") * has_several) for one, camera in found}
-    return sorted(names - {""})
+    """They are named as by `Match.camera`."""
+    sites, found = sites_of(connection), connection.execute("SELECT DISTINCT source, camera FROM folders").fetchall()
+    return sorted({f"{sites.get(source, '')}/{camera}".strip("/") for source, camera in found} - {""})
 
 
 def condition_of(connection: Connection, wanted: Filter, source: int | None) -> Condition:
@@ -31,12 +27,14 @@ def condition_of(connection: Connection, wanted: Filter, source: int | None) -> 
 
 def _within(connection: Connection, given: str) -> Condition:
     folders, files, inner = list[int](), list[int](), list[int]()
-    for source, root in roots_of(connection).items():
-        name = relative_name(root, given)
+    roots, (site, _, rest) = roots_of(connection), given.partition("/")
+    if named := {source: roots[source] for source, name in sites_of(connection).items() if name == site}:
+        roots = named
+    for source, root in roots.items():
+        name = relative_name(root, str(root / rest) if named else given)
         query = "SELECT id, position(%s IN '/' || name || '/') FROM folders WHERE source = %s"
         places = connection.execute(query, [b"/" + name + b"/", source]).fetchall()
-        is_whole = not name or (name == os.fsencode(root.name) and all(place != 1 for _, place in places))
-        folders += [folder for folder, place in places if place == 1 or is_whole]
+        folders += [folder for folder, place in places if place == 1 or not name]
         inner += [folder for folder, place in places if place > 1]
         files += column(connection, "SELECT id FROM files WHERE source = %s AND name = %s", source, name)
     if files:

@@ -17,7 +17,7 @@ from tbps.footage.times import local_time
 from tbps.footage.tracks import Sighting
 from tbps.gallery.postgres import schema
 from tbps.gallery.postgres.database import Connection, column, value
-from tbps.gallery.postgres.sources import roots_of
+from tbps.gallery.postgres.sources import roots_of, sites_of
 from tbps.gallery.records import Entry, File, Match
 
 FILE = ", ".join(field.name for field in fields(File))
@@ -60,11 +60,12 @@ def matches_where(connection: Connection, condition: str, *values: object) -> li
     tracks = list({track for _, track, *_ in found} - {None})
     spans = connection.execute(query, [tracks]).fetchall() if tracks else []
     seen = {track: (local_time(first), local_time(last)) for track, first, last in spans}
-    roots, matches = roots_of(connection), []
+    roots, sites, matches = roots_of(connection), sites_of(connection), []
     for number, track, place, start, stop, source, *record in found:
         file = File(*record)
         path, sighting = str(roots[source] / os.fsdecode(file.name)), Sighting.from_text(place)
-        matches.append(Match(path, 0.0, number, file, sighting, track, start, stop, *seen.get(track, ())))
+        first, last = seen.get(track, (None, None))
+        matches.append(Match(path, 0.0, number, file, sighting, track, start, stop, first, last, sites.get(source, "")))
     return matches
 
 
@@ -91,9 +92,8 @@ def put_files(connection: Connection, source: int, files: dict[bytes, File]) -> 
         query = (
             f"UPDATE sightings s SET (folder, seen, seen_from, seen_to) = {FROM_ITS_FILE} FROM files f"
             f" WHERE file = f.id AND file = ANY(%s) AND (s.folder, seen, seen_from, seen_to) != {FROM_ITS_FILE}"
-            " RETURNING number"
         )
-        schema.note_changes(connection, column(connection, query, list(earlier.values())))
+        connection.execute(query, [list(earlier.values())])
     return ids
 
 
@@ -113,7 +113,7 @@ def add_entries(connection: Connection, source: int, entries: Sequence[Entry], f
     number = value(connection, query, count, count, count)
     if value(connection, "SELECT items FROM header") > limits.DATABASE_IMAGES:
         raise UserError(f"The index has reached the limit of {limits.DATABASE_IMAGES:,} items. Use a second database.")
-    schema.note_changes(connection, range(number, number + count))
+    schema.make_blocks(connection, range(number, number + count))
     ids, vectors = put_files(connection, source, {file.name: file for file, _ in entries}), packed(features, shapes)
     with connection.cursor().copy(f"COPY sightings ({', '.join(SIGHTING_TYPES)}) FROM STDIN (FORMAT BINARY)") as copy:
         copy.set_types(list(SIGHTING_TYPES.values()))
@@ -132,7 +132,7 @@ def add_entries(connection: Connection, source: int, entries: Sequence[Entry], f
 def remove_sightings(connection: Connection, condition: str, *values: object) -> list[int]:
     """Gives the file of each sighting that was removed."""
     removed = connection.execute(f"DELETE FROM sightings WHERE {condition} RETURNING number, file", values).fetchall()
-    schema.note_changes(connection, (number for number, _ in removed))
+    schema.note_removals(connection, (number for number, _ in removed))
     connection.execute("UPDATE header SET items = items - %s", [len(removed)])
     return [file for _, file in removed]
 

@@ -27,7 +27,7 @@ CREATE INDEX ON files (source) WHERE problem != '';
 CREATE TABLE sightings (number bigint, file bigint, track bigint, time float8, start float8, stop float8,
     seen float8, seen_from float8, seen_to float8, folder int, cell int DEFAULT 0, embedding halfvec, place text,
     other_features bytea) PARTITION BY RANGE (number);
-CREATE TABLE blocks (block int PRIMARY KEY, changed bigint, scrubbed bigint DEFAULT 0);
+CREATE TABLE blocks (block int PRIMARY KEY, changed bigint DEFAULT 0, scrubbed bigint DEFAULT 0);
 CREATE TABLE cells (id int PRIMARY KEY, centre halfvec);
 CREATE TABLE erasures (source int, name bigint, content bigint, pixels bigint, frame bigint, box int[],
     region float8[], look bytea, whole_file bool, number bigint, person bigint);
@@ -37,8 +37,10 @@ ALTER TABLE sightings ALTER embedding SET STORAGE MAIN;
 ALTER TABLE cells ALTER centre SET STORAGE MAIN;
 """
 # A sighting repeats its file's folder and clock times, so that the first of these indexes can apply a filter alone.
+# A block is attached in a second step, since that does not wait for a backup.
 BLOCK_TABLE = """
-CREATE TABLE {name} PARTITION OF sightings FOR VALUES FROM ({first}) TO ({end});
+CREATE TABLE {name} (LIKE sightings INCLUDING ALL);
+ALTER TABLE sightings ATTACH PARTITION {name} FOR VALUES FROM ({first}) TO ({end});
 CREATE INDEX {name}_by_cell ON {name} (cell, folder, seen_to, seen_from);
 CREATE UNIQUE INDEX ON {name} (number);
 CREATE INDEX ON {name} (file);
@@ -90,12 +92,16 @@ def block_table(block: int) -> str:
     return f"sightings_{block}"
 
 
-def note_changes(connection: Connection, numbers: Iterable[int]) -> None:
-    """Notes that the blocks of these sightings are being changed, and makes those that do not exist yet."""
+def make_blocks(connection: Connection, numbers: Iterable[int]) -> None:
+    """Makes those blocks for these sightings that do not exist yet."""
     for block in sorted({number // BLOCK for number in numbers}):
-        query = "UPDATE blocks SET changed = (SELECT revision FROM header) WHERE block = %s"
-        if not connection.execute(query, [block]).rowcount:
+        if connection.execute("INSERT INTO blocks VALUES (%s) ON CONFLICT DO NOTHING", [block]).rowcount:
             name = block_table(block)
             connection.execute(BLOCK_TABLE.format(name=name, first=block * BLOCK, end=(block + 1) * BLOCK))
             _keep_out_of_statistics(connection, name, SIGHTINGS_CONTENT)
-            connection.execute("INSERT INTO blocks SELECT %s, revision FROM header", [block])
+
+
+def note_removals(connection: Connection, numbers: Iterable[int]) -> None:
+    """Marks the blocks of these sightings, to be scrubbed."""
+    blocks = list({number // BLOCK for number in numbers})
+    connection.execute("UPDATE blocks SET changed = (SELECT revision FROM header) WHERE block = ANY(%s)", [blocks])

@@ -3,14 +3,19 @@
 import time
 
 from tbps.gallery.postgres import cells
-from tbps.gallery.postgres.database import Connection, Database, value
+from tbps.gallery.postgres.database import Connection, Database, rewrite, value
 from tbps.gallery.store import StoreError
 
 PATIENCE_SECONDS = 60
-# A rewritten table keeps the deleted rows that an older transaction can still see.
+# A rewritten table keeps the deleted rows that an older transaction can still see, be it a standby's.
 OLDER_TRANSACTIONS = """
-SELECT count(*) FROM pg_stat_activity WHERE pid != pg_backend_pid() AND usesysid IS NOT NULL
-AND (age(backend_xid) > age(%s::xid) OR (datname = current_database() AND age(backend_xmin) >= age(%s::xid)))
+SELECT count(*) FROM (
+    SELECT backend_xid FROM pg_stat_activity WHERE usesysid IS NOT NULL
+    UNION ALL SELECT backend_xmin FROM pg_stat_activity WHERE pid != pg_backend_pid() AND usesysid IS NOT NULL
+        AND coalesce(datname = current_database(), true)
+    UNION ALL SELECT xmin FROM pg_replication_slots
+    UNION ALL SELECT transaction FROM pg_prepared_xacts
+) held (oldest) WHERE age(oldest) >= age(%s::xid)
 """
 
 
@@ -26,16 +31,16 @@ def scrub(database: Database) -> None:
             transaction = value(connection, "SELECT pg_current_xact_id()::xid::text")
         _wait_for_older(database, connection, transaction)
         for block, changed in blocks:
-            cells.rewrite(connection, block)
+            cells.rewrite_block(connection, block)
             connection.execute("UPDATE blocks SET scrubbed = %s WHERE block = %s", [changed, block])
         for table in ("cells", "files", "folders"):
-            connection.execute(f"CLUSTER {table} USING {table}_pkey")
+            rewrite(connection, table, f"{table}_pkey")
         connection.execute("UPDATE header SET scrubbed = greatest(scrubbed, %s)", [erased])
 
 
 def _wait_for_older(database: Database, connection: Connection, transaction: str) -> None:
     deadline = time.monotonic() + PATIENCE_SECONDS
-    while value(connection, OLDER_TRANSACTIONS, transaction, transaction):
+    while value(connection, OLDER_TRANSACTIONS, transaction):
         if time.monotonic() > deadline:
             raise StoreError(f"An older transaction on {database}, such as a backup, still holds the erased rows")
         time.sleep(0.05)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 SHRINKAGE = 1.0  # of the scatter within tracks, toward its mean variance
 ROUNDS = 5
-LEAST_LEAD = 0.0
+LEAST_LEAD = -0.05  # of a match over the best look-alike that has to be someone else, as it shares a camera
 BLOCK_SCORES = 2**24
 
 

@@ -13,10 +13,12 @@ const byTime = (one, other) => Date.parse(firstSeen(one)) - Date.parse(firstSeen
 
 export const countResults = () => cards.size;
 
-export function clearResults() {
-  stopPictures(list);
-  list.replaceChildren();
+/** Takes the matches, best first. The pictures of those that were there before are not loaded again. */
+export function setResults(matches) {
+  const pictures = new Map([...cards].map(([match, item]) => [match.key, item.querySelector(".picture")]));
   cards.clear();
+  for (const match of matches) cards.set(match, card(match, pictures.get(match.key)));
+  stopPictures(list);
 }
 
 /** Only one card takes the Tab key, so that what follows the list is near. */
@@ -28,10 +30,11 @@ export function focusResult(place, options) {
   [...cards.values()][Math.min(place, cards.size - 1)]?.querySelector("button").focus(options);
 }
 
-function card(match) {
+function card(match, picture) {
   const item = fromTemplate("card");
   const inside = (selector) => item.querySelector(selector);
-  showPicture(inside(".picture"), `api/images/${match.key}`);
+  if (picture) inside(".picture").replaceWith(picture);
+  else showPicture(inside(".picture"), `api/images/${match.key}`);
   inside(".rank").textContent = match.rank;
   inside(".name").textContent = match.box ? match.camera : match.name.split("/").at(-1);
   inside(".when").textContent = match.box || match.time_source !== "guess" ? reading(firstSeen(match)) : "";
@@ -53,9 +56,8 @@ function visits(matches) {
   return item;
 }
 
-/** Adds these matches to those that are there. `order` is "score", "time", or "" for likely visits together. */
-export function showResults(matches, order) {
-  for (const match of matches) cards.set(match, card(match));
+/** `order` is "score", "time", or "" for likely visits together. */
+export function arrangeResults(order) {
   const groups = new Map();
   for (const match of order === "time" ? [...cards.keys()].sort(byTime) : cards.keys()) {
     const leader = (order ? null : match.likely_same_as) ?? match.number;

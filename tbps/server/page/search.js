@@ -2,7 +2,7 @@
 import { loadChosen } from "./chosen.js";
 import { closeDialogs, part, say } from "./elements.js";
 import { ask } from "./requests.js";
-import { clearResults, countResults, focusResult, showResults } from "./results.js";
+import { arrangeResults, countResults, focusResult, setResults } from "./results.js";
 
 const TIMES = ["after", "before"];
 const FIELDS = ["q", "within", ...TIMES];
@@ -12,7 +12,6 @@ const TYPING_PAUSE = 700; // milliseconds
 const form = part("query");
 const photos = new Map(); // by the id in the history's state
 let about = null;
-let revision = null; // of the index, when the first page was found
 let shownSearch = null;
 let notes = []; // what the page has had to change in this search
 let latest = 0;
@@ -22,6 +21,7 @@ const parameters = () => new URLSearchParams(location.search);
 const asked = () => new URLSearchParams([...parameters()].filter(([name]) => ASKED.includes(name)));
 const currentPhoto = () => photos.get(history.state?.photo);
 const currentSearch = () => `${asked()} ${history.state?.photo ?? ""}`;
+const pageSize = () => Math.min(Math.max(parseInt(parameters().get("top_k")) || PAGE, 1), about.max_top_k);
 const halfTyped = () => TIMES.map((name) => form[name]).find((field) => !field.validity.valid);
 
 /** Searches for what the form holds. `change` may alter the address, and `keep` is the rank to stay at. */
@@ -71,23 +71,26 @@ function showExamples() {
   part("weights").hidden = !(parameters().get("q")?.trim() && (parameters().has("like") || currentPhoto()));
 }
 
-async function loadMatches(turn, least = 0) {
-  const [query, offset] = [asked(), countResults()];
-  const size = Math.floor(Number(query.get("top_k")));
-  query.set("top_k", Math.min(Math.max(size >= 1 ? size : PAGE, least), about.max_top_k));
-  query.set("offset", offset);
-  const answer = await ask(`api/search?${query}`, currentPhoto() && { method: "POST", body: currentPhoto().file });
-  if (turn !== latest) return;
-  part("more").hidden = !answer.more || (offset && answer.revision !== revision);
-  if (offset && answer.revision !== revision) throw new Error("The index has changed since this search, so these ranks no longer hold. Search again.");
-  revision = answer.revision;
+/** Asks for all of them from the first on, since the index may have changed, and their ranks with it. */
+async function loadMatches(turn, count) {
+  const [query, found] = [asked(), new Map()];
+  let answer = { more: true };
+  for (let offset = 0; offset < count && answer.more; offset += about.max_top_k) {
+    query.set("offset", offset);
+    query.set("top_k", Math.min(count - offset, about.max_top_k));
+    answer = await ask(`api/search?${query}`, currentPhoto() && { method: "POST", body: currentPhoto().file });
+    if (turn !== latest) return;
+    for (const match of answer.results) found.set(match.key, match);
+  }
   const shared = { title: answer.title, understood: answer.understood ?? "" };
-  const person = (match) => `${revision.split("-")[0]} ${match.track ?? match.number}`; // a new index has new numbers
-  showResults(answer.results.map((match, place) => ({ ...match, ...shared, rank: offset + place + 1, person: person(match) })), form.order.value);
-  const count = countResults() === 1 ? "The best match." : `The ${countResults()} best matches.`;
+  const person = (match) => `${answer.revision.split("-")[0]} ${match.track ?? match.number}`; // a new index has new numbers
+  setResults([...found.values()].map((match, place) => ({ ...match, ...shared, rank: place + 1, person: person(match) })));
+  showOrder();
+  part("more").hidden = !answer.more;
+  const best = found.size === 1 ? "The best match." : `The ${found.size} best matches.`;
   const understood = answer.understood && `Understood as: ${answer.understood}.`;
-  const said = [answer.nobody_fits ?? (countResults() && count), understood, answer.warning, ...notes];
-  say("status", said.filter(Boolean).join(" "), Boolean(answer.nobody_fits || notes.length || !countResults()));
+  const said = [answer.nobody_fits ?? (found.size && best), understood, answer.warning, ...notes];
+  say("status", said.filter(Boolean).join(" "), Boolean(answer.nobody_fits || notes.length || !found.size));
 }
 
 /** A time field shows the server's clock. An address may hold a time in any zone and form that the server reads. */
@@ -103,7 +106,7 @@ function showCameras() {
 
 function showOrder() {
   form.order.value = ["score", "time"].includes(parameters().get("order")) ? parameters().get("order") : "";
-  showResults([], form.order.value);
+  arrangeResults(form.order.value);
 }
 
 async function showAbout(turn) {
@@ -129,11 +132,16 @@ function dropExample(key) {
 
 async function showLocation(keep = 0, earlierNotes = []) {
   const [turn, count, scroll] = [++latest, countResults(), scrollY];
-  [shownSearch, notes] = [currentSearch(), earlierNotes];
-  if (history.state?.photo && !currentPhoto()) notes.push("Your photo is not kept across a reload. Add it again.");
+  notes = earlierNotes;
+  if (!currentPhoto() && (history.state?.photo || (turn === 1 && sessionStorage.getItem("photo at") === location.href))) {
+    notes.push("Your photo is not kept across a reload. Add it again.");
+    history.replaceState({}, "");
+  }
+  sessionStorage.setItem("photo at", currentPhoto() ? location.href : ""); // a login loses the history's state
+  shownSearch = currentSearch();
   closeDialogs();
   part("results").style.minHeight = keep ? `${part("results").offsetHeight}px` : "";
-  clearResults();
+  setResults([]);
   showOrder();
   showCameras();
   showExamples();
@@ -144,7 +152,7 @@ async function showLocation(keep = 0, earlierNotes = []) {
   try {
     if (hasQuery) say("status", "Searching…");
     await showAbout(turn);
-    if (turn === latest && hasQuery) await loadMatches(turn, keep ? count : 0);
+    if (turn === latest && hasQuery) await loadMatches(turn, Math.max(pageSize(), keep && count));
     if (turn !== latest) return;
     if (keep) focusResult(keep - 1, { preventScroll: true });
     scrollTo(0, keep ? scroll : 0);
@@ -187,7 +195,7 @@ part("photo").onchange = (event) => {
 part("more").onclick = async () => {
   const [turn, first] = [++latest, countResults()];
   part("more-status").textContent = "";
-  await loadMatches(turn).then(
+  await loadMatches(turn, first + pageSize()).then(
     () => turn === latest && focusResult(first),
     (error) => turn === latest && (part("more-status").textContent = error.message),
   );
