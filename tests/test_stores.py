@@ -105,7 +105,7 @@ def test_the_nearest_are_those_of_an_exact_scan_under_any_filter(place, small_bl
         (Filter("cam3/7.jpg"), rows == 7, 1),
     ):
         shares = []
-        for query in generator.normal(size=(10, 32)).astype(np.float32):
+        for query in generator.normal(size=(30, 32)).astype(np.float32):
             found, exact = store.nearest(query, 20, wanted), rows[passes][np.argsort(-vectors[passes] @ query)[:20]]
             numbers = [match.number for match in found]
             assert passes[numbers].all() and len(numbers) == len(exact)

@@ -17,8 +17,8 @@ from tbps.gallery.store import StoreError
 UNSORTED = 0  # the cell of a new sighting, which every search scores
 MOST_UNSORTED, CELL_SIZE = 8192, 128
 ITERATIONS, ROWS_AT_ONCE = 4, 8192
-FIRST_SHARE, LEAST_CELLS = 0.01, 8  # of a search's first round
-WATCHED, NEGLIGIBLE = 40, 0.03  # a search ends when a round adds at most this share to its best so many
+FIRST_SHARE, LEAST_CELLS = 0.01, 64  # of a search's first round
+WATCHED, NEGLIGIBLE = 20, 0.05  # a search ends when a round adds at most this share to its best so many
 LEAST_ROWS = 200  # a round with fewer, as under a narrow filter, says too little
 
 
@@ -62,7 +62,7 @@ def _sort(database: Database, connection: Connection, block: int) -> None:
     if not value(connection, f"SELECT EXISTS (SELECT FROM {table} WHERE cell = %s)", UNSORTED):
         return  # another indexer was first
     rows = connection.cursor(binary=True).stream(f"SELECT number, embedding FROM {table}")
-    numbers, vectors = zip(*((number, vector.to_numpy()) for number, vector in rows), strict=True)
+    numbers, vectors = zip(*sorted((number, vector.to_numpy()) for number, vector in rows), strict=True)
     cells = _first_cell(block) + k_means(vectors, -(-len(vectors) // CELL_SIZE))
     with database.writing():
         query = f"UPDATE {table} SET cell = new FROM unnest(%s::bigint[], %s::int[]) u (own, new) WHERE number = own"
