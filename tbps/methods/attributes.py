@@ -90,7 +90,6 @@ class AttributeModel(DualEncoder):
     own_losses = ("attributes", "reading")
     needs_attributes = True
     reaches_into_towers = True
-    extends_embeddings = True
     scores_untrained = False  # its heads start at random
     inputs_class = InputsWithExercise
 
@@ -145,7 +144,7 @@ class AttributeModel(DualEncoder):
     def index_image(self, features: Features) -> Features:
         heads = self.heads(features["parts"])
         evidence = [one.log_softmax(1) + math.log(one.shape[1]) for one in _by_attribute(heads["attribute_logits"])]
-        tower, identity = super().index_image(features)["embedding"], F.normalize(heads["identity"], dim=1)
+        tower, identity = F.normalize(features["image"], dim=1), F.normalize(heads["identity"], dim=1)
         joined = torch.cat([0.5 * tower, identity, EVIDENCE_SCALE * torch.cat(evidence, dim=1)], dim=1)
         return {"embedding": F.normalize(joined, dim=1)}
 
@@ -153,6 +152,6 @@ class AttributeModel(DualEncoder):
         stated = torch.cat([one.softmax(1)[:, 1:] for one in _by_attribute(features["reading"], 1)], dim=1)
         # The fewer attributes a sentence states, the more it has to say in other words, which only the tower reads.
         completeness = stated.sum(1, keepdim=True) / len(SIZES)
-        tower = super().index_text(features)["embedding"] * self.settings.cosine_weight * EVIDENCE_SCALE / 0.5
-        joined = torch.cat([F.pad(tower, (0, self.width)), completeness**3 * stated], dim=1)
+        tower = F.normalize(features["text"], dim=1) * self.settings.cosine_weight * EVIDENCE_SCALE / 0.5
+        joined = torch.cat([tower, torch.zeros_like(tower), completeness**3 * stated], dim=1)
         return {"embedding": F.normalize(joined, dim=1)}
