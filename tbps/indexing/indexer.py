@@ -101,7 +101,7 @@ class Indexer:
                 model = model.of_the_store(opened)
                 update = replace(update, model=model.get, record=model.record, new_model=False)
             changes, has_run = update_index(opened, update), True
-            if model.loaded:
+            if model.loaded and not detection:  # beside a detector, the text tower would take too much memory
                 phrases_of(model.loaded, model.record)  # now, so that the first search does not have to wait for them
             self.model = model.loaded
             return changes
