@@ -127,6 +127,7 @@ class Careless:
     """
 
     rescores, shortlist, unstored, look_alikes, checks_outfits = False, 0, (), False, True
+    is_student = False
     WORDS = (*words.BASIC_COLOURS, "backpack", "hat", "vest", "firefighter")
     PEOPLE = tuple(itertools.product(("white", "black", "red"), ("white", "black", "blue"), ("", "backpack", "vest")))
 
@@ -191,6 +192,13 @@ def test_a_negation_puts_those_who_have_the_thing_last(thing, index):
     assert [match.misfits for match in found[18:]] == [(f"NOT a {thing}",)] * 9
     found = people_in(index.search(f"a person who has no {thing}, in a red shirt", 6))
     assert all(top == "red" and own != thing for top, _, own in found)
+
+
+def test_a_student_is_judged_by_a_standing_of_its_own(index, monkeypatch):
+    monkeypatch.setattr("tbps.language.description.LEAST_STANDING_OF_A_STUDENT", -99)
+    assert not index.search("a firefighter", 1)[0].fits
+    index.model.is_student = True
+    assert index.search("a firefighter", 1)[0].fits
 
 
 def test_a_negation_holds_with_examples_and_with_any_reranker(index):
@@ -277,6 +285,7 @@ def test_a_query_encodes_only_itself_and_a_damaged_cache_is_made_again(index, mo
 
 def test_only_a_backbone_has_its_outfits_checked(trained):
     assert load_model(trained("best")).checks_outfits and not load_model(trained("cmpm")).checks_outfits
+    assert load_model(trained("student")).is_student and not load_model(trained("best")).is_student
     assert not load_model(trained("best"), check_outfits=False).checks_outfits
 
 

@@ -46,6 +46,7 @@ class OnnxModel:
             if value != fixed.get(name) and (name, value) != ("precision", "auto"):
                 raise UserError(f"{folder} is an ONNX export, in which --{name} is fixed. Drop it, or export again.")
         chosen = description.settings | given.model_dump(include=set(settings))
+        self.is_student = chosen.get("method") == "student"
         self.checks_outfits = bool(chosen.get("check_outfits") and chosen.get("backbone"))
         self.look_alikes = bool(chosen.get("look_alikes"))
         self._provider = execution_provider(given.device, given.gpus)

@@ -93,6 +93,7 @@ class Embedder(TextEncoder, ImageEncoder, Protocol):
     shortlist: int  # how many images that should be applied to; 0 leaves it to the index
     unstored: tuple[str, ...]  # the features of an image that are too large for an index, but that `rescore` can use
     look_alikes: bool  # whether the best matches are ranked `with_look_alikes`
+    is_student: bool  # whether its image tower only imitates another
     checks_outfits: bool  # whether a search marks down the people who wear the described colours the other way round
 
     def rescore(self, text: Arrays, images: Arrays) -> np.ndarray:

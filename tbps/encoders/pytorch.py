@@ -64,6 +64,7 @@ class Encoder:
         self.origin = origin or {}  # `model_path` or `backbone`
         self.rescores, self.shortlist = model.rescores, self.settings.shortlist
         self.unstored, self.look_alikes = model.unstored, self.settings.look_alikes
+        self.is_student = self.settings.method == "student"
         self.checks_outfits = self.settings.check_outfits and bool(self.settings.backbone)
         if self.settings.micro_batch_size:
             self.batch_size = min(self.settings.micro_batch_size, self.settings.batch_size)

@@ -19,7 +19,7 @@ LEAST_PHRASES = 10  # a model that knows fewer cannot judge
 
 # The verdict's unit is the standard deviation of a picture's scores over all the phrases.
 BRIEF_DOUBT, FULL_DOUBT, MOST_DOUBT = 1.0, 0.7, 1.8
-LEAST_STANDING = 2.4
+LEAST_STANDING, LEAST_STANDING_OF_A_STUDENT = 2.4, 1.2  # it blurs the details that set a sentence above the phrases
 NAMED_DOUBT = 0.5
 CLAIMS_OF_A_FULL_SENTENCE = 4
 
@@ -66,6 +66,7 @@ class Description:
         claims = {claim.question: claim for claim in claims_of(understood.wanted)}
         self._parts = [*filter(None, map(self._claimed, claims.values())), *honoured.values()]
         self._is_full = says_more(understood.wanted) or len(claims) >= CLAIMS_OF_A_FULL_SENTENCE
+        self._least_standing = LEAST_STANDING_OF_A_STUDENT if model.is_student else LEAST_STANDING
         outfit = self._outfit(claims) if checks_outfit else None
         self.outfit = None if outfit is None else OUTFIT_WEIGHT / length * outfit
 
@@ -117,7 +118,7 @@ class Description:
         doubt = np.linalg.norm(doubts, axis=1)
         fitting = doubt <= BRIEF_DOUBT
         if self._is_full:  # it has to suit the picture far better than the phrases do, and that excuses some doubt
-            surplus = (embeddings @ self.vector - usual.mean(1)) / unit - LEAST_STANDING
+            surplus = (embeddings @ self.vector - usual.mean(1)) / unit - self._least_standing
             fitting = (surplus >= 0) & (doubt <= np.minimum(FULL_DOUBT + surplus, MOST_DOUBT))
         return [Verdict() if fits else self._misfit(own) for fits, own in zip(fitting, doubts, strict=True)]
 

@@ -17,6 +17,8 @@ PHRASES = sorted({phrase for answers in QUESTIONS.values() for phrases in answer
 class Reader(Protocol):
     """What is needed here of a model."""
 
+    is_student: bool
+
     def embed_texts(self, texts: Sequence[str]) -> dict[str, np.ndarray]:
         """The features of these sentences. Their `embedding` holds unit vectors."""
 
