@@ -32,7 +32,7 @@ def _sampled(video: Path) -> Any:
 def video_command(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     """The whole of `tbps index`, start-up included, beside the second release with its DETR."""
     untuned = ("--backbone", BACKBONE, "--precision", flags["precision"])
-    detector = ("--detector", Path(flags["detector"]).resolve())
+    detector = ("--detector", file.resolve() if (file := Path(flags["detector"])).exists() else flags["detector"])
     with tempfile.TemporaryDirectory() as folder:
         sides = {
             "release": (unpack_release(RELEASE, Path(folder, "code")), untuned),
