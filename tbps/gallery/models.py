@@ -49,8 +49,9 @@ def saver(model: Callable[[], Embedder], record: ModelRecord) -> SaveModel | Non
 
 def change_model(store: Store, model: Embedder, record: ModelRecord, changes: Changes) -> None:
     """Encodes every sighting again from its file. Nobody is detected again, and the numbers stay."""
-    for part in store.parts():
-        if len(store.parts()) > 1 and _is_out_of_reach(part):
+    parts = store.parts()
+    for part in parts:
+        if len(parts) > 1 and _is_out_of_reach(part):
             raise UserError(
                 f"--new_model encodes the whole index again, but this machine cannot read the files of "
                 f"{part.about().images}. Mount them there first."
@@ -67,7 +68,7 @@ def change_model(store: Store, model: Embedder, record: ModelRecord, changes: Ch
                     changes.encoded_again += len(numbers)
                     bar.update(len(numbers))
 
-    of_all_parts = (batch for part in store.parts() for batch in batches(part))
+    of_all_parts = (batch for part in parts for batch in batches(part))
     store.replace_features(replace(store.about(), model=record), of_all_parts, saver(lambda: model, record))
 
 

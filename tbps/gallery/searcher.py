@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -29,6 +28,7 @@ from tbps.gallery.visits import with_visits
 from tbps.language.description import Description
 from tbps.language.negation import Understood
 from tbps.language.phrases import Phrases
+from tbps.language.words import words_with_letters
 from tbps.utils.directory import PathLike
 
 log = logging.getLogger(__name__)
@@ -164,8 +164,7 @@ class Searcher:
 
     def _describe(self, sentence: str) -> Description | None:
         """None if the model knows none of its words. It would then rank by chance, and with high scores."""
-        words = {word for word in re.findall(r"\w+", sentence.lower()) if any(map(str.isalpha, word))}
-        if words <= set(self.model.unknown_words(sentence)):
+        if set(words_with_letters(sentence)) <= set(self.model.unknown_words(sentence)):
             return None
         self._phrases = self._phrases or phrases_of(self.model, self._made_with)
         # A re-ranker of one's own is trusted to know which garment has which colour.

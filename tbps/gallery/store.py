@@ -131,10 +131,15 @@ class Store(Protocol):
         """
 
 
+def sighting_of(store: Store, number: int) -> Match | None:
+    """The one with this number, without the others of its track."""
+    return next((match for match in store.get(number) if match.number == number), None)
+
+
 def find_match(store: Store, earlier: Match | int) -> Match:
     """The sighting that an earlier match or a number stands for, if the index still has the same picture there."""
     number = earlier.number if isinstance(earlier, Match) else int(earlier)
-    found = next((match for match in store.get(number) if match.number == number), None)
+    found = sighting_of(store, number)
     if not found or (isinstance(earlier, Match) and earlier.token != found.token):
         raise UserError(f"The index has no match {number}, or no longer has it. Search again for its number.")
     return found

@@ -78,3 +78,8 @@ def words_of(sentence: str) -> list[Word]:
     sentence = sentence.translate(str.maketrans("\u2019\u2018\u201c\u201d", "''\"\""))
     found = re.finditer(f"{QUOTATION}|{WORD}|{SIGN}", sentence)
     return [Word(one.group().lower(), *one.span()) for one in found]
+
+
+def words_with_letters(text: str) -> list[str]:
+    """In lower case. These are what a model may or may not know."""
+    return [word for word in re.findall(r"\w+", text.lower()) if any(map(str.isalpha, word))]

@@ -15,6 +15,7 @@ import tokenizers
 
 from tbps.datasets.vocabulary import split_words
 from tbps.errors import UserError
+from tbps.language.words import words_with_letters
 from tbps.utils.downloads import fetching
 
 if TYPE_CHECKING:
@@ -120,7 +121,7 @@ class Tokenizer:
 
     def unknown_words(self, text: str) -> list[str]:
         """The words that become the unknown token, or that have to be spelled in bytes."""
-        words = {word: self.encode(word) for word in re.findall(r"\w+", text.lower()) if any(map(str.isalpha, word))}
+        words = {word: self.encode(word) for word in words_with_letters(text)}
         unknown = self.special_ids - {self.pad_id}  # CLIP pads with an ordinary token
         return [word for word, ids in words.items() if not unknown.isdisjoint(ids) or len(ids) > len(word) + 1]
 

@@ -26,6 +26,7 @@ from tbps.gallery.output import Ranked, contact_sheet, describe_query, matches_c
 from tbps.gallery.pictures import read_picture
 from tbps.gallery.records import Match, nobody_fits
 from tbps.gallery.searcher import Example, Query, Searcher
+from tbps.gallery.store import sighting_of
 from tbps.server.guards import Refusal, add_guards, read_body
 from tbps.server.messages import Chosen, Judgement, Search, Size, described, judged
 from tbps.server.thumbnails import Thumbnails
@@ -43,7 +44,7 @@ def create_app(index: Searcher, door: Middleware | None = None) -> FastAPI:
 
     def item(key: str) -> Match:
         number, _, token = key.partition("/")
-        found = next((match for match in index.store.get(int(number)) if match.number == int(number)), None)
+        found = sighting_of(index.store, int(number))
         if not found or token not in ("", found.token):
             raise Refusal(404, f"The index has no image {number}, or has changed since then. Search again.", gone=key)
         return found
