@@ -174,6 +174,14 @@ def test_training_sentences_vary_leave_things_out_and_stay_true():
         assert ("no backpack" in sentence or "no rucksack" in sentence) == (stated.get("backpack") == "no")
 
 
+def test_the_reader_practises_on_pronouns_that_give_the_gender():
+    generator, meanings = random.Random(0), set()
+    for sentence, stated in (invented_sentence(generator) for _ in range(2000)):
+        found = re.findall(r"\b(?:he|his|she|her)\b", sentence)
+        meanings |= {(pronoun, stated.get("gender"), stated.get("age")) for pronoun in found}
+    assert meanings == {("he", "male", None), ("his", "male", None), ("she", "female", None), ("her", "female", None)}
+
+
 @pytest.mark.parametrize("lost", ["query/0013*", "bounding_box_test/0000*", "bounding_box_test/0014*", "*train/0002*"])
 def test_a_folder_that_lacks_one_picture_is_not_called_the_benchmark(lost, copy, model, tbps, monkeypatch):
     counts = {"bounding_box_train": (12, 48), "query": (8, 16), "bounding_box_test": (8, 33), "distractors": (1, 8)}

@@ -66,6 +66,14 @@ PATTERNS = (
     "{clothes} on {a_person}{with_details}.",
     "{person}, {everything}",
 )
+# In these, a pronoun alone gives the gender, and nothing gives the age.
+PRONOUN_PATTERNS = (
+    "{he} is wearing {clothes}{with_details}.",
+    "{he} wears {clothes}{with_details}.",
+    "a person in {clothes}{with_details}. {he} is walking.",
+    "someone wears {clothes}{with_details}, and has {his} back to us.",
+)
+PRONOUNS = {"male": {"he": "he", "his": "his"}, "female": {"he": "she", "his": "her"}}
 # What descriptions often say, and no label covers.
 ASIDES = ("{} shoes", "{} sneakers", "{} socks", "a {} scarf", "a {} umbrella", "a {} logo", "{} stripes", "glasses")
 SHADES = ("", "", "", "dark", "light", "pale", "bright", "plain", "loose")
@@ -137,7 +145,9 @@ def _sentence(stated: Person, choose: Choose, order: random.Random | None = None
         order.shuffle(things)
         if order.random() < 0.2:
             order.shuffle(clothes)
-    return choose(PATTERNS).format(
+    pronouns = PRONOUNS[stated["gender"]] if invents and "gender" in stated and "age" not in stated else {}
+    return choose(PATTERNS + 2 * PRONOUN_PATTERNS if pronouns else PATTERNS).format(
+        **pronouns,
         person=person,
         a_person=_a(person),
         clothes=_listed(clothes),
