@@ -13,7 +13,9 @@ from tbps.utils.directory import makedir, write_text
 from tbps.utils.logs import start_logging
 
 SEARCHES = {"t2i": "Attributes", "t2i_seen": "Seen categories", "t2i_unseen": "Unseen categories", "i2i": "Photo"}
-SHARED = {"backbone", "image_size", "image_positions"}  # all three models have these settings of the recipe
+# The baselines take these settings from the recipe. They are trained and scored at the size that it trains on.
+SHARED = {"backbone", "image_positions"}
+TRAINED_ALIKE = {"frozen_layers", "patch_dropout", "batch_size", "select_on", "holdout", "precision"}
 PLAIN = Path(__file__).with_name("market_plain.toml")
 
 
@@ -21,11 +23,10 @@ def score_models(options: argparse.Namespace) -> dict[str, list[tbps.Result]]:
     """Each model's result on Market-1501, and then on the other set."""
     market = {"image_dir": options.market, "anno_dir": options.anno_dir}
     settings = resolve({"recipe": options.recipe})
-    backbone = settings.model_dump(include=SHARED)
+    backbone = settings.model_dump(include=SHARED) | {"image_size": settings.training_size}
     trainings = {"market": {"recipe": options.recipe}}
     if options.baselines:
-        also = settings.model_dump(include={"frozen_layers", "batch_size", "select_on", "holdout", "precision"})
-        trainings |= {"plain": {"recipe": PLAIN} | backbone | also, "untuned": {}}
+        trainings |= {"plain": {"recipe": PLAIN} | backbone | settings.model_dump(include=TRAINED_ALIKE), "untuned": {}}
     results = {}
     for name, training in trainings.items():
         makedir(folder := options.out / name)

@@ -60,7 +60,7 @@ def curves(run):
 
 def assert_same_run(one, other):
     first, second = load(one / "last.pth.tar"), load(other / "last.pth.tar")
-    for part in ("network", "average"):
+    for part in ("network", "average", "refitted"):
         torch.testing.assert_close(first[part], second[part], rtol=0, atol=0)
     assert metrics(one) == metrics(other) and curves(one) == curves(other)
 

@@ -320,6 +320,7 @@ def test_the_method_learns_both_searches_and_exports(models, data, tbps):
     write_market(Path("many"), train=120, test=40)
     from_scratch = {"lr": 1e-3, "head_lr_factor": 5, "initial_share": 0, "patch_dropout": 0, "augment": ""}
     from_scratch |= {"frozen_layers": 0, "layer_decay": 1, "batch_size": 16, "num_epoches": 8, "temperature": 0.2}
+    from_scratch |= {"training_scale": 1}  # only a pretrained tower carries over to another size
     flags = tiny.flags_for("attributes", models, data, image_dir="many", select_on="last", **from_scratch)
     generator = random.Random(0)
     words = {word for _ in range(500) for word in re.findall(r"\w+|\S", invented_sentence(generator)[0])}

@@ -22,7 +22,7 @@ from tbps.utils.tensor_files import write_tensor_file
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 PER_IDENTITY = (
     "objective.W",
     "objective.classifier",
@@ -53,6 +53,8 @@ def migrated(content: Plain) -> Plain:
         if best := content["best"]:
             step = next(line["step"] for line in content["history"] if line["epoch"] == best["epoch"])
             content["best"] = best | {"step": step}
+    if content["format_version"] < 4:
+        content = content | {"refitted": {}}
     return content
 
 
@@ -149,8 +151,8 @@ class Checkpoint:
 
     @property
     def scored_weights(self) -> dict[str, Tensor]:
-        """The weights, or their average if the run kept one."""
-        return self.weights | self.training.average if self.training else self.weights
+        """The weights, or their average and the refitted heads where the run has those."""
+        return self.weights | self.training.average | self.training.refitted if self.training else self.weights
 
     def settings_with(self, changes: Flags) -> Settings:
         """The stored settings with `changes`, except those that would change the network's shape."""

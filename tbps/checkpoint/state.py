@@ -69,6 +69,7 @@ class TrainingState:
     history: list[EpochLine]
     average: dict[str, Tensor]  # the weights that are scored, where they differ from the trained ones
     initial: dict[str, Tensor]  # the weights that the run started with, if `average` mixes them in
+    refitted: dict[str, Tensor]  # the heads that were fitted to `average` after the last epoch, and are scored with it
     # The state dicts of the optimizer, the rate's schedule, a loss setting's schedule, and fp16's loss scaler:
     optimizer: Plain
     scheduler: Plain

@@ -40,7 +40,7 @@ def normalised(image: Image.Image) -> torch.Tensor:
 
 def training_transform(settings: Settings, statistics: Statistics) -> Callable[[Image.Image], torch.Tensor]:
     """From an image of any size to augmented pixels."""
-    size, names = settings.image_size, settings.augment
+    size, names = settings.training_size, settings.augment
     # IRRA erases with the mean's values after normalising; this is that colour before.
     colour = tuple(round(255 * (mean * std + mean)) for mean, std in zip(*statistics, strict=True))
     steps = [

@@ -31,6 +31,8 @@ from tbps.settings.method_options import AttributeOptions
 SIZES = [len(values) for values in ATTRIBUTES.values()]
 READER_WIDTH = 128
 LABEL_SMOOTHING = 0.05  # a label is for the person, and not every picture shows it
+PARTS_SCALE = 1 / 6  # of the attribute head's standardised inputs
+RIDGE = 0.015
 # The third part of an image is kept this short, so that it hardly counts between two images, or in the image's norm.
 EVIDENCE_SCALE = 0.02
 
@@ -71,7 +73,26 @@ class ImageHeads(IdentityHead):
 
     def forward(self, parts: Tensor) -> Features:
         parts = self.standardise(parts)
-        return {"identity": self.identity(parts), "attribute_logits": self.attributes(parts / 6)}
+        return {"identity": self.identity(parts), "attribute_logits": self.attributes(PARTS_SCALE * parts)}
+
+    def refitted(self, features: Features) -> dict[str, Tensor]:
+        """The attribute head becomes a logistic regression with a ridge penalty, solved from the start."""
+        x, labels = PARTS_SCALE * self.standardised(features["parts"]), features["attributes"]
+        mean = x.mean(0)
+        weight, bias = torch.zeros(sum(SIZES), self.parts).requires_grad_(), torch.zeros(sum(SIZES)).requires_grad_()
+        solver = torch.optim.LBFGS([weight, bias], max_iter=100, history_size=10, line_search_fn="strong_wolfe")
+        x -= mean  # centred, it converges sooner
+
+        def objective() -> Tensor:
+            solver.zero_grad()
+            loss = len(SIZES) * _classification(_by_attribute(F.linear(x, weight, bias)), labels, LABEL_SMOOTHING)
+            loss = loss + RIDGE * weight.square().sum()
+            loss.backward()
+            return loss
+
+        solver.step(objective)
+        fitted = {"attributes.weight": weight.detach(), "attributes.bias": (bias - weight @ mean).detach()}
+        return super().refitted(features) | fitted
 
 
 def _by_attribute(logits: Tensor, extra: int = 0) -> tuple[Tensor, ...]:
@@ -137,6 +158,13 @@ class AttributeModel(DualEncoder):
         if name == "reading":
             return _classification(_by_attribute(features["reading"], 1), features["stated"] - UNSTATED)
         return super().loss(name, batch)
+
+    @property
+    def refit_images(self) -> int:
+        return self.settings.refit_images
+
+    def refitted(self, features: Features) -> dict[str, Tensor]:
+        return {f"heads.{name}": tensor for name, tensor in self.heads.refitted(features).items()}
 
     def scoring_options(self) -> Flags:
         return super().scoring_options() | {"cosine_weight": self.settings.cosine_weight}

@@ -33,11 +33,11 @@ class ViewInputs(Inputs):
 
     def strong_crop(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """The pixels of a view for self-supervision, and the random numbers that finish it on the device."""
-        crop, distortion = random_resized_crop(pixels, self.settings.image_size, 0.2), draw_distortion()
+        crop, distortion = random_resized_crop(pixels, self.settings.training_size, 0.2), draw_distortion()
         return crop, torch.cat([distortion, (torch.rand(1) < 0.5).float()])
 
     def training_images(self, image: Image.Image) -> Features:
-        resized = resize(image, self.settings.image_size)  # once, for both views
+        resized = resize(image, self.settings.training_size)  # once, for both views
         views = super().training_images(resized)
         if "multi_view" in self.settings.losses:
             views["second_pixels"] = self.augment(resized)

@@ -47,8 +47,10 @@ class DualEncoder(Model):
         self.pretrained_logit_scale = parts.state.setdefault("logit_scale", backbone.logit_scale.item())
         if not settings.image_size:
             self.settings = settings = settings.replace(image_size=(self.image_model.native_side,) * 2)
-        if min(settings.image_size) < self.image_model.patch:
-            raise UserError(f"--image_size is smaller than one patch of {self.image_model.patch} pixels. Raise it.")
+        if min(settings.image_size) < (patch := self.image_model.patch):
+            raise UserError(f"--image_size is smaller than one patch of {patch} pixels. Raise it.")
+        if min(settings.training_size) < patch:
+            raise UserError(f"--training_scale makes the images smaller than one patch of {patch} pixels. Raise it.")
         statistics = SIGLIP_STATISTICS if self.image_model.kind.startswith("siglip") else self.clip_statistics
         if statistics in (CLIP_STATISTICS, SIGLIP_STATISTICS):  # unless the method has its own
             statistics = parts.pixel_statistics(statistics)

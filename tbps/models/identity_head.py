@@ -1,12 +1,15 @@
 """A head that says who a person is, for the search by photo. It sees where each colour lies, which pooling forgets."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps.features import Features
 from tbps.models.towers import ImageTower
 
 STRIPES = 4
+EPSILON = 1e-5
+SHRINKAGE = 4.0  # of the whitening in `refitted`
 
 
 def features_with_parts(tower: ImageTower, images: Tensor) -> Features:
@@ -30,3 +33,27 @@ class IdentityHead(nn.Module):
 
     def forward(self, parts: Tensor) -> Features:
         return {"identity": self.identity(self.standardise(parts))}
+
+    def standardised(self, parts: Tensor) -> Tensor:
+        """`standardise` as in scoring, for `parts` on the CPU."""
+        mean, variance = (self.standardise.get_buffer(name).cpu() for name in ("running_mean", "running_var"))
+        return F.batch_norm(parts, mean, variance)
+
+    @torch.no_grad()
+    def refitted(self, features: Features) -> dict[str, Tensor]:
+        """A projection that also plays down whatever varies between one person's pictures.
+
+        It is followed by (C + SHRINKAGE * mean variance * I)^(-1/2), where C is the covariance within identities.
+        """
+        projection, labels = self.identity.get_parameter("0.weight").cpu(), features["label"]
+        x = self.standardised(features["parts"]) @ projection.T
+        deviation = x.std(0, correction=0) + EPSILON
+        sums = torch.zeros(int(labels.max()) + 1, x.shape[1]).index_add_(0, labels, x)
+        within = (x - sums[labels] / labels.bincount()[labels, None]) / deviation
+        variances, directions = torch.linalg.eigh(within.T @ within / len(x))
+        whitening = (directions * (variances + SHRINKAGE * variances.mean() + EPSILON).rsqrt()).T / deviation
+        return {
+            "identity.0.weight": whitening @ projection,
+            "identity.1.running_mean": whitening @ x.mean(0),
+            "identity.1.running_var": torch.ones(x.shape[1]),
+        }

@@ -164,6 +164,16 @@ class Model(nn.Module):
         """For each identity, a label that it shares with those that are taken for the same person in this epoch."""
         return None
 
+    @property
+    def refit_images(self) -> int:
+        """How many images of each training identity `refitted` needs. With 0, it is not called."""
+        return 0
+
+    def refitted(self, features: Features) -> dict[str, Tensor]:
+        """Called after the last epoch, with the scored model's features of training images, on the CPU, and their
+        `label`. It gives tensors by name, which are scored in place of the trained ones."""
+        return {}
+
     def index_image(self, features: Features) -> Features:
         """What scoring keeps of an image: at least a unit vector, `embedding`."""
         unit = F.normalize(features["image"], dim=-1)

@@ -228,6 +228,9 @@ class CoreSettings(BaseModel):
     patch_dropout: float = augmentation(
         0.0, "share of an image's patches that training leaves out, to save time", ge=0, lt=1, used=_has_towers
     )
+    training_scale: float = augmentation(
+        1.0, "train on this share of --image_size's height and width, rounded to 16 pixels, to save time", gt=0, le=1
+    )
     word_dropout: float = augmentation(0.0, "chance that a word is dropped from a training caption", ge=0, lt=1)
     back_translation: float = augmentation(0.0, "chance that a caption's `captions_bt` entry replaces it", ge=0, le=1)
     caption_noise: float = augmentation(0.0, "share of training pairs whose captions are shuffled", ge=0, le=1)
@@ -375,6 +378,13 @@ class CoreSettings(BaseModel):
                 checked = owner(**{name: values[name] for name in owner.model_fields if name in values})
                 values |= {name: value for name, value in checked if OWNERS[name] is owner}
         return values
+
+    @property
+    def training_size(self) -> tuple[int, ...]:
+        """The height and width of a training image."""
+        if self.training_scale == 1:
+            return self.image_size
+        return tuple(min(side, 16 * max(1, round(side * self.training_scale / 16))) for side in self.image_size)
 
     @field_validator("device")
     @classmethod

@@ -106,6 +106,7 @@ class TrainKeywords(TestKeywords, total=False):
     augment: Several
     erase_area: float
     patch_dropout: float
+    training_scale: float
     word_dropout: float
     back_translation: float
     caption_noise: float
@@ -163,6 +164,7 @@ class TrainKeywords(TestKeywords, total=False):
     matcher_layers: int
     matcher_width: int
     train_towers: bool
+    refit_images: int
     part2: int
     part3: int
     staircase_stages: int

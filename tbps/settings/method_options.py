@@ -73,8 +73,11 @@ class NamOptions(Options):
 
 
 class AttributeOptions(Options):
-    """How a sentence is scored by a model that has learned attributes."""
+    """The heads of a model that learns attributes, and how it scores a sentence."""
 
+    refit_images: int = attributes(
+        0, "after the last epoch, fit the heads to the scored tower, on this many images of each person", ge=0
+    )
     cosine_weight: float = attributes(15.0, "weight of the towers' cosine, beside the attributes' log-likelihood", gt=0)
 
 

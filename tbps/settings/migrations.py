@@ -36,6 +36,8 @@ BEFORE_IT_EXISTED: Flags = {
     "matcher_weight": 0.005,
     "train_towers": False,
     "student_layers": 8,
+    "training_scale": 1.0,
+    "refit_images": 0,
 }
 
 

@@ -11,9 +11,12 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import cast
 
 import torch
 
+from tbps.datasets.pedes import PairDataset
+from tbps.encoders.pytorch import Encoder
 from tbps.evaluation.evaluator import Evaluator
 from tbps.evaluation.protocol import protocol_of
 from tbps.models.model import Model
@@ -22,6 +25,8 @@ from tbps.settings import Settings
 from tbps.training.data import TrainingData, log_plan, read_training_data
 from tbps.training.placement import gpus_among, training_devices
 from tbps.training.published import departures
+from tbps.training.refitting import images_for_refitting
+from tbps.training.scored_features import scored_features
 from tbps.training.session import build_trainer, check_method, with_sample
 from tbps.training.trainer import LONG_EPOCH_SECONDS, Callbacks, Trainer
 from tbps.utils import distributed
@@ -95,6 +100,7 @@ def dry_run(settings: Settings, started: float) -> Plan:
             first, step = _time_steps(trainer)
             epoch = step * trainer.steps_per_epoch + _time_pair_weights(trainer)
             validation = _time_validation(trainer, data)
+            refitting = _time_refitting(trainer)
             save = _seconds(lambda: trainer.writer.save([LAST], trainer.model, trainer.state()))
         size = Path(scratch, LAST).stat().st_size
 
@@ -112,7 +118,7 @@ def dry_run(settings: Settings, started: float) -> Plan:
         steps_per_epoch=trainer.steps_per_epoch,
         step_seconds=step,
         validation_seconds=validation,
-        seconds=start_up + first + epochs * epoch + validations * validation + saves * save,
+        seconds=start_up + first + epochs * epoch + validations * validation + refitting + saves * save,
         memory_bytes=_peak_memory(),
         gpu_memory_bytes=max(map(torch.cuda.max_memory_reserved, gpus_among(devices)), default=None),
         disk_bytes=disk,
@@ -156,6 +162,17 @@ def _time_pair_weights(trainer: Trainer) -> float:
     with closing(trainer.batches()) as batches:
         batch = next(batches)
     return trainer.steps_per_epoch * _seconds(lambda: trainer.stepper.features(batch)["image"].cpu())
+
+
+def _time_refitting(trainer: Trainer) -> float:
+    """Measured on one batch of the images. The fit itself takes little time beside them."""
+    dataset = cast(PairDataset, trainer.loader.dataset)
+    if not len(images := images_for_refitting(trainer.model, dataset, trainer.settings.seed)):
+        return 0.0
+    encoder = Encoder(trainer.model)
+    some = images[: encoder.batch_size * distributed.world_size()]
+    batches = scored_features(encoder, dataset, some, trainer.settings, "Timing the refit", mirrored=False)
+    return _seconds(lambda: list(batches)) * len(images) / len(some)
 
 
 def _time_validation(trainer: Trainer, data: TrainingData) -> float:

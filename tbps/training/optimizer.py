@@ -33,7 +33,8 @@ class WeightAverage:
     """
 
     def __init__(self, model: nn.Module, decay: float, initial_share: float = 0.0) -> None:
-        self.decay, self.initial_share = decay, initial_share
+        self.model, self.decay, self.initial_share = model, decay, initial_share
+        self.refitted: dict[str, Tensor] = {}  # tensors that were fitted to the average, and hold until it moves
         trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self.initial = {
             name: parameter.detach().clone()
@@ -46,6 +47,7 @@ class WeightAverage:
     @torch.no_grad()
     def update(self, step: int) -> None:
         """Moves the average toward the weights, after an update."""
+        self.refitted = {}
         decay = min(self.decay, (1 + step) / (10 + step))  # a young average forgets the initial weights fast
         for name, parameter in self.parameters.items():
             mixed = parameter.lerp(self.initial[name], self.initial_share) if name in self.initial else parameter
@@ -54,14 +56,20 @@ class WeightAverage:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Meanwhile, the model has the averaged weights."""
-        trained = {name: parameter.data for name, parameter in self.parameters.items()}
-        for name, parameter in self.parameters.items():
-            parameter.data = self.values[name]
+        scored, own = self.values | self.refitted, self.model.state_dict(keep_vars=True)
+        trained = {name: own[name].data for name in scored}
+        for name, value in scored.items():
+            own[name].data = value
         try:
             yield
         finally:
-            for name, parameter in self.parameters.items():
-                parameter.data = trained[name]
+            for name, value in trained.items():
+                own[name].data = value
+
+    def set_refitted(self, tensors: dict[str, Tensor]) -> None:
+        """These are scored in place of the model's own, until the next update. Training never sees them."""
+        own = self.model.state_dict()
+        self.refitted = {name: torch.empty_like(own[name]).copy_(value) for name, value in tensors.items()}
 
     def state_dict(self) -> dict[str, Tensor]:
         """The averaged parameters, by name."""

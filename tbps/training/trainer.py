@@ -34,6 +34,7 @@ from tbps.training.data import TrainingData
 from tbps.training.history import History
 from tbps.training.optimizer import WeightAverage, group_names
 from tbps.training.plateau import RateOnPlateau, SettingOnPlateau
+from tbps.training.refitting import refitted_heads
 from tbps.training.saving import RunWriter
 from tbps.training.step import Stepper
 from tbps.training.unreadable import UnreadableImages
@@ -97,6 +98,7 @@ class Trainer:
         self.scheduler = scheduler_for(optimizer, settings, self.steps_per_epoch, self.epoch, self.step)
         if saved:
             self.average.load_state_dict(saved.average, saved.initial)
+            self.average.set_refitted(saved.refitted)
             if saved.scaler:
                 self.stepper.scaler.load_state_dict(saved.scaler)
             if self.adapted and saved.adapted:
@@ -123,10 +125,12 @@ class Trainer:
                     seconds,
                     100 * self.waited / seconds,
                 )
-                # Validation cannot be interrupted, and a cluster may kill the job before it ends. So a long epoch is
-                # saved first.
+                # Refitting and validation cannot be interrupted, and a cluster may kill the job before they end. So a
+                # long epoch is saved first.
                 if distributed.largest(int(seconds))[0] > LONG_EPOCH_SECONDS:
                     self._save(LAST)
+                if self.model.refit_images and self.epoch + 1 == self.settings.num_epoches:
+                    self._refit_heads()
                 self._finish_epoch(self._validate())
 
     def close(self) -> None:
@@ -262,6 +266,11 @@ class Trainer:
         self._save(LAST)
         return f"The run is saved at step {self.step}: the same command with --resume goes on from there."
 
+    def _refit_heads(self) -> None:
+        with self.average.applied():
+            heads = refitted_heads(self.model, cast(PairDataset, self.loader.dataset), self.settings)
+        self.average.set_refitted(heads)
+
     def _validate(self) -> ScoredSplit | None:
         if self.evaluator is None:
             return None
@@ -353,6 +362,7 @@ class Trainer:
             history=self.history.lines,
             average=self.average.state_dict(),
             initial=self.average.initial,
+            refitted=self.average.refitted,
             optimizer=self.optimizer.state_dict(),
             scheduler=self.scheduler.state_dict(),
             adapted=self.adapted.state_dict() if self.adapted else None,

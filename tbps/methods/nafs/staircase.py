@@ -35,9 +35,9 @@ class Staircase(Cnn):
                     module.stride = (1, 1)
         self.parts = (settings.part2, settings.part3) if branches else ()
         if branches:
-            if max(self.parts) > (rows := -(-settings.image_size[0] // 16)):
+            if max(self.parts) > (rows := -(-settings.training_size[0] // 16)):
                 raise UserError(
-                    f"At this --image_size there are {rows} rows to cut: lower --part2 and --part3 to that."
+                    f"A training image has {rows} rows to cut at this size: lower --part2 and --part3 to that."
                 )
             for branch, stage in (("branch2", self.middle), ("branch2", self.top), ("branch3", self.top)):
                 self.add_module(f"{branch}_{stage}", deepcopy(self.get_submodule(stage)))
