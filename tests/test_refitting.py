@@ -64,7 +64,7 @@ def test_the_identity_head_is_whitened_within_people(run, scored):
         [row - x[dataset.image_labels == label].mean(0) for row, label in zip(x, dataset.image_labels, strict=True)]
     )
     covariance = within.T @ within / len(x)
-    metric = np.linalg.inv(covariance + SHRINKAGE * covariance.diagonal().mean() * np.eye(len(covariance)))
+    metric = np.linalg.inv(np.eye(len(covariance)) + covariance / (SHRINKAGE * covariance.diagonal().mean()))
     found, expected = heads(parts)["identity"].detach().numpy(), x @ metric @ x.T
     np.testing.assert_allclose(found @ found.T, expected, atol=0.005 * expected.max())
 

@@ -43,7 +43,8 @@ class IdentityHead(nn.Module):
     def refitted(self, features: Features) -> dict[str, Tensor]:
         """A projection that also plays down whatever varies between one person's pictures.
 
-        It is followed by (C + SHRINKAGE * mean variance * I)^(-1/2), where C is the covariance within identities.
+        The standardised output is multiplied by (I + C / (SHRINKAGE * C's mean variance))^(-1/2), where C is its
+        covariance within identities. That keeps the projection's axes and scale, so that a new run can go on from it.
         """
         projection, labels = self.identity.get_parameter("0.weight").cpu(), features["label"]
         x = self.standardised(features["parts"]) @ projection.T
@@ -51,9 +52,10 @@ class IdentityHead(nn.Module):
         sums = torch.zeros(int(labels.max()) + 1, x.shape[1]).index_add_(0, labels, x)
         within = (x - sums[labels] / labels.bincount()[labels, None]) / deviation
         variances, directions = torch.linalg.eigh(within.T @ within / len(x))
-        whitening = (directions * (variances + SHRINKAGE * variances.mean() + EPSILON).rsqrt()).T / deviation
+        gains = (1 + variances / (SHRINKAGE * variances.mean() + EPSILON)).rsqrt()
+        whitening = deviation[:, None] * (directions * gains) @ directions.T / deviation
         return {
             "identity.0.weight": whitening @ projection,
             "identity.1.running_mean": whitening @ x.mean(0),
-            "identity.1.running_var": torch.ones(x.shape[1]),
+            "identity.1.running_var": deviation.square(),
         }
