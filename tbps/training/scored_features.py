@@ -27,7 +27,7 @@ def scored_features(
     With `mirrored`, the model's `--flip_test` counts. An image that cannot be read is left out, as training reports it.
     """
     model, device = encoder.model, encoder.device
-    mine = images[distributed.rank() :: distributed.world_size()]
+    mine = np.array(distributed.my_share(images.tolist()))
     paths = [dataset.paths[image] for image in mine]
     files = ReadableImages(dataset.image_root, paths, model.settings.image_size, model.inputs.resample)
     loader = make_loader(
