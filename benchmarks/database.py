@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import ROOT, seconds
-from tbps.encoders.protocol import ModelRecord
-from tbps.gallery.filters import Filter
-from tbps.gallery.forgetting import forget_in
-from tbps.gallery.opening import create_store, open_store
-from tbps.gallery.records import About, Entry, File
-from tbps.gallery.store import Store
+from tbps.inference.protocol import ModelRecord
+from tbps.search.filters import Filter
+from tbps.search.indexing.forgetting import forget_in
+from tbps.search.records import About, Entry, File
+from tbps.search.stores.opening import create_store, open_store
+from tbps.search.stores.store import Store
 
 SIZES, BLOCK, FIRST_SECOND = (100_000, 1_000_000), 50_000, 1_700_000_000
 QUERIES, BEST = 40, 20

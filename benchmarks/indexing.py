@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import in_own_process, peak_gigabytes, seconds
-from tbps.encoders.protocol import Arrays, EmbeddedFiles, ModelRecord
-from tbps.gallery.folder_store import FolderStore
-from tbps.gallery.records import About, Entry, File
-from tbps.gallery.searcher import Searcher
-from tbps.gallery.updating import Update, update_index
+from tbps.inference.protocol import Arrays, EmbeddedFiles, ModelRecord
+from tbps.search.indexing.updating import Update, update_index
+from tbps.search.records import About, Entry, File
+from tbps.search.searcher import Searcher
+from tbps.search.stores.folder_store import FolderStore
 
 ITEMS, BLOCK, FIRST_SECOND = 1_000_000, 50_000, 1_700_000_000
 

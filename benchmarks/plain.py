@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps import losses
-from tbps.features import Features
-from tbps.models.hub import PretrainedParts
+from tbps.models.pretrained import PretrainedParts
 from tbps.models.towers import KINDS, ImageTower, TextTower
+from tbps.utils.features import Features
 
 
 def local_score(

@@ -23,13 +23,13 @@ from benchmarks.common import (
     peak_gigabytes,
     race,
 )
-from tbps.features import Features
 from tbps.models.model import Model
+from tbps.models.placement import place, training_devices
 from tbps.settings import resolve
 from tbps.training.building import new_model, optimizer_for
-from tbps.training.placement import place, training_devices
 from tbps.training.step import Stepper
 from tbps.utils.devices import compute_dtype, to_device
+from tbps.utils.features import Features
 
 NAFS = {"batch_size": 16}
 DUAL = {"recipe": "clip", "batch_size": 32}

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import tbps
-from tbps.features import Features
 from tbps.models.dual_encoder import DualEncoder
-from tbps.models.hub import PretrainedParts
 from tbps.models.objective import Batch
+from tbps.models.pretrained import PretrainedParts
+from tbps.utils.features import Features
 
 
 class HingeOptions(tbps.Options):

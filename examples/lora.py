@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import tbps
 from tbps.models.dual_encoder import DualEncoder
-from tbps.models.hub import PretrainedParts
+from tbps.models.pretrained import PretrainedParts
 
 
 class LoraOptions(tbps.Options):

@@ -14,16 +14,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from tbps.checkpoint import Checkpoint, open_checkpoint
 from tbps.datasets.annotations import Annotations
 from tbps.datasets.paths import check_paths
 from tbps.datasets.pedes import CuhkPedes, Views
 from tbps.datasets.transforms import normalised
-from tbps.run_folder import LAST, make_run_folders, run_folders
+from tbps.models.checkpoint import Checkpoint, open_checkpoint
+from tbps.models.placement import place, training_devices
+from tbps.models.run_folder import LAST, make_run_folders, run_folders
 from tbps.settings import Settings, as_settings
 from tbps.settings.resolved import describe_settings, given_values
 from tbps.training.building import log_size, new_model, optimizer_for, pair_loader, scheduler_for
-from tbps.training.placement import place, training_devices
 from tbps.utils.directory import PathLike, makedir
 from tbps.utils.logs import start_logging
 

@@ -14,8 +14,8 @@ from PIL import Image
 from selenium import webdriver
 from selenium.webdriver.support.ui import WebDriverWait
 
-from tbps.server.app import create_app
-from tests.footage import colour_of
+from tbps.search.server.app import create_app
+from tests.videos import colour_of
 
 PIXELS = """
 const image = arguments[0], canvas = document.createElement("canvas");

@@ -11,11 +11,11 @@ import pytest
 
 from tbps.cli import build_parser, main
 from tbps.datasets.sample import write_sample
-from tbps.reports import charts, report
+from tbps.evaluation.reports import charts, report
 from tbps.training.step import Stepper
 from tests import tiny
-from tests.footage import Blobs, write_detector
 from tests.helpers import as_flags
+from tests.videos import Blobs, write_detector
 
 gc.freeze()  # the libraries' million objects would be searched for garbage again and again
 gc.set_threshold(100_000)
@@ -74,7 +74,7 @@ def own_folder_and_log(tmp_path, tmp_path_factory, monkeypatch):
 @pytest.fixture(autouse=True)
 def charts_only_where_they_are_looked_at(request, monkeypatch):
     """Drawing them takes longer than a tiny run trains."""
-    if request.module.__name__ not in ("tests.test_reports", "tests.test_honest_scores"):
+    if request.module.__name__ not in ("tests.evaluation.test_reports", "tests.evaluation.test_honest_scores"):
         for module in (charts, report):
             monkeypatch.setattr(module, "draw", lambda title, *_: charts.Chart(title, "data:,", "data:,", []))
 
@@ -129,7 +129,7 @@ def signal_after(monkeypatch):
 def blobs(monkeypatch):
     """The detector that every command gets."""
     detector = Blobs()
-    monkeypatch.setattr("tbps.detectors.loading.load_detector", lambda *_, **__: detector)
+    monkeypatch.setattr("tbps.footage.detectors.loading.load_detector", lambda *_, **__: detector)
     return detector
 
 

@@ -23,8 +23,8 @@ from tbps.datasets.record_table import SPLIT_CODES, RecordTable
 from tbps.datasets.records import Fault, Record
 from tbps.datasets.sources import Source, known_sources
 from tbps.datasets.strings import PackedStrings
-from tbps.errors import UserError
 from tbps.utils.cache import tidy_cache
+from tbps.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import pyarrow as pa
 
-from tbps.errors import UserError
+from tbps.utils.errors import UserError
 
 Row = dict[str, Any]
 Column: TypeAlias = Sequence[object] | pa.Array

@@ -11,7 +11,7 @@ import numpy as np
 
 from tbps.datasets.looks import as_rows
 from tbps.datasets.records import SPLITS
-from tbps.errors import UserError, first_line
+from tbps.utils.errors import UserError, first_line
 from tbps.utils.logs import progress
 
 if TYPE_CHECKING:  # search reads this module, and is installed without Arrow

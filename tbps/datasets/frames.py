@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tbps import limits
 from tbps.datasets.columns import CAPTION_COLUMNS, PATH_COLUMNS, SPLIT_NAMES, Row, cell_text
 from tbps.datasets.layout import find_image_root, find_layout
 from tbps.datasets.records import Record
 from tbps.datasets.row_parsing import caption_texts, identity_text
 from tbps.datasets.tables import read_rows
-from tbps.errors import UserError
+from tbps.utils import limits
+from tbps.utils.errors import UserError
 
 CORNERS = (("left", "top", "right", "bottom"), ("x1", "y1", "x2", "y2"), ("xmin", "ymin", "xmax", "ymax"))
 CORNER_AND_SIZE = (("left", "top", "width", "height"), ("x", "y", "width", "height"), ("x", "y", "w", "h"))

@@ -15,9 +15,9 @@ from tbps.datasets.digests import UNREADABLE, ImageTable, digest, look_up
 from tbps.datasets.images import has_sound_header, load_image
 from tbps.datasets.looks import LOOK_BYTES, look_of, mirrored_look_of
 from tbps.datasets.strings import PackedStrings
-from tbps.errors import UnreadableImage, UserError
 from tbps.utils.cache import cache_entry
 from tbps.utils.directory import atomic_file
+from tbps.utils.errors import UnreadableImage, UserError
 from tbps.utils.logs import progress
 
 log = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
-from tbps import limits
 from tbps.datasets.records import Fault
-from tbps.errors import UnreadableImage, first_line
+from tbps.utils import limits
+from tbps.utils.errors import UnreadableImage, first_line
 from tbps.utils.logs import progress
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif")

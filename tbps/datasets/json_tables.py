@@ -12,7 +12,7 @@ from typing import Any, TextIO
 from pydantic_core import from_json
 
 from tbps.datasets.columns import NEEDED, NOTE_COLUMNS, Report, Row, Table, column_key, role_of
-from tbps.errors import UserError
+from tbps.utils.errors import UserError
 
 KEPT = (*NOTE_COLUMNS, "images", "annotations")  # besides the keys that may have a role
 

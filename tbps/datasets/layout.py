@@ -13,7 +13,7 @@ from tbps.datasets.paths import check_paths
 from tbps.datasets.records import Record
 from tbps.datasets.sources import Source, known_sources
 from tbps.datasets.tables import SUFFIXES, WORKBOOK_SUFFIXES, read_rows
-from tbps.errors import UserError
+from tbps.utils.errors import UserError
 
 CROP_TABLE = "captions.csv"
 SPLIT_FILE = re.compile(r"(train|val|test)(_reid)?")

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from tbps.datasets.images import load_image
 from tbps.datasets.transforms import resize, to_pixels
-from tbps.errors import UnreadableImage
+from tbps.utils.errors import UnreadableImage
 from tbps.utils.signals import STOP_SIGNALS
 
 MOST_WORKERS = 16

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from tbps.aliases import Plain
 from tbps.datasets.attributes import ATTRIBUTES, OTHER, Person, fixed_sentence, training_sentence
 from tbps.datasets.digests import digest
 from tbps.datasets.records import Fault, Record
 from tbps.datasets.strings import PackedStrings
-from tbps.errors import UserError, first_line
+from tbps.utils.aliases import Plain
+from tbps.utils.errors import UserError, first_line
 
 NAME = "Market-1501"
 UNOFFICIAL_MARKET = f"{NAME} (unofficial)"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from tbps.datasets.columns import Table, header_keys
-from tbps.errors import UserError, first_line
+from tbps.utils.errors import UserError, first_line
 
 ROWS_AT_ONCE = 100_000
 

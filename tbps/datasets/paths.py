@@ -3,7 +3,7 @@
 import glob
 from pathlib import Path
 
-from tbps.errors import UserError
+from tbps.utils.errors import UserError
 
 
 def check_paths(image_dir: str, anno_dir: str) -> None:

@@ -17,9 +17,9 @@ from tbps.datasets.splits import hold_out
 from tbps.datasets.strings import PackedStrings
 from tbps.datasets.transforms import resize
 from tbps.datasets.vocabulary import build_vocabulary, read_vocabulary
-from tbps.errors import UnreadableImage
 from tbps.settings import Settings
 from tbps.utils.directory import PathLike
+from tbps.utils.errors import UnreadableImage
 from tbps.utils.seeds import seeded
 
 STAND_INS = 100  # pairs that are tried in place of one whose image cannot be read

@@ -17,7 +17,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tbps import limits
 from tbps.datasets import tables
 from tbps.datasets.columns import OWN_NAMES, Chosen, Table
 from tbps.datasets.json_tables import as_table
@@ -28,9 +27,10 @@ from tbps.datasets.records import Fault
 from tbps.datasets.row_parsing import BlankCaption
 from tbps.datasets.rows import EmptyCaption, sound_rows
 from tbps.datasets.strings import PackedStrings, StringFile, StringList
-from tbps.errors import UserError
+from tbps.utils import limits
 from tbps.utils.cache import cache_entry
 from tbps.utils.directory import read_json, write_json
+from tbps.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import numpy as np
 from tbps.datasets.annotations import Annotations
 from tbps.datasets.images import load_image
 from tbps.datasets.looks import BANDS, LEVELS, clothes_histogram
-from tbps.errors import UnreadableImage
+from tbps.utils.errors import UnreadableImage
 from tbps.utils.logs import progress
 
 ALIKE = 0.05  # a squared Hellinger distance. On Market-1501, one pair of different people in a thousand is then grouped

@@ -4,10 +4,10 @@ import ast
 import posixpath
 from contextlib import suppress
 
-from tbps import limits
 from tbps.datasets.columns import CAPTION_COLUMNS, NEEDED, PATH_COLUMNS, SOURCE_COLUMN, SPLIT_NAMES, Row, cell_text
 from tbps.datasets.records import Record
-from tbps.errors import UserError
+from tbps.utils import limits
+from tbps.utils.errors import UserError
 
 
 class BlankCaption(UserError):

@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tbps import limits
 from tbps.datasets.columns import SOURCE_COLUMN, SPLIT_NAMES, Chosen, Column, Table, standard_row
 from tbps.datasets.record_table import SPLIT_CODES
 from tbps.datasets.row_parsing import is_model_labelled, parse_row
 from tbps.datasets.strings import to_array
-from tbps.errors import UserError
+from tbps.utils import limits
+from tbps.utils.errors import UserError
 
 TEXTS = pa.list_(pa.large_binary())
 ROWS = pa.schema(

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from PIL import Image, ImageDraw
 
-from tbps import limits
-from tbps.errors import UserError
+from tbps.utils import limits
 from tbps.utils.directory import makedir, write_json
+from tbps.utils.errors import UserError
 
 COLOURS = {
     "red": (205, 40, 40),

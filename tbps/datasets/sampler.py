@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 from torch.utils.data import Sampler
 
-from tbps.errors import UserError
 from tbps.utils import distributed
+from tbps.utils.errors import UserError
 from tbps.utils.seeds import derive
 
 MANY_PAIRS = 2_000_000

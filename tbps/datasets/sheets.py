@@ -21,7 +21,7 @@ from tbps.datasets.columns import (
     named_keys,
     role_of,
 )
-from tbps.errors import UserError, first_line
+from tbps.utils.errors import UserError, first_line
 
 DELIMITERS = ",;\t|"
 TITLE_LINES = 100  # how far down the header may be

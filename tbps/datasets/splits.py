@@ -10,8 +10,8 @@ import numpy as np
 from tbps.datasets.annotations import Annotations
 from tbps.datasets.record_table import SPLIT_CODES, RecordTable
 from tbps.datasets.repeats import first_images, likely_repeats, may_repeat_people
-from tbps.errors import UserError
 from tbps.settings import Settings
+from tbps.utils.errors import UserError
 
 MadeSplits = dict[str, str]  # image path to split
 

@@ -3,14 +3,14 @@
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-from tbps import limits
 from tbps.datasets.columns import Chosen, Report, Row, Table, choose_columns, describe_columns, named_keys, standard_row
 from tbps.datasets.json_tables import read_json
 from tbps.datasets.parquet import read_parquet
 from tbps.datasets.sheets import read_csv, read_workbook
 from tbps.datasets.strings import AT_ONCE
-from tbps.errors import UserError
+from tbps.utils import limits
 from tbps.utils.directory import opened_text
+from tbps.utils.errors import UserError
 
 STREAMED_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 SUFFIXES = (".json", *STREAMED_SUFFIXES)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from tbps.errors import UserError, first_line
+from tbps.utils.errors import UserError, first_line
 
 
 def split_words(text: str) -> list[str]:

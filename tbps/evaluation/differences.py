@@ -4,7 +4,7 @@ from typing import TypedDict
 
 import numpy as np
 
-from tbps.results import LEAST_IDENTITIES
+from tbps.utils.results import LEAST_IDENTITIES
 
 LEAST_SEEDS = 3
 

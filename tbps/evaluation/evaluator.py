@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from tbps.aliases import Flags
 from tbps.datasets.loading import ImageFiles, batches_of, make_loader, stop_workers
 from tbps.datasets.strings import PackedStrings
-from tbps.encoders.onnx import OnnxModel
-from tbps.encoders.protocol import Arrays
-from tbps.encoders.pytorch import Encoder
 from tbps.evaluation.protocol import Protocol
 from tbps.evaluation.provenance import SplitContent
 from tbps.evaluation.scored import ScoredSplit, scoring_order
 from tbps.evaluation.table import ScoreTable
-from tbps.features import Features, concatenate
+from tbps.inference.onnx import OnnxModel
+from tbps.inference.protocol import Arrays
+from tbps.inference.pytorch import Encoder
 from tbps.utils import distributed
+from tbps.utils.aliases import Flags
 from tbps.utils.devices import CPU, PRECISIONS, compute_dtype
 from tbps.utils.environment import environment, package_version
+from tbps.utils.features import Features, concatenate
 from tbps.utils.logs import progress
 
 

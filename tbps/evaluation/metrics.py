@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from tbps.aliases import Plain
-from tbps.errors import UserError
-from tbps.results import LEAST_IDENTITIES, Metrics, Result
+from tbps.utils.aliases import Plain
+from tbps.utils.errors import UserError
+from tbps.utils.results import LEAST_IDENTITIES, Metrics, Result
 
 BLOCK_SCORES = 2**19  # sorted at a time by each thread; they fit a core's cache
 RESAMPLES = 1000

@@ -13,8 +13,8 @@ from tbps.datasets.looks import LOOK_BYTES, pairs_of_copies
 from tbps.datasets.market import sighting_digests
 from tbps.datasets.strings import PackedStrings
 from tbps.evaluation.protocol import Protocol
-from tbps.results import SeenInTraining
 from tbps.settings import METRICS
+from tbps.utils.results import SeenInTraining
 
 
 class People:

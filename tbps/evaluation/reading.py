@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tbps.datasets.attributes import ATTRIBUTES, OTHER, THINGS, Person
-from tbps.encoders.protocol import Arrays, Embedder
 from tbps.evaluation.scored import ScoredSplit
-from tbps.language.description import Description
-from tbps.language.phrases import Phrases
-from tbps.results import ReadingScore
+from tbps.inference.language.description import Description
+from tbps.inference.language.phrases import Phrases
+from tbps.inference.protocol import Arrays, Embedder
+from tbps.utils.results import ReadingScore
 
 LEAST_PEOPLE = 5  # on each side of a query
 TOP_COLOURS, BOTTOM_COLOURS = (

@@ -5,9 +5,9 @@ from typing import Any
 
 from tabulate import tabulate
 
-from tbps.results import EpochLine, Result
 from tbps.settings import METRICS, Settings
 from tbps.settings.resolved import as_typed
+from tbps.utils.results import EpochLine, Result
 
 DIRECTIONS = {
     "t2i": "text to image",

@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tbps.encoders.pytorch import Encoder
-from tbps.errors import UserError
 from tbps.evaluation.metrics import add_direction, make_result
 from tbps.evaluation.photos import rank_photos
 from tbps.evaluation.protocol import Protocol
 from tbps.evaluation.provenance import SplitContent
 from tbps.evaluation.table import ScoreTable
-from tbps.features import Features, take
-from tbps.results import MODEL_LABELLED, Example, Summary
+from tbps.inference.pytorch import Encoder
 from tbps.utils.devices import to_device
 from tbps.utils.directory import atomic_file
+from tbps.utils.errors import UserError
+from tbps.utils.features import Features, take
+from tbps.utils.results import MODEL_LABELLED, Example, Summary
 
 CMC_RANKS = 50
 EXAMPLES = 6  # typical queries, and as many failures

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tbps.encoders.reranking import LOOK_ALIKES, rescore_shortlist, shortlist, with_look_alikes
 from tbps.evaluation.metrics import Gallery
 from tbps.evaluation.rerank import rerank, visual_neighbours
-from tbps.features import Features, concatenate, take
+from tbps.inference.reranking import LOOK_ALIKES, rescore_shortlist, shortlist, with_look_alikes
 from tbps.utils import distributed
+from tbps.utils.features import Features, concatenate, take
 from tbps.utils.logs import progress
 
 KEPT_SCORES = 2**28  # 1 GiB. A larger table is computed once for each direction instead

@@ -13,10 +13,10 @@ from zoneinfo import ZoneInfo, available_timezones
 from PIL import ExifTags
 
 from tbps.datasets.images import read_exif
-from tbps.errors import UnreadableImage, UserError, did_you_mean
 from tbps.footage.names import lies_within, time_in_path, unix_time_in
 from tbps.footage.times import moments
 from tbps.footage.video import Video
+from tbps.utils.errors import UnreadableImage, UserError, did_you_mean
 
 GUESS = "guess"
 TIME_SOURCES = {"frames": "by the frames", "tag": "by its tag", "name": "by its name", GUESS: "a guess"}

@@ -9,17 +9,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tbps.aliases import Plain
 from tbps.datasets.images import as_jpeg, load_image
 from tbps.datasets.layout import CROP_TABLE as TABLE
-from tbps.errors import UnreadableImage, UnreadableVideo, UserError
 from tbps.footage.detection import Detection
 from tbps.footage.files import FoundFile, describe_kinds, find_files
 from tbps.footage.scanning import scan_pictures, scan_video
 from tbps.footage.tracking import WalkTracker
 from tbps.footage.tracks import Sighting
 from tbps.footage.video import Video, damage_message, is_video
+from tbps.utils.aliases import Plain
 from tbps.utils.directory import exclusive, makedir, write_bytes
+from tbps.utils.errors import UnreadableImage, UnreadableVideo, UserError
 from tbps.utils.logs import progress
 from tbps.utils.spreadsheets import csv_bytes
 

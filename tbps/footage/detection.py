@@ -8,11 +8,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from PIL import Image
 
-from tbps import limits
-from tbps.aliases import Plain
-from tbps.errors import UserError
 from tbps.footage.tracks import Box
 from tbps.settings.footage_defaults import DEFAULT_FPS
+from tbps.utils import limits
+from tbps.utils.aliases import Plain
+from tbps.utils.errors import UserError
 
 PERSON_CLASSES = ("person", "pedestrian", "people", "human")
 LEAST_SIZE = (4, 16)  # width and height in pixels; a smaller box shows nothing that a sentence could describe

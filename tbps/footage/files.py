@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from tbps.datasets.images import SUFFIXES, UNREAD_SUFFIXES
-from tbps.errors import UserError
 from tbps.footage.video import is_video
+from tbps.utils.errors import UserError
 
 SYSTEM_FOLDERS = (
     "@eadir",

@@ -12,10 +12,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from PIL import Image
 
-from tbps.aliases import Plain
 from tbps.footage.detection import Detection, Detector, as_box, find_people
 from tbps.footage.tracks import Mark, Sighting, Track
 from tbps.footage.video import Video, read_frame
+from tbps.utils.aliases import Plain
 from tbps.utils.logs import progress
 
 STRETCH_SECONDS = 10  # of work, which is the most that an interruption loses

@@ -5,7 +5,7 @@ import re
 import time
 from datetime import datetime
 
-from tbps.errors import UserError
+from tbps.utils.errors import UserError
 
 
 def parse_time(value: str | datetime) -> list[float]:

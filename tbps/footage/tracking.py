@@ -11,10 +11,10 @@ from typing import NamedTuple, Self
 import numpy as np
 from PIL import Image
 
-from tbps.aliases import Plain
 from tbps.datasets.looks import clothes_histogram
 from tbps.footage.detection import Detection, areas, as_box, intersections, overlaps
 from tbps.footage.tracks import Box, Mark, Sighting, Step, Track
+from tbps.utils.aliases import Plain
 
 SIGHTINGS_EACH = 3
 LOST_SECONDS = 4.0  # a track ends when its person has not been seen for this long

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 from PIL import Image
 
-from tbps import limits
-from tbps.errors import UnreadableVideo, first_line, require
 from tbps.footage.display import THREADS, Filters, filtered, player_filters, turning_filters
 from tbps.footage.times import clock
 from tbps.footage.tracks import Mark
+from tbps.utils import limits
+from tbps.utils.errors import UnreadableVideo, first_line, require
 
 if TYPE_CHECKING:
     from av import VideoFrame

@@ -15,18 +15,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tbps.aliases import Flags
 from tbps.datasets.attributes import ATTRIBUTES, UNSTATED, invented_sentence, numbered
-from tbps.errors import UserError
-from tbps.features import Features
 from tbps.models.dual_encoder import DualEncoder
-from tbps.models.hub import PretrainedParts
 from tbps.models.identity_head import IdentityHead, features_with_parts
 from tbps.models.inputs import Inputs
 from tbps.models.objective import Batch
+from tbps.models.pretrained import PretrainedParts
 from tbps.models.towers import ImageTower
 from tbps.settings import Settings, register_method
 from tbps.settings.method_options import AttributeOptions
+from tbps.utils.aliases import Flags
+from tbps.utils.errors import UserError
+from tbps.utils.features import Features
 
 SIZES = [len(values) for values in ATTRIBUTES.values()]
 READER_WIDTH = 128

@@ -5,16 +5,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps.datasets.transforms import IMAGENET
-from tbps.features import Features
 from tbps.models.cnn import Cnn
-from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
 from tbps.models.kernels import without_padding
+from tbps.models.pretrained import PretrainedParts
 from tbps.models.text import Bert, BiLstm, real_positions
 from tbps.models.two_branch import TwoBranch
 from tbps.settings import register_method
 from tbps.settings.method_options import CmpmOptions
 from tbps.utils.devices import on_host
+from tbps.utils.features import Features
 
 
 @register_method("cmpm", options=CmpmOptions)

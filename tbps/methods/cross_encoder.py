@@ -5,14 +5,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps import losses
-from tbps.aliases import Flags
-from tbps.features import Features
 from tbps.models.dual_encoder import DualEncoder
-from tbps.models.hub import PretrainedParts
 from tbps.models.objective import Batch
+from tbps.models.pretrained import PretrainedParts
 from tbps.settings import register_method
 from tbps.settings.method_options import CrossEncoderOptions
+from tbps.utils.aliases import Flags
 from tbps.utils.devices import on_host
+from tbps.utils.features import Features
 
 HEAD_WIDTH = 32
 HARD_NEGATIVES = 3

@@ -4,13 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tbps.errors import UserError
-from tbps.features import Features
 from tbps.models.dual_encoder import DualEncoder
-from tbps.models.hub import PretrainedParts
+from tbps.models.pretrained import PretrainedParts
 from tbps.settings import register_method
 from tbps.settings.method_options import NamOptions
 from tbps.utils.devices import on_host
+from tbps.utils.errors import UserError
+from tbps.utils.features import Features
 
 
 def masking_chances(words: Tensor, patches: Tensor, is_word: Tensor, share: float) -> Tensor:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from tbps import losses
-from tbps.features import Features
 from tbps.models.dual_encoder import DualEncoder
-from tbps.models.hub import PretrainedParts
 from tbps.models.objective import Batch
+from tbps.models.pretrained import PretrainedParts
 from tbps.settings import register_method
 from tbps.settings.method_options import StudentOptions
+from tbps.utils.features import Features
 
 
 @register_method("student", options=StudentOptions)

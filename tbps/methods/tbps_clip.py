@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from tbps import losses
 from tbps.datasets.batch_transforms import distort, draw_distortion
 from tbps.datasets.transforms import IMAGENET, random_resized_crop, resize, to_pixels
-from tbps.features import Features
 from tbps.models.dual_encoder import DualEncoder
-from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
 from tbps.models.objective import Batch
+from tbps.models.pretrained import PretrainedParts
 from tbps.settings import Settings, register_method
+from tbps.utils.features import Features
 
 MAX_SCALE = 100.0
 STRONG_VIEWS = ("strong_a", "strong_b")

@@ -8,10 +8,10 @@ import torchvision
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock, ResNet
 
-from tbps.errors import UserError
 from tbps.models.kernels import run_block
 from tbps.settings import Settings
 from tbps.utils.downloads import download, fetching, split_revision
+from tbps.utils.errors import UserError
 from tbps.utils.tensor_files import read_tensor_file
 
 log = logging.getLogger(__name__)

@@ -6,15 +6,15 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from tbps.datasets.transforms import Statistics
-from tbps.errors import UserError
-from tbps.features import Features
-from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
 from tbps.models.model import Model, ParameterGroup
 from tbps.models.open_clip_towers import OpenClipImageTower, OpenClipTextTower
+from tbps.models.pretrained import PretrainedParts
 from tbps.models.towers import KINDS, ImageTower, TextTower
 from tbps.settings import Settings
 from tbps.utils.devices import on_host
+from tbps.utils.errors import UserError
+from tbps.utils.features import Features
 
 CLIP_STATISTICS = Statistics((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
 SIGLIP_STATISTICS = Statistics((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))

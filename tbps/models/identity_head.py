@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tbps.features import Features
 from tbps.models.towers import ImageTower
+from tbps.utils.features import Features
 
 STRIPES = 4
 EPSILON = 1e-5

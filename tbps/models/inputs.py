@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 from PIL import Image
 
+from tbps.datasets.claims import with_colours_swapped
 from tbps.datasets.transforms import Statistics, augment_caption, training_transform
-from tbps.features import Features
-from tbps.language.claims import with_colours_swapped
-from tbps.models.hub import PretrainedParts
+from tbps.models.pretrained import PretrainedParts
 from tbps.models.tokenizer import Tokenizer, clean_caption
 from tbps.settings import Settings
+from tbps.utils.features import Features
 from tbps.utils.logs import progress
 
 SWAPPED = "swapped_"  # starts the names of a swapped caption's inputs

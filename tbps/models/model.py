@@ -9,17 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tbps.aliases import Flags, Plain
-from tbps.errors import UserError
-from tbps.features import Features
-from tbps.models.hub import PartsRecord, PretrainedParts
 from tbps.models.hubness import Hubness
 from tbps.models.inputs import SWAPPED, Inputs
 from tbps.models.objective import Batch, Objective
+from tbps.models.pretrained import PartsRecord, PretrainedParts
 from tbps.settings import Settings, as_settings
 from tbps.settings.plugins import load_method_file
 from tbps.settings.registry import ENTRIES, METHODS, missing_plugin, registered_losses
+from tbps.utils.aliases import Flags, Plain
 from tbps.utils.devices import HOST_PREFIX, autocast, on_host, send
+from tbps.utils.errors import UserError
+from tbps.utils.features import Features
 
 ParameterGroup = dict[str, Any]  # as PyTorch's optimizers take it
 

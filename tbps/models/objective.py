@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps import losses
-from tbps.features import Features
 from tbps.settings import Settings, register_loss
 from tbps.settings.loss_options import ImageContrastOptions, SoftmaxOptions, TripletOptions
 from tbps.settings.registry import registered_losses
+from tbps.utils.features import Features
 
 CUHK_PEDES_IDENTITIES = 11003
 

@@ -8,9 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from tbps.aliases import Plain
-from tbps.errors import UserError, require
 from tbps.models.towers import TowerOutput
+from tbps.utils.aliases import Plain
+from tbps.utils.errors import UserError, require
 
 KIND, CONFIG = "open_clip", "open_clip_config.json"
 WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")

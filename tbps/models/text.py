@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from tbps.models.hub import PretrainedParts
 from tbps.models.kernels import Dropout, attention
+from tbps.models.pretrained import PretrainedParts
 from tbps.utils.devices import send
 
 BERT_KINDS = ("bert", "distilbert", "electra", "roberta", "xlm-roberta")

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 import tokenizers
 
 from tbps.datasets.vocabulary import split_words
-from tbps.errors import UserError
-from tbps.language.words import words_with_letters
+from tbps.datasets.words import words_with_letters
 from tbps.utils.downloads import fetching
+from tbps.utils.errors import UserError
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from tbps.errors import UserError
 from tbps.models.kernels import dropout
 from tbps.models.model import Model, ParameterGroup
 from tbps.settings import Settings
+from tbps.utils.errors import UserError
 
 
 class TwoBranch(Model):

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from tbps import limits
-from tbps.aliases import Flags
-from tbps.errors import did_you_mean
 from tbps.settings.declaration import setting_group, when
 from tbps.settings.plugins import plugin_names
 from tbps.settings.registry import ABOUT, METHODS, OWNERS, add_settings
+from tbps.utils import limits
+from tbps.utils.aliases import Flags
+from tbps.utils.errors import did_you_mean
 
 DasslSchedule = Literal["single_step", "multi_step", "cosine"]
 StepSchedule = Literal[

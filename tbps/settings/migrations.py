@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from tbps.aliases import Flags
-from tbps.errors import UserError
 from tbps.settings.core import unknown_settings
 from tbps.settings.plugins import load_plugins
+from tbps.utils.aliases import Flags
+from tbps.utils.errors import UserError
 
 UNRECORDED = "unrecorded"
 # Each setting that was added after the first release, with the value that means what tbps did before it.

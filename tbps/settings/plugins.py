@@ -9,8 +9,8 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
-from tbps.errors import UserError, first_line
 from tbps.settings.registry import METHODS, METHODS_FOLDER
+from tbps.utils.errors import UserError, first_line
 
 ENTRY_POINT_GROUP = "tbps.plugins"
 # Each with the recipe that `--method` starts from. NAFS has none: it runs on its flags' defaults.

@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from tbps.aliases import Flags
-from tbps.errors import UserError, did_you_mean
 from tbps.settings.core import PER_STEP, CoreSettings, unknown_settings
 from tbps.settings.migrations import BEFORE_IT_EXISTED
 from tbps.settings.plugins import load_plugins, plugin_names
 from tbps.settings.registry import ABOUT, FIELDS
+from tbps.utils.aliases import Flags
 from tbps.utils.directory import read_text
+from tbps.utils.errors import UserError, did_you_mean
 
 S = TypeVar("S", bound=CoreSettings)
 

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from tbps.errors import UserError
 from tbps.settings.declaration import About, Options
+from tbps.utils.errors import UserError
 
 T = TypeVar("T")
 

@@ -8,8 +8,6 @@ from typing import Any, Self
 import tomli_w
 from pydantic import PrivateAttr, ValidationInfo, model_validator
 
-from tbps.aliases import Flags
-from tbps.errors import UserError
 from tbps.settings.core import WITH_MILESTONES, CoreSettings
 from tbps.settings.migrations import UNRECORDED
 from tbps.settings.plugins import BUILT_IN_METHODS, load_plugins, plugin_names
@@ -23,6 +21,8 @@ from tbps.settings.recipes import (
     stretched_overlay,
 )
 from tbps.settings.registry import ABOUT, ENTRIES, PLUGIN_SETTINGS, parts_of
+from tbps.utils.aliases import Flags
+from tbps.utils.errors import UserError
 
 # NAFS's scripts pass these to its test.py too.
 NAFS_TRAINING_FLAGS = (

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Mapping
 
-from tbps.errors import UserError, did_you_mean
 from tbps.settings.plugins import load_plugins, plugin_names
 from tbps.settings.recipes import overlay
 from tbps.settings.registry import PLUGIN_SETTINGS
 from tbps.settings.resolved import NAFS_TRAINING_FLAGS, Settings, validate
+from tbps.utils.errors import UserError, did_you_mean
 
 MACHINE = ("device", "gpus", "precision")
 SCORING = (

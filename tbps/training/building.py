@@ -10,16 +10,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from tbps.checkpoint import Checkpoint, open_checkpoint
 from tbps.datasets.loading import make_loader
 from tbps.datasets.pedes import PairDataset
 from tbps.datasets.sampler import EpochSampler
-from tbps.errors import UserError, first_line
+from tbps.models.checkpoint import Checkpoint, open_checkpoint
 from tbps.models.model import Model
 from tbps.settings import Settings
 from tbps.training.optimizer import build_optimizer
 from tbps.training.plateau import RateOnPlateau
 from tbps.training.schedules import build_schedule
+from tbps.utils.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 

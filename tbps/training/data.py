@@ -8,22 +8,22 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tbps.checkpoint import Checkpoint, DataRecord, open_checkpoint
 from tbps.datasets.annotations import Annotations, describe_counts, load_annotations, log_annotations
 from tbps.datasets.digests import SeenImages, digest
 from tbps.datasets.image_checks import MANY_IMAGES, picture_looks
 from tbps.datasets.market import sighting_digests
 from tbps.datasets.record_table import SPLIT_CODES, RecordTable
 from tbps.datasets.splits import apply_splits, hold_out
-from tbps.errors import UserError
 from tbps.evaluation.results import SELECTIONS
+from tbps.models.checkpoint import Checkpoint, DataRecord, open_checkpoint
 from tbps.models.model import method_class
-from tbps.results import MODEL_LABELLED
-from tbps.run_folder import SPLITS
+from tbps.models.run_folder import SPLITS
 from tbps.settings import Settings
 from tbps.settings.resolved import describe_settings
 from tbps.training.images import CheckedImages, check_run_images
 from tbps.utils import distributed
+from tbps.utils.errors import UserError
+from tbps.utils.results import MODEL_LABELLED
 
 log = logging.getLogger(__name__)
 

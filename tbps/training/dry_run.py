@@ -16,14 +16,14 @@ from typing import cast
 import torch
 
 from tbps.datasets.pedes import PairDataset
-from tbps.encoders.pytorch import Encoder
 from tbps.evaluation.evaluator import Evaluator
 from tbps.evaluation.protocol import protocol_of
+from tbps.inference.pytorch import Encoder
 from tbps.models.model import Model
-from tbps.run_folder import LAST, earlier_run, make_run_folders, run_folders
+from tbps.models.placement import gpus_among, training_devices
+from tbps.models.run_folder import LAST, earlier_run, make_run_folders, run_folders
 from tbps.settings import Settings
 from tbps.training.data import TrainingData, log_plan, read_training_data
-from tbps.training.placement import gpus_among, training_devices
 from tbps.training.published import departures
 from tbps.training.refitting import images_for_refitting
 from tbps.training.scored_features import scored_features

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from tbps.aliases import Flags
 from tbps.settings import Settings, resolve, validate
 from tbps.settings.plugins import load_plugins, plugin_names
 from tbps.settings.resolved import inherited_settings
+from tbps.utils.aliases import Flags
 
 PLACE_SETTINGS = ("recipe", "checkpoint_dir", "log_dir", "nsave", "resume", "overwrite", "model_path", "init_from")
 
@@ -15,7 +15,7 @@ def training_settings(flags: Flags) -> Settings:
     if not flags.get("init_from"):
         return resolve(flags)
 
-    from tbps.checkpoint import open_checkpoint
+    from tbps.models.checkpoint import open_checkpoint
     from tbps.training.resume import checkpoint_to_resume
 
     load_plugins(plugin_names(flags.get("plugin", [])))

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tbps.results import EpochLine, StepLine
-from tbps.run_folder import METRICS, STEPS, TENSORBOARD, read_steps
+from tbps.models.run_folder import METRICS, STEPS, TENSORBOARD, read_steps
 from tbps.utils import distributed
 from tbps.utils.directory import write_text
+from tbps.utils.results import EpochLine, StepLine
 
 
 class History:

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from tbps.checkpoint import Checkpoint
 from tbps.datasets.annotations import Annotations, raise_first
 from tbps.datasets.digests import UNREADABLE, ImageTable, path_digests
 from tbps.datasets.image_checks import MANY_IMAGES, check_images
 from tbps.datasets.images import image_faults
 from tbps.datasets.strings import PackedStrings
-from tbps.errors import UserError
+from tbps.models.checkpoint import Checkpoint
 from tbps.settings import Settings
 from tbps.utils import distributed
+from tbps.utils.errors import UserError
 
 EXPLAINED = 20_000  # unreadable images that are opened again for the message, at most
 

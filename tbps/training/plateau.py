@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from tbps.aliases import Plain
 from tbps.settings import Settings
 from tbps.training.schedules import ramp, rewind
+from tbps.utils.aliases import Plain
 
 CHANGES = {"reduce": operator.sub, "add": operator.add, "multi": operator.mul, "div": operator.truediv}
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from tbps.datasets.pedes import PairDataset
-from tbps.encoders.pytorch import Encoder
-from tbps.features import concatenate
+from tbps.inference.pytorch import Encoder
 from tbps.models.model import Model
 from tbps.settings import Settings
 from tbps.training.scored_features import scored_features
 from tbps.utils import distributed
+from tbps.utils.features import concatenate
 from tbps.utils.seeds import derive
 
 

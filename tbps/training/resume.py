@@ -4,12 +4,21 @@ import logging
 from itertools import count
 from pathlib import Path
 
-from tbps.checkpoint import Checkpoint, DataRecord, NotACheckpoint, open_checkpoint
-from tbps.errors import UserError
-from tbps.run_folder import BEST, LAST, METRICS, earlier_run, read_metrics, read_record, refuse_to_replace, run_folders
+from tbps.models.checkpoint import Checkpoint, DataRecord, NotACheckpoint, open_checkpoint
+from tbps.models.run_folder import (
+    BEST,
+    LAST,
+    METRICS,
+    earlier_run,
+    read_metrics,
+    read_record,
+    refuse_to_replace,
+    run_folders,
+)
 from tbps.settings import Settings
 from tbps.settings.comparing import changed_settings
 from tbps.utils.directory import copy_file
+from tbps.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 

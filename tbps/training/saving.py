@@ -6,12 +6,10 @@ from pathlib import Path
 
 import torch
 
-from tbps.checkpoint import DataRecord, TrainingState, write_checkpoint
 from tbps.datasets.record_table import SPLIT_CODES, RecordTable
-from tbps.errors import UserError
+from tbps.models.checkpoint import DataRecord, TrainingState, write_checkpoint
 from tbps.models.model import Model
-from tbps.results import RunRecord
-from tbps.run_folder import (
+from tbps.models.run_folder import (
     BEST,
     DATA_PLACE,
     RECORD,
@@ -27,6 +25,8 @@ from tbps.settings import Settings
 from tbps.settings.resolved import recipe_text
 from tbps.training.history import History
 from tbps.utils.directory import atomic_file, copy_file, write_text
+from tbps.utils.errors import UserError
+from tbps.utils.results import RunRecord
 
 NEXT = Path(".next.pth.tar")  # a whole checkpoint, on its way to its name
 START = Path(".start.pth.tar")  # the model that the run started with, which is the best until another beats it

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, MultiStepLR, StepLR
 
-from tbps.errors import UserError
 from tbps.settings import ABSOLUTE_WARMUP, PER_STEP, Settings
+from tbps.utils.errors import UserError
 
 Curve = Callable[[int], float]  # from the epoch or step to a factor of the base rate
 

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from tbps.datasets.loading import ReadableImages, batches_of, make_loader
 from tbps.datasets.pedes import PairDataset
-from tbps.encoders.pytorch import Encoder
-from tbps.features import Features
+from tbps.inference.pytorch import Encoder
 from tbps.models.model import in_fp32
 from tbps.settings import Settings
 from tbps.utils import distributed
 from tbps.utils.devices import autocast, send
+from tbps.utils.features import Features
 from tbps.utils.logs import progress
 
 

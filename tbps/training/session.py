@@ -7,18 +7,18 @@ from typing import cast
 
 import torch
 
-from tbps.checkpoint import Checkpoint, DataRecord
 from tbps.datasets.pedes import PairDataset
 from tbps.datasets.sample import write_sample
-from tbps.encoders.pytorch import Encoder
-from tbps.errors import UserError
 from tbps.evaluation.evaluator import Evaluator
 from tbps.evaluation.protocol import protocol_of
 from tbps.evaluation.provenance import SplitContent
+from tbps.evaluation.reports.report import write_report
 from tbps.evaluation.results import SELECTIONS, position
+from tbps.inference.pytorch import Encoder
+from tbps.models.checkpoint import Checkpoint, DataRecord
 from tbps.models.model import Model, method_class
-from tbps.reports.report import write_report
-from tbps.run_folder import (
+from tbps.models.placement import gpus_among, place, training_devices
+from tbps.models.run_folder import (
     BEST,
     METRICS,
     REPORT,
@@ -32,7 +32,6 @@ from tbps.settings.registry import ENTRIES, missing_plugin
 from tbps.settings.resolved import given_values, resumed_settings
 from tbps.training.building import log_size, new_model, optimizer_for, pair_loader
 from tbps.training.data import TrainingData, add_digests, log_plan, read_training_data
-from tbps.training.placement import gpus_among, place, training_devices
 from tbps.training.published import departures
 from tbps.training.resume import bring_best, check_resumable, checkpoint_to_resume, logs_belong_to
 from tbps.training.teaching import teach
@@ -41,6 +40,7 @@ from tbps.utils import distributed
 from tbps.utils.devices import compute_dtype
 from tbps.utils.directory import exclusive
 from tbps.utils.environment import describe_environment, environment
+from tbps.utils.errors import UserError
 from tbps.utils.logs import log_file
 from tbps.utils.seeds import derive
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from tbps.errors import UserError
-from tbps.features import Features, concatenate
 from tbps.models.kernels import buffers_kept
 from tbps.models.model import Model, in_fp32
 from tbps.settings import Settings
 from tbps.utils import distributed
 from tbps.utils.devices import autocast, device_of, has_fast_bf16, smallest_share, to_device
+from tbps.utils.errors import UserError
+from tbps.utils.features import Features, concatenate
 from tbps.utils.seeds import derive, seed_gpus
 
 CARRIED = ("label", "index", "weight", "attributes", "camera")  # go from the batch to the losses as they are

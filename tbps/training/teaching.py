@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tbps.datasets.pedes import PairDataset
-from tbps.encoders.pytorch import open_encoder
+from tbps.inference.pytorch import open_encoder
 from tbps.models.model import Model
 from tbps.settings import Settings
 from tbps.training.scored_features import scored_features

@@ -15,19 +15,15 @@ from typing import Any, cast
 import torch
 from torch.utils.data import DataLoader
 
-from tbps.aliases import Plain
-from tbps.checkpoint import Checkpoint, EpochState, TrainingState
 from tbps.datasets.loading import batches_of, stop_workers
 from tbps.datasets.pedes import PairDataset
 from tbps.datasets.sampler import EpochSampler
-from tbps.errors import Interrupted, UnreadableImage, UserError, is_lost_worker, is_out_of_memory
 from tbps.evaluation.evaluator import Evaluator
 from tbps.evaluation.results import describe, selection_score, validation_score
 from tbps.evaluation.scored import ScoredSplit
-from tbps.features import Features
+from tbps.models.checkpoint import Checkpoint, EpochState, TrainingState
 from tbps.models.model import Model
-from tbps.results import EpochLine, Result, StepLine
-from tbps.run_folder import BEST, LAST, run_folders
+from tbps.models.run_folder import BEST, LAST, run_folders
 from tbps.settings import PER_STEP, Settings
 from tbps.training.building import scheduler_for
 from tbps.training.data import TrainingData
@@ -39,7 +35,11 @@ from tbps.training.saving import RunWriter
 from tbps.training.step import Stepper
 from tbps.training.unreadable import UnreadableImages
 from tbps.utils import distributed
+from tbps.utils.aliases import Plain
+from tbps.utils.errors import Interrupted, UnreadableImage, UserError, is_lost_worker, is_out_of_memory
+from tbps.utils.features import Features
 from tbps.utils.logs import in_notebook, progress
+from tbps.utils.results import EpochLine, Result, StepLine
 from tbps.utils.signals import deferred_signals
 
 log = logging.getLogger(__name__)

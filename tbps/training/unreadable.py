@@ -2,10 +2,10 @@
 
 import logging
 
-from tbps.checkpoint import DataRecord
 from tbps.datasets.pedes import PairDataset
-from tbps.features import Features
+from tbps.models.checkpoint import DataRecord
 from tbps.utils import distributed
+from tbps.utils.features import Features
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from tbps.errors import UserError, first_line
-from tbps.features import Features
-from tbps.features import take as take
 from tbps.utils import distributed
+from tbps.utils.errors import UserError, first_line
+from tbps.utils.features import Features
+from tbps.utils.features import take as take
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TextIO
 
-from tbps.errors import UserError
+from tbps.utils.errors import UserError
 
 PathLike = str | os.PathLike[str]
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from tbps.errors import UserError
+from tbps.utils.errors import UserError
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tbps.errors import UserError, first_line
+from tbps.utils.errors import UserError, first_line
 
 
 @contextmanager

@@ -9,9 +9,9 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from tbps.aliases import Plain
-from tbps.errors import UserError, first_line
+from tbps.utils.aliases import Plain
 from tbps.utils.directory import atomic_file
+from tbps.utils.errors import UserError, first_line
 
 
 def read_tensor_file(path: Path, *, mapped: bool = True) -> Plain:

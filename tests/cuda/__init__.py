@@ -1,1 +1,1 @@
-"""The CUDA checks. `tests/test_cuda.py` runs them in a process of their own."""
+"""The CUDA checks. `test_cuda.py` runs them in a process of their own."""

@@ -8,8 +8,8 @@ from tbps.evaluation.evaluator import Evaluator
 from tbps.evaluation.protocol import protocol_of
 from tests import tiny
 from tests.cuda import shared
-from tests.footage import write_video
 from tests.helpers import load
+from tests.videos import write_video
 
 GPUS = 1
 

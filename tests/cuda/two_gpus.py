@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from tbps import load_model
-from tbps.experiments import sweeping
-from tbps.experiments.sweep_plan import plan_sweep
 from tbps.settings import RECIPES
+from tbps.training.sweeps import sweeping
+from tbps.training.sweeps.sweep_plan import plan_sweep
 from tests import tiny
 from tests.cuda import shared
 

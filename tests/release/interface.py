@@ -11,7 +11,7 @@ def flags():
 
 
 def routes():
-    from tbps.server.app import create_app
+    from tbps.search.server.app import create_app
 
     return {
         f"{verb.upper()} {path}": sorted(parameter["name"] for parameter in route.get("parameters", []))

@@ -24,8 +24,8 @@ from tbps.cli import main
 from tbps.datasets.sample import write_sample
 from tbps.training.step import Stepper
 from tests import tiny
-from tests.footage import Blobs, write_video
 from tests.helpers import as_flags
+from tests.videos import Blobs, write_video
 
 QUERY = "a person in a red jacket and blue trousers"
 RUNS = {"cmpm": {"cnn_stages": 2, "lstm_size": 16, "feature_size": 16}, "best": {}, "nam": {}}

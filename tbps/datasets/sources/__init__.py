@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
-from tbps.aliases import Plain
+from tbps.utils.aliases import Plain
 
 Reader = Callable[[Path], Iterable[Plain]]
 

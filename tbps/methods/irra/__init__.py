@@ -7,17 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tbps.aliases import Plain
-from tbps.features import Features
 from tbps.methods.irra import importer
 from tbps.models.dual_encoder import DualEncoder
-from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
 from tbps.models.model import ImportedModel
 from tbps.models.objective import Batch
+from tbps.models.pretrained import PretrainedParts
 from tbps.settings import register_method
 from tbps.settings.method_options import IrraOptions
+from tbps.utils.aliases import Plain
 from tbps.utils.devices import on_host, send
+from tbps.utils.features import Features
 
 NO_TARGET = -100
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from tbps.aliases import Plain
-from tbps.errors import UserError
-from tbps.models.hub import PartsRecord
 from tbps.models.model import ImportedModel
+from tbps.models.pretrained import PartsRecord
 from tbps.settings import ABOUT, resolve
+from tbps.utils.aliases import Plain
+from tbps.utils.errors import UserError
 
 CHANNELS_PER_HEAD = 64
 TOWERS = {

@@ -9,23 +9,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps import losses
-from tbps.aliases import Flags, Plain
 from tbps.datasets.transforms import IMAGENET
-from tbps.errors import UserError
-from tbps.features import Features
 from tbps.methods.nafs import importer
 from tbps.methods.nafs.local_scoring import attention_weights, local_score
 from tbps.methods.nafs.staircase import Staircase
-from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
 from tbps.models.kernels import without_padding
 from tbps.models.model import ImportedModel
 from tbps.models.objective import Batch
+from tbps.models.pretrained import PretrainedParts
 from tbps.models.text import Bert
 from tbps.models.two_branch import TwoBranch
 from tbps.settings import Settings, register_method
 from tbps.settings.method_options import NafsOptions
+from tbps.utils.aliases import Flags, Plain
 from tbps.utils.devices import on_host
+from tbps.utils.errors import UserError
+from tbps.utils.features import Features
 
 LEADING_UNITS = ("(caption)", "(sub-sentence 1)", "(sub-sentence 2)")  # the text units before the words
 

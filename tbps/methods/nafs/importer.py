@@ -4,7 +4,7 @@ import re
 
 from torch import Tensor
 
-from tbps.aliases import Plain
+from tbps.utils.aliases import Plain
 
 RENAMED = {
     "language_model.textExtractor.": "language_model.encoder.",

@@ -5,9 +5,9 @@ from copy import deepcopy
 import torch
 from torch import Tensor, nn
 
-from tbps.errors import UserError
 from tbps.models.cnn import Cnn
 from tbps.settings import Settings
+from tbps.utils.errors import UserError
 
 
 def stripes(x: Tensor, count: int) -> tuple[Tensor, ...]:

@@ -12,18 +12,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps import losses
-from tbps.aliases import Plain
-from tbps.errors import UserError, require
-from tbps.features import Features
 from tbps.methods.rde import importer
 from tbps.models.dual_encoder import DualEncoder
-from tbps.models.hub import PretrainedParts
 from tbps.models.inputs import Inputs
 from tbps.models.model import ImportedModel
 from tbps.models.objective import Batch
+from tbps.models.pretrained import PretrainedParts
 from tbps.models.towers import TowerOutput
 from tbps.settings import Settings, register_method
 from tbps.settings.method_options import RdeOptions
+from tbps.utils.aliases import Plain
+from tbps.utils.errors import UserError, require
+from tbps.utils.features import Features
 from tbps.utils.seeds import derive
 
 log = logging.getLogger(__name__)

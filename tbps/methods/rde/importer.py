@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from tbps.aliases import Plain
 from tbps.methods.irra import importer as irra
 from tbps.models.model import ImportedModel
+from tbps.utils.aliases import Plain
 
 # The spelling is RDE's. It also saves the image head's `linear` and each head's `bns.1`, which it never uses.
 HEADS = {"visul_emb_layer": ("image_selection", "fc"), "texual_emb_layer": ("text_selection", "linear")}

@@ -13,14 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tbps import losses
-from tbps.errors import UserError
-from tbps.features import Features
 from tbps.methods.tracks.linking import TrackMeans, link
 from tbps.models.dual_encoder import DualEncoder
-from tbps.models.hub import PretrainedParts
 from tbps.models.identity_head import IdentityHead, features_with_parts
 from tbps.models.objective import Batch
+from tbps.models.pretrained import PretrainedParts
 from tbps.settings import Settings, register_method
+from tbps.utils.errors import UserError
+from tbps.utils.features import Features
 
 log = logging.getLogger(__name__)
 

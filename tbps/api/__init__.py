@@ -1,1 +1,0 @@
-"""The Python API: the only code that wires the parts together. The commands call these same functions."""

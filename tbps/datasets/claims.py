@@ -1,0 +1,161 @@
+"""What a description claims about a person, as answers to a few questions that any model can be asked."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tbps.datasets.words import (
+    ARTICLES,
+    BASIC_COLOURS,
+    BE,
+    COLOURS,
+    GENDERS,
+    KINDS_OF_TROUSERS,
+    LENGTHS,
+    LOWER_GARMENTS,
+    NOUNS,
+    SHADES,
+    WEARING,
+    Word,
+    word_set,
+    words_of,
+)
+
+PLAIN_PERSON = "a person."
+BACKPACK, SHOULDER_BAG, HANDBAG, HAT = (
+    f"a person with a {thing}." for thing in ("backpack", "shoulder bag", "handbag", "hat")
+)
+# A model cannot be asked for "no backpack". Phrases of the same form about other things take its place.
+OTHER_THINGS = (HAT, "a person with a phone.", "a person with an umbrella.")
+HAIR: dict[str, tuple[str, ...]] = {length: (f"a person with {length} hair.",) for length in ("long", "short")}
+# For each question, the phrases that stand for each answer.
+QUESTIONS: dict[str, dict[str, tuple[str, ...]]] = {
+    "top colour": {colour: (f"a person in a {colour} shirt.",) for colour in BASIC_COLOURS},
+    "bottom colour": {colour: (f"a person in {colour} trousers.",) for colour in BASIC_COLOURS},
+    "bottom": {
+        "trousers": ("a person in long trousers.",),
+        "shorts": ("a person in shorts.",),
+        "skirt": ("a person in a skirt.", "a person in a dress."),
+    },
+    "gender": {"man": ("a man.",), "woman": ("a woman.",)},
+    "hair": HAIR,
+    "sleeves": {length: (f"a person in a {length}-sleeved top.",) for length in ("long", "short")},
+    "backpack": {"yes": (BACKPACK,), "no": (SHOULDER_BAG, HANDBAG, *OTHER_THINGS)},
+    "shoulder bag": {"yes": (SHOULDER_BAG,), "no": (BACKPACK, *OTHER_THINGS)},
+    "handbag": {"yes": (HANDBAG,), "no": (BACKPACK, *OTHER_THINGS)},
+    "bag": {"yes": (SHOULDER_BAG, HANDBAG), "no": OTHER_THINGS},  # a backpack may or may not count as one
+    "hat": {"yes": (HAT,), "no": (*HAIR["long"], *HAIR["short"], PLAIN_PERSON)},
+}
+BETWEEN_NOUNS = BE | WEARING | ARTICLES | word_set("and or but on over under of who while")
+# Nearly anyone fits these, or they are too small in a picture to speak against anyone.
+EVERYDAY = BETWEEN_NOUNS | word_set(
+    "person pedestrian someone somebody people he she they this t shoulder clothes young adult tall slim walking "
+    "walks standing looking at glasses sunglasses phone ponytail baseball plain loose blond blonde seen from "
+    "whose that which something one behind striped plaid checked floral printed patterned denim"
+)
+
+
+class Claim(NamedTuple):
+    """One of these answers is right."""
+
+    question: str
+    answers: tuple[str, ...]  # the likeliest comes first
+    words: str  # the part of the sentence that says so
+
+
+def claims_of(sentence: str) -> list[Claim]:
+    """At most one for each question. The sentence has no negation."""
+    found: dict[str, Claim] = {}
+    for claim in _all_claims(sentence):
+        earlier = found.setdefault(claim.question, claim)
+        if claim.question != "gender":  # "a blue jacket over a white shirt" shows either colour
+            found[claim.question] = earlier._replace(answers=tuple(dict.fromkeys(earlier.answers + claim.answers)))
+    return list(found.values())
+
+
+def only_claim(phrase: str) -> Claim | None:
+    """The one claim that says all that a phrase says. "A red shirt" has one, but "a red backpack" has none."""
+    words, claims = {word.text for word in words_of(phrase)}, claims_of(phrase)
+    if words & COLOURS.keys():
+        claims = [claim._replace(answers=claim.answers[:1]) for claim in claims if claim.question.endswith("colour")]
+    elif words & SHADES.keys() or words & KINDS_OF_TROUSERS:
+        return None
+    return claims[0] if claims and not says_more(phrase) else None
+
+
+def says_more(sentence: str) -> bool:
+    """Whether it has words that no question covers, such as "firefighter"."""
+    nouns = {word for word, meaning in NOUNS.items() if meaning != "accessory"}
+    known = EVERYDAY | nouns | LENGTHS | {*COLOURS, *SHADES, *GENDERS}
+    return any(word.text not in known for word in words_of(sentence) if word.text.isalnum())
+
+
+def with_colours_swapped(sentence: str) -> str | None:
+    """The sentence with the top and the lower garment in each other's colours. None unless it gives them two."""
+    words, coloured = words_of(sentence), dict[bool, list[Word]]()
+    for place, word in enumerate(words):
+        if (noun := NOUNS.get(word.text)) in ("top", *LOWER_GARMENTS):
+            own = [one for one in _noun_phrase(words, place) if one.text in COLOURS or one.text in SHADES]
+            if any(one.text in COLOURS for one in own):
+                coloured.setdefault(noun == "top", own)
+    if len(coloured) < 2:
+        return None
+    colours = [{colour for one in own for colour in COLOURS.get(one.text, ())} for own in coloured.values()]
+    first, second = (slice(own[0].start, own[-1].end) for own in coloured.values())
+    if colours[0] & colours[1] or first.stop > second.start:
+        return None
+    before, between, after = sentence[: first.start], sentence[first.stop : second.start], sentence[second.stop :]
+    return before + sentence[second] + between + sentence[first] + after
+
+
+def _all_claims(sentence: str) -> Iterator[Claim]:
+    words = words_of(sentence)
+    for place, word in enumerate(words):
+        if word.text in GENDERS:
+            yield Claim("gender", (GENDERS[word.text],), sentence[word.start : word.end])
+        following = words[place + 1].text if place + 1 < len(words) else ""
+        if (noun := NOUNS.get(word.text)) and not (NOUNS.get(following) in ("top", "shoes") and noun == "dress"):
+            phrase = _noun_phrase(words, place)
+            typed = sentence[phrase[0].start : phrase[-1].end]
+            for question, answers in _answers(noun, [one.text for one in phrase]).items():
+                if answers:
+                    yield Claim(question, answers, typed)
+
+
+def _noun_phrase(words: list[Word], noun: int) -> list[Word]:
+    """A noun with the words that describe it: "dark blue polo shirt", or "shirt is dark blue"."""
+    texts, describing = [word.text for word in words] + ["."] * 2, COLOURS.keys() | SHADES.keys() | LENGTHS
+    first = noun
+    while first:
+        before, has_colour = texts[first - 1], bool(COLOURS.keys() & set(texts[first:noun]))
+        # As in "short sleeve polo shirt" and "dress shirt".
+        is_part = NOUNS.get(before) in ("sleeves", "dress", NOUNS[texts[noun]]) and not has_colour
+        joins_colours = before in ("and", "or", "/") and texts[first - 2] in COLOURS and texts[first] in describing
+        is_other = before in NOUNS or before in BETWEEN_NOUNS or before in GENDERS or not before.isalnum()
+        if not (is_part or joins_colours or before in describing or not (is_other or has_colour)):
+            break
+        first -= 1
+    end = noun + 1
+    if texts[end] in BE | {":"} and texts[end + 1] in describing:
+        end += 2
+        while texts[end] in describing:
+            end += 1
+    return words[first:end]
+
+
+def _answers(noun: str, phrase: list[str]) -> dict[str, tuple[str, ...]]:
+    colours = tuple(colour for word in phrase for colour in COLOURS.get(word, ()))
+    colours += tuple(colour for word in phrase for colour in SHADES.get(word, ()) if colours)
+    lengths = tuple(word for word in phrase if word in LENGTHS)
+    if noun == "top":
+        return {"top colour": colours}
+    if noun == "dress":
+        return {"top colour": colours, "bottom colour": colours, "bottom": ("skirt",)}
+    if noun in LOWER_GARMENTS:
+        kind = "shorts" if noun == "trousers" and "short" in lengths else noun
+        return {"bottom colour": colours, "bottom": () if kind == "bottoms" else (kind,)}
+    if noun in ("hair", "sleeves"):
+        return {noun: lengths[-1:]}
+    if noun == "bag":
+        kind = "handbag" if {"handbag", "purse"} & set(phrase) else "shoulder bag" if "shoulder" in phrase else "bag"
+        return {kind: ("yes",)}
+    return {noun: ("yes",)} if noun in QUESTIONS else {}

@@ -1,0 +1,110 @@
+"""`tbps.test`. It checks what it can before PyTorch is imported, so that a mistake is reported at once."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Unpack, overload
+
+from tbps.datasets.paths import check_paths
+from tbps.models.run_folder import numbered_checkpoints
+from tbps.settings.keywords import TestKeywords
+from tbps.settings.resolved import NAFS_TRAINING_FLAGS
+from tbps.settings.scopes import TEST, check_keywords
+from tbps.utils.directory import PathLike, check_writable
+from tbps.utils.errors import UserError
+from tbps.utils.results import Result
+
+if TYPE_CHECKING:
+    from tbps.footage.detection import Detector
+
+log = logging.getLogger(__name__)
+
+Results = Result | list[Result]
+
+
+class TestOptions(TestKeywords, total=False):
+    """The keywords of `test`."""
+
+    split: str
+    scores: PathLike | None
+    json: PathLike | None
+    save_scores: PathLike | None
+    report: PathLike | bool | None
+    detect: bool
+    detector: "Detector | PathLike | None"
+    detection_threshold: float | None
+
+
+@overload
+def test(path: PathLike | None = None, /, *, epoch_start: None = None, **options: Unpack[TestOptions]) -> Result: ...
+@overload
+def test(path: PathLike | None = None, /, *, epoch_start: int, **options: Unpack[TestOptions]) -> Results: ...
+def test(path: PathLike | None = None, /, *, epoch_start: int | None = None, **options: Unpack[TestOptions]) -> Results:
+    """Scores a checkpoint, a run's folder or an untuned `backbone=` on one split, as `tbps test` does.
+
+    Any of that command's flags is a keyword. The result is what `--json` writes: a list if `epoch_start` selects
+    several checkpoints. `report=True` writes the report into the run's folder. With `scores`, a .npy file of captions
+    by images is scored in place of a model. With `detect`, the images are whole frames, annotated with boxes.
+    """
+    model_path, split = options.pop("model_path", path), options.pop("split", "test")
+    scores, save_scores = options.pop("scores", None), options.pop("save_scores", None)
+    json, report, detect = options.pop("json", None), options.pop("report", None), options.pop("detect", False)
+    detector, detection_threshold = options.pop("detector", None), options.pop("detection_threshold", None)
+    settings = {name: value for name, value in options.items() if value is not None}
+    given = check_keywords("test", settings, TEST)
+    check_paths(given.image_dir, given.anno_dir)
+    if split not in ("val", "test"):
+        raise UserError(f"--split is {split!r}. Give val or test.")
+    if ignored := [f"--{name}" for name in settings if name in NAFS_TRAINING_FLAGS]:
+        log.info("These flags are for training, and change no score: %s", ", ".join(ignored))
+    flags = {name: value for name, value in settings.items() if name not in NAFS_TRAINING_FLAGS}
+    models = _models(model_path or given.checkpoint_dir, epoch_start)
+    if len(models) > 1 and (save_scores or report):
+        raise UserError("--save_scores and --report are for one checkpoint. Drop --epoch_start, and name the file.")
+
+    if scores and (model_path or save_scores):
+        raise UserError("--scores takes the place of --model_path and --save_scores. Drop one of them.")
+    if json and Path(json).is_dir():
+        json = Path(json, "data.json")  # as NAFS's write_json does
+    for flag, file in (("--json", json), ("--save_scores", save_scores), ("--report", report)):
+        if file and file is not True:
+            check_writable(file, flag)
+    if detect:
+        asked = {"scores": scores, "save_scores": save_scores, "report": report, "epoch_start": len(models) > 1}
+        asked |= {name: getattr(given, name) for name in ("reranking", "log_dir")}
+        if unsupported := [name for name, value in asked.items() if value]:
+            raise UserError(f"--{unsupported[0]} does not apply to whole frames. Drop it, or drop --detect.")
+
+        from tbps.datasets.frames import read_frames
+
+        frames = read_frames(given.image_dir, given.anno_dir, split, given.columns)
+
+        from tbps.evaluation.scoring_frames import score_frames
+
+        return score_frames(models[0], frames, split, flags, detector, detection_threshold, json)
+    if detector or detection_threshold is not None:
+        raise UserError("--detector and --detection_threshold are for whole frames. Add --detect.")
+
+    from tbps.datasets.annotations import load_annotations
+
+    annotations = load_annotations(given.image_dir, given.anno_dir, columns=given.columns)
+
+    from tbps.evaluation.testing import MATRIX_SETTINGS, Job, score_all
+
+    if scores and (others := [f"--{name}" for name in flags if name not in MATRIX_SETTINGS]):
+        raise UserError(f"--scores needs no model, so {others[0]} does not apply. Drop one of the two.")
+    return score_all(
+        models, Path(scores) if scores else None, Job(annotations, split, flags, json, save_scores, report)
+    )
+
+
+test.__test__ = False  # type: ignore[attr-defined]  # or pytest would run it, wherever a test imports it
+
+
+def _models(model_path: PathLike | None, epoch_start: int | None) -> list[Path | None]:
+    if not model_path or epoch_start is None or not Path(model_path).is_dir():
+        return [Path(model_path) if model_path else None]
+    numbered = [path for epoch, path in numbered_checkpoints(Path(model_path)).items() if epoch >= epoch_start]
+    if not numbered:  # NAFS's test.sh always has this flag, and its run.sh does not ask for those files
+        log.warning("%s has no <epoch>.pth.tar from %d on, so its best model is scored", model_path, epoch_start)
+        return [Path(model_path)]
+    return list(numbered)

@@ -1,0 +1,128 @@
+"""The description that a bundle and an ONNX export share, and finding either by path or hub id. Needs no PyTorch."""
+
+import re
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field, ValidationError
+
+from tbps.utils import limits
+from tbps.utils.aliases import Flags, Plain
+from tbps.utils.directory import PathLike, read_json, read_text, write_text
+from tbps.utils.downloads import download, fetching, split_revision
+from tbps.utils.errors import UserError
+
+FORMAT_VERSION = 2
+DESCRIPTION = "tbps.json"
+TOKENIZER = "tokenizer.json"
+WEIGHTS = "model.safetensors"
+DIGESTS = "training_digests.npz"
+UNFINISHED = "unfinished"  # an export is written into this folder within its own, which the next attempt clears
+
+
+class Origin(BaseModel):
+    """Where an exported model came from."""
+
+    written_by: str  # the code base that trained it
+    trained_on: str | None
+    selected_on: str
+    epoch: int | None
+    made_splits: list[str]  # which splits its run had to make
+    seen_completely: bool  # whether `DIGESTS` lists every image that it was trained on
+
+
+class Preparation(BaseModel):
+    """How images and text become the inputs of the ONNX graphs."""
+
+    image_size: tuple[int, int]
+    resample: Literal[2, 3]  # Pillow's number for bilinear or bicubic
+    length: int = Field(ge=1, le=limits.CAPTION_CHARACTERS)
+    keeps_end_token: bool
+    drops_punctuation: bool
+
+
+class Description(BaseModel):
+    """The content of tbps.json."""
+
+    format_version: int = FORMAT_VERSION
+    format: Literal["bundle", "onnx"]
+    versions: dict[str, str]
+    origin: Origin
+    settings: Flags
+    parts: Plain  # a `PartsRecord`, whose tokenizer's vocabulary is in `TOKENIZER`
+    fingerprint: str  # that of the model which it was made from
+    tokenizer_digest: str
+    preparation: Preparation
+    width: int  # of an embedding
+    int8: bool = False
+    files: dict[str, int] = {}  # the size of each of the others, in bytes
+
+    def write(self, folder: Path) -> None:
+        """Completes the export in `folder`, whose other files are there already."""
+        tokenizer = dict(self.parts["tokenizer"])
+        kind = "words" if "words" in tokenizer else "pieces"
+        write_text(folder / TOKENIZER, tokenizer[kind])
+        parts = self.parts | {"tokenizer": tokenizer | {kind: TOKENIZER}}
+        files = {path.name: path.stat().st_size for path in sorted(folder.iterdir()) if path.name != "README.md"}
+        write_text(
+            folder / DESCRIPTION, self.model_copy(update={"parts": parts, "files": files}).model_dump_json(indent=2)
+        )
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """The description of an export, once it is known that none of its files is missing or cut short."""
+        found = cls._parse(folder / DESCRIPTION)
+        for name, size in found.files.items():
+            if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+                raise UserError(f"{folder / name} is missing or damaged. Copy the whole export again.")
+        return found
+
+    @classmethod
+    def _parse(cls, file: Path) -> Self:
+        content = read_json(file)
+        if isinstance(content, dict) and content.get("format_version", 1) not in range(1, FORMAT_VERSION + 1):
+            raise UserError(f"{file} has format version {content['format_version']}, which needs a newer tbps.")
+        try:
+            found = cls.model_validate(content)
+        except ValidationError as error:
+            place = ".".join(map(str, error.errors()[0]["loc"])) or "its content"
+            raise UserError(
+                f"{file} does not describe an export of tbps: {place} is missing or wrong. Export it again."
+            ) from None
+        if outside := [name for name in found.files if not re.fullmatch(r"\w[\w.]*", name)]:
+            raise UserError(f"{file} names the file {outside[0]!r}, which is not in its own folder. Export it again.")
+        return found
+
+    def whole_parts(self, folder: Path) -> Any:
+        """The `PartsRecord`, with its tokenizer's vocabulary."""
+        tokenizer = dict(self.parts["tokenizer"])
+        tokenizer["words" if "words" in tokenizer else "pieces"] = read_text(folder / TOKENIZER)
+        return self.parts | {"tokenizer": tokenizer}
+
+
+def is_hub_id(name: str) -> bool:
+    """Whether `name` has the form OWNER/NAME, and cannot be meant as a path."""
+    form = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+(@[\w./-]+)?", name)
+    owner = name.partition("/")[0]
+    return bool(form) and owner != "runs" and not Path(owner).exists() and not name.endswith((".tar", ".pth", ".pt"))
+
+
+def find_export(place: PathLike) -> Path | None:
+    """The folder of the export that this path or hub id names. None if it names something else."""
+    path, name = Path(place), str(place)
+    if path.name == DESCRIPTION or path.suffix in (".onnx", ".safetensors"):
+        path = path.parent
+    if (path / DESCRIPTION).is_file():
+        return path
+    if not is_hub_id(name):
+        return None
+    with fetching(name, "There is no checkpoint of that name here either. Check the path, or the hub id."):
+        file, commit = download(name, DESCRIPTION)
+        for other in Description._parse(file).files:
+            download(f"{split_revision(name)[0]}@{commit}", other)
+    return file.parent
+
+
+def recorded_place(given: PathLike, found: Path) -> str:
+    """What an index notes in order to find a model again: its absolute path, or its hub id with the commit."""
+    return f"{split_revision(str(given))[0]}@{found.name}" if is_hub_id(str(given)) else str(found.resolve())

@@ -1,0 +1,229 @@
+"""Everything that comes from the Hugging Face hub or a model folder, and the copy that a checkpoint keeps of it."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypedDict
+
+import numpy as np
+import torch
+
+from tbps.datasets.annotations import training_captions
+from tbps.datasets.transforms import Statistics
+from tbps.datasets.vocabulary import build_vocabulary, read_vocabulary
+from tbps.models import open_clip_towers
+from tbps.models.tokenizer import Tokenizer, TokenizerRecord
+from tbps.settings import Settings
+from tbps.utils.aliases import Plain
+from tbps.utils.directory import read_json
+from tbps.utils.downloads import download, fetching, model_file, split_revision
+from tbps.utils.errors import UserError
+
+log = logging.getLogger(__name__)
+
+CLEANING = {"clip": "clip", "siglip": "lower", "siglip2": "lower"}  # as each family's training text was
+NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"  # or a repository with only .bin weights is downloaded twice
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[ModuleType]:
+    """The library, silent but for its download bars. Its global settings are put back afterwards."""
+    import transformers  # takes seconds, and the Bi-LSTM does without
+
+    verbosity, conversion = transformers.logging.get_verbosity(), os.environ.get(NO_CONVERSION)
+    transformers.logging.set_verbosity_error()
+    hook = transformers.logging.set_tqdm_hook(lambda bar, inputs, options: bar(*inputs, **options | {"disable": True}))
+    os.environ[NO_CONVERSION] = "1"
+    try:
+        yield transformers
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        transformers.logging.set_tqdm_hook(hook)
+        if conversion is None:
+            del os.environ[NO_CONVERSION]
+        else:
+            os.environ[NO_CONVERSION] = conversion
+
+
+class PartsRecord(TypedDict, total=False):
+    """What a checkpoint keeps in order to build its pretrained parts again, with no download."""
+
+    config: str  # the configuration of the transformers model, as JSON
+    tokenizer: TokenizerRecord
+    word_ids: list[int]
+    logit_scale: float  # the backbone's own, as a logarithm
+    logit_bias: float  # SigLIP's; only an export to transformers uses it
+    position_grid: list[int]  # rows and columns of the image positions, where they are not a square
+    pixel_statistics: list[list[float]]  # mean and deviation, where they are not the usual ones of its family
+    registers: list[int]  # see `models.positions`
+    revisions: dict[str, str]  # the commit of each hub repository that was used
+
+
+class PretrainedParts:
+    """Gives a model its transformer and tokenizer: from the hub or a folder, or else from a checkpoint's `state`."""
+
+    def __init__(
+        self, settings: Settings, state: PartsRecord | None = None, captions: Sequence[str] | None = None
+    ) -> None:
+        self.settings, self._captions = settings, captions
+        self.state = state.copy() if state else PartsRecord()
+        self.name = settings.backbone or settings.language_model
+        self.pretrained = settings.pretrained and state is None
+        self._weights_follow = state is not None
+        self._flag = "--backbone" if settings.backbone else "--language_model"
+        self._fix = f"Check the name and the connection, or give {self._flag} a folder that holds the model."
+
+    def _from_pretrained(self, auto_class: str, name: str = "", **options: object) -> Any:
+        """Loads from the folder, or from one commit of the hub repository, which `state` records."""
+        repository, revision = split_revision(name := name or self.name)
+        if not Path(repository).exists():
+            if repository not in self.state.setdefault("revisions", {}):
+                first_file = "config.json" if name == self.name else "tokenizer_config.json"
+                self._pin(repository, download(name, first_file)[1])
+            revision = self.state["revisions"][repository]
+        with quiet_transformers() as library:
+            return getattr(library, auto_class).from_pretrained(repository, revision=revision, **options)
+
+    def _config(self) -> Plain:
+        if "config" not in self.state:
+            with fetching(self.name, self._fix):
+                own = self._open_clip_config() if self.settings.backbone else ""
+                self.state["config"] = own or self._from_pretrained("AutoConfig").to_json_string(use_diff=False)
+        return json.loads(self.state["config"])
+
+    def _file(self, name: str) -> Path | None:
+        """A file of the model's folder or repository, if it has one of this name."""
+        repository = split_revision(self.name)[0]
+        commit = self.state.get("revisions", {}).get(repository)
+        file = model_file(f"{repository}@{commit}" if commit else self.name, name)
+        if file and not commit and not Path(repository).exists():
+            self._pin(repository, file.parent.name)
+        return file
+
+    def _pin(self, repository: str, commit: str) -> None:
+        self.state.setdefault("revisions", {})[repository] = commit
+        log.info("Using %s@%s", repository, commit)
+
+    def _open_clip_config(self) -> str:
+        """Empty unless the model is one of open_clip alone. One that transformers also has is taken from there."""
+        usual = self._file("config.json")
+        if (usual and "model_type" in read_json(usual)) or not (file := self._file(open_clip_towers.CONFIG)):
+            return ""
+        return json.dumps(open_clip_towers.described(read_json(file), self.name))
+
+    def is_open_clip(self) -> bool:
+        """Whether the model comes from `open_clip`, and not from `transformer`."""
+        return self._config()["model_type"] == open_clip_towers.KIND
+
+    def open_clip(self) -> Any:
+        """The model of that library."""
+        with fetching(self.name, self._fix):
+            weights = next(filter(None, map(self._file, open_clip_towers.WEIGHTS)), None) if self.pretrained else None
+            if self.pretrained and not weights:
+                raise UserError(f"{self.name} has no weights: neither {' nor '.join(open_clip_towers.WEIGHTS)}.")
+            return open_clip_towers.build_open_clip(self._config(), weights)
+
+    def first_position(self) -> int:
+        """RoBERTa counts its positions from past the padding id."""
+        config = self._config()
+        return config["pad_token_id"] + 1 if "roberta" in config["model_type"] else 0
+
+    def text_length(self) -> int:
+        """Tokens kept of a caption: `max_length`, or as many as the text model has positions."""
+        if self.name == "bilstm":
+            return self.settings.max_length
+        config = self._config()
+        positions = config.get("text_config", config).get("max_position_embeddings", self.settings.max_length)
+        return min(self.settings.max_length, positions - self.first_position())
+
+    def transformer(self, kinds: Sequence[str]) -> Any:
+        """The transformers model, which must be of one of these `kinds`."""
+        values = self._config()
+        if (kind := values.pop("model_type")) not in kinds:
+            raise UserError(f"{self._flag} {self.name} is a {kind} model. Choose one of the kinds {', '.join(kinds)}.")
+        if not self.pretrained:
+            from transformers.initialization import no_init_weights
+
+            # Drawing random weights for a large model takes longer than reading the saved ones.
+            with quiet_transformers() as library, no_init_weights() if self._weights_follow else nullcontext():
+                return library.AutoModel.from_config(library.AutoConfig.for_model(kind, **values), dtype=torch.float32)
+        with fetching(self.name, self._fix):
+            model, report = self._from_pretrained(
+                "AutoModel",
+                dtype=torch.float32,
+                use_kernels=False,  # or a GPU would download and run code from the hub
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # they are refused below, by name
+            )
+        unfilled = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+        if unfilled := sorted(key for key in unfilled if not key.startswith("pooler.")):  # BERT's pooler is not used
+            raise UserError(
+                f"{self._flag} {self.name} has no weights that fit {unfilled[0]} ({len(unfilled)} tensors in all), so "
+                "they would stay random. Give a model that transformers saved whole, or add --no_pretrained."
+            )
+        return model.train()
+
+    def pixel_statistics(self, usual: Statistics) -> Statistics:
+        """The mean and deviation that the backbone was trained with. One with no processor has the `usual` ones."""
+        if self.pretrained and self.settings.pixel_statistics == "processor":
+            repository, stated = split_revision(self.name)[0], Plain()
+            if self.is_open_clip():
+                stated = {f"image_{key}": value for key, value in self._config()["preprocess_cfg"].items()}
+            else:
+                with suppress(OSError), quiet_transformers() as library:
+                    revision = self.state.get("revisions", {}).get(repository)
+                    stated = library.ImageProcessingMixin.get_image_processor_dict(repository, revision=revision)[0]
+            own = [
+                np.broadcast_to(stated.get(key) or one, 3)
+                for key, one in zip(("image_mean", "image_std"), usual, strict=True)
+            ]
+            if not np.allclose(own, usual):
+                self.state["pixel_statistics"] = np.array(own, float).tolist()
+        return Statistics._make(map(tuple, self.state.get("pixel_statistics", usual)))
+
+    def tokenizer(self) -> Tokenizer:
+        """The text model's own tokenizer. For the Bi-LSTM, one over the words of the training captions."""
+        if "tokenizer" not in self.state:
+            fix = self._fix
+            if self.settings.tokenizer or "position_grid" in self.state:  # an imported model, which is whole otherwise
+                fix = "The model needs its tokenizer. Check the connection, or give --tokenizer a hub id or a folder."
+            with fetching(self.settings.tokenizer or self.name, fix):
+                self.state["tokenizer"] = self._describe_tokenizer()
+        return Tokenizer(self.state["tokenizer"])
+
+    def _describe_tokenizer(self) -> TokenizerRecord:
+        if self.name != "bilstm":
+            cleaning = CLEANING.get(self._config()["model_type"], "none")
+            if self.is_open_clip():
+                text = self._config()["model_cfg"]["text_cfg"]
+                if not text.get("hf_tokenizer_name"):
+                    with quiet_transformers() as library:
+                        return Tokenizer.describe(library.CLIPTokenizer(*open_clip_towers.clip_vocabulary()), "clip")
+                cleaning = open_clip_towers.CLEANING[text.get("tokenizer_kwargs", {}).get("clean", "whitespace")]
+            source, config = self._from_pretrained("AutoTokenizer", self.settings.tokenizer), self._config()
+            known = config.get("text_config", config).get("vocab_size", len(source))
+            if self.settings.tokenizer and (len(source) > known or (cleaning == "clip" and len(source) != known)):
+                raise UserError(
+                    f"--tokenizer {self.settings.tokenizer} has {len(source):,} tokens, but the model was made for "
+                    f"{known:,}. Give the model's own tokenizer."
+                )
+            return Tokenizer.describe(source, cleaning)
+        if self.settings.vocab_path:
+            return Tokenizer.describe_words(read_vocabulary(self.settings.vocab_path))
+        return Tokenizer.describe_words(build_vocabulary(self._training_captions(), self.settings.min_word_count))
+
+    def word_ids(self, tokenizer: Tokenizer) -> list[int]:
+        """The ordinary token ids that occur in the training captions."""
+        if "word_ids" not in self.state:
+            seen = {token for caption in self._training_captions() for token in tokenizer.encode(caption)}
+            self.state["word_ids"] = sorted(seen - tokenizer.special_ids) or [tokenizer.mask_id]
+        return self.state["word_ids"]
+
+    def _training_captions(self) -> Sequence[str]:
+        if self._captions is None:  # training passes them in, but NAFS's `Model(args)` has only the data's folder
+            self._captions = training_captions(self.settings.image_dir, self.settings.anno_dir)
+        return self._captions

@@ -1,0 +1,65 @@
+"""Reads a match's picture from its file, provided that the file is still the one that was indexed."""
+
+from functools import lru_cache
+from pathlib import Path
+
+from PIL import Image, ImageDraw
+
+from tbps.datasets.images import load_image
+from tbps.footage.files import FoundFile, file_digest
+from tbps.footage.tracks import Box
+from tbps.footage.video import has_frames, read_frame
+from tbps.search.records import Match
+from tbps.utils.errors import UnreadableImage
+
+
+@lru_cache(maxsize=4096)
+def _digest(path: Path, version: FoundFile) -> int:
+    return file_digest(path)
+
+
+def file_problem(match: Match) -> str:
+    """Why the match's file cannot be shown, such as "is gone". "" if it is as it was indexed."""
+    path, file = Path(match.path), match.file
+    try:
+        if not path.is_file():
+            return "is gone"
+        now = FoundFile.of(file.name, path.stat())
+        if (now.size, now.modified) == (file.size, file.modified) and file.stamp in (now.stamp, None):
+            return ""
+        if (mark := match.sighting.mark) and now.size > file.size and has_frames(path, [mark]):
+            return ""  # it is still being recorded
+        # Copying a folder gives its files new times, so the bytes decide.
+        is_same = now.size == file.size and (file.digest is None or file.digest == _digest(path, now))
+        return "" if is_same else "has changed since it was indexed"
+    except OSError:
+        return "cannot be read"
+
+
+def check_file(match: Match) -> None:
+    """Refuses a file that has a problem."""
+    if problem := file_problem(match):
+        raise UnreadableImage(f"{match.path} {problem}. Run `tbps index` again.")
+
+
+def read_picture(match: Match, size: tuple[int, int] | None = None, *, whole_frame: bool = False) -> Image.Image:
+    """The person, or the `whole_frame` with their box drawn. With a `size`, it is shrunk to fit that."""
+    check_file(match)
+    path, box, mark = Path(match.path), match.box, match.sighting.mark
+    image = read_frame(path, mark) if mark else load_image(path, enough=None if box else size)
+    if box and not whole_frame:
+        image = image.crop(box)
+    width = image.width
+    if size:
+        image.thumbnail(size)
+    if box and whole_frame:
+        draw_box(image, box, image.width / width)
+    return image
+
+
+def draw_box(image: Image.Image, box: Box, scale: float) -> None:
+    """`scale` is by how much the image has been shrunk."""
+    pen, line = ImageDraw.Draw(image), max(2, round(max(image.size) / 400))
+    left, top, right, bottom = (scale * side for side in box)
+    for margin, colour in ((line + 1, "black"), (line, "yellow")):  # shows on any background
+        pen.rectangle((left - margin, top - margin, right + margin - 1, bottom + margin - 1), None, colour, line)

@@ -1,0 +1,60 @@
+"""What a search asks for: a sentence, examples of who is wanted, and examples of who is not."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tbps.inference.language.negation import understand
+from tbps.utils import limits
+from tbps.utils.errors import UserError
+
+LIKE_WEIGHT, UNLIKE_WEIGHT = 0.3, 0.1  # beside the sentence's 1. With more, other cameras' pictures rank lower
+SAMPLED_ROWS = 2048
+
+
+def check_query(text: str, top_k: int, *, likes: int = 0, unlikes: int = 0) -> None:
+    """Refuses a query that cannot be answered, before any model is loaded. `likes` and `unlikes` count its examples."""
+    if not text.strip() and not likes:
+        raise UserError("The query is blank. Describe the person, such as: a woman in a red coat.")
+    if len(text) > limits.QUERY_CHARACTERS:
+        raise UserError(f"The query is longer than the limit of {limits.QUERY_CHARACTERS:,} characters. Shorten it.")
+    if len(understand(text).unwanted) > limits.QUERY_NEGATIONS:
+        raise UserError(f"The query rules out more things than the limit of {limits.QUERY_NEGATIONS}. Drop some.")
+    if likes + unlikes > limits.QUERY_EXAMPLES:
+        raise UserError(f"The query has more examples than the limit of {limits.QUERY_EXAMPLES}. Drop some.")
+    if top_k < 1:
+        raise UserError(f"top_k is {top_k}. Ask for at least 1.")
+
+
+class Blend(NamedTuple):
+    """An item's score is `text_weight` times its score for the sentence, plus its dot product with `examples`."""
+
+    text_weight: np.float32
+    examples: np.ndarray
+
+    def direction(self, text: np.ndarray | None) -> np.ndarray:
+        """The one vector that gives those scores, where the sentence's score is a dot product too."""
+        return self.examples if text is None else self.examples + self.text_weight * text
+
+
+def blend(
+    text: np.ndarray | None, likes: Sequence[np.ndarray], unlikes: Sequence[np.ndarray], sample: np.ndarray
+) -> Blend:
+    """Weighs the parts of a query against each other. `sample` holds some of the index's embeddings.
+
+    Cosines between two pictures vary several times as much as those between a sentence and a picture. So each part is
+    divided by the spread of its cosines over the index, or the examples would drown the sentence.
+    """
+
+    def spread(direction: np.ndarray) -> float:
+        return max(float((sample @ direction).std()), 1e-3) if len(sample) > 2 else 1.0
+
+    means = [(np.mean(one, 0), weight) for one, weight in ((likes, LIKE_WEIGHT), (unlikes, -UNLIKE_WEIGHT)) if one]
+    weights = [weight / spread(mean) for mean, weight in means]
+    text_weight = 0 if text is None else 1 / spread(text)
+    total = text_weight + sum(map(abs, weights))  # a score is then a weighted mean of cosines
+    examples = np.zeros(sample.shape[1], np.float32)
+    for (mean, _), weight in zip(means, weights, strict=True):
+        examples += weight / total * mean
+    return Blend(np.float32(text_weight / total), examples)

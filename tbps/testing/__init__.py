@@ -1,1 +1,0 @@
-"""What `tbps test` does: opens a model and a split, scores them, and writes the result."""

@@ -1,0 +1,266 @@
+"""From crops with no captions to a fine-tuned model."""
+
+import csv
+import json
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tbps import caption, load_model
+from tbps.adaptation.captioning import attributes, generative
+from tbps.adaptation.captioning.cleaning import usable
+from tbps.adaptation.captioning.sentences import Seen, compose
+from tbps.datasets.annotations import load_annotations
+from tbps.methods.nam import masking_chances
+from tbps.settings import resolve
+from tests import tiny
+from tests.helpers import assert_same_run, load, metrics
+from tests.videos import write_video
+
+
+@pytest.fixture
+def crops(data):
+    return Path(shutil.copytree(data / "imgs", "crops"))
+
+
+class Counting:
+    """A captioner of one's own, which can be told to stop."""
+
+    name, batch_size = "counting", 5
+
+    def __init__(self, batches=99):
+        self.left, self.seen = batches, 0
+
+    def describe(self, images, count, seed):
+        if not self.left:
+            raise KeyboardInterrupt
+        self.left, self.seen = self.left - 1, self.seen + len(images)
+        return [[f"A person in coat {seed + i}, style {n}." for n in range(count)] for i in range(len(images))]
+
+
+@pytest.mark.parametrize(
+    ("answer", "kept"),
+    [
+        (" The image shows a man in a **red** coat. He is walk", "A man in a red coat."),
+        ("Assistant: - blue jeans\n- white shirt", "Blue jeans white shirt"),
+        ("=a person with a black backpack", "A person with a black backpack"),
+        ("", None),
+        ("Shirt.", None),
+        ("A red shirt and a red shirt and a red shirt and a red shirt and a red shirt.", None),
+        ("I'm sorry, I cannot describe this person's clothes.", None),
+        ("The person wears [colour] [clothing].", None),
+        ("What is this person wearing?", None),
+        ("A blurry street with some trees.", None),
+        ("The image is too blurry to determine the person's clothing", None),
+        ("It is difficult to tell what they wear. The jacket isn't visible.", None),
+        ("A man in blue jeans. I cannot see the shoes.", "A man in blue jeans."),
+        ("She wears a red coat, but her shoes are not visible.", "She wears a red coat."),
+        ("A man in a red jacket and blue jeans, carrying a", "A man in a red jacket and blue jeans."),
+    ],
+)
+def test_answers_are_tidied_or_dropped(answer, kept):
+    assert usable([answer, answer]) == ([kept] if kept else [])
+
+
+@pytest.mark.parametrize("kind", ["llava", "qwen", "blip"])
+def test_a_generative_model_describes_crops_for_training(kind, crops, tbps, models, monkeypatch):
+    asked, original = [], generative.GenerativeCaptioner._inputs
+    monkeypatch.setattr(generative.GenerativeCaptioner, "_inputs", lambda *a: asked.append(a[2]) or original(*a))
+    (crops / "broken.jpg").write_text("no picture")
+    shown = tbps("caption", crops, out="labels.jsonl", captioner=models / kind, per_image=3, batch_size=25)
+    found = load_annotations(str(crops), "labels.jsonl")
+    assert f"{len(found.table.captions)} model-labelled captions" in shown.out and "broken.jpg" in shown.err
+    assert len(found.records) > 20 and found.table.model_labelled.all() and found.table.caption_counts.max() == 3
+    assert all(len(set(prompts)) == 3 for prompts in zip(*asked, strict=True)) and len(set(asked[0])) > 3
+    assert str(models) not in Path("labels.jsonl").read_text()
+
+
+def test_captioning_goes_on_after_an_interruption(crops, refused, models):
+    caption(crops, "whole.jsonl", captioner=Counting(), per_image=2)
+    with pytest.raises(KeyboardInterrupt):
+        caption(crops, "labels.jsonl", captioner=Counting(3), per_image=2)
+    journal = Path(".labels.jsonl.unfinished/0.jsonl")
+    journal.write_bytes(journal.read_bytes()[:-9])  # as a kill may leave it
+    assert "begun with the captioner counting" in refused(
+        "caption", crops, out="labels.jsonl", captioner=models / "blip"
+    )
+    assert caption(crops, "labels.jsonl", captioner=(rest := Counting()), per_image=2).captions == 48
+    assert rest.seen == 14 and Path("labels.jsonl").read_text() == Path("whole.jsonl").read_text()
+    assert not journal.parent.exists() and "already exists" in refused("caption", crops, out="labels.jsonl")
+
+
+def test_every_format_holds_the_same_records(crops):
+    shutil.copy(next(crops.rglob("*.png")), crops / "=é.png")
+    found = []
+    for suffix in (".jsonl", ".json", ".csv", ".parquet"):
+        caption(crops, f"labels{suffix}", captioner=Counting())
+        found.append(load_annotations(str(crops), f"labels{suffix}"))
+    assert all(one.records == found[0].records and one.table.model_labelled.all() for one in found)
+    assert len(found[0].records) == 25 and "\n./=é.png," in Path("labels.csv").read_text("utf-8-sig")
+
+
+@pytest.mark.parametrize("name", ["captions.csv", "labels.parquet"])
+def test_the_identities_of_crop_are_kept(name, tbps, models):
+    write_video("clips/a.mp4", np.arange(20) / 2)
+    tbps("crop", "clips", out="people", detector=models / "detr")
+    with Path("people/captions.csv").open() as file:
+        identities = {row["image"]: row["id"] for row in csv.DictReader(file)}
+    caption("people", Path("people", name), captioner=Counting())
+    assert {record.path: record.identity for record in load_annotations("people").records} == identities
+    assert len(set(identities.values())) < len(identities)
+
+
+def test_crops_whose_rows_were_deleted_stay_out_and_a_strip_stops_nothing(tbps, blobs):
+    tbps("crop", write_video("a.mp4"), out="people")
+    header, *rows = Path("people/captions.csv").read_text().splitlines()
+    Path("people/captions.csv").write_text("\n".join([header, *rows[5:]]))
+    for name, size in (("mine", (8, 16)), ("strip", (2, 500))):
+        Image.new("RGB", size).save(f"people/imgs/{name}.png")
+    assert "too narrow" in caption("people", "people/captions.csv", captioner=Counting()).messages[-1]
+    assert {r.path for r in load_annotations("people").records} == {"mine.png", *(x.split(",")[0] for x in rows[5:])}
+
+
+def test_an_answer_that_reaches_the_limit_of_tokens_loses_its_unfinished_end(models, monkeypatch):
+    captioner = generative.GenerativeCaptioner(str(models / "blip"), torch.device("cpu"))
+    ids = captioner.processor.tokenizer("a person in a red jacket and blue", add_special_tokens=False).input_ids
+    monkeypatch.setattr(generative, "NEW_TOKENS", len(ids))
+    monkeypatch.setattr(captioner.model, "generate", lambda **_: torch.tensor([[*ids, ids[-1]], [*ids, 3]]))
+    found = captioner.describe([Image.new("RGB", (8, 16))] * 2, 1, 0)
+    assert found == [["a person in a red jacket."], ["a person in a red jacket and blue"]]
+
+
+def test_a_gpu_with_no_bf16_holds_a_captioner_in_fp16():
+    kinds = [generative.weights_dtype(precision, torch.device("mps")) for precision in ("auto", "fp32")]
+    assert kinds == [torch.float16, torch.float32]
+
+
+def test_a_cnn_model_is_pretrained_by_its_own_method(tbps, crops, trained, data):
+    caption(crops, "labels.jsonl", captioner=Counting(), per_image=1)
+    flags = {"image_dir": crops, "anno_dir": "labels.jsonl", "validate_on": data}
+    tbps("train", recipe="pretrain", init_from=trained("cmpm"), **flags)
+    assert load("runs/pretrain/last.pth.tar")["settings"]["method"] == "cmpm"
+
+
+def test_bad_input_is_refused_before_a_model_is_fetched(crops, refused, models):
+    Path("empty").mkdir()
+    assert "not a folder" in refused("caption", "nowhere", out="a.jsonl")
+    assert "has no images" in refused("caption", "empty", out="a.jsonl")
+    assert ".parquet" in refused("caption", crops, out="a.txt")
+    assert "--per_image is 0" in refused("caption", crops, out="a.jsonl", per_image=0)
+    assert "There is no" in refused("caption", crops, out="a.jsonl", captioner="nowhere")
+    assert "image-to-text" in refused("caption", crops, out="a.jsonl", captioner=models / "bert")
+    assert "does not apply" in refused("caption", crops, out="a.jsonl", captioner=models / "blip", image_size="64x32")
+
+
+def test_only_sure_attributes_are_written_down():
+    class Knowing:
+        batch_size = 1
+        encode_texts = encode_images = staticmethod(list)
+        unstored = ()
+
+        def score(self, texts, images):
+            liked = ("red jacket", "blue jeans", "black jeans", "long dark hair", "empty hands", "plain top")
+            return np.array([[any(words in text for words in liked)] for text in texts], float)
+
+    captioner = attributes.AttributeCaptioner(Knowing(), "knowing")
+    (seen,) = captioner.attributes([Image.new("RGB", (4, 8))])
+    assert {part: found for part, found in seen.items() if any(found)} == {
+        "top": Seen("jacket", "red"),
+        "bottom": Seen("jeans", ""),
+        "hair": Seen("long", "dark"),
+    }
+    (captions,) = captioner.describe([Image.new("RGB", (4, 8))], 20, 0)
+    assert len(usable(captions)) > 12
+    assert all("red jacket" in text and "jeans" in text.lower() for text in captions)
+    assert not any(word in text for text in captions for word in ("blue", "bag", "shoes"))
+    assert compose(dict.fromkeys(seen, Seen()), random.Random(0)) == ""
+
+
+def test_the_colour_of_the_top_does_not_spread_to_the_rest():
+    class Dazzled:
+        """It gives everything the colour of the image's first pixel."""
+
+        batch_size = 1
+        encode_texts = encode_images = staticmethod(list)
+        unstored = ()
+
+        def score(self, texts, images):
+            colour = "red" if images[0].getpixel((0, 0)) == (255, 0, 0) else "blue"
+            liked = [f"{colour} {kind}" for kind in ("dress", "shorts", "shoes", "backpack")]
+            return np.array([[any(words in text for words in liked)] for text in texts], float)
+
+    captioner, image = attributes.AttributeCaptioner(Dazzled(), "dazzled"), Image.new("RGB", (4, 8), "red")
+    assert captioner.attributes([image])[0]["top"] == Seen("dress", "red")
+    image.paste("blue", (0, 4, 4, 8))
+    (seen,) = captioner.attributes([image])
+    assert [seen[part] for part in ("top", "bottom", "shoes", "bag")] == [
+        Seen("", "red"),
+        Seen("shorts", "blue"),
+        Seen("shoes", "blue"),
+        Seen("backpack", ""),
+    ]
+
+
+def test_a_word_that_no_patch_resembles_is_masked_more_often():
+    patches, words = torch.eye(3)[None, :2], torch.tensor([[[2.0, 0, 0], [0.0, 0.8, 0.6], [0, 0.6, 0.8], [0, 0, 1]]])
+    chances = masking_chances(words, patches, torch.tensor([[True, True, True, False]]), 0.15)
+    torch.testing.assert_close(chances, torch.tensor([[0, 0.15, 0.35, 0]]))  # r is 0, 0.2 and 0.4
+
+
+@pytest.mark.parametrize("kind", ["clip", "siglip"])
+def test_training_masks_the_stated_share_of_the_words_and_nothing_else(kind, models, data):
+    stepper, batch = tiny.build(tiny.recipe_flags("pretrain", models, data, backbone=models / kind, masked_share=0.4))
+    model, read = stepper.model, []
+    model.language_model.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0]))
+    model(batch), model.eval()(batch)
+    clean, masked, scored = read
+    changed = masked != clean[:, : masked.shape[1]]
+    assert torch.equal(scored, batch["tokens"]) and (masked[changed] == model.inputs.tokenizer.mask_id).all()
+    assert 0.25 < changed.sum() / batch["length"].sum() < 0.45
+    assert not (changed & (torch.arange(masked.shape[1]) >= batch["length"][:, None] - 1)).any()
+
+
+def test_a_patch_is_projected_as_if_it_were_pooled_alone(models):
+    tower = load_model(backbone=str(models / "siglip"), image_size="16x16").model.image_model
+    outputs = []
+    tower.layers[-1].register_forward_hook(lambda _, inputs, output: outputs.append(output))
+    pooled = tower(torch.randn(2, 3, 16, 16)).pooled
+    torch.testing.assert_close(tower.project_patches(outputs[0])[:, 0], pooled)
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+def test_caption_pretrain_and_fine_tune(tuned, tbps, refused, trained, models, data, signal_after):
+    Path("crops").mkdir()
+    for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(24, 4, 2, 3), dtype=np.uint8)):
+        Image.fromarray(pixels).save(f"crops/{number}.png")
+    tbps("caption", "crops", out="crops/labels.parquet", captioner=trained("best") if tuned else models / "siglip")
+    flags = tiny.recipe_flags("pretrain", models, "crops", validate_on=data, precision="fp32")
+    assert "Scores on the people val split" in tbps("train", **flags, checkpoint_dir="whole").out
+    signal_after(1)
+    tbps("train", **flags, checkpoint_dir="run", status=138)
+    tbps("train", **flags, checkpoint_dir="run", resume=True)
+    assert_same_run(Path("whole"), Path("run"))
+    validation, record = metrics(Path("run"))[0]["val"], load("run/last.pth.tar")["data"]
+    assert record["identities"] == len(load_annotations("crops").records) and not record["made"]
+    assert validation["seen_in_training"]["images"] == 0 and "caption_source" not in validation
+
+    shown = tbps("test", model_path="run", image_dir=data, split="val", json="run/people.json").out
+    assert "trained on crops (model-labelled)" in shown
+    assert json.loads(Path("run/people.json").read_text())["t2i"] == validation["t2i"]
+    assert "model-labelled captions" in tbps("test", model_path="run", image_dir="crops", json="run/crops.json").out
+    assert "crops test (model-labelled)" in tbps("compare", "run").out
+    assert "trains on" in refused("train", **flags | {"validate_on": "crops"})
+
+    shown = tbps(
+        "train", recipe="fast", init_from="run", image_dir=data, batch_size=8, frozen_layers=1, image_size="64x32"
+    ).out
+    assert "New: nothing" in shown and load("runs/fast/last.pth.tar")["settings"]["validate_on"] == ""
+
+
+def test_the_method_nam_starts_from_the_pretraining_recipe():
+    assert resolve({"method": "nam"}).stored() == resolve({"recipe": "pretrain"}).stored()

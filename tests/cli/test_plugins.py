@@ -1,0 +1,232 @@
+"""Plug-ins in a folder outside the checkout, against the installed wheel. Each step is a process of its own."""
+
+import csv
+import json
+import os
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tbps import load_model
+from tests import tiny
+from tests.helpers import ROOT, TORCHRUN, as_flags, assert_same_run, forked, load, metrics, run_python
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """The unpacked wheel."""
+    folder = tmp_path_factory.mktemp("wheel")
+    source = shutil.copytree(
+        ROOT, folder / "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
+    )
+    built = run_python("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", folder, source)
+    assert built.returncode == 0, built.stderr
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        wheel.extractall(folder / "site")
+    return folder / "site"
+
+
+@pytest.fixture
+def python(site, tmp_path):
+    """Runs Python in a folder that holds only a copy of the examples."""
+    shutil.copytree(ROOT / "examples", "mine")
+
+    def run(*arguments, status=0, path=(site,)):
+        done = run_python(*arguments, cwd=tmp_path, env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))})
+        assert done.returncode == status, done.stderr[-4000:]
+        return done
+
+    return run
+
+
+def commands(*lines):
+    """Python's arguments for running these commands in one process, which saves importing PyTorch for each."""
+    lines = [list(map(str, line)) for line in lines]
+    return "-c", f"from tbps.cli import main; print([main(line) for line in {lines!r}])"
+
+
+def test_the_lora_example_trains_only_its_changes(models, data):
+    flags = tiny.flags_for("best", models, data, lora_rank=2, lr=0.01, select_on="last", num_epoches=1)
+    lines = ["train", "--method", "lora", *as_flags(flags)], ["test", "--model_path", "runs/best", "--image_dir", data]
+    for line in lines:
+        (process := forked(*line, "--plugin", ROOT / "examples/lora.py")).join()
+        assert process.exitcode == 0
+    start = load_model(backbone=models / "siglip").model.state_dict()
+    trained = load("runs/best/last.pth.tar")["network"]
+    assert all(trained[name].equal(weight) for name, weight in start.items())
+    changes = [weight for name, weight in trained.items() if name.endswith(".lora.up")]
+    assert len(changes) == 4 and all(weight.shape[1] == 2 and weight.any() for weight in changes)
+
+
+def test_the_wheel_holds_only_tbps(site):
+    assert {path.name.split("-")[0] for path in site.iterdir()} == {"tbps"}
+    assert (site / "tbps/search/server/page/search.js").exists()
+    assert (site / "tbps/evaluation/reports/report.html").exists()
+
+
+def test_the_example_trains_resumes_and_is_tested_indexed_and_compared(python, site, models, data):
+    flags = tiny.flags_for("best", models, data, recipe="mine/gated.toml", gate_width=8, num_workers=0)
+    Path("script.py").write_text(f"""
+import multiprocessing, signal, tbps
+if __name__ == "__main__":
+    assert tbps.__file__.startswith({str(site)!r})
+    flags = { {name: str(value) for name, value in flags.items()}!r}
+    tbps.train(**flags, checkpoint_dir="whole")
+    tbps.train(**flags, checkpoint_dir="wide", hinge_margin=0.5)
+    try:
+        stop = lambda line: line["step"] == 5 and signal.raise_signal(signal.SIGINT)
+        tbps.train(**flags, checkpoint_dir="cut", on_step=stop)
+    except tbps.Interrupted:
+        pass
+""")
+    python("script.py")
+    saved = load("cut/last.pth.tar")
+    assert saved["step"] == 5 and saved["settings"]["hinge_margin"] == 0.1
+    assert (
+        saved["network"]["gate.0.weight"].shape[0] == 8
+        and saved["network"]["objective.loss_center.centres"].shape[0] == 8
+    )
+
+    test = ("test", "--model_path", "cut", "--image_dir", data, "--split", "val", "--json", "val.json")
+    index, plugin = ("index", data / "imgs", "--model_path", "cut", "--out", "index"), ("--plugin", "mine/hinge.py")
+    resume = ("train", "--recipe", "cut/settings.toml", "--resume")
+    done = python(
+        *commands(test, index, resume, (*test, *plugin), (*index, *plugin), ("search", "index", "red", *plugin))
+    )
+    assert done.stdout.splitlines()[-1] == "[2, 2, 0, 0, 0, 0]" and done.stderr.count("with --plugin") == 2
+    assert_same_run(Path("whole"), Path("cut"))
+    assert json.loads(Path("val.json").read_text())["t2i"] in [line["val"]["t2i"] for line in metrics(Path("cut"))]
+    assert not load("cut/last.pth.tar")["network"]["objective.loss_center.centres"].equal(
+        saved["network"]["objective.loss_center.centres"]
+    )
+
+    table = python("-m", "tbps", "compare", "whole", "wide", "--format", "csv").stdout
+    assert [row["hinge_margin"] for row in csv.DictReader(table.splitlines())] == ["0.1", "0.5"]
+
+    python(*TORCHRUN, 2, "-m", "tbps", "train", *as_flags(flags), "--checkpoint_dir", "two")
+    for one, two in zip(metrics(Path("whole")), metrics(Path("two")), strict=True):
+        assert two["loss"] == pytest.approx(one["loss"], rel=1e-4) and one["loss"]["hinge"] > 0
+
+
+def test_a_model_is_used_without_the_plugin_of_its_loss(python, demo, data):
+    flags = as_flags(demo | {"losses": "hinge,center", "hinge_margin": 0.3})
+    assert not python("-m", "tbps", "train", *flags, "--plugin", "mine/hinge.py").stderr
+    Path("mine/hinge.py").write_text("raise SystemExit('a checkpoint must never import anything')")
+    done = python(
+        *commands(
+            ("test", "--model_path", "run", "--image_dir", data),
+            ("index", data / "imgs", "--model_path", "run", "--out", "index"),
+            ("search", "index", "red"),
+            ("compare", "run"),
+            ("train", "--init_from", "run", "--image_dir", data),
+        )
+    )
+    assert done.stdout.splitlines()[-1] == "[0, 0, 0, 0, 2]" and "The loss 'hinge' comes from a plug-in" in done.stderr
+
+
+SECOND_STAGE = """
+import tbps
+from tbps.methods.cmpm import Cmpm
+from tbps.models.inputs import Inputs
+
+class Shouting(Inputs):
+    def training_text(self, caption):
+        return super().training_text(caption.upper())
+
+@tbps.register_method("contrary")
+class Contrary(Cmpm):
+    def build(self, parts):
+        super().build(parts)
+        self.inputs.__class__ = Shouting
+
+    def score(self, texts, images):
+        return -super().score(texts, images)
+
+@tbps.register_dataset("Lines", files="people.txt")
+def read(path):
+    for line in path.read_text().splitlines():
+        yield dict(zip(("image", "id", "split", "caption"), line.split("~")))
+"""
+
+
+def test_a_reader_a_spawned_worker_and_an_overridden_score(python, data):
+    Path("mine/contrary.py").write_text(SECOND_STAGE)
+    records = json.loads((data / "reid_raw.json").read_text())
+    shutil.copytree(data / "imgs", "set/imgs")
+    Path("set/people.txt").write_text(
+        "\n".join(f"{r['file_path']}~{r['id']}~train~{r['captions'][0]}" for r in records)
+    )
+    code = """
+import multiprocessing, tbps
+multiprocessing.set_start_method("spawn")
+flags = {"plugin": "mine/contrary.py", "method": "contrary", "num_epoches": 1, "num_workers": 1, "select_on": "last"}
+run = tbps.train("demo", image_dir="set", **flags)
+model = run.model(num_workers=0)
+match = tbps.Index.build("set/imgs", "index", model).search("red", 1)[0]
+cosine = model.encode_texts("red")["embedding"] @ model.encode_images(match.path)["embedding"].T
+assert abs(match.score + cosine.item()) < 1e-5, (match, cosine)
+"""
+    python("-c", code)
+    assert "recognised as Lines" in Path("runs/demo/train.log").read_text()
+
+
+LOSS = """
+import tbps
+class {0}Options(tbps.Options):
+    {0}_steps: tuple[int, ...] = tbps.setting((1, 2), "how {0} steps")
+tbps.register_loss("{0}", options={0}Options)(lambda batch: batch.cosines.sum())
+"""
+
+
+def test_entry_points_modules_and_files_in_the_methods_folder_are_found(python, site, demo):
+    copy = shutil.copytree(site, "site")
+    Path("site/other-1.dist-info").mkdir()
+    Path("site/other-1.dist-info/METADATA").write_text("Name: other\nVersion: 1\n")
+    Path("site/other-1.dist-info/entry_points.txt").write_text("[tbps.plugins]\nother = installed\n")
+    for name, path in (("installed", "site/installed.py"), ("named", "named.py")):
+        Path(path).write_text(LOSS.format(name))
+    dropped = (
+        "import tbps\nfrom tbps.methods.cmpm import Cmpm\n@tbps.register_method('dropped')\nclass Dropped(Cmpm): ..."
+    )
+    Path("site/tbps/methods/dropped.py").write_text(dropped)
+    flags = demo | {
+        "method": "dropped",
+        "losses": "named",
+        "plugin": "named",
+        "named_steps": "3,4",
+        "installed_steps": 1,
+    }
+    done = python(*commands(("train", *as_flags(flags)), ("train", "--help")), path=[Path(copy).resolve()])
+    assert "how installed steps" in done.stdout and "no effect: --installed_steps" in done.stdout
+    settings = load("run/last.pth.tar")["settings"]
+    assert settings["named_steps"] == [3, 4] and settings["method"] == "dropped" and "installed_steps" not in settings
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("typo.py", "import tbps\n1 / 0", "ZeroDivisionError at line 2"),
+        ("json.py", "", "same name as the module"),
+        ("taken.py", "import tbps\ntbps.register_loss('sdm')(lambda batch: 0)", "already a loss called 'sdm'"),
+        ("stolen.py", "import tbps\ntbps.register_method('nafs')(type('A', (), {}))", "already a method"),
+        ("bare.py", "import tbps\n@tbps.register_loss\ndef f(batch): ...", "needs a name"),
+        (
+            "clash.py",
+            "import tbps\nclass A(tbps.Options):\n lr: int = 1\ntbps.register_loss('a', options=A)(len)",
+            "'lr'",
+        ),
+        (
+            "unset.py",
+            "import tbps\nclass A(tbps.Options):\n a: int\ntbps.register_loss('a', options=A)(len)",
+            "no default",
+        ),
+    ],
+)
+def test_a_faulty_plugin_gets_one_message(name, text, message, refused, monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    Path(name).write_text(text)
+    assert message in refused("compare", "run", plugin=name)
+    assert "no plug-in file" in refused("train", plugin="absent.py")

@@ -1,0 +1,95 @@
+"""ONNX detectors, and large frames."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+from PIL import Image
+
+from tbps import load_detector
+from tbps.footage.detection import find_people, overlaps
+from tests.videos import GROUND, Blobs, scene
+
+SIDE, CELLS = 64, 8 * 8 + 4 * 4 + 2 * 2
+BOX, CELL = (20, 12, 36, 44), 3 * 8 + 3  # in the network's input, and the cell of stride 8 that its centre is in
+
+
+def write_detector(path, layout, names=None):
+    """It finds a cat, and one person twice. The confidence is the top left pixel's red, in its own range and order."""
+    rows, is_yolox = np.zeros(({"yolov5": 3 * CELLS, "end to end": 300}.get(layout, CELLS), 7), "f"), "yolox" in layout
+    rows[:, :4] = (0, 0, 0, 0) if layout == "yolox" else (60, 60, 2, 2)
+    person, cat = (6, 5) if names else (5, 6)
+    boxes = [(0.5, 0.5, np.log(2), np.log(4)), (-0.4, 0.5, np.log(2), np.log(4)), (0, 0, 0, 0)]
+    rows[CELL : CELL + 3, :4] = boxes if layout == "yolox" else [(28, 28, 16, 32), (29, 28, 16, 32), (50, 50, 9, 9)]
+    rows[CELL : CELL + 3, 4], rows[CELL + 1, person], rows[CELL + 2, cat] = 1, 0.5, 1
+    varying = np.zeros_like(rows)
+    varying[CELL, person] = 1 / 255 if is_yolox else 1
+    if layout == "ultralytics":
+        rows, varying = (np.delete(table, 4, 1).T for table in (rows, varying))
+    elif layout == "end to end":
+        rows = np.array([(*BOX, 0, person - 5), (1, 1, 9, 30, 1, cat - 5)], "f")
+        varying = np.array([(0, 0, 0, 0, 1, 0), (0,) * 6], "f")
+    constants = {"rows": rows[None], "varying": varying, "red": np.array([[0, 2 * is_yolox, 0, 0]])}
+    nodes = [("GatherND", ["images", "red"], "level"), ("Mul", ["level", "varying"], "x"), ("Add", ["x", "rows"], "y")]
+    return write_graph(path, nodes, constants, names)
+
+
+def write_graph(path, nodes, constants, names=None):
+    graph = helper.make_graph(
+        [helper.make_node(kind, inputs, [output]) for kind, inputs, output in nodes],
+        "detector",
+        [helper.make_tensor_value_info("images", onnx.TensorProto.FLOAT, [1, 3, SIDE, SIDE])],
+        [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)],
+        [numpy_helper.from_array(np.ascontiguousarray(value), name) for name, value in constants.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    helper.set_model_props(model, {"names": str(names)} if names else {})
+    onnx.save(model, path)
+    return path
+
+
+@pytest.mark.parametrize("names", [None, {0: "cat", 1: "Person"}])
+@pytest.mark.parametrize("layout", ["yolox", "decoded yolox", "ultralytics", "yolov5", "end to end"])
+def test_each_kind_of_export_gives_the_box_in_the_pictures_own_pixels(layout, names):
+    detector = load_detector(write_detector("people.ONNX", layout, names))
+    (found,) = detector.detect([Image.new("RGB", (128, 96), (204, 0, 51))])
+    np.testing.assert_allclose(found, [[*(2 * side for side in BOX), 0.8]], atol=1e-4)
+
+
+def test_a_file_that_is_no_detector_is_refused_before_anything_is_made(refused, data):
+    Path("text.onnx").write_text("hello")
+    Path("yolo.pt").write_bytes(b"PK\x03\x04\xff")
+    files = {
+        "text.onnx": "is no detector: it cannot be run",
+        write_graph("other.onnx", [("Relu", ["images"], "y")], {}): "its output has the shape [1, 3, 64, 64]",
+        write_detector("pets.onnx", "ultralytics", {0: "cat", 1: "dog"}): "has no class named person",
+        "yolo.pt": "not an ONNX one",
+        "gone.onnx": "There is no file",
+    }
+    for file, cause in files.items():
+        assert cause in refused("index", data / "imgs", detect=True, detector=file, backbone="x/y", out="index")
+    assert not Path("index").exists()
+
+
+class NearSighted(Blobs):
+    """It misses whoever is smaller than a tenth of the picture."""
+
+    largest_side = 400
+
+    def detect(self, pictures):
+        (picture,), (rows,) = pictures, super().detect(pictures)
+        return [[row for row in rows if row[3] - row[1] > max(picture.size) / 10]]
+
+
+def test_small_people_in_a_large_frame_are_found_once_wherever_they_stand():
+    frame, figure = Image.new("RGB", (1100, 700), GROUND), scene({"red": (0, 0, 20, 56)}).crop((0, 0, 20, 56))
+    places = [(left, top) for left in range(0, 900, 37) for top in range(left % 60, 640, 131)]
+    for place in places:
+        frame.paste(figure, place)
+    frame.paste(figure.resize((150, 500)), (940, 100))
+    expected = np.array([(left, top, left + 20, top + 56) for left, top in places] + [(940, 100, 1090, 600)])
+    assert len(NearSighted().detect([frame])[0]) == 1
+    (found,) = find_people(NearSighted(), [frame])
+    assert len(found) == len(expected) and (overlaps(expected, found).max(1) > 0.9).all()

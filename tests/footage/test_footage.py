@@ -1,0 +1,273 @@
+"""From a folder of clips to a person, a camera and a time."""
+
+import csv
+import json
+import os
+import shutil
+import sqlite3
+from datetime import UTC, datetime
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+
+from tbps import Index, evaluate_scores, load_model
+from tbps.evaluation.frames import Detections, least_overlap, rank_detections
+from tbps.footage import scanning
+from tbps.search.indexing.indexer import Indexer
+from tests.videos import (
+    WALKERS,
+    box_of,
+    colour_of,
+    everything_in,
+    scene,
+    scene_at,
+    vectors_of,
+    write_detector,
+    write_video,
+)
+
+
+@pytest.fixture
+def clips(blobs):
+    write_video("clips/gate/a.mp4", started="2026-03-01T14:02:10Z")
+    write_video("clips/gate 2/=empty.avi", who=[])
+    exif = Image.Exif()
+    exif.get_ifd(ExifTags.IFD.Exif).update({0x9003: "2026:03:02 09:00:00", 0x9011: "+01:00"})
+    Path("clips/yard").mkdir()
+    scene({"white": (50, 40, 70, 96), "blue": (200, 40, 220, 96)}).save("clips/yard/still.jpg", quality=95, exif=exif)
+    return Path("clips")
+
+
+@pytest.fixture
+def indexed(clips, tbps, trained):
+    return tbps("index", clips, detect=True, model_path=trained("cmpm"), out="index")
+
+
+def found(tbps, *arguments, **flags):
+    return json.loads(tbps("search", "index", *arguments, json=True, **{"top_k": 99} | flags).out)
+
+
+def people(**query):
+    index = Index("index")
+    return sorted(colour_of(index.picture(match)) for match in index.search("a person", 99, **query))
+
+
+def test_a_match_says_who_where_and_when(indexed, tbps):
+    assert "3 files scanned with 5 people or tracks" in indexed.out
+    assert people() == ["blue", "blue", "green", "red", "white"]
+    scene_at(9).crop(box_of("green", 9)).save("photo.png")
+    first, *others = found(tbps, like="photo.png")
+    assert first["path"].endswith("gate/a.mp4") and (first["start"], first["end"]) == (8, 11)
+    assert first["frame"] == 10 * first["time"] and first["box"] == pytest.approx(box_of("green", first["time"]), abs=2)
+    assert datetime.fromisoformat(first["seen_from"]) == datetime(2026, 3, 1, 14, 2, 18, tzinfo=UTC)
+    still = next(match for match in others if match["path"].endswith("still.jpg"))
+    assert still.keys() == {"path", "score", "number", "fits", "misfits", "taken", "time_source", "camera", "box"}
+    assert datetime.fromisoformat(still["taken"]) == datetime(2026, 3, 2, 8, tzinfo=UTC)
+    every = [
+        match for match in found(tbps, like="photo.png", every_sighting=True) if match.get("track") == first["track"]
+    ]
+    assert len(every) == 3 and every[0] == first and len(found(tbps, "red", top_k=4)) == 4
+    assert f"#{first['number']} " in tbps("search", "index", like="photo.png", top_k=1).out
+
+
+def test_filters_apply_before_ranking(indexed, tbps, refused):
+    assert people(within="gate") == people(within=Path("clips/gate/a.mp4").resolve()) == ["blue", "green", "red"]
+    assert people(within="yard\\") == people(after="2026-03-02T00:00Z") == ["blue", "white"]
+    assert people(within="gate", after="2026-03-01 14:02:16+00:00") == ["green"]
+    # No sighting lies within this tenth of a second, but two tracks span it.
+    assert people(after="2026-03-01T14:02:12.2Z", before="2026-03-01T14:02:12.3Z") == ["blue", "red"]
+    assert len(found(tbps, "red", within="yard", top_k=2)) == 2
+    assert "passes the filters" in tbps("search", "index", "red", within="gate 2").err
+    assert "Did you mean yard" in refused("search", "index", "red", within="yart")
+    assert "year first" in refused("search", "index", "red", after="01/03/2026")
+    assert "not earlier" in refused("search", "index", "red", after="2026-03-02", before="2026-03-01")
+
+
+def test_later_runs_need_only_the_folder_and_decode_nothing_twice(indexed, tbps, refused, blobs, clips):
+    before, blobs.seen = found(tbps, "red"), 0
+    os.utime("clips/gate/a.mp4")
+    assert "0 files scanned with 0 people or tracks, 3 unchanged" in tbps("index", clips, out="index").out
+    assert not blobs.seen and found(tbps, "red") == before
+    write_video("clips/gate/a.mp4", who=["green"])
+    assert "1 files scanned with 1 people" in tbps("index", "clips/gate/a.mp4", out="index").out
+    assert people() == ["blue", "green", "white"]
+    (new,) = found(tbps, "red", within="gate")
+    assert new["number"] > max(match["number"] for match in before)
+    assert Path("index/embedding.f32").stat().st_size == 11 * len(
+        vectors_of(Index("index"), [Index("index").match(new["number"])])[0]
+    )
+    assert "made with --fps 2" in refused("index", clips, out="index", fps=5)
+
+
+def test_without_detect_videos_are_passed_over_with_a_hint(clips, tbps, refused, trained):
+    model = {"model_path": trained("cmpm"), "out": "index"}
+    assert "1 videos (--detect" in refused("index", "clips/gate", **model)
+    assert "Add --detect" in refused("index", clips, **model, fps=1)
+    assert "above 0" in refused("index", clips, **model, detect=True, fps="nan")
+    assert "2 videos (--detect" in tbps("index", clips, **model).err
+    assert "index of crops" in refused("index", clips, **model, detect=True)
+
+
+def test_an_interruption_within_a_video_loses_little(indexed, tbps, trained, blobs, clips, monkeypatch):
+    expected, whole = found(tbps, "red", every_sighting=True), blobs.seen
+    shutil.rmtree("index")
+    monkeypatch.setattr(scanning, "STRETCH_SECONDS", 0)
+    blobs.seen, blobs.stop_after = 0, 21
+    tbps("index", clips, detect=True, model_path=trained("cmpm"), out="index", status=130)
+    assert people(within="gate") == ["blue", "red"]
+    blobs.seen, blobs.stop_after = 0, None
+    tbps("index", clips, out="index")
+    resumed = found(tbps, "red", every_sighting=True)
+    assert blobs.seen == whole - 18  # the last three frames had not settled
+    resumed, expected = ({match["number"]: match for match in matches} for matches in (resumed, expected))
+    assert resumed == {n: match | {"score": pytest.approx(match["score"], abs=0.01)} for n, match in expected.items()}
+
+
+def test_damaged_videos_are_listed_and_stop_nothing(clips, trained):
+    whole = write_video("whole.avi", codec="mjpeg").read_bytes()
+    (clips / os.fsdecode(b"\xe9half.avi")).write_bytes(whole[: len(whole) * 6 // 10])
+    (clips / "cut.mp4").write_bytes(Path("clips/gate/a.mp4").read_bytes()[:3000])
+    (clips / "empty.MOV").touch()
+    for _ in range(2):
+        changes = Indexer(clips, Path("index"), detect=True, settings={"model_path": trained("cmpm")}).update()
+        for text, message in zip(
+            ("cut.mp4", "empty.MOV", "half.avi was read only in part"), changes.unreadable, strict=True
+        ):
+            assert text in message
+    assert people(within=os.fsdecode(b"\xe9half.avi")) == ["blue", "red"]
+
+
+def test_results_go_to_a_table_and_a_sheet(indexed, tbps):
+    matches = found(tbps, "=red", csv="found.csv", sheet="found.png", top_k=5)
+    rows = list(csv.DictReader(Path("found.csv").read_text().splitlines()))
+    assert [(row["query"], int(row["number"]), row["taken"], int(row["left"])) for row in rows] == [
+        ("'=red", match["number"], match["taken"], match["box"][0]) for match in matches
+    ]
+    with Image.open("found.png") as sheet:
+        shown = [colour_of(sheet.crop((8 + 158 * n, 32, 88 + 158 * n, 256))) for n in range(5)]
+    assert shown == [colour_of(Index("index").picture(match["number"])) for match in matches]
+
+
+def test_a_forgotten_track_is_gone_for_good(indexed, tbps, refused, clips):
+    shutil.copy("clips/gate/a.mp4", "clips/gate/copy.mp4")
+    tbps("index", clips, out="index")
+    index = Index("index")
+    red = [m for m in index.search("red", 99, every_sighting=True) if colour_of(index.picture(m)) == "red"]
+    vectors = vectors_of(index, red)
+    assert "no item 99" in refused("forget", "index", red[0].number, 99) and "red" in people()
+    assert "erased 6 items" in tbps("forget", "index", red[0].number).out
+    assert not any(vector in everything_in("index") for vector in vectors)
+    write_video("clips/gate/a.mp4", np.arange(130) / 10)  # as a recording that has gone on
+    Path("clips/gate/copy.mp4").rename("clips/moved.mp4")
+    tbps("index", clips, out="index")
+    assert people() == ["blue", "blue", "blue", "green", "green", "white"]
+
+
+def test_a_forgotten_track_stays_out_when_its_renamed_recording_goes_on(blobs, tbps, trained):
+    whole = write_video("whole.ts", who=["red"], codec="mpeg2video", g="1").read_bytes()
+    Path("clips").mkdir()
+    Path("clips/a.ts").write_bytes(whole[: len(whole) // 5])
+    detect = blobs.detect  # its confidence grows, so the longer track keeps other sightings
+    blobs.detect = lambda pictures: [[(*row[:4], 0.8 + row[0] ** 2) for row in rows] for rows in detect(pictures)]
+    tbps("index", "clips", detect=True, model_path=trained("cmpm"), out="index")
+    tbps("forget", "index", 0)
+    Path("clips/a.ts").rename("clips/b.ts").write_bytes(whole)
+    assert "1 people who were forgotten" in tbps("index", "clips", out="index").err and people() == []
+
+
+def test_a_file_whose_people_are_all_forgotten_loses_its_name(indexed, tbps, blobs, clips):
+    tbps("forget", "index", "clips/gate", *(match["number"] for match in found(tbps, "red", within="yard")))
+    blobs.seen = 0
+    assert "2 files that were forgotten" in tbps("index", clips, out="index").err and not blobs.seen
+    assert people() == [] and b"still.jpg" not in everything_in("index") and b"a.mp4" not in everything_in("index")
+    with sqlite3.connect("index/catalogue.sqlite") as catalogue:
+        assert catalogue.execute("SELECT name FROM files").fetchall() == [(b"gate 2/=empty.avi",)]
+
+
+def test_crop_writes_a_data_set_that_trains_once_it_has_captions(clips, tbps, refused, blobs, monkeypatch):
+    monkeypatch.setattr(scanning, "STRETCH_SECONDS", 0)
+    assert "14 crops of 5 people" in tbps("crop", clips, out="whole").out
+    blobs.seen, blobs.stop_after = 0, 17
+    tbps("crop", clips, out="set", status=130)
+    blobs.stop_after = None
+    assert "per_track 4" in refused("crop", clips, out="set", per_track=2)
+    tbps("crop", clips, out="set")
+    assert Path("set/captions.csv").read_text() == Path("whole/captions.csv").read_text()
+    assert "already holds" in refused("crop", clips, out="set")
+    assert "has no caption" in refused("train", recipe="demo", image_dir="set")
+
+    rows = list(csv.DictReader(Path("set/captions.csv").read_text().splitlines()))
+    for row in rows:
+        row["caption"] = f"a {colour_of(Image.open(Path('set/imgs', row['image'])))} coat"
+    assert len({(row["id"], row["caption"]) for row in rows}) == 5
+    with Path("set/captions.csv").open("w") as file:
+        csv.writer(file).writerows([rows[0].keys(), *(row.values() for row in rows)])
+    assert "3 identities" in tbps("train", recipe="demo", image_dir="set", num_epoches=1, batch_size=4).out
+
+
+def test_the_commands_run_a_real_detector(tbps, trained):
+    write_video("clips/a.mp4", np.arange(10) / 5)
+    tbps("index", "clips", detect=True, detector=write_detector("detr"), model_path=trained("nafs"), out="index")
+    os.utime("clips/a.mp4", (0, 1e9))
+    Path("moved").mkdir()
+    for name in ("clips", "detr", "index"):
+        shutil.move(name, "moved")
+    assert "1 unchanged" in tbps("index", "moved/clips", out="moved/index").out
+    assert min(match.seen_from for match in Index("moved/index").search("red")).timestamp() == pytest.approx(
+        1e9 - 2, abs=0.2
+    )
+
+
+def test_crop_starts_a_video_again_if_it_has_changed_meanwhile(blobs, tbps, refused, monkeypatch):
+    monkeypatch.setattr(scanning, "STRETCH_SECONDS", 0)
+    blobs.stop_after = 15
+    tbps("crop", write_video("a.mp4"), out="set", status=130)
+    blobs.stop_after = None
+    assert "Nobody was found" in refused("crop", write_video("a.mp4", who=[]), out="set")
+    assert not list(Path("set").rglob("*.jpg"))
+
+
+def test_the_protocol_for_whole_frames_by_hand():
+    person, elsewhere = (0, 0, 40, 100), (200, 0, 240, 100)
+    boxes = [person, (2, 0, 42, 100), elsewhere, elsewhere, (0, 0, 40, 90), elsewhere]
+    detections = Detections(np.array(boxes), {"a": range(3), "b": range(3, 5), "c": range(5, 6), "d": range(6, 6)})
+    scores = np.array([0.6, 0.8, 0.9, 0.1, 0.5, 0.7])  # the hits rank 2nd and 5th; the double in `a` is a miss
+    assert rank_detections(scores, dict.fromkeys("ab", person), detections) == pytest.approx(
+        [2, (1 / 2 + 2 / 5) / 2, 2 / 5]
+    )
+    assert rank_detections(scores, dict.fromkeys("abcd", person), detections) == pytest.approx(
+        [2, (1 / 2 + 2 / 5) / 4, 0]
+    )
+    assert rank_detections(scores, {"c": person}, detections)[0] > 10
+    assert (least_overlap(person), least_overlap((0, 0, 10, 30))) == (0.5, 300 / 800)
+
+
+def test_whole_frames_are_scored_as_their_crops_would_be(blobs, tbps, refused, trained):
+    Path("frames").mkdir()
+    rows, crops = [], []
+    for seconds in (1, 2, 4, 7, 9, 10):
+        scene_at(seconds).save(f"frames/{seconds}.png")
+        boxes = {name: box for name in WALKERS if (box := box_of(name, seconds))}
+        rows += [f"{seconds}.png;{name};a {name} jacket;{box[0]};{box[1]};20;56" for name, box in boxes.items()]
+        rows += [] if boxes else [f"{seconds}.png;;;;;;"]
+        crops += [(name, scene_at(seconds).crop(box)) for name, box in boxes.items()]
+    Path("frames/boxes.csv").write_text("\n".join(["Image;Person ID;Description;X;Y;Width;Height", *rows]))
+    flags = {"model_path": trained("nafs"), "image_dir": "frames"}
+    assert "8 detections, which find 100.0%" in tbps("test", **flags, detect=True, json="frames.json").out
+    result, model = json.loads(Path("frames.json").read_text()), load_model(trained("nafs"))
+    scores = model.score(
+        model.encode_texts([f"a {name} jacket" for name in WALKERS]), model.encode_images([c for _, c in crops])
+    )
+    assert result["t2i"] == pytest.approx(evaluate_scores(scores, list(WALKERS), [name for name, _ in crops])["t2i"])
+    assert (result["images"], result["captions"], result["seen_in_training"]) == (6, 3, None)
+
+    assert "does not apply" in refused("test", **flags, detect=True, reranking=True)
+    for header, row, message in (
+        ("image,id,caption,bbox", "1.png,a,red,1 2 3 4", "corner or in a size"),
+        ("image,id,caption,box", "1.png,a,red,9 9 3 4", "empty box"),
+        ("image,id,caption", "1.png,a,red", "no box"),
+    ):
+        Path("frames/boxes.csv").write_text(f"{header}\n{row}")
+        assert message in refused("test", **flags, detect=True)

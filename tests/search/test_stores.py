@@ -1,0 +1,308 @@
+"""What both stores have to do, and then what only a database does."""
+
+import os
+import shutil
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import psycopg
+import pytest
+from fastapi.testclient import TestClient
+from PIL import Image
+
+from tbps import Index, UserError, forget, load_model
+from tbps.inference.protocol import ModelRecord
+from tbps.search.filters import Filter
+from tbps.search.records import About, Entry, File
+from tbps.search.server.app import create_app
+from tbps.search.stores.opening import create_store, open_store
+from tbps.search.stores.postgres import cells, database, schema, scrubbing
+from tbps.search.stores.postgres.store import PostgresStore
+from tests.database import running_server
+from tests.helpers import forked
+from tests.videos import colour_of, everything_in, write_video
+
+server = pytest.fixture(scope="module")(running_server)
+SECRET = "hunter2secret"
+
+
+@pytest.fixture
+def url(server):
+    return server.new_database()
+
+
+@pytest.fixture(params=["folder", "postgres"])
+def place(request):
+    return "index" if request.param == "folder" else request.getfixturevalue("url")
+
+
+@pytest.fixture
+def traces(request, place):
+    """Which of these vectors are on the disk, in the form that the store gives them."""
+
+    def found(vectors):
+        if place == "index":
+            content, kind = everything_in(place), "<f4"
+        else:
+            content, kind = request.getfixturevalue("server").everything_in(place), "<f2"
+        return [vector.astype(kind).tobytes() in content for vector in vectors]
+
+    return found
+
+
+@pytest.fixture
+def update(tbps, trained, blobs, place):
+    return lambda source="clips", **flags: tbps(
+        "index", source, **{"model_path": trained("cmpm"), "out": place} | flags
+    )
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    for module, name, value in ((schema, "BLOCK", 1024), (cells, "CELL_SIZE", 16), (cells, "MOST_UNSORTED", 200)):
+        monkeypatch.setattr(module, name, value)
+
+
+def everyone(place):
+    found = [match for part in open_store(place).parts() for match in part.sightings_in([f.name for f in part.files()])]
+    return sorted(found, key=lambda match: (match.path, match.frame, match.box))
+
+
+def embeddings(place, matches):
+    return open_store(place).features([match.number for match in matches])["embedding"]
+
+
+def filled(place, count):
+    """Clustered unit vectors, of four cameras in turn, one a second."""
+    generator = np.random.default_rng(0)
+    vectors = (
+        generator.normal(size=(60, 32))[generator.integers(60, size=count)] + generator.normal(size=(count, 32)) / 2
+    )
+    vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float16).astype(np.float32)
+    Path("clips").mkdir()
+    store = create_store(
+        place, Path("clips"), About(str(Path("clips").resolve()), ModelRecord({}, "", "", {"embedding": [32]}, {}))
+    )
+    with store.changing():
+        for rows in np.array_split(np.arange(count), 7):
+            entries = [
+                Entry(File(b"cam%d/%d.jpg" % (n % 4, n), 1 + n, 0, 0, n, 1e9 + n, "name")) for n in rows.tolist()
+            ]
+            store.add(entries, {"embedding": vectors[rows]})
+    return open_store(place), vectors
+
+
+def test_the_nearest_are_those_of_an_exact_scan_under_any_filter(place, small_blocks):
+    store, vectors = filled(place, 5000)
+    rows, generator = np.arange(5000), np.random.default_rng(1)
+    for wanted, passes, least in (
+        (Filter(), rows >= 0, 0.95),
+        (Filter("cam1"), rows % 4 == 1, 0.95),
+        (Filter("cam2", ((1e9 + 1000, 1e9 + 1400),)), (rows % 4 == 2) & (rows >= 1000) & (rows < 1400), 1),
+        (Filter("cam3/7.jpg"), rows == 7, 1),
+    ):
+        shares = []
+        for query in generator.normal(size=(30, 32)).astype(np.float32):
+            found, exact = store.nearest(query, 20, wanted), rows[passes][np.argsort(-vectors[passes] @ query)[:20]]
+            numbers = [match.number for match in found]
+            assert passes[numbers].all() and len(numbers) == len(exact)
+            assert [match.score for match in found] == pytest.approx(vectors[numbers] @ query, abs=5e-3)
+            shares.append(np.isin(exact, numbers).mean())
+        assert np.mean(shares) >= (1 if place == "index" else least)
+    assert store.count() == 5000 and store.cameras() == ["cam0", "cam1", "cam2", "cam3"]
+    with pytest.raises(UserError, match="Did you mean cam"):
+        store.nearest(vectors[0], 1, Filter("cam9"))
+
+
+def test_erased_vectors_are_in_none_of_the_files(place, small_blocks, traces):
+    store, vectors = filled(place, 3000)
+    gone, kept = [0, 1, 2, 5, 1500, 2999], [6, 1501, 2998]
+    assert all(traces(vectors[gone + kept]))
+    forget(place, 5, 1500, "cam3/2999.jpg", before="2001-09-09T01:46:43Z")
+    assert traces(vectors[gone + kept]) == [False] * 6 + [True] * 3 and store.count() == 2994
+    assert not store.get(5) and not store.features([5])["embedding"].any()
+
+
+def test_crops_are_added_changed_moved_and_dropped(place, update, data, trained):
+    shutil.copytree(data / "imgs", "clips")
+    Path("clips/camera_1/00001.png").rename(os.fsdecode(b"clips/odd \xff\n'%s.PNG"))
+    assert "24 images encoded" in update(model_path=trained("nafs")).out
+    number = Index(place).search("red", within="camera_1/00002.png")[0].number
+    Path("clips/camera_1/00002.png").rename("clips/camera_2/moved.png")
+    Image.new("RGB", (8, 16), "red").save("clips/camera_1/00003.png")
+    Path("clips/camera_1/00004.png").unlink()
+    assert "1 images encoded, 22 unchanged, 1 dropped" in update(model_path=trained("nafs")).out
+    revision = open_store(place).revision()
+    assert "23 unchanged" in update(model_path=trained("nafs")).out and open_store(place).revision() == revision
+    index, fresh = Index(place), Index.build("clips", "fresh", load_model(trained("nafs")))
+    assert index.match(number).path.endswith("moved.png")
+    for query in (
+        {"text": "a red jacket"},
+        {"text": "red", "within": "camera_2"},
+        {"like": "clips/camera_2/moved.png"},
+    ):
+        found, expected = ({m.path: m.score for m in one.search(top_k=99, **query)} for one in (index, fresh))
+        assert found == pytest.approx(expected, abs=2e-3)
+
+
+def test_a_growing_recording_and_a_walk_across_files(place, update):
+    whole = write_video("whole.ts", np.arange(90) / 10, since=3).read_bytes()
+    write_video("clips/gate/gate_20260301_140000.ts", np.arange(30) / 10)
+    for share in (0.3, 0.7, 1):
+        Path("clips/gate/gate_20260301_140003.ts").write_bytes(whole[: int(share * len(whole))])
+        update(detect=True)
+    update(detect=True, out="at_once")
+    found, expected = ([m.details() | {"track": 0} for m in everyone(one)] for one in (place, "at_once"))
+    assert found == expected
+    index = Index(place)
+    for span, colours in (({}, "blue green red"), ({"after": "2026-03-01 14:00:06"}, "green")):
+        assert sorted(colour_of(index.picture(match)) for match in index.search("red", **span)) == colours.split()
+
+
+def test_a_forgotten_track_stays_out_and_a_new_model_keeps_the_numbers(place, update, trained, traces):
+    write_video("clips/a.mp4")
+    update(detect=True)
+    index, before = Index(place), everyone(place)
+    vectors, is_red = embeddings(place, before), [colour_of(index.picture(match)) == "red" for match in before]
+    assert forget(place, before[is_red.index(True)].number).items == 3
+    assert traces(vectors) == [not red for red in is_red]
+    write_video("clips/a.mp4", codec="libx264")
+    assert "1 people who were forgotten" in update().err
+    before = everyone(place)
+    vectors = embeddings(place, before)
+    update(model_path=trained("nafs"), new_model=True)
+    assert everyone(place) == before and not any(traces(vectors))
+    assert sorted(colour_of(index.picture(match)) for match in index.search("red")) == ["blue", "green"]
+    assert index.model.rescores
+
+
+def write_camera(name, count):
+    Path(name).mkdir(parents=True)
+    for number, pixels in enumerate(np.random.default_rng(list(name.encode())).integers(256, size=(count, 16, 8, 3))):
+        Image.fromarray(pixels.astype(np.uint8)).save(f"{name}/{number}.png")
+    return [str(Path(f"{name}/{number}.png").resolve()) for number in range(count)]
+
+
+def indexer(folder, url, model):
+    return forked("index", folder, "--model_path", model, "--batch_size", 8, "--out", url)
+
+
+def test_two_indexers_and_thirty_clients_lose_and_double_nothing(url, trained, small_blocks):
+    paths = [*write_camera("first", 4), *write_camera("gate", 300), *write_camera("yard", 300)]
+    index = Index.build("first", url, load_model(trained("cmpm")))
+    indexers = [indexer(name, url, trained("cmpm")) for name in ("gate", "yard")]
+
+    def client(_):
+        counts = []
+        while not counts or any(one.is_alive() for one in indexers):
+            answer = page.get("/api/search?q=red&top_k=20")
+            keys = [one["key"] for one in answer.json()["results"]]
+            assert len(keys) == len(set(keys)) >= 4 and page.get(f"/api/images/{keys[0]}").status_code == 200
+            counts.append(page.get("/api/index").json()["images"])
+            time.sleep(0.5)
+        return counts
+
+    with TestClient(create_app(index), "http://127.0.0.1") as page, ThreadPoolExecutor(30) as pool:
+        seen = list(pool.map(client, range(30)))
+    assert all(counts == sorted(counts) for counts in seen) and any(4 < n < 604 for counts in seen for n in counts)
+    assert [match.path for match in everyone(url)] == sorted(paths) and len(index) == 604
+    assert index.store.cameras() == ["first", "gate", "yard"]
+    assert {match.camera for match in index.search("red", 50, within="yard")} == {"yard"}
+
+
+def test_a_killed_indexer_and_a_restarted_database_end_whole(url, server, trained, tbps, refused, monkeypatch):
+    paths = write_camera("gate", 200)
+    running = indexer("gate", url, trained("cmpm"))
+    while not (PostgresStore.find(url) and open_store(url).count()):
+        assert running.is_alive()
+        time.sleep(0.01)
+    os.killpg(running.pid, signal.SIGKILL)
+    running.join()
+    index, original = Index(url), PostgresStore.add
+    assert (count := len(index)) < 190
+
+    def add_and_stop(*arguments):
+        original(*arguments)
+        server.run("stop")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(PostgresStore, "add", add_and_stop)
+        assert "Check that the server is running" in refused("index", "gate", out=url, batch_size=4)
+    answer = TestClient(create_app(index), "http://127.0.0.1").get("/api/search?q=red")
+    assert answer.status_code == 503 and "Check that the server is running" in answer.json()["error"]
+    server.run("start")
+    assert count < len(index) < 200
+    tbps("index", "gate", out=url)
+    assert [match.path for match in everyone(url)] == sorted(paths) and len(index.search("red", 300)) == 200
+
+
+def test_machines_keep_to_their_own_files_and_share_the_model(url, trained, tbps, refused, monkeypatch):
+    write_camera("site/gate", 3), write_camera("yard", 2)
+    tbps("index", "site", model_path=shutil.copytree(trained("cmpm"), "run"), out=url)
+    shutil.rmtree("run")
+    assert "would add some files twice" in refused("index", "site/gate", out=url)
+    monkeypatch.setattr("socket.gethostname", lambda: "another")
+    assert "a different model" in refused("index", "yard", model_path=trained("nafs"), out=url)
+    assert "2 images encoded, 0 unchanged, 0 dropped" in tbps("index", "yard", out=url).out
+    assert "0 images encoded, 3 unchanged" in tbps("index", Path("site").rename("mounted"), out=url).out
+    shutil.copy("yard/0.png", "mounted/copy.png")
+    tbps("index", "mounted", out=url)
+    assert forget(url, Path("yard/0.png").resolve()).files == ["0.png", "copy.png"] and len(Index(url)) == 4
+
+    monkeypatch.setattr("socket.gethostname", lambda: "a third")
+    Path("case/gate").mkdir(parents=True)
+    shutil.copy("mounted/gate/1.png", "case/gate")
+    assert "1 images encoded, 0 unchanged, 0 dropped" in tbps("index", "case", out=url).out
+    assert "would add some files twice" in refused("index", "mounted/gate", out=url)
+    index = Index(url)
+    assert index.store.cameras() == ["case/gate", "mounted/gate", "yard"]
+    assert [len(index.search("red", within=name)) for name in ("gate", "mounted/gate", "case", "yard")] == [4, 3, 1, 1]
+    assert forget(url, Path("yard").resolve()).items == 1 and len(index) == 4
+
+
+def test_a_backup_holds_up_no_indexer_and_forget_rewrites_one_block(url, server, small_blocks, monkeypatch):
+    monkeypatch.setattr(database, "REWRITE_WAIT", 0.05)
+    store, vectors = filled(url, 1500)
+    files = "SELECT relfilenode FROM pg_class WHERE relname ~ '^sightings_[0-9]+$' ORDER BY relname"
+    with psycopg.connect(url) as backup, (part := store.parts()[0]).changing():
+        backup.execute("LOCK TABLE tbps.sightings IN ACCESS SHARE MODE")
+        part.add([Entry(File(b"%d.jpg" % n, 1, 0, 0, 0, 1e9)) for n in range(700)], {"embedding": vectors[:700]})
+        assert store.nearest(vectors[900], 1, Filter())[0].number == 900
+    before = server.sql(files, url)
+    forget(url, 1400)
+    assert [old != new for old, new in zip(before, server.sql(files, url), strict=True)] == [False, True, False]
+
+
+def test_forget_says_so_if_an_older_transaction_holds_the_rows(url, server, monkeypatch):
+    _, vectors = filled(url, 20)
+    monkeypatch.setattr(scrubbing, "PATIENCE_SECONDS", 0.2)
+    with psycopg.connect(url) as backup:
+        backup.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        with pytest.raises(UserError, match=r"such as a backup.*Repeat the command"):
+            forget(url, 3)
+    forget(url, 3)
+    assert vectors[3].astype("<f2").tobytes() not in server.everything_in(url)
+
+
+def test_no_password_is_shown_or_saved(url, server, trained, tbps):
+    write_camera("gate", 2)
+    given = url.replace("tbps@", f"tbps:{SECRET}@")
+    runs = [
+        tbps("index", "gate", model_path=trained("cmpm"), out=given),
+        tbps("search", given, "red", csv="found.csv"),
+        tbps("forget", f"{url}&password={SECRET}", 0),
+        tbps("forget", given, 77, status=2),
+        tbps("search", given.replace("/test_", "/absent_"), "red", status=2),
+        tbps("search", given.replace(SECRET, f"a@{SECRET}/b"), "red", status=2),
+        tbps("search", given.replace(SECRET, f"%{SECRET}"), "red", status=2),
+        tbps("search", given.replace("postgresql", "mysql"), "red", status=2),
+        tbps("index", given, out="index", status=2),
+        tbps("crop", "gate", given, out="crops", status=2),
+    ]
+    assert SECRET not in "".join(run.out + run.err for run in runs)
+    assert SECRET.encode() not in everything_in(".") + everything_in(os.environ["TBPS_CACHE"]) + server.everything_in(
+        url
+    )

@@ -1,0 +1,248 @@
+"""From an idea to a table: sweeps, paired differences, ready matrices, several sets, dry runs and finer validation."""
+
+import csv
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tbps.datasets.sample import write_sample
+from tbps.evaluation.api import test as score
+from tbps.evaluation.differences import paired_difference
+from tbps.evaluation.reports.api import compare
+from tbps.models.model import Model
+from tbps.training.api import train
+from tbps.training.sweeps import sweeping
+from tbps.training.sweeps.sweeping import sweep
+from tests import tiny
+from tests.helpers import assert_same_run, curves, forked, load, metrics
+
+SWEEP = """
+recipe = "demo"
+seeds = [0, 1]
+[settings]
+batch_size = 4
+num_epoches = 2
+ckpt_steps = 3
+[variants.full]
+[variants."no_cmpc&100%"]
+losses = ["cmpm"]
+"""
+
+
+@pytest.fixture(scope="module")
+def swept(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sweep")
+    (folder / "sweep.toml").write_text(SWEEP)
+    assert len(sweep(folder / "sweep.toml", folder / "out", image_dir=data, in_process=True).finished) == 4
+    return folder
+
+
+def test_a_sweep_killed_twice_and_then_shared_by_two_processes_gives_the_same_table(swept, data, tbps, monkeypatch):
+    line = ("sweep", swept / "sweep.toml", "--out", "out", "--image_dir", data)
+    for run, kill in (("full/seed_0", os.killpg), ("no_cmpc&100%/seed_0", os.kill)):  # all its processes, or just it
+        process = forked(*line)
+        while process.is_alive() and not Path("out", run, "last.pth.tar").exists():
+            time.sleep(0.005)
+        kill(process.pid, signal.SIGKILL)
+        process.join()
+        assert process.exitcode == -9
+    start = sweeping._start
+    monkeypatch.setattr(sweeping, "_start", lambda *run: Path(f"started by {os.getpid()}").touch() or start(*run))
+    for process in (both := [forked(*line), forked(*line)]):
+        process.join()
+    assert all(process.exitcode == 0 and Path(f"started by {process.pid}").exists() for process in both)
+    for log in Path("out").glob("*/seed_1/train.log"):
+        assert log.read_text().count("Training on") == 1
+    assert tbps("compare", "out", baseline="full").out == tbps("compare", swept / "out", baseline="full").out
+    assert_same_run(Path("out/no_cmpc&100%/seed_0"), swept / "out/no_cmpc&100%/seed_0")
+
+
+def test_a_finished_sweep_loads_no_model_and_refuses_other_settings(swept, data, tbps, refused, monkeypatch):
+    monkeypatch.setattr(Model, "__init__", None)
+    monkeypatch.setattr(subprocess, "Popen", None)
+    assert "of which 4 are finished" in tbps("sweep", swept / "sweep.toml", out=swept / "out", image_dir=data).out
+    assert "--lr: was 0.002" in refused("sweep", swept / "sweep.toml", out=swept / "out", image_dir=data, lr=1)
+
+
+def test_a_grid_a_plugin_and_a_run_that_crashes(data, capfd):
+    Path("files").mkdir()
+    Path("files/crash.py").write_text(
+        "import os, tbps\n"
+        "class Crash(tbps.Options):\n    status: int = 0\n"
+        "@tbps.register_loss('crash', options=Crash)\n"
+        "def crash(batch):\n    return os._exit(9) if batch.settings.status else batch.cosines.mean()\n"
+    )
+    Path("files/grid.toml").write_text(
+        'recipe = "demo"\nplugin = "crash.py"\nseeds = [0]\n[grid]\nstatus = [9, 0]\n[test]\nsplit = "val"'
+    )
+    flags = ("--image_dir", data, "--losses", "crash", "--num_epoches", 1)
+    (process := forked("sweep", "files/grid.toml", "--out", "out", *flags)).join()
+    assert process.exitcode == 1 and "status=9/seed_0 failed: its process ended with status 9" in capfd.readouterr().err
+    assert json.loads(Path("out/status=0/seed_0/test.json").read_text())["split"] == "val"
+
+
+def test_a_failed_run_is_named_and_a_longer_sweep_goes_on(data):
+    Path("s.toml").write_text('recipe = "demo"\nseeds = [0]\n[variants.wild]\nlr = 1e30\n[variants.calm]')
+    for epochs in (1, 2):
+        outcome = sweep("s.toml", "out", image_dir=data, num_epoches=epochs, select_on="last", in_process=True)
+        assert outcome.finished == ["calm/seed_0"] and "not finite" in outcome.failed["wild/seed_0"]
+        assert json.loads(Path("out/calm/seed_0/test.json").read_text())["epoch"] == epochs - 1
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[variants.a]\n[variants.b]\nbatchsize = 3", "variant b: There is no setting 'batchsize'"),
+        ("[variants.a]\n[variants.b]\nlosses = ['nope']", "no loss 'nope'"),
+        ("[variants.a]\n[variants.b]\nbatch_size = 99", "32 pairs"),
+        ("[variants.a]\n[variants.b]\nmicro_batch_size = 1", "BatchNorm"),
+        ("[variants.a]\n[variants.b]\nlanguage_model = 'nobody/nothing'", "Cannot download"),
+        ("[variants.'../up']", "folder of its own"),
+        ("[variants.a]\n[variants.A]", "folder of its own"),
+        ("[variants.a]\nseed = 1", "sets seed itself"),
+        ("seeds = [1, 1]", "different whole numbers"),
+        ("seed = 1", "Did you mean seeds?"),
+        ("[grid]\nlr = 1", "list of values"),
+        ("[test]\nimage_dir = 'nowhere'", "nowhere"),
+    ],
+)
+def test_every_variant_is_checked_before_the_first_trains(text, message, refused, data):
+    Path("s.toml").write_text(f'recipe = "demo"\n{text}')
+    assert message in refused("sweep", "s.toml", out="out", image_dir=data)
+    assert not Path("out").exists()
+
+
+def test_compare_names_variants_and_pairs_them_in_every_format(swept, tbps, refused):
+    def table(style, **flags):
+        return tbps("compare", swept / "out", baseline="full", format=style, split="test", **flags).out
+
+    full, other = json.loads(table("json", plot="curves.png"))
+    assert [(row["name"], row["split"], row["n"]) for row in (full, other)] == [
+        ("full", "test", 2),
+        ("no_cmpc&100%", "test", 2),
+    ]
+    scores = [
+        [json.loads(path.read_text())["t2i"]["mAP"] for path in sorted(variant.glob("*/test.json"))]
+        for variant in sorted((swept / "out").iterdir())
+    ]
+    difference = other["difference"]["mAP"]
+    assert difference["mean"] == pytest.approx(np.mean(scores[1]) - np.mean(scores[0]), abs=1e-5)
+    assert difference["interval"] is None and "says nothing about the methods" in table("text")  # with two seeds
+    assert full["difference"]["mAP"]["mean"] == 0 and Path("curves.png").read_bytes().startswith(b"\x89PNG")
+
+    row = list(csv.DictReader(table("csv").splitlines()))[1]
+    assert float(row["mAP_difference"]) == pytest.approx(difference["mean"], abs=1e-3) and not row["mAP_difference_low"]
+    latex, best = table("latex"), max(row["scores"]["mAP"]["mean"] for row in (full, other))
+    assert r"no\_cmpc\&100\% & 2 &" in latex and rf"\textbf{{{best:.2f}}}" in latex and r"\toprule" in latex
+    assert "Did you mean full?" in refused("compare", swept / "out", baseline="ful")
+    assert ".png" in refused("compare", swept / "out", plot="curves.txt")
+
+
+def test_three_seeds_are_the_default_and_give_a_paired_t_test(refused, data):
+    Path("s.toml").write_text("# nothing yet")
+    assert "s.toml is empty" in refused("sweep", "s.toml", out="out", image_dir=data)
+    write_sample(Path("set"), 70)
+    Path("s.toml").write_text('recipe = "demo"\n[grid]\nlr = [1e-3, 2e-3]')
+    outcome = sweep("s.toml", "out", image_dir="set", num_epoches=1, batch_size=98, image_size=32, in_process=True)
+    rows = outcome.compare(baseline="lr=0.001", split="test")
+    scores = [[json.loads(Path(run, "test.json").read_text())["t2i"]["mAP"] for run in row["runs"]] for row in rows]
+    found, half_width = rows[1]["difference"]["mAP"], 4.3027 * np.subtract(*scores).std(ddof=1) / 3**0.5
+    assert found["over_seeds"] == pytest.approx([found["mean"] - half_width, found["mean"] + half_width], abs=1e-3)
+    row = list(csv.DictReader(rows.format("csv").splitlines()))[1]
+    assert float(row["mAP_difference_low"]) == pytest.approx(found["interval"][0], abs=1e-3) and row["n"] == "3"
+    assert "[" in compare("out/lr=0.001/seed_0").format()
+
+
+@pytest.mark.parametrize("gain", [0, 0.05])
+@pytest.mark.parametrize(
+    ("seeds", "luck_of_seeds", "same_seeds"), [(1, 0, True), (3, 0.02, True), (5, 0.03, True), (5, 0.02, False)]
+)
+def test_the_interval_misses_the_true_difference_one_time_in_twenty(gain, seeds, luck_of_seeds, same_seeds):
+    generator, misses, trials = np.random.default_rng(0), 0, 1500
+    for _ in range(trials):
+        queries, easiness = generator.integers(2, 7, 150), generator.uniform(0.35, 0.6, 150)
+        chances = (
+            easiness + 0.07 * generator.normal(size=(2, 1, 150)) + luck_of_seeds * generator.normal(size=(2, seeds, 1))
+        )
+        variant, baseline = generator.binomial(queries, (chances + np.array([[[gain]], [[0]]])).clip(0, 1))
+        found = paired_difference(variant, baseline, queries, same_seeds=same_seeds)
+        low, high = found["interval" if seeds > 1 else "over_identities"]
+        misses += not low <= 100 * gain <= high
+    assert 0.025 < misses / trials < 0.075
+
+
+def test_anyones_matrix_is_scored_as_ours_is(tbps, refused, trained, data):
+    ours = score(trained("nafs"), image_dir=data, split="val", save_scores="s.npy")
+    tbps("test", scores="s.npy", image_dir=data, split="val", json="r.json", report=True)
+    theirs = json.loads(Path("r.json").read_text())
+    del ours["intervals"]["i2i"]  # a matrix of captions by images says nothing of the search by photo
+    assert all(theirs[key] == ours[key] for key in ("t2i", "i2t", "intervals", "per_identity", "data_digest"))
+    assert theirs["seen_in_training"] is None and "Sample queries" in Path("report.html").read_text()
+    np.save("turned.npy", np.load("s.npy").T)
+    np.save("nan.npy", np.load("s.npy") * np.nan)
+    np.save("code.npy", np.array([Path()]))
+    for name, message in (
+        ("turned", "Transpose"),
+        ("nan", "not finite"),
+        ("code", "Cannot read"),
+        ("absent", "Cannot read"),
+    ):
+        assert message in refused("test", scores=f"{name}.npy", image_dir=data)
+    assert "--model_path" in refused("test", scores="s.npy", image_dir=data, model_path=trained("nafs"))
+
+
+def test_further_sets_keep_their_identities_apart(tbps, refused, signal_after, demo, data):
+    write_sample(Path("second"), 20)
+    write_sample(Path("third"), 6)
+    more = ("--also_train_on", "second", "--also_train_on", "third")
+    tbps("train", *more, **demo | {"checkpoint_dir": "whole"})
+    assert load("whole/last.pth.tar")["network"]["objective.W"].shape[1] == 8 + 14 + 4
+    line = metrics(Path("whole"))[0]
+    assert (line["step"], line["val"]["images"]) == (26 * 4 // 8, 4)
+    assert score("whole", image_dir=data)["trained_on"] == "people + second + third"
+    signal_after(3)
+    tbps("train", *more, **demo, status=138)
+    assert "set 3" in refused("train", *more[:2], **demo, resume=True)
+    shutil.move("third", "moved")
+    tbps("train", *more[:3], "moved", **demo, resume=True)
+    assert_same_run(Path("whole"), Path("run"))
+    assert "already has" in refused("train", **demo, also_train_on=data, overwrite=True)
+
+
+@pytest.mark.parametrize("method", ["cmpm", "rde"])
+def test_a_dry_run_gives_the_plan_and_leaves_nothing(method, tbps, trained, models, data):
+    flags, size = tiny.flags_for(method, models, data), (trained(method) / "last.pth.tar").stat().st_size
+    said = tbps("train", **flags, dry_run=True).out
+    assert all(part in said for part in ("2 epochs of 4 steps", "Expected time", "Peak memory", "Disk needed"))
+    assert ("Note: The published rde run has a batch of 64" in said) == (method == "rde")
+    assert train(**flags, save_every=1, dry_run=True).disk_bytes == pytest.approx(6 * size, rel=0.1)
+    assert not list(Path().iterdir())
+
+
+def test_eval_steps_selects_within_an_epoch_and_resumes_exactly(tbps, signal_after, demo, data, monkeypatch):
+    flags = demo | {"num_epoches": 2, "batch_size": 4, "ema_decay": 0.5, "cnn_dropout_keep": 0.8}
+    tbps("train", **flags | {"checkpoint_dir": "plain"})
+    scores = iter([1, 3, 9, 4, 5] * 2)  # of the validations within epochs, in each of the two runs
+    monkeypatch.setattr("tbps.training.trainer.selection_score", lambda *_: [2])
+    monkeypatch.setattr("tbps.training.trainer.validation_score", lambda *_: [next(scores)])
+    tbps("train", **flags | {"checkpoint_dir": "whole"}, eval_steps=3)
+    for updates in (3, 6, 1):
+        signal_after(updates)
+        tbps("train", **flags, eval_steps=3, resume=True, status=138)
+    tbps("train", **flags, eval_steps=3, resume=True)
+    assert_same_run(Path("whole"), Path("run"))
+    lines = metrics(Path("run"))
+    assert [[found["step"] for found in line["val_steps"]] for line in lines] == [[3, 6], [9, 12, 15]]
+    assert curves(Path("run")) == curves(Path("plain"))
+    result = score("run", image_dir=data, split="val", json="run/val.json")
+    assert (result["step"], result["epoch"], result["selected_on"]) == (9, 1, "val")
+    assert [row["scores"]["mAP"]["mean"] for row in compare("run")] == [
+        lines[1]["val_steps"][0]["val"]["t2i"]["mAP"]
+    ] * 2

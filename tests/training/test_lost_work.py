@@ -1,0 +1,175 @@
+"""Nothing is deleted before its replacement exists, and every failure is one message."""
+
+import logging
+import multiprocessing
+import os
+import resource
+import shutil
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+
+from tbps import Index, load_model
+from tbps.inference.pytorch import Encoder
+from tbps.search.indexing import updating
+from tbps.training.step import Stepper
+from tbps.utils.directory import exclusive
+from tbps.utils.logs import log_file
+from tests.helpers import assert_same_run, load
+
+BEST = "model_best/best_model.pth.tar"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*.*") if path.name != "train.log"}
+
+
+def test_an_overwriting_run_that_fails_leaves_the_old_one_as_it_was(tbps, refused, demo, data):
+    tbps("train", **demo)
+    before = contents("run")
+    assert "not finite" in refused(
+        "train", init_from="run", image_dir=data, checkpoint_dir="run", overwrite=True, lr=1e30
+    )
+    assert contents("run") == before
+
+
+def test_the_old_best_model_stays_until_there_is_a_new_one(tbps, signal_after, demo):
+    tbps("train", **demo, save_every=1)
+    old = Path("run", BEST).read_bytes()
+    signal_after(2)
+    tbps("train", **demo, seed=1, overwrite=True, status=138)
+    assert Path("run/replaced", BEST).read_bytes() == old and not Path("run", BEST).exists()
+    tbps("train", **demo, seed=1, resume=True)
+    tbps("train", **demo | {"checkpoint_dir": "fresh"}, seed=1)
+    assert_same_run(Path("run"), Path("fresh"))
+    assert not Path("run/replaced").exists() and not Path("run/0.pth.tar").exists()
+
+
+def test_two_runs_never_share_a_log_folder(tbps, refused, signal_after, demo, monkeypatch):
+    signal_after(2)
+    tbps("train", **demo, log_dir="logs", status=138)
+    tbps("train", **demo | {"checkpoint_dir": "second"}, log_dir="logs", seed=1)
+    before = contents("logs")
+    assert "another run" in refused("train", **demo, log_dir="logs", resume=True)
+    assert contents("logs") == before
+    Path("busy").mkdir()
+    monkeypatch.setattr("tbps.utils.directory.LOCK_SECONDS", 0)
+    with exclusive(Path("busy")):
+        assert "Another process" in refused("train", **demo | {"checkpoint_dir": "third"}, log_dir="busy")
+
+
+def test_a_report_on_other_data_gets_its_own_name_and_a_bad_name_costs_no_result(tbps, refused, demo, data):
+    tbps("train", **demo)
+    own = Path("run/report.html").read_bytes()
+    tbps("sample", "other", identities=20)
+    tbps("test", model_path="run", image_dir="other", report=True)
+    assert Path("run/report.html").read_bytes() == own and Path("run/report_other_test.html").exists()
+    assert "is a folder" in refused("test", model_path="absent", image_dir=data, report="run", json="r.json")
+
+
+@pytest.fixture
+def crops(tbps, trained, data):
+    shutil.copytree(data / "imgs", "crops")
+    tbps("index", "crops", model_path=trained("cmpm"), out="index")
+    return {"model_path": trained("cmpm"), "out": "index"}
+
+
+def test_an_emptied_folder_does_not_empty_its_index(tbps, refused, crops, monkeypatch):
+    shutil.rmtree("crops/camera_1")
+    next(Path("crops/camera_2").iterdir()).unlink()
+    monkeypatch.setattr(updating, "MANY_IMAGES", 10)
+    assert "13 of the 24" in refused("index", "crops", **crops)
+    monkeypatch.setattr(updating, "MANY_IMAGES", 50)
+    shutil.rmtree("crops/camera_2")
+    assert "--drop_missing" in refused("index", "crops", **crops) and len(Index("index")) == 24
+    assert "24 dropped" in tbps("index", "crops", **crops, drop_missing=True).out
+
+
+def test_a_truncated_index_is_repaired(tbps, refused, crops):
+    before = {match.path: match.score for match in Index("index").search("red", 99)}
+    os.truncate("index/embedding.f32", 1000)
+    assert "truncated" in refused("search", "index", "red")
+    shutil.copy("crops/camera_1/00001.png", "crops/new.png")
+    assert "22 images encoded, 3 unchanged" in tbps("index", "crops", **crops).out
+    after = {match.path: match.score for match in Index("index").search("red", 99) if "new.png" not in match.path}
+    assert after == pytest.approx(before, abs=1e-5)
+
+
+@contextmanager
+def full_disk(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_full_disk_is_one_message_for_a_new_index_and_for_the_log(refused, trained, data, capsys):
+    model = trained("cmpm")
+    with full_disk(1000):
+        assert "free space" in refused("index", data / "imgs", model_path=model, out="index")
+        with log_file(Path("a.log")):
+            for _ in range(3):
+                logging.getLogger("tbps").info("x" * 600)
+    assert (
+        capsys.readouterr().err
+        == f"Cannot write the log {Path('a.log').resolve()}: File too large. It will be incomplete.\n"
+    )
+
+
+def test_running_out_of_memory_saves_the_run_which_goes_on_in_chunks(tbps, refused, demo, data, monkeypatch):
+    original = Stepper.gradients
+
+    def gradients(self, batch, step, *others):
+        if step == 2 and self.chunks == 1:
+            torch.empty(2**60, dtype=torch.uint8)
+        return original(self, batch, step, *others)
+
+    monkeypatch.setattr(Stepper, "gradients", gradients)
+    assert "out of memory. It is saved at step 2" in refused("train", **demo)
+    assert "step 2" in tbps("train", **demo, resume=True, micro_batch_size=4).out
+    monkeypatch.setattr(Encoder, "image_batch", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    assert "lower --batch_size" in refused("test", model_path="run", image_dir=data)
+
+
+def test_a_killed_worker_saves_the_run(tbps, refused, trained, demo, monkeypatch):
+    original = Stepper.gradients
+    idle = set(multiprocessing.active_children())  # joblib keeps its processes after an earlier test
+
+    def gradients(self, batch, step, *others):
+        if step == 2:
+            (worker,) = set(multiprocessing.active_children()) - idle
+            worker.kill()
+            time.sleep(30)  # PyTorch raises from a signal handler, which ends this
+        return original(self, batch, step, *others)
+
+    monkeypatch.setattr(Stepper, "gradients", gradients)
+    assert "worker was killed" in refused("train", **demo, num_workers=1)
+    assert load("run/last.pth.tar")["step"] == 2
+
+
+def test_other_failures_are_one_message(tbps, refused, demo, trained, data):
+    Path("deep.toml").write_text("lr = " + "[" * 100_000)
+    assert "deep.toml" in refused("train", recipe="deep.toml")
+    Index.build(data / "imgs", "index", Encoder(load_model(trained("cmpm")).model))
+    assert tbps("search", "index", "red").out
+    shutil.rmtree("index/model.0")
+    assert "had no file" in refused("search", "index", "red")
+    assert tbps("search", "index", "red", model_path=trained("cmpm")).out
+    assert "--image_dir" not in refused("search", "index", "red", image="a.png")
+    assert "Did you mean --top_k?" in refused("search", "index", "red", "--topk=3")
+    tbps("train", **demo)
+    assert "no checkpoint run/lsat" in refused("train", **demo, resume=True, model_path="run/lsat")
+    Path("run/deep.json").write_text("[" * 100_000)
+    assert "deep.json" in refused("compare", "run")
+
+
+def test_version_and_help(tbps, capsys):
+    for arguments, expected in ((["--version"], "tbps 0."), (["test", "--help"], "the model: a checkpoint")):
+        with pytest.raises(SystemExit):
+            tbps(*arguments)
+        assert expected in capsys.readouterr().out
