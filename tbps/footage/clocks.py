@@ -1,7 +1,9 @@
-"""When a picture was taken or a video began, by the best source that its file has."""
+"""Clock times: those that users type, and when a picture was taken or a video began. A time is seconds since 1970."""
 
 import glob
 import math
+import re
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,7 +16,6 @@ from PIL import ExifTags
 
 from tbps.datasets.images import read_exif
 from tbps.footage.names import lies_within, time_in_path, unix_time_in
-from tbps.footage.times import moments
 from tbps.footage.video import Video
 from tbps.utils.errors import UnreadableImage, UserError, did_you_mean
 
@@ -159,3 +160,38 @@ def _exif_time(path: Path) -> datetime | None:
             if taken := _plausible(text + tags.get(zone_tag, "")) or _plausible(text):
                 return taken
     return None
+
+
+def parse_time(value: str | datetime) -> list[float]:
+    """The moments that a user may mean, in order. Without a zone it is local, so in a repeated hour there are two.
+
+    A date alone means its first moment.
+    """
+    try:
+        return moments(value if isinstance(value, datetime) else datetime.fromisoformat(value.strip().upper()))
+    except (ValueError, OverflowError, OSError):
+        raise UserError(
+            f'{value!r} is not a date and time. Write it as "2026-03-01 14:02", with the year first.'
+        ) from None
+
+
+def parse_cut_off(value: str | datetime) -> float:
+    """A time in the past, as `parse_time` takes it, or as so many days or hours ago: 30d, or 48 hours."""
+    period = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?(d|days?|h|hours?)", str(value).strip().lower())
+    seconds = (
+        time.time() - float(period[1]) * (86400 if period[2][0] == "d" else 3600) if period else parse_time(value)[0]
+    )
+    if seconds > time.time():
+        raise UserError(f"--before {value} lies in the future, so it would also keep new footage out. Check the date.")
+    return seconds
+
+
+def moments(reading: datetime) -> list[float]:
+    """When a clock shows this: twice, in the hour that it repeats each autumn."""
+    first, second = (reading.replace(fold=fold).timestamp() for fold in (0, 1))
+    return [first, second] if second > first else [first]
+
+
+def local_time(seconds: float) -> datetime:
+    """The time in this machine's zone."""
+    return datetime.fromtimestamp(seconds).astimezone()

@@ -1,4 +1,4 @@
-"""Writes the people in footage as a data set whose captions are still to be written."""
+"""`tbps.crop`: writes the people in footage as a data set whose captions are still to be written."""
 
 import json
 import os
@@ -8,17 +8,23 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Unpack
 
 from tbps.datasets.images import as_jpeg, load_image
 from tbps.datasets.layout import CROP_TABLE as TABLE
-from tbps.footage.detection import Detection
-from tbps.footage.files import FoundFile, describe_kinds, find_files
+from tbps.footage.detection import Detection, Detector
+from tbps.footage.detectors.loading import load_detection
+from tbps.footage.files import FoundFile, check_has_files, check_source, describe_kinds, find_files
 from tbps.footage.scanning import scan_pictures, scan_video
 from tbps.footage.tracking import WalkTracker
 from tbps.footage.tracks import Sighting
 from tbps.footage.video import Video, damage_message, is_video
+from tbps.settings.footage_defaults import CROPS_EACH
+from tbps.settings.keywords import MachineKeywords
+from tbps.settings.scopes import MACHINE, check_keywords
+from tbps.utils import limits
 from tbps.utils.aliases import Plain
-from tbps.utils.directory import exclusive, makedir, write_bytes
+from tbps.utils.directory import PathLike, exclusive, makedir, write_bytes
 from tbps.utils.errors import UnreadableImage, UnreadableVideo, UserError
 from tbps.utils.logs import progress
 from tbps.utils.spreadsheets import csv_bytes
@@ -126,3 +132,24 @@ def _save(out: Path, file: FoundFile, identity: int, sightings: list[Sighting]) 
         (out / "imgs" / name).write_bytes(as_jpeg(one.crop, quality=95))
         frame, time = one.mark[:2] if one.mark else (None, None)
         yield [name, "", identity, file.name.decode(errors="replace"), frame, time, " ".join(map(str, one.box))]
+
+
+def crop(
+    footage: PathLike,
+    out: PathLike,
+    *,
+    per_track: int = CROPS_EACH,
+    detector: Detector | PathLike | None = None,
+    detection_threshold: float | None = None,
+    fps: float | None = None,
+    **settings: Unpack[MachineKeywords],
+) -> Cropped:
+    """Writes the people in a folder of pictures and videos as a data set, as `tbps crop` does."""
+    if not 1 <= per_track <= limits.CROPS_A_TRACK:
+        raise UserError(f"--per_track is {per_track}. Give a number from 1 to {limits.CROPS_A_TRACK:,}.")
+    check_keywords("crop", settings, MACHINE)
+    check_source(Path(footage))
+    check_crop_folder(Path(out))
+    check_has_files(Path(footage), videos=True)
+    detection = load_detection(detector, detection_threshold, fps, settings)
+    return write_crops(Path(footage), Path(out), detection, per_track)

@@ -1,9 +1,12 @@
-"""Decodes a video into frames with their true times, and finds any such frame again."""
+"""Decodes a video into frames with their true times, as a player shows them, and finds any such frame again."""
 
+import math
+import threading
 import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -11,14 +14,72 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 from PIL import Image
 
-from tbps.footage.display import THREADS, Filters, filtered, player_filters, turning_filters
-from tbps.footage.times import clock
 from tbps.footage.tracks import Mark
 from tbps.utils import limits
 from tbps.utils.errors import UnreadableVideo, first_line, require
 
 if TYPE_CHECKING:
     from av import VideoFrame
+    from av.filter import Graph
+
+Filters = tuple[tuple[str, str], ...]  # each with its arguments
+
+HDR_CURVES = (16, 18)  # FFmpeg's numbers for PQ and HLG
+WIDE_PRIMARIES = (9, 11, 12)  # BT.2020 and the two kinds of P3
+WIDEST_PIXEL = 4.0
+# With more, a process that is forked later, such as a loader's worker, hangs when it frees FFmpeg's threads.
+THREADS = 1
+
+_filtering = threading.Lock()  # a graph takes one frame at a time
+
+
+def player_filters(frame: "VideoFrame", pixel_aspect: float) -> Filters:
+    """What a player does to the frames of this one's video. Most videos need nothing."""
+    filters = []
+    if frame.color_trc in HDR_CURVES or frame.color_primaries in WIDE_PRIMARIES:
+        filters += [("scale", f"out_transfer=iec61966-2-1:out_primaries=bt709:threads={THREADS}"), ("format", "rgb24")]
+    width = round(frame.width * min(max(pixel_aspect, 1 / WIDEST_PIXEL), WIDEST_PIXEL))
+    if width != frame.width:
+        filters.append(("scale", f"{width}:ih:threads={THREADS}"))
+    if matrix := frame.side_data.get("DISPLAYMATRIX"):
+        a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
+        filters += _flips(a, b, c, d)
+    return tuple(filters)
+
+
+def turning_filters(frame: "VideoFrame") -> Filters:
+    """Only the quarter turns of `player_filters`."""
+    angle = math.radians(frame.rotation)
+    return tuple(_flips(math.cos(angle), -math.sin(angle), math.sin(angle), math.cos(angle)))
+
+
+def _flips(a: float, b: float, c: float, d: float) -> list[tuple[str, str]]:
+    """A display matrix moves (x, y) to (a x + c y, b x + d y)."""
+    is_turned = abs(b) > abs(a)
+    across, down = (c, b) if is_turned else (a, d)
+    steps = {("transpose", "cclock_flip"): is_turned, ("hflip", ""): across < 0, ("vflip", ""): down < 0}
+    return [("format", "rgb24"), *(step for step in steps if steps[step])] if any(steps.values()) else []
+
+
+def filtered(frame: "VideoFrame", filters: Filters) -> np.ndarray:
+    """The frame's RGB pixels after these filters, [height, width, 3]."""
+    with _filtering:
+        graph = _graph(filters, frame.width, frame.height, frame.format.name)
+        graph.push(frame)
+        return graph.pull().to_ndarray()
+
+
+@lru_cache(maxsize=8)  # the table for HDR takes over a second to make
+def _graph(filters: Filters, width: int, height: int, pixel_format: str) -> "Graph":
+    import av
+
+    graph = av.filter.Graph()
+    graph.threads = THREADS
+    source = graph.add("buffer", video_size=f"{width}x{height}", pix_fmt=pixel_format, time_base="1/1")
+    steps = [graph.add(name, arguments or None) for name, arguments in (*filters, ("format", "rgb24"))]
+    graph.link_nodes(source, *steps, graph.add("buffersink")).configure()
+    return graph
+
 
 SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".3gp", ".avi", ".mkv", ".webm", ".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".wmv"),
@@ -43,6 +104,12 @@ class Frame(NamedTuple):
 def is_video(name: str) -> bool:
     """Whether a file of this name is taken for a video."""
     return name.lower().endswith(SUFFIXES)
+
+
+def timecode(seconds: float) -> str:
+    """A place within a video, such as 2:05.5 or 1:02:05.0."""
+    minutes, tenths = divmod(math.floor(10 * seconds + 1e-6), 600)
+    return (f"{minutes // 60}:{minutes % 60:02}" if minutes >= 60 else str(minutes)) + f":{tenths / 10:04.1f}"
 
 
 def damage_message(path: Path, damage: str) -> str:
@@ -237,7 +304,7 @@ class Video:
         """Why some of the file was not read, once `frames` has come to its end. "" if all was."""
         from av.stream import Disposition
 
-        found = [f"it cannot be read past {clock(self.length)} ({self._failure})" if self._failure else self._cut()]
+        found = [f"it cannot be read past {timecode(self.length)} ({self._failure})" if self._failure else self._cut()]
         if self._bad_packets:
             found.append(f"{self._bad_packets:,} of its frames cannot be decoded")
         streams = [one for one in self._container.streams.video if Disposition.attached_pic not in one.disposition]
@@ -258,7 +325,7 @@ class Video:
         claimed = self.duration or 0
         slack = 1 + 2 * self.step + (0.1 * claimed if self._container.format.name in BROADCAST_FORMATS else 0)
         is_cut = claimed - max(reached, self.length) > slack
-        return f"it ends at {clock(self.length)}, but claims a length of {clock(claimed)}" if is_cut else ""
+        return f"it ends at {timecode(self.length)}, but claims a length of {timecode(claimed)}" if is_cut else ""
 
 
 def _pixels(decoded: "VideoFrame") -> np.ndarray:

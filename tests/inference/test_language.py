@@ -22,8 +22,8 @@ from tbps.datasets.attributes import ATTRIBUTES
 from tbps.datasets.claims import claims_of, only_claim, with_colours_swapped
 from tbps.evaluation.reading import auc, reading_scores
 from tbps.inference.language import negation
+from tbps.inference.language.description import PHRASES
 from tbps.inference.language.negation import understand
-from tbps.inference.language.phrases import PHRASES
 from tbps.inference.protocol import EmbeddedFiles, ModelRecord
 from tbps.search import output
 from tbps.search.searcher import Query
