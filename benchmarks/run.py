@@ -15,7 +15,7 @@ import torch
 
 from benchmarks import database, footage, indexing, loading, millions, scoring, serving, steps, tracking
 from benchmarks.common import DEVICE, in_own_process, peak_gflops
-from tbps.settings.footage_defaults import DEFAULT_DETECTOR
+from tbps.settings.scopes import DEFAULT_DETECTOR
 from tbps.utils.devices import compute_dtype
 
 COMPARISONS = (

@@ -6,7 +6,7 @@ from .datasets.sources import register_dataset as register_dataset
 from .evaluation.api import test as test
 from .evaluation.metrics import evaluate_scores as evaluate_scores
 from .evaluation.reports.api import compare as compare
-from .footage.api import crop as crop
+from .footage.cropping import crop as crop
 from .footage.detectors.loading import load_detector as load_detector
 from .inference.export.api import export_model as export_model
 from .inference.loading import load_model as load_model

@@ -11,13 +11,13 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from tbps.adaptation.captioning.captioner import CAPTIONS_EACH, DEFAULT_CAPTIONER
 from tbps.cli.commands import command_function
 from tbps.settings import ABOUT, RECIPES, read_recipe, scopes
-from tbps.settings.footage_defaults import CROPS_EACH, DEFAULT_DETECTOR, DEFAULT_FPS
 from tbps.settings.plugins import load_plugins, plugin_names
 from tbps.settings.registry import FIELDS, PLUGIN_SETTINGS
 from tbps.settings.resolved import NAFS_TRAINING_FLAGS, as_typed, method_recipe
+from tbps.settings.scopes import CROPS_EACH, DEFAULT_DETECTOR, DEFAULT_FPS
 from tbps.training.sweeps.file import read_sweep
-from tbps.utils.environment import collect_garbage_rarely, package_version
 from tbps.utils.errors import Interrupted, UserError, did_you_mean, is_lost_worker, is_out_of_memory
+from tbps.utils.process import collect_garbage_rarely, package_version
 
 DATA_FLAGS = ("image_dir", "anno_dir", "columns")
 REPEATABLE = ("plugin", "also_train_on")

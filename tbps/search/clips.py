@@ -10,11 +10,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from tbps.footage.clocks import local_time
 from tbps.footage.detection import as_box
-from tbps.footage.display import THREADS
-from tbps.footage.times import local_time
 from tbps.footage.tracks import Box, Mark
-from tbps.footage.video import Video
+from tbps.footage.video import THREADS, Video
 from tbps.search.pictures import check_file, draw_box
 from tbps.search.records import Match
 from tbps.search.stores.store import Store

@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageOps
 
-from tbps.footage.times import clock
 from tbps.search.lettering import wrapped, write_line
 from tbps.search.pictures import read_picture
 from tbps.search.records import Match, nobody_fits
 from tbps.search.searcher import Answer, Order
+from tbps.utils.directory import csv_bytes
 from tbps.utils.errors import UserError
-from tbps.utils.spreadsheets import csv_bytes
 
 CELL = (150, 224)
 SHEET_COLUMNS = 10

@@ -3,11 +3,10 @@
 Nothing here imports PyTorch.
 """
 
-from tbps.settings import core, loss_options, method_options  # noqa: F401  each declares its settings
+from tbps.settings import core, options  # noqa: F401  each declares its settings
 from tbps.settings.core import ABSOLUTE_WARMUP, METRICS, PER_STEP, WITH_MILESTONES
-from tbps.settings.declaration import About, Options, setting
 from tbps.settings.recipes import RECIPES, overlay, read_recipe
-from tbps.settings.registry import ABOUT, METHODS, register_loss, register_method
+from tbps.settings.registry import ABOUT, METHODS, About, Flags, Options, register_loss, register_method, setting
 from tbps.settings.resolved import Settings, as_settings, resolve, scoring_settings, validate
 
 __all__ = [
@@ -19,6 +18,7 @@ __all__ = [
     "RECIPES",
     "WITH_MILESTONES",
     "About",
+    "Flags",
     "Options",
     "Settings",
     "as_settings",

@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from tbps.settings.declaration import setting_group, when
 from tbps.settings.plugins import plugin_names
-from tbps.settings.registry import ABOUT, METHODS, OWNERS, add_settings
+from tbps.settings.registry import ABOUT, METHODS, OWNERS, Flags, add_settings, setting_group, when
 from tbps.utils import limits
-from tbps.utils.aliases import Flags
 from tbps.utils.errors import did_you_mean
 
 DasslSchedule = Literal["single_step", "multi_step", "cosine"]

@@ -8,10 +8,9 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from tbps.settings.core import PER_STEP, CoreSettings, unknown_settings
-from tbps.settings.migrations import BEFORE_IT_EXISTED
+from tbps.settings.legacy import BEFORE_IT_EXISTED
 from tbps.settings.plugins import load_plugins, plugin_names
-from tbps.settings.registry import ABOUT, FIELDS
-from tbps.utils.aliases import Flags
+from tbps.settings.registry import ABOUT, FIELDS, Flags
 from tbps.utils.directory import read_text
 from tbps.utils.errors import UserError, did_you_mean
 

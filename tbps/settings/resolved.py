@@ -2,14 +2,14 @@
 
 import textwrap
 from collections.abc import Collection, Mapping
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from typing import Any, Self
 
 import tomli_w
 from pydantic import PrivateAttr, ValidationInfo, model_validator
 
 from tbps.settings.core import WITH_MILESTONES, CoreSettings
-from tbps.settings.migrations import UNRECORDED
+from tbps.settings.legacy import UNRECORDED
 from tbps.settings.plugins import BUILT_IN_METHODS, load_plugins, plugin_names
 from tbps.settings.recipes import (
     FORMAT_VERSION,
@@ -20,8 +20,7 @@ from tbps.settings.recipes import (
     read_recipe,
     stretched_overlay,
 )
-from tbps.settings.registry import ABOUT, ENTRIES, PLUGIN_SETTINGS, parts_of
-from tbps.utils.aliases import Flags
+from tbps.settings.registry import ABOUT, ENTRIES, PLUGIN_SETTINGS, Flags, parts_of
 from tbps.utils.errors import UserError
 
 # NAFS's scripts pass these to its test.py too.
@@ -248,3 +247,20 @@ def scoring_settings(flags: Mapping[str, object], stored: Flags | None) -> Setti
         "from_plugins": stored.get("from_plugins", {}),
     }
     return validate(overlay(kept, flags))
+
+
+def changed_settings(earlier: Settings, settings: Settings) -> list[str]:
+    """A line for each difference that forbids resuming. A run may grow longer, and its files may move."""
+    before = earlier.stored()
+    now = (
+        at_length(settings, earlier.num_epoches) if settings.num_epoches > earlier.num_epoches else settings
+    ).stored()
+
+    def may_differ(name: str) -> bool:
+        if name in ("backbone", "language_model") and before[name] not in ("", "bilstm"):  # a folder may have moved
+            old, new = Path(before[name]), Path(now[name])
+            return old.name == new.name or (bool(now[name]) and new.is_dir() and not old.exists())
+        return name in ABOUT and ABOUT[name].free and name != "num_epoches"
+
+    changed = [name for name, value in now.items() if value != before.get(name) and not may_differ(name)]
+    return [f"--{name}: was {before.get(name)}, is now {now[name]}" for name in changed]

@@ -1,4 +1,4 @@
-"""Which settings each command and each public function takes. Training takes them all."""
+"""Which settings each public function takes, and with it its command. Training takes them all."""
 
 from collections.abc import Collection, Mapping
 
@@ -33,3 +33,8 @@ def check_keywords(function: str, given: Mapping[str, object], taken: Collection
     if unknown := [name for name in given if name not in {*taken, *PLUGIN_SETTINGS, "plugin"}]:
         raise UserError(f"tbps.{function} does not take {unknown[0]}.{did_you_mean(unknown[0], taken)}")
     return validate(overlay({}, {name: value for name, value in given.items() if value is not None}))
+
+
+DEFAULT_DETECTOR = "facebook/detr-resnet-50"
+DEFAULT_FPS = 2.0
+CROPS_EACH = 4  # of a track, for `tbps crop`

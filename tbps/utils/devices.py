@@ -8,8 +8,7 @@ import torch
 
 from tbps.utils import distributed
 from tbps.utils.errors import UserError, first_line
-from tbps.utils.features import Features
-from tbps.utils.features import take as take
+from tbps.utils.tensors import Features
 
 log = logging.getLogger(__name__)
 

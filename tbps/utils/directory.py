@@ -1,9 +1,12 @@
 """Files and folders. The first four functions are NAFS's."""
 
+import csv
+import io
 import json
 import os
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TextIO
@@ -11,6 +14,7 @@ from typing import IO, Any, TextIO
 from tbps.utils.errors import UserError
 
 PathLike = str | os.PathLike[str]
+Plain = dict[str, Any]  # what a JSON file or a checkpoint holds, before it has been checked
 
 LOCK_SECONDS = 10  # a process that was just killed may still hold its lock
 
@@ -122,3 +126,16 @@ def exclusive(folder: Path, *, wait: bool = True) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def as_text(cell: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from reading the cell as a formula."""
+    return f"'{cell}" if re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
+
+
+def csv_bytes(rows: Iterable[Iterable[object]]) -> bytes:
+    """A CSV file. Strings stay text, and numbers stay numbers."""
+    text = io.StringIO()
+    csv.writer(text).writerows([as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    # Excel needs a byte-order mark to take it for UTF-8. Other programs are better off without one.
+    return text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig", errors="replace")

@@ -2,8 +2,6 @@
 
 from typing import NotRequired, TypedDict
 
-from tbps.utils.aliases import Flags
-
 MODEL_LABELLED = "model-labelled"
 LEAST_IDENTITIES = 10  # for an interval. One from fewer people would be far too sure of itself
 
@@ -48,7 +46,7 @@ class Result(TypedDict):
     seen_in_training: NotRequired[SeenInTraining | None]  # None where the checkpoint cannot tell
     caption_source: NotRequired[str]  # "model-labelled", if the annotations say that a model wrote any of the captions
     validated_on: NotRequired[str]  # the name of the set in --validate_on
-    scored_with: NotRequired[Flags]  # the settings that change the scores
+    scored_with: NotRequired[dict[str, object]]  # the settings that change the scores
     cut_captions: NotRequired[int]  # how many were longer than the model reads
     environment: NotRequired[dict[str, str]]  # the versions of tbps, torch and transformers, and the device
     # For paired differences: each identity's number of `queries`, and its sum of each text-to-image metric.

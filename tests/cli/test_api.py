@@ -13,7 +13,7 @@ import torch
 
 import tbps
 from tbps.settings import ABOUT, Settings, resolve
-from tbps.settings.migrations import BEFORE_IT_EXISTED
+from tbps.settings.legacy import BEFORE_IT_EXISTED
 from tests import tiny
 from tests.helpers import ROOT, assert_same_run, load, metrics, run_python
 

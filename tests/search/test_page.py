@@ -16,7 +16,7 @@ from selenium.webdriver.support.ui import Select
 
 from tbps import Index, forget, load_model
 from tbps.datasets.images import load_image
-from tbps.footage.times import parse_time
+from tbps.footage.clocks import parse_time
 from tbps.inference.language.description import Description, Verdict
 from tbps.search.server import thumbnails
 from tbps.search.server.accounts import Accounts

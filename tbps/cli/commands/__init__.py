@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections.abc import Callable
 
-from tbps.utils.aliases import Flags
+from tbps.settings import Flags
 
 
 def command_function(name: str) -> Callable[[Namespace, Flags], int | None]:

@@ -5,7 +5,7 @@ import sys
 from argparse import Namespace
 
 from tbps.adaptation.captioning.api import caption
-from tbps.utils.aliases import Flags
+from tbps.settings import Flags
 from tbps.utils.logs import is_first_process, start_logging
 
 

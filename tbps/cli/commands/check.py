@@ -6,8 +6,8 @@ from argparse import Namespace
 from collections import Counter
 
 from tbps.datasets.findings import Audit
+from tbps.settings import Flags
 from tbps.training.checking import check
-from tbps.utils.aliases import Flags
 from tbps.utils.directory import write_json
 from tbps.utils.logs import start_logging
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from tbps.search.clips import write_clip
 from tbps.search.stores.opening import open_store
 from tbps.search.stores.store import find_match
-from tbps.utils.aliases import Flags
+from tbps.settings import Flags
 from tbps.utils.errors import UserError
 
 

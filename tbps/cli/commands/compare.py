@@ -5,7 +5,7 @@ import sys
 from argparse import Namespace
 
 from tbps.evaluation.reports.api import Comparison, compare
-from tbps.utils.aliases import Flags
+from tbps.settings import Flags
 from tbps.utils.logs import start_logging
 
 

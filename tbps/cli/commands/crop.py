@@ -3,8 +3,8 @@
 import sys
 from argparse import Namespace
 
-from tbps.footage.api import crop
-from tbps.utils.aliases import Flags
+from tbps.footage.cropping import crop
+from tbps.settings import Flags
 from tbps.utils.logs import start_logging
 
 

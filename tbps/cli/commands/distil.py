@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from tbps.adaptation.api import distil
-from tbps.utils.aliases import Flags
+from tbps.settings import Flags
 from tbps.utils.logs import start_logging
 
 

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from tbps.inference.export.api import export_model
-from tbps.utils.aliases import Flags
+from tbps.settings import Flags
 from tbps.utils.logs import start_logging
 
 

@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from tbps.search.forget_api import forget
 from tbps.search.stores.opening import shown_place
-from tbps.utils.aliases import Flags
+from tbps.settings import Flags
 
 
 def run(options: Namespace, flags: Flags) -> None:

@@ -10,9 +10,9 @@ from tbps.footage.clocks import Clocks
 from tbps.search.indexing.adding import Changes
 from tbps.search.indexing.indexer import Indexer
 from tbps.search.stores.opening import shown_place
+from tbps.settings import Flags
 from tbps.settings.keywords import ModelKeywords
 from tbps.settings.scopes import check_keywords
-from tbps.utils.aliases import Flags
 from tbps.utils.errors import UserError
 from tbps.utils.logs import start_logging
 

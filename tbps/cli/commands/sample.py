@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from tbps.datasets.api import sample
 from tbps.datasets.sample import DEFAULT_IDENTITIES
-from tbps.utils.aliases import Flags
+from tbps.settings import Flags
 
 
 def run(options: Namespace, flags: Flags) -> None:

@@ -15,9 +15,9 @@ from tbps.search.pictures import file_problem
 from tbps.search.query import check_query
 from tbps.search.records import nobody_fits
 from tbps.search.searcher import Answer, Example, Query
+from tbps.settings import Flags
 from tbps.utils import limits
-from tbps.utils.aliases import Flags, Plain
-from tbps.utils.directory import check_writable, read_text, write_bytes
+from tbps.utils.directory import Plain, check_writable, read_text, write_bytes
 from tbps.utils.errors import UserError
 from tbps.utils.logs import start_logging
 

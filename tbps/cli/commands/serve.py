@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from tbps.cli.commands.search import open_index
 from tbps.search.server.listening import serve_index
-from tbps.utils.aliases import Flags
+from tbps.settings import Flags
 
 
 def run(options: Namespace, flags: Flags) -> None:

@@ -4,8 +4,8 @@ import sys
 from argparse import Namespace
 
 from tbps.cli.commands.compare import show
+from tbps.settings import Flags
 from tbps.training.sweeps.sweeping import sweep
-from tbps.utils.aliases import Flags
 from tbps.utils.logs import start_logging
 
 

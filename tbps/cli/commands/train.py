@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
+from tbps.settings import Flags
 from tbps.training.api import train
-from tbps.utils.aliases import Flags
 from tbps.utils.logs import is_first_process, start_logging
 
 

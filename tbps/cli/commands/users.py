@@ -5,7 +5,7 @@ from argparse import Namespace
 from getpass import getpass
 from pathlib import Path
 
-from tbps.utils.aliases import Flags
+from tbps.settings import Flags
 from tbps.utils.errors import UserError, require
 
 

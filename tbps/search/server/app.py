@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from starlette.middleware import Middleware
 
 from tbps.datasets.images import as_jpeg, decode_image
-from tbps.footage.times import local_time, parse_time
+from tbps.footage.clocks import local_time, parse_time
 from tbps.search.clips import clip_of, frame_at
 from tbps.search.filters import Filter
 from tbps.search.output import Ranked, contact_sheet, describe_query, matches_csv
@@ -28,7 +28,7 @@ from tbps.search.server.messages import Chosen, Judgement, Search, Size, describ
 from tbps.search.server.thumbnails import Thumbnails
 from tbps.search.stores.store import sighting_of
 from tbps.utils import limits
-from tbps.utils.aliases import Plain
+from tbps.utils.directory import Plain
 from tbps.utils.errors import UnreadableImage, UnreadableVideo
 
 BOXES = {"small": (256, 512), "large": (1600, 1600), "frame": (1600, 1600)}

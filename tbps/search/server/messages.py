@@ -4,12 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
-from tbps.footage.times import local_time
+from tbps.footage.clocks import local_time
 from tbps.search.filters import Filter
 from tbps.search.output import SHEET_IMAGES, shown_name
 from tbps.search.records import Match
 from tbps.utils import limits
-from tbps.utils.aliases import Plain
+from tbps.utils.directory import Plain
 
 Size = Literal["small", "large", "frame"]
 Key = Annotated[str, Field(pattern=r"^[0-9]{1,19}(/[0-9a-f]+)?$")]  # a number, or NUMBER/TOKEN

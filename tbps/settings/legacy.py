@@ -1,0 +1,49 @@
+"""The settings that earlier releases stored, and what they mean today."""
+
+from pathlib import Path
+
+from tbps.settings.core import unknown_settings
+from tbps.settings.plugins import load_plugins
+from tbps.settings.registry import Flags
+from tbps.utils.errors import UserError
+
+UNRECORDED = "unrecorded"
+# Each setting that was added after the first release, with the value that means what tbps did before it.
+BEFORE_IT_EXISTED: Flags = {
+    "imagenet_weights": "a1",
+    "staircase_stages": 4,
+    "shortlist": 0,
+    "columns": {},
+    "also_train_on": [],
+    "eval_steps": 0,
+    "tokenizer": "",
+    "image_positions": "interpolated",
+    "patch_dropout": 0.0,
+    "initial_share": 0.0,
+    "validate_on": "",
+    "skip_unreadable": 0.0,
+    "masked_share": 0.15,
+    "frozen_text_layers": 0,
+    "cosine_weight": 15.0,
+    "from_recipe": UNRECORDED,
+    "pixel_statistics": "family",
+    "group_repeats": False,
+    "check_outfits": False,
+    "look_alikes": False,
+    "hub_weight": 0.0,
+    "matcher_layers": 2,
+    "matcher_width": 256,
+    "matcher_weight": 0.005,
+    "train_towers": False,
+    "student_layers": 8,
+    "training_scale": 1.0,
+    "refit_images": 0,
+}
+
+
+def upgraded(stored: Flags, source: Path) -> Flags:
+    """A run's stored settings, with those that its version lacked. `source` is the file that they came from."""
+    load_plugins()
+    if unknown := unknown_settings(dict(stored)):
+        raise UserError(f"{source} has the setting {unknown[0]!r}, which this version does not know. Upgrade tbps.")
+    return {**stored, **{name: value for name, value in BEFORE_IT_EXISTED.items() if name not in stored}}

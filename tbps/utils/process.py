@@ -1,0 +1,56 @@
+"""This process: the versions and the hardware that it runs on, its garbage collector, and its stop signals."""
+
+import atexit
+import gc
+import platform
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+
+def package_version(name: str) -> str:
+    """An installed package's version. tbps has none when it runs from a clone that was never installed."""
+    try:
+        return version(name)
+    except PackageNotFoundError:
+        return package_version("tbps-search") if name == "tbps" else "not installed"
+
+
+def environment(device: Any) -> dict[str, str]:
+    """The versions of tbps, PyTorch and transformers, and the name of this PyTorch device."""
+    import torch
+
+    name = torch.cuda.get_device_properties(device).name if device.type == "cuda" else platform.machine()
+    versions = {package: package_version(package) for package in ("tbps", "torch", "transformers")}
+    return versions | {"device": f"{device.type} ({name})"}
+
+
+def describe_environment(found: dict[str, str]) -> str:
+    """The same, in one line."""
+    return ", ".join(f"{name} {value}" for name, value in found.items())
+
+
+def collect_garbage_rarely() -> None:
+    """For a process of our own. Importing PyTorch makes a million lasting objects, and searching them for garbage,
+    again and again and once more at the exit, would take a quarter of a short command's time."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Collects the stop signals in a list, for the caller to act on between steps."""
+    received: list[int] = []
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
+    earlier = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
