@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageOps
 
+from tbps.footage.video import timecode
 from tbps.search.lettering import wrapped, write_line
 from tbps.search.pictures import read_picture
 from tbps.search.records import Match, nobody_fits
@@ -121,4 +122,4 @@ def _label(rank: int | None, match: Match) -> list[str]:
     score = f"Rank {rank}, score {match.score:.3f}" if rank else f"Score {match.score:.3f}"
     misfit = [] if match.fits else wrapped(match.misfit(), CELL[0])[:3]
     lines = [score, *misfit, f"Number {match.number}", *name, f"{day} {offset}", hours, f"({source}"]
-    return lines if match.time is None else [*lines, f"at {clock(match.time)} in the video"]
+    return lines if match.time is None else [*lines, f"at {timecode(match.time)} in the video"]
