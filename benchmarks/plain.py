@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tbps import losses
 from tbps.models.pretrained import PretrainedParts
 from tbps.models.towers import KINDS, ImageTower, TextTower
-from tbps.utils.features import Features
+from tbps.utils.tensors import Features
 
 
 def local_score(

@@ -29,7 +29,7 @@ from tbps.settings import resolve
 from tbps.training.building import new_model, optimizer_for
 from tbps.training.step import Stepper
 from tbps.utils.devices import compute_dtype, to_device
-from tbps.utils.features import Features
+from tbps.utils.tensors import Features
 
 NAFS = {"batch_size": 16}
 DUAL = {"recipe": "clip", "batch_size": 32}

@@ -12,7 +12,7 @@ import tbps
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
-from tbps.utils.features import Features
+from tbps.utils.tensors import Features
 
 
 class HingeOptions(tbps.Options):

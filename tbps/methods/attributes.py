@@ -22,11 +22,10 @@ from tbps.models.inputs import Inputs
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
 from tbps.models.towers import ImageTower
-from tbps.settings import Settings, register_method
-from tbps.settings.method_options import AttributeOptions
-from tbps.utils.aliases import Flags
+from tbps.settings import Flags, Settings, register_method
+from tbps.settings.options import AttributeOptions
 from tbps.utils.errors import UserError
-from tbps.utils.features import Features
+from tbps.utils.tensors import Features
 
 SIZES = [len(values) for values in ATTRIBUTES.values()]
 READER_WIDTH = 128

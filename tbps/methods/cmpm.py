@@ -5,16 +5,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps.datasets.transforms import IMAGENET
-from tbps.models.cnn import Cnn
 from tbps.models.inputs import Inputs
 from tbps.models.kernels import without_padding
 from tbps.models.pretrained import PretrainedParts
-from tbps.models.text import Bert, BiLstm, real_positions
-from tbps.models.two_branch import TwoBranch
+from tbps.models.two_branch import Bert, BiLstm, Cnn, TwoBranch, real_positions
 from tbps.settings import register_method
-from tbps.settings.method_options import CmpmOptions
+from tbps.settings.options import CmpmOptions
 from tbps.utils.devices import on_host
-from tbps.utils.features import Features
+from tbps.utils.tensors import Features
 
 
 @register_method("cmpm", options=CmpmOptions)

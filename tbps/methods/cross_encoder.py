@@ -8,11 +8,10 @@ from tbps import losses
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
-from tbps.settings import register_method
-from tbps.settings.method_options import CrossEncoderOptions
-from tbps.utils.aliases import Flags
+from tbps.settings import Flags, register_method
+from tbps.settings.options import CrossEncoderOptions
 from tbps.utils.devices import on_host
-from tbps.utils.features import Features
+from tbps.utils.tensors import Features
 
 HEAD_WIDTH = 32
 HARD_NEGATIVES = 3

@@ -7,10 +7,10 @@ from torch import Tensor
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.pretrained import PretrainedParts
 from tbps.settings import register_method
-from tbps.settings.method_options import NamOptions
+from tbps.settings.options import NamOptions
 from tbps.utils.devices import on_host
 from tbps.utils.errors import UserError
-from tbps.utils.features import Features
+from tbps.utils.tensors import Features
 
 
 def masking_chances(words: Tensor, patches: Tensor, is_word: Tensor, share: float) -> Tensor:

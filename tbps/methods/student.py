@@ -11,8 +11,8 @@ from tbps.models.dual_encoder import DualEncoder
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
 from tbps.settings import register_method
-from tbps.settings.method_options import StudentOptions
-from tbps.utils.features import Features
+from tbps.settings.options import StudentOptions
+from tbps.utils.tensors import Features
 
 
 @register_method("student", options=StudentOptions)

@@ -12,7 +12,7 @@ from tbps.models.inputs import Inputs
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
 from tbps.settings import Settings, register_method
-from tbps.utils.features import Features
+from tbps.utils.tensors import Features
 
 MAX_SCALE = 100.0
 STRONG_VIEWS = ("strong_a", "strong_b")

@@ -14,7 +14,7 @@ from tbps.models.towers import KINDS, ImageTower, TextTower
 from tbps.settings import Settings
 from tbps.utils.devices import on_host
 from tbps.utils.errors import UserError
-from tbps.utils.features import Features
+from tbps.utils.tensors import Features
 
 CLIP_STATISTICS = Statistics((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
 SIGLIP_STATISTICS = Statistics((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))

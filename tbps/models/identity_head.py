@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps.models.towers import ImageTower
-from tbps.utils.features import Features
+from tbps.utils.tensors import Features
 
 STRIPES = 4
 EPSILON = 1e-5

@@ -11,8 +11,8 @@ from tbps.datasets.transforms import Statistics, augment_caption, training_trans
 from tbps.models.pretrained import PretrainedParts
 from tbps.models.tokenizer import Tokenizer, clean_caption
 from tbps.settings import Settings
-from tbps.utils.features import Features
 from tbps.utils.logs import progress
+from tbps.utils.tensors import Features
 
 SWAPPED = "swapped_"  # starts the names of a swapped caption's inputs
 SWAP_CHANCE = 0.5

@@ -13,13 +13,13 @@ from tbps.models.hubness import Hubness
 from tbps.models.inputs import SWAPPED, Inputs
 from tbps.models.objective import Batch, Objective
 from tbps.models.pretrained import PartsRecord, PretrainedParts
-from tbps.settings import Settings, as_settings
+from tbps.settings import Flags, Settings, as_settings
 from tbps.settings.plugins import load_method_file
 from tbps.settings.registry import ENTRIES, METHODS, missing_plugin, registered_losses
-from tbps.utils.aliases import Flags, Plain
 from tbps.utils.devices import HOST_PREFIX, autocast, on_host, send
+from tbps.utils.directory import Plain
 from tbps.utils.errors import UserError
-from tbps.utils.features import Features
+from tbps.utils.tensors import Features
 
 ParameterGroup = dict[str, Any]  # as PyTorch's optimizers take it
 

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from tbps import losses
 from tbps.settings import Settings, register_loss
-from tbps.settings.loss_options import ImageContrastOptions, SoftmaxOptions, TripletOptions
+from tbps.settings.options import ImageContrastOptions, SoftmaxOptions, TripletOptions
 from tbps.settings.registry import registered_losses
-from tbps.utils.features import Features
+from tbps.utils.tensors import Features
 
 CUHK_PEDES_IDENTITIES = 11003
 

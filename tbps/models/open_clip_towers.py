@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tbps.models.towers import TowerOutput
-from tbps.utils.aliases import Plain
+from tbps.utils.directory import Plain
 from tbps.utils.errors import UserError, require
 
 KIND, CONFIG = "open_clip", "open_clip_config.json"

@@ -18,8 +18,7 @@ from tbps.datasets.vocabulary import build_vocabulary, read_vocabulary
 from tbps.models import open_clip_towers
 from tbps.models.tokenizer import Tokenizer, TokenizerRecord
 from tbps.settings import Settings
-from tbps.utils.aliases import Plain
-from tbps.utils.directory import read_json
+from tbps.utils.directory import Plain, read_json
 from tbps.utils.downloads import download, fetching, model_file, split_revision
 from tbps.utils.errors import UserError
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from tbps.settings import Settings, read_recipe, validate
-from tbps.settings.migrations import upgraded
+from tbps.settings.legacy import upgraded
 from tbps.utils.directory import makedir, read_json, read_text
 from tbps.utils.errors import UserError
 from tbps.utils.results import EpochLine, RunRecord, StepLine

@@ -1,11 +1,23 @@
 """What the methods with a CNN and a separate text model share."""
 
-from torch import Tensor
+import logging
+from pathlib import Path
 
-from tbps.models.kernels import dropout
+import torch
+import torchvision
+from torch import Tensor, nn
+from torchvision.models.resnet import BasicBlock, ResNet
+
+from tbps.models.kernels import Dropout, attention, dropout, run_block
 from tbps.models.model import Model, ParameterGroup
+from tbps.models.pretrained import PretrainedParts
 from tbps.settings import Settings
+from tbps.utils.devices import send
+from tbps.utils.downloads import download, fetching, split_revision
 from tbps.utils.errors import UserError
+from tbps.utils.tensors import read_tensor_file
+
+log = logging.getLogger(__name__)
 
 
 class TwoBranch(Model):
@@ -43,3 +55,215 @@ class TwoBranch(Model):
             {"params": groups["image_model"], "lr": branch_rate, "weight_decay": self.settings.wd},
             {"params": groups["language_model"], "lr": branch_rate, "weight_decay": 0.0},
         ]
+
+
+HUB_WEIGHTS = {"resnet50": "timm/resnet50.a1_in1k", "resnet18": "timm/resnet18.a1_in1k"}
+TORCHVISION_HUB_WEIGHTS = {"resnet50": "timm/resnet50.tv_in1k", "resnet18": "timm/resnet18.tv_in1k"}
+BRANCH_PREFIXES = ("", "branch2_", "branch3_")
+
+
+def _tiny_resnet() -> tuple[ResNet, int]:
+    """One block a stage, at a quarter of ResNet-18's width: for the demo and for tests."""
+    network = ResNet(BasicBlock, [1, 1, 1, 1], num_classes=1)
+    network.conv1, network.bn1, network.inplanes = nn.Conv2d(3, 16, 7, 2, 3, bias=False), nn.BatchNorm2d(16), 16
+    for stage, width in enumerate((16, 32, 64, 128), 1):
+        setattr(network, f"layer{stage}", network._make_layer(BasicBlock, width, 1, stride=min(stage, 2)))
+    return network, 128
+
+
+class Cnn(nn.Module):
+    """A torchvision network without its classifier, under torchvision's key names. Gives a map [B, width, h, w]."""
+
+    def __init__(self, settings: Settings, resnet_stages: int = 4) -> None:
+        super().__init__()
+        self.recompute = settings.activation_checkpointing
+        if settings.image_model == "resnet_tiny":
+            network, self.width = _tiny_resnet()
+        else:
+            network = torchvision.models.get_model(settings.image_model)
+            self.width = network.last_channel if settings.image_model == "mobilenet_v2" else network.fc.in_features
+        self.stages = [name for name, _ in network.named_children() if name not in ("avgpool", "fc", "classifier")]
+        if isinstance(network, ResNet):
+            for _ in range(4 - resnet_stages):  # each stage doubles the width
+                self.stages.pop()
+                self.width //= 2
+        for name in self.stages:
+            self.add_module(name, getattr(network, name))
+
+    def run(self, x: Tensor, *stages: str) -> Tensor:
+        for stage in map(self.get_submodule, stages):
+            if isinstance(stage, nn.Sequential):
+                for block in stage:
+                    x = run_block(block, self.recompute)(x)
+            else:
+                x = stage(x)
+        return x
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.run(images, *self.stages)
+
+    def blocks(self) -> list[nn.Module]:
+        return [block for stage in self.children() if isinstance(stage, nn.Sequential) for block in stage]
+
+    def load_pretrained(self, settings: Settings) -> dict[str, str]:
+        """Returns the hub repository and commit that the weights came from, if they did."""
+        default = {"a1": HUB_WEIGHTS, "tv": TORCHVISION_HUB_WEIGHTS}[settings.imagenet_weights]
+        name = settings.model_path or default.get(settings.image_model, "")
+        if not settings.model_path and (not settings.pretrained or settings.image_model == "resnet_tiny"):
+            return {}
+        weights, revisions = _read_weights(name)
+        name = name or "torchvision's MobileNetV2"
+        own = self.state_dict()
+        filled, left = remap(weights, own)
+        if not filled:
+            hint = "--resume or --init_from" if "network" in weights else f"weights of {settings.image_model}"
+            raise UserError(f"--model_path {name} fills no tensor of {settings.image_model}. Give it {hint}.")
+        if unfit := [key for key, tensor in filled.items() if tensor.shape != own[key].shape]:
+            raise UserError(
+                f"--model_path {name} is not a {settings.image_model}: {unfit[0]} has another shape. "
+                "Name its architecture with --image_model."
+            )
+        self.load_state_dict(filled, strict=False)
+        log.info(
+            "Filled %d of the CNN's %d tensors from %s. Keys left: %s", len(filled), len(own), name, left or "none"
+        )
+        return revisions
+
+
+def remap(weights: dict[str, Tensor], own: dict[str, Tensor]) -> tuple[dict[str, Tensor], str]:
+    """A plain network's key fills its namesake in every branch. Also returns the keys that fill nothing."""
+    filled, left = {}, []
+    for key, tensor in weights.items():
+        targets = [name for prefix in BRANCH_PREFIXES if (name := prefix + str(key).removeprefix("module.")) in own]
+        if targets and isinstance(tensor, Tensor):
+            filled.update(dict.fromkeys(targets, tensor))
+        else:
+            left.append(str(key))
+    return filled, ", ".join(left)
+
+
+def _read_weights(name: str) -> tuple[dict[str, Tensor], dict[str, str]]:
+    fix = "Check the connection, give --model_path a weights file, or start from random weights with --no_pretrained."
+    if not name:
+        url = torchvision.models.MobileNet_V2_Weights.DEFAULT.url
+        with fetching(url, fix):
+            return torch.hub.load_state_dict_from_url(url, check_hash=True, weights_only=True), {}
+    path, revisions = Path(name), {}
+    if not path.exists():
+        repository = split_revision(name)[0]
+        if repository.count("/") != 1 or path.suffix in (".pth", ".pt", ".tar", ".bin", ".safetensors"):
+            raise UserError(f"--model_path {name} does not exist. Give a weights file or a hub id.")
+        with fetching(name, fix):
+            path, commit = download(name, "model.safetensors")
+        revisions[repository] = commit
+        log.info("Using %s@%s", repository, commit)
+    weights = read_tensor_file(path / "model.safetensors" if path.is_dir() else path)
+    return weights.get("state_dict", weights), revisions
+
+
+BERT_KINDS = ("bert", "distilbert", "electra", "roberta", "xlm-roberta")
+
+
+def real_positions(lengths: Tensor, size: int) -> Tensor:
+    """[B, size]: True at the positions that are not padding."""
+    return torch.arange(size, device=lengths.device) < lengths[:, None]
+
+
+class BiLstm(nn.Module):
+    """Word vectors, read by one LSTM in each direction."""
+
+    def __init__(self, words: int, size: int) -> None:
+        super().__init__()
+        self.width = 2 * size
+        self.embedding = nn.Embedding(words, size, padding_idx=0)
+        self.forwards, self.backwards = (nn.LSTM(size, size, batch_first=True) for _ in range(2))
+
+    def forward(self, tokens: Tensor, lengths: Tensor) -> Tensor:
+        # Each caption is reversed within its own length. Packed sequences would miss the CPU's fused kernel.
+        places = torch.arange(tokens.shape[1], device=tokens.device)
+        mirror = torch.where(places < lengths[:, None], lengths[:, None] - 1 - places, places)
+        with torch.autocast(tokens.device.type, enabled=False):  # rounding would build up along the caption
+            ahead, _ = self.forwards(self.embedding(tokens))
+            behind, _ = self.backwards(self.embedding(tokens.gather(1, mirror)))
+        return torch.cat([ahead, behind.gather(1, mirror[..., None].expand_as(behind))], dim=-1)
+
+    def blocks(self) -> list[nn.Module]:
+        return []
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float = 0.0, **_: object
+) -> tuple[Tensor, None]:
+    """`kernels.attention`, in the form that transformers calls."""
+    return attention(query, key, value, mask, dropout), None
+
+
+class Bert(nn.Module):
+    """A BERT-like encoder from transformers, without its pooler."""
+
+    def __init__(self, parts: PretrainedParts) -> None:
+        super().__init__()
+        self.encoder = parts.transformer(BERT_KINDS)
+        self.encoder.pooler = None
+        self.width, self.first_position = self.encoder.config.hidden_size, parts.first_position()
+
+        from transformers import AttentionInterface
+
+        AttentionInterface.register("tbps", _attend)
+        self.encoder.set_attn_implementation("tbps")
+        for owner in list(self.encoder.modules()):
+            for name, child in owner.named_children():
+                if isinstance(child, nn.Dropout):
+                    setattr(owner, name, Dropout(child.p))
+        if parts.settings.activation_checkpointing:
+            self.encoder.activation_checkpointing_enable()
+
+    def _run(self, tokens: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
+        mask = mask[:, None].expand(-1, 1, tokens.shape[1], -1)  # [B, 1, queries, keys]
+        return self.encoder(tokens, attention_mask=mask, position_ids=positions + self.first_position)[0]
+
+    def _positions(self, lengths: Tensor, size: int) -> Tensor:
+        positions = torch.arange(size, device=lengths.device).expand(lengths.shape[0], -1)
+        # RoBERTa gives all its padding the position before the first.
+        return positions.where(real_positions(lengths, size), -1) if self.first_position else positions
+
+    def forward(self, tokens: Tensor, lengths: Tensor) -> Tensor:
+        positions = self._positions(lengths, tokens.shape[1])
+        return self._run(tokens, positions, real_positions(lengths, tokens.shape[1])[:, None])
+
+    def with_sentences(
+        self, tokens: Tensor, lengths: Tensor, sentences: Tensor, sentence_lengths: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Also the start token's output for each of `sentences` [N, L], as [N, width].
+
+        The sentences lose their padding and share a few more rows of the same pass, each attending only to itself.
+        """
+        size, device = tokens.shape[1], tokens.device
+        sentence_lengths = sentence_lengths.cpu()  # the packing is planned on the host
+        starts = torch.tensor(_pack(sentence_lengths.tolist(), size))
+        sentence, position = real_positions(sentence_lengths, size).nonzero(as_tuple=True)
+        packed = tokens.new_zeros(3, (int(starts.max()) // size + 1) * size)
+        starts, sentence, position = send(starts, device), send(sentence, device), send(position, device)
+        packed[:, starts[sentence] + position] = torch.stack([sentences[sentence, position], position, sentence + 1])
+        packed_tokens, packed_positions, owner = packed.view(3, -1, size)
+        hidden = self._run(
+            torch.cat([tokens, packed_tokens]),
+            torch.cat([self._positions(lengths, size), packed_positions]),
+            torch.cat(
+                [real_positions(lengths, size)[:, None].expand(-1, size, -1), owner[..., None] == owner[:, None]]
+            ),
+        )
+        return hidden[: len(tokens)], hidden[len(tokens) :].flatten(0, 1)[starts]
+
+    def blocks(self) -> list[nn.Module]:
+        return list(next(module for module in self.encoder.modules() if isinstance(module, nn.ModuleList)))
+
+
+def _pack(lengths: list[int], size: int) -> list[int]:
+    """Where each length starts in rows of `size`, counted through all rows. The longest are placed first."""
+    starts, used = [0] * len(lengths), [0] * len(lengths)
+    for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
+        row = next(row for row, taken in enumerate(used) if taken + lengths[item] <= size)
+        starts[item] = row * size + used[row]
+        used[row] += lengths[item]
+    return starts

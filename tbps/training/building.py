@@ -17,8 +17,7 @@ from tbps.models.checkpoint import Checkpoint, open_checkpoint
 from tbps.models.model import Model
 from tbps.settings import Settings
 from tbps.training.optimizer import build_optimizer
-from tbps.training.plateau import RateOnPlateau
-from tbps.training.schedules import build_schedule
+from tbps.training.schedules import RateOnPlateau, build_schedule
 from tbps.utils.errors import UserError, first_line
 
 log = logging.getLogger(__name__)

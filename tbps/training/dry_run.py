@@ -24,10 +24,8 @@ from tbps.models.placement import gpus_among, training_devices
 from tbps.models.run_folder import LAST, earlier_run, make_run_folders, run_folders
 from tbps.settings import Settings
 from tbps.training.data import TrainingData, log_plan, read_training_data
-from tbps.training.published import departures
-from tbps.training.refitting import images_for_refitting
-from tbps.training.scored_features import scored_features
-from tbps.training.session import build_trainer, check_method, with_sample
+from tbps.training.launch import build_trainer, check_method, departures, with_sample
+from tbps.training.scored_features import images_for_refitting, scored_features
 from tbps.training.trainer import LONG_EPOCH_SECONDS, Callbacks, Trainer
 from tbps.utils import distributed
 

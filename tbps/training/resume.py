@@ -4,19 +4,22 @@ import logging
 from itertools import count
 from pathlib import Path
 
-from tbps.models.checkpoint import Checkpoint, DataRecord, NotACheckpoint, open_checkpoint
+from tbps.models.checkpoint import (
+    Checkpoint,
+    DataRecord,
+    NotACheckpoint,
+    logs_belong_to,  # noqa: F401
+    open_checkpoint,
+)
 from tbps.models.run_folder import (
     BEST,
     LAST,
-    METRICS,
     earlier_run,
-    read_metrics,
-    read_record,
     refuse_to_replace,
     run_folders,
 )
 from tbps.settings import Settings
-from tbps.settings.comparing import changed_settings
+from tbps.settings.resolved import changed_settings
 from tbps.utils.directory import copy_file
 from tbps.utils.errors import UserError
 
@@ -76,19 +79,6 @@ def check_resumable(checkpoint: Checkpoint, settings: Settings, data: DataRecord
             before.num_epoches,
             settings.num_epoches,
         )
-
-
-def logs_belong_to(checkpoint: Checkpoint, logs: Path) -> bool:
-    """Whether the metrics in the folder `logs`, if it has any, are those of the checkpoint's run."""
-    if not (logs / METRICS).is_file() or not checkpoint.training:
-        return not (logs / METRICS).is_file()
-    if (record := read_record(logs)) and "run_id" in checkpoint.data:
-        return record["run_id"] == checkpoint.data["run_id"]
-    try:
-        lines = read_metrics(logs)
-    except UserError:  # a damaged file is written again
-        return True
-    return all(one["loss"] == other["loss"] for one, other in zip(lines[:1], checkpoint.training.history, strict=False))
 
 
 def bring_best(checkpoint: Checkpoint, folder: Path) -> None:

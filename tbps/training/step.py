@@ -15,8 +15,8 @@ from tbps.settings import Settings
 from tbps.utils import distributed
 from tbps.utils.devices import autocast, device_of, has_fast_bf16, smallest_share, to_device
 from tbps.utils.errors import UserError
-from tbps.utils.features import Features, concatenate
 from tbps.utils.seeds import derive, seed_gpus
+from tbps.utils.tensors import Features, concatenate
 
 CARRIED = ("label", "index", "weight", "attributes", "camera")  # go from the batch to the losses as they are
 

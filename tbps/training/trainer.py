@@ -27,20 +27,19 @@ from tbps.models.run_folder import BEST, LAST, run_folders
 from tbps.settings import PER_STEP, Settings
 from tbps.training.building import scheduler_for
 from tbps.training.data import TrainingData
-from tbps.training.history import History
 from tbps.training.optimizer import WeightAverage, group_names
-from tbps.training.plateau import RateOnPlateau, SettingOnPlateau
-from tbps.training.refitting import refitted_heads
-from tbps.training.saving import RunWriter
+from tbps.training.saving import History, RunWriter
+from tbps.training.schedules import RateOnPlateau, SettingOnPlateau
+from tbps.training.scored_features import refitted_heads
 from tbps.training.step import Stepper
 from tbps.training.unreadable import UnreadableImages
 from tbps.utils import distributed
-from tbps.utils.aliases import Plain
+from tbps.utils.directory import Plain
 from tbps.utils.errors import Interrupted, UnreadableImage, UserError, is_lost_worker, is_out_of_memory
-from tbps.utils.features import Features
 from tbps.utils.logs import in_notebook, progress
+from tbps.utils.process import deferred_signals
 from tbps.utils.results import EpochLine, Result, StepLine
-from tbps.utils.signals import deferred_signals
+from tbps.utils.tensors import Features
 
 log = logging.getLogger(__name__)
 

@@ -22,7 +22,7 @@ from tbps.datasets.attributes import ATTRIBUTES, fixed_sentence, invented_senten
 from tbps.datasets.sampler import EpochSampler
 from tbps.losses import centre_nce
 from tbps.models.towers import TowerOutput
-from tbps.training.sweeps.sweeping import sweep
+from tbps.training.sweep import sweep
 from tests import tiny
 from tests.helpers import ROOT, assert_same_gradients, metrics
 from tests.market import write_labels, write_market

@@ -16,7 +16,7 @@ from tbps.datasets.pedes import PairDataset
 from tbps.methods.attributes import LABEL_SMOOTHING, RIDGE, SIZES
 from tbps.models.identity_head import SHRINKAGE, IdentityHead
 from tbps.settings import Settings
-from tbps.training.refitting import images_for_refitting
+from tbps.training.scored_features import images_for_refitting
 from tests import tiny
 from tests.helpers import load
 

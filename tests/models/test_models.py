@@ -15,8 +15,8 @@ from tbps import load_model
 from tbps.methods import rde
 from tbps.methods.nafs import Nafs
 from tbps.models.model import Model
-from tbps.models.text import BERT_KINDS, BiLstm
 from tbps.models.tokenizer import Tokenizer
+from tbps.models.two_branch import BERT_KINDS, BiLstm
 from tbps.settings import resolve
 from tbps.utils.seeds import seeded
 from tests import tiny

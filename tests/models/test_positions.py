@@ -13,7 +13,7 @@ from PIL import Image
 
 from tbps import Index, load_model
 from tbps.models.model import Model
-from tbps.models.positions import find_registers, select_positions
+from tbps.models.towers import find_registers, select_positions
 from tbps.settings import resolve
 from tests import tiny
 from tests.helpers import load

@@ -17,9 +17,9 @@ from tbps.evaluation.api import test as score
 from tbps.evaluation.differences import paired_difference
 from tbps.evaluation.reports.api import compare
 from tbps.models.model import Model
+from tbps.training import sweep as sweeping
 from tbps.training.api import train
-from tbps.training.sweeps import sweeping
-from tbps.training.sweeps.sweeping import sweep
+from tbps.training.sweep import sweep
 from tests import tiny
 from tests.helpers import assert_same_run, curves, forked, load, metrics
 

@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from copy import deepcopy
 
 import torch
 import torch.nn.functional as F
@@ -12,20 +13,18 @@ from tbps import losses
 from tbps.datasets.transforms import IMAGENET
 from tbps.methods.nafs import importer
 from tbps.methods.nafs.local_scoring import attention_weights, local_score
-from tbps.methods.nafs.staircase import Staircase
 from tbps.models.inputs import Inputs
 from tbps.models.kernels import without_padding
 from tbps.models.model import ImportedModel
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
-from tbps.models.text import Bert
-from tbps.models.two_branch import TwoBranch
-from tbps.settings import Settings, register_method
-from tbps.settings.method_options import NafsOptions
-from tbps.utils.aliases import Flags, Plain
+from tbps.models.two_branch import Bert, Cnn, TwoBranch
+from tbps.settings import Flags, Settings, register_method
+from tbps.settings.options import NafsOptions
 from tbps.utils.devices import on_host
+from tbps.utils.directory import Plain
 from tbps.utils.errors import UserError
-from tbps.utils.features import Features
+from tbps.utils.tensors import Features
 
 LEADING_UNITS = ("(caption)", "(sub-sentence 1)", "(sub-sentence 2)")  # the text units before the words
 
@@ -179,3 +178,55 @@ class Nafs(TwoBranch):
 def _numbered(words: list[str]) -> list[str]:
     """A word that occurs more than once is told apart by a number, as in `black #2`."""
     return [f"{word} #{words[: i + 1].count(word)}" if words.count(word) > 1 else word for i, word in enumerate(words)]
+
+
+def stripes(x: Tensor, count: int) -> tuple[Tensor, ...]:
+    """height // count rows each, the last taking the remainder."""
+    rows = x.shape[2] // count
+    return x.split([rows] * (count - 1) + [x.shape[2] - rows * (count - 1)], dim=2)
+
+
+def pool(x: Tensor) -> Tensor:
+    """Global average pooling, from [B, C, H, W] to [B, C]."""
+    return x.permute(0, 2, 3, 1).mean((1, 2))  # in this order, the gradient stays channels-last
+
+
+class Staircase(Cnn):
+    """The ResNet's last two stages are its steps. The patch branch copies both, and the region branch the last."""
+
+    def __init__(self, settings: Settings, *, branches: bool) -> None:
+        if settings.image_model == "mobilenet_v2":
+            raise UserError("--method nafs needs a ResNet. --image_model mobilenet_v2 works with --method cmpm.")
+        super().__init__(settings, settings.staircase_stages)
+        *self.trunk, self.middle, self.top = self.stages
+        if self.top == "layer4":  # stride 1, so that the last map has a row for every 16 pixels, as layer3's has
+            for module in self.get_submodule("layer4").modules():
+                if isinstance(module, nn.Conv2d):
+                    module.stride = (1, 1)
+        self.parts = (settings.part2, settings.part3) if branches else ()
+        if branches:
+            if max(self.parts) > (rows := -(-settings.training_size[0] // 16)):
+                raise UserError(
+                    f"A training image has {rows} rows to cut at this size: lower --part2 and --part3 to that."
+                )
+            for branch, stage in (("branch2", self.middle), ("branch2", self.top), ("branch3", self.top)):
+                self.add_module(f"{branch}_{stage}", deepcopy(self.get_submodule(stage)))
+
+    def forward(self, images: Tensor, seed: int = 0) -> Tensor:
+        """Pooled features [B, units, width]: global, patch stripes, region stripes. `seed` draws the permutations."""
+        low = self.run(images, *self.trunk)
+        middle = self.run(low, self.middle)
+        units = [pool(self.run(middle, self.top))]
+        if self.parts:
+            generator = torch.Generator().manual_seed(seed)
+            units += self._branch(low, self.parts[0], generator, f"branch2_{self.middle}", f"branch2_{self.top}")
+            units += self._branch(middle, self.parts[1], generator, f"branch3_{self.top}")
+        return torch.stack(units, dim=1)
+
+    def _branch(self, x: Tensor, count: int, generator: torch.Generator, *stages: str) -> list[Tensor]:
+        order = torch.randperm(count, generator=generator).tolist() if self.training else list(range(count))
+        if order != sorted(order):
+            cut = stripes(x, count)
+            x = torch.cat([cut[stripe] for stripe in order], dim=2)
+        pooled = [pool(stripe) for stripe in stripes(self.run(x, *stages), count)]
+        return [pooled[order.index(stripe)] for stripe in range(count)]

@@ -4,7 +4,7 @@ import re
 
 from torch import Tensor
 
-from tbps.utils.aliases import Plain
+from tbps.utils.directory import Plain
 
 RENAMED = {
     "language_model.textExtractor.": "language_model.encoder.",

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tbps.models.kernels import dot_products
-from tbps.models.text import real_positions
+from tbps.models.two_branch import real_positions
 
 CAPTION_BLOCK = 16
 IMAGE_BLOCK = 128  # a block's attention then stays in a CPU's cache; a GPU takes 16 times as many

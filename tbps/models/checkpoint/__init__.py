@@ -1,19 +1,370 @@
-"""Checkpoints: the one place that reads and writes them. docs/files.md describes the format."""
+"""What a checkpoint holds besides its model."""
 
-from tbps.models.checkpoint.format import FORMAT_VERSION, Checkpoint, write_checkpoint
-from tbps.models.checkpoint.opening import NotACheckpoint, find_checkpoint, open_checkpoint, selection
-from tbps.models.checkpoint.state import Best, DataRecord, EpochState, TrainingState
+import json
+import logging
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TypedDict
 
-__all__ = [
-    "FORMAT_VERSION",
-    "Best",
-    "Checkpoint",
-    "DataRecord",
-    "EpochState",
-    "NotACheckpoint",
-    "TrainingState",
-    "find_checkpoint",
-    "open_checkpoint",
-    "selection",
-    "write_checkpoint",
-]
+import safetensors.torch
+from torch import Tensor
+
+from tbps.datasets.digests import ImageTable, SeenImages, read_digests
+from tbps.datasets.splits import MadeSplits
+from tbps.models.export_format import DIGESTS, WEIGHTS, Description, find_export
+from tbps.models.model import ImportedModel, Model, method_class
+from tbps.models.pretrained import PartsRecord
+from tbps.models.run_folder import BEST, LAST, METRICS, read_metrics, read_record
+from tbps.settings import ABOUT, METHODS, Flags, Settings, overlay, validate
+from tbps.settings.legacy import upgraded
+from tbps.settings.resolved import DATA_PLACES, without_places
+from tbps.utils.directory import Plain
+from tbps.utils.downloads import fetching
+from tbps.utils.errors import UserError, first_line
+from tbps.utils.results import EpochLine, Result, StepValidation, Summary
+from tbps.utils.tensors import read_tensor_file, write_tensor_file
+
+log = logging.getLogger(__name__)
+
+
+class DataRecord(TypedDict, total=False):
+    """What a run was trained on."""
+
+    name: str
+    source: str  # the public data set that it was recognised as, if any
+    identities: int  # in the training split
+    fingerprints: dict[str, str]  # of the annotations of each split in use
+    started_from: str  # the --model_path of the run's first command
+    run_id: str  # drawn when the run starts
+    training_digest: str  # of the training split's annotations and images
+    made: list[str]  # the splits that the files lacked
+    images: dict[str, Tensor]  # the columns of an `ImageTable`
+    seen_before: Tensor  # digests of other images that the model has been trained on, as through --init_from
+    seen_looks: Tensor  # the looks of those and of its own training images
+    seen_completely: bool  # False if it started from a model that does not say what it was trained on
+    skipped: Tensor  # digests of the paths of the unreadable images that the run left out from its start
+    unreadable: list[int]  # the numbers of the training images that proved unreadable later
+    environment: dict[str, str]
+    before_training: Result  # the starting model's validation, if it was pretrained
+    # Format 1 had these in place of the digests:
+    made_splits: str  # JSON, of image path to split
+    landmarks: list[int]  # see `Annotations.landmarks`
+
+
+class Best(TypedDict):
+    """The selected model so far."""
+
+    score: list[float]
+    epoch: int  # the one that it ends, or lies within
+    step: int
+    evaluation: Summary | None
+
+
+@dataclass
+class EpochState:
+    """How far the current epoch has come."""
+
+    batches_done: int = 0
+    rates: list[float] = field(default_factory=list)  # at its start
+    loss_sums: dict[str, float] = field(default_factory=dict)
+    pair_weights: Tensor | None = None
+    validations: list[StepValidation] = field(default_factory=list)
+
+    @property
+    def losses(self) -> dict[str, float]:
+        """The mean of each term so far."""
+        return {name: total / self.batches_done for name, total in self.loss_sums.items()}
+
+
+@dataclass
+class TrainingState:
+    """Everything that a run needs in order to go on, apart from its weights."""
+
+    epoch: int  # the last finished one, or -1
+    step: int
+    current: EpochState
+    best: Best | None
+    history: list[EpochLine]
+    average: dict[str, Tensor]  # the weights that are scored, where they differ from the trained ones
+    initial: dict[str, Tensor]  # the weights that the run started with, if `average` mixes them in
+    refitted: dict[str, Tensor]  # the heads that were fitted to `average` after the last epoch, and are scored with it
+    # The state dicts of the optimizer, the rate's schedule, a loss setting's schedule, and fp16's loss scaler:
+    optimizer: Plain
+    scheduler: Plain
+    adapted: Plain | None
+    scaler: Plain
+    group_names: list[str]  # what each of the optimizer's groups holds
+
+
+FORMAT_VERSION = 4
+PER_IDENTITY = (
+    "objective.W",
+    "objective.classifier",
+    "objective.loss_centre_nce",
+    "objective.track_",
+    "objective.teacher_",
+)
+
+
+def write_checkpoint(path: Path, model: Model, settings: Settings, data: DataRecord, state: TrainingState) -> None:
+    """Writes a checkpoint. A file of that name is replaced only once the new one is whole."""
+    content = {
+        "format_version": FORMAT_VERSION,
+        "network": model.state_dict(),
+        "settings": without_places(settings.stored(), DATA_PLACES),
+        "parts": model.parts,
+        "data": data,
+        **vars(state),
+        "current": vars(state.current),
+    }
+    write_tensor_file(content, path)
+
+
+def migrated(content: Plain) -> Plain:
+    """The content of a checkpoint of any format so far, in today's."""
+    if content["format_version"] == 1:
+        content = content | {"group_names": [], "initial": {}}
+        if best := content["best"]:
+            step = next(line["step"] for line in content["history"] if line["epoch"] == best["epoch"])
+            content["best"] = best | {"step": step}
+    if content["format_version"] < 4:
+        content = content | {"refitted": {}}
+    return content
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """An open checkpoint: one of ours, an exported bundle, or one that another code base wrote."""
+
+    path: Path
+    content: Plain
+    weights: dict[str, Tensor]
+    settings: Flags  # as stored; for another code base's file, only those that it implies
+    imported: ImportedModel | None = None
+    exported: Description | None = None
+
+    @classmethod
+    def of_export(cls, folder: Path, description: Description) -> "Checkpoint":
+        """An export's description as a checkpoint without weights, which still says what it was trained on."""
+        return cls(folder, {}, {}, description.settings, exported=description)
+
+    @property
+    def written_by(self) -> str:
+        """`tbps`, or the name of the other code base."""
+        if self.exported:
+            return self.exported.origin.written_by
+        return self.imported.written_by if self.imported else "tbps"
+
+    @property
+    def from_nafs(self) -> bool:
+        """Whether NAFS's own code wrote the file."""
+        return self.written_by == "NAFS"
+
+    @cached_property
+    def training(self) -> TrainingState | None:
+        """The state of the run that wrote it. Only our own training writes one."""
+        if self.imported or "step" not in self.content:
+            return None
+        values = {field.name: self.content[field.name] for field in fields(TrainingState)}
+        values["current"] = EpochState(**values["current"])
+        return TrainingState(**values)
+
+    @property
+    def epoch(self) -> int:
+        """The last finished epoch, counted from 0, or -1."""
+        epoch = self.exported.origin.epoch if self.exported else self.content.get("epoch")
+        return epoch if isinstance(epoch, int) else -1
+
+    @property
+    def step(self) -> int | None:
+        """The number of updates so far, where the file says."""
+        return self.training.step if self.training else None
+
+    @property
+    def was_best(self) -> bool:
+        """Whether this was the run's selected model when it was written."""
+        state = self.training
+        return bool(state and state.best and state.best["step"] == state.step)
+
+    @property
+    def parts(self) -> PartsRecord | None:
+        """The tokenizer and the pretrained networks' shapes, where the file has them."""
+        return (self.imported.parts or None) if self.imported else self.content.get("parts")
+
+    @property
+    def data(self) -> DataRecord:
+        """What the model was trained on. It is empty where the file does not say."""
+        if self.exported:
+            origin = self.exported.origin
+            return DataRecord(name=origin.trained_on, made=origin.made_splits) if origin.trained_on else DataRecord()
+        return DataRecord() if self.imported else self.content.get("data", DataRecord())
+
+    @property
+    def made_splits(self) -> MadeSplits:
+        """The splits that the run had to make, by image path. Only format 1 holds paths: see `images`."""
+        return json.loads(self.data.get("made_splits", "{}"))
+
+    @property
+    def images(self) -> ImageTable | None:
+        """The digests and splits of the run's images, where the file has them."""
+        if self.exported:
+            return read_digests(self.path / DIGESTS, False)[1]
+        columns = self.data.get("images")
+        return ImageTable(**{name: column.numpy().copy() for name, column in columns.items()}) if columns else None
+
+    @property
+    def seen_images(self) -> SeenImages:
+        """What this model, and any that it started from, was trained on."""
+        if self.exported:
+            return read_digests(self.path / DIGESTS, self.exported.origin.seen_completely)[0]
+        if not (images := self.images):
+            return SeenImages.none(complete=False)
+        before = SeenImages(self.data["seen_before"].numpy(), self.data["seen_completely"])
+        looks = self.data["seen_looks"].numpy() if "seen_looks" in self.data else before.looks
+        return replace(before, looks=looks).including(images.contents_of("train"))
+
+    @property
+    def scored_weights(self) -> dict[str, Tensor]:
+        """The weights, or their average and the refitted heads where the run has those."""
+        return self.weights | self.training.average | self.training.refitted if self.training else self.weights
+
+    def settings_with(self, changes: Flags) -> Settings:
+        """The stored settings with `changes`, except those that would change the network's shape."""
+        fixed = {name for name in self.settings if name in ABOUT and ABOUT[name].shape}
+        return validate(overlay(self.settings, {name: value for name, value in changes.items() if name not in fixed}))
+
+    def build_model(self, changes: Flags, *, scoring: bool, lazily: bool = False) -> Model:
+        """The stored model on the CPU, with `changes` to its settings.
+
+        Built `lazily`, it keeps the file's own tensors, so that a weight is read from the disk only when it is used.
+        """
+        settings = self.settings_with(changes)
+        settings = settings.replace(num_classes=settings.num_classes or self.data.get("identities", 0))
+        if self.imported:  # its tokenizer may have to be fetched, but it holds all the weights
+            settings = settings.replace(pretrained=False, model_path="")
+        model = Model(settings, parts=self.parts)
+        self.restore(model, scoring=scoring, lazily=lazily)
+        return model
+
+    def restore(self, model: Model, *, scoring: bool, lazily: bool = False) -> None:
+        """Loads the weights. The losses' parameters are loaded where they fit."""
+        own, weights = model.state_dict(), self.scored_weights if scoring else self.weights
+        fitting = {key: tensor for key, tensor in weights.items() if key in own and tensor.shape == own[key].shape}
+        unfilled = [key for key in own if key not in fitting and not key.endswith("num_batches_tracked")]
+        if needed := [key for key in unfilled if not key.startswith("objective.")]:
+            raise UserError(
+                f"{self.path} has no weights that fit {needed[0]} ({len(needed)} tensors in all). "
+                "Use the losses and the text model that it was trained with."
+            )
+        model.load_state_dict(fitting, strict=False, assign=lazily and not self.imported)
+        if unfilled and not scoring:
+            log.warning("%s has nothing that fits %s, which starts afresh", self.path, ", ".join(unfilled))
+
+    def initialise(self, model: Model) -> None:
+        """For a new run: the branches must fit, the heads may, and the identity classifiers start afresh."""
+        own = model.state_dict()
+        fitting = {
+            key: tensor
+            for key, tensor in self.scored_weights.items()
+            if key in own and tensor.shape == own[key].shape and not key.startswith(PER_IDENTITY)
+        }
+        fresh = [key for key in own if key not in fitting]
+        if needed := [
+            key for key in fresh if key.startswith(("image_model.", "language_model.")) and "branch" not in key
+        ]:
+            raise UserError(f"--init_from {self.path} holds another network: nothing fits {needed[0]}. Check --method.")
+        model.load_state_dict(fitting, strict=False)
+        modules = sorted({".".join(key.split(".")[:2]) for key in fresh})
+        log.info("Took %d tensors from %s. New: %s", len(fitting), self.path, ", ".join(modules) or "nothing")
+
+
+def write_bundle_weights(model: Model, folder: Path) -> None:
+    """Leaves out the losses' parameters, such as the identity classifiers, except for a learned temperature."""
+    weights = model.state_dict()
+    kept = [name for name, tensor in weights.items() if not name.startswith("objective.") or tensor.ndim == 0]
+    try:
+        safetensors.torch.save_file({name: weights[name].cpu().contiguous() for name in kept}, folder / WEIGHTS)
+    except safetensors.SafetensorError as error:
+        raise OSError(first_line(error)) from None
+
+
+def open_bundle(folder: Path) -> Checkpoint:
+    """A checkpoint with no training state."""
+    description = Description.read(folder)
+    if description.format != "bundle":
+        raise UserError(f"{folder} is an ONNX export, which can only score and search. Use a checkpoint or a bundle.")
+    with fetching(str(folder), "Copy the whole export again."):
+        parts = description.whole_parts(folder)
+    settings = upgraded(description.settings, folder)
+    return Checkpoint(folder, {"parts": parts}, read_tensor_file(folder / WEIGHTS), settings, exported=description)
+
+
+class NotACheckpoint(UserError):
+    """The file opens, but holds something else, such as a CNN's weights."""
+
+
+def find_checkpoint(path: str | Path) -> Path:
+    """The file that `path` means. A run's folder means its best checkpoint."""
+    path = Path(path)
+    if not path.exists():
+        raise UserError(f"There is no checkpoint {path}. Give a checkpoint file or a run's folder.")
+    if not path.is_dir():
+        return path
+    for best in (path / BEST, path / BEST.name):
+        if best.is_file():
+            return best
+    if (path / "best.pth").is_file():  # IRRA's and RDE's name
+        return path / "best.pth"
+    hint = "Give the folder of a run's checkpoints, or of an export."
+    if (path / LAST).is_file():
+        hint = f"Name {path / LAST} itself."
+    elif (path / "config.json").is_file():
+        hint = "It looks like a model of transformers: give it as the backbone."
+    raise UserError(f"{path} holds no {BEST}. {hint}")
+
+
+def open_checkpoint(path: str | Path, *, mapped: bool = True) -> Checkpoint:
+    """A `mapped` file's tensors are read only when used. Windows refuses to replace a file while it is mapped."""
+    if folder := find_export(path):
+        return open_bundle(folder)
+    path = find_checkpoint(path)
+    content = read_tensor_file(path, mapped=mapped)
+    if "format_version" in content:
+        if content["format_version"] not in range(1, FORMAT_VERSION + 1):
+            raise UserError(f"{path} has format version {content['format_version']}, which needs a newer tbps.")
+        if missing := [key for key in ("network", "settings", "parts", "data", "best") if key not in content]:
+            raise NotACheckpoint(f"{path} is not a whole checkpoint of tbps: it lacks {missing[0]!r}. Use another.")
+        return Checkpoint(path, migrated(content), content["network"], upgraded(content["settings"], path))
+    if imported := _imported(content):
+        return Checkpoint(path, content, imported.weights, imported.settings, imported)
+    raise NotACheckpoint(f"{path} is not a checkpoint of tbps, NAFS, IRRA or RDE. Give one that their training wrote.")
+
+
+def _imported(content: Plain) -> ImportedModel | None:
+    """Each method knows the files of its own original."""
+    return next(filter(None, (method_class(name).import_checkpoint(content) for name in list(METHODS))), None)
+
+
+def selection(checkpoint: Checkpoint) -> str:
+    """How the model was chosen among its run's: a key of `evaluation.results.SELECTIONS`."""
+    if checkpoint.exported:
+        return checkpoint.exported.origin.selected_on
+    if checkpoint.imported:
+        return "nafs" if checkpoint.from_nafs else "unknown"
+    best = checkpoint.path.parent / BEST
+    outdone = best.is_file() and open_checkpoint(best).step != checkpoint.step
+    return checkpoint.settings["select_on"] if checkpoint.was_best and not outdone else "none"
+
+
+def logs_belong_to(checkpoint: Checkpoint, logs: Path) -> bool:
+    """Whether the metrics in the folder `logs`, if it has any, are those of the checkpoint's run."""
+    if not (logs / METRICS).is_file() or not checkpoint.training:
+        return not (logs / METRICS).is_file()
+    if (record := read_record(logs)) and "run_id" in checkpoint.data:
+        return record["run_id"] == checkpoint.data["run_id"]
+    try:
+        lines = read_metrics(logs)
+    except UserError:  # a damaged file is written again
+        return True
+    return all(one["loss"] == other["loss"] for one, other in zip(lines[:1], checkpoint.training.history, strict=False))

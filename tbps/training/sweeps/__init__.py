@@ -1,1 +1,1 @@
-"""Sweeps: many runs, checked beforehand and shared out over processes."""
+# MOVED

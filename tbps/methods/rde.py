@@ -4,6 +4,7 @@ import logging
 import random
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps import losses
-from tbps.methods.rde import importer
+from tbps.methods import irra
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.inputs import Inputs
 from tbps.models.model import ImportedModel
@@ -20,13 +21,14 @@ from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
 from tbps.models.towers import TowerOutput
 from tbps.settings import Settings, register_method
-from tbps.settings.method_options import RdeOptions
-from tbps.utils.aliases import Plain
+from tbps.settings.options import RdeOptions
+from tbps.utils.directory import Plain
 from tbps.utils.errors import UserError, require
-from tbps.utils.features import Features
 from tbps.utils.seeds import derive
+from tbps.utils.tensors import Features
 
 log = logging.getLogger(__name__)
+
 
 SELECTED_SHARE = 0.3
 
@@ -100,7 +102,7 @@ class Rde(DualEncoder):
 
     @classmethod
     def import_checkpoint(cls, content: Plain) -> ImportedModel | None:
-        return importer.convert(content)
+        return convert(content)
 
     def build(self, parts: PretrainedParts) -> None:
         super().build(parts)
@@ -166,3 +168,23 @@ class Rde(DualEncoder):
 def _joined(whole: Tensor, selected: Tensor) -> Features:
     """One vector whose dot product is the mean of the two cosines."""
     return {"embedding": torch.cat([F.normalize(whole, dim=-1), F.normalize(selected, dim=-1)], dim=-1) / 2**0.5}
+
+
+# The spelling is RDE's. It also saves the image head's `linear` and each head's `bns.1`, which it never uses.
+HEADS = {"visul_emb_layer": ("image_selection", "fc"), "texual_emb_layer": ("text_selection", "linear")}
+WITHIN_HEADS = {"mlp.layers.0": "mlp.0", "mlp.bns.0": "mlp.1", "mlp.layers.1": "mlp.3"}
+
+
+def convert(content: Plain) -> ImportedModel | None:
+    """None if RDE did not write it."""
+    old = irra.saved_tensors(content)
+    if not any(key.startswith(tuple(HEADS)) for key in old):
+        return None
+    heads: Plain = {}
+    for head, (ours, shortcut) in HEADS.items():
+        for theirs, layer in (WITHIN_HEADS | {shortcut: "linear"}).items():
+            prefix = f"{head}.{theirs}."
+            heads |= {f"{ours}.{layer}.{key.removeprefix(prefix)}": old[key] for key in old if key.startswith(prefix)}
+    towers = irra.convert(old, "RDE", "rde")
+    # Scoring replaces no words, and a new run collects its own.
+    return replace(towers, weights=towers.weights | heads, parts=towers.parts | {"word_ids": []})

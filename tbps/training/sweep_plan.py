@@ -1,0 +1,232 @@
+"""Lists a sweep's runs, and checks all of them before the first one trains."""
+
+import itertools
+import json
+import logging
+import os
+import re
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tbps.datasets.paths import check_paths
+from tbps.models.run_folder import METRICS, SETTINGS, read_metrics, read_record, read_settings
+from tbps.settings import Flags, Settings, overlay, validate
+from tbps.settings.plugins import plugin_names
+from tbps.settings.recipes import RECIPES, read_toml
+from tbps.settings.resolved import as_typed, changed_settings, resumed_settings
+from tbps.training.api import train, training_settings
+from tbps.utils import limits
+from tbps.utils.directory import read_json, write_text
+from tbps.utils.errors import Interrupted, UserError, did_you_mean
+
+log = logging.getLogger(__name__)
+
+
+RESULT = Path("test.json")
+TEST_OPTIONS = Path(".test_options")  # what the sweep asked of that result
+ERROR = Path("error.txt")
+
+
+@dataclass(frozen=True)
+class SweepRun:
+    """One variant with one seed."""
+
+    name: str
+    folder: Path
+    flags: Flags
+    test: Flags
+    epochs: int
+
+    def is_finished(self) -> bool:
+        """Whether it has trained to its last epoch, and its selected model has been tested as the sweep asks."""
+        if not all((self.folder / file).is_file() for file in (RESULT, METRICS, SETTINGS)):
+            return False
+        result, record = read_json(self.folder / RESULT), read_record(self.folder)
+        if read_metrics(self.folder)[-1]["epoch"] + 1 < self.epochs or result["split"] != self.test.get(
+            "split", "test"
+        ):
+            return False
+        asked = self.folder / TEST_OPTIONS
+        if (read_json(asked) if asked.is_file() else {}) != json.loads(json.dumps(self.test, default=str)):
+            return False
+        return not record or (result.get("run_id"), result.get("step")) == (record["run_id"], record["selected_step"])
+
+    def run(self, **more: Any) -> None:
+        """Trains or resumes, and then tests. A failure is written to error.txt, and raised."""
+        (self.folder / ERROR).unlink(missing_ok=True)
+        try:
+            flags = self.flags | more
+            trained = train(**flags, checkpoint_dir=self.folder, resume=True)
+            machine = {name: flags[name] for name in ("device", "gpus", "num_workers") if name in flags}
+            trained.test(**machine | self.test, json=self.folder / RESULT, log_dir=self.folder)
+            write_text(self.folder / TEST_OPTIONS, json.dumps(self.test, default=str))
+        except Interrupted:
+            raise
+        except Exception as error:
+            write_text(self.folder / ERROR, f"{error}\n" if isinstance(error, UserError) else traceback.format_exc())
+            raise
+
+
+def plan_sweep(file: Path, out: Path, flags: Flags) -> list[SweepRun]:
+    """The runs, seed by seed, so that a sweep that is cut short already compares every variant."""
+    if "LOCAL_RANK" in os.environ:
+        raise UserError("A sweep shares out its runs by itself, one to a GPU. Start it without torchrun.")
+    sweep = read_sweep(file, flags)
+    runs, to_check = list[SweepRun](), dict[str, Settings]()
+    earlier = {variant: min((out / variant).glob(f"seed_*/{SETTINGS}"), default=None) for variant in sweep.variants}
+    for seed in sweep.seeds:
+        for variant, values in sweep.variants.items():
+            folder, own = out / variant / f"seed_{seed}", values | {"seed": seed}
+            place = {"checkpoint_dir": folder, "resume": True}
+            try:
+                settings = training_settings(own | place)
+                _check_test(sweep.test)
+                if not (folder / SETTINGS).is_file() and (kept := _kept_from(earlier[variant], settings)):
+                    own |= kept
+                    settings = training_settings(own | place)
+                settings = _with_earlier_run(settings, folder)
+            except UserError as error:
+                raise UserError(f"The variant {variant}: {error}") from None
+            runs.append(SweepRun(f"{variant}/seed_{seed}", folder, own, sweep.test, settings.num_epoches))
+            if not runs[-1].is_finished():
+                to_check.setdefault(variant, settings)
+    log.info("Sweep: %d runs, of which %d are finished", len(runs), sum(run.is_finished() for run in runs))
+    if to_check:
+        from tbps.training.launch import Preflight
+
+        with Preflight() as preflight:
+            for variant, settings in to_check.items():
+                try:
+                    preflight.check(settings, sweep.test)
+                except UserError as error:
+                    raise UserError(f"The variant {variant}: {error}") from None
+    return runs
+
+
+def _check_test(options: Flags) -> None:
+    if options.get("split", "test") not in ("val", "test"):
+        raise UserError("In [test], split must be val or test.")
+    given = validate(overlay({}, {name: value for name, value in options.items() if name not in ("split", "report")}))
+    if given.image_dir:
+        check_paths(given.image_dir, given.anno_dir)
+
+
+def _kept_from(other_seed: Path | None, settings: Settings) -> Flags:
+    """The flags that make a new seed the same experiment as an earlier one, although a default has changed since."""
+    if other_seed is None:
+        return {}
+    today, then = settings.stored(), resumed_settings(settings, read_settings(other_seed.parent).stored()).stored()
+    return {name: value for name, value in then.items() if value != today.get(name)}
+
+
+def _with_earlier_run(settings: Settings, folder: Path) -> Settings:
+    """The settings with which the run in this folder would go on. One with other settings is refused."""
+    if (folder / SETTINGS).is_file():
+        before = read_settings(folder)
+        settings = resumed_settings(settings, before.stored())
+        changes = changed_settings(before, settings)
+        # A resumed run's data is checked by its content. A finished run is not opened again, so its paths must do.
+        for name in ("image_dir", "anno_dir", "validate_on", "init_from"):
+            old, new = getattr(before, name), getattr(settings, name)
+            if old and new and Path(old).exists() and Path(new).exists() and not Path(old).samefile(new):
+                changes.append(f"--{name}: was {old}, is now {new}")
+        if changes:
+            raise UserError(
+                f"{folder} was trained with other settings ({changes[0]}). Rename the variant, or change --out."
+            )
+    return settings
+
+
+FORMAT_VERSION = 1
+KEYS = ("format_version", "recipe", "plugin", "seeds", "settings", "variants", "grid", "test")
+SET_BY_THE_SWEEP = ("seed", "checkpoint_dir", "log_dir", "nsave", "resume", "overwrite")
+FOLDER_NAME = re.compile(r'[^\x00-\x1f/\\:*?"<>|.][^\x00-\x1f/\\:*?"<>|]{0,199}')
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """What a sweep's file asks for."""
+
+    variants: dict[str, Flags]  # each one's flags, all of them
+    seeds: list[int]
+    test: Flags  # keywords for `Run.test`
+
+
+def read_sweep(path: Path, flags: Flags) -> Sweep:
+    """`flags` override the file's `[settings]`, and a variant's own values override both."""
+    if not path.is_file():
+        raise UserError(f"There is no file {path}. Give a sweep's TOML file.")
+    if not (content := read_toml(path)):
+        raise UserError(f"{path} is empty. Write a recipe into it, and the variants or a grid.")
+    if (version := content.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise UserError(f"{path} has format version {version}, which needs a newer tbps.")
+    if unknown := [key for key in content if key not in KEYS]:
+        hint = did_you_mean(unknown[0], KEYS) or " A setting goes below [settings]."
+        raise UserError(f"{path} has the unknown key {unknown[0]!r}.{hint}")
+    tables = {key: content.get(key, {}) for key in ("settings", "variants", "grid", "test")}
+    for key, table in tables.items():
+        if not isinstance(table, dict):
+            raise UserError(f"In {path}, {key} must be a table. Write [{key}] on a line of its own.")
+
+    shared = _beside(path, {key: content[key] for key in ("recipe", "plugin") if key in content})
+    shared = _merged(_merged(shared, _beside(path, tables["settings"])), flags)
+    variants: dict[str, Flags] = {}
+    for name, changes in _variants(path, tables["variants"], tables["grid"]):
+        if not FOLDER_NAME.fullmatch(name) or name.lower() in map(str.lower, variants):
+            raise UserError(f"In {path}, the variant {name!r} cannot have a folder of its own. Rename it.")
+        variants[name] = _merged(shared, _beside(path, changes))
+        if taken := [key for key in SET_BY_THE_SWEEP if key in variants[name]]:
+            raise UserError(f"A sweep sets {taken[0]} itself, from its `seeds` and its folder. Remove it.")
+        if overridden := [key for key in changes if key in flags and key != "plugin"]:
+            log.warning("The variant %s keeps its own %s, whatever the flag says", name, overridden[0])
+
+    seeds = content.get("seeds", [0, 1, 2])
+    if not isinstance(seeds, list) or set(map(type, seeds)) != {int} or len(set(seeds)) < len(seeds):
+        raise UserError(f"In {path}, seeds must be a list of different whole numbers, such as [0, 1, 2].")
+    if len(seeds) * len(variants) > limits.SWEEP_RUNS:
+        raise _too_many(path)
+    return Sweep(variants, seeds, tables["test"])
+
+
+def _too_many(path: Path) -> UserError:
+    return UserError(f"{path} asks for more than the limit of {limits.SWEEP_RUNS:,} runs. Divide it.")
+
+
+def _beside(path: Path, values: Flags) -> Flags:
+    """A recipe's or a plug-in's file is named from the folder of the sweep's."""
+    found = dict(values)
+    if "plugin" in found:
+        found["plugin"] = plugin_names(found["plugin"], path.parent)
+    if found.get("recipe", RECIPES[0]) not in RECIPES:
+        found["recipe"] = str(path.parent / str(found["recipe"]))
+    return found
+
+
+def _merged(base: Flags, changes: Flags) -> Flags:
+    plugins = [*plugin_names(base.get("plugin", [])), *plugin_names(changes.get("plugin", []))]
+    return {**base, **changes, **({"plugin": plugins} if plugins else {})}
+
+
+def _variants(path: Path, named: Flags, grid: Flags) -> list[tuple[str, Flags]]:
+    """Each named variant, with each combination of the grid's values."""
+    for name, changes in named.items():
+        if not isinstance(changes, dict):
+            raise UserError(
+                f"In {path}, the variant {name} must be a table. Write [variants.{name}], then its settings."
+            )
+        if both := changes.keys() & grid.keys():
+            raise UserError(f"In {path}, both the grid and the variant {name} set {both.pop()}. Keep one.")
+    for key, values in grid.items():
+        if not isinstance(values, list) or not values:
+            raise UserError(f"In {path}, the grid's {key} must be a list of values, such as [1, 2].")
+    points = list(itertools.islice(itertools.product(*grid.values()), limits.SWEEP_RUNS + 1))
+    if len(points) > limits.SWEEP_RUNS:
+        raise _too_many(path)
+    found = []
+    for (name, changes), values in itertools.product((named or {"": {}}).items(), points):
+        point = dict(zip(grid, values, strict=True))
+        words = [re.sub(r"[^\w.=+-]+", "-", f"{key}={as_typed(key, value)}") for key, value in point.items()]
+        found.append((",".join(filter(None, [name, *words])) or "default", changes | point))
+    return found
