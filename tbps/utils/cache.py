@@ -27,7 +27,7 @@ def _folder(kind: str) -> Path:
 
 @contextmanager
 def cache_entry(kind: str, key: object, sources: Sequence[Path]) -> Iterator[Path]:
-    """The path of what is kept for this key, which may not exist yet. Meanwhile, other processes wait for it.
+    """Gives the path of what is kept for this key, which may not exist yet. Meanwhile, other processes wait for it.
 
     It is kept only as long as all of its `sources` exist.
     """
@@ -51,8 +51,15 @@ def tidy_cache() -> None:
             for path in folder.glob("[0-9a-f]" * 32):
                 with suppress(OSError), FileLock(path.with_suffix(".lock"), timeout=0):  # unless it is being made
                     if not _is_needed(path.with_suffix(".sources")):
-                        shutil.rmtree(path) if path.is_dir() else path.unlink()
-                        path.with_suffix(".sources").unlink(missing_ok=True)
+                        _delete(path)
+
+
+def _delete(entry: Path) -> None:
+    if entry.is_dir():
+        shutil.rmtree(entry)
+    else:
+        entry.unlink()
+    entry.with_suffix(".sources").unlink(missing_ok=True)
 
 
 def _is_needed(sources: Path) -> bool:

@@ -22,7 +22,7 @@ WHEEL_HINT = (
 
 
 def gpu_indices(gpus: Sequence[int]) -> list[int]:
-    """PyTorch's indices of the GPUs that `--gpus` names, or of all. Under torchrun, just this process's."""
+    """Lists PyTorch's indices of the GPUs that `--gpus` names, or of all. Under torchrun, just this process's."""
     count = torch.cuda.device_count()
     if not count:
         return []
@@ -43,13 +43,18 @@ def gpu_indices(gpus: Sequence[int]) -> list[int]:
     return [indices[local_rank]]
 
 
+def gpus_among(devices: Sequence[torch.device]) -> list[int]:
+    """Lists the indices of the CUDA devices."""
+    return [device.index for device in devices if device.type == "cuda"]
+
+
 def smallest_share(pairs: int, gpus: int) -> int:
-    """The pairs that the last GPU gets when `DataParallel` splits a batch."""
+    """Counts the pairs that the last GPU gets when `DataParallel` splits a batch."""
     return len(torch.arange(pairs).chunk(gpus)[-1])
 
 
 def choose_devices(device: str = "auto", gpus: Sequence[int] = (), pairs: int = 0) -> list[torch.device]:
-    """The devices that `--device` and `--gpus` mean. Several are chosen only to train on `pairs` at a time."""
+    """Chooses the devices that `--device` and `--gpus` mean. Several are chosen only to train on `pairs` at a time."""
     if device == "cpu":
         return [CPU]
     if device == "mps":
@@ -83,7 +88,8 @@ def _mps() -> torch.device:
 
 def _choose_gpus(device: str, gpus: Sequence[int], pairs: int) -> list[torch.device]:
     if device.startswith("cuda:"):
-        indices, count = [int(device.removeprefix("cuda:"))], torch.cuda.device_count()
+        indices = [int(device.removeprefix("cuda:"))]
+        count = torch.cuda.device_count()
         if indices[0] >= count:
             raise UserError(f"There is no --device {device}: {count} GPUs are visible, and they are numbered from 0.")
         if distributed.launched() and os.environ.get("LOCAL_WORLD_SIZE", "1") != "1":
@@ -114,7 +120,7 @@ def _choose_gpus(device: str, gpus: Sequence[int], pairs: int) -> list[torch.dev
 
 
 def _kernel_failure(gpus: Iterable[torch.device]) -> str:
-    """A wheel that was not built for a GPU finds it all the same, and fails only when it runs a kernel there."""
+    """Runs a kernel on each GPU, and says what is wrong. A wheel finds even a GPU that it was not built for."""
     for gpu in gpus:
         try:
             torch.ones(1, device=gpu).add_(1)
@@ -126,12 +132,12 @@ def _kernel_failure(gpus: Iterable[torch.device]) -> str:
 
 
 def device_of(module: torch.nn.Module) -> torch.device:
-    """Where a module's weights lie."""
+    """Tells where a module's weights lie."""
     return next(module.parameters()).device
 
 
 def has_fast_bf16(device: torch.device) -> bool:
-    """Emulated bf16 is several times slower than fp32, and so is an ARM processor's without oneDNN's kernels."""
+    """Tells whether bf16 beats fp32. It is several times slower if emulated, or on ARM without oneDNN's kernels."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).major >= 8  # Ampere
     if device.type != "cpu" or not torch.backends.mkldnn.is_available():
@@ -145,14 +151,14 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """The type that `--precision` means on this device."""
+    """Returns the type that `--precision` means on this device."""
     if precision == "auto":
         return torch.bfloat16 if has_fast_bf16(device) else torch.float32
     return next(dtype for dtype, name in PRECISIONS.items() if name == precision)
 
 
 def autocast(precision: str, device: torch.device) -> torch.autocast:
-    """A context in which the network computes in that type."""
+    """Returns a context in which the network computes in the type that `--precision` means."""
     dtype = compute_dtype(precision, device)
     if dtype == torch.float32:
         return torch.autocast(device.type, enabled=False)
@@ -165,11 +171,11 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def to_device(features: Features, device: torch.device, *, keep: Iterable[str] = ()) -> Features:
-    """The inputs named in `keep` also stay on the CPU, where `on_host` finds them."""
+    """Sends features to a device. Those named in `keep` also stay on the CPU, where `on_host` finds them."""
     kept = {HOST_PREFIX + name: features[name] for name in keep if name in features and features[name].device != device}
     return {name: send(tensor, device) for name, tensor in features.items()} | kept
 
 
 def on_host(features: Features, name: str) -> torch.Tensor:
-    """An input that decides a shape, on the CPU. Reading it back from a GPU would wait for all of that GPU's work."""
+    """Returns the CPU's copy of an input that decides a shape. Reading it back from a GPU would wait for its work."""
     return features.get(HOST_PREFIX + name, features[name]).cpu()

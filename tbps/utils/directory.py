@@ -26,7 +26,8 @@ def makedir(root: PathLike) -> None:
 
 def write_json(data: object, root: PathLike) -> None:
     """Writes `data` to the file `root`, or to `data.json` in it if it is a folder."""
-    write_text(Path(root) / "data.json" if Path(root).is_dir() else root, json.dumps(data, indent=2) + "\n")
+    path = Path(root) / "data.json" if Path(root).is_dir() else root
+    write_text(path, json.dumps(data, indent=2) + "\n")
 
 
 def check_exists(root: PathLike) -> bool:
@@ -41,14 +42,14 @@ def check_file(root: PathLike, keyword: str) -> None:
 
 
 def read_text(path: Path) -> str:
-    """The content of a UTF-8 file, with or without a byte-order mark."""
+    """Reads a UTF-8 file, with or without a byte-order mark."""
     with opened_text(path) as file:
         return file.read()
 
 
 @contextmanager
 def opened_text(path: Path) -> Iterator[TextIO]:
-    """Such a file, open for reading."""
+    """Opens a UTF-8 file for reading, with or without a byte-order mark."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             yield file
@@ -57,7 +58,7 @@ def opened_text(path: Path) -> Iterator[TextIO]:
 
 
 def read_json(path: Path) -> Any:
-    """The content of a JSON file that tbps wrote."""
+    """Reads a JSON file that tbps wrote."""
     try:
         return json.loads(read_text(path))
     except (json.JSONDecodeError, RecursionError) as error:
@@ -92,7 +93,7 @@ def write_bytes(path: PathLike, content: bytes) -> None:
 
 @contextmanager
 def atomic_file(path: PathLike) -> Iterator[IO[bytes]]:
-    """A file that takes the name `path` only once it is whole and on disk."""
+    """Opens a file that takes the name `path` only once it is whole and on disk."""
     path = Path(path)
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -129,12 +130,12 @@ def exclusive(folder: Path, *, wait: bool = True) -> Iterator[None]:
 
 
 def as_text(cell: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from reading the cell as a formula."""
+    """Puts an apostrophe before a cell that a spreadsheet would read as a formula."""
     return f"'{cell}" if re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
 
 
 def csv_bytes(rows: Iterable[Iterable[object]]) -> bytes:
-    """A CSV file. Strings stay text, and numbers stay numbers."""
+    """Makes a CSV file that a spreadsheet shows as it was written: strings stay text, and numbers stay numbers."""
     text = io.StringIO()
     csv.writer(text).writerows([as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
     # Excel needs a byte-order mark to take it for UTF-8. Other programs are better off without one.

@@ -37,17 +37,17 @@ def _leave() -> None:
 
 
 def _joined() -> bool:
-    """A process group that torchrun did not launch is the host program's own business."""
+    """Tells whether there is a launch to work with. Any other process group is the host program's own business."""
     return launched() and dist.is_initialized()
 
 
 def rank() -> int:
-    """This process's number, from 0."""
+    """Returns this process's number, from 0."""
     return dist.get_rank() if _joined() else 0
 
 
 def world_size() -> int:
-    """The number of processes."""
+    """Returns the number of processes."""
     return dist.get_world_size() if _joined() else 1
 
 
@@ -57,7 +57,7 @@ def is_writer() -> bool:
 
 
 def gather_objects(value: T) -> list[T]:
-    """Every process's value, on every process."""
+    """Collects every process's value, on every process."""
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
@@ -66,18 +66,18 @@ def gather_objects(value: T) -> list[T]:
 
 
 def my_share(items: Sequence[T]) -> Sequence[T]:
-    """The items that fall to this process when they are dealt out round-robin."""
+    """Returns the items that fall to this process when they are dealt out round-robin."""
     return items[rank() :: world_size()]
 
 
 def gather_shares(mine: list[T]) -> list[T]:
-    """The reverse of `my_share`: every process's results, in the items' order."""
+    """Reverses `my_share`: it collects every process's results, in the items' order."""
     shares = gather_objects(mine)
     return [shares[i % len(shares)][i // len(shares)] for i in range(sum(map(len, shares)))]
 
 
 def gather_at(owner: int, value: T) -> list[T]:
-    """Every process's value, on the process `owner` alone. The others get an empty list."""
+    """Collects every process's value on the process `owner` alone. The others get an empty list."""
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size() if rank() == owner else []
@@ -86,7 +86,7 @@ def gather_at(owner: int, value: T) -> list[T]:
 
 
 def gather_batches(mine: list[dict[str, torch.Tensor]], device: torch.device) -> list[dict[str, torch.Tensor]]:
-    """`gather_shares` for batches of tensors. They go from device to device, and only their shapes are pickled."""
+    """Does `gather_shares` for batches of tensors. They go from device to device, and only shapes are pickled."""
     if world_size() == 1:
         return mine
     layouts = gather_shares([{name: (rows.shape, rows.dtype) for name, rows in batch.items()} for batch in mine])
@@ -104,7 +104,7 @@ def gather_batches(mine: list[dict[str, torch.Tensor]], device: torch.device) ->
 
 
 def largest(*numbers: int) -> list[int]:
-    """The maximum of each number over all processes."""
+    """Returns the maximum of each number over all processes."""
     values = torch.tensor(numbers)
     if world_size() > 1:
         dist.all_reduce(values, dist.ReduceOp.MAX)
@@ -133,20 +133,20 @@ def shared_errors() -> Iterator[None]:
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: object, rows: torch.Tensor) -> torch.Tensor:
         parts = [torch.empty_like(rows) for _ in range(world_size())]
         dist.all_gather(parts, rows)
         return torch.cat(parts)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+    def backward(ctx: object, gradient: torch.Tensor) -> torch.Tensor:
         # Every process computes the same loss, so its own rows' gradient is already whole.
         # DistributedDataParallel will average what should be summed: scale up for that.
         return gradient.chunk(world_size())[rank()] * world_size()
 
 
 def gather_rows(features: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The rows of every process, in order. Gradients flow back to this process's."""
+    """Collects the rows of every process, in order. Gradients flow back to this process's."""
     if world_size() == 1:
         return features
     return {name: _Gather.apply(rows.contiguous()) for name, rows in features.items()}

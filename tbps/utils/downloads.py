@@ -19,13 +19,15 @@ def fetching(name: str, fix: str) -> Iterator[None]:
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
-    """`NAME@REVISION` as its two parts. A path that exists is never split."""
-    repository, _, revision = (name, "", "") if Path(name).exists() else name.partition("@")
+    """Splits `NAME@REVISION` into its two parts. A path that exists is never split."""
+    if Path(name).exists():
+        return name, None
+    repository, _, revision = name.partition("@")
     return repository, revision or None
 
 
 def download(name: str, file: str) -> tuple[Path, str]:
-    """One file of the hub repository `NAME` or `NAME@REVISION`, and the commit that it came from."""
+    """Downloads one file of the hub repository `NAME` or `NAME@REVISION`. It also returns the file's commit."""
     from huggingface_hub import hf_hub_download
 
     repository, revision = split_revision(name)
@@ -34,7 +36,7 @@ def download(name: str, file: str) -> tuple[Path, str]:
 
 
 def model_file(name: str, file: str) -> Path | None:
-    """A file of a model's folder or hub repository, or None if that is known to have no such file."""
+    """Finds a file in a model's folder or hub repository, or returns None if that is known to have no such file."""
     if Path(name).exists():
         return path if (path := Path(name, file)).is_file() else None
 

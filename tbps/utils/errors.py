@@ -58,7 +58,7 @@ class Interrupted(Exception):
 
 
 def without_password(text: str) -> str:
-    """The text, less the password of any URL in it."""
+    """Hides the password of any URL in the text."""
     return re.sub(r"(\bpassword=)[^&\s]+|(\w\w:/+[^:/\s]*:)\S*(?=@)", lambda found: f"{found[1] or found[2]}***", text)
 
 
@@ -71,7 +71,7 @@ def require(purpose: str, *modules: str) -> None:
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the closest known name, or nothing if none is close."""
+    """Returns a sentence that suggests the closest known name, or nothing if none is close."""
     bare = {one.lstrip("-"): one for one in known}
     word = name.lstrip("-").replace("-", "_")
     close = [ours for ours, theirs in OTHER_NAMES.items() if word in theirs.split() and ours in bare]
@@ -80,12 +80,12 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """The start of a library's error, to quote in a message."""
+    """Returns the start of a library's error, to quote in a message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch has a class for that only on a GPU. On the CPU it is a `RuntimeError` with a certain text."""
+    """Tells whether memory has run out. On the CPU, PyTorch says so only in the text of a `RuntimeError`."""
     signs = ("out of memory", "can't allocate memory", "not enough memory", "std::bad_alloc")
     return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
 

@@ -74,9 +74,11 @@ def start_logging(file: Path | None = None, console: TextIO | None = None, level
 
 @contextmanager
 def log_file(path: Path) -> Iterator[None]:
-    """Meanwhile, tbps's log also goes to `path`. The host program's handlers get just what they got before."""
+    """Copies tbps's log to `path` meanwhile. The host program's handlers get just what they got before."""
     logger = logging.getLogger("tbps")
-    level, propagate, shown = logger.level, logger.propagate, logger.getEffectiveLevel()
+    level = logger.level
+    propagate = logger.propagate
+    shown = logger.getEffectiveLevel()
     handlers: list[logging.Handler] = [_File(path)] if is_first_process() else []
     if propagate:  # propagation would ignore the root logger's level
         handlers.append(_ToRoot(shown))
@@ -100,7 +102,7 @@ def in_notebook() -> bool:
 
 
 class _LoggedProgress(tqdm):
-    """For a pipe or a file: a line now and then, in place of a bar."""
+    """Logs a line now and then, in place of a bar that a pipe or a file cannot show."""
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if msg is None and self.format_dict["elapsed"] >= LOGGED_SECONDS:  # closing it gives an empty message
@@ -110,7 +112,7 @@ class _LoggedProgress(tqdm):
 def progress(
     items: Iterable[object] | None, title: str, *, leave: bool = False, logged: bool = False, **options: Any
 ) -> tqdm:
-    """A bar, where there is a terminal or a notebook to show it. Elsewhere, it may be `logged`."""
+    """Shows a bar, where there is a terminal or a notebook for it. Elsewhere, progress may be `logged`."""
     shown = is_first_process() and (in_notebook() or sys.stderr.isatty())
     if logged and not shown:
         line = "{desc}: {n_fmt} of {total_fmt} {unit}, {remaining} left"

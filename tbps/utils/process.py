@@ -8,19 +8,24 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 
 
 def package_version(name: str) -> str:
-    """An installed package's version. tbps has none when it runs from a clone that was never installed."""
+    """Returns an installed package's version. tbps has none when it runs from a clone that was never installed."""
     try:
         return version(name)
     except PackageNotFoundError:
         return package_version("tbps-search") if name == "tbps" else "not installed"
 
 
-def environment(device: Any) -> dict[str, str]:
-    """The versions of tbps, PyTorch and transformers, and the name of this PyTorch device."""
+def environment(device: "torch.device") -> dict[str, str]:
+    """Returns the versions of tbps, PyTorch and transformers, and the name of this PyTorch device."""
     import torch
 
     name = torch.cuda.get_device_properties(device).name if device.type == "cuda" else platform.machine()
@@ -29,18 +34,18 @@ def environment(device: Any) -> dict[str, str]:
 
 
 def describe_environment(found: dict[str, str]) -> str:
-    """The same, in one line."""
+    """Puts what `environment` returned into one line."""
     return ", ".join(f"{name} {value}" for name, value in found.items())
 
 
 def collect_garbage_rarely() -> None:
-    """For a process of our own. Importing PyTorch makes a million lasting objects, and searching them for garbage,
-    again and again and once more at the exit, would take a quarter of a short command's time."""
+    """Makes the garbage collector run less often. Call it only in a process of our own.
+
+    Importing PyTorch makes a million lasting objects. Searching them for garbage, again and again and once more at the
+    exit, would take a quarter of a short command's time.
+    """
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-
-
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 
 
 @contextmanager

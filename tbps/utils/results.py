@@ -35,6 +35,7 @@ class Result(TypedDict):
     i2i: NotRequired[Metrics]  # the search by photo, if anyone has several images
     queries: NotRequired[dict[str, int]]  # how many each of those three directions has
     photo_gallery: NotRequired[int]  # the images that a photo is searched among
+    mAP_trapezoid: NotRequired[dict[str, float]]  # on Market-1501, by direction: mAP as its own kit computes it
     reading: NotRequired[dict[str, ReadingScore]]  # `negated_things`, `negated_colours` and `binding`, from attributes
     intervals: dict[str, dict[str, list[float] | None]]  # of rank1 and mAP, for each direction; None if too few people
     captions: int

@@ -9,7 +9,7 @@ import torch
 
 
 def derive(*place: int | str) -> int:
-    """A seed for one place in a run, such as `derive(seed, "step", 12)`."""
+    """Derives the seed for one place in a run, such as `derive(seed, "step", 12)`."""
     return int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=7).digest())
 
 

@@ -4,7 +4,7 @@ import pickle
 import re
 import tarfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import safetensors.torch
@@ -13,11 +13,11 @@ import torch
 from tbps.utils.directory import Plain, atomic_file
 from tbps.utils.errors import UserError, first_line
 
-Features = dict[str, torch.Tensor]
+Features = dict[str, torch.Tensor]  # each has one row for each sample
 
 
 def take(features: Features, rows: slice | torch.Tensor) -> Features:
-    """These rows of every tensor."""
+    """Takes these rows of every tensor."""
     return {name: tensor[rows] for name, tensor in features.items()}
 
 
@@ -40,7 +40,8 @@ def read_tensor_file(path: Path, *, mapped: bool = True) -> Plain:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped and file.read(2) == b"PK")
+            is_zip = file.read(2) == b"PK"  # only that format can be mapped
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped and is_zip)
     except Exception as error:  # a damaged file can raise anything
         if "legacy .tar format" in str(error) and tarfile.is_tarfile(path):
             raise UserError(
@@ -61,7 +62,7 @@ def read_tensor_file(path: Path, *, mapped: bool = True) -> Plain:
     return content
 
 
-def write_tensor_file(content: Plain, path: Path) -> None:
+def write_tensor_file(content: Mapping[str, object], path: Path) -> None:
     """Writes a PyTorch file, whole or not at all."""
     with atomic_file(path) as file:
         try:
