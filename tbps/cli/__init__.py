@@ -12,9 +12,10 @@ from tbps.adaptation.captioning.captioner import CAPTIONS_EACH, DEFAULT_CAPTIONE
 from tbps.cli.commands import command_function
 from tbps.settings import ABOUT, RECIPES, read_recipe, scopes
 from tbps.settings.plugins import load_plugins, plugin_names
+from tbps.settings.recipes import method_recipe
 from tbps.settings.registry import FIELDS, PLUGIN_SETTINGS
-from tbps.settings.resolved import NAFS_TRAINING_FLAGS, as_typed, method_recipe
-from tbps.settings.scopes import CROPS_EACH, DEFAULT_DETECTOR, DEFAULT_FPS
+from tbps.settings.resolved import as_typed
+from tbps.settings.scopes import CROPS_EACH, DEFAULT_DETECTOR, DEFAULT_FPS, NAFS_TRAINING_FLAGS
 from tbps.training.sweeps.file import read_sweep
 from tbps.utils.errors import Interrupted, UserError, did_you_mean, is_lost_worker, is_out_of_memory
 from tbps.utils.process import collect_garbage_rarely, package_version

@@ -1,7 +1,7 @@
 """The settings that every run has. A method or a loss declares its own in an `Options` class."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from tbps.settings.plugins import plugin_names
-from tbps.settings.registry import ABOUT, METHODS, OWNERS, Flags, add_settings, setting_group, when
+from tbps.settings.registry import ABOUT, METHODS, OWNERS, add_settings, setting_group, when
 from tbps.utils import limits
 from tbps.utils.errors import did_you_mean
 
@@ -31,7 +31,7 @@ def _items(value: object, separators: str = ",") -> object:
 
 
 def _weights(value: object) -> object:
-    """`sdm,id:0.5` or a list of names, as a table of weights."""
+    """Turns `sdm,id:0.5`, or a list of names, into a table of weights."""
     value = _items(value)
     if isinstance(value, list):
         return {name: weight or 1 for name, _, weight in (str(item).partition(":") for item in value)}
@@ -39,7 +39,7 @@ def _weights(value: object) -> object:
 
 
 def _headers(value: object) -> object:
-    """`image=Foto,id=Wer` as a table."""
+    """Turns `image=Foto,id=Wer` into a table."""
     if isinstance(value, str):
         pairs = (item.partition("=") for item in value.split(",") if item.strip())
         value = {role.strip().lower(): header.strip() for role, _, header in pairs}
@@ -53,11 +53,11 @@ def _one_or_more(value: object) -> object:
 
 
 def _without_scheme(value: object) -> object:
-    """open_clip's own way to name a model."""
+    """Drops the prefix with which open_clip names a model."""
     return re.sub("^(hf-hub|local-dir):", "", value) if isinstance(value, str) else value
 
 
-List = BeforeValidator(lambda value: _items(value))
+CommaList = BeforeValidator(lambda value: _items(value))
 Text = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
 
 
@@ -217,7 +217,7 @@ class CoreSettings(BaseModel):
     constraints_images: bool = loss(False, "add the mean squared distance between one identity's images")
     constraints_text: bool = loss(False, "add the mean squared distance between one identity's captions")
 
-    augment: Annotated[tuple[Literal["flip", "jitter", "crop", "erase", "pool"], ...], List] = augmentation(
+    augment: Annotated[tuple[Literal["flip", "jitter", "crop", "erase", "pool"], ...], CommaList] = augmentation(
         ("flip",), "image augmentations, of flip, jitter, crop, erase and pool", common=True
     )
     erase_area: float = augmentation(
@@ -327,7 +327,7 @@ class CoreSettings(BaseModel):
     adapt_metric: Literal["loss", Metric] = adapt("loss", "a validation score, or the epoch's training loss")
     adapt_change: Literal["reduce", "add", "multi", "div"] = adapt("reduce", "how the factor changes the setting")
     adapt_factor: float = adapt(0.05, "size of a change", gt=0)
-    adapt_range: Annotated[tuple[float, float], List] = adapt((-1.0, 1.0), "where changes stop, as low,high")
+    adapt_range: Annotated[tuple[float, float], CommaList] = adapt((-1.0, 1.0), "where changes stop, as low,high")
     adapt_threshold: float = adapt(1e-4, "how much better than the last epoch counts as better", ge=0)
     adapt_patience: int = adapt(10, "bad epochs that pass before a change", ge=0)
     adapt_cooldown: int = adapt(0, "epochs ignored at the start and after a change", ge=0)
@@ -347,7 +347,7 @@ class CoreSettings(BaseModel):
     device: str = machine(
         "auto", "auto, cpu, cuda, cuda:N or mps; auto takes a GPU where one works", saved=False, common=True
     )
-    gpus: Annotated[tuple[Annotated[int, Field(ge=0)], ...], List] = machine(
+    gpus: Annotated[tuple[Annotated[int, Field(ge=0)], ...], CommaList] = machine(
         (), "GPUs to use, such as 0,1 (default: all that get 8 pairs or more)", saved=False, common=True
     )
     num_workers: int = machine(
@@ -366,7 +366,7 @@ class CoreSettings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_options(cls, values: Flags) -> Flags:
+    def _with_options(cls, values: dict[str, object]) -> dict[str, object]:
         """Lets each `Options` class check its own settings, and fill in its defaults."""
         if unknown := unknown_settings(values):
             raise ValueError(f"There is no setting {unknown[0]!r}.{did_you_mean(unknown[0], ABOUT)}".rstrip("."))
@@ -448,8 +448,8 @@ class CoreSettings(BaseModel):
             raise ValueError(f"--{name} must stay positive: give an --adapt_range above 0, such as 0.005,1")
 
 
-def unknown_settings(values: Flags) -> list[str]:
-    """The names in `values` that are not declared, and that do not belong to a plug-in which the run records."""
+def unknown_settings(values: Mapping[str, object]) -> list[str]:
+    """Lists the names that are not declared, and that do not belong to a plug-in which the run records."""
     recorded = values.get("from_plugins")
     of_plugins = {name for names in recorded.values() for name in names} if isinstance(recorded, dict) else set()
     return [name for name in values if name not in ABOUT and name not in of_plugins and name != "start_epoch"]

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from tbps.settings.core import unknown_settings
+from tbps.settings.core import CoreSettings, unknown_settings
 from tbps.settings.plugins import load_plugins
 from tbps.settings.registry import Flags
 from tbps.utils.errors import UserError
 
-UNRECORDED = "unrecorded"
+UNRECORDED = "unrecorded"  # the recipe of a run from before `from_recipe`
 # Each setting that was added after the first release, with the value that means what tbps did before it.
 BEFORE_IT_EXISTED: Flags = {
     "imagenet_weights": "a1",
@@ -39,11 +39,26 @@ BEFORE_IT_EXISTED: Flags = {
     "training_scale": 1.0,
     "refit_images": 0,
 }
+# What an index of an untuned backbone used, if it does not record these.
+OLD_INDEX_DEFAULTS = {
+    name: BEFORE_IT_EXISTED[name] for name in ("image_positions", "pixel_statistics", "check_outfits")
+}
+# Where a recipe of format 1 had other defaults than today's.
+FORMAT_1_DEFAULTS = OLD_INDEX_DEFAULTS | {
+    name: BEFORE_IT_EXISTED[name] for name in ("imagenet_weights", "group_repeats")
+}
+
+
+def may_come_from(stored: Flags, settings: CoreSettings) -> bool:
+    """Tells whether a stored run began with the recipe of `settings`. For an old run, only the method can tell."""
+    if stored["from_recipe"] == UNRECORDED:
+        return settings.from_recipe == UNRECORDED or stored["method"] == settings.method
+    return stored["from_recipe"] == settings.from_recipe
 
 
 def upgraded(stored: Flags, source: Path) -> Flags:
-    """A run's stored settings, with those that its version lacked. `source` is the file that they came from."""
+    """Adds to a run's stored settings those that its version lacked. `source` is the file that they came from."""
     load_plugins()
-    if unknown := unknown_settings(dict(stored)):
+    if unknown := unknown_settings(stored):
         raise UserError(f"{source} has the setting {unknown[0]!r}, which this version does not know. Upgrade tbps.")
-    return {**stored, **{name: value for name, value in BEFORE_IT_EXISTED.items() if name not in stored}}
+    return stored | {name: value for name, value in BEFORE_IT_EXISTED.items() if name not in stored}

@@ -1,14 +1,14 @@
 """The settings of the built-in losses and methods. They stand apart because --help must not import PyTorch."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from tbps.settings.core import CoreSettings
-from tbps.settings.registry import ENTRIES, Options, add_settings, parts_of, setting_group, when, with_loss
+from tbps.settings.registry import ENTRIES, Condition, Options, add_settings, parts_of, setting_group, when, with_loss
 
 loss = setting_group("losses")
 
 
-def _uses_temperature(settings: CoreSettings) -> bool:
+def _uses_temperature(settings: CoreSettings) -> object:
     if settings.method == "tbps_clip":  # it learns its own
         return False
     any_plugin = any(ENTRIES[part].from_plugin for part in parts_of(settings) if part in ENTRIES)
@@ -36,28 +36,47 @@ class TripletOptions(Options):
     tal_temperature: float = loss(0.015, "temperature of the triplet alignment loss", gt=0, used=with_loss("tal"))
 
 
-def _builds_on(method: str, name: str) -> Any:
-    """For `used`: the run's method is this one, or a plug-in's subclass of its class `name`."""
+def _builds_on(method: str) -> Condition:
+    """Returns the condition that the run's method is this one, or a subclass of it."""
 
     def used(settings: CoreSettings) -> bool:
-        entry = ENTRIES.get(f"method {settings.method}")
-        return settings.method == method or bool(entry and any(base.__name__ == name for base in entry.value.__mro__))
+        own = ENTRIES.get(f"method {settings.method}")
+        base = ENTRIES.get(f"method {method}")  # it is registered as soon as a subclass has imported it
+        return settings.method == method or bool(own and base and issubclass(own.value, base.value))
 
     return used
 
 
 nafs = setting_group("method nafs", used=with_loss("cont"))
-cmpm = setting_group("method cmpm", shape=True, used=_builds_on("cmpm", "Cmpm"))
+cmpm = setting_group("method cmpm", shape=True, used=_builds_on("cmpm"))
 irra = setting_group("method irra", used=with_loss("mlm"))
-nam = setting_group("method nam", used=_builds_on("nam", "NoiseAwareMasking"))
-attributes = setting_group("method attributes", used=_builds_on("attributes", "AttributeModel"))
-cross_encoder = setting_group("method cross_encoder", used=_builds_on("cross_encoder", "CrossEncoder"))
-student = setting_group("method student", used=_builds_on("student", "Student"))
-rde = setting_group("method rde", used=_builds_on("rde", "Rde"))
+nam = setting_group("method nam", used=_builds_on("nam"))
+attributes = setting_group("method attributes", used=_builds_on("attributes"))
+cross_encoder = setting_group("method cross_encoder", used=_builds_on("cross_encoder"))
+student = setting_group("method student", used=_builds_on("student"))
+rde = setting_group("method rde", used=_builds_on("rde"))
 
 
-def _has_plain_resnet(settings: CoreSettings) -> bool:
-    return _builds_on("cmpm", "Cmpm")(settings) and settings.image_model.startswith("resnet")
+def _has_plain_resnet(settings: CoreSettings) -> object:
+    return _builds_on("cmpm")(settings) and settings.image_model.startswith("resnet")
+
+
+class CrossEncoderOptions(Options):
+    """The second stage that reads words and patches together."""
+
+    matcher_layers: int = cross_encoder(2, "blocks of the cross-encoder", ge=1, shape=True)
+    matcher_width: int = cross_encoder(256, "their width", ge=32, multiple_of=32, shape=True)
+    matcher_weight: float = cross_encoder(0.005, "weight of its logit, beside the first stage's score", gt=0)
+    train_towers: bool = cross_encoder(False, "train the first stage too")
+
+
+class AttributeOptions(Options):
+    """The heads of a model that learns attributes, and how it scores a sentence."""
+
+    refit_images: int = attributes(
+        0, "after the last epoch, fit the heads to the scored tower, on this many images of each person", ge=0
+    )
+    cosine_weight: float = attributes(15.0, "weight of the towers' cosine, beside the attributes' log-likelihood", gt=0)
 
 
 class NafsOptions(Options):
@@ -65,7 +84,7 @@ class NafsOptions(Options):
 
     part2: int = nafs(3, "number of patch stripes", ge=1, shape=True)
     part3: int = nafs(2, "number of region stripes", ge=1, shape=True)
-    staircase_stages: int = nafs(4, "ResNet stages to keep", ge=3, le=4, shape=True, used=_builds_on("nafs", "Nafs"))
+    staircase_stages: int = nafs(4, "ResNet stages to keep", ge=3, le=4, shape=True, used=_builds_on("nafs"))
     focal_type: Literal["none", "equal", "prob"] = nafs("none", "which words a stripe attends to")
     lambda_softmax: float = nafs(20.0, "sharpness of the local attention", gt=0)
     lambda_cont: float = nafs(
@@ -101,41 +120,11 @@ class NamOptions(Options):
     masked_share: float = nam(0.15, "share of a training caption's tokens that are masked, on average", ge=0, lt=1)
 
 
-class AttributeOptions(Options):
-    """The heads of a model that learns attributes, and how it scores a sentence."""
-
-    refit_images: int = attributes(
-        0, "after the last epoch, fit the heads to the scored tower, on this many images of each person", ge=0
-    )
-    cosine_weight: float = attributes(15.0, "weight of the towers' cosine, beside the attributes' log-likelihood", gt=0)
-
-
-class CrossEncoderOptions(Options):
-    """The second stage that reads words and patches together."""
-
-    matcher_layers: int = cross_encoder(2, "blocks of the cross-encoder", ge=1, shape=True)
-    matcher_width: int = cross_encoder(256, "their width", ge=32, multiple_of=32, shape=True)
-    matcher_weight: float = cross_encoder(0.005, "weight of its logit, beside the first stage's score", gt=0)
-    train_towers: bool = cross_encoder(False, "train the first stage too")
-
-
 class StudentOptions(Options):
     """The size of a distilled image tower."""
 
     student_layers: int = student(8, "how many of the teacher's blocks it keeps", ge=1, shape=True)
 
 
-for options in (
-    SoftmaxOptions,
-    ImageContrastOptions,
-    TripletOptions,
-    CrossEncoderOptions,
-    AttributeOptions,
-    NafsOptions,
-    CmpmOptions,
-    IrraOptions,
-    RdeOptions,
-    NamOptions,
-    StudentOptions,
-):
+for options in Options.__subclasses__():  # those above, in their order
     add_settings(options)

@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib import import_module, invalidate_caches
 from importlib.metadata import entry_points
@@ -13,20 +13,15 @@ from tbps.settings.registry import METHODS, METHODS_FOLDER
 from tbps.utils.errors import UserError, first_line
 
 ENTRY_POINT_GROUP = "tbps.plugins"
-# Each with the recipe that `--method` starts from. NAFS has none: it runs on its flags' defaults.
-BUILT_IN_METHODS = {name: name for name in ("clip", "cmpm", "irra", "rde", "tbps_clip")}
-BUILT_IN_METHODS |= {
-    "attributes": "market",
-    "nafs": "",
-    "nam": "pretrain",
-    "cross_encoder": "rerank",
-    "tracks": "adapt",
-    "student": "small",
-}
+# Any other file in tbps/methods is a plug-in that was dropped there.
+BUILT_IN_METHODS = (
+    *("nafs", "cmpm", "clip", "irra", "rde", "tbps_clip"),
+    *("nam", "attributes", "cross_encoder", "tracks", "student"),
+)
 
 
 def plugin_names(value: object, folder: Path = Path()) -> list[str]:
-    """One plug-in or several, as a list. A file's path is made absolute, starting from `folder`."""
+    """Turns one plug-in or several into a list. A file's path is made absolute, starting from `folder`."""
     names = [str(name) for name in (value if isinstance(value, list | tuple) else [value])]
     return list(dict.fromkeys(str((folder / name).resolve()) if name.endswith(".py") else name for name in names))
 
@@ -42,6 +37,11 @@ def load_plugins(names: Iterable[str] = ()) -> None:
             _import(name, name)
 
 
+def load_named_plugins(flags: Mapping[str, object]) -> None:
+    """Imports the installed plug-ins, and those that the setting `plugin` names."""
+    load_plugins(plugin_names(flags.get("plugin", [])))
+
+
 def load_method_file(name: str) -> None:
     """Imports one of the files that were found in tbps/methods. They need PyTorch, so this waits until one is used."""
     import_module(_method_module(name))
@@ -53,7 +53,7 @@ def _method_module(name: str) -> str:
 
 @cache
 def _installed() -> list[str]:
-    """Entry points, and the files dropped into tbps/methods that may bring settings or losses of their own."""
+    """Lists the entry points, and the files dropped into tbps/methods that may bring settings or losses."""
     dropped = [METHODS_FOLDER / f"{name}.py" for name in METHODS if name not in BUILT_IN_METHODS]
     return [
         *(_method_module(file.stem) for file in dropped if file.is_file() and b"register_" in file.read_bytes()),
@@ -85,7 +85,7 @@ def _import(module: str, given: str) -> None:
     except UserError:
         raise
     except Exception as error:  # the plug-in's own code can raise anything
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"]
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
         place = f" at line {frames[0].lineno} of {frames[0].filename}" if frames else ""
         raise UserError(
             f"Cannot load the plug-in {given}: {type(error).__name__}{place}: {first_line(error)}. "

@@ -1,16 +1,18 @@
 """Reads recipes, and lays one set of values over another."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pydantic import ValidationError
 
 from tbps.settings.core import PER_STEP, CoreSettings, unknown_settings
-from tbps.settings.legacy import BEFORE_IT_EXISTED
+from tbps.settings.legacy import FORMAT_1_DEFAULTS
 from tbps.settings.plugins import load_plugins, plugin_names
-from tbps.settings.registry import ABOUT, FIELDS, Flags
+from tbps.settings.registry import ABOUT, ENTRIES, FIELDS, Flags
 from tbps.utils.directory import read_text
 from tbps.utils.errors import UserError, did_you_mean
 
@@ -19,19 +21,42 @@ S = TypeVar("S", bound=CoreSettings)
 FORMAT_VERSION = 2
 FOLDER = Path(__file__).parents[1] / "recipes"
 RECIPES = sorted(path.stem for path in FOLDER.glob("*.toml"))
-OTHER_DEFAULTS_IN_FORMAT_1 = (
-    "imagenet_weights",
-    "image_positions",
-    "pixel_statistics",
-    "group_repeats",
-    "check_outfits",
-)
+RULES_TABLE = "built-in"  # no setting can have this name
 NAFS_LOSS_FLAGS = ("CMPM", "CMPC", "CONT")
 RECIPE_APPLIED = {"recipe_applied": True}  # pydantic's context for values that already hold their recipe's
 
 
+@dataclass(frozen=True)
+class RecipeRules:
+    """What a built-in recipe says of itself, in its table `[built-in]`. In a user's file, that table is ignored."""
+
+    default_for_method: str = ""  # `--method` with this name starts from the recipe
+    kept_of_init_from: Sequence[str] = ()  # these settings come from the checkpoint, and not from the recipe
+    applied_to_a_cnn: Sequence[str] = ()  # if any, a checkpoint without a backbone takes only these from the recipe
+
+
+@cache
+def rules_of(name: str) -> RecipeRules:
+    """Reads the rules of a built-in recipe. Any other name has none."""
+    content = read_toml(FOLDER / f"{name}.toml") if name in RECIPES else {}
+    return RecipeRules(**content.get(RULES_TABLE, {}))
+
+
+def method_recipe(method: str) -> str:
+    """Names the recipe that `--method` starts from when none is given, or returns ""."""
+    if method == FIELDS["method"].default:  # the flags' defaults are made for it
+        return ""
+    if method in RECIPES:
+        return method
+    for name in RECIPES:
+        if method and rules_of(name).default_for_method == method:
+            return name
+    entry = ENTRIES.get(f"method {method}")
+    return entry.value.default_recipe if entry else ""
+
+
 def read_toml(path: Path) -> Flags:
-    """The content of a TOML file, or a `UserError` that names the faulty line."""
+    """Reads a TOML file, or raises a `UserError` that names the faulty line."""
     try:
         return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
@@ -41,9 +66,10 @@ def read_toml(path: Path) -> Flags:
 
 
 def read_recipe(name: str, derived: tuple[Path, ...] = (), *, plugins: bool = True, built_in: bool = True) -> Flags:
-    """A recipe's values, over those of the recipe that its `base` names. With `plugins`, it imports those it names.
+    """Reads a recipe's values, and lays them over those of the recipe that its `base` names.
 
-    Without `built_in`, it gives only the values that stand in the user's own files.
+    With `plugins`, it imports those that it names. Without `built_in`, it gives only the values that stand in the
+    user's own files. `derived` are the files that have led to this one.
     """
     if name in RECIPES and not built_in:
         return {}
@@ -53,6 +79,7 @@ def read_recipe(name: str, derived: tuple[Path, ...] = (), *, plugins: bool = Tr
     if path.resolve() in derived:
         raise UserError(f"The recipe {path} is its own base. Remove its `base` line.")
     values = read_toml(path) | ({"from_recipe": name} if name in RECIPES else {})
+    values.pop(RULES_TABLE, None)
     if (version := values.pop("format_version", FORMAT_VERSION)) not in (1, FORMAT_VERSION):
         raise UserError(f"The recipe {path} has format version {version}, which needs a newer tbps.")
     inherited = {}
@@ -66,13 +93,16 @@ def read_recipe(name: str, derived: tuple[Path, ...] = (), *, plugins: bool = Tr
     if unknown := unknown_settings(inherited | values):
         hint = did_you_mean(unknown[0], ABOUT) or " It may need a --plugin, or a newer tbps."
         raise UserError(f"The recipe {path} has the unknown setting {unknown[0]!r}.{hint}")
-    earlier = {name: BEFORE_IT_EXISTED[name] for name in OTHER_DEFAULTS_IN_FORMAT_1} if version == 1 else {}
-    return stretched_overlay(earlier | inherited, values)
+    if version == 1:
+        inherited = FORMAT_1_DEFAULTS | inherited
+    return stretched_overlay(inherited, values)
 
 
-def overlay(base: Flags, changes: Mapping[str, Any]) -> Flags:
-    """`changes` over `base`. NAFS's loss flags become `losses`, a new schedule replaces the old one whole, and
-    plug-ins add up."""
+def overlay(base: Mapping[str, object], changes: Mapping[str, object]) -> Flags:
+    """Lays `changes` over `base`.
+
+    NAFS's loss flags become `losses`, a new schedule replaces the old one whole, and plug-ins add up.
+    """
     changes = dict(changes)
     if named := [flag.lower() for flag in NAFS_LOSS_FLAGS if changes.pop(flag, False)]:
         if "losses" in changes:
@@ -86,7 +116,7 @@ def overlay(base: Flags, changes: Mapping[str, Any]) -> Flags:
 
 
 def checked(kind: type[S], values: Mapping[str, object]) -> S:
-    """`values` as settings, or a `UserError` that names the first bad one."""
+    """Turns `values` into settings, or raises a `UserError` that names the first bad one."""
     try:
         return kind.model_validate(dict(values), context=RECIPE_APPLIED)
     except ValidationError as error:
@@ -99,8 +129,8 @@ def checked(kind: type[S], values: Mapping[str, object]) -> S:
         raise UserError(f"--{name} {values[name]!r}: {reason[0].lower()}{reason[1:]}{hint}.") from None
 
 
-def stretched_overlay(base: Flags, changes: Flags) -> Flags:
-    """`overlay`, where a new `num_epoches` also scales the lengths of time that are kept from `base`."""
+def stretched_overlay(base: Mapping[str, object], changes: Mapping[str, object]) -> Flags:
+    """Lays `changes` over `base`. A new `num_epoches` also scales the lengths of time that are kept from `base`."""
     values = overlay(base, changes)
     if "num_epoches" not in base or "num_epoches" not in changes:
         return values
@@ -114,7 +144,7 @@ def stretched_overlay(base: Flags, changes: Flags) -> Flags:
     return values
 
 
-def _stretched(value: Any, ratio: float, *, per_step: bool) -> Any:
+def _stretched(value: tuple[int, ...] | float, ratio: float, *, per_step: bool) -> list[int] | float:
     if isinstance(value, tuple):  # milestones, which must go on rising
         milestones = [0]
         for epoch in value:

@@ -3,15 +3,21 @@
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, get_origin
+from typing import TYPE_CHECKING, Any, TypeVar, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
 from tbps.utils.errors import UserError
 
+if TYPE_CHECKING:
+    from tbps.settings.core import CoreSettings
+
+T = TypeVar("T")
 Flags = dict[str, Any]  # settings by their names, as they were typed or stored; only `Settings` has checked them
+Condition = Callable[["CoreSettings"], object]  # counts as true or false
 
 
 @dataclass(frozen=True)
@@ -23,7 +29,7 @@ class About:
     saved: bool = True  # stands in settings.toml and checkpoints
     shape: bool = False  # decides the network's shape, so a checkpoint fixes it
     stretches: bool = False  # counts epochs, so a recipe's value stretches to --num_epoches
-    used: Callable[[Any], object] = lambda settings: True  # whether it has an effect, given the other settings
+    used: Condition = lambda settings: True  # whether it has an effect, given the other settings
     inherited: bool = True  # comes from the checkpoint in --init_from, unless a recipe is named
     splits_data: bool = False  # comes from that checkpoint in any case, so that both runs hold out the same people
     in_schedule: bool = False  # is dropped from a recipe when another schedule is chosen
@@ -51,7 +57,7 @@ class Options(BaseModel):
 
 
 def setting(default: object, description: str, *, group: str = "plug-ins", **options: Any) -> Any:
-    """A field with a help text. `options` are those of `About`, and pydantic's bounds, such as `ge=0`."""
+    """Declares a setting with a help text. `options` are those of `About`, and pydantic's bounds, such as `ge=0`."""
     traits = {name: options.pop(name) for name in About.__annotations__ if name in options}
     field = Field(default, description=description, **options)
     field.metadata.append(About(group, **traits))
@@ -59,25 +65,19 @@ def setting(default: object, description: str, *, group: str = "plug-ins", **opt
 
 
 def setting_group(title: str, **shared: Any) -> Callable[..., Any]:
-    """`setting`, for several that share a heading and some traits."""
-
-    def declare(default: object, description: str, **options: Any) -> Any:
-        return setting(default, description, group=title, **shared | options)
-
-    return declare
+    """Returns a `setting` for several that share a heading and some traits."""
+    return partial(setting, group=title, **shared)
 
 
-def with_loss(*losses: str) -> Callable[[Any], bool]:
-    """For `used`: the setting has an effect when the run has any of these losses."""
+def with_loss(*losses: str) -> Condition:
+    """Returns the condition that the run has any of these losses."""
     return lambda settings: any(loss in settings.losses for loss in losses)
 
 
-def when(name: str, *values: str) -> Callable[[Any], bool]:
-    """For `used`: the setting has an effect when the setting `name` has one of these values."""
+def when(name: str, *values: str) -> Condition:
+    """Returns the condition that the setting `name` has one of these values."""
     return lambda settings: getattr(settings, name) in values
 
-
-T = TypeVar("T")
 
 METHODS_FOLDER = Path(__file__).parents[1] / "methods"
 # The modules there need PyTorch, so each is imported, and registers itself, only when its method is asked for.
@@ -108,8 +108,8 @@ class Entry:
 ENTRIES: dict[str, Entry] = {}  # under keys such as "method nafs" and "loss sdm"
 
 
-def parts_of(settings: Any) -> list[str]:
-    """The keys of the method and the losses that a run uses."""
+def parts_of(settings: "CoreSettings") -> list[str]:
+    """Lists the keys of the method and the losses that a run uses."""
     return [f"method {settings.method}", *(f"loss {name}" for name in settings.losses)]
 
 
@@ -132,11 +132,15 @@ def add_settings(owner: type[BaseModel], *, from_plugin: bool = False) -> None:
             about = _used_with_its_owner(name, about or About("plug-ins"))
             PLUGIN_SETTINGS.add(name)
         if about:
-            ABOUT[name], FIELDS[name], OWNERS[name] = about, field, owner
+            ABOUT[name] = about
+            FIELDS[name] = field
+            OWNERS[name] = owner
 
 
 def _used_with_its_owner(name: str, about: About) -> About:
-    def used(settings: Any) -> bool:
+    """A plug-in's setting has an effect only in a run that uses a method or a loss which declares it."""
+
+    def used(settings: "CoreSettings") -> bool:
         classes = [ENTRIES[part].options for part in parts_of(settings) if part in ENTRIES]
         return any(options and name in options.model_fields for options in classes) and bool(about.used(settings))
 
@@ -148,8 +152,8 @@ def _register(kind: str, name: str, options: type[Options] | None) -> Callable[[
         raise UserError(f'register_{kind} needs a name in lower case, as in @tbps.register_{kind}("my_{kind}").')
 
     def register(value: T) -> T:
-        entry, earlier = Entry(value, options), ENTRIES.get(f"{kind} {name}")
-        if earlier:
+        entry = Entry(value, options)
+        if earlier := ENTRIES.get(f"{kind} {name}"):
             taken = earlier.value.__module__ != value.__module__
         else:
             taken = kind == "method" and name in METHODS and entry.from_plugin
@@ -180,11 +184,11 @@ def register_loss(name: str, *, options: type[Options] | None = None) -> Callabl
 
 
 def registered_losses() -> dict[str, Any]:
-    """Each loss that any method can use, by name."""
+    """Returns each loss that any method can use, by name."""
     return {key.removeprefix("loss "): entry.value for key, entry in ENTRIES.items() if key.startswith("loss ")}
 
 
 def missing_plugin(part: str) -> UserError:
-    """The error for a method or loss that a stored run names, and that nothing has registered."""
+    """Makes the error for a method or loss that a stored run names, and that nothing has registered."""
     kind, name = part.split()
     return UserError(f"The {kind} {name!r} comes from a plug-in that is not loaded. Pass its file with --plugin.")

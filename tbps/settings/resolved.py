@@ -3,75 +3,57 @@
 import textwrap
 from collections.abc import Collection, Mapping
 from pathlib import Path, PureWindowsPath
-from typing import Any, Self
+from typing import Self
 
 import tomli_w
 from pydantic import PrivateAttr, ValidationInfo, model_validator
 
 from tbps.settings.core import WITH_MILESTONES, CoreSettings
-from tbps.settings.legacy import UNRECORDED
-from tbps.settings.plugins import BUILT_IN_METHODS, load_plugins, plugin_names
+from tbps.settings.legacy import may_come_from
+from tbps.settings.plugins import load_named_plugins
 from tbps.settings.recipes import (
     FORMAT_VERSION,
     RECIPE_APPLIED,
     RECIPES,
     checked,
+    method_recipe,
     overlay,
     read_recipe,
+    rules_of,
     stretched_overlay,
 )
 from tbps.settings.registry import ABOUT, ENTRIES, PLUGIN_SETTINGS, Flags, parts_of
 from tbps.utils.errors import UserError
 
-# NAFS's scripts pass these to its test.py too.
-NAFS_TRAINING_FLAGS = (
-    "pretrained",
-    "resume",
-    "num_epoches",
-    "ckpt_steps",
-    "lambda_cont",
-    "constraints_images",
-    "constraints_text",
-    "num_classes",
-    "cnn_dropout_keep",
-    "optimizer",
-    "lr",
-    "wd",
-    "adam_alpha",
-    "adam_beta",
-    "epsilon",
-    "nsave",
-    "epoches_decay",
-    "lr_decay_ratio",
-    "lr_decay_type",
-    "end_lr",
+NAFS_TRAINING_FLAGS = (  # now in scopes.py
+    *("pretrained", "resume", "num_epoches", "ckpt_steps", "lambda_cont", "constraints_images", "constraints_text"),
+    *("num_classes", "cnn_dropout_keep", "optimizer", "lr", "wd", "adam_alpha", "adam_beta", "epsilon", "nsave"),
+    *("epoches_decay", "lr_decay_ratio", "lr_decay_type", "end_lr"),
 )
 DATA_PLACES = ("image_dir", "anno_dir", "also_train_on", "validate_on", "vocab_path")
-# These recipes build on the model in --init_from, so they keep how it sees and scores an image.
-FIRST_STAGE = ("image_size", "flip_test", "hub_weight", "check_outfits")
-KEPT_OF_THE_START = {"rerank": FIRST_STAGE, "adapt": FIRST_STAGE, "small": ("hub_weight", "check_outfits")}
 UNTUNED = {"method": "clip", "losses": "infonce", "image_size": "native", "rerank_weight": 0.05}
 
 
 class Settings(CoreSettings):
     """The settings of a run. tbps never changes them in place: `replace` gives a changed copy."""
 
-    _flags: Flags = PrivateAttr({})  # what `resolve` made these from
-    _base: Flags = PrivateAttr({})
+    # `resolve` made the settings from these flags, laid over this base.
+    _flags: dict[str, object] = PrivateAttr({})
+    _base: dict[str, object] = PrivateAttr({})
 
     @model_validator(mode="before")
     @classmethod
-    def _with_recipe(cls, values: Flags, info: ValidationInfo) -> Flags:
+    def _with_recipe(cls, values: dict[str, object], info: ValidationInfo) -> dict[str, object]:
         if values.get("recipe") and info.context != RECIPE_APPLIED:
             return stretched_overlay(read_recipe(str(values["recipe"])), values)
         return values
 
     def replace(self, **changes: object) -> Self:
-        """A copy with other values, which are not checked."""
+        """Returns a copy with other values, which are not checked."""
         return self.model_copy(update=changes)
 
     def plugin_parts(self) -> dict[str, list[str]]:
-        """This run's method and losses that come from plug-ins, each with the names of its settings."""
+        """Lists this run's method and losses that come from plug-ins, each with the names of its settings."""
         found = {}
         for part in parts_of(self):
             if (entry := ENTRIES.get(part)) and entry.from_plugin:
@@ -81,7 +63,7 @@ class Settings(CoreSettings):
         return found
 
     def stored(self) -> Flags:
-        """Plain values, for `settings.toml` and checkpoints. Plug-ins that the run does not use leave no trace."""
+        """Returns the values for `settings.toml` and checkpoints. Unused plug-ins leave no trace."""
         parts = self.plugin_parts()
         names = {name for name, about in ABOUT.items() if about.saved} - PLUGIN_SETTINGS
         values = self.replace(from_plugins=parts).model_dump(mode="json", include=names.union(*parts.values()))
@@ -92,27 +74,21 @@ class Settings(CoreSettings):
         return name in self._flags
 
     def idle_flags(self) -> list[str]:
-        """Flags that were given, but that the other settings leave without effect."""
+        """Lists the flags that were given, but that the other settings leave without effect."""
         return [f"--{name}" for name, about in ABOUT.items() if self.given(name) and not about.used(self)]
 
 
 def validate(values: Mapping[str, object]) -> Settings:
-    """Settings with exactly these values, and defaults for the rest."""
+    """Makes settings with exactly these values, and defaults for the rest."""
     return checked(Settings, values)
 
 
-def method_recipe(method: str) -> str:
-    """The recipe that `--method` starts from when none is named."""
-    if method in BUILT_IN_METHODS or method in RECIPES:
-        return BUILT_IN_METHODS.get(method, method)
-    return ENTRIES[f"method {method}"].value.default_recipe if f"method {method}" in ENTRIES else ""
-
-
-def resolve(flags: Flags, base: Flags | None = None) -> Settings:
-    """Settings from flags, over `base` or else over the recipe that they name or imply."""
-    load_plugins(plugin_names(flags.get("plugin", [])))
+def resolve(flags: Mapping[str, object], base: Mapping[str, object] | None = None) -> Settings:
+    """Makes settings from flags, laid over `base` or else over the recipe that they name or imply."""
+    load_named_plugins(flags)
     if base is None:
-        name = flags.get("recipe") or method_recipe(flags.get("method", "clip" if flags.get("backbone") else "nafs"))
+        method = flags.get("method", "clip" if flags.get("backbone") else "nafs")
+        name = flags.get("recipe") or method_recipe(str(method))
         base = read_recipe(str(name)) if name else {}
     settings = validate(stretched_overlay(base, flags))
     if "epoches_decay" in flags and settings.scheduler not in WITH_MILESTONES:
@@ -122,27 +98,28 @@ def resolve(flags: Flags, base: Flags | None = None) -> Settings:
         )
     if "warmup_epochs" in flags and "warmup_iters" in flags:
         raise UserError("--warmup_epochs and --warmup_iters both give the warm-up's length. Give one of them.")
-    settings._flags, settings._base = dict(flags), dict(base)
+    settings._flags = dict(flags)
+    settings._base = dict(base)
     return settings
 
 
 def at_length(settings: Settings, epochs: int) -> Settings:
-    """What the same recipe and flags give for a run of another length."""
+    """Resolves the same recipe and flags for a run of another length."""
     return resolve(settings._flags | {"num_epoches": epochs}, settings._base)
 
 
 def resumed_settings(settings: Settings, stored: Flags) -> Settings:
-    """A resumed run starts from its `stored` settings, since a default or a built-in recipe may have changed.
+    """Makes a resumed run's settings from its `stored` ones, since a default or a built-in recipe may have changed.
 
     What the user states, in flags or in a recipe's file, still counts, and so does the name of another built-in recipe.
     """
-    is_same_recipe = stored["from_recipe"] == UNRECORDED and stored["method"] == settings.method
-    if settings.from_recipe not in ("", stored["from_recipe"]) and not is_same_recipe:
+    if settings.from_recipe and not may_come_from(stored, settings):
         return settings
+    # "auto" has become one of the other values in the stored run.
     flags = {name: value for name, value in settings._flags.items() if (name, value) != ("image_positions", "auto")}
     stated = overlay(read_recipe(settings.recipe, built_in=False) if settings.recipe else {}, flags)
     now = at_length(settings, stored["num_epoches"]).stored()
-    fixed = {name for name in stored if name not in ABOUT or not ABOUT[name].free or name == "from_plugins"}
+    fixed = {name for name in stored if not _is_free(name) or name == "from_plugins"}
     kept = {name: stored[name] for name in fixed - stated.keys() if stored[name] != now.get(name)}
     stretching = {name for name, about in ABOUT.items() if about.stretches}
     if stretching & kept.keys():  # they are for the stored length
@@ -151,81 +128,55 @@ def resumed_settings(settings: Settings, stored: Flags) -> Settings:
     return resolve(flags | {"num_epoches": length}, settings._base | kept)
 
 
-def inherited_settings(flags: Flags, stored: Flags) -> Settings:
-    """For `--init_from`. The checkpoint fixes the network's shape, and is the recipe too if no other is named."""
-    load_plugins(plugin_names(flags.get("plugin", [])))
+def changed_settings(earlier: Settings, settings: Settings) -> list[str]:
+    """Lists each difference that forbids resuming. A run may grow longer, and its files may move."""
+    if settings.num_epoches > earlier.num_epoches:
+        settings = at_length(settings, earlier.num_epoches)
+    before = earlier.stored()
+    now = settings.stored()
+
+    def may_differ(name: str) -> bool:
+        if name in ("backbone", "language_model") and before[name] not in ("", "bilstm"):  # a folder may have moved
+            old = Path(before[name])
+            new = Path(now[name])
+            return old.name == new.name or (bool(now[name]) and new.is_dir() and not old.exists())
+        return _is_free(name) and name != "num_epoches"
+
+    changed = [name for name, value in now.items() if value != before.get(name) and not may_differ(name)]
+    return [f"--{name}: was {before.get(name)}, is now {now[name]}" for name in changed]
+
+
+def _is_free(name: str) -> bool:
+    """The setting of a plug-in that is not loaded is unknown, and counts as fixed."""
+    return name in ABOUT and ABOUT[name].free
+
+
+def inherited_settings(flags: Mapping[str, object], stored: Mapping[str, object]) -> Settings:
+    """Makes the settings for `--init_from`. The checkpoint fixes the shape, and is the recipe if none is named."""
+    load_named_plugins(flags)
     for name in ("backbone", "language_model"):
         if name in flags and name in stored and str(flags[name]) != stored[name]:
             raise UserError(f"--init_from brings its own --{name}, {stored[name]!r}. Drop that flag.")
     known = {name: value for name, value in stored.items() if name in ABOUT}
     splits = {name: value for name, value in known.items() if ABOUT[name].splits_data}
+    inherited = splits | {name: value for name, value in known.items() if ABOUT[name].inherited}
+    inherited["from_plugins"] = stored.get("from_plugins", {})
     if not flags.get("recipe") and not flags.get("method"):
-        inherited = {name: value for name, value in known.items() if ABOUT[name].inherited}
-        return resolve(flags, splits | inherited | {"from_plugins": stored.get("from_plugins", {})})
-    method = flags.get("method", "")
-    recipe = flags.get("recipe") or (method if method in RECIPES else method_recipe(method))
-    if recipe == "pretrain" and not known.get("backbone"):  # its masking needs towers, so a CNN keeps its own method
-        own = {name: value for name, value in known.items() if ABOUT[name].inherited}
-        length = {name: read_recipe(recipe)[name] for name in ("num_epoches", "sampler")}
-        return resolve(
-            flags, stretched_overlay(splits | own | {"from_plugins": stored.get("from_plugins", {})}, length)
-        )
-    shape = {name: known[name] for name in known if ABOUT[name].shape and name not in ("method", "num_classes")}
-    values = read_recipe(str(recipe)) if recipe else {}
-    shape |= {name: known[name] for name in KEPT_OF_THE_START.get(values.get("from_recipe", ""), ()) if name in known}
-    return resolve(flags, splits | values | shape)
+        return resolve(flags, inherited)
+
+    method = str(flags.get("method", ""))
+    recipe = str(flags.get("recipe") or (method if method in RECIPES else method_recipe(method)))
+    values = read_recipe(recipe) if recipe else {}
+    if not known.get("backbone") and (applied := rules_of(recipe).applied_to_a_cnn):
+        return resolve(flags, stretched_overlay(inherited, {name: values[name] for name in applied}))
+    kept = {name for name in known if ABOUT[name].shape} - {"method", "num_classes"}
+    kept.update(rules_of(str(values.get("from_recipe"))).kept_of_init_from)
+    return resolve(flags, splits | values | {name: value for name, value in known.items() if name in kept})
 
 
-def without_places(values: Mapping[str, object], names: Collection[str]) -> dict[str, object]:
-    """For what is handed on: of an absolute path under any of these names, only the last part is kept."""
-
-    def shortened(value: object) -> object:
-        if isinstance(value, list):
-            return list(map(shortened, value))
-        return PureWindowsPath(value).name if isinstance(value, str) and PureWindowsPath(value).root else value
-
-    return {name: shortened(value) if name in names else value for name, value in values.items()}
-
-
-def recipe_text(settings: Settings) -> str:
-    """The content of a run's settings.toml."""
-    values = {name: value for name, value in settings.stored().items() if value is not None}  # TOML has no None
-    return tomli_w.dumps({"format_version": FORMAT_VERSION, **values})
-
-
-def describe_settings(settings: Settings) -> str:
-    """For the log: the settings that were given, or that differ from their defaults."""
-    defaults = Settings().stored()
-    shown = {n: value for n, value in settings.stored().items() if settings.given(n) or value != defaults.get(n)}
-    text = ", ".join(f"{name}={as_typed(name, value)}" for name, value in shown.items()) or "the defaults"
-    return textwrap.fill(text, 110, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
-
-
-def as_typed(name: str, value: Any) -> str:
-    """A setting's value as it is written on the command line."""
-    if name == "columns" and value:
-        return ",".join(f"{role}={header}" for role, header in value.items())
-    if isinstance(value, dict):
-        return ",".join(key if item == 1 else f"{key}:{item}" for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return ("x" if name == "image_size" else ",").join(map(str, value))
-    return "" if value is None else str(value)
-
-
-def given_values(args: object) -> Flags:
-    """The settings that `args`, any namespace, holds."""
-    values = {name: getattr(args, name, None) for name in ABOUT}
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def as_settings(args: object) -> Settings:
-    """`args` is `Settings`, or any namespace with some of their names, the rest taking their defaults."""
-    return args if isinstance(args, Settings) else resolve(given_values(args))
-
-
-def scoring_settings(flags: Mapping[str, object], stored: Flags | None) -> Settings:
-    """Settings for using a model: a checkpoint's `stored` ones, or with None those of an untuned `backbone`."""
-    load_plugins(plugin_names(flags.get("plugin", [])))
+def scoring_settings(flags: Mapping[str, object], stored: Mapping[str, object] | None) -> Settings:
+    """Makes the settings for using a model, from a checkpoint's `stored` ones, or with None for an untuned backbone."""
+    load_named_plugins(flags)
     if "batch_size" in flags:  # here it is how many to encode at once
         flags = {"micro_batch_size": flags["batch_size"], **flags}
     if stored is None:
@@ -239,7 +190,7 @@ def scoring_settings(flags: Mapping[str, object], stored: Flags | None) -> Setti
         if ABOUT[name].shape and str(flags[name]) not in (str(stored[name]), "auto"):
             raise UserError(f"--{name} {flags[name]} contradicts the checkpoint's {stored[name]!r}. Drop the flag.")
     # How the run used its machine and its data says nothing about this use. Only fp32 is a choice to keep.
-    kept = {name: stored[name] for name in stored if name not in ABOUT or not ABOUT[name].free or ABOUT[name].scores}
+    kept = {name: stored[name] for name in stored if not _is_free(name) or ABOUT[name].scores}
     kept |= {
         "precision": "fp32" if stored.get("precision") == "fp32" else "auto",
         "adapt_setting": "",
@@ -249,18 +200,48 @@ def scoring_settings(flags: Mapping[str, object], stored: Flags | None) -> Setti
     return validate(overlay(kept, flags))
 
 
-def changed_settings(earlier: Settings, settings: Settings) -> list[str]:
-    """A line for each difference that forbids resuming. A run may grow longer, and its files may move."""
-    before = earlier.stored()
-    now = (
-        at_length(settings, earlier.num_epoches) if settings.num_epoches > earlier.num_epoches else settings
-    ).stored()
+def without_places(values: Mapping[str, object], names: Collection[str]) -> dict[str, object]:
+    """Shortens each absolute path under these names to its last part, for what is handed on to others."""
 
-    def may_differ(name: str) -> bool:
-        if name in ("backbone", "language_model") and before[name] not in ("", "bilstm"):  # a folder may have moved
-            old, new = Path(before[name]), Path(now[name])
-            return old.name == new.name or (bool(now[name]) and new.is_dir() and not old.exists())
-        return name in ABOUT and ABOUT[name].free and name != "num_epoches"
+    def shortened(value: object) -> object:
+        if isinstance(value, list):
+            return list(map(shortened, value))
+        return PureWindowsPath(value).name if isinstance(value, str) and PureWindowsPath(value).root else value
 
-    changed = [name for name, value in now.items() if value != before.get(name) and not may_differ(name)]
-    return [f"--{name}: was {before.get(name)}, is now {now[name]}" for name in changed]
+    return {name: shortened(value) if name in names else value for name, value in values.items()}
+
+
+def recipe_text(settings: Settings) -> str:
+    """Returns the content of a run's settings.toml."""
+    values = {name: value for name, value in settings.stored().items() if value is not None}  # TOML has no None
+    return tomli_w.dumps({"format_version": FORMAT_VERSION, **values})
+
+
+def describe_settings(settings: Settings) -> str:
+    """Lists, for the log, the settings that were given, or that differ from their defaults."""
+    defaults = Settings().stored()
+    shown = {n: value for n, value in settings.stored().items() if settings.given(n) or value != defaults.get(n)}
+    text = ", ".join(f"{name}={as_typed(name, value)}" for name, value in shown.items()) or "the defaults"
+    return textwrap.fill(text, 110, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+
+
+def as_typed(name: str, value: object) -> str:
+    """Spells a setting's value as it is written on the command line."""
+    if isinstance(value, dict) and name == "columns":
+        return ",".join(f"{role}={header}" for role, header in value.items())
+    if isinstance(value, dict):
+        return ",".join(key if item == 1 else f"{key}:{item}" for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return ("x" if name == "image_size" else ",").join(map(str, value))
+    return "" if value is None else str(value)
+
+
+def given_values(args: object) -> Flags:
+    """Returns the settings that `args`, any namespace, holds."""
+    values = {name: getattr(args, name, None) for name in ABOUT}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def as_settings(args: object) -> Settings:
+    """Makes settings from any namespace with some of their names. The rest take their defaults."""
+    return args if isinstance(args, Settings) else resolve(given_values(args))

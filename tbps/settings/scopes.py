@@ -1,12 +1,19 @@
-"""Which settings each public function takes, and with it its command. Training takes them all."""
+"""Which settings each public function takes, and with it its command. Training takes them all.
+
+They stand here, apart from the functions, because --help lists them and must import nothing heavy.
+"""
 
 from collections.abc import Collection, Mapping
 
-from tbps.settings.plugins import load_plugins, plugin_names
+from tbps.settings.plugins import load_named_plugins
 from tbps.settings.recipes import overlay
 from tbps.settings.registry import PLUGIN_SETTINGS
-from tbps.settings.resolved import NAFS_TRAINING_FLAGS, Settings, validate
+from tbps.settings.resolved import Settings, validate
 from tbps.utils.errors import UserError, did_you_mean
+
+DEFAULT_DETECTOR = "facebook/detr-resnet-50"
+DEFAULT_FPS = 2.0
+CROPS_EACH = 4  # of a track, for `crop` and `adapt`
 
 MACHINE = ("device", "gpus", "precision")
 SCORING = (
@@ -18,6 +25,11 @@ ONLY_IN_PYTHON = ("losses", "micro_batch_size", "compile", "pixel_statistics")
 MODEL = (*SCORING, *ONLY_IN_PYTHON, "plugin")
 TEST_DATA = ("image_dir", "anno_dir", "columns", "checkpoint_dir", "log_dir", "reranking", "rerank_weight")
 NAFS_SHAPE = ("feature_size", "part2", "part3")  # `test` checks them against the checkpoint
+NAFS_TRAINING_FLAGS = (  # NAFS's scripts pass these to its test.py too
+    *("pretrained", "resume", "num_epoches", "ckpt_steps", "lambda_cont", "constraints_images", "constraints_text"),
+    *("num_classes", "cnn_dropout_keep", "optimizer", "lr", "wd", "adam_alpha", "adam_beta", "epsilon", "nsave"),
+    *("epoches_decay", "lr_decay_ratio", "lr_decay_type", "end_lr"),
+)
 TEST = (*MODEL, *TEST_DATA, *NAFS_SHAPE, *NAFS_TRAINING_FLAGS)
 CAPTION = ("batch_size", "seed", *MACHINE, "image_size", "image_positions", "flip_test", "tokenizer")
 ADAPT = (
@@ -29,12 +41,7 @@ DISTIL = (*(name for name in ADAPT if name not in ("initial_share", "frozen_laye
 
 def check_keywords(function: str, given: Mapping[str, object], taken: Collection[str] = MODEL) -> Settings:
     """Loads the plug-ins that are named, and refuses a keyword that is wrong, or that the function would ignore."""
-    load_plugins(plugin_names(given.get("plugin", [])))
+    load_named_plugins(given)
     if unknown := [name for name in given if name not in {*taken, *PLUGIN_SETTINGS, "plugin"}]:
         raise UserError(f"tbps.{function} does not take {unknown[0]}.{did_you_mean(unknown[0], taken)}")
     return validate(overlay({}, {name: value for name, value in given.items() if value is not None}))
-
-
-DEFAULT_DETECTOR = "facebook/detr-resnet-50"
-DEFAULT_FPS = 2.0
-CROPS_EACH = 4  # of a track, for `tbps crop`
