@@ -13,9 +13,9 @@ from scipy.optimize import linear_sum_assignment
 
 import tbps
 from benchmarks.common import ROOT, run_python, unpack_release
-from tbps.footage.detection import Detection, overlaps
+from tbps.footage.detection import Detection, box_iou
 from tbps.footage.scanning import scan_video
-from tbps.footage.tracking import WalkTracker
+from tbps.footage.tracking import Tracker
 from tbps.footage.video import Video
 from tbps.settings.footage_defaults import DEFAULT_FPS
 
@@ -84,19 +84,22 @@ def video_quality(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     def who(frame: int, boxes: list[Any]) -> dict[Any, str]:
         """The person of each box that overlaps a true one by half. A true box is used once."""
         true = np.array([[float(row[side]) for side in ("left", "top", "right", "bottom")] for row in truth[frame]])
-        shared = overlaps(np.array(boxes), true.reshape(-1, 4))
+        shared = box_iou(np.array(boxes), true.reshape(-1, 4))
         pairs = zip(*linear_sum_assignment(-shared), strict=True)
         return {boxes[ours]: truth[frame][theirs]["person"] for ours, theirs in pairs if shared[ours, theirs] >= 0.5}
 
     detector = tbps.load_detector(flags["detector"], precision=flags["precision"])
     with Video(video) as opened:
-        stretches = scan_video(opened, Detection(detector), WalkTracker(Detection(detector), 10**6))
+        stretches = scan_video(opened, Detection(detector), Tracker(Detection(detector), 10**6))
         tracks = [track for stretch in stretches for track in stretch.tracks]
     boxes = defaultdict(list)
     for one in (one for track in tracks for one in track.sightings):
-        boxes[one.mark and one.mark.frame].append(one.box)
+        boxes[one.frame_ref and one.frame_ref.frame].append(one.box)
     people = {frame: who(frame or 0, found) for frame, found in boxes.items()}
-    shown = [Counter(people[one.mark and one.mark.frame].get(one.box) for one in track.sightings) for track in tracks]
+    shown = [
+        Counter(people[one.frame_ref and one.frame_ref.frame].get(one.box) for one in track.sightings)
+        for track in tracks
+    ]
     unmatched = sum(counts.pop(None, 0) for counts in shown)
     matched = sum(counts.total() for counts in shown)
     purities = [max(counts.values()) / counts.total() for counts in shown if counts]

@@ -13,9 +13,9 @@ from PIL import Image
 from scipy.optimize import linear_sum_assignment
 
 import tbps
-from tbps.footage.detection import Detection, find_people, overlaps
-from tbps.footage.tracking import WalkTracker
-from tbps.footage.tracks import Mark
+from tbps.footage.detection import Detection, box_iou, find_people
+from tbps.footage.tracking import Tracker
+from tbps.footage.tracks import FrameRef
 
 RATE = 10  # of PETS's frames
 Tracks = list[list[tuple[int, Sequence[float]]]]  # each is its frames' numbers, with its boxes
@@ -37,7 +37,7 @@ def _scores(tracks: Tracks, truth: list[np.ndarray], numbers: Iterable[int]) -> 
     shared = np.zeros((len(tracks), int(true[:, 4].max()) + 1))
     for row, track in zip(shared, tracks, strict=True):
         for number, box in track:
-            row[truth[number][overlaps(np.array([box]), truth[number])[0] >= 0.5, 4].astype(int)] += 1
+            row[truth[number][box_iou(np.array([box]), truth[number])[0] >= 0.5, 4].astype(int)] += 1
     right = shared[linear_sum_assignment(-shared)].sum()
     return {"idf1": 200 * right / (len(true) + sum(map(len, tracks))), "tracks": len(tracks)}
 
@@ -53,11 +53,14 @@ def video_trackers(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     found = {number: find_people(lenient, [frames[number]])[0] for number in range(first, len(frames))}
 
     def ours(numbers: range) -> Tracks:
-        tracker, ended = WalkTracker(Detection(detector), 10**6), []
+        tracker, ended = Tracker(Detection(detector), 10**6), []
         for number in numbers:
             people = found[number][found[number][:, 4] >= detector.threshold]
-            ended += tracker.update(frames[number], Mark(number, number / RATE), people, [False] * len(people))
-        return [[(x.mark.frame, x.box) for x in one.sightings if x.mark and x.box] for one in ended + tracker.finish()]
+            ended += tracker.update(frames[number], FrameRef(number, number / RATE), people, [False] * len(people))
+        return [
+            [(x.frame_ref.frame, x.box) for x in one.sightings if x.frame_ref and x.box]
+            for one in ended + tracker.finish()
+        ]
 
     def theirs(make: Callable[..., Any], numbers: range) -> Tracks:
         tracker, tracks = make(frame_rate=RATE / numbers.step, lost_track_buffer=120), defaultdict(list)  # 4 s, as ours
@@ -93,7 +96,7 @@ def video_large_frames(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
         true = np.concatenate(
             [truth[n][:, :4] + np.tile(corner, 2) for n, corner in zip(numbers, corners, strict=True)]
         )
-        is_hit = overlaps(true, find_people(detector, [large])[0]) >= 0.5
+        is_hit = box_iou(true, find_people(detector, [large])[0]) >= 0.5
         hits.append((is_hit[linear_sum_assignment(is_hit, maximize=True)].sum(), len(true)))
     found, boxes = np.sum(hits, 0).tolist()
     return {"boxes_found": found / boxes, "boxes": boxes}

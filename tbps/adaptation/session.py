@@ -12,9 +12,7 @@ from tbps.adaptation.outcome import Adapted
 from tbps.adaptation.tracks import find_tracks, hold_out_tracks
 from tbps.datasets.layout import CROP_TABLE
 from tbps.datasets.paths import check_paths
-from tbps.footage.cropping import write_crops
-from tbps.footage.detectors.loading import load_detection
-from tbps.footage.files import check_has_files
+from tbps.footage.cropping import crop
 from tbps.models.checkpoint import open_checkpoint
 from tbps.models.placement import gpus_among, training_devices
 from tbps.settings import Settings
@@ -84,9 +82,9 @@ class Adaptation:
 
     def _crop(self) -> None:
         if self.detect and not (self.out / CROPS / CROP_TABLE).exists():
-            check_has_files(self.source, videos=True)
-            detection = load_detection(self.detector, None, None, self.flags)
-            for message in write_crops(self.source, self.out / CROPS, detection, self.per_track).messages:
+            machine = {name: self.flags[name] for name in MACHINE if name in self.flags}
+            written = crop(self.source, self.out / CROPS, per_track=self.per_track, detector=self.detector, **machine)
+            for message in written.messages:
                 log.warning("%s", message)
 
     def _label(self, crops: Crops, settings: Settings) -> None:

@@ -22,7 +22,8 @@ from tbps.utils.errors import UnreadableImage, UserError, did_you_mean
 GUESS = "guess"
 TIME_SOURCES = {"frames": "by the frames", "tag": "by its tag", "name": "by its name", GUESS: "a guess"}
 FIRST_YEAR = 1980  # a camera whose clock was never set writes 1904 or 1970
-LARGEST_OFFSET = 100 * 365 * 86400
+DAY = 86400
+LARGEST_OFFSET = 100 * 365 * DAY
 EXIF_TIMES = (
     (ExifTags.Base.DateTimeOriginal, ExifTags.Base.OffsetTimeOriginal),
     (ExifTags.Base.DateTimeDigitized, ExifTags.Base.OffsetTimeDigitized),
@@ -49,11 +50,11 @@ class Clocks:
 
     @classmethod
     def parse(cls, time_zone: PerCamera | None, clock_offset: PerCamera | None) -> Self:
-        """From the flags of these names."""
-        zones, offsets = _by_camera(time_zone), _by_camera(clock_offset)
+        """Reads and checks the flags `--time_zone` and `--clock_offset`."""
+        zones = _by_camera(time_zone)
         for name in zones.values():
             _zone(name)
-        return cls(zones, {camera: _seconds(text) for camera, text in offsets.items()})
+        return cls(zones, {camera: _seconds(text) for camera, text in _by_camera(clock_offset).items()})
 
     def check_cameras(self, root: Path) -> None:
         """Refuses a camera that has no folder below `root`."""
@@ -62,32 +63,35 @@ class Clocks:
                 raise UserError(f"{root} has no folder {camera}, so its clock cannot be set. Name a camera's folder.")
 
     def updated(self, later: "Clocks") -> "Clocks":
-        """These, with whatever has been said since."""
+        """Adds what the user has said since, which wins."""
         return Clocks(self.time_zone | later.time_zone, self.clock_offset | later.clock_offset)
 
     def taken(self, root: Path, name: str, video: Video | None = None, length: float = 0.0) -> Taken:
-        """The time of the file `name` below `root`. A video is given open, with its `length` in seconds."""
-        path, camera = root / name, _camera(name, self.time_zone)
+        """Finds the time of the file `name` below `root`. A video is given open, with its `length` in seconds."""
+        path = root / name
+        camera = _camera(name, self.time_zone)
         zone = _zone(self.time_zone[camera]) if camera in self.time_zone else None
         written = path.stat().st_mtime - length  # a recorder writes until the end
-        taken = _recorded(path, video, length, zone, written) or Taken(written, GUESS)
-        return Taken(taken.seconds + self.clock_offset.get(_camera(name, self.clock_offset), 0), taken.source)
+        seconds, source = _recorded(path, video, length, zone, written) or Taken(written, GUESS)
+        return Taken(seconds + self.clock_offset.get(_camera(name, self.clock_offset), 0), source)
 
 
 def _camera(name: str, cameras: Mapping[str, object]) -> str:
+    """Picks the camera with the longest name among those that a file lies within."""
     return max((camera for camera in cameras if lies_within(name, camera)), key=len, default="")
 
 
 def _by_camera(given: PerCamera | None) -> dict[str, str]:
     if isinstance(given, Mapping):
         given = [f"{camera}={value}" for camera, value in given.items()]
-    texts = [] if given is None else [str(given)] if isinstance(given, str | float | int) else given
-    parts = (text.rpartition("=") for text in texts)
+    elif isinstance(given, str | float | int):
+        given = [str(given)]
+    parts = (text.rpartition("=") for text in given or [])
     return {camera.replace("\\", "/").strip(" /"): value.strip() for camera, _, value in parts}
 
 
 def _zone(name: str) -> tzinfo | None:
-    """None stands for this machine's."""
+    """Opens a time zone by its name or its offset. None stands for this machine's."""
     if name == "local":
         return None
     with suppress(ValueError):
@@ -106,7 +110,7 @@ def _seconds(text: str) -> float:
 
 
 def _recorded(path: Path, video: Video | None, length: float, zone: tzinfo | None, written: float) -> Taken | None:
-    """The time that the file or its name states. `written` settles a reading that could mean two moments."""
+    """Finds the time that the file or its name states. `written` settles a reading that could mean two moments."""
     tags = video.tags if video else {}
     if video and video.frame_clock and (shown := datetime.fromtimestamp(video.frame_clock, UTC)).year >= FIRST_YEAR:
         return _settled([shown.replace(tzinfo=None)], "frames", zone, written)
@@ -114,7 +118,8 @@ def _recorded(path: Path, video: Video | None, length: float, zone: tzinfo | Non
         return _settled([tagged], "tag", zone, written)
 
     # This tag should be the start in UTC. But some cameras write the end, and others their own clock's reading.
-    created, named = _plausible(tags.get("creation_time", "")), time_in_path(path.as_posix())
+    created = _plausible(tags.get("creation_time", ""))
+    named = time_in_path(path.as_posix())
     if named and named.is_the_files:
         zone = zone or (_zone_between(named.readings[0], created, length) if created else None)
         return _settled(named.readings, "name", zone, created.timestamp() if created else written)
@@ -123,19 +128,21 @@ def _recorded(path: Path, video: Video | None, length: float, zone: tzinfo | Non
         return _settled([created.replace(tzinfo=None) if is_a_reading else created], "tag", zone, written)
     if seconds := unix_time_in(path.name):
         return Taken(seconds, "name")
+    # A folder's date is a better guess than `written` only if the file has been copied since.
     by_folder = named and _settled(named.readings, GUESS, zone, written)
-    return by_folder if by_folder and not 0 <= written - by_folder.seconds < 86400 else None  # it has been copied since
+    return by_folder if by_folder and not 0 <= written - by_folder.seconds < DAY else None
 
 
 def _settled(readings: list[datetime], source: str, zone: tzinfo | None, near: float) -> Taken:
-    possible = [seconds for one in readings for seconds in moments(one.replace(tzinfo=one.tzinfo or zone))]
+    """Picks the moment nearest to `near` that the readings may mean. It is a guess unless it is by far the nearest."""
+    possible = [seconds for one in readings for seconds in _moments(one.replace(tzinfo=one.tzinfo or zone))]
     best = min(possible, key=lambda seconds: abs(seconds - near))
     is_sure = len(possible) == 1 or abs(best - near) < (max(possible) - min(possible)) / 4
     return Taken(best, source if is_sure else GUESS)
 
 
 def _zone_between(reading: datetime, created: datetime, length: float) -> tzinfo | None:
-    """The camera's zone, if its clock's `reading` lies whole quarters of an hour from the tag's start or end."""
+    """Infers the camera's zone, if its clock's `reading` lies whole quarters of an hour from the tag's start or end."""
     ahead = (reading.replace(tzinfo=UTC) - created.astimezone(UTC)).total_seconds()
     for seconds in (ahead, ahead + length):
         if 0 < abs(quarters := round(seconds / 900)) <= 56 and math.isclose(seconds, 900 * quarters, abs_tol=5):
@@ -144,7 +151,7 @@ def _zone_between(reading: datetime, created: datetime, length: float) -> tzinfo
 
 
 def _plausible(text: str) -> datetime | None:
-    """A time that a camera wrote in ISO 8601, unless it is blank or its clock was never set."""
+    """Parses a time that a camera wrote in ISO 8601, unless it is blank or its clock was never set."""
     with suppress(ValueError):
         if FIRST_YEAR <= (moment := datetime.fromisoformat(text)).year < 3000:
             return moment
@@ -163,12 +170,12 @@ def _exif_time(path: Path) -> datetime | None:
 
 
 def parse_time(value: str | datetime) -> list[float]:
-    """The moments that a user may mean, in order. Without a zone it is local, so in a repeated hour there are two.
+    """Lists the moments that a user may mean, in order.
 
-    A date alone means its first moment.
+    Without a zone it is local, so in a repeated hour there are two. A date alone means its first moment.
     """
     try:
-        return moments(value if isinstance(value, datetime) else datetime.fromisoformat(value.strip().upper()))
+        return _moments(value if isinstance(value, datetime) else datetime.fromisoformat(value.strip().upper()))
     except (ValueError, OverflowError, OSError):
         raise UserError(
             f'{value!r} is not a date and time. Write it as "2026-03-01 14:02", with the year first.'
@@ -176,18 +183,17 @@ def parse_time(value: str | datetime) -> list[float]:
 
 
 def parse_cut_off(value: str | datetime) -> float:
-    """A time in the past, as `parse_time` takes it, or as so many days or hours ago: 30d, or 48 hours."""
-    period = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?(d|days?|h|hours?)", str(value).strip().lower())
-    seconds = (
-        time.time() - float(period[1]) * (86400 if period[2][0] == "d" else 3600) if period else parse_time(value)[0]
-    )
+    """Parses a time in the past, as `parse_time` takes it, or as so many days or hours ago: 30d, or 48 hours."""
+    if period := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?(d|days?|h|hours?)", str(value).strip().lower()):
+        return time.time() - float(period[1]) * (DAY if period[2].startswith("d") else 3600)
+    seconds = parse_time(value)[0]
     if seconds > time.time():
         raise UserError(f"--before {value} lies in the future, so it would also keep new footage out. Check the date.")
     return seconds
 
 
-def moments(reading: datetime) -> list[float]:
-    """When a clock shows this: twice, in the hour that it repeats each autumn."""
+def _moments(reading: datetime) -> list[float]:
+    """Lists the moments at which a clock shows this. There are two in the hour that it repeats each autumn."""
     first, second = (reading.replace(fold=fold).timestamp() for fold in (0, 1))
     return [first, second] if second > first else [first]
 

@@ -1,39 +1,45 @@
 """`tbps.crop`: writes the people in footage as a data set whose captions are still to be written."""
 
-import json
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Unpack
+from typing import TypedDict, Unpack
 
 from tbps.datasets.images import as_jpeg, load_image
-from tbps.datasets.layout import CROP_TABLE as TABLE
+from tbps.datasets.layout import CROP_TABLE
 from tbps.footage.detection import Detection, Detector
 from tbps.footage.detectors.loading import load_detection
 from tbps.footage.files import FoundFile, check_has_files, check_source, describe_kinds, find_files
-from tbps.footage.scanning import scan_pictures, scan_video
-from tbps.footage.tracking import WalkTracker
-from tbps.footage.tracks import Sighting
+from tbps.footage.scanning import Segment, scan_pictures, scan_video
+from tbps.footage.tracking import Tracker
+from tbps.footage.tracks import Track
 from tbps.footage.video import Video, damage_message, is_video
 from tbps.settings.footage_defaults import CROPS_EACH
 from tbps.settings.keywords import MachineKeywords
 from tbps.settings.scopes import MACHINE, check_keywords
 from tbps.utils import limits
-from tbps.utils.aliases import Plain
 from tbps.utils.directory import PathLike, exclusive, makedir, write_bytes
 from tbps.utils.errors import UnreadableImage, UnreadableVideo, UserError
+from tbps.utils.jobs import Job, read_journal
 from tbps.utils.logs import progress
 from tbps.utils.spreadsheets import csv_bytes
 
-JOURNAL = ".unfinished.jsonl"  # the options, and then a line for each picture and each stretch of a video
 CROP_NAME = re.compile(r"\d{3,}/\d{6,}_\d+\.jpg")
 HEADER = ("image", "caption", "id", "source", "source_frame", "source_time", "source_box")
 
-Found = tuple[list[list[Sighting]], str | None, str]  # the people, the progress of an unfinished video, and a problem
+CropRow = tuple[str, str, int, str, int | None, float | None, str]  # the columns of `HEADER`
+
+
+class CropStep(TypedDict):
+    """The record of one picture, or of one segment of a video."""
+
+    file: tuple[str, int, int]  # see `_key`
+    progress: str | None  # see `Segment`
+    rows: list[CropRow]
+    problem: str
 
 
 @dataclass
@@ -41,97 +47,9 @@ class Cropped:
     """What `crop` wrote."""
 
     table: Path
-    people: int = 0  # a track counts once
-    crops: int = 0
-    messages: list[str] = field(default_factory=list)  # about files that were damaged or passed over
-
-
-def check_crop_folder(out: Path) -> None:
-    """Refuses a folder that holds anything but an interrupted run, since its captions may have been written."""
-    is_unfinished = (out / JOURNAL).is_file() and not (out / TABLE).exists()
-    if out.is_file() or (not is_unfinished and any(path.is_file() for path in out.rglob("[!.]*"))):
-        raise UserError(f"--out {out} already holds something. Choose a new or empty folder.")
-
-
-def write_crops(source: Path, out: Path, detection: Detection, per_track: int) -> Cropped:
-    """Writes `imgs/` and the table. After an interruption, the same call goes on."""
-    source, result = source.absolute(), Cropped(out / TABLE)
-    root, passed_over = source if source.is_dir() else source.parent, Counter[str]()
-    own = out.resolve()  # it may lie within the source
-    found = find_files(source, root, True, passed_over, result.messages)
-    files = sorted(file for file in found if not (root.resolve() / os.fsdecode(file.name)).is_relative_to(own))
-    makedir(out)
-    with exclusive(out):
-        check_crop_folder(out)
-        lines = _open_journal(
-            out, detection.record() | {"per_track": per_track, "source": str(source.resolve())}, files
-        )
-        latest = {tuple(line["file"]): line["progress"] for line in lines}
-        identity = max((row[2] for line in lines for row in line["rows"]), default=0)
-        for file in progress(files, "Cropping"):
-            if (key := _key(file)) in latest and latest[key] is None:
-                continue
-            for people, reached, problem in _scan(root / key[0], detection, latest.get(key), per_track):
-                rows = [row for number, one in enumerate(people, identity + 1) for row in _save(out, file, number, one)]
-                lines.append({"file": key, "progress": reached, "rows": rows, "problem": problem})
-                identity += len(people)
-                with (out / JOURNAL).open("a") as journal:
-                    print(json.dumps(lines[-1]), file=journal)
-        rows = [row for line in lines for row in line["rows"]]
-        result.crops, result.people = len(rows), len({row[2] for row in rows})
-        result.messages += filter(None, [*(line["problem"] for line in lines), describe_kinds(passed_over)])
-        if rows:
-            write_bytes(result.table, csv_bytes([HEADER, *rows]))
-        (out / JOURNAL).unlink()
-    if not rows:
-        raise UserError(" ".join([f"Nobody was found in {source}, so nothing was written.", *result.messages[:3]]))
-    return result
-
-
-def _key(file: FoundFile) -> tuple[str, int, int]:
-    return os.fsdecode(file.name), file.size, file.modified
-
-
-def _open_journal(out: Path, options: Plain, files: list[FoundFile]) -> list[Plain]:
-    """What an interrupted run had done. Its crops from files that have changed since then are deleted."""
-    lines, kept, present = [], [], set(map(_key, files))
-    with suppress(FileNotFoundError, json.JSONDecodeError):  # a kill may have cut the last line short
-        for text in (out / JOURNAL).read_text().splitlines():
-            lines.append(json.loads(text))
-    if lines and (changed := [name for name in options if options[name] != lines[0][name]]):
-        raise UserError(f"{out} was begun with the {changed[0]} {lines[0][changed[0]]}. Repeat that, or change --out.")
-    for line in lines[1:]:
-        if tuple(line["file"]) in present:
-            kept.append(line)
-        else:
-            for name, *_ in line["rows"]:
-                (out / "imgs" / name).unlink(missing_ok=True)
-    write_bytes(out / JOURNAL, "".join(json.dumps(line) + "\n" for line in [options, *kept]).encode())
-    return kept
-
-
-def _scan(path: Path, detection: Detection, resumed: str | None, per_track: int) -> Iterator[Found]:
-    try:
-        if not is_video(path.name):
-            yield [[one] for one in scan_pictures([load_image(path)], detection.detector)[0]], None, ""
-            return
-        with Video(path) as video:
-            for tracks, reached in scan_video(video, detection, WalkTracker(detection, per_track), resumed):
-                damage = "" if reached else video.damage()
-                yield [list(track.sightings) for track in tracks], reached, damage and damage_message(path, damage)
-    except (UnreadableImage, UnreadableVideo) as error:
-        yield [], None, str(error)
-
-
-def _save(out: Path, file: FoundFile, identity: int, sightings: list[Sighting]) -> Iterator[list[object]]:
-    """Writes one person's crops, and gives their rows. A folder holds a thousand people."""
-    for number, one in enumerate(sightings, 1):
-        assert one.crop and one.box
-        name = f"{identity // 1000:03}/{identity:06}_{number}.jpg"
-        makedir((out / "imgs" / name).parent)
-        (out / "imgs" / name).write_bytes(as_jpeg(one.crop, quality=95))
-        frame, time = one.mark[:2] if one.mark else (None, None)
-        yield [name, "", identity, file.name.decode(errors="replace"), frame, time, " ".join(map(str, one.box))]
+    people: int  # a track counts once
+    crops: int
+    messages: list[str]  # about files that were damaged or passed over
 
 
 def crop(
@@ -149,7 +67,108 @@ def crop(
         raise UserError(f"--per_track is {per_track}. Give a number from 1 to {limits.CROPS_A_TRACK:,}.")
     check_keywords("crop", settings, MACHINE)
     check_source(Path(footage))
-    check_crop_folder(Path(out))
+    job = _crop_job(Path(out))
     check_has_files(Path(footage), videos=True)
     detection = load_detection(detector, detection_threshold, fps, settings)
-    return write_crops(Path(footage), Path(out), detection, per_track)
+    makedir(out)
+    with exclusive(job.out):
+        job.check_out_folder(job.out / CROP_TABLE)  # another process may have finished it meanwhile
+        job.begin(detection.record() | {"per_track": per_track, "source": str(Path(footage).resolve())})
+        return _write_data_set(job, Path(footage).absolute(), detection, per_track)
+
+
+def _crop_job(out: Path) -> Job[CropStep]:
+    """Opens the job that writes `out`. It refuses a finished one, whose captions may have been written since."""
+    job = Job[CropStep](out, out / ".unfinished")
+    if (single_file := out / ".unfinished.jsonl").is_file():  # earlier releases kept the options in the journal
+        options, *steps = (record for _, record in read_journal(single_file))
+        job.begin(options)
+        job.replace_records(steps)
+        single_file.unlink()
+    job.check_out_folder(out / CROP_TABLE)
+    return job
+
+
+def _write_data_set(job: Job[CropStep], source: Path, detection: Detection, per_track: int) -> Cropped:
+    root = source if source.is_dir() else source.parent
+    passed_over = Counter[str]()
+    messages: list[str] = []
+    own = job.out.resolve()  # it may lie within the source
+    found = find_files(source, root, True, passed_over, messages)
+    files = sorted(file for file in found if not (root.resolve() / os.fsdecode(file.name)).is_relative_to(own))
+
+    steps = _crop_files(job, root, files, detection, per_track)
+    rows = [row for step in steps for row in step["rows"]]
+    messages += filter(None, [*(step["problem"] for step in steps), describe_kinds(passed_over)])
+    if rows:
+        write_bytes(job.out / CROP_TABLE, csv_bytes([HEADER, *rows]))
+    job.delete()
+    if not rows:
+        raise UserError(" ".join([f"Nobody was found in {source}, so nothing was written.", *messages[:3]]))
+    return Cropped(job.out / CROP_TABLE, len({identity for _, _, identity, *_ in rows}), len(rows), messages)
+
+
+def _crop_files(
+    job: Job[CropStep], root: Path, files: list[FoundFile], detection: Detection, per_track: int
+) -> list[CropStep]:
+    """Crops what is still to do, and gives all the steps, with those from before an interruption."""
+    steps = _valid_steps(job, files)
+    reached = {tuple(step["file"]): step["progress"] for step in steps}
+    people = max((identity for step in steps for _, _, identity, *_ in step["rows"]), default=0)
+    for file in progress(files, "Cropping"):
+        key = _key(file)
+        if key in reached and reached[key] is None:
+            continue
+        for segment, problem in _scan(root / key[0], detection, reached.get(key), per_track):
+            rows: list[CropRow] = []
+            for track in segment.tracks:
+                people += 1
+                rows += _save_crops(job.out, file, people, track)
+            steps.append({"file": key, "progress": segment.progress, "rows": rows, "problem": problem})
+            job.add(steps[-1])
+    return steps
+
+
+def _key(file: FoundFile) -> tuple[str, int, int]:
+    """What a file is recognised by after an interruption."""
+    return os.fsdecode(file.name), file.size, file.modified
+
+
+def _valid_steps(job: Job[CropStep], files: list[FoundFile]) -> list[CropStep]:
+    """Reads what an interrupted run had done, and deletes its crops from files that have changed since."""
+    present = set(map(_key, files))
+    steps = []
+    for _, step in job.records():
+        if tuple(step["file"]) in present:
+            steps.append(step)
+        else:
+            for name, *_ in step["rows"]:
+                (job.out / "imgs" / name).unlink(missing_ok=True)
+    job.replace_records(steps)
+    return steps
+
+
+def _scan(path: Path, detection: Detection, resumed: str | None, per_track: int) -> Iterator[tuple[Segment, str]]:
+    """Gives a file's segments. The last one comes with a message if the file is damaged."""
+    try:
+        if not is_video(path.name):
+            (sightings,) = scan_pictures([load_image(path)], detection.detector)
+            yield Segment([Track((one,)) for one in sightings], None), ""
+            return
+        with Video(path) as video:
+            for segment in scan_video(video, detection, Tracker(detection, per_track), resumed):
+                damage = "" if segment.progress else video.damage()
+                yield segment, damage and damage_message(path, damage)
+    except (UnreadableImage, UnreadableVideo) as error:
+        yield Segment([], None), str(error)
+
+
+def _save_crops(out: Path, file: FoundFile, identity: int, track: Track) -> Iterator[CropRow]:
+    """Writes one person's crops, and gives their rows. A folder holds a thousand people."""
+    for number, one in enumerate(track.sightings, 1):
+        assert one.crop and one.box
+        name = f"{identity // 1000:03}/{identity:06}_{number}.jpg"
+        makedir((out / "imgs" / name).parent)
+        (out / "imgs" / name).write_bytes(as_jpeg(one.crop, quality=95))
+        frame, time = one.frame_ref[:2] if one.frame_ref else (None, None)
+        yield name, "", identity, file.name.decode(errors="replace"), frame, time, " ".join(map(str, one.box))

@@ -1,7 +1,10 @@
-"""What scanning asks of a person detector, and boxes."""
+"""Finds the people in pictures with any detector, and compares their boxes.
+
+Detections are arrays [people, 5] of left, top, right, bottom and confidence.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import NamedTuple, Protocol
 
@@ -11,24 +14,23 @@ from PIL import Image
 from tbps.footage.tracks import Box
 from tbps.settings.footage_defaults import DEFAULT_FPS
 from tbps.utils import limits
-from tbps.utils.aliases import Plain
 from tbps.utils.errors import UserError
 
 PERSON_CLASSES = ("person", "pedestrian", "people", "human")
 LEAST_SIZE = (4, 16)  # width and height in pixels; a smaller box shows nothing that a sentence could describe
-OVERLAP = 0.2  # of the side of a large picture's parts
-CUT = 4  # pixels. A box that comes so near to a part's inner edge shows only some of its person
-SAME_IN_TWO_PARTS = 0.5
+TILE_OVERLAP = 0.2  # of a tile's side
+TILE_EDGE = 4  # pixels. A box that comes so near to a tile's inner edge shows only some of its person
+TILE_NMS_IOU = 0.5
 
 
 class Detector(Protocol):
     """Finds people. `tbps.load_detector` gives one, and any object with these members will do.
 
-    If it also has a `largest_side`, a picture with more pixels on a side is searched in parts.
+    If it also has a `largest_side`, a picture with more pixels on a side is searched in tiles.
     """
 
-    name: str  # an index records it, and its later updates must use the same
-    threshold: float  # likewise
+    name: str  # an index records the name and the threshold, and its later updates must use the same
+    threshold: float
 
     @property
     def batch_size(self) -> int:
@@ -38,6 +40,18 @@ class Detector(Protocol):
         """For each picture, an array [people, 5] of left, top, right, bottom and confidence."""
 
 
+class LoadableDetector:
+    """A detector that `load_detector` can open again from its `name`, unlike an object of the user's own."""
+
+    name: str
+
+    def person_classes(self, labels: Mapping[int, object]) -> list[int]:
+        """Picks the numbers of the classes whose label means a person."""
+        if classes := [int(number) for number, label in labels.items() if str(label).lower() in PERSON_CLASSES]:
+            return classes
+        raise UserError(f"The detector {self.name} has no class named {' or '.join(PERSON_CLASSES)}. Choose another.")
+
+
 class Detection(NamedTuple):
     """How the people in footage are found. An index keeps to one way."""
 
@@ -45,10 +59,10 @@ class Detection(NamedTuple):
     fps: float = DEFAULT_FPS  # how many frames of a video are looked at in each second
     is_an_object: bool = False  # the detector is the caller's own, so its name does not open it again
 
-    def record(self) -> Plain:
-        """As plain data, under the names of the flags."""
-        flags = {"detector": self.detector.name, "detection_threshold": self.detector.threshold, "fps": self.fps}
-        return flags | ({"is_an_object": True} if self.is_an_object else {})
+    def record(self) -> dict[str, str | float]:
+        """The flags that ask for this detection."""
+        own = {"is_an_object": True} if self.is_an_object else {}
+        return {"detector": self.detector.name, "detection_threshold": self.detector.threshold, "fps": self.fps, **own}
 
 
 def check_detection_flags(fps: float | None, threshold: float | None) -> None:
@@ -60,63 +74,79 @@ def check_detection_flags(fps: float | None, threshold: float | None) -> None:
 
 
 def find_people(detector: Detector, pictures: Sequence[Image.Image]) -> list[np.ndarray]:
-    """`detect`, with whole-pixel boxes that lie within their pictures, the most confident first."""
+    """Detects the people in each picture, the most confident first. Their boxes lie on whole pixels within it."""
+    largest_side = getattr(detector, "largest_side", math.inf)
     found = []
     for picture, detected in zip(pictures, detector.detect(pictures) if pictures else [], strict=True):
-        rows = _as_rows(detected)
-        if max(picture.size) > (side := getattr(detector, "largest_side", math.inf)):
-            rows = _with_parts(detector, picture, rows, int(side))
-        rows[:, :4] = rows[:, :4].round().clip(0, np.tile(picture.size, 2))
-        rows = rows[(rows[:, 2:4] - rows[:, :2] >= LEAST_SIZE).all(1)]
-        found.append(rows[np.argsort(-rows[:, 4], kind="stable")])
+        people = _as_detections(detected)
+        if max(picture.size) > largest_side:
+            people = _detect_in_tiles(detector, picture, people, int(largest_side))
+        people[:, :4] = people[:, :4].round().clip(0, np.tile(picture.size, 2))
+        found.append(_by_confidence(people[(_sizes(people) >= LEAST_SIZE).all(1)]))
     return found
 
 
-def _as_rows(detected: np.ndarray) -> np.ndarray:
+def _detect_in_tiles(detector: Detector, picture: Image.Image, in_whole: np.ndarray, side: int) -> np.ndarray:
+    """Searches tiles that overlap, so that a small person is whole in one. Large people are taken from `in_whole`."""
+    size = np.array(picture.size)
+    tile = np.minimum(side, size)
+    overlap = TILE_OVERLAP * side
+    counts = np.ceil((size - overlap) / (side - overlap)).clip(1).astype(int)
+    found = []
+    for place in product(*map(np.linspace, (0, 0), size - tile, counts)):
+        corner = np.round(place).astype(int)
+        people = _as_detections(detector.detect([picture.crop((*corner, *(corner + tile)))])[0])
+        cut_at_start = (people[:, :2] < TILE_EDGE) & (corner > 0)
+        cut_at_end = (people[:, 2:4] > tile - TILE_EDGE) & (corner + tile < size)
+        found.append(people[~(cut_at_start | cut_at_end).any(1)] + [*corner, *corner, 0])
+    large = in_whole[_sizes(in_whole).max(1) > overlap - 2 * TILE_EDGE]
+    return nms(np.concatenate([*found, large]), TILE_NMS_IOU)
+
+
+def _as_detections(detected: np.ndarray) -> np.ndarray:
     return np.array(detected, float).reshape(-1, 5)
 
 
-def _with_parts(detector: Detector, picture: Image.Image, in_whole: np.ndarray, side: int) -> np.ndarray:
-    """Parts overlap, so that a small person is whole in one of them. A large one is found in the whole picture."""
-    size, overlap, found = np.array(picture.size), OVERLAP * side, []
-    counts = np.ceil((size - overlap) / (side - overlap)).clip(1).astype(int)
-    extent = np.minimum(side, size)
-    for corner in product(*map(np.linspace, (0, 0), size - extent, counts)):
-        low = np.round(corner).astype(int)
-        rows = _as_rows(detector.detect([picture.crop((*low, *(low + extent)))])[0])
-        is_cut = ((rows[:, :2] < CUT) & (low > 0)) | ((rows[:, 2:4] > extent - CUT) & (low + extent < size))
-        found.append(rows[~is_cut.any(1)] + [*low, *low, 0])
-    large = in_whole[(in_whole[:, 2:4] - in_whole[:, :2]).max(1) > overlap - 2 * CUT]
-    return without_repeats(np.concatenate([*found, large]), SAME_IN_TWO_PARTS)
+def _by_confidence(people: np.ndarray) -> np.ndarray:
+    return people[np.argsort(-people[:, 4], kind="stable")]
 
 
-def without_repeats(people: np.ndarray, overlap: float) -> np.ndarray:
-    """Non-maximum suppression: of two boxes that overlap more than this, only the more confident is kept."""
-    left, kept = people[np.argsort(-people[:, 4], kind="stable")], []
+def _sizes(boxes: np.ndarray) -> np.ndarray:
+    return boxes[:, 2:4] - boxes[:, :2]
+
+
+def nms(people: np.ndarray, iou: float) -> np.ndarray:
+    """Non-maximum suppression: of two boxes that overlap more than `iou`, only the more confident is kept."""
+    left = _by_confidence(people)
+    kept = []
     while len(left):
         kept.append(left[0])
-        left = left[1:][overlaps(left[:1], left[1:])[0] <= overlap]
-    return _as_rows(np.array(kept))
+        left = left[1:][box_iou(left[:1], left[1:])[0] <= iou]
+    return _as_detections(np.array(kept))
 
 
 def as_box(row: np.ndarray | Sequence[float]) -> Box:
-    """The first four numbers of a detection."""
+    """The box of a detection, in whole pixels."""
     left, top, right, bottom = (math.floor(value) for value in row[:4])
     return left, top, right, bottom
 
 
-def areas(boxes: np.ndarray) -> np.ndarray:
+def box_area(boxes: np.ndarray) -> np.ndarray:
     """Each box's area."""
-    return (boxes[:, 2:4] - boxes[:, :2]).prod(1)
+    return _sizes(boxes).prod(1)
 
 
-def intersections(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """[boxes, others]: the area that each pair shares."""
-    low, high = np.maximum(boxes[:, None, :2], others[:, :2]), np.minimum(boxes[:, None, 2:4], others[:, 2:4])
+def box_intersection(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The area that each pair shares, [boxes, others]."""
+    low = np.maximum(boxes[:, None, :2], others[:, :2])
+    high = np.minimum(boxes[:, None, 2:4], others[:, 2:4])
     return (high - low).clip(0).prod(2)
 
 
-def overlaps(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """[boxes, others]: intersection over union."""
-    shared = intersections(boxes, others)
-    return shared / (areas(boxes)[:, None] + areas(others) - shared)
+def box_iou(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The intersection over union of each pair, [boxes, others]."""
+    shared = box_intersection(boxes, others)
+    return shared / (box_area(boxes)[:, None] + box_area(others) - shared)
+
+
+overlaps = box_iou  # RENAMED

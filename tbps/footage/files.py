@@ -11,7 +11,7 @@ from tbps.datasets.images import SUFFIXES, UNREAD_SUFFIXES
 from tbps.footage.video import is_video
 from tbps.utils.errors import UserError
 
-SYSTEM_FOLDERS = (
+SYSTEM_FOLDERS = {
     "@eadir",
     "@recycle",
     "#recycle",
@@ -19,8 +19,7 @@ SYSTEM_FOLDERS = (
     "$recycle.bin",
     "__macosx",
     "system volume information",
-)
-VIDEOS = "videos (--detect finds the people in them)"
+}
 
 
 class FoundFile(NamedTuple):
@@ -33,7 +32,7 @@ class FoundFile(NamedTuple):
 
     @classmethod
     def of(cls, name: bytes, status: os.stat_result) -> Self:
-        """From what the file system says of it."""
+        """Takes its size and times from what the file system says of it."""
         return cls(name, status.st_size, status.st_mtime_ns, (status.st_ctime_ns ^ status.st_ino) % 2**63)
 
 
@@ -50,7 +49,7 @@ def check_source(source: Path) -> None:
 
 
 def describe_kinds(passed_over: Counter[str]) -> str:
-    """What was not looked at, in one line, or ""."""
+    """Says in one line what was passed over, or gives "" if nothing was."""
     counts = ", ".join(f"{count:,} {kind}" for kind, count in passed_over.items())
     return f"Passed over: {counts}." if counts else ""
 
@@ -71,7 +70,10 @@ def check_has_files(source: Path, videos: bool) -> None:
 def find_files(
     source: Path, root: Path, videos: bool, passed_over: Counter[str], unreadable: list[str]
 ) -> Iterator[FoundFile]:
-    """The files below the folder `source`, or that one file, in no order. Their names start from `root`."""
+    """Gives the files below the folder `source`, or that one file, in no order. Their names start from `root`.
+
+    It counts the other files in `passed_over`, and adds a message to `unreadable` for each that it cannot look at.
+    """
     prefix = (root / "_").as_posix()[:-1]  # cutting this off is several times as quick as `relative_to`
     for path in _below(source, passed_over, unreadable) if source.is_dir() else [source]:
         if kind := _reason_to_pass_over(path, videos):
@@ -83,7 +85,7 @@ def find_files(
 
 
 def _below(top: Path, passed_over: Counter[str], unreadable: list[str]) -> Iterator[Path]:
-    """Unlike `os.walk`, this never holds all the names of a folder."""
+    """Gives every file below a folder. Unlike `os.walk`, it never holds all the names of one folder."""
     folders = [top]
     while folders:
         try:
@@ -109,7 +111,7 @@ def _reason_to_pass_over(path: Path, videos: bool) -> str:
     if _is_hidden(path.name):
         return "hidden files"
     if is_video(path.name):
-        return "" if videos else VIDEOS
+        return "" if videos else "videos (--detect finds the people in them)"
     if path.suffix.lower() in UNREAD_SUFFIXES:
         return f"{path.suffix.lower()} pictures (convert them to JPEG)"
     return "" if path.name.lower().endswith(SUFFIXES) else "files that are not pictures"

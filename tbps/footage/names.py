@@ -26,6 +26,7 @@ TIMES = (
     re.compile(rf"(?:[-_T., ]{{1,3}}| at )(?P<hour>\d\d?)[-.:h](?P<minute>\d\d)(?P<second>){ENDING}"),
 )
 UNIX_TIME = re.compile(r"(?<!\d)(1[4-9]\d{8})(?:\d{3})?(?!\d)")
+DATE_FOLDER = re.compile(rf"{YEAR}[\d\-_./]*")  # such as 2026-03-01/14 and 2026/03
 COUNTERS = re.compile(r"\d{4,}|(?<![^\W_T])\d\d(?:[-_.:]\d\d(?!\d))+")
 
 
@@ -37,7 +38,7 @@ class NamedTime(NamedTuple):
 
 
 def time_in_path(path: str) -> NamedTime | None:
-    """The last date in a path with forward slashes that has a time after it."""
+    """Finds the last date that has a time after it, in a path with forward slashes."""
     for date in reversed(list(DATE.finditer(path))):
         rest = path[date.end() :]
         for pattern in (FRIGATE, *TIMES):
@@ -49,6 +50,7 @@ def time_in_path(path: str) -> NamedTime | None:
 
 
 def _readings(date: re.Match[str], found: re.Match[str]) -> list[datetime]:
+    """Lists what a date and the time that was `found` after it may mean."""
     day = "-".join(date.group("year", "month", "day")) if date["year"] else re.sub(r"[_., ]+", "-", date[0])
     ending = re.sub("GMT|UTC", "" if re.search(r"\d", found["ending"]) else "Z", found["ending"])  # dateutil negates it
     text = f"{day} {found['hour']}:{found['minute']}:{found['second'] or '00'} {ending}"
@@ -60,31 +62,27 @@ def _readings(date: re.Match[str], found: re.Match[str]) -> list[datetime]:
 
 
 def unix_time_in(name: str) -> float | None:
-    """Seconds since 1970, if a file's name holds a number that could be those."""
+    """Finds a number in a file's name that could be seconds since 1970."""
     found = UNIX_TIME.search(name)
     return float(found[1]) if found and int(found[1]) < time.time() + 86400 else None
 
 
 def series_of(name: str) -> str:
-    """A file's name without its time or its running number. It is the same for all the files of one camera."""
-    if (date := DATE.search(name)) and "/" in name[date.end() :]:
-        name = name[: date.end()] + re.sub(r"(?<=/)\d\d(?=/)", "", name[date.end() :])  # folders for the hours
-    return COUNTERS.sub("", DATE.sub("", name)) if date else re.sub(r"\d+(?=[^\d/]*\.\w+$)", "", name)
-
-
-def is_date_folder(folder: str) -> bool:
-    """Whether such a path only says when its files were recorded, as 2026-03-01/14 and 2026/03 do."""
-    return bool(re.fullmatch(rf"{YEAR}[\d\-_./]*", folder))
+    """Takes the time or the running number out of a file's name. What is left is the same for one camera's files."""
+    if not (date := DATE.search(name)):
+        return re.sub(r"\d+(?=[^\d/]*\.\w+$)", "", name)
+    without_hour_folders = name[: date.end()] + re.sub(r"(?<=/)\d\d(?=/)", "", name[date.end() :])
+    return COUNTERS.sub("", DATE.sub("", without_hour_folders))
 
 
 def camera_folder(name: bytes) -> bytes:
-    """A file's top folder. If that only states a date, as Frigate's do, the path to the first one that does not."""
+    """Finds the path of a file's first folder that says more than a date. Frigate's top folders, for one, do not."""
     folders = list(accumulate(name.split(b"/")[:-1], lambda above, part: above + b"/" + part)) or [b""]
-    return next((one for one in folders if not is_date_folder(one.decode(errors="replace"))), folders[0])
+    return next((one for one in folders if not DATE_FOLDER.fullmatch(one.decode(errors="replace"))), folders[0])
 
 
 def camera_of(name: bytes) -> str:
-    """The name of that folder, or "" for a file that lies in none."""
+    """The name of a file's `camera_folder`, or "" for a file that lies in none."""
     return camera_folder(name).rpartition(b"/")[2].decode(errors="replace")
 
 

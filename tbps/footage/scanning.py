@@ -5,55 +5,36 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from tbps.footage.detection import Detection, Detector, as_box, find_people
-from tbps.footage.tracks import Mark, Sighting, Track
+from tbps.footage.tracking import Tracker
+from tbps.footage.tracks import FrameRef, Sighting, Track
 from tbps.footage.video import Video, read_frame
-from tbps.utils.aliases import Plain
 from tbps.utils.logs import progress
 
-STRETCH_SECONDS = 10  # of work, which is the most that an interruption loses
-SETTLING_SECONDS = 1  # of video, between two places where a stretch may end
-LONGEST_STILL = 30  # seconds of video. A frame then counts as changed, so that a stretch can end
-STILL_CELL, STILL_LEVELS = 8, 6  # a frame is unchanged if no cell of 8x8 pixels differs by more than 6 of 255
+SEGMENT_SECONDS = 10  # of work, which is the most that an interruption loses
+STRETCH_SECONDS = SEGMENT_SECONDS  # RENAMED
+SHORTEST_SEGMENT = 1  # seconds of video
+LONGEST_STILL = 30  # seconds of video. A frame then counts as changed, so that a segment can end
+STILL_CELL = 8  # a frame is unchanged if no cell of 8x8 pixels
+STILL_LEVELS = 6  # differs by more than 6 of 255
 
+Frames = Iterable[tuple[Image.Image, FrameRef]]
 # From a frame and its detections, [people, 5], to whether each of those is unwanted.
-Screen = Callable[[Image.Image, Mark, np.ndarray], Sequence[bool]]
+Screen = Callable[[Image.Image, FrameRef, np.ndarray], Sequence[bool]]
 
 
-class Tracker(Protocol):
-    """Links the people of one frame to those of the next."""
-
-    def update(self, picture: Image.Image, mark: Mark, people: np.ndarray, unwanted: Sequence[bool]) -> list[Track]:
-        """Takes the next frame's detections, [people, 5]. Gives the tracks that have ended."""
-
-    def finish(self) -> list[Track]:
-        """The tracks that are still open after the last frame."""
-
-    def state(self) -> list[Plain]:
-        """The open tracks as plain data, without their pixels."""
-
-    def restore(self, state: list[Plain], time: float) -> None:
-        """Goes on from a `state`, which was taken after the frame at this time."""
-
-
-class Stretch(NamedTuple):
-    """What a part of the frames gave."""
+class Segment(NamedTuple):
+    """The result of scanning one part of a video."""
 
     tracks: list[Track]  # those that ended in it
-    progress: str | None  # with this, `scan_video` goes on after the stretch. None after the last one
-
-
-def scan_pictures(pictures: Sequence[Image.Image], detector: Detector) -> list[list[Sighting]]:
-    """For each picture, the people in it."""
-    found = zip(pictures, find_people(detector, pictures), strict=True)
-    return [[Sighting(box, None, picture.crop(box)) for box in map(as_box, people)] for picture, people in found]
+    progress: str | None  # with this, `scan_video` goes on after the segment. None after the last one
 
 
 class FrameChanges:
@@ -65,68 +46,44 @@ class FrameChanges:
 
     def __call__(self, picture: Image.Image, seconds: float = 0.0) -> bool:
         cells = np.asarray(picture.reduce(STILL_CELL), np.int16)
-        is_due, self._period = int(seconds // LONGEST_STILL) != self._period, int(seconds // LONGEST_STILL)
-        if not is_due and cells.shape == self._cells.shape and np.abs(cells - self._cells).max() <= STILL_LEVELS:
+        period = int(seconds // LONGEST_STILL)
+        is_comparable = period == self._period and cells.shape == self._cells.shape
+        if is_comparable and np.abs(cells - self._cells).max() <= STILL_LEVELS:
             return False
         self._cells = cells
+        self._period = period
         return True
 
 
-class _EndedTracks:
-    """In three runs: up to the last possible end of a stretch but one, up to the last, and since then."""
-
-    def __init__(self) -> None:
-        self.settled, self.waiting, self.recent = Stretch([], None), Stretch([], None), list[Track]()
-        self._time = -math.inf
-
-    def may_end_a_stretch(self, last: Mark, tracker: Tracker) -> None:
-        if last.time >= self._time + SETTLING_SECONDS:
-            self.settled = Stretch(self.settled.tracks + self.waiting.tracks, self.waiting.progress)
-            self.waiting = Stretch(self.recent, json.dumps({"last": last, "tracks": tracker.state()}))
-            self.recent, self._time = [], last.time
-
-    def take_settled(self) -> Stretch:
-        taken, self.settled = self.settled, Stretch([], None)
-        return taken
+def scan_pictures(pictures: Sequence[Image.Image], detector: Detector) -> list[list[Sighting]]:
+    """Finds the people in each picture."""
+    found = zip(pictures, find_people(detector, pictures), strict=True)
+    return [[Sighting(box, None, picture.crop(box)) for box in map(as_box, people)] for picture, people in found]
 
 
-def scan_frames(
-    frames: Iterable[tuple[Image.Image, Mark]], detector: Detector, tracker: Tracker, screen: Screen | None = None
-) -> Generator[Stretch, None, None]:
-    """The tracks in frames from any source, stretch by stretch.
-
-    The detector sees only the frames that have changed. Most of a fixed camera's have not. A stretch ends before
-    a changed frame, so that a scan which goes on finds just what an unbroken one does. It also ends well before the
-    latest frame, which is only half there if the file is still being written.
-    """
-    frames, has_changed, people = iter(frames), FrameChanges(), np.empty((0, 5))
-    tracks, since, last = _EndedTracks(), time.monotonic(), None
-    while batch := [(*frame, has_changed(frame[0], frame[1].time)) for frame in islice(frames, detector.batch_size)]:
-        detected = iter(find_people(detector, [picture for picture, _, is_new in batch if is_new]))
-        for picture, mark, is_new in batch:
-            if is_new and last:
-                tracks.may_end_a_stretch(last, tracker)
-            people, last = next(detected) if is_new else people, mark
-            unwanted = screen(picture, mark, people) if screen else [False] * len(people)
-            tracks.recent += tracker.update(picture, mark, people, unwanted)
-        if time.monotonic() - since >= STRETCH_SECONDS and tracks.settled.progress:
-            yield tracks.take_settled()
-            since = time.monotonic()
-    if tracks.settled.progress:
-        yield tracks.take_settled()
-    yield Stretch(tracks.waiting.tracks + tracks.recent + tracker.finish(), None)
+def scan_video(
+    video: Video, detection: Detection, tracker: Tracker, resumed: str | None = None, screen: Screen | None = None
+) -> Generator[Segment, None, None]:
+    """Finds a video's tracks, each with its crops. `resumed` is the `progress` of the last segment that was stored."""
+    last = None
+    if resumed:
+        state = json.loads(resumed)
+        last = FrameRef(*state["last"])
+        tracker.restore(state["tracks"], last.time)
+    for tracks, reached in scan_frames(sample_frames(video, detection.fps, last), detection.detector, tracker, screen):
+        yield Segment([_with_crops(video.path, track) for track in tracks], reached)
 
 
-def sampled(video: Video, fps: float, after: Mark | None = None) -> Iterator[tuple[Image.Image, Mark]]:
-    """The first frame of each period of 1 / fps. That goes by the frames' times, so their rate may vary."""
+def sample_frames(video: Video, fps: float, after: FrameRef | None = None) -> Iterator[tuple[Image.Image, FrameRef]]:
+    """Gives the first frame of each period of 1 / fps. That goes by the frames' times, so their rate may vary."""
 
     def period(seconds: float) -> int:
         return int((seconds + 1e-4) * fps)
 
-    done, length = period(after.time) if after else -1, video.duration and round(video.duration)
-    with progress(
-        None, ascii(video.path.name)[1:-1], total=length, logged=True, initial=max(0, int(done / fps)), unit="s"
-    ) as bar:
+    done = period(after.time) if after else -1
+    title = ascii(video.path.name)[1:-1]
+    length = video.duration and round(video.duration)
+    with progress(None, title, total=length, logged=True, initial=max(0, int(done / fps)), unit="s") as bar:
         for frame in video.frames(after):
             if period(frame.time) > done:
                 done = period(frame.time)
@@ -134,23 +91,65 @@ def sampled(video: Video, fps: float, after: Mark | None = None) -> Iterator[tup
                 yield video.picture(frame)
 
 
-def scan_video(
-    video: Video, detection: Detection, tracker: Tracker, resumed: str | None = None, screen: Screen | None = None
-) -> Generator[Stretch, None, None]:
-    """The video's tracks, each with its crops. `resumed` is the `progress` of the last stretch that was stored."""
+sampled = sample_frames  # RENAMED
+
+
+def scan_frames(
+    frames: Frames, detector: Detector, tracker: Tracker, screen: Screen | None = None
+) -> Iterator[Segment]:
+    """Finds the tracks in frames from any source, and gives them after every `SEGMENT_SECONDS` of work.
+
+    The latest short segment is held back, since the last frame of a file that is being written is only half there.
+    """
+    held: list[Segment] = []
+    since = time.monotonic()
+    for segment in _short_segments(frames, detector, tracker, screen):
+        if segment.progress:
+            held.append(segment)
+        if len(held) > 1 and (not segment.progress or time.monotonic() - since >= STRETCH_SECONDS):
+            yield _joined(held[:-1])
+            del held[:-1]
+            since = time.monotonic()
+    yield _joined([*held, segment])
+
+
+def _short_segments(frames: Frames, detector: Detector, tracker: Tracker, screen: Screen | None) -> Iterator[Segment]:
+    """Tracks the people. A segment ends before a changed frame, so a resumed scan finds what an unbroken one does."""
+    ended: list[Track] = []
     last = None
-    if resumed:
-        state = json.loads(resumed)
-        last = Mark(*state["last"])
-        tracker.restore(state["tracks"], last.time)
-    for tracks, reached in scan_frames(sampled(video, detection.fps, last), detection.detector, tracker, screen):
-        yield Stretch([_with_crops(video.path, track) for track in tracks], reached)
+    start = -math.inf  # of the present segment
+    for picture, ref, people, has_changed in _detections(frames, detector):
+        if has_changed and last and last.time >= start + SHORTEST_SEGMENT:
+            yield Segment(ended, json.dumps({"last": last, "tracks": tracker.state()}))
+            ended = []
+            start = last.time
+        unwanted = screen(picture, ref, people) if screen else [False] * len(people)
+        ended += tracker.update(picture, ref, people, unwanted)
+        last = ref
+    yield Segment(ended + tracker.finish(), None)
+
+
+def _detections(frames: Frames, detector: Detector) -> Iterator[tuple[Image.Image, FrameRef, np.ndarray, bool]]:
+    """Adds to each frame its people, and whether it has changed. Most have not, and the detector never sees those."""
+    frames = iter(frames)
+    changes = FrameChanges()
+    people = np.empty((0, 5))
+    while batch := list(islice(frames, detector.batch_size)):
+        changed = [changes(picture, ref.time) for picture, ref in batch]
+        detected = find_people(detector, [picture for picture, _ in compress(batch, changed)])
+        for (picture, ref), has_changed in zip(batch, changed, strict=True):
+            people = detected.pop(0) if has_changed else people
+            yield picture, ref, people, has_changed
+
+
+def _joined(segments: list[Segment]) -> Segment:
+    return Segment([track for segment in segments for track in segment.tracks], segments[-1].progress)
 
 
 def _with_crops(path: Path, track: Track) -> Track:
     """Reads again the crops that an interruption has lost."""
     sightings = [
-        replace(one, crop=read_frame(path, one.mark).crop(one.box)) if one.mark and not one.crop else one
+        replace(one, crop=read_frame(path, one.frame_ref).crop(one.box)) if one.frame_ref and not one.crop else one
         for one in track.sightings
     ]
     return replace(track, sightings=tuple(sightings))

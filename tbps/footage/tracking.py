@@ -6,15 +6,15 @@ measured in body heights, which makes them the same near the camera and far from
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from itertools import compress
+from typing import NamedTuple, NotRequired, Self, TypedDict
 
 import numpy as np
 from PIL import Image
 
 from tbps.datasets.looks import clothes_histogram
-from tbps.footage.detection import Detection, areas, as_box, intersections, overlaps
-from tbps.footage.tracks import Box, Mark, Sighting, Step, Track
-from tbps.utils.aliases import Plain
+from tbps.footage.detection import Detection, as_box, box_area, box_intersection, box_iou
+from tbps.footage.tracks import Box, FrameRef, Sighting, Track, Waypoint
 
 SIGHTINGS_EACH = 3
 LOST_SECONDS = 4.0  # a track ends when its person has not been seen for this long
@@ -26,90 +26,163 @@ TURNING = 0.15  # of a known speed from one sighting to the next, in body height
 SIZE_NOISE = 0.2  # of the logarithm of the height
 COLOUR_WEIGHT = 10.0
 LARGEST_COST = 10.0  # a higher one gives fewer tracks, but mixes people up more often
-MOSTLY_HIDDEN = 0.4
 CUT_OFF_SHARE = 0.3  # height and colours count this much where the frame's top or bottom cuts someone off
-HEIGHT_MEMORY, VELOCITY_MEMORY = 0.75, 0.3  # the shares that one more sighting leaves of each
+# The shares that one more sighting leaves of a track's height and velocity:
+HEIGHT_MOMENTUM = 0.75
+VELOCITY_MOMENTUM = 0.3
+MOSTLY_OCCLUDED = 0.4
 EDGE = 2  # pixels
-MOST_STEPS = 240  # of a track's way
+MOST_WAYPOINTS = 240
 
 
-class _Candidate(NamedTuple):
+class TrackletState(TypedDict):
+    """A `Tracklet` as an index stores it, without its pixels. The earliest indexes lack the last four keys."""
+
+    sightings: list[tuple[Box | None, FrameRef | None, float]]
+    start: float
+    end: float
+    box: Box
+    colours: list[float] | None  # those of an unwanted person are not stored
+    velocity: list[float] | None
+    doubtful: bool
+    unwanted: bool
+    continues: NotRequired[int | None]
+    height: NotRequired[float]
+    weak_box: NotRequired[Box | None]
+    way: NotRequired[list[Waypoint]]  # the trajectory
+
+
+class _RatedSighting(NamedTuple):
     sighting: Sighting
     quality: float
 
 
-@dataclass
-class _Walker:
+@dataclass(eq=False)
+class Tracklet:
     """A track that is still open. Only a few good sightings of it are kept."""
 
-    sightings: list[_Candidate]  # in the order of time
     start: float
     end: float
     box: Box  # the latest
-    colours: np.ndarray | None  # those of an unwanted person are not stored
+    colours: np.ndarray | None
+    sightings: list[_RatedSighting] = field(default_factory=list)  # in the order of time
     velocity: np.ndarray | None = None  # pixels a second
-    doubtful: bool = False  # see `WalkTracker`
+    doubtful: bool = False  # see `Tracker`
     unwanted: bool = False
     continues: int | None = None
     height: float = 0.0  # smoothed, since one box may take in a second person, or lose a part of its own
     weak_box: Box | None = None  # its first, until it has left that or has been detected with confidence
-    way: list[Step] = field(default_factory=list)
+    trajectory: list[Waypoint] = field(default_factory=list)
 
     @property
-    def is_someone(self) -> bool:
+    def is_confirmed(self) -> bool:
         return not self.doubtful and not self.weak_box
 
-    def keep(self, candidate: _Candidate, most: int) -> None:
-        """Adds a sighting. If there are then too many, the one that adds least is dropped: one near a better one."""
-        self.sightings.append(candidate)
+    def costs(self, people: np.ndarray, colours: np.ndarray, time: float, size: tuple[int, int]) -> np.ndarray:
+        """How unlikely each detection is to be this track's person, as a negative log-likelihood."""
+        box = np.array(self.box)
+        heights = people[:, 3] - people[:, 1]
+        own_height = self.height or _height(self.box)
+        is_cut = _touched_edges(people, size)[:, 1::2].any(1) | _touched_edges(box, size)[1::2].any()
+        body_height = np.where(is_cut, np.maximum(heights, own_height), own_height)
+
+        waited = time - self.end
+        predicted = _centres(box) + (0 if self.velocity is None else waited * self.velocity)
+        spread = BOX_NOISE + waited * (WALKING_SPEED if self.velocity is None else TURNING)
+        distances = np.linalg.norm(_centres(people) - predicted, axis=1) / body_height
+        motion = _student_t(distances / spread) + 2 * np.log(spread / BOX_NOISE)
+
+        growth = np.log(heights / own_height)
+        appearance = _student_t(growth / SIZE_NOISE) + COLOUR_WEIGHT * hellinger(colours, self.colours)
+        return motion + np.where(is_cut, CUT_OFF_SHARE, 1) * appearance
+
+    def typicality(self, box: Box, colours: np.ndarray) -> float:
+        """Rates a box from 0 to 1. If its height or colours jump, it may hold two people, or only a part of one."""
+        growth = np.log(_height(box) / _height(self.box))
+        return float(np.exp(-4 * abs(growth) - 8 * hellinger(colours, self.colours)))
+
+    def move_to(self, box: Box, time: float, colours: np.ndarray, occlusion: float) -> None:
+        """Takes in the person's next box, and updates the running means."""
+        moved = (_centres(np.array(box)) - _centres(np.array(self.box))) / (time - self.end)
+        self.velocity = moved if self.velocity is None else moved + VELOCITY_MOMENTUM * (self.velocity - moved)
+        self.height = _height(box) + HEIGHT_MOMENTUM * ((self.height or _height(self.box)) - _height(box))
+        earlier = colours if self.colours is None else self.colours
+        self.colours = earlier + 0.3 * (1 - occlusion) * (colours - earlier)
+        if not self.sightings:  # it was carried over, and this is its first in this file
+            self.start = time
+        self.box = box
+        self.end = time
+        self.doubtful = False
+
+    def add_sighting(self, sighting: Sighting, quality: float, most: int) -> None:
+        """Keeps a sighting. If there are then too many, the one that adds least is dropped: one near a better one."""
+        self.sightings.append(_RatedSighting(sighting, quality))
         if len(self.sightings) > most:
             ranked = sorted(self.sightings, key=lambda one: -one.quality)
             times = np.array([one.sighting.time for one in ranked])
-            worth = [one.quality * np.abs(times[:n] - times[n]).min() ** 0.5 for n, one in enumerate(ranked) if n]
+            worth = [ranked[n].quality * np.abs(times[:n] - times[n]).min() ** 0.5 for n in range(1, len(ranked))]
             least = ranked[1 + int(np.argmin(worth))]
             self.sightings = [one for one in self.sightings if one is not least]
 
-    def note_step(self, time: float) -> None:
-        """Adds the latest box to the way. A way that is too long loses the step that its neighbours imply best."""
-        self.way.append((round(time, 2), *self.box))
-        if len(self.way) > MOST_STEPS:
-            steps = np.array(self.way)
-            share = (steps[1:-1, :1] - steps[:-2, :1]) / (steps[2:, :1] - steps[:-2, :1] + 1e-9)
-            implied = steps[:-2, 1:] + share * (steps[2:, 1:] - steps[:-2, 1:])
-            del self.way[1 + int(np.abs(implied - steps[1:-1, 1:]).max(1).argmin())]
+    def add_waypoint(self, time: float) -> None:
+        """Adds the latest box to the trajectory. A long one loses the point that its neighbours imply best."""
+        self.trajectory.append((round(time, 2), *self.box))
+        if len(self.trajectory) > MOST_WAYPOINTS:
+            times, boxes = np.hsplit(np.array(self.trajectory), [1])
+            share = (times[1:-1] - times[:-2]) / (times[2:] - times[:-2] + 1e-9)
+            interpolated = boxes[:-2] + share * (boxes[2:] - boxes[:-2])
+            del self.trajectory[1 + int(np.abs(interpolated - boxes[1:-1]).max(1).argmin())]
 
     def as_track(self) -> Track:
-        """Each sighting carries its own part of the way, which thus goes when the sighting is erased."""
-        sightings = [sighting for sighting, _ in self.sightings]
-        nearest = np.abs(np.array(self.way).reshape(-1, 5)[:, :1] - [one.time for one in sightings]).argmin(1)
-        ways = [
-            tuple(step for step, own in zip(self.way, nearest, strict=True) if own == n) for n in range(len(sightings))
-        ]
-        with_ways = tuple(replace(one, way=way) for one, way in zip(sightings, ways, strict=True))
-        return Track(with_ways, self.start, self.end, self.continues, self.unwanted)
+        """Closes the track. Each sighting gets the waypoints nearest to it, so they go when it is erased."""
+        times = [one.sighting.time for one in self.sightings]
+        nearest = np.abs(np.array(self.trajectory).reshape(-1, 5)[:, :1] - times).argmin(1)
+        sightings = tuple(
+            replace(one.sighting, trajectory=tuple(compress(self.trajectory, nearest == number)))
+            for number, one in enumerate(self.sightings)
+        )
+        return Track(sightings, self.start, self.end, self.continues, self.unwanted)
 
-    def as_plain(self) -> Plain:
-        return vars(self) | {
-            "sightings": [(one.box, one.mark, quality) for one, quality in self.sightings],
+    def state(self) -> TrackletState:
+        return {
+            "sightings": [(sighting.box, sighting.frame_ref, quality) for sighting, quality in self.sightings],
+            "start": self.start,
+            "end": self.end,
+            "box": self.box,
             "colours": None if self.colours is None or self.unwanted else self.colours.tolist(),
             "velocity": None if self.velocity is None else self.velocity.tolist(),
-            "way": [] if self.unwanted else list(self.way),
+            "doubtful": self.doubtful,
+            "unwanted": self.unwanted,
+            "continues": self.continues,
+            "height": self.height,
+            "weak_box": self.weak_box,
+            "way": [] if self.unwanted else list(self.trajectory),
         }
 
     @classmethod
-    def from_plain(cls, plain: Plain) -> Self:
-        walker = cls(**plain)
-        walker.sightings = [
-            _Candidate(Sighting(as_box(box), Mark(*mark)), quality) for box, mark, quality in plain["sightings"]
-        ]
-        walker.box, walker.way = as_box(plain["box"]), [(time, *as_box(box)) for time, *box in plain.get("way", [])]
-        walker.colours = np.array(plain["colours"]) if plain["colours"] else None
-        walker.velocity = np.array(plain["velocity"]) if plain["velocity"] else None
-        return walker
+    def from_state(cls, state: TrackletState) -> Self:
+        """Reads a `state`, whose tuples JSON has turned into lists."""
+        return cls(
+            sightings=[
+                _RatedSighting(Sighting(box and as_box(box), ref and FrameRef(*ref)), quality)
+                for box, ref, quality in state["sightings"]
+            ],
+            start=state["start"],
+            end=state["end"],
+            box=as_box(state["box"]),
+            colours=np.array(state["colours"]) if state["colours"] else None,
+            velocity=np.array(state["velocity"]) if state["velocity"] else None,
+            doubtful=state["doubtful"],
+            unwanted=state["unwanted"],
+            continues=state.get("continues"),
+            height=state.get("height", 0.0),
+            weak_box=state.get("weak_box"),
+            trajectory=[(time, *as_box(box)) for time, *box in state.get("way", [])],
+        )
 
 
-class WalkTracker:
-    """A `scanning.Tracker`. It takes the frames of one video in order, and holds only the tracks that are open.
+class Tracker:
+    """Takes the frames of one video in order, and holds only the tracks that are open.
 
     A track that begins at the frame's edge, or within someone else's box, is doubtful until it is seen again. If it
     never is, it was most likely a piece of someone. One that is never detected with confidence, and never leaves its
@@ -117,149 +190,135 @@ class WalkTracker:
     """
 
     def __init__(self, detection: Detection, sightings_each: int = SIGHTINGS_EACH) -> None:
-        self._sightings_each, self._sure = sightings_each, (1 + detection.detector.threshold) / 2
-        self._keeps_doubtful = detection.fps < 1  # in so few frames, a real person may well be seen only once
-        self._walkers, self._latest = list[_Walker](), 0.0  # the latter is the time of the last frame
+        self._sightings_each = sightings_each
+        self._high_confidence = (1 + detection.detector.threshold) / 2
+        self._keeps_unconfirmed = detection.fps < 1  # in so few frames, a real person may well be seen only once
+        self._open: list[Tracklet] = []
+        self._previous_time = 0.0
 
-    def update(self, picture: Image.Image, mark: Mark, people: np.ndarray, unwanted: Sequence[bool]) -> list[Track]:
+    def update(self, picture: Image.Image, ref: FrameRef, people: np.ndarray, unwanted: Sequence[bool]) -> list[Track]:
         """Takes the next frame's detections, [people, 5]. Gives the tracks that have ended."""
-        # Whoever was in the previous frame gets a chance, however long ago that was.
-        ended, walkers, self._walkers = list[_Walker](), self._walkers, []
-        for one in walkers:
-            patience = LEFT_SECONDS if _edges(np.array(one.box), picture.size).any() else LOST_SECONDS
-            (ended if one.end < min(self._latest, mark.time - patience) else self._walkers).append(one)
-        self._latest = mark.time
+        ended = [one for one in self._open if self._is_lost(one, ref.time, picture.size)]
+        self._open = [one for one in self._open if one not in ended]
+        self._previous_time = ref.time
 
         crops = [picture.crop(as_box(row)) for row in people]
-        colours, hidden = np.array([clothes_histogram(crop) for crop in crops]), _hidden_shares(people)
-        links = self._links(people, colours, mark.time, picture.size)
-        for number, row in enumerate(people):
-            quality = _quality(row, hidden[number], picture.size) * _typicality(links.get(number), row, colours[number])
-            if walker := links.get(number):
-                _extend(walker, as_box(row), mark.time, colours[number], hidden[number])
+        colours = np.array([clothes_histogram(crop) for crop in crops])
+        matched = self._match(people, colours, ref.time, picture.size)
+        for number, (row, occlusion) in enumerate(zip(people, _occlusions(people), strict=True)):
+            box = as_box(row)
+            at_edge = _touched_edges(row, picture.size).any()
+            if tracklet := matched.get(number):
+                typicality = tracklet.typicality(box, colours[number])
+                tracklet.move_to(box, ref.time, colours[number], occlusion)
             else:
-                doubtful = bool(hidden[number] > MOSTLY_HIDDEN or _edges(row, picture.size).any())
-                walker = _Walker([], mark.time, mark.time, as_box(row), colours[number], None, doubtful)
-                walker.weak_box = walker.box
-                self._walkers.append(walker)
-            if walker.weak_box and (row[4] >= self._sure or not overlaps(np.array([walker.weak_box]), row[None]).any()):
-                walker.weak_box = None
-            walker.keep(_Candidate(Sighting(walker.box, mark, crops[number]), quality), self._sightings_each)
-            walker.note_step(mark.time)
-            walker.unwanted |= bool(unwanted[number])
-        return self._tracks(ended)
+                typicality = 0.5
+                doubtful = bool(at_edge or occlusion > MOSTLY_OCCLUDED)
+                tracklet = Tracklet(ref.time, ref.time, box, colours[number], doubtful=doubtful, weak_box=box)
+                self._open.append(tracklet)
+            if tracklet.weak_box and (row[4] >= self._high_confidence or _are_apart(tracklet.weak_box, box)):
+                tracklet.weak_box = None
+            quality = _crop_quality(row, occlusion, at_edge) * typicality
+            tracklet.add_sighting(Sighting(box, ref, crops[number]), quality, self._sightings_each)
+            tracklet.add_waypoint(ref.time)
+            tracklet.unwanted |= bool(unwanted[number])
+        return self._as_tracks(ended)
 
     def finish(self) -> list[Track]:
-        """The tracks that are still open after the last frame."""
-        return self._tracks(self._walkers)
+        """Gives the tracks that are still open after the last frame."""
+        return self._as_tracks(self._open)
 
-    def _tracks(self, walkers: list[_Walker]) -> list[Track]:
-        return [one.as_track() for one in walkers if one.sightings and (self._keeps_doubtful or one.is_someone)]
+    def state(self) -> list[TrackletState]:
+        """The open tracks, in a form that JSON can hold."""
+        return [tracklet.state() for tracklet in self._open]
 
-    def state(self) -> list[Plain]:
-        """The open tracks as plain data, without their pixels."""
-        return [walker.as_plain() for walker in self._walkers]
-
-    def restore(self, state: list[Plain], time: float) -> None:
+    def restore(self, state: list[TrackletState], time: float) -> None:
         """Goes on from a `state`, which was taken after the frame at this time."""
-        self._walkers, self._latest = [_Walker.from_plain(plain) for plain in state], time
+        self._open = [Tracklet.from_state(one) for one in state]
+        self._previous_time = time
 
-    def carry_over(self, state: list[Plain], length: float, number_of: Callable[[Sighting], int | None]) -> None:
+    def carry_over(
+        self, state: list[TrackletState], length: float, number_of: Callable[[Sighting], int | None]
+    ) -> None:
         """Expects those who were in sight at the end of the recorder's previous file, which had this `length`.
 
         `number_of` gives the number of the track that one of that file's sightings belongs to. If it has none any
         more, the person has been forgotten.
         """
-        for walker in map(_Walker.from_plain, state):
-            if walker.sightings and walker.is_someone:
-                walker.continues = number_of(walker.sightings[-1].sighting)
-                walker.unwanted |= walker.continues is None
-                walker.sightings, walker.way, walker.end = [], [], walker.end - length
-                self._walkers.append(walker)
-        self._latest = max((walker.end for walker in self._walkers), default=0.0)
+        for tracklet in map(Tracklet.from_state, state):
+            if tracklet.sightings and tracklet.is_confirmed:
+                tracklet.continues = number_of(tracklet.sightings[-1].sighting)
+                tracklet.unwanted |= tracklet.continues is None
+                self._open.append(replace(tracklet, sightings=[], trajectory=[], end=tracklet.end - length))
+        self._previous_time = max((tracklet.end for tracklet in self._open), default=0.0)
 
-    def _links(self, people: np.ndarray, colours: np.ndarray, time: float, size: tuple[int, int]) -> dict[int, _Walker]:
-        """The track of each detection that continues one."""
+    def _is_lost(self, tracklet: Tracklet, time: float, size: tuple[int, int]) -> bool:
+        """Whether a track has ended. Whoever was in the previous frame gets a chance, however long ago that was."""
+        patience = LEFT_SECONDS if _touched_edges(np.array(tracklet.box), size).any() else LOST_SECONDS
+        return tracklet.end < min(self._previous_time, time - patience)
+
+    def _match(
+        self, people: np.ndarray, colours: np.ndarray, time: float, size: tuple[int, int]
+    ) -> dict[int, Tracklet]:
+        """Finds the open track of each detection that continues one, by the Hungarian method."""
         from scipy.optimize import linear_sum_assignment
 
-        if not self._walkers or not len(people):
+        if not self._open or not len(people):
             return {}
-        costs = np.array([_costs(walker, people, colours, time, size) for walker in self._walkers])
+        costs = np.array([tracklet.costs(people, colours, time, size) for tracklet in self._open])
         # Once the costs are capped, an impossible link cannot push a good one aside.
         pairs = zip(*linear_sum_assignment(costs.clip(max=LARGEST_COST)), strict=True)
-        return {int(person): self._walkers[walker] for walker, person in pairs if costs[walker, person] < LARGEST_COST}
+        return {int(person): self._open[track] for track, person in pairs if costs[track, person] < LARGEST_COST}
+
+    def _as_tracks(self, tracklets: list[Tracklet]) -> list[Track]:
+        return [one.as_track() for one in tracklets if one.sightings and (self._keeps_unconfirmed or one.is_confirmed)]
 
 
-def with_unwanted(state: list[Plain], sightings: Collection[Sighting]) -> list[Plain]:
-    """A `WalkTracker`'s state, in which nothing is left of the looks of the people who have these sightings."""
-    walkers = [_Walker.from_plain(plain) for plain in state]
-    for walker in walkers:
-        walker.unwanted |= any(one.sighting in sightings for one in walker.sightings)
-    return [walker.as_plain() for walker in walkers]
+WalkTracker = Tracker  # RENAMED
+
+
+def with_unwanted(state: list[TrackletState], sightings: Collection[Sighting]) -> list[TrackletState]:
+    """Takes the colours and the trajectory of the people who have these sightings out of a `Tracker`'s state."""
+    tracklets = [Tracklet.from_state(one) for one in state]
+    for tracklet in tracklets:
+        tracklet.unwanted |= any(one.sighting in sightings for one in tracklet.sightings)
+    return [tracklet.state() for tracklet in tracklets]
+
+
+def hellinger(histograms: np.ndarray, other: np.ndarray | None) -> np.ndarray | float:
+    """The squared Hellinger distance of each histogram from another, or 0 if that is not known."""
+    return 0.0 if other is None else 1 - np.sqrt(histograms * other).sum(-1)
+
+
+def _student_t(deviations: np.ndarray) -> np.ndarray:
+    """A negative log-likelihood with heavy tails, since people do turn round, and do vanish in part behind things."""
+    return 4 * np.log1p(np.square(deviations) / 6)
+
+
+def _crop_quality(row: np.ndarray, occlusion: float, at_edge: bool | np.bool_) -> float:
+    """Rates a detection. A good one is large, surely a person, free of other people, and not cut off by the frame."""
+    return float(row[4] * (row[3] - row[1]) ** 0.5 * (1 - 0.9 * occlusion) * (0.3 if at_edge else 1))
+
+
+def _occlusions(people: np.ndarray) -> np.ndarray:
+    """The largest share of each box that one other box covers."""
+    shared = box_intersection(people, people)
+    np.fill_diagonal(shared, 0)
+    return shared.max(1, initial=0) / box_area(people)
+
+
+def _touched_edges(boxes: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Whether each box touches the frame's left, top, right and bottom."""
+    return np.abs(boxes[..., :4] - (0, 0, *size)) <= EDGE
+
+
+def _are_apart(box: Box, other: Box) -> bool:
+    return not box_iou(np.array([box]), np.array([other])).any()
 
 
 def _centres(boxes: np.ndarray) -> np.ndarray:
     return (boxes[..., :2] + boxes[..., 2:4]) / 2
 
 
-def _costs(walker: _Walker, people: np.ndarray, colours: np.ndarray, time: float, size: tuple[int, int]) -> np.ndarray:
-    """How unlikely each detection is to be the track's person, as a negative log-likelihood."""
-    box, waited = np.array(walker.box), time - walker.end
-    heights, own_height = people[:, 3] - people[:, 1], walker.height or box[3] - box[1]
-    is_cut = _edges(people, size)[:, 1::2].any(1) | _edges(box, size)[1::2].any()
-    height = np.where(is_cut, np.maximum(heights, own_height), own_height)
-    expected = _centres(box) + (0 if walker.velocity is None else waited * walker.velocity)
-    spread = BOX_NOISE + waited * (WALKING_SPEED if walker.velocity is None else TURNING)
-    distances = np.linalg.norm(_centres(people) - expected, axis=1) / height
-    place = _heavy_tailed(distances / spread) + 2 * np.log(spread / BOX_NOISE)
-    looks = _heavy_tailed(np.log(heights / own_height) / SIZE_NOISE) + COLOUR_WEIGHT * _unlikeness(walker, colours)
-    return place + np.where(is_cut, CUT_OFF_SHARE, 1) * looks
-
-
-def _edges(boxes: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """Whether each box touches the frame's left, top, right and bottom."""
-    return np.abs(boxes[..., :4] - (0, 0, *size)) <= EDGE
-
-
-def _heavy_tailed(deviations: np.ndarray) -> np.ndarray:
-    """Student's t and not a Gaussian, since people do turn round, and do vanish in part behind things."""
-    return 4 * np.log1p(np.square(deviations) / 6)
-
-
-def _extend(walker: _Walker, box: Box, time: float, colours: np.ndarray, hidden: float) -> None:
-    moved = (_centres(np.array(box)) - _centres(np.array(walker.box))) / (time - walker.end)
-    walker.velocity = moved if walker.velocity is None else moved + VELOCITY_MEMORY * (walker.velocity - moved)
-    height = box[3] - box[1]
-    walker.height = height + HEIGHT_MEMORY * ((walker.height or walker.box[3] - walker.box[1]) - height)
-    earlier = colours if walker.colours is None else walker.colours
-    walker.colours = earlier + 0.3 * (1 - hidden) * (colours - earlier)
-    walker.start = walker.start if walker.sightings else time  # it was carried over, and this is its first here
-    walker.box, walker.end, walker.doubtful = box, time, False
-
-
-def _hidden_shares(people: np.ndarray) -> np.ndarray:
-    """The largest share of each box that one other box covers."""
-    shared = intersections(people, people)
-    np.fill_diagonal(shared, 0)
-    return shared.max(1, initial=0) / areas(people)
-
-
-def _quality(row: np.ndarray, hidden: float, size: tuple[int, int]) -> float:
-    """A good crop is large, surely a person, free of other people, and not cut off by the frame's edge."""
-    at_edge = _edges(row, size).any()
-    return float(row[4] * (row[3] - row[1]) ** 0.5 * (1 - 0.9 * hidden) * (0.3 if at_edge else 1))
-
-
-def _typicality(walker: _Walker | None, row: np.ndarray, colours: np.ndarray) -> float:
-    """From 0 to 1. A box whose height or colours jump may have taken in a second person, or lost part of its own."""
-    if not walker:
-        return 0.5
-    growth = np.log((row[3] - row[1]) / (walker.box[3] - walker.box[1]))
-    return float(np.exp(-4 * abs(growth) - 8 * _unlikeness(walker, colours)))
-
-
-def _unlikeness(walker: _Walker, colours: np.ndarray) -> np.ndarray:
-    """The squared Hellinger distance from the track's colours."""
-    if walker.colours is None:
-        return np.zeros(colours.shape[:-1])
-    return 1 - np.sqrt(colours * walker.colours).sum(-1)
+def _height(box: Box) -> int:
+    return box[3] - box[1]

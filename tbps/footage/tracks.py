@@ -7,11 +7,11 @@ from typing import NamedTuple, Self
 from PIL import Image
 
 Box = tuple[int, int, int, int]  # left, top, right and bottom, in the pixels of the frame as a player shows it
-Step = tuple[float, int, int, int, int]  # seconds into the video, and the box there
+Waypoint = tuple[float, int, int, int, int]  # seconds into the video, and the box there
 
 
-class Mark(NamedTuple):
-    """Where a frame is in its video."""
+class FrameRef(NamedTuple):
+    """Says where a frame is in its video, so that it can be found again."""
 
     frame: int  # counted from 0, as decoded
     time: float  # seconds since the video's start
@@ -20,34 +20,40 @@ class Mark(NamedTuple):
     as_played: bool = False  # otherwise its boxes belong to the frame as it is stored, only turned upright
 
 
+Mark = FrameRef  # RENAMED
+
+
 @dataclass(frozen=True)
 class Sighting:
-    """One person in one picture. A picture that is a crop already has no `box`, and a still one has no `mark`."""
+    """One person in one picture."""
 
-    box: Box | None = None
-    mark: Mark | None = None
+    box: Box | None = None  # None if the picture is a crop already
+    frame_ref: FrameRef | None = None  # None in a still picture
     crop: Image.Image | None = field(default=None, compare=False)  # only on the way to an encoder
-    way: tuple[Step, ...] = field(default=(), compare=False)  # the part of its track that is nearest to it
+    trajectory: tuple[Waypoint, ...] = field(default=(), compare=False)  # the part of its track that is nearest to it
+
+    mark = property(lambda self: self.frame_ref)  # RENAMED
+    way = property(lambda self: self.trajectory)  # RENAMED
 
     def as_text(self) -> str | None:
-        """What an index keeps of it."""
-        return json.dumps([self.box, self.mark, *self.way], separators=(",", ":")) if self.box else None
+        """The JSON that an index keeps of it."""
+        return json.dumps([self.box, self.frame_ref, *self.trajectory], separators=(",", ":")) if self.box else None
 
     @classmethod
     def from_text(cls, text: str | None) -> Self:
-        """The reverse of `as_text`."""
-        box, mark, *way = json.loads(text or "[null, null]")
-        return cls(box and tuple(box), mark and Mark(*mark), way=tuple(map(tuple, way)))
+        """Reads what `as_text` wrote."""
+        box, ref, *trajectory = json.loads(text or "[null, null]")
+        return cls(box and tuple(box), ref and FrameRef(*ref), trajectory=tuple(map(tuple, trajectory)))
 
     @property
     def time(self) -> float:
         """Seconds into the video."""
-        return self.mark.time if self.mark else 0.0
+        return self.frame_ref.time if self.frame_ref else 0.0
 
 
 @dataclass(frozen=True)
 class Track:
-    """One person's way through one file. In a still picture, that is a single sighting."""
+    """One person's walk through one file. In a still picture, that is a single sighting."""
 
     sightings: tuple[Sighting, ...]  # in the order of time
     start: float | None = None  # seconds into the video

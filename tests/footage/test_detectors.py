@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 from PIL import Image
 
 from tbps import load_detector
-from tbps.footage.detection import find_people, overlaps
+from tbps.footage.detection import box_iou, find_people
 from tests.videos import GROUND, Blobs, scene
 
 SIDE, CELLS = 64, 8 * 8 + 4 * 4 + 2 * 2
@@ -92,4 +92,4 @@ def test_small_people_in_a_large_frame_are_found_once_wherever_they_stand():
     expected = np.array([(left, top, left + 20, top + 56) for left, top in places] + [(940, 100, 1090, 600)])
     assert len(NearSighted().detect([frame])[0]) == 1
     (found,) = find_people(NearSighted(), [frame])
-    assert len(found) == len(expected) and (overlaps(expected, found).max(1) > 0.9).all()
+    assert len(found) == len(expected) and (box_iou(expected, found).max(1) > 0.9).all()

@@ -16,8 +16,8 @@ from tbps import UserError, load_detector
 from tbps.footage import scanning
 from tbps.footage.detection import Detection
 from tbps.footage.scanning import scan_video
-from tbps.footage.tracking import WalkTracker
-from tbps.footage.tracks import Mark
+from tbps.footage.tracking import Tracker
+from tbps.footage.tracks import FrameRef
 from tbps.footage.video import Video, read_frame
 from tests.videos import SIZE, WALKERS, Blobs, box_of, colour_of, scene, write_detector, write_video
 
@@ -25,7 +25,7 @@ from tests.videos import SIZE, WALKERS, Blobs, box_of, colour_of, scene, write_d
 def stretches_of(path, fps=2, detector=None, sightings_each=3, resumed=None):
     detection = Detection(detector or Blobs(), fps)
     with Video(path) as video:
-        return list(scan_video(video, detection, WalkTracker(detection, sightings_each), resumed))
+        return list(scan_video(video, detection, Tracker(detection, sightings_each), resumed))
 
 
 def tracks_of(path, fps=2, **options):
@@ -51,7 +51,7 @@ def test_frames_are_sampled_by_their_own_times():
     tracks = tracks_of(write_video("a.mkv", times), sightings_each=99)
     red = next(track for track in tracks if colour_of(track.sightings[0].crop) == "red")
     assert [one.time for one in red.sightings] == pytest.approx(np.arange(0, 5.1, 0.5), abs=0.03)
-    assert [times[one.mark.frame] for one in red.sightings] == pytest.approx([one.time for one in red.sightings])
+    assert [times[one.frame_ref.frame] for one in red.sightings] == pytest.approx([one.time for one in red.sightings])
     assert_the_walkers(tracks_of(Path("a.mkv")))
 
 
@@ -77,7 +77,7 @@ def test_a_clock_that_starts_again_loses_no_frame_and_confuses_none():
     red, blue = tracks_of(path)
     assert (red.start, blue.start) == pytest.approx((0, 12), abs=0.51)
     for name, track in (("red", red), ("blue", blue)):
-        assert {colour_of(read_frame(path, one.mark).crop(one.box)) for one in track.sightings} == {name}
+        assert {colour_of(read_frame(path, one.frame_ref).crop(one.box)) for one in track.sightings} == {name}
 
 
 @pytest.mark.parametrize("batch_size", [1, 4])
@@ -99,11 +99,11 @@ def test_frames_that_have_not_changed_skip_the_detector():
 
 
 def test_colours_tell_apart_two_who_meet_and_turn_back():
-    tracker = WalkTracker(Detection(Blobs()), 99)
+    tracker = Tracker(Detection(Blobs()), 99)
     for step, gap in enumerate([100, 60, 20, 60, 100]):
         boxes = {"red": (140 - gap // 2, 50, 160 - gap // 2, 106), "blue": (140 + gap // 2, 50, 160 + gap // 2, 106)}
         people = np.array([(*box, 1) for box in boxes.values()])
-        tracker.update(scene(boxes), Mark(step, step / 2), people, [False, False])
+        tracker.update(scene(boxes), FrameRef(step, step / 2), people, [False, False])
     assert [[colour_of(one.crop) for one in track.sightings] for track in tracker.finish()] == [
         ["red"] * 5,
         ["blue"] * 5,
@@ -111,12 +111,12 @@ def test_colours_tell_apart_two_who_meet_and_turn_back():
 
 
 def test_a_long_track_keeps_a_few_whole_crops_from_far_apart():
-    tracker = WalkTracker(Detection(Blobs()), 3)
+    tracker = Tracker(Detection(Blobs()), 3)
     for step in range(140):
         box = (2 * step, 50, 2 * step + 20, 106)  # the first touches the edge
-        tracker.update(scene({"red": box}), Mark(step, step / 2), np.array([(*box, 1 + step % 7 / 100)]), [False])
+        tracker.update(scene({"red": box}), FrameRef(step, step / 2), np.array([(*box, 1 + step % 7 / 100)]), [False])
     (track,) = tracker.finish()
-    frames = [one.mark.frame for one in track.sightings]
+    frames = [one.frame_ref.frame for one in track.sightings]
     assert len(frames) == 3 and frames[0] > 0 and min(np.diff(frames)) > 14
 
 
@@ -130,7 +130,7 @@ def test_a_single_unsure_detection_is_dropped_where_a_person_would_be_seen_twice
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system does not fork")
 def test_a_process_can_be_forked_after_a_thread_has_read_a_frame():
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(read_frame, write_video("a.mp4"), Mark(0, 0, None, 0)).result()
+        thread.submit(read_frame, write_video("a.mp4"), FrameRef(0, 0, None, 0)).result()
         (worker := multiprocessing.get_context("fork").Process(target=int)).start()
         worker.join(30)
         worker.kill()

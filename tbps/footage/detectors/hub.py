@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,51 +9,51 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision.ops import nms
 
-from tbps.footage.detection import PERSON_CLASSES
+from tbps.footage.detection import LoadableDetector
 from tbps.models.pretrained import quiet_transformers
-from tbps.utils.devices import autocast, send
+from tbps.settings import Settings
+from tbps.utils.devices import autocast, choose_devices, send
 from tbps.utils.downloads import fetching, split_revision
 from tbps.utils.errors import UserError
 
-# These take a softmax over the classes, and are sure of nearly everything. The others' sigmoids are more modest.
-SOFTMAX_MODELS, SOFTMAX_THRESHOLD, SIGMOID_THRESHOLD = ("detr", "yolos"), 0.9, 0.5
-SAME_PERSON = 0.7  # of two boxes that overlap more than this, only the more confident is kept
+SOFTMAX_MODELS = ("detr", "yolos")  # these are sure of nearly everything. The others' sigmoids are more modest
+SOFTMAX_THRESHOLD = 0.9
+SIGMOID_THRESHOLD = 0.5
+NMS_IOU = 0.7
 LEAST_SCALE = 0.6  # a small frame is enlarged to this share of the size that the detector was trained at
-LARGEST_SIDE = 2048  # a larger picture is searched in parts
+LARGEST_SIDE = 2048  # a larger picture is searched in tiles
 GPU_BATCH = 8
 PROBE_SIDE = 256  # a detector with two stages needs more cells than it has queries
 
 
-class HubDetector:
-    """See `footage.detection.Detector`."""
+class HubDetector(LoadableDetector):
+    """A `Detector` that runs a model of transformers."""
 
-    def __init__(self, name: str, threshold: float | None, device: torch.device, precision: str = "auto") -> None:
-        from transformers import AutoImageProcessor, AutoModelForObjectDetection
+    largest_side = LARGEST_SIDE
 
+    def __init__(self, name: str, threshold: float | None, machine: Settings) -> None:
+        self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
+        self.device = choose_devices(machine.device, machine.gpus)[0]
+        self.precision = machine.precision
+        self.batch_size = GPU_BATCH if self.device.type == "cuda" else 1
         repository, revision = split_revision(name)
         fix = 'Give --detector the hub id or folder of an object detector. Some need `pip install ".[footage]"`.'
-        with fetching(name, fix), quiet_transformers():
+        with fetching(name, fix), quiet_transformers() as library:
             options = {"revision": revision, "trust_remote_code": False}
-            self.processor = AutoImageProcessor.from_pretrained(repository, **options)
-            self.model, loaded = AutoModelForObjectDetection.from_pretrained(
+            self.processor = library.AutoImageProcessor.from_pretrained(repository, **options)
+            self.model, loaded = library.AutoModelForObjectDetection.from_pretrained(
                 repository, output_loading_info=True, dtype=torch.float32, use_kernels=False, **options
             )
         if missing := sorted(loaded["missing_keys"]):
             raise UserError(f"{name} has no weights for {missing[0]}, so it is not a trained detector. {fix}")
-        labels = self.model.config.id2label
-        self.classes = [int(number) for number, label in labels.items() if label.lower() in PERSON_CLASSES]
-        if not self.classes:
-            raise UserError(f"The detector {name} has no class named {' or '.join(PERSON_CLASSES)}. Choose another.")
-        usual = SOFTMAX_THRESHOLD if self.model.config.model_type in SOFTMAX_MODELS else SIGMOID_THRESHOLD
-        self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
-        self.threshold, self.device, self.precision = threshold or usual, device, precision
-        self.largest_side = LARGEST_SIDE
-        self.batch_size = GPU_BATCH if device.type == "cuda" else 1
+        self.classes = self.person_classes(self.model.config.id2label)
+        is_softmax = self.model.config.model_type in SOFTMAX_MODELS
+        self.threshold = threshold or (SOFTMAX_THRESHOLD if is_softmax else SIGMOID_THRESHOLD)
         _fold_frozen_norms(self.model.eval(), self._inputs([Image.new("RGB", (32, 32))], shortest=PROBE_SIDE))
-        self.model.to(device, memory_format=torch.channels_last)
+        self.model.to(self.device, memory_format=torch.channels_last)
 
     def _inputs(self, pictures: list[Image.Image], shortest: int = 0, **options: object) -> dict[str, Tensor]:
-        """A detector that takes any size gets the frame's own. Enlarging it would cost time and show nothing new."""
+        """Prepares pictures. A model that takes any size gets their own, since enlarging shows nothing new."""
         size = self.processor.size
         if size.shortest_edge and size.longest_edge:
             side = min(size.shortest_edge, max(min(pictures[0].size), round(LEAST_SCALE * size.shortest_edge)))
@@ -70,17 +69,19 @@ class HubDetector:
         inputs["pixel_values"] = inputs["pixel_values"].contiguous(memory_format=torch.channels_last)
         with autocast(self.precision, self.device):
             outputs = self.model(**inputs)
-        outputs.logits, outputs.pred_boxes = outputs.logits.float().cpu(), outputs.pred_boxes.float().cpu()
+        outputs.logits = outputs.logits.float().cpu()
+        outputs.pred_boxes = outputs.pred_boxes.float().cpu()
         # Boxes are shares of the network's input, and so of any padding too.
         size = np.array(pictures[0].size[::-1], float)
         if getattr(self.processor, "pad_size", None):
             unpadded = self._inputs([pictures[0]], do_pad=False)["pixel_values"]
             size *= np.divide(inputs["pixel_values"].shape[2:], unpadded.shape[2:])
-        sizes, found = [size.tolist()] * len(pictures), []
+        sizes = [size.tolist()] * len(pictures)
+        found = []
         for one in self.processor.post_process_object_detection(outputs, threshold=self.threshold, target_sizes=sizes):
             rows = torch.cat([one["boxes"], one["scores"][:, None]], dim=1)
             rows = rows[torch.isin(one["labels"], torch.tensor(self.classes))]
-            found.append(rows[nms(rows[:, :4], rows[:, 4], SAME_PERSON)].numpy())
+            found.append(rows[nms(rows[:, :4], rows[:, 4], NMS_IOU)].numpy())
         return found
 
 
@@ -90,15 +91,14 @@ def _fold_frozen_norms(model: nn.Module, inputs: dict[str, Tensor]) -> None:
 
     One small picture is run through the model to see which convolution feeds which norm.
     """
-    latest: dict[str, Any] = {}
-    pairs: dict[Any, Any] = {}
+    latest: list[tuple[nn.Module, Tensor]] = []  # the last convolution that ran, with its output
+    feeding: dict[nn.Module, nn.Module] = {}  # each norm's convolution
 
     def note_convolution(module: nn.Module, _: object, output: Tensor) -> None:
-        latest.update(module=module, output=output)
+        latest[:] = [(module, output)]
 
     def note_norm(module: nn.Module, arguments: tuple[Tensor, ...], _: Tensor) -> None:
-        if arguments[0] is latest.get("output"):
-            pairs[module] = latest["module"]
+        feeding.update((module, convolution) for convolution, output in latest if arguments[0] is output)
 
     norms = {name: module for name, module in model.named_modules() if "FrozenBatchNorm2d" in type(module).__name__}
     hooks = [module.register_forward_hook(note_norm) for module in norms.values()]
@@ -108,10 +108,11 @@ def _fold_frozen_norms(model: nn.Module, inputs: dict[str, Tensor]) -> None:
     for hook in hooks:
         hook.remove()
     for name, norm in norms.items():
-        if convolution := pairs.get(norm):
+        if isinstance(convolution := feeding.get(norm), nn.Conv2d):
             # The norm is x * scale + shift, so its values at 0 and 1 give both, whatever its epsilon is.
             shift, at_one = (norm(torch.full((1, convolution.out_channels, 1, 1), x).double()) for x in (0.0, 1.0))
-            scale, shift = (at_one - shift).flatten().float(), shift.flatten().float()
+            scale = (at_one - shift).flatten().float()
+            shift = shift.flatten().float()
             convolution.weight.mul_(scale[:, None, None, None])
             convolution.bias = nn.Parameter(shift if convolution.bias is None else shift + scale * convolution.bias)
             model.set_submodule(name, nn.Identity())

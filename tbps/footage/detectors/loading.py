@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Unpack
 
-from tbps.footage.detection import Detection, Detector, check_detection_flags
+from tbps.footage.detection import Detection, Detector, LoadableDetector, check_detection_flags
 from tbps.footage.detectors.onnx import OnnxDetector
 from tbps.settings.footage_defaults import DEFAULT_DETECTOR, DEFAULT_FPS
 from tbps.settings.keywords import MachineKeywords
@@ -22,7 +22,7 @@ def load_detector(
     machine = check_keywords("load_detector", settings, MACHINE)
 
     if str(name).lower().endswith(".onnx"):
-        return OnnxDetector(Path(name), threshold, machine.device, machine.gpus)
+        return OnnxDetector(Path(name), threshold, machine)
     if Path(name).is_file():
         raise UserError(
             f"--detector {name} is a file, but not an ONNX one. Export it first, as with `yolo export format=onnx`, "
@@ -30,17 +30,16 @@ def load_detector(
         )
 
     from tbps.footage.detectors.hub import HubDetector
-    from tbps.utils.devices import choose_devices
 
-    return HubDetector(str(name), threshold, choose_devices(machine.device, machine.gpus)[0], machine.precision)
+    return HubDetector(str(name), threshold, machine)
 
 
 def load_detection(
     detector: Detector | PathLike | None, threshold: float | None, fps: float | None, settings: Mapping[str, Any]
 ) -> Detection:
-    """What the flags `--detector`, `--detection_threshold` and `--fps` mean. Each is None if it was not given."""
+    """Opens what `--detector`, `--detection_threshold` and `--fps` ask for. Each is None if it was not given."""
     check_detection_flags(fps, threshold)
     if detector is None or isinstance(detector, str | os.PathLike):
         machine = {name: settings[name] for name in MACHINE if name in settings}
         return Detection(load_detector(detector or DEFAULT_DETECTOR, threshold, **machine), fps or DEFAULT_FPS)
-    return Detection(detector, fps or DEFAULT_FPS, not type(detector).__module__.startswith("tbps.footage.detectors."))
+    return Detection(detector, fps or DEFAULT_FPS, is_an_object=not isinstance(detector, LoadableDetector))

@@ -2,26 +2,26 @@
 
 import ast
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from tbps.footage.detection import PERSON_CLASSES, without_repeats
+from tbps.footage.detection import LoadableDetector, nms
 from tbps.inference.onnx import execution_provider, session_options
+from tbps.settings import Settings
 from tbps.utils.errors import UserError, first_line, is_out_of_memory, require
 
 STRIDES = (8, 16, 32)
-USUAL_SIDE, GREY = 640, 114  # the side is for a file that takes any size
+USUAL_SIDE = 640  # for a file that takes any size
+GREY = 114  # pads a picture, as in these models' training
 THRESHOLD = 0.3
-SAME_PERSON = 0.45  # of two boxes that overlap more than this, only the more confident is kept
-LEAST_SCALE = 0.5  # a picture that would have to shrink more is searched in parts
+NMS_IOU = 0.45
+LEAST_SCALE = 0.5  # a picture that would have to shrink more is searched in tiles
 
 
-class OnnxDetector:
-    """See `footage.detection.Detector`. The shape of the file's output says who exported it:
+class OnnxDetector(LoadableDetector):
+    """A `Detector` that runs an ONNX file. The shape of the file's output says who exported it:
 
     [1, cells, 5 + classes]       YOLOX: a box relative to its cell, then an objectness. Pixels are BGR, up to 255
     [1, 4 + classes, cells]       Ultralytics: a box's centre and size. Here and below, pixels are RGB, up to 1
@@ -31,22 +31,21 @@ class OnnxDetector:
 
     batch_size = 1
 
-    def __init__(self, path: Path, threshold: float | None, device: str = "cpu", gpus: Sequence[int] = ()) -> None:
+    def __init__(self, path: Path, threshold: float | None, machine: Settings) -> None:
         require("An ONNX detector", "onnxruntime")
         import onnxruntime
 
-        self.name, self.threshold, provider = (
-            str(path.resolve()),
-            threshold or THRESHOLD,
-            execution_provider(device, gpus),
-        )
+        self.name = str(path.resolve())
+        self.threshold = threshold or THRESHOLD
+        provider = execution_provider(machine.device, machine.gpus)
         if not path.is_file():
             raise UserError(f"There is no file {path}. Check --detector.")
         try:
             self._session = onnxruntime.InferenceSession(path, session_options(), [provider])
             (self._input,) = self._session.get_inputs()
             batch, _, height, width = (side if isinstance(side, int) else 0 for side in self._input.shape)
-            self._batch, self._size = batch or 1, (width or USUAL_SIDE, height or USUAL_SIDE)
+            self._batch = batch or 1
+            self._size = (width or USUAL_SIDE, height or USUAL_SIDE)
             blank = self._run(np.full((*self._size[::-1], 3), GREY))
         except Exception as error:  # ONNX Runtime's errors share no class
             if is_out_of_memory(error):
@@ -54,7 +53,8 @@ class OnnxDetector:
             raise self._no_detector(f"it cannot be run on one picture ({first_line(error)})") from None
         self.largest_side = round(max(self._size) / LEAST_SCALE)
         self._cells = _cells(self._size)
-        self._layout, self._classes = self._layout_of(blank), self._person_classes()
+        self._layout = self._layout_of(blank)
+        self._classes = self.person_classes(self._labels())
 
     def _no_detector(self, reason: str) -> UserError:
         return UserError(
@@ -67,49 +67,48 @@ class OnnxDetector:
         return self._session.run(None, {self._input.name: typed})[0][0].astype(np.float32)
 
     def _layout_of(self, blank: np.ndarray) -> str:
+        """Tells who exported the file, by its output for a blank picture."""
         rows, columns = blank.shape if blank.ndim == 2 else (0, 0)
         if rows == len(self._cells) and columns > 5:  # it may have been exported with its boxes decoded
             return "decoded yolox" if blank[:, 0].max() > self._size[0] / 2 else "yolox"
         if rows == 3 * len(self._cells) and columns > 5:
             return "yolov5"
         if columns == len(self._cells) and rows > 4:
-            if (task := self._stated("task") or "detect") != "detect":
+            if (task := self._metadata("task") or "detect") != "detect":
                 raise self._no_detector(f"it was exported for the task {task}")
             return "ultralytics"
         if columns == 6:
             return "end to end"
         raise self._no_detector(f"its output has the shape {[1, *blank.shape]}")
 
-    def _stated(self, key: str) -> str:
+    def _metadata(self, key: str) -> str:
         return self._session.get_modelmeta().custom_metadata_map.get(key, "")
 
-    def _person_classes(self) -> list[int]:
-        """In a file that does not name its classes, a person is the first, as in COCO."""
-        names: Any = {0: "person"}
-        with suppress(ValueError, SyntaxError):
-            names = ast.literal_eval(self._stated("names"))
-        pairs = names.items() if isinstance(names, dict) else enumerate(names)
-        if not (found := [int(number) for number, name in pairs if str(name).lower() in PERSON_CLASSES]):
-            raise UserError(
-                f"The detector {self.name} has no class named {' or '.join(PERSON_CLASSES)}. Choose another."
-            )
-        return found
+    def _labels(self) -> dict[int, object]:
+        """Reads the classes' names. In a file that has none, a person is the first class, as in COCO."""
+        try:
+            names = ast.literal_eval(self._metadata("names"))
+        except (ValueError, SyntaxError):
+            return {0: "person"}
+        return names if isinstance(names, dict) else dict(enumerate(names))
 
     def detect(self, pictures: Sequence[Image.Image]) -> list[np.ndarray]:
         """For each picture, an array [people, 5] of left, top, right, bottom and confidence."""
         return [self._people(picture) for picture in pictures]
 
     def _people(self, picture: Image.Image) -> np.ndarray:
-        scale, canvas = min(np.divide(self._size, picture.size)), Image.new("RGB", self._size, (GREY,) * 3)
-        fitted = max(1, round(scale * picture.width)), max(1, round(scale * picture.height))
+        scale = min(np.divide(self._size, picture.size))
+        fitted = (max(1, round(scale * picture.width)), max(1, round(scale * picture.height)))
+        canvas = Image.new("RGB", self._size, (GREY,) * 3)
         canvas.paste(picture.resize(fitted, Image.Resampling.BILINEAR))
         pixels = np.asarray(canvas)
         rows = self._boxes(self._run(pixels[..., ::-1] if self._layout.endswith("yolox") else pixels / np.float32(255)))
-        rows = without_repeats(rows[rows[:, 4] >= self.threshold], SAME_PERSON)
+        rows = nms(rows[rows[:, 4] >= self.threshold], NMS_IOU)
         rows[:, :4] /= scale
         return rows
 
     def _boxes(self, output: np.ndarray) -> np.ndarray:
+        """Decodes the file's output into corners and a person's confidence, [boxes, 5]."""
         if self._layout == "end to end":
             return output[np.isin(output[:, 5], self._classes), :5]
         if self._layout == "ultralytics":
@@ -117,14 +116,15 @@ class OnnxDetector:
             confidence = output[:, 4:][:, self._classes].max(1)
         else:
             confidence = output[:, 4] * output[:, 5:][:, self._classes].max(1)
-        centres, sizes = output[:, :2], output[:, 2:4]
+        centres, sizes = np.hsplit(output[:, :4], 2)
         if self._layout == "yolox":
-            places, strides = self._cells[:, :2], self._cells[:, 2:]
-            centres, sizes = (centres + places) * strides, np.exp(sizes) * strides
+            places, strides = np.hsplit(self._cells, [2])
+            centres = (centres + places) * strides
+            sizes = np.exp(sizes) * strides
         return np.column_stack([centres - sizes / 2, centres + sizes / 2, confidence])
 
 
 def _cells(size: tuple[int, int]) -> np.ndarray:
-    """[cells, 3]: the column, the row and the stride of each."""
+    """Lists the column, the row and the stride of each cell of the feature maps, [cells, 3]."""
     width, height = size
     return np.array([(x, y, one) for one in STRIDES for y in range(height // one) for x in range(width // one)])
