@@ -74,7 +74,7 @@ def write_report(
     def plain(value: object) -> object:
         return DIRECTION_CONTROLS.sub("", value) if type(value) is str else value
 
-    pages = Environment(loader=PackageLoader("tbps", "reports"), autoescape=True, finalize=plain)
+    pages = Environment(loader=PackageLoader("tbps", "evaluation/reports"), autoescape=True, finalize=plain)
     pages.filters["name"] = lambda path: Path(path).name if path.startswith("..") or Path(path).is_absolute() else path
     page = pages.get_template("report.html").render(
         title=title,
