@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tbps.datasets.words import (
+    ADJECTIVES,
     ARTICLES,
     BASIC_COLOURS,
     BE,
@@ -21,9 +22,10 @@ from tbps.datasets.words import (
 )
 
 PLAIN_PERSON = "a person."
-BACKPACK, SHOULDER_BAG, HANDBAG, HAT = (
-    f"a person with a {thing}." for thing in ("backpack", "shoulder bag", "handbag", "hat")
-)
+BACKPACK = "a person with a backpack."
+SHOULDER_BAG = "a person with a shoulder bag."
+HANDBAG = "a person with a handbag."
+HAT = "a person with a hat."
 # A model cannot be asked for "no backpack". Phrases of the same form about other things take its place.
 OTHER_THINGS = (HAT, "a person with a phone.", "a person with an umbrella.")
 HAIR: dict[str, tuple[str, ...]] = {length: (f"a person with {length} hair.",) for length in ("long", "short")}
@@ -55,7 +57,7 @@ EVERYDAY = BETWEEN_NOUNS | word_set(
 
 
 class Claim(NamedTuple):
-    """One of these answers is right."""
+    """What a sentence says on one of the `QUESTIONS`: that one of these answers is right."""
 
     question: str
     answers: tuple[str, ...]  # the likeliest comes first
@@ -63,7 +65,7 @@ class Claim(NamedTuple):
 
 
 def claims_of(sentence: str) -> list[Claim]:
-    """At most one for each question. The sentence has no negation."""
+    """Lists what a sentence without negations claims, with at most one claim for each question."""
     found: dict[str, Claim] = {}
     for claim in _all_claims(sentence):
         earlier = found.setdefault(claim.question, claim)
@@ -73,8 +75,9 @@ def claims_of(sentence: str) -> list[Claim]:
 
 
 def only_claim(phrase: str) -> Claim | None:
-    """The one claim that says all that a phrase says. "A red shirt" has one, but "a red backpack" has none."""
-    words, claims = {word.text for word in words_of(phrase)}, claims_of(phrase)
+    """Finds the one claim that says all that a phrase says. "A red shirt" has one, but "a red backpack" has none."""
+    words = {word.text for word in words_of(phrase)}
+    claims = claims_of(phrase)
     if words & COLOURS.keys():
         claims = [claim._replace(answers=claim.answers[:1]) for claim in claims if claim.question.endswith("colour")]
     elif words & SHADES.keys() or words & KINDS_OF_TROUSERS:
@@ -83,15 +86,16 @@ def only_claim(phrase: str) -> Claim | None:
 
 
 def says_more(sentence: str) -> bool:
-    """Whether it has words that no question covers, such as "firefighter"."""
+    """Whether a sentence has words that no question covers, such as "firefighter"."""
     nouns = {word for word, meaning in NOUNS.items() if meaning != "accessory"}
-    known = EVERYDAY | nouns | LENGTHS | {*COLOURS, *SHADES, *GENDERS}
+    known = EVERYDAY | nouns | ADJECTIVES | GENDERS.keys()
     return any(word.text not in known for word in words_of(sentence) if word.text.isalnum())
 
 
 def with_colours_swapped(sentence: str) -> str | None:
-    """The sentence with the top and the lower garment in each other's colours. None unless it gives them two."""
-    words, coloured = words_of(sentence), dict[bool, list[Word]]()
+    """Gives the top and the lower garment each other's colours. None unless the sentence has two different ones."""
+    words = words_of(sentence)
+    coloured: dict[bool, list[Word]] = {}  # the words for each garment's colour, by whether it is the top
     for place, word in enumerate(words):
         if (noun := NOUNS.get(word.text)) in ("top", *LOWER_GARMENTS):
             own = [one for one in _noun_phrase(words, place) if one.text in COLOURS or one.text in SHADES]
@@ -103,8 +107,8 @@ def with_colours_swapped(sentence: str) -> str | None:
     first, second = (slice(own[0].start, own[-1].end) for own in coloured.values())
     if colours[0] & colours[1] or first.stop > second.start:
         return None
-    before, between, after = sentence[: first.start], sentence[first.stop : second.start], sentence[second.stop :]
-    return before + sentence[second] + between + sentence[first] + after
+    between = sentence[first.stop : second.start]
+    return sentence[: first.start] + sentence[second] + between + sentence[first] + sentence[second.stop :]
 
 
 def _all_claims(sentence: str) -> Iterator[Claim]:
@@ -122,27 +126,35 @@ def _all_claims(sentence: str) -> Iterator[Claim]:
 
 
 def _noun_phrase(words: list[Word], noun: int) -> list[Word]:
-    """A noun with the words that describe it: "dark blue polo shirt", or "shirt is dark blue"."""
-    texts, describing = [word.text for word in words] + ["."] * 2, COLOURS.keys() | SHADES.keys() | LENGTHS
+    """Finds the words that describe a noun, with the noun: "dark blue polo shirt", or "shirt is dark blue"."""
+    texts = [word.text for word in words] + [".", "."]
     first = noun
-    while first:
-        before, has_colour = texts[first - 1], bool(COLOURS.keys() & set(texts[first:noun]))
-        # As in "short sleeve polo shirt" and "dress shirt".
-        is_part = NOUNS.get(before) in ("sleeves", "dress", NOUNS[texts[noun]]) and not has_colour
-        joins_colours = before in ("and", "or", "/") and texts[first - 2] in COLOURS and texts[first] in describing
-        is_other = before in NOUNS or before in BETWEEN_NOUNS or before in GENDERS or not before.isalnum()
-        if not (is_part or joins_colours or before in describing or not (is_other or has_colour)):
-            break
+    while first and _joins_phrase(texts, first, noun):
         first -= 1
     end = noun + 1
-    if texts[end] in BE | {":"} and texts[end + 1] in describing:
+    if texts[end] in BE | {":"} and texts[end + 1] in ADJECTIVES:
         end += 2
-        while texts[end] in describing:
+        while texts[end] in ADJECTIVES:
             end += 1
     return words[first:end]
 
 
+def _joins_phrase(texts: list[str], first: int, noun: int) -> bool:
+    """Whether the word before `first` also describes the noun."""
+    word = texts[first - 1]
+    if word in ADJECTIVES or (
+        word in ("and", "or", "/") and texts[first - 2] in COLOURS and texts[first] in ADJECTIVES
+    ):
+        return True
+    if COLOURS.keys() & texts[first:noun]:  # nothing else stands before a colour
+        return False
+    if word in NOUNS:  # as in "short sleeve polo shirt" and "dress shirt"
+        return NOUNS[word] in ("sleeves", "dress", NOUNS[texts[noun]])
+    return word.isalnum() and word not in BETWEEN_NOUNS and word not in GENDERS
+
+
 def _answers(noun: str, phrase: list[str]) -> dict[str, tuple[str, ...]]:
+    """Gives the answers that a phrase with this kind of noun has for each question that it concerns."""
     colours = tuple(colour for word in phrase for colour in COLOURS.get(word, ()))
     colours += tuple(colour for word in phrase for colour in SHADES.get(word, ()) if colours)
     lengths = tuple(word for word in phrase if word in LENGTHS)

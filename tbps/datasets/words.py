@@ -1,11 +1,95 @@
-"""The words for clothes, colours and people that the search knows. The model itself reads every other word."""
+"""The one vocabulary of a person's attributes: their values, and the words for them. The model reads all other words.
+
+`sentences` writes with it, and `claims` reads with it.
+"""
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
+
+# The attributes.
+
+BASIC_COLOURS = ("black", "white", "gray", "red", "pink", "orange", "yellow", "green", "blue", "purple", "brown")
+OTHER = "other"  # a garment that has none of the labelled colours
+# Market-1501's 27 labels, with each garment's yes-or-no colours joined into one attribute.
+ATTRIBUTES = {
+    "gender": ("male", "female"),
+    "age": ("young", "teenager", "adult", "old"),
+    "hair": ("short", "long"),
+    "sleeves": ("long", "short"),
+    "top_colour": ("black", "white", "red", "purple", "yellow", "gray", "blue", "green", OTHER),
+    "bottom": ("dress", "trousers"),
+    "bottom_length": ("long", "short"),
+    "bottom_colour": ("black", "white", "pink", "purple", "yellow", "gray", "blue", "green", "brown", OTHER),
+    "hat": ("no", "yes"),
+    "backpack": ("no", "yes"),
+    "bag": ("no", "yes"),
+    "handbag": ("no", "yes"),
+}
+UNSTATED = -1
+
+Person = Mapping[str, str]  # a value for each attribute, or for just those that a sentence states
+
+
+def numbered(person: Person) -> list[int]:
+    """Gives each attribute's value as its place in `ATTRIBUTES`, or as `UNSTATED`."""
+    return [values.index(person[name]) if name in person else UNSTATED for name, values in ATTRIBUTES.items()]
+
+
+# The words that are written for them. Seeded captions are drawn from these lists, and are part of a data set's
+# fingerprint, so any change here keeps earlier runs from resuming.
+# The first entry of each list makes the fixed sentence. None stands for an attribute that is left out.
+
+PEOPLE = {
+    "male": ("man", "man", "guy", "male", "boy"),
+    "female": ("woman", "woman", "lady", "female", "girl"),
+    None: ("person", "pedestrian"),
+}
+AGES = {
+    "young": ("school-age", "little"),
+    "teenager": ("young", "young", "teenage"),
+    "adult": ("adult", "middle-aged"),
+    "old": ("old", "elderly"),
+    None: ("",),
+}
+TOPS = {
+    "long": ("long-sleeved top", "long sleeve shirt", "shirt with long sleeves", "jacket", "sweater", "coat", "hoodie"),
+    "short": ("short-sleeved top", "short sleeve shirt", "shirt with short sleeves", "t-shirt", "t shirt", "tee"),
+    None: ("top", "shirt"),
+}
+BOTTOMS = {
+    ("trousers", "long"): ("long trousers", "trousers", "pants", "long pants", "jeans"),
+    ("trousers", "short"): ("shorts", "shorts", "short pants"),
+    ("dress", "long"): ("long skirt", "long dress"),
+    ("dress", "short"): ("short skirt", "short dress"),
+    ("dress", None): ("skirt", "dress"),
+}
+THINGS = {
+    "backpack": ("backpack", "backpack", "rucksack"),
+    "bag": ("shoulder bag", "bag", "messenger bag"),
+    "handbag": ("handbag", "handbag", "purse"),
+    "hat": ("hat", "cap"),
+}
+SYNONYMS = {
+    "gray": ("gray", "grey"),
+    "dark": ("dark", "black"),
+    OTHER: ("multicolored", "colorful"),
+    "plaid": ("plaid", "checked"),
+    "t-shirt": ("t-shirt", "tee", "short-sleeved top"),
+    "tank top": ("tank top", "sleeveless top"),
+    "pants": ("pants", "trousers"),
+    "shoes": ("shoes", "sneakers"),
+    "backpack": THINGS["backpack"],
+    "handbag": ("handbag", "purse"),
+}
+WITHOUT_ARTICLE = ("pants", "jeans", "shorts", "bottoms", "shoes", "sandals", "hair")
+
+
+# The words that are understood.
 
 
 def word_set(text: str) -> frozenset[str]:
-    """The words of a text that has spaces between them."""
+    """Makes a set of the words that a text lists with spaces between them."""
     return frozenset(text.split())
 
 
@@ -13,7 +97,6 @@ def _each(words: str, meaning: str) -> dict[str, str]:
     return dict.fromkeys(words.split(), meaning)
 
 
-BASIC_COLOURS = ("black", "white", "gray", "red", "pink", "orange", "yellow", "green", "blue", "purple", "brown")
 # Each word's basic colours, the nearest first.
 COLOURS: dict[str, tuple[str, ...]] = {colour: (colour,) for colour in BASIC_COLOURS} | {
     word: tuple(basic.split())
@@ -36,6 +119,7 @@ COLOURS: dict[str, tuple[str, ...]] = {colour: (colour,) for colour in BASIC_COL
 }
 SHADES = {"dark": ("black",), "deep": ("black",), "light": ("white",), "pale": ("white",), "bright": ()}
 LENGTHS = word_set("long short")
+ADJECTIVES = LENGTHS | COLOURS.keys() | SHADES.keys()
 
 KINDS_OF_TROUSERS = word_set("jeans leggings slacks chinos joggers sweatpants")
 # What each noun names.
@@ -53,7 +137,7 @@ NOUNS = (
 )
 LOWER_GARMENTS = word_set("trousers shorts skirt bottoms")
 CARRIED = word_set("backpack bag hat accessory")
-GENDERS = _each("man male boy guy gentleman", "man") | _each("woman female girl lady", "woman")
+GENDERS = dict.fromkeys([*PEOPLE["male"], "gentleman"], "man") | dict.fromkeys(PEOPLE["female"], "woman")
 
 ARTICLES = word_set("a an the any some his her their")
 BE = word_set("is are was were be being been he's she's who's that's it's they're")
@@ -62,7 +146,9 @@ WEARING = word_set(
     "with in"
 )
 
-QUOTATION, WORD, SIGN = r"""(?<=\s)(?:"[^"]*"|'[^']*'(?!\w))""", r"[wW]/[oO]\b|\w+(?:'\w+)?", r"(?<!\w)-|[^\w\s-]|\n"
+QUOTATION = r"""(?<=\s)(?:"[^"]*"|'[^']*'(?!\w))"""
+WORD = r"[wW]/[oO]\b|\w+(?:'\w+)?"
+SIGN = r"(?<!\w)-|[^\w\s-]|\n"
 
 
 class Word(NamedTuple):
@@ -74,12 +160,12 @@ class Word(NamedTuple):
 
 
 def words_of(sentence: str) -> list[Word]:
-    """Hyphens within words are dropped, so that "short-sleeved" is "short sleeved". A quotation is one word."""
+    """Splits a sentence into words and signs. "Short-sleeved" is two words, and a quotation is one."""
     sentence = sentence.translate(str.maketrans("\u2019\u2018\u201c\u201d", "''\"\""))
     found = re.finditer(f"{QUOTATION}|{WORD}|{SIGN}", sentence)
     return [Word(one.group().lower(), *one.span()) for one in found]
 
 
 def words_with_letters(text: str) -> list[str]:
-    """In lower case. These are what a model may or may not know."""
+    """Lists the words that a model may or may not know, in lower case: all but numbers and signs."""
     return [word for word in re.findall(r"\w+", text.lower()) if any(map(str.isalpha, word))]

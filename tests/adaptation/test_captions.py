@@ -14,8 +14,8 @@ from PIL import Image
 from tbps import caption, load_model
 from tbps.adaptation.captioning import attributes, generative
 from tbps.adaptation.captioning.cleaning import usable
-from tbps.adaptation.captioning.sentences import Seen, compose
 from tbps.datasets.annotations import load_annotations
+from tbps.datasets.sentences import Seen, caption_from
 from tbps.methods.nam import masking_chances
 from tbps.settings import resolve
 from tests import tiny
@@ -74,8 +74,8 @@ def test_a_generative_model_describes_crops_for_training(kind, crops, tbps, mode
     (crops / "broken.jpg").write_text("no picture")
     shown = tbps("caption", crops, out="labels.jsonl", captioner=models / kind, per_image=3, batch_size=25)
     found = load_annotations(str(crops), "labels.jsonl")
-    assert f"{len(found.table.captions)} model-labelled captions" in shown.out and "broken.jpg" in shown.err
-    assert len(found.records) > 20 and found.table.model_labelled.all() and found.table.caption_counts.max() == 3
+    assert f"{len(found.records.captions)} model-labelled captions" in shown.out and "broken.jpg" in shown.err
+    assert len(found.records) > 20 and found.records.model_labelled.all() and found.records.caption_counts.max() == 3
     assert all(len(set(prompts)) == 3 for prompts in zip(*asked, strict=True)) and len(set(asked[0])) > 3
     assert str(models) not in Path("labels.jsonl").read_text()
 
@@ -100,7 +100,7 @@ def test_every_format_holds_the_same_records(crops):
     for suffix in (".jsonl", ".json", ".csv", ".parquet"):
         caption(crops, f"labels{suffix}", captioner=Counting())
         found.append(load_annotations(str(crops), f"labels{suffix}"))
-    assert all(one.records == found[0].records and one.table.model_labelled.all() for one in found)
+    assert all(one.records == found[0].records and one.records.model_labelled.all() for one in found)
     assert len(found[0].records) == 25 and "\n./=é.png," in Path("labels.csv").read_text("utf-8-sig")
 
 
@@ -178,7 +178,7 @@ def test_only_sure_attributes_are_written_down():
     assert len(usable(captions)) > 12
     assert all("red jacket" in text and "jeans" in text.lower() for text in captions)
     assert not any(word in text for text in captions for word in ("blue", "bag", "shoes"))
-    assert compose(dict.fromkeys(seen, Seen()), random.Random(0)) == ""
+    assert caption_from(dict.fromkeys(seen, Seen()), random.Random(0)) == ""
 
 
 def test_the_colour_of_the_top_does_not_spread_to_the_rest():

@@ -18,7 +18,6 @@ from sklearn.metrics import roc_auc_score
 
 from tbps import Index, load_model
 from tbps.datasets import words
-from tbps.datasets.attributes import ATTRIBUTES
 from tbps.datasets.claims import claims_of, only_claim, with_colours_swapped
 from tbps.evaluation.reading import auc, reading_scores
 from tbps.inference.language import negation
@@ -195,8 +194,8 @@ def test_a_negation_puts_those_who_have_the_thing_last(thing, index):
     assert all(top == "red" and own != thing for top, _, own in found)
 
 
-def test_a_student_is_judged_by_a_standing_of_its_own(index, monkeypatch):
-    monkeypatch.setattr("tbps.inference.language.description.LEAST_STANDING_OF_A_STUDENT", -99)
+def test_a_student_is_judged_by_a_z_score_of_its_own(index, monkeypatch):
+    monkeypatch.setattr("tbps.inference.language.description.LEAST_Z_SCORE_OF_A_STUDENT", -99)
     assert not index.search("a firefighter", 1)[0].fits
     index.model.is_student = True
     assert index.search("a firefighter", 1)[0].fits
@@ -297,7 +296,7 @@ def test_the_auc_is_the_librarys():
 
 def test_the_reading_scores_show_the_models_faults_and_what_the_search_makes_of_them():
     model, people = Careless(), Careless.PEOPLE * 2
-    usual = dict.fromkeys(ATTRIBUTES, "no")
+    usual = dict.fromkeys(words.ATTRIBUTES, "no")
     labels = [
         usual | {"top_colour": top, "bottom_colour": bottom, "backpack": "yes" if thing == "backpack" else "no"}
         for top, bottom, thing in people

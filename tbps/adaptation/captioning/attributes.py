@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image
 from scipy.special import softmax
 
-from tbps.adaptation.captioning.sentences import Seen, compose
+from tbps.datasets.sentences import Seen, caption_from
+from tbps.datasets.words import BASIC_COLOURS
 
-COLOURS = ("black", "white", "gray", "red", "pink", "orange", "yellow", "green", "blue", "purple", "brown")
 # Scores are in units of their spread over all the phrases, so that one temperature suits every model.
 TEMPERATURE = 0.25
 SURE = 0.6  # the least probability of an attribute that is written down
@@ -28,9 +28,13 @@ class Question(NamedTuple):
 
 
 QUESTIONS = {
-    "top": Question("a person wearing a {colour} {kind}", ("t-shirt", "shirt", "jacket", "tank top", "dress"), COLOURS),
+    "top": Question(
+        "a person wearing a {colour} {kind}", ("t-shirt", "shirt", "jacket", "tank top", "dress"), BASIC_COLOURS
+    ),
     "pattern": Question("a person wearing a {kind} top", ("striped", "plaid", "printed"), otherwise=("a plain top",)),
-    "bottom": Question("a person wearing {colour} {kind}", ("pants", "jeans", "shorts", "skirt"), COLOURS, is_low=True),
+    "bottom": Question(
+        "a person wearing {colour} {kind}", ("pants", "jeans", "shorts", "skirt"), BASIC_COLOURS, is_low=True
+    ),
     "shoes": Question(
         "a person wearing {colour} {kind}",
         ("shoes", "sandals"),
@@ -110,4 +114,4 @@ class AttributeCaptioner:
     def describe(self, images: Sequence[Image.Image], count: int, seed: int) -> list[list[str]]:
         """For each image, `count` wordings of its attributes."""
         generator = random.Random(seed)
-        return [[compose(seen, generator) for _ in range(count)] for seen in self.attributes(images)]
+        return [[caption_from(seen, generator) for _ in range(count)] for seen in self.attributes(images)]

@@ -3,7 +3,7 @@
 docs/sentences.md explains the method. The weights and limits were chosen on Market-1501's training people.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import NamedTuple, Protocol, Self
 
@@ -16,11 +16,28 @@ from tbps.utils.cache import cache_entry
 from tbps.utils.directory import atomic_file
 from tbps.utils.errors import UserError
 
+# A cache keeps the phrases' vectors in this order.
 PHRASES = sorted({phrase for answers in QUESTIONS.values() for phrases in answers.values() for phrase in phrases})
+LEAST_PHRASES = 10  # a model that knows fewer cannot judge
+
+# The more words a sentence has, the less one part of it counts.
+NEGATION_WEIGHT = 4.0  # is divided by the root of their number
+OUTFIT_WEIGHT = 48.0  # is divided by their number
+TOP_IN_BOTTOM = 0.5  # this share of a top's colour shows in the scores for trousers of that colour
+
+# A verdict's unit is the standard deviation of a picture's scores over all the phrases. A part's margin is by how much
+# a rival phrase beats it, and a sentence's z-score is how far it stands above the phrases' mean.
+BRIEF_MARGIN = 1.0  # the most for a brief sentence
+FULL_MARGIN = 0.7  # the most for a full one. Any z-score that it has to spare is added,
+LARGEST_MARGIN = 1.8  # up to this
+NAMED_MARGIN = 0.5  # a part with more is named as a misfit
+LEAST_Z_SCORE = 2.4
+LEAST_Z_SCORE_OF_A_STUDENT = 1.2  # it blurs the details that set a sentence above the phrases
+CLAIMS_OF_A_FULL_SENTENCE = 4
 
 
-class Reader(Protocol):
-    """What is needed here of a model."""
+class SentenceReader(Protocol):
+    """What a description needs of a model."""
 
     is_student: bool
 
@@ -32,17 +49,17 @@ class Reader(Protocol):
 
 
 class Phrases:
-    """It leaves out each phrase with a word that the model does not know."""
+    """A model's vectors for those of the `PHRASES` whose words it knows. With these, a query encodes only itself."""
 
-    def __init__(self, model: Reader, vectors: np.ndarray | None = None) -> None:
+    def __init__(self, model: SentenceReader, vectors: np.ndarray | None = None) -> None:
         self.all_vectors = model.embed_texts(PHRASES)["embedding"] if vectors is None else vectors
         known = [not model.unknown_words(phrase) for phrase in PHRASES]
         self.vectors = self.all_vectors[known]  # [phrases, width]
         self._rows = {phrase: row for row, phrase in enumerate(np.array(PHRASES)[known].tolist())}
 
     @classmethod
-    def cached(cls, model: Reader, key: object) -> Self:
-        """`key` stands for the model."""
+    def cached(cls, model: SentenceReader, key: object) -> Self:
+        """Takes the vectors from the cache, where `key` stands for the model, or else encodes and keeps them."""
         with cache_entry("phrases", (key, PHRASES), []) as path:
             with suppress(OSError, ValueError, EOFError):
                 return cls(model, np.load(path))
@@ -55,21 +72,12 @@ class Phrases:
         """The vectors of those of these phrases that the model knows."""
         return self.vectors[[self._rows[phrase] for phrase in phrases if phrase in self._rows]]
 
-    def answers(self, question: str, is_chosen: Callable[[str], bool]) -> np.ndarray:
-        """The vectors of the chosen answers to a question."""
-        return self.of([phrase for answer, own in QUESTIONS[question].items() if is_chosen(answer) for phrase in own])
-
-
-# The more words a sentence has, the less one part of it counts. These are divided by their number, or by its root.
-NEGATION_WEIGHT, OUTFIT_WEIGHT = 4.0, 48.0
-TOP_IN_BOTTOM = 0.5  # this share of a top's colour shows in the scores for trousers of that colour
-LEAST_PHRASES = 10  # a model that knows fewer cannot judge
-
-# The verdict's unit is the standard deviation of a picture's scores over all the phrases.
-BRIEF_DOUBT, FULL_DOUBT, MOST_DOUBT = 1.0, 0.7, 1.8
-LEAST_STANDING, LEAST_STANDING_OF_A_STUDENT = 2.4, 1.2  # it blurs the details that set a sentence above the phrases
-NAMED_DOUBT = 0.5
-CLAIMS_OF_A_FULL_SENTENCE = 4
+    def sides(self, claim: Claim) -> tuple[np.ndarray, np.ndarray]:
+        """The vectors of the phrases that agree with a claim, and of their rivals."""
+        answers = QUESTIONS[claim.question].items()
+        agreeing = self.of([phrase for answer, own in answers if answer in claim.answers for phrase in own])
+        rivals = self.of([phrase for answer, own in answers if answer not in claim.answers for phrase in own])
+        return agreeing, rivals if len(rivals) else self.of([PLAIN_PERSON])
 
 
 class Verdict(NamedTuple):
@@ -89,7 +97,7 @@ class _Part(NamedTuple):
     def direction(self) -> np.ndarray:
         return self.agreeing.mean(0) - self.rivals.mean(0)
 
-    def doubt(self, embeddings: np.ndarray) -> np.ndarray:
+    def margin(self, embeddings: np.ndarray) -> np.ndarray:
         """By how much the best rival wins in each picture, or 0."""
         return np.maximum((embeddings @ self.rivals.T).max(1) - (embeddings @ self.agreeing.T).max(1), 0)
 
@@ -97,8 +105,9 @@ class _Part(NamedTuple):
 class Description:
     """One sentence, read by one model. With `checks_outfit`, a picture with its colours swapped is marked down."""
 
-    def __init__(self, sentence: str, model: Reader, phrases: Phrases, checks_outfit: bool) -> None:
-        self.phrases, understood = phrases, understand(sentence)
+    def __init__(self, sentence: str, model: SentenceReader, phrases: Phrases, checks_outfit: bool) -> None:
+        self.phrases = phrases
+        understood = understand(sentence)
         self.text = model.embed_texts([understood.wanted])
         self.vector = self.text["embedding"][0]
         length = max(sum(word.text.isalnum() for word in words_of(understood.wanted)), 1)
@@ -114,25 +123,22 @@ class Description:
         claims = {claim.question: claim for claim in claims_of(understood.wanted)}
         self._parts = [*filter(None, map(self._claimed, claims.values())), *honoured.values()]
         self._is_full = says_more(understood.wanted) or len(claims) >= CLAIMS_OF_A_FULL_SENTENCE
-        self._least_standing = LEAST_STANDING_OF_A_STUDENT if model.is_student else LEAST_STANDING
+        self._least_z_score = LEAST_Z_SCORE_OF_A_STUDENT if model.is_student else LEAST_Z_SCORE
         outfit = self._outfit(claims) if checks_outfit else None
         self.outfit = None if outfit is None else OUTFIT_WEIGHT / length * outfit
 
-    def _sides(self, claim: Claim) -> tuple[np.ndarray, np.ndarray]:
-        agreeing = self.phrases.answers(claim.question, lambda answer: answer in claim.answers)
-        rivals = self.phrases.answers(claim.question, lambda answer: answer not in claim.answers)
-        return agreeing, rivals if len(rivals) else self.phrases.of([PLAIN_PERSON])
-
     def _claimed(self, claim: Claim) -> _Part | None:
-        agreeing, rivals = self._sides(claim)
+        """Makes the part for a claim, or gives None if the model does not know the words for it."""
+        agreeing, rivals = self.phrases.sides(claim)
         if claim.question == "bottom colour":
-            top_agreeing, top_rivals = self._sides(claim._replace(question="top colour"))
+            top_agreeing, top_rivals = self.phrases.sides(claim._replace(question="top colour"))
             if (len(top_agreeing), len(top_rivals)) == (len(agreeing), len(rivals)):
-                agreeing, rivals = agreeing - TOP_IN_BOTTOM * top_agreeing, rivals - TOP_IN_BOTTOM * top_rivals
+                agreeing = agreeing - TOP_IN_BOTTOM * top_agreeing
+                rivals = rivals - TOP_IN_BOTTOM * top_rivals
         return _Part(claim.words, agreeing, rivals) if len(agreeing) and len(rivals) else None
 
-    def _ruled_out(self, phrase: str, model: Reader) -> _Part | None:
-        """None if the model does not know its words."""
+    def _ruled_out(self, phrase: str, model: SentenceReader) -> _Part | None:
+        """Makes the part for a phrase that is ruled out, or gives None if the model does not know its words."""
         if (claim := only_claim(phrase)) and (part := self._claimed(claim)):
             return _Part(f"NOT {phrase}", part.rivals, part.agreeing)
         having = f"a person {phrase}." if phrase.split()[0].endswith("ing") else f"a person with {phrase}."
@@ -142,7 +148,8 @@ class Description:
 
     def _outfit(self, claims: dict[str, Claim]) -> np.ndarray | None:
         """The direction from the swapped outfit to the described one."""
-        top, bottom = claims.get("top colour"), claims.get("bottom colour")
+        top = claims.get("top colour")
+        bottom = claims.get("bottom colour")
         if not top or not bottom or top.answers[0] in bottom.answers or bottom.answers[0] in top.answers:
             return None
         stated, swapped = (
@@ -157,19 +164,21 @@ class Description:
         return embeddings @ self.away + swapped
 
     def verdicts(self, embeddings: np.ndarray) -> list[Verdict]:
-        """For each picture. It depends on no other picture, so it is the same in any index."""
+        """Judges whether each picture fits. That depends on no other picture, so it is the same in any index."""
         if len(self.phrases.vectors) < LEAST_PHRASES:
             return [Verdict()] * len(embeddings)
-        usual = embeddings @ self.phrases.vectors.T
-        unit = usual.std(1) + 1e-9
-        doubts = np.array([part.doubt(embeddings) / unit for part in self._parts]).reshape(-1, len(embeddings)).T
-        doubt = np.linalg.norm(doubts, axis=1)
-        fitting = doubt <= BRIEF_DOUBT
-        if self._is_full:  # it has to suit the picture far better than the phrases do, and that excuses some doubt
-            surplus = (embeddings @ self.vector - usual.mean(1)) / unit - self._least_standing
-            fitting = (surplus >= 0) & (doubt <= np.minimum(FULL_DOUBT + surplus, MOST_DOUBT))
-        return [Verdict() if fits else self._misfit(own) for fits, own in zip(fitting, doubts, strict=True)]
+        phrase_scores = embeddings @ self.phrases.vectors.T
+        unit = phrase_scores.std(1) + 1e-9
+        margins = np.array([part.margin(embeddings) / unit for part in self._parts])
+        margins = margins.reshape(-1, len(embeddings)).T  # [pictures, parts]
+        margin = np.linalg.norm(margins, axis=1)
+        fitting = margin <= BRIEF_MARGIN
+        if self._is_full:  # it has to suit the picture far better than the phrases do, and that excuses some margin
+            z_score = (embeddings @ self.vector - phrase_scores.mean(1)) / unit
+            surplus = z_score - self._least_z_score
+            fitting = (surplus >= 0) & (margin <= np.minimum(FULL_MARGIN + surplus, LARGEST_MARGIN))
+        return [Verdict() if fits else self._misfit(own) for fits, own in zip(fitting, margins, strict=True)]
 
-    def _misfit(self, doubts: np.ndarray) -> Verdict:
-        worst_first = [self._parts[one].words for one in np.argsort(-doubts) if doubts[one] > NAMED_DOUBT]
+    def _misfit(self, margins: np.ndarray) -> Verdict:
+        worst_first = [self._parts[part].words for part in np.argsort(-margins) if margins[part] > NAMED_MARGIN]
         return Verdict(False, tuple(dict.fromkeys(worst_first)))

@@ -1,21 +1,10 @@
 """Takes the negations out of a sentence. A model that reads "no backpack" finds backpacks."""
 
 import re
+from collections.abc import Container
 from typing import NamedTuple
 
-from tbps.datasets.words import (
-    ARTICLES,
-    BE,
-    CARRIED,
-    COLOURS,
-    GENDERS,
-    LENGTHS,
-    NOUNS,
-    SHADES,
-    WEARING,
-    word_set,
-    words_of,
-)
+from tbps.datasets.words import ADJECTIVES, ARTICLES, BE, CARRIED, COLOURS, GENDERS, NOUNS, WEARING, word_set, words_of
 
 ANYONE = "a person"
 NEGATIONS = word_set(
@@ -48,7 +37,6 @@ PHRASE_ENDS = (
 )
 PLACES = word_set("on in over across around")
 BODY = word_set("head back hand hands shoulder shoulders face arm arms neck feet chest him her them")
-ADJECTIVES = COLOURS.keys() | SHADES.keys() | LENGTHS
 
 
 class Understood(NamedTuple):
@@ -65,26 +53,36 @@ class Understood(NamedTuple):
 
 def understand(sentence: str) -> Understood:
     """Splits a sentence into what it asks for and what it rules out."""
-    return _Reader(sentence).read()
+    return _NegationParser(sentence).read()
 
 
-class _Reader:
+class _NegationParser:
+    """Reads one sentence. A place is a word's number, and a span is its first place and the one after its last."""
+
     def __init__(self, sentence: str) -> None:
-        self.sentence, self.words = sentence, words_of(sentence)
+        self.sentence = sentence
+        self.words = words_of(sentence)
 
     def word(self, place: int) -> str:
-        """Beyond either end, a full stop."""
+        """The word at a place. Beyond either end, that is a full stop."""
         return self.words[place].text if 0 <= place < len(self.words) else "."
 
     def typed(self, first: int, end: int) -> str:
+        """A span as it was typed."""
         return self.sentence[self.words[first].start : self.words[end - 1].end] if end > first else ""
+
+    def skip(self, place: int, words: Container[str]) -> int:
+        """Steps over the word at a place, if it is one of these."""
+        return place + 1 if self.word(place) in words else place
 
     def is_sign(self, place: int) -> bool:
         return not re.search(r"\w", self.word(place))
 
     def read(self) -> Understood:
-        kept, unwanted, left_out = [], [], []
-        place = done = 0
+        kept: list[str] = []
+        unwanted: list[str] = []
+        left_out: list[str] = []
+        place = done = 0  # `done` is the end of the last negation
         while place < len(self.words):
             if not (length := self.negation_length(place)):
                 place += 1
@@ -92,7 +90,8 @@ class _Reader:
             first, end, phrases = self.negation(place, place + length, done)
             unwanted += phrases
             left_out += [] if phrases else [self.typed(first, end)]
-            first -= self.word(first) == "non" and self.word(first - 1) in ARTICLES
+            if self.word(first) == "non" and self.word(first - 1) in ARTICLES:
+                first -= 1
             while first > done and self.word(first - 1) in LEAD_INS:
                 first -= 1
             kept.append(self.typed(done, first))
@@ -104,16 +103,17 @@ class _Reader:
 
     def negation_length(self, place: int) -> int:
         """How many words the negation at this place has: 0 if there is none."""
-        word, following = self.word(place), self.word(place + 1)
+        word = self.word(place)
+        following = self.word(place + 1)
         if (word, following) in TWO_WORD_NEGATIONS or (word in NOUNS and following == "less"):
             return 2
-        is_number = word == "no" and self.word(place + 1 + (following == ".")).isdecimal()  # "a no. 7 shirt"
+        is_number = word == "no" and self.word(self.skip(place + 1, ["."])).isdecimal()  # "a no. 7 shirt"
         if is_number or following in NOT_A_NEGATION or (word, following) == ("nothing", "but"):
             return 0
         return int(word in NEGATIONS or word in WITHOUT or word.endswith("n't"))
 
     def negation(self, first: int, place: int, earliest: int) -> tuple[int, int, list[str]]:
-        """The span of the negation whose own words are `first:place`, and what it rules out, if that can be told."""
+        """Finds the span of the negation whose own words are `first:place`, and what it rules out, if anything."""
         if self.word(first) in WITHOUT:
             return first, place, [WITHOUT[self.word(first)]]
         if self.word(first) in NOUNS:  # "backpack-less"
@@ -123,26 +123,30 @@ class _Reader:
         if self.word(place) in DOUBTS or self.negation_length(place) or self.word(place) in ("if", "whether"):
             return self.clause_start(first, earliest), self.clause_end(place), []
         if "nothing" in (self.word(first), self.word(place)) or self.word(place) == "anything":
-            end = self.past_place(place + (self.word(place) in ("anything", "visible", "else")))
+            end = self.past_place(self.skip(place, ("anything", "visible", "else")))
             return first, end, NOTHING_ON.get(self.word(end - 1), ["a bag", "a backpack"])
 
         spans = self.listed(place, self.word(first))
-        if not spans:  # what it is about came before, as in "a backpack is not visible" and "hat: no"
-            start = self.clause_start(first - (self.word(first - 1) in ":=-"), earliest)
-            things = [word for word in map(self.word, range(start, first)) if NOUNS.get(word) in CARRIED]
-            if len(things) != 1:
-                return start, place, []
-            noun = next(at for at in range(start, first) if self.word(at) == things[0])
-            return max(start, noun - (self.word(noun - 1) in ARTICLES)), place, things
+        if not spans:
+            return self.negated_subject(first, place, earliest)
         end = self.past_place(spans[-1][1])
         while self.word(end) in BE | {"visible", "seen", "either"} and self.word(end + 1) not in WEARING | ARTICLES:
             end += 1
         return first, end, [self.with_noun(*span, first) for span in spans]
 
+    def negated_subject(self, first: int, end: int, earliest: int) -> tuple[int, int, list[str]]:
+        """Reads a negation that is about what came before it, as in "a backpack is not visible" and "hat: no"."""
+        start = self.clause_start(first - (self.word(first - 1) in ":=-"), earliest)
+        things = [place for place in range(start, first) if NOUNS.get(self.word(place)) in CARRIED]
+        if len(things) != 1:
+            return start, end, []
+        with_article = things[0] - (self.word(things[0] - 1) in ARTICLES)
+        return max(start, with_article), end, [self.word(things[0])]
+
     def past_links(self, place: int) -> int:
         """Skips the words before what is ruled out, such as "wearing", "any kind of" and "the one with"."""
         while True:
-            word = place + (self.word(place) in ARTICLES)
+            word = self.skip(place, ARTICLES)
             following = self.word(word + 1)
             if self.word(word) in STAND_INS and (following in WEARING or following in ("of", "who")):
                 place = word + 2
@@ -154,29 +158,32 @@ class _Reader:
                 return place
 
     def listed(self, place: int, negation: str) -> list[tuple[int, int]]:
-        """The spans of "a hat, a bag or a coat". Commas only belong to a list that ends with "or"."""
+        """Finds the spans of "a hat, a bag or a coat". Commas only belong to a list that ends with "or"."""
         spans: list[tuple[int, int]] = []
-        certain = 1
+        certain = 1  # how many of them surely belong to the list
         while (end := self.phrase_end(place)) > place:
             spans.append((place, end))
             place = self.past_place(end)
             has_comma = self.word(place) == ","
-            joint = self.word(place := place + has_comma)
+            place += has_comma
+            joint = self.word(place)
             if joint in ("or", "nor", "/") or (joint == "and" and negation != "no" and self.is_carried(place + 1)):
-                place, certain = self.past_links(place + 1), len(spans) + 1
+                place = self.past_links(place + 1)
+                certain = len(spans) + 1
             elif not has_comma or not self.is_carried(place) or len(spans) >= certain > 1:
                 break
         return spans[:certain]
 
     def is_carried(self, place: int) -> bool:
         """Whether a bare "hat" or "a hat" stands here, which goes on with "without a bag and"."""
-        return NOUNS.get(self.word(place + (self.word(place) in ARTICLES))) in CARRIED
+        return NOUNS.get(self.word(self.skip(place, ARTICLES))) in CARRIED
 
     def phrase_end(self, start: int) -> int:
-        """A phrase ends with its noun. If the noun is not known, it ends where something else starts."""
-        place = body = start + (self.word(start) in ARTICLES)
+        """Finds where a phrase ends: with its noun, or, if the noun is not known, where something else starts."""
+        place = body = self.skip(start, ARTICLES)
         while not self.is_sign(place) and not self.negation_length(place):
-            word, following = self.word(place), self.word(place + 1)
+            word = self.word(place)
+            following = self.word(place + 1)
             joins_colours = word == "and" and self.word(place - 1) in COLOURS and following in COLOURS
             if word in PHRASE_ENDS and not joins_colours and not (place == body and word.endswith("ing")):
                 break
@@ -196,7 +203,7 @@ class _Reader:
         return part + 1 if self.word(part) in BODY else place + self.is_sign(place + 1)
 
     def with_noun(self, start: int, end: int, negation: int) -> str:
-        """The "red" of "a shirt that is not red" becomes "red shirt"."""
+        """Completes a span that has no noun: the "red" of "a shirt that is not red" becomes "red shirt"."""
         phrase = self.typed(start, end)
         if not set(map(self.word, range(start, end))) <= ADJECTIVES | ARTICLES | {"and", "one"}:
             return phrase
@@ -223,7 +230,7 @@ class _Reader:
 
 
 def _tidied(text: str) -> str:
-    """Without the signs and the "and" that joined what has been taken out."""
+    """Removes the signs and the "and" that joined what has been taken out."""
     text = re.sub(r"\(\s*\)", "", text)
     text = re.sub(r"[\s,;]*([,;.])(?:\s*[,;.])*(?=\s|$)", r"\1", " ".join(text.split()))
     text = re.sub(r"(?i)^(?:[\s,;.]|and\b|but\b)+", "", text).rstrip(" ,;-")
