@@ -4,18 +4,24 @@ import gc
 import logging
 import os
 import re
-import signal
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 
+from tbps import load_detector
 from tbps.cli import build_parser, main
 from tbps.datasets.sample import write_sample
-from tbps.evaluation.reports import charts, report
-from tbps.training.step import Stepper
 from tests import tiny
-from tests.helpers import as_flags
+from tests.helpers import as_flags, signal_after_updates
 from tests.videos import Blobs, write_detector
+
+try:
+    from tbps.evaluation import report
+
+    charts = report
+except ImportError:
+    from tbps.evaluation.reports import charts, report
 
 gc.freeze()  # the libraries' million objects would be searched for garbage again and again
 gc.set_threshold(100_000)
@@ -71,10 +77,16 @@ def own_folder_and_log(tmp_path, tmp_path_factory, monkeypatch):
         handler.close()
 
 
+@pytest.fixture
+def real_charts():
+    """A test that looks at a report's charts asks for this. The others get blank ones."""
+
+
 @pytest.fixture(autouse=True)
-def charts_only_where_they_are_looked_at(request, monkeypatch):
+def blank_charts(request, monkeypatch):
     """Drawing them takes longer than a tiny run trains."""
-    if request.module.__name__ not in ("tests.evaluation.test_reports", "tests.evaluation.test_honest_scores"):
+    looks_at_them = request.module.__name__ in ("tests.evaluation.test_reports", "tests.evaluation.test_honest_scores")
+    if "real_charts" not in request.fixturenames and not looks_at_them:
         for module in (charts, report):
             monkeypatch.setattr(module, "draw", lambda title, *_: charts.Chart(title, "data:,", "data:,", []))
 
@@ -109,27 +121,17 @@ def refused(tbps):
 
 
 @pytest.fixture
-def signal_after(monkeypatch):
+def signal_after():
     """Sends this process a signal after that many more updates."""
-
-    def arm(updates, number=signal.SIGUSR1):
-        original, left = Stepper.update, iter(range(updates - 1, -1, -1))
-
-        def update(self):
-            original(self)
-            if next(left, None) == 0:
-                signal.raise_signal(number)
-
-        monkeypatch.setattr(Stepper, "update", update)
-
-    return arm
+    with ExitStack() as armed:
+        yield lambda *arguments: armed.enter_context(signal_after_updates(*arguments))
 
 
 @pytest.fixture
 def blobs(monkeypatch):
     """The detector that every command gets."""
     detector = Blobs()
-    monkeypatch.setattr("tbps.footage.detectors.loading.load_detector", lambda *_, **__: detector)
+    monkeypatch.setattr(f"{load_detector.__module__}.load_detector", lambda *_, **__: detector)
     return detector
 
 

@@ -1,11 +1,14 @@
 import json
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
+from itertools import count
 from pathlib import Path
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tbps.cli import main
 from tbps.datasets import image_checks
@@ -36,6 +39,17 @@ def forked(*arguments):
 
     (process := multiprocessing.get_context("fork").Process(target=run)).start()
     return process
+
+
+def signal_after_updates(updates, number=signal.SIGUSR1):
+    """Sends this process a signal after that many more updates. The result is a context manager that disarms it."""
+    done = count(1)
+
+    def count_update(*_):
+        if next(done) == updates:
+            signal.raise_signal(number)
+
+    return register_optimizer_step_post_hook(count_update)
 
 
 def as_flags(values):

@@ -108,7 +108,7 @@ def build(flags):
         settings = settings.replace(num_classes=20)
     torch.manual_seed(0)
     stepper = Stepper(*network_config(settings), settings)
-    if stepper.model.needs_teacher:
+    if settings.method == "student":
         stepper.model.objective.teacher_features.normal_(0, stepper.model.width**-0.5)
     place = (settings.image_dir, None, settings.batch_size, "train", 100, None)
     batch = next(iter(data_config(*place, seed=0, views=stepper.model.inputs)))
