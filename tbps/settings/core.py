@@ -78,13 +78,20 @@ def _warms_up(settings: "CoreSettings") -> bool:
     return bool(settings.warmup_epochs or settings.warmup_iters)
 
 
+def _warms_up_absolutely(settings: "CoreSettings") -> bool:
+    return _warms_up(settings) and settings.scheduler in ABSOLUTE_WARMUP
+
+
 def _decays_in_steps(settings: "CoreSettings") -> bool:
     return settings.scheduler in WITH_MILESTONES and settings.lr_decay_type != "fixed"
 
 
 run = setting_group("run", free=True, saved=False, inherited=False)
+start = setting_group("run", free=True, inherited=False, common=True)
 data = setting_group("data", inherited=False)
+source = setting_group("data", inherited=False, free=True, common=True)
 model = setting_group("model")
+shape = setting_group("model", shape=True)
 loss = setting_group("losses")
 augmentation = setting_group("augmentation")
 training = setting_group("training")
@@ -108,12 +115,8 @@ class CoreSettings(BaseModel):
     nsave: Text = run("", "name of the default folder under runs/ (default: the recipe's or method's)")
     resume: bool = run(False, "go on from last.pth.tar, or from the checkpoint in --model_path", common=True)
     overwrite: bool = run(False, "replace the run that is in the folder", common=True)
-    model_path: Text = run(
-        "", "pretrained CNN weights (file or hub id); with --resume, a checkpoint", saved=True, common=True
-    )
-    init_from: Text = run(
-        "", "start a new run from this checkpoint's weights, with a new classifier", saved=True, common=True
-    )
+    model_path: Text = start("", "pretrained CNN weights (file or hub id); with --resume, a checkpoint")
+    init_from: Text = start("", "start a new run from this checkpoint's weights, with a new classifier")
     ckpt_steps: int = housekeeping(5000, "save last.pth.tar every this many steps", ge=1)
     save_every: int = housekeeping(0, "also keep <epoch>.pth.tar every this many epochs", ge=0, common=True)
     tensorboard: bool = housekeeping(False, "also log to <log_dir>/tensorboard", common=True)
@@ -126,27 +129,17 @@ class CoreSettings(BaseModel):
 
     from_recipe: str = housekeeping("", "the built-in recipe that the settings came from, if any", flag=False)
 
-    image_dir: Text = data("", "the data set's folder, its imgs/, or its parent", free=True, common=True)
-    anno_dir: Text = data("", "annotation file or folder (default: found from --image_dir)", free=True, common=True)
-    columns: Annotated[dict[str, str], BeforeValidator(_headers)] = data(
-        {},
-        'the annotations\' headers, where they are not recognised, such as "image=Foto,id=Wer"',
-        free=True,
-        common=True,
+    image_dir: Text = source("", "the data set's folder, its imgs/, or its parent")
+    anno_dir: Text = source("", "annotation file or folder (default: found from --image_dir)")
+    columns: Annotated[dict[str, str], BeforeValidator(_headers)] = source(
+        {}, 'the annotations\' headers, where they are not recognised, such as "image=Foto,id=Wer"'
     )
-    also_train_on: Annotated[tuple[Text, ...], BeforeValidator(_one_or_more)] = data(
-        (), "the folder of a further data set, whose training split is added; may be repeated", free=True, common=True
+    also_train_on: Annotated[tuple[Text, ...], BeforeValidator(_one_or_more)] = source(
+        (), "the folder of a further data set, whose training split is added; may be repeated"
     )
-    validate_on: Text = data(
-        "", "the folder of another data set, to validate on in place of this one", free=True, common=True
-    )
-    skip_unreadable: float = data(
-        0.0,
-        "share of the training images that may be missing or damaged, and are then left out",
-        ge=0,
-        le=0.5,
-        free=True,
-        common=True,
+    validate_on: Text = source("", "the folder of another data set, to validate on in place of this one")
+    skip_unreadable: float = source(
+        0.0, "share of the training images that may be missing or damaged, and are then left out", ge=0, le=0.5
     )
     generate_sample: bool = data(False, "with no --image_dir, train on a generated sample", free=True, compared=False)
     select_on: Literal["val", "last", "test"] = data("val", "how the best checkpoint is chosen", common=True)
@@ -162,23 +155,19 @@ class CoreSettings(BaseModel):
     min_word_count: int = data(0, "rarer words become unknown", ge=0, used=when("language_model", "bilstm"))
     num_classes: int = data(0, "size of the identity classifier (default: from the data)", ge=0, shape=True)
 
-    method: str = model("nafs", f"one of {', '.join(METHODS)}, or a plug-in's", shape=True, common=True)
+    method: str = shape("nafs", f"one of {', '.join(METHODS)}, or a plug-in's", common=True)
     pretrained: bool = model(True, "start from pretrained weights")
     imagenet_weights: Literal["a1", "tv"] = model(
         "tv", "a ResNet's pretrained weights: timm's A1, or torchvision's first", used=_downloads_resnet
     )
-    image_model: Literal["resnet50", "resnet18", "mobilenet_v2", "resnet_tiny"] = model(
-        "resnet50", "the CNN", shape=True, used=_has_cnn, common=True
+    image_model: Literal["resnet50", "resnet18", "mobilenet_v2", "resnet_tiny"] = shape(
+        "resnet50", "the CNN", used=_has_cnn, common=True
     )
-    language_model: Text = model(
-        "google-bert/bert-base-uncased",
-        "bilstm, or a BERT-like hub id or folder",
-        shape=True,
-        used=_has_cnn,
-        common=True,
+    language_model: Text = shape(
+        "google-bert/bert-base-uncased", "bilstm, or a BERT-like hub id or folder", used=_has_cnn, common=True
     )
-    backbone: Annotated[Text, BeforeValidator(_without_scheme)] = model(
-        "", "a CLIP, SigLIP, SigLIP 2 or open_clip hub id or folder", shape=True, common=True
+    backbone: Annotated[Text, BeforeValidator(_without_scheme)] = shape(
+        "", "a CLIP, SigLIP, SigLIP 2 or open_clip hub id or folder", common=True
     )
     tokenizer: Text = model(
         "", "a hub id or folder with the tokenizer, for a checkpoint of IRRA, RDE or NAFS", free=True, inherited=False
@@ -186,19 +175,14 @@ class CoreSettings(BaseModel):
     image_size: Annotated[tuple[int, ...], BeforeValidator(lambda value: _items(value, "x,"))] = model(
         (384, 128), "height x width, such as 384x128; `native` is the backbone's own", common=True
     )
-    image_positions: Literal["auto", "interpolated", "selected"] = model(
-        "auto", "how position embeddings are fitted to that size; auto selects for SigLIP", shape=True, used=_has_towers
+    image_positions: Literal["auto", "interpolated", "selected"] = shape(
+        "auto", "how position embeddings are fitted to that size; auto selects for SigLIP", used=_has_towers
     )
-    pixel_statistics: Literal["processor", "family"] = model(
-        "processor",
-        "the pixels' mean and deviation: the backbone's own, or OpenAI's or Google's",
-        shape=True,
-        used=_has_towers,
+    pixel_statistics: Literal["processor", "family"] = shape(
+        "processor", "the pixels' mean and deviation: the backbone's own, or OpenAI's or Google's", used=_has_towers
     )
-    max_length: int = model(
-        100, "tokens kept of a caption, at most the text model's positions", ge=4, shape=True, common=True
-    )
-    feature_size: int = model(768, "width of the joint embedding", ge=1, shape=True, used=_has_cnn)
+    max_length: int = shape(100, "tokens kept of a caption, at most the text model's positions", ge=4, common=True)
+    feature_size: int = shape(768, "width of the joint embedding", ge=1, used=_has_cnn)
     cnn_dropout_keep: float = model(1.0, "keep rate of dropout on pooled image features", gt=0, le=1, used=_has_cnn)
     text_dropout: float = model(0.0, "dropout on the text tower's attention", ge=0, lt=1, used=_has_towers)
     frozen_layers: int = model(
@@ -301,15 +285,8 @@ class CoreSettings(BaseModel):
         le=1,
         used=lambda s: _warms_up(s) and s.scheduler not in ABSOLUTE_WARMUP,
     )
-    warmup_lr: float = schedule(
-        1e-5,
-        "absolute rate that the warm-up starts at",
-        ge=0,
-        used=lambda s: _warms_up(s) and s.scheduler in ABSOLUTE_WARMUP,
-    )
-    warmup_recount: bool = schedule(
-        True, "the clock starts after the warm-up", used=lambda s: _warms_up(s) and s.scheduler in ABSOLUTE_WARMUP
-    )
+    warmup_lr: float = schedule(1e-5, "absolute rate that the warm-up starts at", ge=0, used=_warms_up_absolutely)
+    warmup_recount: bool = schedule(True, "the clock starts after the warm-up", used=_warms_up_absolutely)
     warmup_iters: int = schedule(0, "length of the warm-up in steps", ge=0, stretches=True)
     max_iters: int = schedule(0, "length of the schedule in steps (default: the run's)", ge=0, stretches=True)
     cycle_epochs: float = schedule(

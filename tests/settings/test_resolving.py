@@ -1,0 +1,56 @@
+"""From recipes, flags and stored runs to settings."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from tbps.methods.cmpm import Cmpm
+from tbps.settings import ABOUT, METHODS, RECIPES, Settings, read_recipe, resolve
+from tbps.settings.legacy import BEFORE_IT_EXISTED
+from tbps.settings.recipes import FOLDER, rules_of
+from tbps.settings.registry import ENTRIES, Entry
+from tbps.settings.resolved import inherited_settings
+from tests.helpers import ROOT, load
+
+
+def test_settings_with_a_recipe_means_that_recipe():
+    assert Settings(recipe="best", num_epoches=3).stored() == resolve({"recipe": "best", "num_epoches": 3}).stored()
+    with pytest.raises(ValueError, match="no setting 'colour'"):
+        Settings(colour=1)
+
+
+def test_every_setting_since_the_release_has_a_value_for_older_files():
+    released = json.loads((ROOT / "tests/release/interface.json").read_text())["recipes"][""]
+    assert Settings().stored().keys() - released.keys() == BEFORE_IT_EXISTED.keys() <= ABOUT.keys()
+
+
+def test_a_setting_that_this_version_does_not_know_is_named(refused, trained, data):
+    content = load(trained("cmpm") / "last.pth.tar")
+    content["settings"]["sparkle"] = 1
+    torch.save(content, "newer.pth.tar")
+    assert "'sparkle', which this version does not know" in refused("test", model_path="newer.pth.tar", image_dir=data)
+
+
+def test_each_built_in_method_has_a_recipe_and_the_rules_name_settings():
+    for method in {read_recipe(name)["method"] for name in RECIPES}:
+        settings = resolve({"method": method})
+        assert read_recipe(settings.from_recipe)["method"] == method if settings.from_recipe else method == "nafs"
+    for rules in map(rules_of, RECIPES):
+        assert {*rules.kept_of_init_from, *rules.applied_to_a_cnn} <= ABOUT.keys()
+
+
+def test_a_recipe_keeps_what_it_says_of_the_starting_model():
+    start = resolve({"recipe": "best", "image_size": "64x32"}).stored()
+    Path("derived.toml").write_text('base = "rerank"')
+    Path("copied.toml").write_text((FOLDER / "rerank.toml").read_text())
+    sizes = {"rerank": (64, 32), "derived.toml": (64, 32), "copied.toml": (256, 128), "small": (128, 64)}
+    assert {name: inherited_settings({"recipe": name}, start).image_size for name in sizes} == sizes
+
+
+def test_a_methods_settings_count_for_its_subclasses_and_not_for_its_namesakes(monkeypatch):
+    monkeypatch.setattr("tbps.settings.core.METHODS", [*METHODS, "mine"])
+    for bases, idle in (((Cmpm,), []), ((), ["--pool_stripes"])):
+        monkeypatch.setitem(ENTRIES, "method mine", Entry(type("Cmpm", bases, {}), None))
+        assert resolve({"recipe": "demo", "method": "mine", "pool_stripes": 2}).idle_flags() == idle
