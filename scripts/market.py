@@ -41,13 +41,14 @@ def score_models(options: argparse.Namespace) -> dict[str, list[tbps.Result]]:
 
 def table(results: dict[str, list[tbps.Result]]) -> str:
     """In Markdown, with a row for each search and model."""
-    rows = [["Tested on", "Search", "Model", "Rank-1", "mAP"]]
+    rows = [["Tested on", "Search", "Model", "Rank-1", "mAP", "mAP_trapezoid"]]
     for place, direction, search in [*((0, *item) for item in SEARCHES.items()), (1, "t2i", "Free sentences")]:
         for name, own in results.items():
             if place < len(own) and direction in (result := own[place]):
                 tested_on = "; ".join(filter(None, [result["tested_on"], seen_warning(result)]))
                 scores = [with_interval(result, direction, metric) for metric in ("rank1", "mAP")]
-                rows.append([tested_on, search, name, *scores])
+                trapezoid = result.get("mAP_trapezoid", {}).get(direction)
+                rows.append([tested_on, search, name, *scores, "" if trapezoid is None else f"{trapezoid:.2f}"])
     return render(rows, "markdown")
 
 

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from tbps.config import lr_scheduler
 from tbps.settings import PER_STEP, resolve
-from tbps.training.plateau import RateOnPlateau, SettingOnPlateau
+from tbps.training.schedules import RateOnPlateau, SettingOnPlateau
 
 EPOCHS, STEPS = 30, 10
 LOSSES = [max(1.0, 3 - epoch / 4) for epoch in range(EPOCHS)]  # flat from epoch 8

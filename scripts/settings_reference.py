@@ -5,7 +5,7 @@ python scripts/settings_reference.py > docs/settings.md
 
 from collections import defaultdict
 
-from tbps.cli import setting_help
+from tbps.cli.parser import setting_help
 from tbps.settings import ABOUT
 from tbps.settings.registry import FIELDS, PLUGIN_SETTINGS
 from tbps.settings.resolved import as_typed

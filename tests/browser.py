@@ -23,10 +23,12 @@ const image = arguments[0], canvas = document.createElement("canvas");
 canvas.getContext("2d").drawImage(image, 0, 0);
 return canvas.toDataURL().split(",")[1];
 """
-needs_browser = pytest.mark.skipif(
-    not (os.environ.get("CI") or (shutil.which("chromium") and shutil.which("chromedriver"))),
-    reason="chromium and chromedriver are not on PATH",
-)
+
+
+def needs_browser(test):
+    is_there = os.environ.get("CI") or (shutil.which("chromium") and shutil.which("chromedriver"))
+    skip = pytest.mark.skipif(not is_there, reason="chromium and chromedriver are not on PATH")
+    return pytest.mark.browser(skip(test))
 
 
 def chromium():
@@ -41,9 +43,9 @@ def chromium():
 
 
 @contextmanager
-def serving(index, door=None):
+def serving(index, auth=None):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(create_app(index, door), log_level="error"))
+        server = uvicorn.Server(uvicorn.Config(create_app(index, auth), log_level="error"))
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:
             address = f"http://127.0.0.1:{listener.getsockname()[1]}"

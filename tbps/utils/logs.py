@@ -2,13 +2,14 @@
 
 import io
 import logging
-import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
+
+from tbps.utils.process import is_first_process
 
 with warnings.catch_warnings(action="ignore"):  # that a notebook has no widgets; it then gets a bar in text
     from tqdm.auto import tqdm
@@ -47,11 +48,6 @@ class _File(logging.FileHandler):
     def close(self) -> None:
         with suppress(OSError):  # `handleError` has said so
             super().close()
-
-
-def is_first_process() -> bool:
-    """Whether this is the one process of a torchrun launch that logs."""
-    return os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ
 
 
 def start_logging(file: Path | None = None, console: TextIO | None = None, level: int = logging.INFO) -> None:

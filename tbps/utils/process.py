@@ -1,7 +1,8 @@
-"""This process: the versions and the hardware that it runs on, its garbage collector, and its stop signals."""
+"""This process: the versions and the hardware that it runs on, its rank, its garbage and its stop signals."""
 
 import atexit
 import gc
+import os
 import platform
 import signal
 import threading
@@ -36,6 +37,11 @@ def environment(device: "torch.device") -> dict[str, str]:
 def describe_environment(found: dict[str, str]) -> str:
     """Puts what `environment` returned into one line."""
     return ", ".join(f"{name} {value}" for name, value in found.items())
+
+
+def is_first_process() -> bool:
+    """Whether this is the one process of a torchrun launch that logs."""
+    return os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ
 
 
 def collect_garbage_rarely() -> None:

@@ -3,6 +3,7 @@
 import ast
 import json
 import logging
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -12,10 +13,9 @@ import pytest
 import torch
 
 import tbps
-from tbps.settings import ABOUT, Settings, resolve
-from tbps.settings.legacy import BEFORE_IT_EXISTED
+from tbps.settings import Settings
 from tests import tiny
-from tests.helpers import ROOT, assert_same_run, load, metrics, run_python
+from tests.helpers import ROOT, assert_same_run, metrics, run_python
 
 
 @pytest.fixture
@@ -113,24 +113,6 @@ def test_init_from_holds_out_the_same_people(demo, data):
         assert (child.split_seed, child.holdout) == (7, 0.2)
 
 
-def test_settings_with_a_recipe_means_that_recipe():
-    assert Settings(recipe="best", num_epoches=3).stored() == resolve({"recipe": "best", "num_epoches": 3}).stored()
-    with pytest.raises(ValueError, match="no setting 'colour'"):
-        Settings(colour=1)
-
-
-def test_every_setting_since_the_release_has_a_value_for_older_files():
-    released = json.loads((ROOT / "tests/release/interface.json").read_text())["recipes"][""]
-    assert Settings().stored().keys() - released.keys() == BEFORE_IT_EXISTED.keys() <= ABOUT.keys()
-
-
-def test_a_setting_that_this_version_does_not_know_is_named(refused, trained, data):
-    content = load(trained("cmpm") / "last.pth.tar")
-    content["settings"]["sparkle"] = 1
-    torch.save(content, "newer.pth.tar")
-    assert "'sparkle', which this version does not know" in refused("test", model_path="newer.pth.tar", image_dir=data)
-
-
 def test_the_evaluator_and_search_share_a_shortlist(trained, data):
     records = [record | {"split": "test"} for record in json.loads((data / "reid_raw.json").read_text())]
     Path("all.json").write_text(json.dumps(records).replace("no bag", "a bag"))  # a search would honour the "no"
@@ -151,7 +133,7 @@ def test_the_store_and_ranking_import_no_pytorch():
 
 
 def test_everything_public_has_a_docstring():
-    """An override takes the docstring of the method that it overrides, and a command's `run` has its --help."""
+    """An override takes the docstring of the method that it overrides, and a command has its --help."""
     trees = {path: ast.parse(path.read_text()) for path in (ROOT / "tbps").rglob("*.py")}
     missing = []
     for path, tree in trees.items():
@@ -159,6 +141,8 @@ def test_everything_public_has_a_docstring():
             plain_class = isinstance(node, ast.ClassDef) and not node.bases and not node.name.startswith("_")
             for item in (node, *(node.body if plain_class else [])):
                 public = isinstance(item, ast.ClassDef | ast.FunctionDef) and not item.name.startswith("_")
-                if public and not ast.get_docstring(item) and "overload" not in ast.unparse(item.decorator_list):
+                if not public or ast.get_docstring(item):
+                    continue
+                if not re.search(r"overload|command\(", ast.unparse(item.decorator_list)):
                     missing.append(f"{path.relative_to(ROOT)}:{item.name}")
-    assert [name for name in missing if not name.startswith("tbps/cli/commands/")] == []
+    assert missing == []

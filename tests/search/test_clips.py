@@ -14,7 +14,7 @@ from PIL import Image
 from tbps import Index, UserError, load_model
 from tbps.footage.tracks import Sighting
 from tbps.footage.video import Video
-from tbps.search import clips, lettering
+from tbps.search import clips, saving
 from tbps.search.records import File, Match
 from tbps.search.visits import grouped
 from tests.videos import Blobs, box_of, colour_of, write_video, yellow_box
@@ -64,11 +64,11 @@ def test_a_clip_begins_before_the_person_and_follows_them(name, options, build, 
 
 def test_a_clip_needs_only_the_frames_near_it():
     with Video(write_video("a.ts", bf="2")) as video:
-        marks = [video.picture(frame)[1] for frame in video.frames()]
+        refs = [video.picture(frame)[1] for frame in video.frames()]
     for time in (5.05, 8.9):
         with Video(Path("a.ts")) as video:
-            start = video.mark_before(marks[90], time)
-        assert start[:4] == marks[start.frame][:4] and time - 0.11 < start.time <= time
+            start = video.frame_before(refs[90], time)
+        assert start[:4] == refs[start.frame][:4] and time - 0.11 < start.time <= time
 
 
 def test_a_clip_goes_on_across_files_and_is_cut_to_its_longest(build, monkeypatch):
@@ -157,9 +157,9 @@ def test_a_sentence_with_no_known_word_finds_nobody(sentence, build, tbps):
 
 
 def test_a_sheet_takes_a_letter_from_any_font_that_has_it(monkeypatch):
-    fonts, letter = list(lettering._fonts()[:1]), "\u2a3f"
-    monkeypatch.setattr(lettering, "_fonts", lambda: fonts)
-    monkeypatch.setattr(lettering, "_font_of", lettering._font_of.__wrapped__)
-    assert lettering.wrapped(f"é {letter}门\n", 999) == ["é \\u2a3f\\u95e8\\n"]
+    fonts, letter = list(saving._fonts()[:1]), "\u2a3f"
+    monkeypatch.setattr(saving, "_fonts", lambda: fonts)
+    monkeypatch.setattr(saving, "_font_of", saving._font_of.__wrapped__)
+    assert saving.wrapped(f"é {letter}门\n", 999) == ["é \\u2a3f\\u95e8\\n"]
     fonts.append(fonts[0].font_variant(Path(fonts[0].path).with_name("STIXGeneral.ttf")))
-    assert lettering.wrapped(f"é {letter}", 999) == [f"é {letter}"] and lettering._font_of(letter) is fonts[1]
+    assert saving.wrapped(f"é {letter}", 999) == [f"é {letter}"] and saving._font_of(letter) is fonts[1]

@@ -18,9 +18,9 @@ from tbps import Index, forget, load_model
 from tbps.datasets.images import load_image
 from tbps.footage.clocks import parse_time
 from tbps.inference.language.description import Description, Verdict
-from tbps.search.server import thumbnails
+from tbps.search.server import app
 from tbps.search.server.accounts import Accounts
-from tbps.search.server.listening import make_door
+from tbps.search.server.security import auth_middleware
 from tbps.utils import limits
 from tests.browser import Page, chromium, needs_browser, serving
 from tests.videos import COLOURS, Blobs, box_of, colour_of, scene, scene_at, write_video, yellow_box
@@ -273,7 +273,7 @@ def test_log_in_search_play_group_choose_and_save(width, browser, footage):
     Accounts(Path("users.json")).add("ann", lambda: "a long password")
     page, screen = Page(browser), {"width": width, "height": 700, "deviceScaleFactor": 1, "mobile": width < 600}
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
-    with serving(footage, make_door(Path("users.json"), None, 0)) as client:
+    with serving(footage, auth_middleware(Path("users.json"), None, 0)) as client:
         browser.get(f"{client.base_url}?q=blue")
         page.all("[name=name]")[0].send_keys("Ann "), page.all("[name=password]")[0].send_keys("a long password\n")
         page.cards(4)
@@ -301,7 +301,7 @@ def test_log_in_search_play_group_choose_and_save(width, browser, footage):
 
 
 def test_a_stalled_file_holds_up_nothing_else(footage, monkeypatch):
-    released, original, stalled = threading.Event(), thumbnails.file_problem, []
+    released, original, stalled = threading.Event(), app.file_problem, []
 
     def stall(match):
         if match.path.endswith("b.mp4"):
@@ -309,7 +309,7 @@ def test_a_stalled_file_holds_up_nothing_else(footage, monkeypatch):
             released.wait(30)
         return original(match)
 
-    monkeypatch.setattr(thumbnails, "file_problem", stall)
+    monkeypatch.setattr(app, "file_problem", stall)
     with serving(footage) as client, ThreadPoolExecutor(50) as pool:
         urls = {match["name"]: match["url"] for match in client.get("/api/search?q=red").json()["results"]}
         waiting = [pool.submit(client.get, urls["yard/b.mp4"]) for _ in range(50)]

@@ -1,1 +1,65 @@
-"""The search page and its routes."""
+"""Serves the search page: takes a port, and answers on it. The libraries of the extra are imported only then."""
+
+import socket
+from collections.abc import Callable
+from ipaddress import ip_address
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tbps.utils.directory import PathLike
+from tbps.utils.errors import UserError, require
+
+if TYPE_CHECKING:
+    from tbps.search.api import Index
+
+
+def serve(
+    index: "Index | PathLike",
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    *,
+    users: PathLike | None = None,
+    audit_log: PathLike | None = None,
+) -> None:
+    """Serves the search page until it is interrupted, as `tbps serve` does. `index` is an open one, or its place."""
+    from tbps.search.api import Index
+
+    serve_index(lambda: index if isinstance(index, Index) else Index(index), host, port, users, audit_log)
+
+
+def serve_index(
+    open_index: Callable[[], "Index"], host: str, port: int, users: PathLike | None, audit_log: PathLike | None
+) -> None:
+    """Prints the page's address, and answers until it is interrupted. All is checked before a model is loaded."""
+    require("`tbps serve`", "fastapi", "uvicorn")
+
+    import uvicorn
+
+    from tbps.search.server.app import create_app
+    from tbps.search.server.security import auth_middleware
+
+    if audit_log and not users:
+        raise UserError("--audit_log records who asked, so it needs --users.")
+    with _listen(host, port) as listener:
+        bound, port = listener.getsockname()[:2]
+        is_local = ip_address(bound).is_loopback
+        if not is_local and not users:
+            raise UserError(
+                f"Other machines could reach --host {host}, so it needs a login. Run `tbps users users.json add NAME`, "
+                "and give --users users.json."
+            )
+        auth = auth_middleware(Path(users), audit_log, port) if users else None
+        index = open_index()
+        kind = "sightings" if index.store.about().detection else "images"
+        url_host = f"[{host}]" if ":" in host else host
+        print(f"Searching {len(index):,} {kind} at http://{url_host}:{port}/", flush=True)
+        if not is_local:
+            print("Passwords and pictures travel unencrypted, unless a proxy in front supplies TLS.", flush=True)
+        uvicorn.Server(uvicorn.Config(create_app(index, auth), log_level="warning")).run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        raise UserError(f"Cannot listen on {host}, port {port}: {error}. Try another --port.") from None

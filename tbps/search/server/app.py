@@ -1,10 +1,13 @@
-"""The search page and its JSON API."""
+"""The search page's JSON API: what it takes and gives, and its routes."""
 
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi import Query as InUrl
@@ -12,83 +15,207 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.staticfiles import StaticFiles
 from PIL import Image
-from pydantic import ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 from starlette.middleware import Middleware
 
 from tbps.datasets.images import as_jpeg, decode_image
 from tbps.footage.clocks import local_time, parse_time
 from tbps.search.clips import clip_of, frame_at
 from tbps.search.filters import Filter
-from tbps.search.output import Ranked, contact_sheet, describe_query, matches_csv
-from tbps.search.pictures import read_picture
+from tbps.search.pictures import file_problem, read_picture
 from tbps.search.records import Match, nobody_fits
-from tbps.search.searcher import Example, Query, Searcher
-from tbps.search.server.guards import Refusal, add_guards, read_body
-from tbps.search.server.messages import Chosen, Judgement, Search, Size, described, judged
-from tbps.search.server.thumbnails import Thumbnails
+from tbps.search.saving import SHEET_IMAGES, Ranked, contact_sheet, describe_query, matches_csv, shown_name
+from tbps.search.searcher import Query, Searcher
+from tbps.search.server.security import HttpError, add_security, read_body
 from tbps.search.stores.store import sighting_of
 from tbps.utils import limits
-from tbps.utils.directory import Plain
 from tbps.utils.errors import UnreadableImage, UnreadableVideo
 
-BOXES = {"small": (256, 512), "large": (1600, 1600), "frame": (1600, 1600)}
+DECODERS = 2  # each may hold a whole photograph
+CHECKERS = 16
+CHECK_SECONDS = 20
+PICTURE_SIZES = {"small": (256, 512), "large": (1600, 1600), "frame": (1600, 1600)}
+
+T = TypeVar("T")
+JsonObject = dict[str, object]
+Size = Literal["small", "large", "frame"]
+Key = Annotated[str, Field(pattern=r"^[0-9]{1,19}(/[0-9a-f]+)?$")]  # a number, or NUMBER/TOKEN
+Title = Annotated[str, Field(min_length=1, max_length=4 * limits.QUERY_CHARACTERS)]
 
 
-def create_app(index: Searcher, door: Middleware | None = None) -> FastAPI:
-    """The web application that searches `index`. Without a `door`, it answers only on its own machine."""
+class SearchRequest(BaseModel):
+    """The parameters of a search."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    q: str = ""
+    top_k: int = Field(30, ge=1, le=limits.SERVED_TOP_K)
+    offset: int = Field(0, ge=0, lt=limits.SERVED_MATCHES)
+    like: list[Key] = Field([], max_length=limits.QUERY_EXAMPLES)
+    unlike: list[Key] = Field([], max_length=limits.QUERY_EXAMPLES)
+    within: str = Field("", max_length=4096, pattern=r"^[^\x00]*$")
+    after: str = ""
+    before: str = ""
+    every_sighting: bool = False
+
+
+class SavedVerdict(BaseModel):
+    """What a search said of a match."""
+
+    fits: bool = True
+    misfits: tuple[Title, ...] = ()
+    understood: Title | Literal[""] = ""
+
+
+class SaveRequest(BaseModel):
+    """Matches to save. Each has its score, and then its rank and the title of the search that found it.
+
+    For a match with only a score, the search is `title`, and the rank is left blank.
+    """
+
+    title: Title = "unknown"
+    matches: list[tuple[Key, float, PositiveInt, Title] | tuple[Key, float]] = Field(
+        min_length=1, max_length=SHEET_IMAGES
+    )
+    judgements: dict[Key, SavedVerdict] = {}
+
+
+def _sighting_json(match: Match) -> JsonObject:
+    """Describes a sighting for the page."""
+    key = f"{match.number}/{match.token}"
+    return {
+        "number": match.number,
+        "name": shown_name(match),
+        "url": f"/api/images/{key}",
+        "key": key,
+        "when": match.when(),
+        "where": match.where(),
+        **match.details(),
+    }
+
+
+def _match_json(match: Match, wanted: Filter) -> JsonObject:
+    """Describes a search's match. If only its track reaches into the wanted span, `in_span` is a time in both."""
+    found = _sighting_json(match) | {"score": match.score, "fits": match.fits, "misfits": match.misfits}
+    is_within = any(after <= match.taken.timestamp() < before for after, before in wanted.spans)
+    if match.seen_from and match.seen_to and not is_within:
+        for after, before in wanted.spans:
+            start = max(after, match.seen_from.timestamp())
+            end = min(before, match.seen_to.timestamp())
+            if start <= end:
+                found["in_span"] = local_time((start + end) / 2).isoformat()
+    return found | {"misfit": match.misfit()}
+
+
+def _unreadable(match: Match) -> str:
+    if not (problem := file_problem(match)):
+        try:
+            with Path(match.path).open("rb") as file:
+                file.read(1)
+        except OSError:
+            return "cannot be read"
+    return problem
+
+
+class MediaWorkers:
+    """Makes pictures and clips within bounded memory, and without holding up a search.
+
+    A file is first touched in one pool of threads, and only then decoded in another. A file on a drive that has
+    stopped answering thus holds one thread of the first, however often it is asked for.
+    """
+
+    def __init__(self) -> None:
+        self._checkers = ThreadPoolExecutor(CHECKERS)
+        self._decoders = ThreadPoolExecutor(DECODERS)
+        self._cutter = ThreadPoolExecutor(1)
+        self._checking: dict[tuple[str, object], Future[str]] = {}
+
+    async def problem(self, match: Match) -> str:
+        """Says why the match's file cannot be shown, or returns ""."""
+        key = match.path, match.file
+        if (check := self._checking.get(key)) is None:
+            check = self._checking[key] = self._checkers.submit(_unreadable, match)
+            check.add_done_callback(lambda _: self._checking.pop(key))
+        try:
+            return await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(check)), CHECK_SECONDS)
+        except TimeoutError:
+            return "does not answer"
+
+    async def decode(self, work: Callable[[], T]) -> T:
+        """Does `work`, which opens pictures, in its turn."""
+        return await asyncio.wrap_future(self._decoders.submit(work))
+
+    async def cut(self, work: Callable[[], T]) -> T:
+        """Does `work`, which cuts a clip, in a thread of its own. It takes so long that no picture may wait for it."""
+        return await asyncio.wrap_future(self._cutter.submit(work))
+
+
+def _find(index: Searcher, key: str) -> Match:
+    """Looks up the sighting of a `Key`. Its token tells whether the number still means the same picture."""
+    number, _, token = key.partition("/")
+    found = sighting_of(index.store, int(number))
+    if not found or token not in ("", found.token):
+        raise HttpError(404, f"The index has no image {number}, or has changed since then. Search again.", gone=key)
+    return found
+
+
+def _search(index: Searcher, asked: SearchRequest, photo: Image.Image | None) -> JsonObject:
+    """Answers with one page of a search's matches."""
+    like: list[Match | Image.Image] = [_find(index, key) for key in asked.like]
+    like_names = [key.partition("/")[0] for key in asked.like]
+    if photo:
+        like.append(photo)
+        like_names.append("a photo")
+    unlike = [_find(index, key) for key in asked.unlike]
+    unlike_names = [key.partition("/")[0] for key in asked.unlike]
+    filters = {"within": asked.within, "after": asked.after, "before": asked.before}
+    query = Query(asked.q, like, unlike, Filter.parse(**filters), asked.every_sighting)
+    end = min(asked.offset + asked.top_k, limits.SERVED_MATCHES)
+    revision = index.store.revision()
+    matches, warnings, understood = index.answer(query, end + 1)  # one more tells whether there is a next page
+    return {
+        "query": asked.q,
+        "title": describe_query(asked.q, like_names, unlike_names, **filters),
+        "nobody_fits": nobody_fits(matches[:end]) or None,
+        "understood": understood or None,
+        "results": [_match_json(match, query.filter) for match in matches[asked.offset : end]],
+        "more": len(matches) > end and end < limits.SERVED_MATCHES,
+        "warning": " ".join(warnings) or None,
+        "revision": revision,
+    }
+
+
+def _still_indexed(index: Searcher, chosen: SaveRequest) -> list[Ranked]:
+    """Lists the chosen matches that the index still has, by search and then by rank."""
+    matches = []
+    for one in chosen.matches:
+        key, score, rank, title = one if len(one) == 4 else (*one, None, chosen.title)
+        said = chosen.judgements.get(key, SavedVerdict())
+        with suppress(HttpError):
+            match = replace(_find(index, key), score=score, fits=said.fits, misfits=said.misfits)
+            matches.append(Ranked(title, rank, match, said.understood))
+    if not matches:
+        raise HttpError(404, "None of the chosen matches is in the index any more.")
+    titles = list(dict.fromkeys(one.query for one in matches))
+    return sorted(matches, key=lambda one: (titles.index(one.query), one.rank or 0, -one.match.score))
+
+
+def create_app(index: Searcher, auth: Middleware | None = None) -> FastAPI:
+    """Makes the web application that searches `index`. Without `auth`, it answers only on its own machine."""
     # The pages of its docs load scripts from elsewhere, and its traces would hand the queries to any collector.
     silent: Any = {"tracing": False, "metrics": False, "logs": False}
-    app = FastAPI(title="tbps", docs_url=None, redoc_url=None, telemetry=silent, middleware=[door] if door else [])
-    add_guards(app, has_login=bool(door))
-    thumbnails = Thumbnails()
-
-    def item(key: str) -> Match:
-        number, _, token = key.partition("/")
-        found = sighting_of(index.store, int(number))
-        if not found or token not in ("", found.token):
-            raise Refusal(404, f"The index has no image {number}, or has changed since then. Search again.", gone=key)
-        return found
+    app = FastAPI(title="tbps", docs_url=None, redoc_url=None, telemetry=silent, middleware=[auth] if auth else [])
+    add_security(app, SearchRequest.model_fields, has_login=bool(auth))
+    workers = MediaWorkers()
 
     async def readable(number: int, token: str) -> Match:
-        match = await run_in_threadpool(item, f"{number}/{token}")
-        if problem := await thumbnails.problem(match):
-            raise Refusal(404, f"The file of image {number} {problem}. Bring the index up to date.")
+        match = await run_in_threadpool(_find, index, f"{number}/{token}")
+        if problem := await workers.problem(match):
+            raise HttpError(404, f"The file of image {number} {problem}. Bring the index up to date.")
         return match
 
-    def answer(asked: Search, photo: Image.Image | None) -> Plain:
-        like: list[Example] = [*map(item, asked.like), *([photo] if photo else [])]
-        filters = {"within": asked.within, "after": asked.after, "before": asked.before}
-        query = Query(asked.q, like, [*map(item, asked.unlike)], Filter.parse(**filters), asked.every_sighting)
-        end = min(asked.offset + asked.top_k, limits.SERVED_MATCHES)
-        revision = index.store.revision()
-        matches, warnings, understood = index.answer(query, end + 1)
-        numbers = [[key.partition("/")[0] for key in keys] for keys in (asked.like, asked.unlike)]
-        return {
-            "query": asked.q,
-            "title": describe_query(asked.q, numbers[0] + (["a photo"] if photo else []), numbers[1], **filters),
-            "nobody_fits": nobody_fits(matches[:end]) or None,
-            "understood": understood or None,
-            "results": [judged(match, query.filter) for match in matches[asked.offset : end]],
-            "more": len(matches) > end and end < limits.SERVED_MATCHES,
-            "warning": " ".join(warnings) or None,
-            "revision": revision,
-        }
-
-    def still_there(chosen: Chosen) -> list[Ranked]:
-        matches = []
-        for one in chosen.matches:
-            key, score, rank, title = one if len(one) == 4 else (*one, None, chosen.title)
-            said = chosen.judgements.get(key, Judgement())
-            with suppress(Refusal):
-                match = replace(item(key), score=score, fits=said.fits, misfits=said.misfits)
-                matches.append(Ranked(title, rank, match, said.understood))
-        if not matches:
-            raise Refusal(404, "None of the chosen matches is in the index any more.")
-        titles = list(dict.fromkeys(one.query for one in matches))
-        return sorted(matches, key=lambda one: (titles.index(one.query), one.rank or 0, -one.match.score))
-
     @app.get("/api/index")
-    def about(request: Request) -> Plain:
+    def about(request: Request) -> JsonObject:
         return {
             "user": getattr(request.state, "user", None),
             "zone": datetime.now().astimezone().tzname(),
@@ -101,21 +228,22 @@ def create_app(index: Searcher, door: Middleware | None = None) -> FastAPI:
         }
 
     @app.get("/api/clock")
-    def clock(time: str) -> Plain:
+    def clock(time: str) -> JsonObject:
         return {"time": local_time(parse_time(time)[0]).isoformat(timespec="seconds")}
 
     @app.get("/api/search")
-    def search(asked: Annotated[Search, InUrl()]) -> Plain:
-        return answer(asked, None)
+    def search(asked: Annotated[SearchRequest, InUrl()]) -> JsonObject:
+        return _search(index, asked, None)
 
     @app.post("/api/search")
-    async def search_by_photo(asked: Annotated[Search, InUrl()], request: Request) -> Plain:
+    async def search_by_photo(asked: Annotated[SearchRequest, InUrl()], request: Request) -> JsonObject:
         content = await read_body(request)
-        return await run_in_threadpool(answer, asked, await thumbnails.decode(lambda: decode_image(content)))
+        photo = await workers.decode(lambda: decode_image(content))
+        return await run_in_threadpool(_search, index, asked, photo)
 
     @app.get("/api/sightings/{number}/{token}")
-    def sightings(number: int, token: str) -> list[Plain]:
-        return [described(one) for one in index.store.get(item(f"{number}/{token}").number)]
+    def sightings(number: int, token: str) -> list[JsonObject]:
+        return [_sighting_json(one) for one in index.store.get(_find(index, f"{number}/{token}").number)]
 
     @app.get("/api/images/{number}")
     async def image(number: int, size: Size = "small") -> Response:
@@ -126,33 +254,33 @@ def create_app(index: Searcher, door: Middleware | None = None) -> FastAPI:
         def picture() -> bytes:
             if at and size == "frame" and match.track is not None:
                 return as_jpeg(frame_at(parse_time(at)[0], match, index.store.get(number)))
-            return as_jpeg(read_picture(match, BOXES[size], whole_frame=size == "frame"))
+            return as_jpeg(read_picture(match, PICTURE_SIZES[size], whole_frame=size == "frame"))
 
         match = await readable(number, token)
         try:
-            content = await thumbnails.decode(picture)
+            content = await workers.decode(picture)
         except (UnreadableImage, UnreadableVideo):
-            raise Refusal(404, f"Image {number} can no longer be read. Bring the index up to date.") from None
+            raise HttpError(404, f"Image {number} can no longer be read. Bring the index up to date.") from None
         return Response(content, media_type="image/jpeg")
 
     @app.get("/api/clips/{number}/{token}")
     async def clip(number: int, token: str) -> Response:
         match = await readable(number, token)
-        return Response(await thumbnails.cut(lambda: clip_of(match, index.store.get(number))), media_type="video/mp4")
+        return Response(await workers.cut(lambda: clip_of(match, index.store.get(number))), media_type="video/mp4")
 
     @app.post("/api/save/{form}")
     async def save(form: Literal["csv", "sheet"], request: Request) -> Response:
         try:
-            chosen = Chosen.model_validate_json(await read_body(request))
+            chosen = SaveRequest.model_validate_json(await read_body(request))
         except ValidationError as error:
             raise RequestValidationError(error.errors()) from None
-        matches = await run_in_threadpool(still_there, chosen)
-        if door:
+        matches = await run_in_threadpool(_still_indexed, index, chosen)
+        if auth:
             request.state.audit(saved=[one.match.number for one in matches])
         headers = {"Left-Out": str(len(chosen.matches) - len(matches))}
         if form == "csv":
             return Response(matches_csv(matches), 200, headers, "text/csv")
-        return Response(await thumbnails.decode(lambda: contact_sheet(matches)), 200, headers, "image/png")
+        return Response(await workers.decode(lambda: contact_sheet(matches)), 200, headers, "image/png")
 
     app.mount("/", StaticFiles(directory=Path(__file__).parent / "page", html=True))
     return app

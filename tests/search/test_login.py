@@ -17,9 +17,9 @@ import pytest
 from fastapi.testclient import TestClient
 
 from tbps import Index, load_model
-from tbps.search.server import door
+from tbps.search.server import security
 from tbps.search.server.app import create_app
-from tbps.search.server.listening import make_door
+from tbps.search.server.security import auth_middleware
 from tests.browser import serving
 from tests.helpers import ROOT
 
@@ -45,12 +45,12 @@ def users(tbps, monkeypatch):
 
 @pytest.fixture(scope="module")
 def index(trained, data, tmp_path_factory):
-    return Index.build(data / "imgs", tmp_path_factory.mktemp("door") / "index", load_model(trained("cmpm")))
+    return Index.build(data / "imgs", tmp_path_factory.mktemp("login") / "index", load_model(trained("cmpm")))
 
 
 @pytest.fixture
 def client(index, users):
-    return TestClient(create_app(index, make_door(Path("users.json"), None, 0)), "http://search.example")
+    return TestClient(create_app(index, auth_middleware(Path("users.json"), None, 0)), "http://search.example")
 
 
 def audited():
@@ -93,7 +93,7 @@ def test_a_session_ends(end, client, users, monkeypatch):
     if end == "logout":
         client.post("/logout")
     elif end == "time":
-        later = time.time() + door.SESSION_SECONDS + 1
+        later = time.time() + security.SESSION_SECONDS + 1
         monkeypatch.setattr(time, "time", lambda: later)
     else:
         users("remove" if end == "removal" else "add", "ann", "another password")
@@ -101,13 +101,13 @@ def test_a_session_ends(end, client, users, monkeypatch):
 
 
 def test_guessing_is_slowed_and_another_site_cannot_log_in(client, users, monkeypatch):
-    monkeypatch.setattr(door, "MOST_GUESSES", 2)
+    monkeypatch.setattr(security, "MOST_GUESSES", 2)
     users("add", "bo", ANN["password"])
     assert client.post("/login", data=ANN, headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
     assert [client.post("/login", data=ANN | {"password": "x"}).status_code for _ in range(3)] == [401, 401, 429]
     assert client.post("/login", data=ANN).status_code == 429
     assert client.post("/login", data=ANN | {"name": "bo"}).status_code == 200
-    monkeypatch.setattr(door, "GUESS_SECONDS", 0)
+    monkeypatch.setattr(security, "GUESS_SECONDS", 0)
     assert client.post("/login", data=ANN).status_code == 200
 
 
@@ -131,12 +131,13 @@ def test_users_refuses_bad_input_and_keeps_the_file(users, refused):
     assert Path("users.json").read_bytes() == before and Path("other.json").read_text() == "[1]"
 
 
+@pytest.mark.browser
 @pytest.mark.skipif(not (os.environ.get("CI") or shutil.which("caddy")), reason="caddy is not on PATH")
 def test_the_manuals_proxy_supplies_tls(index, users):
     (example,) = re.findall(r"```caddyfile\n(.*?)```", (ROOT / "docs/team.md").read_text(), re.DOTALL)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    with serving(index, make_door(Path("users.json"), None, 0)) as direct:
+    with serving(index, auth_middleware(Path("users.json"), None, 0)) as direct:
         site = example.replace("search.example.org", f"localhost:{port}").replace("8000", str(direct.base_url.port))
         Path("Caddyfile").write_text(f"{ONLY_ON_THIS_MACHINE}\n{site}")
         at_home = os.environ | dict.fromkeys(("HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"), str(Path.cwd()))
