@@ -1,19 +1,27 @@
-"""`tbps.adapt` and `tbps.distil`. They check their flags before the slow steps."""
+"""`tbps.caption`, `tbps.adapt` and `tbps.distil`. They check their flags before PyTorch is imported."""
 
+import os
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
+from tbps.adaptation import CAPTIONS_EACH, DEFAULT_CAPTIONER, Captioner
+from tbps.adaptation.crops import find_crops
+from tbps.datasets.layout import awaits_captions
 from tbps.footage.files import check_source
 from tbps.settings.footage_defaults import CROPS_EACH
-from tbps.settings.keywords import TrainKeywords
-from tbps.settings.scopes import ADAPT, DISTIL, check_keywords
-from tbps.training.run import Run
+from tbps.settings.keywords import CaptionKeywords, TrainKeywords
+from tbps.settings.scopes import ADAPT, CAPTION, DISTIL, check_keywords
 from tbps.utils import limits
-from tbps.utils.directory import PathLike
+from tbps.utils.directory import PathLike, check_writable, exclusive, makedir
 from tbps.utils.errors import UserError
 
 if TYPE_CHECKING:
-    from tbps.adaptation.outcome import Adapted
+    from tbps.adaptation.adapting import Adapted
+    from tbps.adaptation.labelling import Captioned
+    from tbps.training.api import Run
+
+SUFFIXES = (".jsonl", ".json", ".csv", ".parquet")
 
 
 def adapt(
@@ -38,18 +46,70 @@ def adapt(
         raise UserError(f"--per_track is {per_track}. Give a number from 2 to {limits.CROPS_A_TRACK:,}.")
     if (detector and not detect) or (track_folders and detect):
         raise UserError("--detect and --detector are for footage, and --track_folders is for crops. Choose one kind.")
-    from tbps.adaptation.session import Adaptation
+    from tbps.adaptation.adapting import Adaptation
 
     named = str(captioner or "")
     return Adaptation(source, out, detect, detector, track_folders, per_track, named, flags).run()
 
 
-def distil(source: PathLike, out: PathLike, **settings: Unpack[TrainKeywords]) -> Run:
+def distil(source: PathLike, out: PathLike, **settings: Unpack[TrainKeywords]) -> "Run":
     """Trains a quick image tower for the model `init_from`, on a folder of crops, as `tbps distil` does."""
     flags = {name: value for name, value in settings.items() if value is not None}
     check_keywords("distil", flags, DISTIL)
     check_source(Path(source))
-    from tbps.adaptation.distilling import distil_into
+    from tbps.adaptation.adapting import distil_into
+    from tbps.training.api import Run
 
     distil_into(Path(out), Path(source), flags)
     return Run(out)
+
+
+def caption(
+    folder: PathLike,
+    out: PathLike,
+    *,
+    captioner: Captioner | PathLike = DEFAULT_CAPTIONER,
+    per_image: int = CAPTIONS_EACH,
+    **settings: Unpack[CaptionKeywords],
+) -> "Captioned":
+    """Describes the crops below a folder, as `tbps caption` does. After an interruption, the same call goes on.
+
+    `captioner` names an image-to-text model, a CLIP or SigLIP model, or anything that `load_model` opens. It may also
+    be an object of your own, with the `name`, `batch_size` and `describe` of a `Captioner`.
+    """
+    if not 1 <= per_image <= limits.CAPTIONS_AN_IMAGE:
+        raise UserError(f"--per_image is {per_image}. Give a number from 1 to {limits.CAPTIONS_AN_IMAGE}.")
+    given, out = check_keywords("caption", settings, CAPTION), Path(out)
+    check_output(out)
+    crops = find_crops(Path(folder))
+
+    from tbps.adaptation.captioners import ENCODER_SETTINGS, load_captioner
+    from tbps.adaptation.labelling import Journal, describe_crops, write_captions
+    from tbps.models.placement import gpus_among
+    from tbps.utils import distributed
+    from tbps.utils.devices import choose_devices
+
+    journal = Journal(out)
+    distributed.join(gpus_among(choose_devices(given.device, given.gpus)[:1]))
+    with ExitStack() as stack:
+        with distributed.shared_errors():
+            model = load_captioner(captioner, settings) if isinstance(captioner, str | os.PathLike) else captioner
+            if distributed.is_writer():
+                makedir(journal.folder)
+                stack.enter_context(exclusive(journal.folder))
+                check_output(out)  # another process may have finished it meanwhile
+                options = {"folder": str(crops.root.resolve()), "captioner": model.name, "per_image": per_image}
+                journal.begin(options | given.model_dump(mode="json", include={"seed", *ENCODER_SETTINGS}))
+        describe_crops(crops, model, journal, per_image, given.seed)
+        with distributed.shared_errors():
+            result = write_captions(crops, journal, model.name, out) if distributed.is_writer() else None
+    return next(filter(None, distributed.gather_objects(result)))
+
+
+def check_output(out: Path) -> None:
+    """Refuses a file of an unknown kind, and any that exists but the still empty table of `tbps crop`."""
+    check_writable(out, "--out")
+    if out.suffix.lower() not in SUFFIXES:
+        raise UserError(f"--out {out} has to end in one of {', '.join(SUFFIXES)}. Rename it.")
+    if out.exists() and not awaits_captions(out):
+        raise UserError(f"--out {out} already exists, and may hold captions. Choose another name, or delete it.")

@@ -11,11 +11,10 @@ import torch.nn.functional as F
 from PIL import Image
 
 from tbps import Index, Run, adapt, distil, load_model
-from tbps.adaptation.captioning.crops import Crops
-from tbps.adaptation.outcome import Adapted
-from tbps.adaptation.tracks import find_tracks, hold_out_tracks
+from tbps.adaptation.adapting import Adapted
+from tbps.adaptation.crops import Crops, find_tracks, hold_out_tracks
 from tbps.datasets.sample import write_sample
-from tbps.methods.tracks import linking
+from tbps.methods import tracks as linking
 from tests.helpers import assert_same_run, load, metrics
 from tests.videos import write_video
 

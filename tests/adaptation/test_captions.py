@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 
 from tbps import caption, load_model
-from tbps.adaptation.captioning import attributes, generative
-from tbps.adaptation.captioning.cleaning import usable
+from tbps.adaptation import captioners
+from tbps.adaptation.captioners import usable
 from tbps.datasets.annotations import load_annotations
 from tbps.datasets.sentences import Seen, caption_from
 from tbps.methods.nam import masking_chances
@@ -69,8 +69,8 @@ def test_answers_are_tidied_or_dropped(answer, kept):
 
 @pytest.mark.parametrize("kind", ["llava", "qwen", "blip"])
 def test_a_generative_model_describes_crops_for_training(kind, crops, tbps, models, monkeypatch):
-    asked, original = [], generative.GenerativeCaptioner._inputs
-    monkeypatch.setattr(generative.GenerativeCaptioner, "_inputs", lambda *a: asked.append(a[2]) or original(*a))
+    asked, original = [], captioners.GenerativeCaptioner._inputs
+    monkeypatch.setattr(captioners.GenerativeCaptioner, "_inputs", lambda *a: asked.append(a[2]) or original(*a))
     (crops / "broken.jpg").write_text("no picture")
     shown = tbps("caption", crops, out="labels.jsonl", captioner=models / kind, per_image=3, batch_size=25)
     found = load_annotations(str(crops), "labels.jsonl")
@@ -126,16 +126,16 @@ def test_crops_whose_rows_were_deleted_stay_out_and_a_strip_stops_nothing(tbps, 
 
 
 def test_an_answer_that_reaches_the_limit_of_tokens_loses_its_unfinished_end(models, monkeypatch):
-    captioner = generative.GenerativeCaptioner(str(models / "blip"), torch.device("cpu"))
+    captioner = captioners.GenerativeCaptioner(str(models / "blip"), torch.device("cpu"))
     ids = captioner.processor.tokenizer("a person in a red jacket and blue", add_special_tokens=False).input_ids
-    monkeypatch.setattr(generative, "NEW_TOKENS", len(ids))
+    monkeypatch.setattr(captioners, "NEW_TOKENS", len(ids))
     monkeypatch.setattr(captioner.model, "generate", lambda **_: torch.tensor([[*ids, ids[-1]], [*ids, 3]]))
     found = captioner.describe([Image.new("RGB", (8, 16))] * 2, 1, 0)
     assert found == [["a person in a red jacket."], ["a person in a red jacket and blue"]]
 
 
 def test_a_gpu_with_no_bf16_holds_a_captioner_in_fp16():
-    kinds = [generative.weights_dtype(precision, torch.device("mps")) for precision in ("auto", "fp32")]
+    kinds = [captioners.weights_dtype(precision, torch.device("mps")) for precision in ("auto", "fp32")]
     assert kinds == [torch.float16, torch.float32]
 
 
@@ -167,7 +167,7 @@ def test_only_sure_attributes_are_written_down():
             liked = ("red jacket", "blue jeans", "black jeans", "long dark hair", "empty hands", "plain top")
             return np.array([[any(words in text for words in liked)] for text in texts], float)
 
-    captioner = attributes.AttributeCaptioner(Knowing(), "knowing")
+    captioner = captioners.AttributeCaptioner(Knowing(), "knowing")
     (seen,) = captioner.attributes([Image.new("RGB", (4, 8))])
     assert {part: found for part, found in seen.items() if any(found)} == {
         "top": Seen("jacket", "red"),
@@ -194,7 +194,7 @@ def test_the_colour_of_the_top_does_not_spread_to_the_rest():
             liked = [f"{colour} {kind}" for kind in ("dress", "shorts", "shoes", "backpack")]
             return np.array([[any(words in text for words in liked)] for text in texts], float)
 
-    captioner, image = attributes.AttributeCaptioner(Dazzled(), "dazzled"), Image.new("RGB", (4, 8), "red")
+    captioner, image = captioners.AttributeCaptioner(Dazzled(), "dazzled"), Image.new("RGB", (4, 8), "red")
     assert captioner.attributes([image])[0]["top"] == Seen("dress", "red")
     image.paste("blue", (0, 4, 4, 8))
     (seen,) = captioner.attributes([image])

@@ -1,1 +1,1 @@
-"""Writes captions for crops that nobody described."""
+# MOVED: this folder goes with its two files
