@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from tbps.adaptation.labelling import Captioned
     from tbps.training.api import Run
 
-SUFFIXES = (".jsonl", ".json", ".csv", ".parquet")
+TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".parquet")
 
 
 def adapt(
@@ -39,9 +39,9 @@ def adapt(
 
     The keywords are that command's flags. After an interruption, the same call goes on.
     """
-    source, out, flags = Path(source), Path(out), {name: x for name, x in settings.items() if x is not None}
+    flags = {name: value for name, value in settings.items() if value is not None}
     check_keywords("adapt", flags, ADAPT)
-    check_source(source)
+    check_source(Path(source))
     if not 2 <= per_track <= limits.CROPS_A_TRACK:
         raise UserError(f"--per_track is {per_track}. Give a number from 2 to {limits.CROPS_A_TRACK:,}.")
     if (detector and not detect) or (track_folders and detect):
@@ -49,7 +49,7 @@ def adapt(
     from tbps.adaptation.adapting import Adaptation
 
     named = str(captioner or "")
-    return Adaptation(source, out, detect, detector, track_folders, per_track, named, flags).run()
+    return Adaptation(Path(source), Path(out), detect, detector, track_folders, per_track, named, flags).run()
 
 
 def distil(source: PathLike, out: PathLike, **settings: Unpack[TrainKeywords]) -> "Run":
@@ -79,37 +79,38 @@ def caption(
     """
     if not 1 <= per_image <= limits.CAPTIONS_AN_IMAGE:
         raise UserError(f"--per_image is {per_image}. Give a number from 1 to {limits.CAPTIONS_AN_IMAGE}.")
-    given, out = check_keywords("caption", settings, CAPTION), Path(out)
-    check_output(out)
+    given = check_keywords("caption", settings, CAPTION)
+    out = Path(out)
+    _check_table(out)
     crops = find_crops(Path(folder))
 
     from tbps.adaptation.captioners import ENCODER_SETTINGS, load_captioner
-    from tbps.adaptation.labelling import Journal, describe_crops, write_captions
+    from tbps.adaptation.labelling import caption_job, describe_crops, write_captions
     from tbps.models.placement import gpus_among
     from tbps.utils import distributed
     from tbps.utils.devices import choose_devices
 
-    journal = Journal(out)
+    job = caption_job(out)
     distributed.join(gpus_among(choose_devices(given.device, given.gpus)[:1]))
     with ExitStack() as stack:
         with distributed.shared_errors():
-            model = load_captioner(captioner, settings) if isinstance(captioner, str | os.PathLike) else captioner
+            model = load_captioner(str(captioner), settings) if isinstance(captioner, str | os.PathLike) else captioner
             if distributed.is_writer():
-                makedir(journal.folder)
-                stack.enter_context(exclusive(journal.folder))
-                check_output(out)  # another process may have finished it meanwhile
+                makedir(job.folder)
+                stack.enter_context(exclusive(job.folder))
+                _check_table(out)  # another process may have finished it meanwhile
                 options = {"folder": str(crops.root.resolve()), "captioner": model.name, "per_image": per_image}
-                journal.begin(options | given.model_dump(mode="json", include={"seed", *ENCODER_SETTINGS}))
-        describe_crops(crops, model, journal, per_image, given.seed)
+                job.begin(options | given.model_dump(mode="json", include={"seed", *ENCODER_SETTINGS}))
+        describe_crops(crops, model, job, per_image, given.seed)
         with distributed.shared_errors():
-            result = write_captions(crops, journal, model.name, out) if distributed.is_writer() else None
+            result = write_captions(crops, job, model.name) if distributed.is_writer() else None
     return next(filter(None, distributed.gather_objects(result)))
 
 
-def check_output(out: Path) -> None:
+def _check_table(out: Path) -> None:
     """Refuses a file of an unknown kind, and any that exists but the still empty table of `tbps crop`."""
     check_writable(out, "--out")
-    if out.suffix.lower() not in SUFFIXES:
-        raise UserError(f"--out {out} has to end in one of {', '.join(SUFFIXES)}. Rename it.")
+    if out.suffix.lower() not in TABLE_SUFFIXES:
+        raise UserError(f"--out {out} has to end in one of {', '.join(TABLE_SUFFIXES)}. Rename it.")
     if out.exists() and not awaits_captions(out):
         raise UserError(f"--out {out} already exists, and may hold captions. Choose another name, or delete it.")

@@ -22,7 +22,7 @@ from tbps.models.pretrained import quiet_transformers
 from tbps.models.towers import KINDS
 from tbps.settings import validate
 from tbps.utils.devices import choose_devices, compute_dtype
-from tbps.utils.directory import PathLike, read_json
+from tbps.utils.directory import read_json
 from tbps.utils.downloads import fetching, model_file, split_revision
 from tbps.utils.errors import UserError, is_out_of_memory, require
 
@@ -30,9 +30,10 @@ from tbps.utils.errors import UserError, is_out_of_memory, require
 ENCODER_SETTINGS = ("image_size", "image_positions", "flip_test", "tokenizer")
 
 
-def load_captioner(name: PathLike, settings: Mapping[str, object]) -> Captioner:
-    """A model that writes text, or else one that chooses between attributes."""
-    given, kind = validate(settings), _transformers_kind(name := str(name))
+def load_captioner(name: str, settings: Mapping[str, object]) -> Captioner:
+    """Opens what `--captioner` names: a model that writes text, or else one that chooses between attributes."""
+    given = validate(settings)
+    kind = _transformers_kind(name)
     if kind and kind not in (*KINDS, open_clip_towers.KIND):
         if idle := [setting for setting in ENCODER_SETTINGS if setting in settings]:
             raise UserError(
@@ -42,16 +43,15 @@ def load_captioner(name: PathLike, settings: Mapping[str, object]) -> Captioner:
     else:
         flags = {setting: value for setting, value in settings.items() if setting != "seed"}
         model = open_model(None, flags | {"backbone": name}) if kind else open_model(name, flags)
-        captioner = AttributeCaptioner(
-            model, f"attributes from {name if is_hub_id(name) else Path(name).resolve().name}"
-        )
+        shown_name = name if is_hub_id(name) else Path(name).resolve().name
+        captioner = AttributeCaptioner(model, f"attributes from {shown_name}")
     if "batch_size" in settings:
         captioner.batch_size = given.batch_size
     return captioner
 
 
 def _transformers_kind(name: str) -> str:
-    """The type of a transformers model, or "open_clip". It is "" for a checkpoint, a run or an export."""
+    """Finds the type of a transformers model, or "open_clip". It is "" for a checkpoint, a run or an export."""
     fix = "Check --captioner: it is a hub id, a model's folder, or a run."
     if not is_hub_id(name) and not Path(name).exists():
         raise UserError(f"There is no {name}. {fix}")
@@ -74,18 +74,22 @@ PROMPTS = (
     "What colours and kinds of clothes does this person have, and what is their hair like? Answer in one sentence.",
 )
 NEW_TOKENS = 60
-TEMPERATURE = 0.4  # enough to vary the wording; a higher one invents more
-CPU_BATCH, GPU_BATCH = 4, 32
+SAMPLING_TEMPERATURE = 0.4  # enough to vary the wording; a higher one invents more
+CPU_BATCH = 4
+GPU_BATCH = 32
 
 
 def weights_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """A captioner is large and only reads, so a GPU with no bf16 holds it in fp16."""
+    """Chooses the weights' type. A captioner is large and is not trained, so a GPU with no bf16 holds it in fp16."""
     dtype = compute_dtype(precision, device)
     return torch.float16 if (precision, dtype) == ("auto", torch.float32) and device.type != "cpu" else dtype
 
 
 class GenerativeCaptioner:
-    """See `Captioner`. A chat model gets a new prompt for each caption of an image. Others get the image alone."""
+    """A `Captioner` that runs any image-to-text model of transformers.
+
+    A chat model gets a new prompt for each caption of an image. Others get the image alone.
+    """
 
     def __init__(self, name: str, device: torch.device, precision: str = "auto") -> None:
         repository, revision = split_revision(name)
@@ -110,7 +114,8 @@ class GenerativeCaptioner:
             if not is_out_of_memory(error):
                 raise
             raise UserError(f"{name} does not fit into the memory of {device}. Choose a smaller --captioner.") from None
-        self.name, self.device = Path(name).resolve().name if Path(name).is_dir() else name, device
+        self.name = Path(name).resolve().name if Path(name).is_dir() else name
+        self.device = device
         self.batch_size = GPU_BATCH if device.type == "cuda" else CPU_BATCH
         self.processor.tokenizer.padding_side = "left"  # so that every answer starts at the same place
         if getattr(self.processor.image_processor, "do_image_splitting", False):  # a crop is smaller than one tile
@@ -142,7 +147,9 @@ class GenerativeCaptioner:
     @torch.no_grad()
     def _answers(self, images: Sequence[Image.Image], prompts: list[str]) -> list[str]:
         inputs = self._inputs(images, prompts).to(self.device, self.model.dtype)
-        tokens = self.model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=True, temperature=TEMPERATURE).cpu()
+        tokens = self.model.generate(
+            **inputs, max_new_tokens=NEW_TOKENS, do_sample=True, temperature=SAMPLING_TEMPERATURE
+        ).cpu()
         if "input_ids" in inputs and not self.model.config.is_encoder_decoder:  # its output repeats the prompt
             tokens = tokens[:, inputs["input_ids"].shape[1] :]
         answers = self.processor.batch_decode(tokens, skip_special_tokens=True)
@@ -191,45 +198,51 @@ QUESTIONS = {
 
 
 def phrases(question: Question) -> list[str]:
-    """The texts that the model chooses between."""
+    """Lists the texts that the model chooses between."""
     pairs = product(question.kinds, question.colours)
     found = [question.phrase.format(kind=kind, colour=colour) for kind, colour in pairs]
     return [f"{text}." for text in (*found, *(f"a person with {text}" for text in question.otherwise))]
 
 
 def answer(question: Question, scores: np.ndarray) -> Seen:
-    """The kind and the colour, each if it is sure enough. `scores` are one image's, for the question's `phrases`."""
-    kinds, colours = len(question.kinds), len(question.colours)
+    """Picks the kind and the colour, each if it is sure enough. `scores` are one image's, for the `phrases`."""
+    pairs = len(question.kinds) * len(question.colours)
     logits = scores / SOFTMAX_TEMPERATURE
-    logits[: kinds * colours] -= np.log(colours) if question.otherwise else 0  # or many colours would outvote "none"
-    chances = softmax(logits)[: kinds * colours].reshape(kinds, colours)
-    kind, colour = (
-        names[totals.argmax()] if totals.max() >= SURE else ""
-        for names, totals in ((question.kinds, chances.sum(1)), (question.colours, chances.sum(0)))
-    )
-    return Seen(kind, colour)
+    if question.otherwise:  # or the many colours would outvote "none"
+        logits[:pairs] -= np.log(len(question.colours))
+    chances = softmax(logits)[:pairs].reshape(len(question.kinds), -1)
+    return Seen(_if_sure(question.kinds, chances.sum(1)), _if_sure(question.colours, chances.sum(0)))
+
+
+def _if_sure(names: Sequence[str], chances: np.ndarray) -> str:
+    return names[int(chances.argmax())] if chances.max() >= SURE else ""
 
 
 def combine(whole: dict[str, Seen], lower_half: dict[str, Seen]) -> dict[str, Seen]:
-    """A person's attributes, from the answers for two views of them."""
+    """Joins the answers for two views of a person into their attributes."""
     seen = {
         part: found._replace(colour=lower_half[part].colour) if QUESTIONS[part].is_low else found
         for part, found in whole.items()
     }
-    top, bottom, bag = seen["top"], seen["bottom"], seen["bag"]
-    if top.kind == "dress" and bottom.colour not in ("", top.colour):  # two colours are two garments
+    top = seen["top"]
+    if top.kind == "dress" and seen["bottom"].colour not in ("", top.colour):  # two colours are two garments
         seen["top"] = top._replace(kind="")
-    if bag.colour == top.colour:  # more often the top's colour than the bag's
-        seen["bag"] = bag._replace(colour="")
+    if seen["bag"].colour == top.colour:  # more often the top's colour than the bag's
+        seen["bag"] = seen["bag"]._replace(colour="")
     return seen
 
 
 class AttributeCaptioner:
-    """See `Captioner`. It encodes each image and its lower half once, however many captions it writes."""
+    """A `Captioner` that words the attributes which a model that compares images with text is sure of.
+
+    It encodes each image and its lower half once, however many captions it writes.
+    """
 
     def __init__(self, model: Any, name: str) -> None:
         """`model` is what `load_model` gives."""
-        self.model, self.name, self.batch_size = model, name, model.batch_size
+        self.model = model
+        self.name = name
+        self.batch_size = model.batch_size
         texts = [phrases(question) for question in QUESTIONS.values()]
         self._ends = np.cumsum([len(own) for own in texts])[:-1]
         self._texts = model.encode_texts([text for own in texts for text in own])
@@ -256,7 +269,8 @@ class AttributeCaptioner:
         return [[caption_from(seen, generator) for _ in range(count)] for seen in self.attributes(images)]
 
 
-LEAST_WORDS, MOST_WORDS = 4, 80
+LEAST_WORDS = 4
+MOST_WORDS = 80
 PREAMBLE = re.compile(
     r"^((assistant|answer|caption|description)\s*:|(in )?(the|this) (image|picture|photo)"
     r"( shows| depicts| features| is of|,)( there is| we can see| i can see)?)\s*",
@@ -283,7 +297,7 @@ VISIBLE = re.compile(
 
 
 def whole_part(text: str) -> str:
-    """A text that was cut off, up to the end of its last whole sentence, or else of its last whole phrase."""
+    """Shortens a text that was cut off to its last whole sentence, or else to its last whole phrase."""
     if sentences := re.match(r".*[.!?](?=\s|$)", text, re.DOTALL):
         return sentences[0]
     phrases = re.match(r"(.*[^,\s]),?(,| and | with |\n)", text, re.DOTALL)
@@ -291,7 +305,7 @@ def whole_part(text: str) -> str:
 
 
 def tidy(answer: str) -> str:
-    """One line, without a chat's preamble and markup, and without the parts that decline or were cut short."""
+    """Makes one line of an answer, without a chat's preamble and markup, or the parts that decline or were cut."""
     text = " ".join(re.sub(r"[*#`]|^\s*(-|\d+\.)\s", " ", answer, flags=re.MULTILINE).split())
     text = PREAMBLE.sub("", text).strip("\"' ").lstrip("=+-@ ")
     if UNFINISHED.search(text) or re.search(r"[.!?]\s", text):
@@ -300,6 +314,7 @@ def tidy(answer: str) -> str:
 
 
 def _describing_part(sentence: str) -> str:
+    """Drops the clauses of a sentence that decline to answer."""
     clauses = re.split(r"(?:[,;]? (?:but|although|though|however,?)|;) ", sentence)
     if REFUSAL.search(sentence):
         kept = [clause.rstrip(".") for clause in clauses if VISIBLE.search(clause) and not REFUSAL.search(clause)]
@@ -308,7 +323,7 @@ def _describing_part(sentence: str) -> str:
 
 
 def is_caption(text: str) -> bool:
-    """False for an answer that is too short or long, repeats itself, or says nothing of anyone's looks."""
+    """Whether a text is neither too short nor too long, does not repeat itself, and says how someone looks."""
     words = re.findall(r"\w+", text.lower())
     triples = list(zip(words, words[1:], words[2:], strict=False))
     repeats_itself = len(set(triples)) < 0.7 * len(triples) or len(set(words)) < 3
@@ -318,5 +333,5 @@ def is_caption(text: str) -> bool:
 
 
 def usable(answers: Iterable[str]) -> list[str]:
-    """The distinct captions among these answers."""
+    """Tidies these answers, and keeps the distinct captions among them."""
     return list({text.lower(): text for text in map(tidy, answers) if is_caption(text)}.values())

@@ -4,12 +4,13 @@ import os
 import posixpath
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from tbps.datasets.columns import Row, cell_text
+from tbps.datasets.columns import cell_text
 from tbps.datasets.layout import CROP_TABLE
 from tbps.datasets.row_parsing import identity_text
 from tbps.datasets.tables import read_rows
@@ -29,49 +30,59 @@ class Crops:
 
     root: Path
     names: list[str]  # in order, each starting from `root`
-    columns: dict[str, Row] = field(
+    columns: dict[str, dict[str, str]] = field(
         default_factory=dict
-    )  # for each name in the table of `tbps crop`, its id and origin
+    )  # each name's id and origin in the table of `tbps crop`
     messages: list[str] = field(default_factory=list)
 
 
 def find_crops(folder: Path) -> Crops:
-    """In a folder that `tbps crop` wrote, these are the images in its `imgs/`, with the identities in its table."""
+    """Lists the images below a folder. If `tbps crop` wrote it, they are those in its `imgs/` that its table has."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Give the folder that holds the crops.")
     top = folder.resolve().parent if folder.resolve().name == "imgs" else folder
     was_cropped = (top / CROP_TABLE).is_file() and (top / "imgs").is_dir()
-    root, passed_over, messages = top / "imgs" if was_cropped else folder, Counter[str](), list[str]()
-    names = sorted(os.fsdecode(file.name) for file in find_files(root, root, False, passed_over, messages))
-    if unwritable := [name for name in names if not _can_stand_in_a_table(name)]:
-        messages.append(
+    crops = Crops(top / "imgs" if was_cropped else folder, [])
+    passed_over = Counter[str]()
+    files = find_files(crops.root, crops.root, False, passed_over, crops.messages)
+    names = sorted(os.fsdecode(file.name) for file in files)
+    crops.names = list(filter(_can_stand_in_a_table, names))
+    if not crops.names:
+        raise nothing_found(folder, False, passed_over)
+    if unwritable := list(filterfalse(_can_stand_in_a_table, names)):
+        crops.messages.append(
             f"Passed over {len(unwritable):,} image(s) whose name a table cannot hold, such as {unwritable[0]!a}."
         )
-        names = [name for name in names if _can_stand_in_a_table(name)]
-    if not names:
-        raise nothing_found(folder, False, passed_over)
-    crops = Crops(root, names, messages=[*messages, *filter(None, [describe_kinds(passed_over)])])
+    if passed_over:
+        crops.messages.append(describe_kinds(passed_over))
     if was_cropped:
-        listed = set()
-        for _, row in read_rows(top / CROP_TABLE, also=ORIGIN_COLUMNS):
-            listed.add(name := posixpath.normpath(cell_text(row.get("image")).replace("\\", "/")))
-            if identity := identity_text(row.get("id")):
-                origin = {key: cell_text(row[key]) for key in ORIGIN_COLUMNS if key in row}
-                crops.columns[name] = {"id": identity, **origin}
-        # An image with a name of the user's own was added by hand, and so never had a row.
-        crops.names = [name for name in names if name in listed or not CROP_NAME.fullmatch(name)]
-        if deleted := len(names) - len(crops.names):
-            crops.messages.append(f"Left out {deleted:,} crop(s) whose rows were deleted from {CROP_TABLE}.")
-        if not crops.names:
-            raise UserError(f"Every row of {top / CROP_TABLE} has been deleted, so there is nothing to describe.")
+        _apply_table(crops, top / CROP_TABLE)
     return crops
+
+
+def _apply_table(crops: Crops, table: Path) -> None:
+    """Takes each crop's identity and origin from the table of `tbps crop`, and drops those whose rows were deleted."""
+    listed = set()
+    for _, row in read_rows(table, also=ORIGIN_COLUMNS):
+        name = posixpath.normpath(cell_text(row.get("image")).replace("\\", "/"))
+        listed.add(name)
+        if identity := identity_text(row.get("id")):
+            crops.columns[name] = {"id": identity} | {key: cell_text(row[key]) for key in ORIGIN_COLUMNS if key in row}
+    # An image with a name of the user's own was added by hand, and so never had a row.
+    kept = [name for name in crops.names if name in listed or not CROP_NAME.fullmatch(name)]
+    if not kept:
+        raise UserError(f"Every row of {table} has been deleted, so there is nothing to describe.")
+    if deleted := len(crops.names) - len(kept):
+        crops.messages.append(f"Left out {deleted:,} crop(s) whose rows were deleted from {CROP_TABLE}.")
+    crops.names = kept
 
 
 def _can_stand_in_a_table(name: str) -> bool:
     return name.isprintable() and name == name.strip() and "\\" not in name
 
 
-HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 200
+HELD_OUT_SHARE = 0.2
+MOST_HELD_OUT = 200
 CROPS_OF_A_HELD_OUT_TRACK = 3  # one to write the caption from, and the others to be found by it
 
 
@@ -82,13 +93,13 @@ class CropTrack(NamedTuple):
     crops: list[str]
 
     def spread(self, count: int) -> "CropTrack":
-        """With at most so many crops, from its first to its last."""
+        """Keeps at most `count` crops, evenly spaced from the first to the last."""
         places = np.unique(np.linspace(0, len(self.crops) - 1, count).round().astype(int))
         return self._replace(crops=[self.crops[place] for place in places])
 
 
 def find_tracks(crops: Crops, in_folders: bool) -> list[CropTrack]:
-    """By the table of `tbps crop`, or with a folder for each, below its camera's. Any other crop is a track alone."""
+    """Groups crops by the table of `tbps crop`, or `in_folders` of camera/track/. Any other crop is a track alone."""
     found = defaultdict[tuple[str, str], list[str]](list)
     for name in crops.names:
         folder = posixpath.dirname(name)
@@ -104,9 +115,9 @@ def find_tracks(crops: Crops, in_folders: bool) -> list[CropTrack]:
 
 
 def hold_out_tracks(tracks: list[CropTrack]) -> tuple[list[CropTrack], list[CropTrack]]:
-    """The tracks to train on, and those to validate on.
+    """Splits the tracks into those to train on, and those to validate on.
 
-    These are the last of each camera. Tracks that are close in time often show one person, who must not be in both.
+    The last of each camera are held out. Tracks that are close in time often show one person, who must not be in both.
     """
     candidates = defaultdict[str, list[int]](list)
     for number, track in enumerate(tracks):

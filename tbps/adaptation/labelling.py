@@ -5,11 +5,9 @@ import csv
 import io
 import json
 import logging
-import shutil
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
@@ -20,18 +18,24 @@ from PIL import Image
 from tbps.adaptation import Captioner
 from tbps.adaptation.captioners import usable
 from tbps.adaptation.crops import Crops
-from tbps.datasets.columns import SOURCE_COLUMN, Row
+from tbps.datasets.columns import SOURCE_COLUMN
 from tbps.datasets.images import load_image
 from tbps.utils import distributed
-from tbps.utils.aliases import Plain
-from tbps.utils.directory import atomic_file, makedir, read_json, write_json
+from tbps.utils.directory import atomic_file
 from tbps.utils.errors import UnreadableImage, UserError
+from tbps.utils.jobs import Job, JournalLine
 from tbps.utils.logs import progress
 from tbps.utils.results import MODEL_LABELLED
 from tbps.utils.seeds import derive
 from tbps.utils.spreadsheets import as_text
 
-FORMAT_VERSION = 1
+log = logging.getLogger(__name__)
+
+LARGEST_SIDE = 512  # a larger picture would cost a captioner more time than it repays
+NARROWEST = 50  # some captioners fail on a strip
+LISTED_PROBLEMS = 20
+ROWS_AT_ONCE = 50_000
+BATCHES_IN_A_ROUND = 50  # the processes then meet, so that none ever waits past the timeout of their launch
 
 
 class Described(NamedTuple):
@@ -43,71 +47,8 @@ class Described(NamedTuple):
     problem: str = ""  # why it could not be read
 
 
-class Journal:
-    """A hidden folder beside the output. Each process adds a line to a file of its own for each of its batches."""
-
-    def __init__(self, out: Path) -> None:
-        self.out, self.folder = out, out.with_name(f".{out.name}.unfinished")
-
-    def begin(self, options: Plain) -> None:
-        """Refuses to go on with other options, which would mix two kinds of caption."""
-        makedir(self.folder)
-        file, options = self.folder / "options.json", {"format_version": FORMAT_VERSION, **options}
-        earlier = read_json(file) if file.exists() and any(self.folder.glob("*.jsonl")) else options
-        if changed := [name for name in options if options[name] != earlier.get(name)]:
-            raise UserError(
-                f"{self.out} was begun with the {changed[0]} {earlier.get(changed[0])}. Repeat that, or change --out."
-            )
-        write_json(options, file)
-
-    def add(self, process: int, batch: list[Described]) -> None:
-        """Records a finished batch. It starts a new line, in case a kill has cut the last one short."""
-        with (self.folder / f"{process}.jsonl").open("a") as file:
-            file.write(f"\n{json.dumps(batch)}")
-
-    def places(self) -> dict[str, tuple[Path, int]]:
-        """For each image that is done, the file and the position of its batch. The captions stay on the disk."""
-        found: dict[str, tuple[Path, int]] = {}
-        for path in sorted(self.folder.glob("*.jsonl")):
-            with path.open("rb") as file:
-                position = 0
-                for line in file:
-                    found |= dict.fromkeys(_batch(line), (path, position))
-                    position += len(line)
-        return found
-
-    def read(self, names: list[str]) -> Iterator[Described]:
-        """What came of each of these images."""
-        places, batch = self.places(), dict[str, Described]()
-        with ExitStack() as stack:
-            files = {path: stack.enter_context(path.open("rb")) for path in self.folder.glob("*.jsonl")}
-            for name in names:
-                if name not in batch:
-                    if name not in places:
-                        raise UserError(f"{self.folder} lacks {name}. Every process has to see that same folder.")
-                    path, position = places[name]
-                    files[path].seek(position)
-                    batch = _batch(files[path].readline())
-                yield batch[name]
-
-    def delete(self) -> None:
-        """Once the output is whole."""
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-
-def _batch(line: bytes) -> dict[str, Described]:
-    try:
-        return {values[0]: Described(*values) for values in json.loads(line)}
-    except ValueError:  # an empty line, or one that was cut short
-        return {}
-
-
-log = logging.getLogger(__name__)
-
-LARGEST_SIDE = 512  # a larger picture would cost a captioner more time than it repays
-NARROWEST = 50  # some captioners fail on a strip
-LISTED_PROBLEMS = 20
-BATCHES_IN_A_STRETCH = 50  # the processes then meet, so that none ever waits past the timeout of their launch
+CaptionJob = Job[list[Described]]  # it has a record for each batch
+TextRow = dict[str, str]
 
 
 @dataclass
@@ -122,30 +63,57 @@ class Captioned:
     messages: list[str] = field(default_factory=list)
 
 
-def describe_crops(crops: Crops, captioner: Captioner, journal: Journal, count: int, seed: int) -> None:
-    """Adds to the journal this process's share of the images that it lacks."""
-    with distributed.shared_errors():  # all must have read the journal before any adds to it
-        done, size = journal.places(), captioner.batch_size
-    # The batches are cut from all the names, so they are the same after an interruption.
-    batches = [crops.names[start : start + size] for start in range(0, len(crops.names), size)]
-    left = [names for batch in batches if (names := [name for name in batch if name not in done])]
-    if done:
-        log.info("Going on: %s of %s images are still to do", f"{sum(map(len, left)):,}", f"{len(crops.names):,}")
-    del done, batches
-    started, stretch = time.perf_counter(), BATCHES_IN_A_STRETCH * distributed.world_size()
+def caption_job(out: Path) -> CaptionJob:
+    """The job that writes the table `out`. It works in a hidden folder beside it."""
+    return Job(out, out.with_name(f".{out.name}.unfinished"))
+
+
+def describe_crops(crops: Crops, captioner: Captioner, job: CaptionJob, count: int, seed: int) -> None:
+    """Describes this process's share of the images that the job still lacks, with `count` answers for each."""
+    with distributed.shared_errors():  # all must have read the journals before any adds to its own
+        left = _batches_left(crops.names, captioner.batch_size, job)
+    started = time.perf_counter()
+    at_once = BATCHES_IN_A_ROUND * distributed.world_size()
     with ThreadPoolExecutor(4) as pool, progress(None, "Captioning", total=len(distributed.my_share(left))) as bar:
-        for start in range(0, len(left), stretch):
+        for start in range(0, len(left), at_once):
             with distributed.shared_errors():
-                for names in distributed.my_share(left[start : start + stretch]):
+                for names in distributed.my_share(left[start : start + at_once]):
                     opened = dict(zip(names, pool.map(_open, (crops.root / name for name in names)), strict=True))
-                    journal.add(distributed.rank(), _described(opened, captioner, count, derive(seed, names[0])))
+                    job.add(_describe_batch(opened, captioner, count, derive(seed, names[0])), distributed.rank())
                     bar.update()
     if left:
         seconds = (time.perf_counter() - started) / sum(map(len, left))
         log.info("It took %.2f s an image, with %d answer(s) each", seconds, count)
 
 
-def _described(opened: dict[str, Image.Image | str], captioner: Captioner, count: int, seed: int) -> list[Described]:
+def descriptions(job: CaptionJob, names: list[str]) -> Iterator[Described]:
+    """Reads what came of each of these images. Only one batch of captions is in memory at a time."""
+    lines = _finished(job)
+    batch: dict[str, Described] = {}
+    for name in names:
+        if name not in lines:
+            raise UserError(f"{job.folder} lacks {name}. Every process has to see that same folder.")
+        if name not in batch:
+            batch = {values[0]: Described(*values) for values in job.record_at(lines[name])}
+        yield batch[name]
+
+
+def _finished(job: CaptionJob) -> dict[str, JournalLine]:
+    return {name: line for line, batch in job.records() for name, *_ in batch}
+
+
+def _batches_left(names: list[str], size: int, job: CaptionJob) -> list[list[str]]:
+    """Cuts the batches from all the names, so that they are the same after an interruption, and drops what is done."""
+    done = _finished(job)
+    left = [[name for name in names[start : start + size] if name not in done] for start in range(0, len(names), size)]
+    if done:
+        log.info("Going on: %s of %s images are still to do", f"{sum(map(len, left)):,}", f"{len(names):,}")
+    return [batch for batch in left if batch]
+
+
+def _describe_batch(
+    opened: dict[str, Image.Image | str], captioner: Captioner, count: int, seed: int
+) -> list[Described]:
     images = {name: image for name, image in opened.items() if not isinstance(image, str)}
     answers = captioner.describe([*images.values()], count, seed) if images else []
     kept = {name: usable(own) for name, own in zip(images, answers, strict=True)}
@@ -154,7 +122,7 @@ def _described(opened: dict[str, Image.Image | str], captioner: Captioner, count
 
 
 def _open(path: Path) -> Image.Image | str:
-    """The image, or why it cannot be read."""
+    """Opens an image, or says why it cannot be read."""
     try:
         image = load_image(path, enough=(LARGEST_SIDE, LARGEST_SIDE))
     except UnreadableImage as error:
@@ -165,10 +133,11 @@ def _open(path: Path) -> Image.Image | str:
     return image
 
 
-def write_captions(crops: Crops, journal: Journal, captioner: str, out: Path) -> Captioned:
-    """Writes one row for each caption in the journal."""
-    result, problems = Captioned(out, messages=list(crops.messages)), []
-    for one in journal.read(crops.names):
+def write_captions(crops: Crops, job: CaptionJob, captioner: str) -> Captioned:
+    """Writes one row for each caption of a finished job, and counts them."""
+    result = Captioned(job.out, messages=list(crops.messages))
+    problems = []
+    for one in descriptions(job, crops.names):
         result.images += bool(one.captions)
         result.captions += len(one.captions)
         result.dropped += one.dropped
@@ -178,48 +147,46 @@ def write_captions(crops: Crops, journal: Journal, captioner: str, out: Path) ->
     if len(problems) > LISTED_PROBLEMS:
         result.messages.append(f"{len(problems) - LISTED_PROBLEMS:,} more images cannot be read.")
     if not result.captions:
-        journal.delete()
+        job.delete()
         if len(problems) == len(crops.names):
             raise UserError(f"None of the images can be read. {problems[0]}")
         raise UserError(
             f"None of the answers of {captioner} describes a person's looks in English. Try another --captioner."
         )
-    write_rows(out, _rows(crops, journal, captioner))
-    journal.delete()
+    write_rows(job.out, _rows(crops, job, captioner))
+    job.delete()
     return result
 
 
-def _rows(crops: Crops, journal: Journal, captioner: str) -> Iterator[Row]:
+def _rows(crops: Crops, job: CaptionJob, captioner: str) -> Iterator[TextRow]:
     blank = dict.fromkeys(next(iter(crops.columns.values()), {}), "")
-    for one in journal.read(crops.names):
+    for one in descriptions(job, crops.names):
         # A crop that was added by hand counts as a person of its own.
         known = crops.columns.get(one.name) or (blank and blank | {"id": one.name})
         for caption in one.captions:
             yield {"image": one.name, "caption": caption, **known, SOURCE_COLUMN: f"{MODEL_LABELLED} by {captioner}"}
 
 
-ROWS_AT_ONCE = 50_000
-
-
-def write_rows(out: Path, rows: Iterator[Row]) -> None:
-    """Writes at least one row, whole or not at all. The rows all have the same keys, and text for their values."""
+def write_rows(out: Path, rows: Iterator[TextRow]) -> None:
+    """Writes at least one row, whole or not at all. The rows all have the same keys."""
     writers = {".jsonl": _write_lines, ".json": _write_list, ".csv": _write_csv, ".parquet": _write_parquet}
     with atomic_file(out) as file:
         writers[out.suffix.lower()](file, rows)
 
 
-def _write_lines(file: IO[bytes], rows: Iterable[Row]) -> None:
+def _write_lines(file: IO[bytes], rows: Iterable[TextRow]) -> None:
     file.writelines(f"{json.dumps(row)}\n".encode() for row in rows)
 
 
-def _write_list(file: IO[bytes], rows: Iterable[Row]) -> None:
+def _write_list(file: IO[bytes], rows: Iterable[TextRow]) -> None:
     file.writelines(f"{',' if number else '['}\n{json.dumps(row)}".encode() for number, row in enumerate(rows))
     file.write(b"\n]\n")
 
 
-def _write_csv(file: IO[bytes], rows: Iterator[Row]) -> None:
+def _write_csv(file: IO[bytes], rows: Iterator[TextRow]) -> None:
     file.write(codecs.BOM_UTF8)  # or Excel would not take it for UTF-8
-    first, text = next(rows), io.TextIOWrapper(file, "utf-8", newline="")  # type: ignore[type-var]
+    text = io.TextIOWrapper(file, "utf-8", newline="")  # type: ignore[type-var]
+    first = next(rows)
     writer = csv.DictWriter(text, first)
     writer.writeheader()
     for row in chain([first], rows):
@@ -229,7 +196,7 @@ def _write_csv(file: IO[bytes], rows: Iterator[Row]) -> None:
     text.detach()
 
 
-def _write_parquet(file: IO[bytes], rows: Iterator[Row]) -> None:
+def _write_parquet(file: IO[bytes], rows: Iterator[TextRow]) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 

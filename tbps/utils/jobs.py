@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from tbps.utils.directory import read_json, write_json, write_text
 from tbps.utils.errors import UserError
@@ -13,13 +13,7 @@ from tbps.utils.errors import UserError
 FORMAT_VERSION = 1
 
 Record = TypeVar("Record")
-
-
-class JournalLine(NamedTuple):
-    """Where a record stands in a job's journals."""
-
-    path: Path
-    position: int
+JournalLine = tuple[Path, int]  # a journal, and the position of a record in it
 
 
 class Job(Generic[Record]):
@@ -79,5 +73,5 @@ def read_journal(path: Path, position: int = 0) -> Iterator[tuple[JournalLine, A
         file.seek(position)
         for line in file:
             with suppress(ValueError):  # an empty line, or one that was cut short
-                yield JournalLine(path, position), json.loads(line)
+                yield (path, position), json.loads(line)
             position += len(line)
