@@ -17,7 +17,7 @@ from tbps.footage.detection import Detection, box_iou
 from tbps.footage.scanning import scan_video
 from tbps.footage.tracking import Tracker
 from tbps.footage.video import Video
-from tbps.settings.footage_defaults import DEFAULT_FPS
+from tbps.settings.scopes import DEFAULT_FPS
 
 BACKBONE = "google/siglip2-base-patch16-224"
 RELEASE = "640e7c2"

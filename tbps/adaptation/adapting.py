@@ -19,13 +19,12 @@ from tbps.footage.cropping import crop
 from tbps.models.checkpoint import open_checkpoint
 from tbps.models.placement import gpus_among, training_devices
 from tbps.models.run_folder import BEST, LAST
-from tbps.settings import Settings
+from tbps.settings import Flags, Settings
 from tbps.settings.scopes import MACHINE
-from tbps.training.flags import training_settings
-from tbps.training.session import run_training
+from tbps.training.api import training_settings
+from tbps.training.launch import run_training
 from tbps.training.trainer import Callbacks
 from tbps.utils import distributed, limits
-from tbps.utils.aliases import Flags
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UserError
 from tbps.utils.jobs import Job

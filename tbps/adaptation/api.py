@@ -9,9 +9,8 @@ from tbps.adaptation import CAPTIONS_EACH, DEFAULT_CAPTIONER, Captioner
 from tbps.adaptation.crops import find_crops
 from tbps.datasets.layout import awaits_captions
 from tbps.footage.files import check_source
-from tbps.settings.footage_defaults import CROPS_EACH
 from tbps.settings.keywords import CaptionKeywords, TrainKeywords
-from tbps.settings.scopes import ADAPT, CAPTION, DISTIL, check_keywords
+from tbps.settings.scopes import ADAPT, CAPTION, CROPS_EACH, DISTIL, check_keywords
 from tbps.utils import limits
 from tbps.utils.directory import PathLike, check_writable, exclusive, makedir
 from tbps.utils.errors import UserError

@@ -21,13 +21,12 @@ from tbps.adaptation.crops import Crops
 from tbps.datasets.columns import SOURCE_COLUMN
 from tbps.datasets.images import load_image
 from tbps.utils import distributed
-from tbps.utils.directory import atomic_file
+from tbps.utils.directory import as_text, atomic_file
 from tbps.utils.errors import UnreadableImage, UserError
 from tbps.utils.jobs import Job, JournalLine
 from tbps.utils.logs import progress
 from tbps.utils.results import MODEL_LABELLED
 from tbps.utils.seeds import derive
-from tbps.utils.spreadsheets import as_text
 
 log = logging.getLogger(__name__)
 

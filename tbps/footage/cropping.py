@@ -11,21 +11,19 @@ from typing import TypedDict, Unpack
 from tbps.datasets.images import as_jpeg, load_image
 from tbps.datasets.layout import CROP_TABLE
 from tbps.footage.detection import Detection, Detector
-from tbps.footage.detectors.loading import load_detection
+from tbps.footage.detectors import load_detection
 from tbps.footage.files import FoundFile, check_has_files, check_source, describe_kinds, find_files
 from tbps.footage.scanning import Segment, scan_pictures, scan_video
 from tbps.footage.tracking import Tracker
 from tbps.footage.tracks import Track
 from tbps.footage.video import Video, damage_message, is_video
-from tbps.settings.footage_defaults import CROPS_EACH
 from tbps.settings.keywords import MachineKeywords
-from tbps.settings.scopes import MACHINE, check_keywords
+from tbps.settings.scopes import CROPS_EACH, MACHINE, check_keywords
 from tbps.utils import limits
-from tbps.utils.directory import PathLike, exclusive, makedir, write_bytes
+from tbps.utils.directory import PathLike, csv_bytes, exclusive, makedir, write_bytes
 from tbps.utils.errors import UnreadableImage, UnreadableVideo, UserError
 from tbps.utils.jobs import Job, read_journal
 from tbps.utils.logs import progress
-from tbps.utils.spreadsheets import csv_bytes
 
 CROP_NAME = re.compile(r"\d{3,}/\d{6,}_\d+\.jpg")
 HEADER = ("image", "caption", "id", "source", "source_frame", "source_time", "source_box")
@@ -73,7 +71,7 @@ def crop(
     makedir(out)
     with exclusive(job.out):
         job.check_out_folder(job.out / CROP_TABLE)  # another process may have finished it meanwhile
-        job.begin(detection.record() | {"per_track": per_track, "source": str(Path(footage).resolve())})
+        job.begin({**detection.record(), "per_track": per_track, "source": str(Path(footage).resolve())})
         return _write_data_set(job, Path(footage).absolute(), detection, per_track)
 
 

@@ -6,13 +6,13 @@ Detections are arrays [people, 5] of left, top, right, bottom and confidence.
 import math
 from collections.abc import Mapping, Sequence
 from itertools import product
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, NotRequired, Protocol, TypedDict
 
 import numpy as np
 from PIL import Image
 
 from tbps.footage.tracks import Box
-from tbps.settings.footage_defaults import DEFAULT_FPS
+from tbps.settings.scopes import DEFAULT_FPS
 from tbps.utils import limits
 from tbps.utils.errors import UserError
 
@@ -52,6 +52,15 @@ class LoadableDetector:
         raise UserError(f"The detector {self.name} has no class named {' or '.join(PERSON_CLASSES)}. Choose another.")
 
 
+class DetectionRecord(TypedDict):
+    """A `Detection` as an index stores it, under the names of the flags."""
+
+    detector: str
+    detection_threshold: float
+    fps: float
+    is_an_object: NotRequired[bool]
+
+
 class Detection(NamedTuple):
     """How the people in footage are found. An index keeps to one way."""
 
@@ -59,10 +68,10 @@ class Detection(NamedTuple):
     fps: float = DEFAULT_FPS  # how many frames of a video are looked at in each second
     is_an_object: bool = False  # the detector is the caller's own, so its name does not open it again
 
-    def record(self) -> dict[str, str | float]:
-        """The flags that ask for this detection."""
-        own = {"is_an_object": True} if self.is_an_object else {}
-        return {"detector": self.detector.name, "detection_threshold": self.detector.threshold, "fps": self.fps, **own}
+    def record(self) -> DetectionRecord:
+        """What an index or an unfinished job notes of it."""
+        record = DetectionRecord(detector=self.detector.name, detection_threshold=self.detector.threshold, fps=self.fps)
+        return record | {"is_an_object": True} if self.is_an_object else record
 
 
 def check_detection_flags(fps: float | None, threshold: float | None) -> None:
