@@ -26,13 +26,13 @@ WORDS = (  # noqa: SIM905
 
 
 def caption_lengths(count: int) -> list[int]:
-    """In words, as CUHK-PEDES's: about 24, from 10 to 90."""
+    """Draws lengths in words, like CUHK-PEDES's: about 24, from 10 to 90."""
     generator = random.Random(0)
     return [min(90, max(10, round(generator.lognormvariate(3.11, 0.36)))) for _ in range(count)]
 
 
 def captions(count: int) -> list[str]:
-    """A comma or full stop follows every tenth word or so."""
+    """Draws captions, in which a comma or full stop follows every tenth word or so."""
     generator = random.Random(1)
 
     def word() -> str:
@@ -51,7 +51,7 @@ def seconds(work: Callable[[], Any]) -> float:
 
 @contextmanager
 def default_pages() -> Iterator[None]:
-    """The product asks Linux for huge pages and the originals do not, so the plain side must not get them that way."""
+    """Turns huge pages off meanwhile. The product asks Linux for them, and the originals do not."""
     mode = Path("/sys/kernel/mm/transparent_hugepage/enabled")
     on_request = mode.exists() and "[madvise]" in mode.read_text()
     set_thp_disable = 41
@@ -63,7 +63,7 @@ def default_pages() -> Iterator[None]:
 
 
 def race(plain: Callable[[], Any], tuned: Callable[[], Any], repeats: int) -> dict[str, Any]:
-    """Medians of alternating runs, with their least and most. The caller has warmed both up."""
+    """Times alternating runs, and gives their medians and spreads. The caller has warmed both up."""
     plain = default_pages()(plain)
     plain_times, tuned_times = zip(*((seconds(plain), seconds(tuned)) for _ in range(repeats)), strict=True)
     result = compared(statistics.median(plain_times), statistics.median(tuned_times), "s")
@@ -76,8 +76,9 @@ def compared(plain: float, tuned: float, unit: str) -> dict[str, Any]:
 
 
 def agreement(plain: Any, tuned: Any, tolerance: float) -> float:
-    """The largest difference, relative where the values exceed 1. More than `tolerance` fails the benchmark."""
-    plain, tuned = torch.as_tensor(plain).cpu(), torch.as_tensor(tuned).cpu()
+    """Returns the largest difference, relative where the values exceed 1. More than `tolerance` is a failure."""
+    plain = torch.as_tensor(plain).cpu()
+    tuned = torch.as_tensor(tuned).cpu()
     difference = ((plain - tuned).abs() / plain.abs().clamp_min(1)).max().item()
     if not difference <= tolerance:
         raise SystemExit(f"The plain and tuned versions differ by {difference:.2g}, more than {tolerance:g}.")
@@ -99,7 +100,8 @@ def peak_gigabytes(*, on_device: bool = False) -> float:
 
 
 def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    module, name = function.__module__, function.__name__
+    module = function.__module__
+    name = function.__name__
     code = f"import json, {module}; print(json.dumps({module}.{name}(*{arguments!r})))"
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, stdout=subprocess.PIPE)
     if done.returncode:

@@ -28,7 +28,7 @@ with tempfile.TemporaryDirectory() as folder:
 
 
 def _prepared() -> Path:
-    """The release's code, a checkpoint of `best` that it wrote, and its exports. They are kept for the next time."""
+    """Makes the release's code, a checkpoint of `best` that it wrote, and its exports, and keeps them."""
     folder = Path(tempfile.gettempdir(), f"tbps-benchmark-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     if not (folder / "release").exists():
@@ -46,7 +46,7 @@ def _prepared() -> Path:
 
 
 def cold_search(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
-    """From `tbps search` to its answer, with the files in the system's cache. Each side makes its own index."""
+    """Times `tbps search` up to its answer, with the files in the system's cache. Each side has its own index."""
     folder = _prepared()
     sides = {"release": (folder / "release", "run"), "checkpoint": (ROOT, "run"), "onnx": (ROOT, "onnx")}
     with tempfile.TemporaryDirectory() as indexes:
@@ -70,8 +70,9 @@ def cold_search(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
 
 
 def index_rate(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
-    """Crops a second at 256x128, without mirror averaging."""
-    folder, fp32 = _prepared(), {"precision": "fp32"}
+    """Measures crops a second at 256x128, without mirror averaging."""
+    folder = _prepared()
+    fp32 = {"precision": "fp32"}
     sides = {"release_fp32": (folder / "release", "run", fp32), "onnx": (ROOT, "onnx", {}), "int8": (ROOT, "int8", {})}
 
     def rate(code: Path, model: str, settings: dict[str, str]) -> float:
@@ -83,7 +84,7 @@ def index_rate(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
 
 
 def _processor() -> str:
-    """Its name, and those of its instructions that int8 depends on."""
+    """Names the processor, and those of its instructions that int8 depends on."""
     if not (info := Path("/proc/cpuinfo")).exists():
         return sys.platform
     facts = {

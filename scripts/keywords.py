@@ -43,7 +43,8 @@ def declarations(names: Iterable[str]) -> str:
 
 
 def module() -> str:
-    known, parts = {"TypedDict": set[str]()}, [HEAD]
+    known = {"TypedDict": set[str]()}
+    parts = [HEAD]
     for name, base, text, keywords in CLASSES:
         known[name] = known[base] | set(keywords)
         own = declarations(keyword for keyword in keywords if keyword not in known[base])

@@ -20,7 +20,7 @@ PLAIN = Path(__file__).with_name("market_plain.toml")
 
 
 def score_models(options: argparse.Namespace) -> dict[str, list[tbps.Result]]:
-    """Each model's result on Market-1501, and then on the other set."""
+    """Trains each model, and returns its result on Market-1501, and then on the other set."""
     market = {"image_dir": options.market, "anno_dir": options.anno_dir}
     settings = resolve({"recipe": options.recipe})
     backbone = settings.model_dump(include=SHARED) | {"image_size": settings.training_size}
@@ -40,7 +40,7 @@ def score_models(options: argparse.Namespace) -> dict[str, list[tbps.Result]]:
 
 
 def table(results: dict[str, list[tbps.Result]]) -> str:
-    """In Markdown, with a row for each search and model."""
+    """Makes a table in Markdown, with a row for each search and model."""
     rows = [["Tested on", "Search", "Model", "Rank-1", "mAP", "mAP_trapezoid"]]
     for place, direction, search in [*((0, *item) for item in SEARCHES.items()), (1, "t2i", "Free sentences")]:
         for name, own in results.items():

@@ -13,24 +13,42 @@ from tbps.settings import ABOUT
 from tests.helpers import ROOT, run_python
 
 
-def run_script(name, *arguments, cwd, python=sys.executable):
-    line, environment = ["bash", ROOT / "scripts" / name, *map(str, arguments)], os.environ | {"PYTHON": python}
-    done = subprocess.run(line, cwd=cwd, env=environment, capture_output=True, text=True, timeout=400)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+def run_script(name, *arguments, cwd, **environment):
+    line = ["bash", ROOT / "scripts" / name, *map(str, arguments)]
+    done = subprocess.run(line, cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done
 
 
-def test_the_demo_learns_searches_and_reports(tmp_path):
-    output = run_script("demo.sh", tmp_path / "demo run", cwd=tmp_path)
-    result = json.loads((tmp_path / "demo run/test.json").read_text())
+@pytest.fixture(scope="module")
+def demo_script(tmp_path_factory):
+    """The demo's folder and its process. Python lists on stderr what each of its commands imports."""
+    folder = tmp_path_factory.mktemp("demo")
+    environment = {"PYTHON": sys.executable, "PYTHONPROFILEIMPORTTIME": "1"}
+    return folder / "demo run", run_script("demo.sh", folder / "demo run", cwd=folder, **environment)
+
+
+@pytest.mark.slow
+def test_the_demo_learns_searches_and_reports(demo_script):
+    folder, done = demo_script
+    result = json.loads((folder / "test.json").read_text())
     assert result["t2i"]["rank1"] >= 10 * 100 * 2 / result["images"]  # each person has two images
-    *_, match, report = filter(None, output.splitlines())
+    *_, match, report = filter(None, done.stdout.splitlines())
     assert match.endswith(".png") and report.endswith("demo run/report.html")
+
+
+@pytest.mark.slow
+def test_training_loads_no_module_of_search_or_footage(demo_script):
+    processes = demo_script[1].stderr.split("import time: self [us]")
+    training = next(imports for imports in processes if "tbps.training.trainer" in imports)
+    assert not re.findall(r"tbps\.(?:search|footage)\b.*", training)
 
 
 def test_a_sweep_trains_tests_and_compares_each_seed(data, tmp_path, tbps):
     """The script only lists its commands, and they then run here, so that PyTorch is not imported for each."""
-    listed = run_script("sweep.sh", "demo", data, tmp_path, "3 4", "--num_epoches", 1, cwd=tmp_path, python="echo")
+    listed = run_script(
+        "sweep.sh", "demo", data, tmp_path, "3 4", "--num_epoches", 1, cwd=tmp_path, PYTHON="echo"
+    ).stdout
     output = "".join(tbps(*line.removeprefix("-m tbps").split()).out for line in listed.splitlines())
     assert (tmp_path / "seed_4/test.json").exists() and output.count("±") > 10
 
@@ -40,13 +58,6 @@ def test_help_and_flag_errors_do_not_wait_for_pytorch(arguments, status):
     done = run_python("-X", "importtime", "train.py", arguments)
     assert done.returncode == status and "tbps.cli" in done.stderr
     assert not re.search("torch|pyarrow", done.stderr) and "Traceback" not in done.stderr
-
-
-def test_training_loads_no_module_of_search_or_footage(data, tmp_path):
-    flags = ("--recipe", "demo", "--image_dir", data, "--num_epoches", 1, "--checkpoint_dir", tmp_path)
-    done = run_python("-X", "importtime", "train.py", *flags)
-    assert done.returncode == 0 and "tbps.training.trainer" in done.stderr
-    assert not re.findall(r"tbps\.(?:search|footage)\b.*", done.stderr)
 
 
 def test_help_shows_the_common_flags_and_help_all_shows_every_one(capsys):

@@ -67,6 +67,7 @@ def test_the_wheel_holds_only_tbps(site):
     assert (site / "tbps/evaluation/reports/report.html").exists()
 
 
+@pytest.mark.slow
 def test_the_example_trains_resumes_and_is_tested_indexed_and_compared(python, site, models, data):
     flags = tiny.flags_for("best", models, data, recipe="mine/gated.toml", gate_width=8, num_workers=0)
     Path("script.py").write_text(f"""
@@ -111,6 +112,7 @@ if __name__ == "__main__":
         assert two["loss"] == pytest.approx(one["loss"], rel=1e-4) and one["loss"]["hinge"] > 0
 
 
+@pytest.mark.slow
 def test_a_model_is_used_without_the_plugin_of_its_loss(python, demo, data):
     flags = as_flags(demo | {"losses": "hinge,center", "hinge_margin": 0.3})
     assert not python("-m", "tbps", "train", *flags, "--plugin", "mine/hinge.py").stderr
@@ -152,6 +154,7 @@ def read(path):
 """
 
 
+@pytest.mark.slow
 def test_a_reader_a_spawned_worker_and_an_overridden_score(python, data):
     Path("mine/contrary.py").write_text(SECOND_STAGE)
     records = json.loads((data / "reid_raw.json").read_text())
@@ -181,6 +184,7 @@ tbps.register_loss("{0}", options={0}Options)(lambda batch: batch.cosines.sum())
 """
 
 
+@pytest.mark.slow
 def test_entry_points_modules_and_files_in_the_methods_folder_are_found(python, site, demo):
     copy = shutil.copytree(site, "site")
     Path("site/other-1.dist-info").mkdir()
