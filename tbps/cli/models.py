@@ -8,7 +8,7 @@ from json import dumps
 from typing import TYPE_CHECKING, Any, Unpack
 
 import tbps
-from tbps.adaptation.captioning.captioner import CAPTIONS_EACH, DEFAULT_CAPTIONER
+from tbps.adaptation import CAPTIONS_EACH, DEFAULT_CAPTIONER
 from tbps.cli.parser import HelpAll, Parser, argument, command, setting_flags, switch
 from tbps.settings import ABOUT, RECIPES, scopes
 from tbps.settings.keywords import TrainKeywords
