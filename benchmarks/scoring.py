@@ -13,7 +13,8 @@ from tbps.evaluation.table import ScoreTable
 from tbps.methods.nafs.local_scoring import local_score as tuned_local_score
 
 WIDTH = 768
-CUHK_CAPTIONS, CUHK_IMAGES = 6156, 3074
+CUHK_CAPTIONS = 6156
+CUHK_IMAGES = 3074
 ICFG_PAIRS = 19848
 
 
@@ -70,8 +71,10 @@ def evaluation_cost(images: int, reranking: bool, local: bool) -> dict[str, floa
             )
         return scores.cpu()
 
-    labels, before = (np.arange(CUHK_CAPTIONS) % 1000, np.arange(images) % 1000), peak_gigabytes()
-    taken = seconds(lambda: ScoreTable(score, batches, gallery).rank(*labels, 1.0 if reranking else None))
+    labels = np.arange(CUHK_CAPTIONS) % 1000, np.arange(images) % 1000
+    before = peak_gigabytes()
+    table = ScoreTable(score, batches.__getitem__, [len(batch["embedding"]) for batch in batches], gallery)
+    taken = seconds(lambda: table.rank(*labels, 1.0 if reranking else None))
     return {"seconds": taken, "gb_beyond_features": peak_gigabytes() - before}
 
 

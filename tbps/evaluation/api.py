@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Unpack, overload
 from tbps.datasets.paths import check_paths
 from tbps.models.run_folder import numbered_checkpoints
 from tbps.settings.keywords import TestKeywords
-from tbps.settings.resolved import NAFS_TRAINING_FLAGS
-from tbps.settings.scopes import TEST, check_keywords
+from tbps.settings.scopes import NAFS_TRAINING_FLAGS, TEST, check_keywords
 from tbps.utils.directory import PathLike, check_writable
 from tbps.utils.errors import UserError
 from tbps.utils.results import Result
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Results = Result | list[Result]
+DATA_SETTINGS = ("image_dir", "anno_dir", "columns", "log_dir")  # these do not concern the model
 
 
 class TestOptions(TestKeywords, total=False):
@@ -38,18 +38,29 @@ class TestOptions(TestKeywords, total=False):
 def test(path: PathLike | None = None, /, *, epoch_start: None = None, **options: Unpack[TestOptions]) -> Result: ...
 @overload
 def test(path: PathLike | None = None, /, *, epoch_start: int, **options: Unpack[TestOptions]) -> Results: ...
-def test(path: PathLike | None = None, /, *, epoch_start: int | None = None, **options: Unpack[TestOptions]) -> Results:
+def test(
+    path: PathLike | None = None,
+    /,
+    *,
+    epoch_start: int | None = None,
+    split: str = "test",
+    scores: PathLike | None = None,
+    json: PathLike | None = None,
+    save_scores: PathLike | None = None,
+    report: PathLike | bool | None = None,
+    detect: bool = False,
+    detector: "Detector | PathLike | None" = None,
+    detection_threshold: float | None = None,
+    **keywords: Unpack[TestKeywords],
+) -> Results:
     """Scores a checkpoint, a run's folder or an untuned `backbone=` on one split, as `tbps test` does.
 
     Any of that command's flags is a keyword. The result is what `--json` writes: a list if `epoch_start` selects
     several checkpoints. `report=True` writes the report into the run's folder. With `scores`, a .npy file of captions
     by images is scored in place of a model. With `detect`, the images are whole frames, annotated with boxes.
     """
-    model_path, split = options.pop("model_path", path), options.pop("split", "test")
-    scores, save_scores = options.pop("scores", None), options.pop("save_scores", None)
-    json, report, detect = options.pop("json", None), options.pop("report", None), options.pop("detect", False)
-    detector, detection_threshold = options.pop("detector", None), options.pop("detection_threshold", None)
-    settings = {name: value for name, value in options.items() if value is not None}
+    model_path = keywords.pop("model_path", path)
+    settings = {name: value for name, value in keywords.items() if value is not None}
     given = check_keywords("test", settings, TEST)
     check_paths(given.image_dir, given.anno_dir)
     if split not in ("val", "test"):
@@ -70,37 +81,34 @@ def test(path: PathLike | None = None, /, *, epoch_start: int | None = None, **o
             check_writable(file, flag)
     if detect:
         asked = {"scores": scores, "save_scores": save_scores, "report": report, "epoch_start": len(models) > 1}
-        asked |= {name: getattr(given, name) for name in ("reranking", "log_dir")}
+        asked |= {"reranking": given.reranking, "log_dir": given.log_dir}
         if unsupported := [name for name, value in asked.items() if value]:
             raise UserError(f"--{unsupported[0]} does not apply to whole frames. Drop it, or drop --detect.")
-
-        from tbps.datasets.frames import read_frames
-
-        frames = read_frames(given.image_dir, given.anno_dir, split, given.columns)
-
-        from tbps.evaluation.scoring_frames import score_frames
-
-        return score_frames(models[0], frames, split, flags, detector, detection_threshold, json)
-    if detector or detection_threshold is not None:
+    elif detector or detection_threshold is not None:
         raise UserError("--detector and --detection_threshold are for whole frames. Add --detect.")
 
     from tbps.datasets.annotations import load_annotations
+    from tbps.datasets.frames import read_frames
 
-    annotations = load_annotations(given.image_dir, given.anno_dir, columns=given.columns)
-
-    from tbps.evaluation.testing import MATRIX_SETTINGS, Job, score_all
-
-    if scores and (others := [f"--{name}" for name in flags if name not in MATRIX_SETTINGS]):
-        raise UserError(f"--scores needs no model, so {others[0]} does not apply. Drop one of the two.")
-    return score_all(
-        models, Path(scores) if scores else None, Job(annotations, split, flags, json, save_scores, report)
+    data = (
+        read_frames(given.image_dir, given.anno_dir, split, given.columns)
+        if detect
+        else load_annotations(given.image_dir, given.anno_dir, columns=given.columns)
     )
+    if scores and (others := [f"--{name}" for name in flags if name not in (*DATA_SETTINGS, "plugin")]):
+        raise UserError(f"--scores needs no model, so {others[0]} does not apply. Drop one of the two.")
+
+    from tbps.evaluation.testing import ScoringJob, score_all
+
+    job = ScoringJob(split, flags, scores, detector, detection_threshold, json, save_scores, report)
+    return score_all(models, data, job)
 
 
 test.__test__ = False  # type: ignore[attr-defined]  # or pytest would run it, wherever a test imports it
 
 
 def _models(model_path: PathLike | None, epoch_start: int | None) -> list[Path | None]:
+    """Lists the checkpoints to score. None stands for an untuned backbone."""
     if not model_path or epoch_start is None or not Path(model_path).is_dir():
         return [Path(model_path) if model_path else None]
     numbered = [path for epoch, path in numbered_checkpoints(Path(model_path)).items() if epoch >= epoch_start]

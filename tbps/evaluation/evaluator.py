@@ -1,28 +1,34 @@
-"""The one evaluator. It encodes what a `Protocol` names, and ranks it."""
+"""Evaluates a model, or a ready matrix, on a split: the result, the saved scores, and the report's examples."""
 
-from collections.abc import Callable, Sequence
-from contextlib import closing
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
 from functools import cached_property
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tbps.datasets.loading import ImageFiles, batches_of, make_loader, stop_workers
 from tbps.datasets.strings import PackedStrings
-from tbps.evaluation.protocol import Protocol
-from tbps.evaluation.provenance import SplitContent
-from tbps.evaluation.scored import ScoredSplit, scoring_order
-from tbps.evaluation.table import ScoreTable
-from tbps.inference.onnx import OnnxModel
-from tbps.inference.protocol import Arrays
-from tbps.inference.pytorch import Encoder
+from tbps.evaluation.metrics import Ranking, make_result
+from tbps.evaluation.split import EvalSplit, SplitContent
+from tbps.evaluation.table import ScoreTable, rank_photos
+from tbps.inference.encoder import BaseEncoder, chunks
+from tbps.inference.pytorch import TorchEncoder, as_tensors
+from tbps.inference.reranking import second_stages
 from tbps.utils import distributed
-from tbps.utils.aliases import Flags
-from tbps.utils.devices import CPU, PRECISIONS, compute_dtype
-from tbps.utils.environment import environment, package_version
-from tbps.utils.features import Features, concatenate
+from tbps.utils.devices import CPU, to_device
+from tbps.utils.directory import atomic_file
+from tbps.utils.errors import UserError
 from tbps.utils.logs import progress
+from tbps.utils.process import environment, package_version
+from tbps.utils.results import MODEL_LABELLED, Example, Result, Summary
+from tbps.utils.tensors import Features, concatenate, take
+
+CMC_RANKS = 50
+EXAMPLES = 6  # typical queries, and as many failures
 
 
 class Evaluator:
@@ -32,117 +38,207 @@ class Evaluator:
     """
 
     def __init__(
-        self, encoder: Encoder, protocol: Protocol, num_workers: int, content: SplitContent | None = None
+        self, encoder: BaseEncoder, split: EvalSplit, num_workers: int, content: SplitContent | None = None
     ) -> None:
-        self.encoder, self.protocol, self.content = encoder, protocol, content
-        self.caption_order, self.image_order = scoring_order(protocol)
-        model = encoder.model
-        paths = PackedStrings([*protocol.paths, *protocol.distractors])
-        files = ImageFiles(protocol.image_root, paths, model.settings.image_size, model.inputs.resample)
+        self.encoder = encoder
+        self.split = split
+        self.content = content
+        self._device = encoder.device if isinstance(encoder, TorchEncoder) else CPU  # of the features
+        paths = PackedStrings([*split.paths, *split.distractors])
+        files = ImageFiles(split.image_root, paths, encoder.image_size, encoder.resample)
+        self._gallery_batches = chunks(split.image_order.tolist(), encoder.batch_size)
+        distractor_batches = chunks(range(len(split.paths), len(paths)), encoder.batch_size)
         # Whole batches go to each process in turn, so they are the ones that a single process would encode.
-        own, distractors = self._batches(self.image_order), self._batches(np.arange(len(protocol.paths), len(paths)))
-        batches, self._own_batches = distributed.my_share(own + distractors), len(own)
-        self._loader = make_loader(files, num_workers, device=encoder.device, persistent=True, batch_sampler=batches)
+        batches = distributed.my_share(self._gallery_batches + distractor_batches)
+        self._loader = make_loader(files, num_workers, device=self._device, persistent=True, batch_sampler=batches)
+
+    def evaluate(self, rerank_weight: float | None = None) -> "ScoredSplit":
+        """Encodes and ranks with the model's present weights. The features stay on its device."""
+        encoder = self.encoder
+        if isinstance(encoder, TorchEncoder):
+            encoder.model.eval()
+        gallery, distractors = self._encode_images()
+        captions = chunks([self.split.captions[pair] for pair in self.split.caption_order], encoder.batch_size)
+        table = ScoreTable(
+            score=lambda texts, images: torch.as_tensor(encoder.score(texts, images)),
+            encode_batch=lambda number: as_tensors(encoder.text_batch(captions[number])),
+            batch_sizes=[len(batch) for batch in captions],
+            images=gallery,
+            stages=second_stages(encoder),
+        )
+        scored = ScoredSplit(self.split, table, self.content, encoder, distractors, rerank_weight)
+        scored.result["cut_captions"] = self._cut_captions
+        add_scoring(scored.result, encoder, {} if rerank_weight is None else {"rerank_weight": rerank_weight})
+        return scored
+
+    def _encode_images(self) -> tuple[Features, list[Tensor]]:
+        """Gives the gallery's features, and the distractors' embeddings in batches."""
+        with distributed.shared_errors(), closing(batches_of(self._loader)) as loaded:
+            shown = progress(loaded, "Encoding images", total=len(self._loader))
+            mine = [as_tensors(self.encoder.image_batch(pixels)) for pixels in shown]
+        batches = distributed.gather_batches(mine, self._device)
+        count = len(self._gallery_batches)
+        return concatenate(batches[:count]), [batch["embedding"] for batch in batches[count:]]
 
     @cached_property
     def _cut_captions(self) -> int:
-        return sum(map(self.encoder.model.inputs.cuts, self.protocol.captions))
-
-    def _batches(self, order: np.ndarray) -> list[list[int]]:
-        size = self.encoder.batch_size
-        return [order[start : start + size].tolist() for start in range(0, len(order), size)]
-
-    def evaluate(self, rerank_weight: float | None = None) -> ScoredSplit:
-        """Encodes and ranks with the model's present weights. The features stay on its device."""
-        encoder = self.encoder
-        encoder.model.eval()
-        with distributed.shared_errors(), closing(batches_of(self._loader)) as batches:
-            shown = progress(batches, "Encoding images", total=len(self._loader))
-            images = [encoder.image_batch(pixels) for pixels in shown]
-        images = distributed.gather_batches(images, encoder.device)
-        gallery = concatenate(images[: self._own_batches])
-        distractors = [batch["embedding"] for batch in images[self._own_batches :]]
-        del images
-        texts = [[self.protocol.captions[pair] for pair in batch] for batch in self._batches(self.caption_order)]
-        sizes, shortlist = list(map(len, texts)), encoder.shortlist if encoder.rescores else 0
-        table = ScoreTable(
-            encoder.score,
-            _EncodedOnDemand(encoder, texts),
-            gallery,
-            sizes=sizes,
-            shortlist=shortlist,
-            look_alikes=encoder.look_alikes,
-        )
-        scored = ScoredSplit(
-            self.protocol, (self.caption_order, self.image_order), table, encoder, self.content, rerank_weight
-        )
-        scored.add_photo_search(distractors)
-        scored.result["scored_with"] = scored_with(encoder, rerank_weight)
-        scored.result["cut_captions"], scored.result["environment"] = self._cut_captions, environment(encoder.device)
-        return scored
+        return sum(map(self.encoder.cuts, self.split.captions))
 
     def close(self) -> None:
         """Ends the loader's workers."""
         stop_workers(self._loader)
 
 
-def scored_with(encoder: Encoder | OnnxModel, rerank_weight: float | None = None) -> Flags:
-    """The settings that change a model's scores."""
-    if isinstance(encoder, OnnxModel):
-        precision = "int8" if encoder.description.int8 else "fp32"
-        found = encoder.recorded_settings() | {"max_length": encoder.preparation.length, "precision": precision}
-    else:
-        model, settings = encoder.model, encoder.settings
-        found = {
-            "image_size": list(settings.image_size),
-            "max_length": model.inputs.length,
-            "flip_test": settings.flip_test,
-            "precision": PRECISIONS[compute_dtype(settings.precision, encoder.device)],
-            **model.position_options(),
-            **model.scoring_options(),
-        }
+def add_scoring(result: Result, encoder: BaseEncoder, options: dict[str, object]) -> None:
+    """Notes in the result the settings and the versions that it was scored with. `options` are not the model's own."""
+    scored_with = encoder.scored_with()
     if encoder.shortlist and encoder.rescores:
-        found["shortlist"] = encoder.shortlist
+        scored_with["shortlist"] = encoder.shortlist
     if encoder.look_alikes:
-        found["look_alikes"] = True
-    if rerank_weight is not None:
-        found["rerank_weight"] = rerank_weight
-    return found
+        scored_with["look_alikes"] = True
+    result["scored_with"] = scored_with | options
+    if isinstance(encoder, TorchEncoder):
+        result["environment"] = environment(encoder.device)
+    else:
+        result["environment"] = environment(CPU) | {"onnxruntime": package_version("onnxruntime")}
 
 
-class _EncodedOnDemand(Sequence[Features]):
-    def __init__(self, encoder: Encoder, batches: list[list[str]]) -> None:
-        self.encoder, self.batches = encoder, batches
+class ScoredSplit:
+    """Ranks a table whose rows and columns are in the split's `caption_order` and `image_order`, and holds the result.
 
-    def __len__(self) -> int:
-        return len(self.batches)
+    `encoder` is None for someone else's matrix, which has no search by photo. `distractors` are batches of embeddings.
+    """
 
-    def __getitem__(self, number: Any) -> Any:
-        return self.encoder.text_batch(self.batches[number])
+    def __init__(
+        self,
+        split: EvalSplit,
+        table: ScoreTable,
+        content: SplitContent | None,
+        encoder: BaseEncoder | None = None,
+        distractors: Sequence[Tensor] = (),
+        rerank_weight: float | None = None,
+    ) -> None:
+        self.split = split
+        self.table = table
+        self.encoder = encoder
+        self._caption_labels = split.labels[split.caption_order]
+        self._image_labels = split.image_labels[split.image_order]
+        rankings = table.rank(self._caption_labels, self._image_labels, rerank_weight)
+        ranked = rankings["t2i"].ranked
+        self._first_ranks = ranked[:, 0]
+        if split.is_unseen is not None:
+            is_unseen = split.is_unseen[split.caption_order]
+            rankings["t2i_seen"] = Ranking(ranked[~is_unseen], self._caption_labels[~is_unseen])
+            rankings["t2i_unseen"] = Ranking(ranked[is_unseen], self._caption_labels[is_unseen])
+        if encoder:
+            embeddings = torch.cat([table.images["embedding"], *distractors])
+            order = np.concatenate([split.image_order, np.arange(table.width, len(embeddings))])
+            rankings["i2i"] = rank_photos(embeddings, split.photos, order)
+
+        result = self.result = make_result(rankings, table.width)
+        result["split"] = split.name
+        if "i2i" in result:
+            result["photo_gallery"] = int(split.photos.in_gallery.sum())
+        if split.model_labelled:
+            result["caption_source"] = MODEL_LABELLED
+        if content:
+            result["data_digest"] = content.digest
+            result["seen_in_training"] = content.seen
+            result["per_identity"] = content.per_identity(rankings["t2i"])
+
+    def save_scores(self, path: Path) -> None:
+        """Writes the scores as a .npy file, captions by images, both in annotation order."""
+        table = self.table
+        columns = np.argsort(self.split.image_order)
+        with atomic_file(path) as file:
+            header = {"descr": "<f4", "fortran_order": False, "shape": (table.height, table.width)}
+            np.lib.format.write_array_header_1_0(file, header)
+            start = file.tell()
+            for group, span in enumerate(table.spans):
+                for caption, row in zip(self.split.caption_order[span], table.rows(group).numpy(), strict=True):
+                    file.seek(start + int(caption) * 4 * table.width)
+                    file.write(row[columns].astype("<f4").tobytes())
+
+    def summary(self) -> Summary:
+        """Gives what a report shows, as plain data."""
+        first = self._first_ranks
+        failures = self._one_for_each_person(row for row in np.argsort(-first, kind="stable") if first[row] > 1)
+        drawn = np.random.default_rng(0).permutation(len(first))
+        samples = self._one_for_each_person(row for row in drawn if row not in failures)
+        return {
+            "result": self.result,
+            "cmc": [100 * float((first <= rank).mean()) for rank in range(1, min(CMC_RANKS, self.table.width) + 1)],
+            "samples": [self._example(row) for row in samples],
+            "failures": [self._example(row) for row in failures],
+            "failure_count": int((first > 1).sum()),
+        }
+
+    def _one_for_each_person(self, rows: Iterable[int]) -> list[int]:
+        chosen: dict[int, int] = {}
+        for row in rows:
+            chosen.setdefault(self._caption_labels[row], row)
+            if len(chosen) == EXAMPLES:
+                break
+        return list(chosen.values())
+
+    def _example(self, row: int) -> Example:
+        split = self.split
+        pair = split.caption_order[row]
+        scores = self.table.row(row).numpy()
+        right = self._image_labels == self._caption_labels[row]
+        example: Example = {
+            "caption": split.captions[pair],
+            "path": self._relative_path(split.image_of_pair[pair]),
+            "rank": int(self._first_ranks[row]),
+            "top": [
+                {"path": self._relative_path(split.image_order[i]), "score": float(scores[i]), "right": bool(right[i])}
+                for i in np.lexsort((right, -scores))[:10]
+            ],
+            "attention": {},
+        }
+        if isinstance(self.encoder, TorchEncoder):
+            column = int(np.flatnonzero(split.image_order == split.image_of_pair[pair])[0])
+            text = to_device(self.table.caption(row), self.encoder.device)
+            image = take(self.table.images, slice(column, column + 1))
+            example["attention"] = self.encoder.model.explain(example["caption"], text, image)
+            example["bands"] = self.encoder.model.explained_bands()
+        return example
+
+    def _relative_path(self, image: int) -> str:
+        """Gives an image's path from the data's folder, since reports and checkpoints are handed on."""
+        path = self.split.paths[image]
+        with suppress(ValueError):  # on another of Windows's drives
+            return os.path.relpath(path, self.split.image_root.resolve()) if Path(path).is_absolute() else path
+        return path
 
 
-def evaluate_export(
-    model: OnnxModel, protocol: Protocol, content: SplitContent, rerank_weight: float | None
-) -> ScoredSplit:
-    """Scores a split with an ONNX export. Only the encoding differs from `Evaluator.evaluate`."""
-    order = captions, images = scoring_order(protocol)
-    paths, texts = [protocol.image_root / protocol.paths[i] for i in images], [protocol.captions[i] for i in captions]
+def evaluate_matrix(path: Path, split: EvalSplit, content: SplitContent) -> ScoredSplit:
+    """Ranks anyone's .npy file of captions by images, both in annotation order."""
+    try:
+        matrix = np.lib.format.open_memmap(path, "r")
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot read --scores {path}: {error}. Give a matrix of numbers that numpy.save wrote."
+        ) from None
+    shape = (len(split.captions), len(split.paths))
+    if matrix.shape != shape or matrix.dtype.kind not in "fiub":
+        is_transposed = matrix.shape == shape[::-1] != shape
+        fix = "Transpose it." if is_transposed else "Check --split, and give each image one column."
+        raise UserError(
+            f"--scores {path} holds {matrix.dtype} of shape {matrix.shape}, but the {split.name} split needs "
+            f"numbers for {shape[0]:,} captions by {shape[1]:,} images. {fix}"
+        )
 
-    def encoded(encode: Callable[[Any], Arrays], items: list[Any], title: str) -> list[Features]:
-        starts = progress(range(0, len(items), 64), title)
-        return [{"embedding": torch.from_numpy(encode(items[start : start + 64])["embedding"])} for start in starts]
+    def look_up(texts: Features, images: Features) -> Tensor:
+        block = matrix[np.ix_(texts["embedding"].numpy(), images["embedding"].numpy())]
+        if not np.isfinite(block).all():
+            raise UserError(f"--scores {path} holds values that are not finite. Replace them with numbers.")
+        return torch.from_numpy(block.astype(np.result_type(block.dtype, np.float32)))
 
-    gallery = concatenate(encoded(model.encode_images, paths, "Encoding images"))
-    table = ScoreTable(
-        lambda a, b: a["embedding"] @ b["embedding"].T,
-        encoded(model.encode_texts, texts, "Encoding captions"),
-        gallery,
-        look_alikes=model.look_alikes,
-    )
-    scored = ScoredSplit(protocol, order, table, None, content, rerank_weight)
-    distractors = [protocol.image_root / path for path in protocol.distractors]
-    scored.add_photo_search([batch["embedding"] for batch in encoded(model.encode_images, distractors, "Distractors")])
-    scored.result["scored_with"] = scored_with(model, rerank_weight)
-    scored.result["cut_captions"] = sum(bool(model.cut_warning(text)) for text in texts)
-    scored.result["environment"] = environment(CPU) | {"onnxruntime": package_version("onnxruntime")}
+    # The table takes each caption's row number, and each image's column number, for its features.
+    rows = torch.from_numpy(split.caption_order).split(256)
+    columns = {"embedding": torch.from_numpy(split.image_order)}
+    table = ScoreTable(look_up, lambda number: {"embedding": rows[number]}, [len(batch) for batch in rows], columns)
+    scored = ScoredSplit(split, table, content)
+    scored.result["environment"] = environment(CPU)
     return scored

@@ -1,4 +1,4 @@
-"""Whether a model reads a whole sentence: its negations, and which colour belongs to which garment.
+"""Tests whether a model reads a whole sentence: its negations, and which colour belongs to which garment.
 
 Rank-1 hardly shows either. A data set with attributes says who is a right answer to such a query, and who is not.
 """
@@ -10,16 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tbps.datasets.attributes import ATTRIBUTES, OTHER, THINGS, Person
-from tbps.evaluation.scored import ScoredSplit
-from tbps.inference.language.description import Description
-from tbps.inference.language.phrases import Phrases
-from tbps.inference.protocol import Arrays, Embedder
+from tbps.evaluation.evaluator import ScoredSplit
+from tbps.inference.encoder import Arrays, BaseEncoder, as_array
+from tbps.inference.language.description import Description, Phrases
 from tbps.utils.results import ReadingScore
 
 LEAST_PEOPLE = 5  # on each side of a query
-TOP_COLOURS, BOTTOM_COLOURS = (
-    [colour for colour in ATTRIBUTES[name] if colour != OTHER] for name in ("top_colour", "bottom_colour")
-)
+TOP_COLOURS = [colour for colour in ATTRIBUTES["top_colour"] if colour != OTHER]
+BOTTOM_COLOURS = [colour for colour in ATTRIBUTES["bottom_colour"] if colour != OTHER]
 
 
 class Probe(NamedTuple):
@@ -31,16 +29,17 @@ class Probe(NamedTuple):
 
 
 def auc(right: np.ndarray, wrong: np.ndarray) -> float:
-    """The chance that a right answer scores above a wrong one. A tie counts half."""
+    """Gives the chance that a right answer scores above a wrong one. A tie counts half."""
     wrong = np.sort(wrong)
     below = np.searchsorted(wrong, right, "left") + np.searchsorted(wrong, right, "right")
     return float(below.mean() / 2 / len(wrong))
 
 
 def probes(people: Sequence[Person]) -> Iterator[tuple[str, list[Probe]]]:
-    """Each query with its kind. An outfit has two probes, one in each direction."""
+    """Yields each query with its kind. An outfit has two probes, one in each direction."""
     has = {name: np.array([person[name] for person in people]) for name in ATTRIBUTES}
-    top, bottom = has["top_colour"], has["bottom_colour"]
+    top = has["top_colour"]
+    bottom = has["bottom_colour"]
     for thing, (name, *_) in THINGS.items():
         sentence = f"someone who doesn't have a {name}"
         yield "negated_things", [Probe(sentence, has[thing] == "no", has[thing] == "yes")]
@@ -49,15 +48,19 @@ def probes(people: Sequence[Person]) -> Iterator[tuple[str, list[Probe]]]:
             sentence = f"a pedestrian who is not wearing {garment.format(colour)}"
             yield "negated_colours", [Probe(sentence, worn != colour, worn == colour)]
     for one, other in combinations([colour for colour in TOP_COLOURS if colour in BOTTOM_COLOURS], 2):
-        outfit, reverse = (top == one) & (bottom == other), (top == other) & (bottom == one)
+        outfit = (top == one) & (bottom == other)
+        reverse = (top == other) & (bottom == one)
         wearing = "someone dressed in a {} top with {} trousers".format
         yield "binding", [Probe(wearing(one, other), outfit, reverse), Probe(wearing(other, one), reverse, outfit)]
 
 
 def reading_scores(
-    model: Embedder, images: Arrays, people: Sequence[Person], identities: np.ndarray
+    model: BaseEncoder, images: Arrays, people: Sequence[Person], identities: np.ndarray
 ) -> dict[str, ReadingScore]:
-    """`people` and `identities` have an entry for each of the `images`. An outfit counts by its worse direction."""
+    """Gives the mean AUC of each kind of query. An outfit counts by its worse direction.
+
+    `people` and `identities` have an entry for each of the `images`.
+    """
     phrases = Phrases(model)
 
     def aucs(probe: Probe) -> list[float]:
@@ -74,11 +77,11 @@ def reading_scores(
     return {kind: {"as_written": means[kind][0], "in_search": means[kind][1], "queries": found[kind]} for kind in found}
 
 
-def add_reading(scored: ScoredSplit, model: Embedder) -> None:
+def add_reading(scored: ScoredSplit, model: BaseEncoder) -> None:
     """Adds `reading` to the result, if the data set has attributes and enough people."""
-    protocol, order = scored.protocol, scored.image_order
-    if protocol.attributes:
-        images = {name: rows.cpu().numpy() for name, rows in scored.table.images.items() if name not in model.unstored}
-        people = [protocol.attributes[image] for image in order]
-        if found := reading_scores(model, images, people, protocol.photos.people[order]):
+    split = scored.split
+    if split.attributes:
+        images = {name: as_array(rows) for name, rows in scored.table.images.items() if name not in model.unstored}
+        people = [split.attributes[image] for image in split.image_order]
+        if found := reading_scores(model, images, people, split.photos.people[split.image_order]):
             scored.result["reading"] = found

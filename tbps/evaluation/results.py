@@ -1,7 +1,7 @@
-"""How results are ranked and shown."""
+"""How results are chosen between, and how they are put into words."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 from tabulate import tabulate
 
@@ -9,6 +9,7 @@ from tbps.settings import METRICS, Settings
 from tbps.settings.resolved import as_typed
 from tbps.utils.results import EpochLine, Result
 
+Direction = Literal["t2i", "t2i_seen", "t2i_unseen", "t2i_reranked", "i2t", "i2i"]
 DIRECTIONS = {
     "t2i": "text to image",
     "t2i_seen": "text to image, seen categories",
@@ -36,22 +37,31 @@ SELECTIONS = {
 
 
 def selection_score(settings: Settings, line: EpochLine) -> list[float]:
-    """What an epoch is judged by. The first epoch with the highest is selected, and mAP breaks ties."""
+    """Gives what an epoch is judged by. The first epoch with the highest is selected, and mAP breaks ties."""
     if settings.select_on == "last" or not line["val"]:
         return [line["epoch"]]
     return validation_score(settings, line["val"])
 
 
 def validation_score(settings: Settings, result: Result) -> list[float]:
-    """What a validation result is judged by."""
+    """Gives what a validation result is judged by."""
     return [result["t2i"][settings.select_metric], result["t2i"]["mAP"]]
 
 
+def validations(history: Sequence[EpochLine]) -> dict[int, Result]:
+    """Collects every validation result of a run, by step."""
+    found: dict[int, Result] = {}
+    for line in history:
+        found |= {validation["step"]: validation["val"] for validation in line.get("val_steps", [])}
+        if line["val"]:
+            found[line["step"]] = line["val"]
+    return found
+
+
 def seen_warning(result: Result) -> str:
-    """What has to stand beside a score whose images the model was, or may have been, trained on."""
-    if "seen_in_training" not in result:
-        return ""
-    if (seen := result["seen_in_training"]) is None:
+    """Gives the warning for a score whose images the model was, or may have been, trained on."""
+    seen = result.get("seen_in_training", {"images": 0, "identities": 0})
+    if seen is None:
         return "unknown whether it was trained on these images"
     if not seen["images"]:
         return ""
@@ -59,31 +69,31 @@ def seen_warning(result: Result) -> str:
 
 
 def split_title(result: Result) -> str:
-    """What was scored on, for a table."""
+    """Names what was scored on, for a table."""
     title = " ".join(filter(None, [result.get("tested_on") or result.get("validated_on"), result["split"]]))
     return f"{title} ({result['caption_source']})" if "caption_source" in result else title
 
 
 def position(epoch: int, step: int | None, within_epoch: bool) -> str:
-    """A checkpoint's place in its run, in words."""
+    """Puts a checkpoint's place in its run into words."""
     if step == 0:
         return "before training"
     return f"step {step}, within epoch {epoch}" if within_epoch else f"epoch {epoch}"
 
 
 def how_scored(result: Result) -> str:
-    """The settings that the scores depend on, in one line."""
+    """Lists the settings that the scores depend on, in one line."""
     return ", ".join(f"{name}={as_typed(name, value)}" for name, value in result.get("scored_with", {}).items())
 
 
 def with_interval(result: Mapping[str, Any], direction: str, metric: str) -> str:
-    """One score as text, followed by its interval if it has one."""
+    """Gives one score as text, followed by its interval if it has one."""
     interval = result.get("intervals", {}).get(direction, {}).get(metric)
     return f"{result[direction][metric]:.2f}" + (" [{:.1f}, {:.1f}]".format(*interval) if interval else "")
 
 
 def result_rows(result: Result) -> list[list[str]]:
-    """A table's row for each direction."""
+    """Gives a table's row for each direction."""
     return [
         [title, *(with_interval(result, direction, metric) for metric in METRICS)]
         for direction, title in DIRECTIONS.items()
@@ -92,7 +102,7 @@ def result_rows(result: Result) -> list[list[str]]:
 
 
 def reading_rows(result: Result) -> list[list[str]]:
-    """A table's row for each kind of query that tests how a sentence is read."""
+    """Gives a table's row for each kind of query that tests how a sentence is read."""
     return [
         [READING[kind], f"{score['as_written']:.2f}", f"{score['in_search']:.2f}", str(len(score["queries"]))]
         for kind, score in result.get("reading", {}).items()
@@ -100,7 +110,7 @@ def reading_rows(result: Result) -> list[list[str]]:
 
 
 def headline(result: Result) -> str:
-    """One line that says what was scored."""
+    """Says in one line what was scored."""
     where = f"{name} " if (name := result.get("tested_on") or result.get("validated_on")) else ""
     captions = f"{result['caption_source']} captions" if "caption_source" in result else "captions"
     queries = result.get("queries", {})
@@ -123,7 +133,7 @@ def headline(result: Result) -> str:
 
 
 def describe(result: Result) -> str:
-    """The headline and the table, for the log."""
+    """Gives the headline and the table, for the log."""
     table = tabulate(result_rows(result), ["in %, with [95% interval]", *HEADERS.values()], disable_numparse=True)
     lines = [headline(result), table]
     if rows := reading_rows(result):

@@ -1,133 +1,81 @@
-"""Every caption's score against every image, within a bounded amount of memory."""
+"""Scores and ranks every query against a whole gallery, in blocks that need a bounded amount of memory."""
 
 from collections import ChainMap
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tbps.evaluation.metrics import Gallery
-from tbps.evaluation.rerank import rerank, visual_neighbours
-from tbps.inference.reranking import LOOK_ALIKES, rescore_shortlist, shortlist, with_look_alikes
+from tbps.evaluation.metrics import Gallery, Ranking
+from tbps.evaluation.results import Direction
+from tbps.evaluation.split import PhotoSearch
+from tbps.inference.encoder import chunks
+from tbps.inference.reranking import Stage, rerank_in_place
 from tbps.utils import distributed
-from tbps.utils.features import Features, concatenate, take
+from tbps.utils.devices import send
 from tbps.utils.logs import progress
+from tbps.utils.tensors import Features, concatenate, take
 
 KEPT_SCORES = 2**28  # 1 GiB. A larger table is computed once for each direction instead
 BLOCK_SCORES = 2**24
+NEIGHBOURS = 5
 
 
 class ScoreTable:
-    """Rows are captions, in groups that are each padded only to their own longest caption.
+    """Every caption's score against every image.
 
-    Under torchrun the groups are dealt out among the processes, and each holds the features of its own groups alone.
+    Rows are captions, in groups of batches. Each group is padded only to its own longest caption. Under torchrun the
+    groups are dealt out among the processes, and each holds the features of its own groups alone.
     """
 
     def __init__(
         self,
         score: Callable[[Features, Features], Tensor],
-        batches: Sequence[Features],
+        encode_batch: Callable[[int], Features],
+        batch_sizes: Sequence[int],
         images: Features,
-        *,
-        sizes: Sequence[int] | None = None,
-        shortlist: int = 0,
-        look_alikes: bool = False,
+        stages: Sequence[Stage] = (),
     ) -> None:
-        """`batches` are the captions' features. With their `sizes` given, a batch is read only where it is needed.
+        """`encode_batch` gives the features of the captions' n-th batch. It is called only where they are needed.
 
-        With a `shortlist`, `score` is applied only to that many images for each caption, as in search. Image to text is
-        then ranked by the embeddings alone. `look_alikes` too is for text to image alone.
+        The second `stages` are for text to image alone. If one of them rescores a shortlist, all else is ranked by the
+        embeddings, as in a search.
         """
-        self.score, self.images, self._batches, self.shortlist = score, images, batches, shortlist
-        self.look_alikes = look_alikes
+        self.images = images
         self.width = len(images["embedding"])
-        sizes = sizes or [len(batch["embedding"]) for batch in batches]
-        joined = max(1, min(256, BLOCK_SCORES // self.width) // sizes[0])
-        self._members = [range(start, min(start + joined, len(sizes))) for start in range(0, len(sizes), joined)]
-        ends = list(accumulate(sum(sizes[number] for number in members) for members in self._members))
-        self.spans = [slice(*span) for span in pairwise([0, *ends])]
-        self.height = ends[-1]
+        self.height = sum(batch_sizes)
+        self._score = score
+        self._encode_batch = encode_batch
+        self._stages = [stage for stage in stages if stage.shortlist]  # for every image, `score` is quicker
+        self._is_shortlisted = any(stage.replaces_scores for stage in self._stages)
+        batches_a_group = max(1, min(256, BLOCK_SCORES // self.width) // batch_sizes[0])
+        self._batches_of = chunks(range(len(batch_sizes)), batches_a_group)
+        ends = accumulate(map(sum, chunks(batch_sizes, batches_a_group)))
+        self.spans = [slice(*span) for span in pairwise([0, *ends])]  # the rows of each group
         self._mine = distributed.my_share(range(len(self.spans)))
         self._features: dict[int, Features] = {}
         self._scores: dict[int, Tensor] = {}
 
-    def _group(self, group: int) -> Features:
-        if group in self._features:
-            return self._features[group]
-        features = concatenate([self._batches[number] for number in self._members[group]])
-        if group in self._mine:
-            self._features[group] = features
-        return features
-
-    def rows(self, group: int) -> Tensor:
-        """The scores of one group of captions against every image."""
-        if group in self._scores:
-            return self._scores[group]
-        scores = self._scored(self._group(group))
-        if self.height * self.width <= KEPT_SCORES:
-            self._scores[group] = scores
-        return scores
-
-    def _scored(self, texts: Features) -> Tensor:
-        scores = self._two_stages(texts) if self.shortlist else self.score(texts, self.images)
-        for row in scores.numpy() if self.look_alikes else ():
-            best = shortlist(row, LOOK_ALIKES)
-            row[best] = with_look_alikes(row[best], self.images["embedding"][torch.from_numpy(best)].cpu().numpy())
-        return scores
-
-    def _first_stage(self, texts: Features, span: slice) -> Tensor:
-        return (texts["embedding"] @ self.images["embedding"][span].T).cpu()
-
-    def _two_stages(self, texts: Features) -> Tensor:
-        scores = self._first_stage(texts, slice(None))
-        for number, row in enumerate(scores.numpy()):
-            text = take(texts, slice(number, number + 1))
-            places, rescored = rescore_shortlist(row, self.shortlist, partial(self._rescore, text))
-            row += rescored.min() - row.max() - 1  # the other images keep their order, behind the shortlist
-            row[places] = rescored
-        return scores
-
-    def _rescore(self, text: Features, places: np.ndarray) -> np.ndarray:
-        return self.score(text, take(self.images, torch.from_numpy(places)))[0].numpy()
-
-    def _block(self, group: int, span: slice) -> Tensor:
-        if self.shortlist:
-            return self._first_stage(self._group(group), span)
-        if group in self._scores and not self.look_alikes:
-            return self._scores[group][:, span].clone()  # pickling a view would send all of its base
-        return self.score(self._group(group), take(self.images, span))
-
-    def columns(self, span: slice) -> Tensor:
-        """The scores of every caption against these images."""
-        return torch.cat([self._block(group, span) for group in range(len(self.spans))])
-
-    def caption(self, row: int) -> Features:
-        """The features of one caption."""
-        group = next(number for number, span in enumerate(self.spans) if row < span.stop)
-        place = row - self.spans[group].start
-        return take(self._group(group), slice(place, place + 1))
-
-    def row(self, row: int) -> Tensor:
-        """One caption's scores against every image."""
-        return self._scored(self.caption(row))[0]
-
     def rank(
         self, caption_labels: np.ndarray, image_labels: np.ndarray, rerank_weight: float | None = None
-    ) -> dict[str, np.ndarray]:
-        """`Gallery.rank` of every query, by direction. Under torchrun, each process ranks its share."""
-        images, captions = Gallery(image_labels), Gallery(caption_labels)
+    ) -> dict[Direction, Ranking]:
+        """Ranks every query of each direction. Under torchrun, each process ranks its share."""
+        images = Gallery(image_labels)
         neighbours = None if rerank_weight is None else visual_neighbours(self.images["embedding"])
-        step = max(1, BLOCK_SCORES // self.height)
-        ranked: dict[str, list[np.ndarray]] = {"t2i": [], "i2t": [], "t2i_reranked": []}
+        ranked: dict[Direction, list[np.ndarray]] = {"t2i": [], "i2t": [], "t2i_reranked": []}
         with distributed.shared_errors():
-            for number in progress(self._mine, "Scoring captions"):
-                scores, labels = self.rows(number), caption_labels[self.spans[number]]
+            for group in progress(self._mine, "Scoring captions"):
+                scores = self.rows(group)
+                labels = caption_labels[self.spans[group]]
                 ranked["t2i"].append(images.rank(scores, labels))
                 if neighbours is not None:
                     ranked["t2i_reranked"].append(images.rank(rerank(scores, neighbours, rerank_weight or 0), labels))
+
+        # An image needs its score against every caption, so the processes take turns to gather a span of columns.
+        captions = Gallery(caption_labels)
+        step = max(1, BLOCK_SCORES // self.height)
         for turn, start in enumerate(progress(range(0, self.width, step), "Ranking captions")):
             span = slice(start, start + step)
             mine = {group: self._block(group, span) for group in self._mine}
@@ -135,5 +83,95 @@ class ScoreTable:
                 blocks = ChainMap(*shares)
                 columns = torch.cat([blocks[group] for group in range(len(self.spans))])
                 ranked["i2t"].append(captions.rank(columns.T, image_labels[span]))
-        gathered = {direction: distributed.gather_shares(blocks) for direction, blocks in ranked.items()}
-        return {direction: np.concatenate(blocks) for direction, blocks in gathered.items() if blocks}
+        return {
+            direction: Ranking(np.concatenate(parts), image_labels if direction == "i2t" else caption_labels)
+            for direction, own in ranked.items()
+            if (parts := distributed.gather_shares(own))
+        }
+
+    def rows(self, group: int) -> Tensor:
+        """Gives the final scores of one group of captions against every image."""
+        if group in self._scores:
+            return self._scores[group]
+        scores = self._final_scores(self._texts(group))
+        if self.height * self.width <= KEPT_SCORES:
+            self._scores[group] = scores
+        return scores
+
+    def row(self, row: int) -> Tensor:
+        """Gives one caption's final scores against every image."""
+        return self._final_scores(self.caption(row))[0]
+
+    def caption(self, row: int) -> Features:
+        """Gives the features of one caption."""
+        group = next(number for number, span in enumerate(self.spans) if row < span.stop)
+        place = row - self.spans[group].start
+        return take(self._texts(group), slice(place, place + 1))
+
+    def _texts(self, group: int) -> Features:
+        if group in self._features:
+            return self._features[group]
+        features = concatenate([self._encode_batch(number) for number in self._batches_of[group]])
+        if group in self._mine:
+            self._features[group] = features
+        return features
+
+    def _first_stage(self, texts: Features, images: Features) -> Tensor:
+        if self._is_shortlisted:
+            return (texts["embedding"] @ images["embedding"].T).cpu()
+        return self._score(texts, images)
+
+    def _final_scores(self, texts: Features) -> Tensor:
+        scores = self._first_stage(texts, self.images)
+        for number, row in enumerate(scores.numpy() if self._stages else ()):
+            rerank_in_place(row, self._stages, take(texts, slice(number, number + 1)), self.images)
+        return scores
+
+    def _block(self, group: int, span: slice) -> Tensor:
+        if group in self._scores and not self._stages:
+            return self._scores[group][:, span].clone()  # pickling a view would send all of its base
+        return self._first_stage(self._texts(group), take(self.images, span))
+
+
+def visual_neighbours(embeddings: Tensor) -> Tensor:
+    """Finds each image's nearest ones by cosine, itself included: [N, 5]."""
+    rows = max(1, BLOCK_SCORES // len(embeddings))
+    neighbours = []
+    for start in range(0, len(embeddings), rows):
+        cosines = embeddings[start : start + rows] @ embeddings.T
+        cosines.diagonal(start).fill_(torch.inf)
+        neighbours.append(cosines.topk(min(NEIGHBOURS, len(embeddings))).indices)
+    return torch.cat(neighbours).cpu()
+
+
+def rerank(scores: Tensor, neighbours: Tensor, weight: float) -> Tensor:
+    """Re-ranks as NAFS does: it adds the Jaccard overlap of each caption's best images with each image's neighbours."""
+    count = neighbours.shape[1]
+    among_best = torch.zeros(scores.shape[::-1], dtype=torch.uint8).scatter_(0, scores.topk(count).indices.T, 1)
+    shared = among_best[neighbours].sum(1, dtype=torch.uint8).T.float()  # [captions, images]
+    return scores + weight * shared / (2 * count - shared)
+
+
+def rank_photos(embeddings: Tensor, search: PhotoSearch, order: np.ndarray) -> Ranking:
+    """Ranks images against images by cosine, for each query that has a match. `embeddings` are of those in `order`.
+
+    Under torchrun, each process ranks its share.
+    """
+    people, views, in_gallery = (column[order] for column in (search.people, search.views, search.in_gallery))
+    names, view_counts = np.unique(np.unique(np.stack([people, views]), axis=1)[0], return_counts=True)
+    queries = np.flatnonzero(search.is_query[order] & np.isin(people, names[view_counts > 1]))
+    if not len(queries) or not in_gallery.any():
+        return Ranking(np.empty((0, 3)), people[:0])
+
+    def rows_of(places: np.ndarray) -> Tensor:
+        return embeddings[send(torch.from_numpy(places), embeddings.device)]
+
+    gallery = Gallery(people[in_gallery], views[in_gallery])
+    candidates = rows_of(np.flatnonzero(in_gallery))
+    size = max(1, BLOCK_SCORES // len(candidates))
+    blocks = distributed.my_share(np.split(queries, range(size, len(queries), size)))
+    with distributed.shared_errors():
+        mine = [gallery.rank((rows_of(block) @ candidates.T).cpu(), people[block], views[block]) for block in blocks]
+    ranked = np.concatenate(distributed.gather_shares(mine))
+    has_match = ranked[:, 0] > 0
+    return Ranking(ranked[has_match], people[queries][has_match])

@@ -1,4 +1,4 @@
-"""Scores saved or untuned models, or a ready matrix, on a split, and writes what was asked for."""
+"""Scores saved or untuned models, or a ready matrix, and writes what was asked for."""
 
 import json
 import logging
@@ -9,132 +9,139 @@ from typing import NamedTuple
 
 from tbps.datasets.annotations import Annotations, log_annotations, raise_first
 from tbps.datasets.digests import SeenImages, content_digests
+from tbps.datasets.frames import Frames
 from tbps.datasets.images import image_faults
 from tbps.datasets.splits import MadeSplits, apply_splits
-from tbps.evaluation.evaluator import Evaluator, evaluate_export
-from tbps.evaluation.protocol import Protocol, protocol_of
-from tbps.evaluation.provenance import SplitContent
+from tbps.evaluation.api import DATA_SETTINGS
+from tbps.evaluation.evaluator import Evaluator, ScoredSplit, evaluate_matrix
+from tbps.evaluation.frames import evaluate_frames
 from tbps.evaluation.reading import add_reading
-from tbps.evaluation.reports.report import write_report
+from tbps.evaluation.report import write_report
 from tbps.evaluation.results import SELECTIONS, describe, position
-from tbps.evaluation.scored import ScoredSplit, score_matrix
-from tbps.inference.onnx import OnnxModel, open_onnx
-from tbps.inference.pytorch import make_encoder
-from tbps.models.checkpoint import Checkpoint, open_checkpoint, selection
+from tbps.evaluation.runs import run_folder_of
+from tbps.evaluation.split import EvalSplit, SplitContent, eval_split
+from tbps.footage.detection import Detector
+from tbps.footage.detectors.loading import load_detection
+from tbps.inference.api import open_model
+from tbps.inference.encoder import BaseEncoder
+from tbps.inference.pytorch import TorchEncoder
+from tbps.models.checkpoint import Checkpoint, logs_belong_to, open_checkpoint, selection
+from tbps.models.export_format import ExportInfo, find_export
 from tbps.models.placement import gpus_among
-from tbps.models.run_folder import BEST, METRICS, REPORT, read_metrics, read_steps
-from tbps.settings import scoring_settings, validate
+from tbps.models.run_folder import METRICS, REPORT, read_metrics, read_steps
+from tbps.settings import Flags, Settings, overlay, scoring_settings, validate
 from tbps.settings.resolved import describe_settings
-from tbps.training.resume import logs_belong_to
 from tbps.utils import distributed
-from tbps.utils.aliases import Flags
-from tbps.utils.devices import CPU
 from tbps.utils.directory import PathLike, makedir, write_text
-from tbps.utils.environment import environment
 from tbps.utils.logs import log_file
 from tbps.utils.results import Result
 
 log = logging.getLogger(__name__)
 
-
-MATRIX_SETTINGS = ("image_dir", "anno_dir", "columns", "log_dir", "plugin")  # these do not concern the model
-RERANKING = ("reranking", "rerank_weight")
+NOT_FOR_THE_MODEL = (*DATA_SETTINGS, "checkpoint_dir", "reranking", "rerank_weight")
 
 
-class Job(NamedTuple):
-    """What to score on, and which files to write."""
+class ScoringJob(NamedTuple):
+    """The options of `tbps test`, once they have been checked."""
 
-    annotations: Annotations
     split: str
     flags: Flags
+    matrix: PathLike | None
+    detector: Detector | PathLike | None
+    detection_threshold: float | None
     json: PathLike | None
     save_scores: PathLike | None
     report: PathLike | bool | None
 
 
-def score_all(models: list[Path | None], matrix: Path | None, job: Job) -> Result | list[Result]:
-    """Scores the `matrix`, or else each of the models in turn."""
+def score_all(models: list[Path | None], data: Annotations | Frames, job: ScoringJob) -> Result | list[Result]:
+    """Scores each of the models in turn. None stands for the job's matrix, or for the backbone that its flags name."""
     results = []
     with ExitStack() as stack:
-        if job.flags.get("log_dir"):
-            makedir(job.flags["log_dir"])
-            stack.enter_context(log_file(Path(job.flags["log_dir"], "test.log")))
+        if log_dir := job.flags.get("log_dir"):
+            makedir(log_dir)
+            stack.enter_context(log_file(Path(log_dir, "test.log")))
         for path in models:
-            scored, checkpoint = (score_file(matrix, job), None) if matrix else score_model(path, job)
-            log.info("%s", describe(scored.result))
-            results.append(scored.result)
-            if not distributed.is_writer():
-                continue
-            if job.json:  # first, so that no later failure loses it
-                write_text(job.json, result_json(results if len(models) > 1 else results[0]))
-            if job.save_scores:
-                scored.save_scores(Path(job.save_scores))
-            if job.report:
-                report_on(scored, checkpoint, job)
+            checkpoint = _read_checkpoint(path) if path else None
+            if isinstance(data, Frames):
+                result = _score_frames(checkpoint, data, job)
+            else:
+                scored = _score_crops(checkpoint, data, job)
+                result = scored.result
+            _add_origin(result, checkpoint, job)
+            log.info("%s", describe(result))
+            results.append(result)
+            if job.json and distributed.is_writer():  # first, so that no later failure loses it
+                write_text(job.json, _as_json(results if len(models) > 1 else result))
+            if isinstance(data, Annotations) and distributed.is_writer():
+                if job.save_scores:
+                    scored.save_scores(Path(job.save_scores))
+                if job.report:
+                    _report_on(scored, None if _is_onnx(checkpoint) else checkpoint, data, job)
     return results if len(models) > 1 else results[0]
 
 
-def result_json(found: Result | list[Result]) -> str:
-    """Indented JSON, with each list of numbers on one line."""
-    text = json.dumps(found, indent=2)
-    return re.sub(r"\[\n[-+\d.e,\s]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), text) + "\n"
+def _read_checkpoint(path: Path) -> Checkpoint:
+    """Opens a model's checkpoint. An ONNX export's has no weights, but still says what it was trained on."""
+    folder = find_export(path)
+    if folder and (info := ExportInfo.read(folder)).format == "onnx":
+        return Checkpoint.of_export(folder, info)
+    return open_checkpoint(folder or path)
 
 
-def score_model(path: Path | None, job: Job) -> tuple[ScoredSplit, Checkpoint | None]:
-    """Scores a checkpoint, or with None the untuned backbone that the flags name."""
-    model_flags = {
-        name: value for name, value in job.flags.items() if name not in (*MATRIX_SETTINGS, *RERANKING, "checkpoint_dir")
-    }
-    if exported := open_onnx(path, model_flags):
-        return _score_export(exported, job), None
-    checkpoint = open_checkpoint(path) if path else None
-    settings = scoring_settings(job.flags, checkpoint.settings if checkpoint else None)
+def _is_onnx(checkpoint: Checkpoint | None) -> bool:
+    return bool(checkpoint and checkpoint.exported and checkpoint.exported.format == "onnx")
+
+
+def _open_encoder(checkpoint: Checkpoint | None, job: ScoringJob) -> BaseEncoder:
+    flags = {name: value for name, value in job.flags.items() if name not in NOT_FOR_THE_MODEL}
+    return open_model(checkpoint.path if checkpoint else None, flags, checkpoint=checkpoint)
+
+
+def _score_frames(checkpoint: Checkpoint | None, frames: Frames, job: ScoringJob) -> Result:
+    raise_first(image_faults(frames.image_root, frames.paths))
+    digests = content_digests(frames.image_root, frames.paths)
+    log.info("%s", "\n  ".join([f"Data set {frames.name}, of whole frames under {frames.image_root}", *frames.notes]))
+    encoder = _open_encoder(checkpoint, job)
+    detector = load_detection(job.detector, job.detection_threshold, None, job.flags).detector
+    seen = checkpoint.seen_images if checkpoint else SeenImages.none()
+    result = evaluate_frames(frames, digests, encoder, detector, seen)
+    return result | {"split": job.split, "tested_on": f"{frames.name} (whole frames)"}
+
+
+def _score_crops(checkpoint: Checkpoint | None, annotations: Annotations, job: ScoringJob) -> ScoredSplit:
+    annotations = _with_splits(annotations, checkpoint, job.split)
+    if job.matrix:
+        split, content = _checked_split(annotations, job.split, SeenImages.none(complete=False))
+        scored = evaluate_matrix(Path(job.matrix), split, content)
+    else:
+        settings = _settings(checkpoint, job.flags)  # first, so that a wrong flag does not wait for the images
+        split, content = _checked_split(annotations, job.split, _seen_images(checkpoint, annotations))
+        encoder = _open_encoder(checkpoint, job)
+        if isinstance(encoder, TorchEncoder):
+            distributed.join(gpus_among([encoder.device]))
+        with closing(Evaluator(encoder, split, settings.num_workers, content)) as evaluator:
+            scored = evaluator.evaluate(settings.rerank_weight if settings.reranking else None)
+        add_reading(scored, encoder)
+    scored.result["tested_on"] = annotations.title(job.split)
+    return scored
+
+
+def _settings(checkpoint: Checkpoint | None, flags: Flags) -> Settings:
+    stored = checkpoint.settings if checkpoint else None
+    if stored and _is_onnx(checkpoint):  # its other settings are built into its graphs
+        return validate(overlay({name: stored[name] for name in stored.keys() & {"rerank_weight"}}, flags))
+    settings = scoring_settings(flags, stored)
     if settings.log_dir:
         log.info("Settings: %s", describe_settings(settings))
-    annotations = _with_splits(job.annotations, checkpoint, job.split)
-    protocol, content = _split(annotations, job.split, _seen(checkpoint, annotations))
-    encoder = make_encoder(checkpoint, settings)
-    distributed.join(gpus_among([encoder.device]))
-    with closing(Evaluator(encoder, protocol, settings.num_workers, content)) as evaluator:
-        scored = evaluator.evaluate(settings.rerank_weight if settings.reranking else None)
-    add_reading(scored, encoder)
-    result = scored.result
-    result["tested_on"] = annotations.title(job.split)
-    result.update({"trained_on": None, "selected_on": "untuned", "model": settings.backbone})
-    if checkpoint:
-        add_origin(result, checkpoint)
-    return scored, checkpoint
+    return settings
 
 
-def _score_export(model: OnnxModel, job: Job) -> ScoredSplit:
-    facts = Checkpoint.of_export(model.folder, model.description)
-    annotations = _with_splits(job.annotations, facts, job.split)
-    reranking = validate(
-        {name: (facts.settings | job.flags)[name] for name in RERANKING if name in facts.settings | job.flags}
-    )
-    weight = reranking.rerank_weight if reranking.reranking else None
-    scored = evaluate_export(model, *_split(annotations, job.split, facts.seen_images), weight)
-    add_reading(scored, model)
-    scored.result["tested_on"] = annotations.title(job.split)
-    add_origin(scored.result, facts)
-    return scored
-
-
-def score_file(path: Path, job: Job) -> ScoredSplit:
-    """Scores anyone's matrix."""
-    annotations = _with_splits(job.annotations, None, job.split)
-    scored = score_matrix(path, *_split(annotations, job.split, SeenImages.none(complete=False)))
-    scored.result["tested_on"] = annotations.title(job.split)
-    scored.result.update({"trained_on": None, "selected_on": "unknown", "model": str(path)})
-    scored.result["environment"] = environment(CPU)
-    return scored
-
-
-def _split(annotations: Annotations, split: str, seen: SeenImages) -> tuple[Protocol, SplitContent]:
-    protocol = protocol_of(annotations, split)
-    raise_first(image_faults(protocol.image_root, [*protocol.paths, *protocol.distractors]))
+def _checked_split(annotations: Annotations, name: str, seen: SeenImages) -> tuple[EvalSplit, SplitContent]:
+    split = eval_split(annotations, name)
+    raise_first(image_faults(split.image_root, [*split.paths, *split.distractors]))
     log_annotations(annotations)
-    return protocol, SplitContent(protocol, content_digests(protocol.image_root, protocol.paths), seen)
+    return split, SplitContent(split, content_digests(split.image_root, split.paths), seen)
 
 
 def _with_splits(annotations: Annotations, checkpoint: Checkpoint | None, split: str) -> Annotations:
@@ -151,6 +158,7 @@ def _with_splits(annotations: Annotations, checkpoint: Checkpoint | None, split:
 
 
 def _made_splits(annotations: Annotations, checkpoint: Checkpoint) -> MadeSplits:
+    """Gives the split that the model's run put each image into, or nothing if it had another data set."""
     if not (images := checkpoint.images) or not checkpoint.data.get("made"):
         known = checkpoint.made_splits and not annotations.landmarks().isdisjoint(checkpoint.data["landmarks"])
         return checkpoint.made_splits if known else {}
@@ -161,7 +169,8 @@ def _made_splits(annotations: Annotations, checkpoint: Checkpoint) -> MadeSplits
     return made if 2 * len(made) > min(len(paths), len(images.content)) else {}
 
 
-def _seen(checkpoint: Checkpoint | None, annotations: Annotations) -> SeenImages:
+def _seen_images(checkpoint: Checkpoint | None, annotations: Annotations) -> SeenImages:
+    """Gives what the model was trained on."""
     if not checkpoint:
         return SeenImages.none()
     if not checkpoint.made_splits:
@@ -169,21 +178,29 @@ def _seen(checkpoint: Checkpoint | None, annotations: Annotations) -> SeenImages
     # Format 1 has no digests, but where its run made all the splits, it names the training images.
     made = _made_splits(annotations, checkpoint)
     trained = [record.path for record in annotations.records if made.get(record.path) == "train"]
-    return SeenImages(
-        content_digests(annotations.image_root, trained), bool(trained) and not checkpoint.settings["init_from"]
-    )
+    is_complete = bool(trained) and not checkpoint.settings["init_from"]
+    return SeenImages(content_digests(annotations.image_root, trained), is_complete)
 
 
-def add_origin(result: Result, checkpoint: Checkpoint) -> None:
+def _add_origin(result: Result, checkpoint: Checkpoint | None, job: ScoringJob) -> None:
     """Notes in the result which model it is of, and how that was chosen."""
-    result.update({"trained_on": checkpoint.data.get("name"), "model": str(checkpoint.path), "epoch": checkpoint.epoch})
-    result["selected_on"], result["training_loss"] = selection(checkpoint), None
-    result["written_by"] = checkpoint.written_by
+    if not checkpoint:
+        model = str(Path(job.matrix) if job.matrix else job.flags["backbone"])
+        result |= {"trained_on": None, "selected_on": "unknown" if job.matrix else "untuned", "model": model}
+        return
+    result |= {
+        "trained_on": checkpoint.data.get("name"),
+        "selected_on": selection(checkpoint),
+        "model": str(checkpoint.path),
+        "epoch": checkpoint.epoch,
+        "training_loss": None,
+        "written_by": checkpoint.written_by,
+    }
     if state := checkpoint.training:
-        result["step"], result["within_epoch"] = state.step, bool(state.current.batches_done)
+        result["step"] = state.step
+        result["within_epoch"] = bool(state.current.batches_done)
+        result["epoch"] += result["within_epoch"]  # a checkpoint counts only the finished ones
         result["training_loss"] = state.history[-1]["loss"] if state.history else None
-        if result["within_epoch"]:
-            result["epoch"] += 1
     if "run_id" in checkpoint.data:
         result["run_id"] = checkpoint.data["run_id"]
     log.info("Checkpoint %s: %s", checkpoint.path, _place_in_run(result))
@@ -195,42 +212,46 @@ def _place_in_run(result: Result) -> str:
     return position(result["epoch"], result.get("step"), result.get("within_epoch", False))
 
 
-def report_on(scored: ScoredSplit, checkpoint: Checkpoint | None, job: Job) -> None:
+def _as_json(found: Result | list[Result]) -> str:
+    """Gives indented JSON, with each list of numbers on one line."""
+    text = json.dumps(found, indent=2)
+    return re.sub(r"\[\n[-+\d.e,\s]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), text) + "\n"
+
+
+def _report_on(scored: ScoredSplit, checkpoint: Checkpoint | None, annotations: Annotations, job: ScoringJob) -> None:
     """Writes the report. Its curves are those of the checkpoint's own run, whatever else lies in the folder."""
-    result, state = scored.result, checkpoint.training if checkpoint else None
-    folder = checkpoint.path.parent if checkpoint else Path()
-    folder = Path(job.flags.get("log_dir") or (folder.parent if folder.name == BEST.parent.name else folder))
-    history, steps = state.history if state else [], []
-    own_logs = checkpoint and (folder / METRICS).is_file() and logs_belong_to(checkpoint, folder)
-    if own_logs:  # they go on past the checkpoint
-        history, steps = read_metrics(folder), read_steps(folder)
+    result = scored.result
+    state = checkpoint.training if checkpoint else None
+    folder = Path(job.flags.get("log_dir") or (run_folder_of(checkpoint.path) if checkpoint else ""))
+    has_logs = (folder / METRICS).is_file()
+    own_logs = checkpoint and has_logs and logs_belong_to(checkpoint, folder)  # they go on past the checkpoint
     path = folder / REPORT
     if job.report and job.report is not True:
         path = Path(job.report)
-    elif path.exists() and (folder / METRICS).exists() and not (own_logs and _is_own_data(checkpoint, job.annotations)):
-        path = path.with_stem(re.sub(r"[^\w-]+", "_", f"report_{job.annotations.name}_{job.split}"))
+    elif path.exists() and has_logs and not (checkpoint and own_logs and _is_own_data(checkpoint, annotations)):
+        path = path.with_stem(re.sub(r"[^\w-]+", "_", f"report_{annotations.name}_{job.split}"))
     about = {"Model": result["model"]}
     if checkpoint:
         about = {"Run": str(folder), "Checkpoint": result["model"], "Trained on": result["trained_on"] or "unknown"}
         about["Model"] = f"{_place_in_run(result)}, {SELECTIONS[result['selected_on']]}"
+    history = state.history if state else []
     write_report(
         path,
         checkpoint.settings if checkpoint else {},
-        history,
+        read_metrics(folder) if own_logs else history,
         scored.summary(),
-        scored.protocol.image_root,
+        scored.split.image_root,
         result.get("epoch"),
         about=about,
         step=result.get("step"),
-        steps=steps,
+        steps=read_steps(folder) if own_logs else [],
         group_names=state.group_names if state else [],
     )
     log.info("Report: %s", path)
 
 
-def _is_own_data(checkpoint: Checkpoint | None, annotations: Annotations) -> bool:
-    if not checkpoint:
-        return False
+def _is_own_data(checkpoint: Checkpoint, annotations: Annotations) -> bool:
+    """Tells whether this is the data set that the model's run was trained on."""
     if checkpoint.data.get("made") or checkpoint.made_splits:
         return bool(_made_splits(annotations, checkpoint))
     trained_on = checkpoint.data.get("fingerprints", {}).get("train")

@@ -1,37 +1,32 @@
-"""A model for use: images and sentences in, features and scores out. Evaluation and search both go through it."""
+"""Runs a checkpoint, a bundle or an untuned backbone with PyTorch."""
 
 import hashlib
+import json
 import logging
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from pathlib import Path
-from typing import TypeVar
+from pathlib import Path, PureWindowsPath
+from typing import Self
 
-import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import default_collate
 
 from tbps.datasets.digests import SeenImages, write_digests
-from tbps.datasets.images import as_seen, load_image
 from tbps.datasets.loading import ReadableImages, batches_of, make_loader
-from tbps.datasets.transforms import resize, to_pixels
-from tbps.inference.describing import UNKNOWN, describe
-from tbps.inference.protocol import Arrays, EmbeddedFiles, ModelRecord, cut_message
-from tbps.models.checkpoint import Checkpoint, open_checkpoint
-from tbps.models.checkpoint.bundle import write_bundle_weights
-from tbps.models.export_format import DIGESTS, recorded_place
+from tbps.inference.encoder import Arrays, BaseEncoder, EmbeddedFiles, ModelRecord, as_arrays
+from tbps.models.checkpoint import Checkpoint, open_checkpoint, write_bundle_weights
+from tbps.models.export_format import DIGESTS, ExportInfo, Origin, Preparation, is_hub_id
 from tbps.models.model import Model, in_fp32
-from tbps.settings import Settings, scoring_settings
-from tbps.settings.plugins import load_plugins, plugin_names
+from tbps.models.pretrained import PartsRecord
+from tbps.settings import ABOUT, scoring_settings
 from tbps.settings.resolved import given_values
-from tbps.utils.aliases import Flags
-from tbps.utils.devices import CPU, autocast, choose_devices, device_of, send, to_device
-from tbps.utils.directory import PathLike
+from tbps.utils.devices import CPU, PRECISIONS, autocast, choose_devices, compute_dtype, device_of, send, to_device
 from tbps.utils.downloads import split_revision
-from tbps.utils.errors import UserError
-from tbps.utils.features import Features, concatenate
+from tbps.utils.process import environment
+from tbps.utils.tensors import Features, concatenate
 
 log = logging.getLogger(__name__)
 
@@ -48,146 +43,127 @@ RECORDED_SETTINGS = {
     "pixel_statistics",
     "check_outfits",
     "look_alikes",
+    "shortlist",
 }
 
-T = TypeVar("T")
 
+class TorchEncoder(BaseEncoder[Tensor]):
+    """A `Model` made ready for use. Its features are tensors."""
 
-class Encoder:
-    """Encodes images and sentences, and scores them against each other.
-
-    Features are dicts of fp32 tensors on the CPU, with one row for each input. Their `embedding` holds unit vectors.
-    """
-
-    def __init__(self, model: Model, origin: dict[str, str] | None = None) -> None:
-        self.model, self.settings, self.device = model.eval(), model.settings, device_of(model)
-        self.origin = origin or {}  # `model_path` or `backbone`
-        self.rescores, self.shortlist = model.rescores, self.settings.shortlist
-        self.unstored, self.look_alikes = model.unstored, self.settings.look_alikes
-        self.is_student = self.settings.method == "student"
-        self.checks_outfits = self.settings.check_outfits and bool(self.settings.backbone)
-        if self.settings.micro_batch_size:
-            self.batch_size = min(self.settings.micro_batch_size, self.settings.batch_size)
+    def __init__(self, model: Model) -> None:
+        settings = self.settings = model.settings
+        self.model = model.eval()
+        self.device = device_of(model)
+        self.origin = {}
+        self.image_size = settings.image_size
+        self.resample = model.inputs.resample
+        self.max_length = model.inputs.length
+        self.rescores = model.rescores
+        self.shortlist = settings.shortlist
+        self.unstored = model.unstored
+        self.look_alikes = settings.look_alikes
+        self.is_student = settings.method == "student"
+        self.checks_outfits = settings.check_outfits and bool(settings.backbone)
+        if settings.micro_batch_size:
+            self.batch_size = min(settings.micro_batch_size, settings.batch_size)
         else:
-            self.batch_size = GPU_BATCH if self.device.type == "cuda" else min(CPU_BATCH, self.settings.batch_size)
+            self.batch_size = GPU_BATCH if self.device.type == "cuda" else min(CPU_BATCH, settings.batch_size)
 
-    def pixels(self, image: Image.Image | PathLike) -> Tensor:
-        """One image at the model's input size, [3, H, W] uint8."""
-        opened = as_seen(image) if isinstance(image, Image.Image) else load_image(Path(image))
-        return to_pixels(resize(opened, self.settings.image_size, self.model.inputs.resample))
+    @classmethod
+    def build(cls, checkpoint: Checkpoint | None, flags: Mapping[str, object], *, lazily: bool = False) -> Self:
+        """Builds the checkpoint's model, or else the untuned backbone, on the device that the `flags` choose."""
+        settings = scoring_settings(flags, checkpoint.settings if checkpoint else None)
+        device = choose_devices(settings.device, settings.gpus)[0]
+        if checkpoint:
+            if settings.tokenizer and "tokenizer" in (checkpoint.parts or {}):
+                log.warning("%s holds its own tokenizer, so --tokenizer has no effect", checkpoint.path)
+            model = checkpoint.build_model(given_values(settings), scoring=True, lazily=lazily)
+        else:
+            model = Model(settings)
+        model.move_to(device)
+        if settings.compile:
+            model.compile_blocks()
+        return cls(model)
+
+    def backbone_place(self) -> str:
+        """Gives the backbone's hub id with its commit, or else its absolute path."""
+        repository = split_revision(self.settings.backbone)[0]
+        commit = self.model.parts.get("revisions", {}).get(repository)
+        return f"{repository}@{commit}" if commit else str(Path(self.settings.backbone).resolve())
 
     @torch.no_grad()
-    def image_batch(self, pixels: Tensor) -> Features:
-        """The features of one batch of pixels, left on the model's device."""
-        images = self.model.normalise(send(pixels, self.device))
+    def image_batch(self, pixels: ArrayLike) -> Features:
+        images = self._normalised(pixels)
         with autocast(self.settings.precision, self.device):
             features = self.model.scored_image_features(images)
         return self.model.index_image(features)
 
     @torch.no_grad()
     def text_batch(self, texts: Sequence[str]) -> Features:
-        """The features of one batch of sentences, left on the model's device."""
         inputs = default_collate([self.model.inputs.text(text) for text in texts])
         inputs = to_device(inputs, self.device, keep=self.model.host_inputs)
         with autocast(self.settings.precision, self.device):
             features = in_fp32(self.model.text_features(inputs))
         return self.model.index_text(features)
 
-    def encode_pixels(self, pixels: Tensor) -> Features:
-        """The features of one batch of `pixels`."""
-        return to_device(self.image_batch(pixels), CPU)
-
-    def encode_images(self, images: Sequence[Image.Image | PathLike]) -> Features:
-        """The features of any number of image files or PIL images."""
-        batches = self._batches([images] if isinstance(images, str | Path | Image.Image) else images)
-        return concatenate(
-            [self.encode_pixels(torch.stack([self.pixels(image) for image in part])) for part in batches]
-        )
-
-    def encode_texts(self, texts: Sequence[str]) -> Features:
-        """The features of any number of sentences."""
-        batches = self._batches([texts] if isinstance(texts, str) else texts)
-        return concatenate([to_device(self.text_batch(batch), CPU) for batch in batches])
-
     @torch.no_grad()
-    def score(self, texts: Features, images: Features) -> Tensor:
-        """[texts, images]; higher is a better match."""
-        return self.model.score(to_device(texts, self.device), to_device(images, self.device)).cpu()
-
-    def _batches(self, items: Sequence[T]) -> list[Sequence[T]]:
-        if not len(items):
-            raise UserError("There is nothing to encode. Give at least one image or text.")
-        return [items[start : start + self.batch_size] for start in range(0, len(items), self.batch_size)]
-
-    # What search asks of a model: see `Embedder`
-
-    def record(self) -> ModelRecord:
-        """What an index notes of it."""
-        blank = self.encode_images([Image.new("RGB", (1, 1))])
-        shapes = {name: list(rows.shape[1:]) for name, rows in blank.items() if name not in self.unstored}
-        tokenizer = self.model.inputs.tokenizer.digest
-        return ModelRecord(self.origin, self.fingerprint(), tokenizer, shapes, self._recorded_settings())
-
-    def save(self, folder: Path, record: ModelRecord) -> None:
-        """Writes a bundle that says nothing of its training."""
-        write_bundle_weights(self.model, folder)
-        write_digests(folder / DIGESTS, SeenImages.none(complete=False), None)
-        describe(self.model, record, UNKNOWN).write(folder)
-
-    def _recorded_settings(self) -> Flags:
-        options_of_method = self.settings.plugin_parts().get(f"method {self.settings.method}", [])
-        names = {*RECORDED_SETTINGS, "shortlist", *options_of_method, *self.model.scoring_options()}
-        found = self.settings.model_dump(mode="json", include=names)
-        found |= self.model.position_options()
-        if tokenizer := self.settings.tokenizer:
-            found["tokenizer"] = str(Path(tokenizer).resolve()) if Path(tokenizer).exists() else tokenizer
-        return found
-
-    def embed_files(self, folder: Path, names: Sequence[str]) -> Generator[EmbeddedFiles, None, None]:
-        """The features of these image files, in batches that workers decode ahead."""
-        images = ReadableImages(folder, names, self.settings.image_size, self.model.inputs.resample)
-        workers, size = self.settings.num_workers, self.batch_size
-        loader = make_loader(images, workers, device=self.device, batch_size=size, collate_fn=images.collate)
-        with closing(batches_of(loader)) as batches:
-            for batch in batches:
-                features = self.encode_pixels(batch["pixels"]) if batch["numbers"] else {}
-                yield EmbeddedFiles(batch["numbers"], _arrays(features), batch["errors"])
-
-    def embed_images(self, images: Sequence[Image.Image]) -> Arrays:
-        """The features of these images, as arrays."""
-        return _arrays(self.encode_images(images))
+    def score(self, texts: Mapping[str, ArrayLike], images: Mapping[str, ArrayLike]) -> Tensor:
+        return self.model.score(*(to_device(as_tensors(side), self.device) for side in (texts, images))).cpu()
 
     @torch.no_grad()
     def look_again(self, images: Sequence[Image.Image]) -> Arrays:
-        """The `unstored` features of these images. Their mirror images play no part in those."""
-        parts = []
-        for batch in self._batches(images):
-            pixels = send(torch.stack([self.pixels(image) for image in batch]), self.device)
-            with autocast(self.settings.precision, self.device):
-                features = in_fp32(self.model.image_features(self.model.normalise(pixels)))
+        def unstored_features(pixels: ArrayLike) -> Features:
+            with autocast(self.settings.precision, self.device):  # mirror images play no part in these
+                features = in_fp32(self.model.image_features(self._normalised(pixels)))
             indexed = self.model.index_image(features)
-            parts.append({name: indexed[name].cpu() for name in self.unstored})
-        return _arrays(concatenate(parts))
+            return {name: indexed[name] for name in self.unstored}
 
-    def embed_texts(self, texts: Sequence[str]) -> Arrays:
-        """The features of these sentences, as arrays."""
-        return _arrays(self.encode_texts(texts))
+        return as_arrays(self._collect(map(unstored_features, self._pixel_batches(images))))
 
-    def rescore(self, text: Arrays, images: Arrays) -> np.ndarray:
-        """One sentence's final score against each of the images."""
-        return self.score(_tensors(text), _tensors(images))[0].numpy()
+    def _normalised(self, pixels: ArrayLike) -> Tensor:
+        return self.model.normalise(send(torch.as_tensor(pixels), self.device))
 
-    def cut_warning(self, text: str) -> str | None:
-        """A message if the sentence is longer than the model reads."""
-        inputs = self.model.inputs
-        return cut_message(inputs.length) if inputs.cuts(text) else None
+    def _collect(self, batches: Iterable[Features]) -> Features:
+        return concatenate([to_device(batch, CPU) for batch in batches])
+
+    def embed_files(self, folder: Path, names: Sequence[str]) -> Generator[EmbeddedFiles, None, None]:
+        images = ReadableImages(folder, names, self.image_size, self.resample)
+        loader = make_loader(
+            images, self.settings.num_workers, device=self.device, batch_size=self.batch_size, collate_fn=images.collate
+        )
+        with closing(batches_of(loader)) as batches:
+            for batch in batches:
+                features = self.image_batch(batch["pixels"]) if batch["numbers"] else {}
+                yield EmbeddedFiles(batch["numbers"], as_arrays(features), batch["errors"])
+
+    def cuts(self, text: str) -> bool:
+        return self.model.inputs.cuts(text)
 
     def unknown_words(self, text: str) -> list[str]:
-        """The sentence's words that mean nothing to the model."""
         return self.model.inputs.tokenizer.unknown_words(text)
 
+    def scored_with(self) -> dict[str, object]:
+        return {
+            "image_size": list(self.image_size),
+            "max_length": self.max_length,
+            "flip_test": self.settings.flip_test,
+            "precision": PRECISIONS[compute_dtype(self.settings.precision, self.device)],
+            **self.model.position_options(),
+            **self.model.scoring_options(),
+        }
+
+    def record(self) -> ModelRecord:
+        blank = self.encode_images([Image.new("RGB", (1, 1))])
+        shapes = {name: list(rows.shape[1:]) for name, rows in blank.items() if name not in self.unstored}
+        options_of_method = self.settings.plugin_parts().get(f"method {self.settings.method}", [])
+        names = {*RECORDED_SETTINGS, *options_of_method, *self.model.scoring_options()}
+        settings = self.settings.model_dump(mode="json", include=names) | self.model.position_options()
+        if tokenizer := self.settings.tokenizer:
+            settings["tokenizer"] = str(Path(tokenizer).resolve()) if Path(tokenizer).exists() else tokenizer
+        return ModelRecord(self.origin, self.fingerprint(), self.model.inputs.tokenizer.digest, shapes, settings)
+
     def fingerprint(self) -> str:
-        """Changes with anything that changes the features, rounding apart."""
+        """Gives a hash that changes with anything that changes the features, rounding apart."""
         digest = hashlib.sha256(repr((self.settings.image_size, self.settings.flip_test)).encode())
         digest.update("".join(self.model.position_options().values()).encode())
         digest.update(str(self.model.parts.get("pixel_statistics", "")).encode())
@@ -197,41 +173,67 @@ class Encoder:
                 digest.update(tensor.cpu().contiguous().numpy().data)
         return digest.hexdigest()
 
+    def save(self, folder: Path, record: ModelRecord) -> None:
+        """Writes a bundle that says nothing of its training."""
+        write_bundle_weights(self.model, folder)
+        write_digests(folder / DIGESTS, SeenImages.none(complete=False), None)
+        self.export_info(record, Origin.without_training("unknown")).write(folder)
 
-def _arrays(features: Features) -> Arrays:
-    return {name: tensor.numpy() for name, tensor in features.items()}
+    def export_info(self, record: ModelRecord, origin: Origin) -> ExportInfo:
+        """Describes the model as a bundle, with nothing of the machine that it was trained on."""
+        # The free settings are those that say where the data lay, and how the machine was used.
+        settings = {
+            name: value
+            for name, value in self.settings.stored().items()
+            if name not in ABOUT or not ABOUT[name].free or ABOUT[name].scores or name == "from_plugins"
+        }
+        for name in ("backbone", "language_model"):
+            settings[name] = _public_name(settings[name], self.model.parts.get("revisions", {}))
+        preparation = {
+            "image_size": self.image_size,
+            "resample": int(self.resample),
+            "length": self.max_length,
+            "keeps_end_token": self.model.inputs.keeps_end_token,
+            "drops_punctuation": self.model.inputs.drops_punctuation,
+        }
+        return ExportInfo(
+            format="bundle",
+            versions={name: value for name, value in environment(self.device).items() if name != "device"},
+            origin=origin,
+            settings=settings,
+            parts=dict(self.public_parts()),
+            fingerprint=record.fingerprint,
+            tokenizer_digest=record.tokenizer or "",
+            preparation=Preparation.model_validate(preparation),
+            width=record.shapes["embedding"][0],
+        )
+
+    def public_parts(self) -> PartsRecord:
+        """Gives the model's `parts` without the path that its backbone was read from."""
+        parts = self.model.parts.copy()
+        if "config" in parts:
+            parts["config"] = json.dumps(json.loads(parts["config"], object_hook=_without_path))
+        return parts
 
 
-def _tensors(arrays: Arrays) -> Features:
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+Encoder = TorchEncoder  # RENAMED
 
 
-def open_encoder(model_path: PathLike | None, settings: Mapping[str, object], *, lazily: bool = False) -> Encoder:
-    """A checkpoint, a run or a bundle. With None, the untuned backbone that `settings` name."""
-    load_plugins(plugin_names(settings.get("plugin", [])))
-    checkpoint = open_checkpoint(str(model_path)) if model_path else None
-    encoder = make_encoder(
-        checkpoint, scoring_settings(settings, checkpoint.settings if checkpoint else None), lazily=lazily
-    )
-    if checkpoint and model_path:
-        encoder.origin = {"model_path": recorded_place(model_path, checkpoint.path)}
-    return encoder
+def open_encoder(path: str, flags: Mapping[str, object]) -> TorchEncoder:
+    """Until training uses `open_model`."""
+    return TorchEncoder.build(open_checkpoint(path) if path else None, flags)
 
 
-def make_encoder(checkpoint: Checkpoint | None, settings: Settings, *, lazily: bool = False) -> Encoder:
-    """The checkpoint's model, or the untuned backbone, on the device that `settings` choose."""
-    device = choose_devices(settings.device, settings.gpus)[0]
-    if checkpoint:
-        if settings.tokenizer and "tokenizer" in (checkpoint.parts or {}):
-            log.warning("%s holds its own tokenizer, so --tokenizer has no effect", checkpoint.path)
-        model = checkpoint.build_model(given_values(settings), scoring=True, lazily=lazily)
-        origin = {"model_path": str(checkpoint.path.resolve())}
-    else:
-        model, folder = Model(settings), Path(settings.backbone)
-        repository = split_revision(settings.backbone)[0]
-        commit = model.parts.get("revisions", {}).get(repository)
-        origin = {"backbone": f"{repository}@{commit}" if commit else str(folder.resolve())}
-    model.move_to(device)
-    if settings.compile:
-        model.compile_blocks()
-    return Encoder(model, origin)
+def as_tensors(features: Mapping[str, ArrayLike]) -> Features:
+    """Converts each of the features to a tensor, with no copy."""
+    return {name: torch.as_tensor(rows) for name, rows in features.items()}
+
+
+def _public_name(name: str, revisions: dict[str, str]) -> str:
+    """Keeps a hub id as it is, and only the last part of a folder's path."""
+    is_folder = name.partition("@")[0] not in revisions and (Path(name).exists() or not is_hub_id(name))
+    return PureWindowsPath(name).name if is_folder else name  # that class knows both kinds of slash
+
+
+def _without_path(config: dict[str, object]) -> dict[str, object]:
+    return {name: value for name, value in config.items() if name != "_name_or_path"}

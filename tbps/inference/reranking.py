@@ -1,61 +1,117 @@
-"""The second stage: a better score, for just the images that one dot product ranks highest."""
+"""The second stages of a ranking: better scores, for just the images that one dot product ranks highest.
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Self
+A search, `tbps test` and whole frames all take their stages from `second_stages`, so that `test --shortlist N` measures
+what `search --shortlist N` does.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, runtime_checkable
 
 import numpy as np
+from PIL import Image
 
-from tbps.inference.protocol import Candidates, Embedder
+from tbps.inference.encoder import Array, BaseEncoder, as_array
 
+# How many of a search's best matches each stage gets, unless the model or the user says so:
+FULL_SCORE_SHORTLIST = 2000
+OUTFIT_SHORTLIST = 500
+SECOND_LOOK_SHORTLIST = 20
 RESCORED_AT_ONCE = 4096
-LOOK_ALIKES, LOOK_ALIKE_SHARE, LOOK_ALIKE_SHARPNESS = 20, 0.4, 10.0
+
+LOOK_ALIKES = 20
+LOOK_ALIKE_SHARE = 0.4
+LOOK_ALIKE_SHARPNESS = 10.0
 
 
 @dataclass(frozen=True)
-class OwnScore:
-    """A `Reranker`: the full score of the index's own model, such as NAFS's, from the features that it stored."""
+class Candidates(Generic[Array]):
+    """A sentence, and the images that rank highest for it so far. In a search, the features are NumPy arrays."""
 
-    model: Embedder
-    shortlist: int
-
-    @classmethod
-    def of(cls, model: Embedder) -> Self | None:
-        """None if the stored features give no more than the dot product."""
-        return cls(model, model.shortlist or 2000) if model.rescores and not model.unstored else None
-
-    def rerank(self, candidates: Candidates) -> np.ndarray:
-        """A score for each candidate."""
-        return self.model.rescore(candidates.text, candidates.images)
+    sentence: str  # without its negations, which the search applies itself
+    text: dict[str, Array]  # the sentence's features by the index's model, with one row
+    images: dict[str, Array]  # the images' features, as the index holds them
+    pictures: Iterable[Image.Image]  # each is read from its file only when it is taken
+    scores: np.ndarray = field(default_factory=lambda: np.empty(0))  # by the stages before
 
 
-@dataclass(frozen=True)
-class SecondLook:
-    """A `Reranker`: the full score of the index's own model, where that needs the pictures, as a cross-encoder does."""
+@runtime_checkable
+class Reranker(Protocol):
+    """A second stage of your own, for a search."""
 
-    model: Embedder
-    shortlist: int
+    @property
+    def shortlist(self) -> int:
+        """How many candidates it wants."""
 
     def rerank(self, candidates: Candidates) -> np.ndarray:
-        """A score for each candidate."""
-        return self.model.rescore(candidates.text, candidates.images | self.model.look_again(list(candidates.pictures)))
+        """Gives a score for each candidate. Higher is better."""
 
 
 @dataclass(frozen=True)
 class OtherModel:
-    """A `Reranker`: any model's score. It reads the sentence and looks at the pictures itself."""
+    """Makes a `Reranker` of any model. It reads the sentence and looks at the pictures itself."""
 
-    model: Embedder
+    model: BaseEncoder
     shortlist: int = 50
 
     def rerank(self, candidates: Candidates) -> np.ndarray:
-        """A score for each candidate."""
+        """Gives that model's score for each candidate."""
         images = self.model.embed_images(list(candidates.pictures))
         return self.model.rescore(self.model.embed_texts([candidates.sentence]), images)
 
 
+@dataclass(frozen=True)
+class Stage:
+    """One pass over the `shortlist` best images, which gives them new scores."""
+
+    rerank: Callable[[Candidates], np.ndarray]
+    shortlist: int  # 0 stands for every image
+    grows: bool = False  # it takes all that a search has fetched, if that is more
+    replaces_scores: bool = True  # or else it only mixes the earlier ones, and stays within their range
+
+
+def second_stages(
+    model: BaseEncoder,
+    shortlist: int | None = None,
+    reranker: Reranker | None = None,
+    *,
+    has_outfit: bool = False,
+    in_index: bool = False,
+) -> list[Stage]:
+    """Lists the stages that follow the dot product, in their order. `shortlist` and `reranker` are the user's.
+
+    `has_outfit` says that the sentence's colours are to be checked, which a search does to any replaced score.
+    `in_index` says that the images' features come from an index, which lacks the model's `unstored` ones.
+    """
+
+    def full_score(candidates: Candidates) -> np.ndarray:
+        return model.rescore(candidates.text, candidates.images)
+
+    def second_look(candidates: Candidates) -> np.ndarray:
+        return model.rescore(candidates.text, candidates.images | model.look_again(list(candidates.pictures)))
+
+    def look_alikes(candidates: Candidates) -> np.ndarray:
+        return with_look_alikes(candidates.scores, as_array(candidates.images["embedding"]))
+
+    stages = []
+    if reranker:
+        stages.append(Stage(reranker.rerank, shortlist or reranker.shortlist, grows=True))
+    elif model.unstored and in_index:  # a cross-encoder. Encoding pictures is slow, so its shortlist does not grow
+        if has_outfit:
+            stages.append(Stage(full_score, OUTFIT_SHORTLIST, grows=True))
+        stages.append(Stage(second_look, shortlist or model.shortlist or SECOND_LOOK_SHORTLIST))
+    elif model.rescores:  # such as NAFS, with its local score
+        default = FULL_SCORE_SHORTLIST if in_index else 0
+        stages.append(Stage(full_score, shortlist or model.shortlist or default, grows=True))
+    elif has_outfit:
+        stages.append(Stage(full_score, shortlist or OUTFIT_SHORTLIST, grows=True))
+    if model.look_alikes:
+        stages.append(Stage(look_alikes, LOOK_ALIKES, replaces_scores=False))
+    return stages
+
+
 def with_look_alikes(scores: np.ndarray, embeddings: np.ndarray) -> np.ndarray:
-    """For a query's `LOOK_ALIKES` best images: each score, mixed with those of the images that look most like its own.
+    """Mixes each image's score with those of the images that look most like it.
 
     A person who is seen well once then rises with their other pictures. No score leaves the range that these had.
     """
@@ -67,20 +123,20 @@ def with_look_alikes(scores: np.ndarray, embeddings: np.ndarray) -> np.ndarray:
     return scores + LOOK_ALIKE_SHARE * (weights @ scores / weights.sum(1) - scores)
 
 
-def shortlist(scores: np.ndarray, size: int) -> np.ndarray:
-    """The places of the `size` highest scores, in rising order of place."""
-    if size >= len(scores):
-        return np.arange(len(scores))
-    return np.sort(np.argpartition(scores, -size)[-size:])
+def rerank_in_place(
+    scores: np.ndarray, stages: Sequence[Stage], text: dict[str, Array], images: dict[str, Array]
+) -> None:
+    """Passes one caption's `scores` against a whole gallery through the stages. All of its features are at hand."""
 
+    def candidates(places: np.ndarray) -> Candidates:
+        features = {name: rows[places] for name, rows in images.items()}  # type: ignore[index]
+        return Candidates("", text, features, (), scores[places])
 
-def rescore_shortlist(
-    scores: np.ndarray, size: int, rescore: Callable[[np.ndarray], np.ndarray]
-) -> tuple[np.ndarray, np.ndarray]:
-    """One query's shortlist by its first-stage `scores`, and what `rescore` makes of those places.
-
-    A search ranks in the same way, so `test --shortlist N` measures what `search --shortlist N` does.
-    """
-    places = shortlist(scores, size)
-    parts = np.split(places, range(RESCORED_AT_ONCE, len(places), RESCORED_AT_ONCE))
-    return places, np.concatenate([rescore(part) for part in parts])
+    for stage in stages:
+        size = min(stage.shortlist or len(scores), len(scores))
+        best = np.sort(np.argpartition(scores, -size)[-size:])
+        parts = np.split(best, range(RESCORED_AT_ONCE, size, RESCORED_AT_ONCE))
+        rescored = np.concatenate([stage.rerank(candidates(part)) for part in parts])
+        if stage.replaces_scores:  # the other images keep their order, behind the shortlist
+            scores += rescored.min() - scores.max() - 1
+        scores[best] = rescored

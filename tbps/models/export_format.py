@@ -6,9 +6,9 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
+from tbps.settings import Flags
 from tbps.utils import limits
-from tbps.utils.aliases import Flags, Plain
-from tbps.utils.directory import PathLike, read_json, read_text, write_text
+from tbps.utils.directory import PathLike, Plain, read_json, read_text, write_text
 from tbps.utils.downloads import download, fetching, split_revision
 from tbps.utils.errors import UserError
 
@@ -30,6 +30,18 @@ class Origin(BaseModel):
     made_splits: list[str]  # which splits its run had to make
     seen_completely: bool  # whether `DIGESTS` lists every image that it was trained on
 
+    @classmethod
+    def without_training(cls, selected_on: Literal["untuned", "unknown"]) -> Self:
+        """Gives the origin of a model that was never trained, or whose training is not known."""
+        return cls(
+            written_by="tbps",
+            trained_on=None,
+            selected_on=selected_on,
+            epoch=None,
+            made_splits=[],
+            seen_completely=selected_on == "untuned",
+        )
+
 
 class Preparation(BaseModel):
     """How images and text become the inputs of the ONNX graphs."""
@@ -41,7 +53,7 @@ class Preparation(BaseModel):
     drops_punctuation: bool
 
 
-class Description(BaseModel):
+class ExportInfo(BaseModel):
     """The content of tbps.json."""
 
     format_version: int = FORMAT_VERSION
@@ -64,13 +76,12 @@ class Description(BaseModel):
         write_text(folder / TOKENIZER, tokenizer[kind])
         parts = self.parts | {"tokenizer": tokenizer | {kind: TOKENIZER}}
         files = {path.name: path.stat().st_size for path in sorted(folder.iterdir()) if path.name != "README.md"}
-        write_text(
-            folder / DESCRIPTION, self.model_copy(update={"parts": parts, "files": files}).model_dump_json(indent=2)
-        )
+        written = self.model_copy(update={"parts": parts, "files": files})
+        write_text(folder / DESCRIPTION, written.model_dump_json(indent=2))
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """The description of an export, once it is known that none of its files is missing or cut short."""
+        """Reads an export's tbps.json, and checks that none of its other files is missing or cut short."""
         found = cls._parse(folder / DESCRIPTION)
         for name, size in found.files.items():
             if not (folder / name).is_file() or (folder / name).stat().st_size != size:
@@ -94,35 +105,38 @@ class Description(BaseModel):
         return found
 
     def whole_parts(self, folder: Path) -> Any:
-        """The `PartsRecord`, with its tokenizer's vocabulary."""
+        """Gives the `PartsRecord`, with its tokenizer's vocabulary."""
         tokenizer = dict(self.parts["tokenizer"])
         tokenizer["words" if "words" in tokenizer else "pieces"] = read_text(folder / TOKENIZER)
         return self.parts | {"tokenizer": tokenizer}
 
 
+Description = ExportInfo  # until models/checkpoint uses the new name
+
+
 def is_hub_id(name: str) -> bool:
-    """Whether `name` has the form OWNER/NAME, and cannot be meant as a path."""
+    """Tells whether `name` has the form OWNER/NAME, and cannot be meant as a path."""
     form = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+(@[\w./-]+)?", name)
     owner = name.partition("/")[0]
     return bool(form) and owner != "runs" and not Path(owner).exists() and not name.endswith((".tar", ".pth", ".pt"))
 
 
 def find_export(place: PathLike) -> Path | None:
-    """The folder of the export that this path or hub id names. None if it names something else."""
-    path, name = Path(place), str(place)
+    """Finds the folder of the export that this path or hub id names. Gives None if it names something else."""
+    path = Path(place)
     if path.name == DESCRIPTION or path.suffix in (".onnx", ".safetensors"):
         path = path.parent
     if (path / DESCRIPTION).is_file():
         return path
-    if not is_hub_id(name):
+    if not is_hub_id(name := str(place)):
         return None
     with fetching(name, "There is no checkpoint of that name here either. Check the path, or the hub id."):
         file, commit = download(name, DESCRIPTION)
-        for other in Description._parse(file).files:
+        for other in ExportInfo._parse(file).files:
             download(f"{split_revision(name)[0]}@{commit}", other)
     return file.parent
 
 
 def recorded_place(given: PathLike, found: Path) -> str:
-    """What an index notes in order to find a model again: its absolute path, or its hub id with the commit."""
+    """Gives what an index notes in order to find a model again: its absolute path, or its hub id with the commit."""
     return f"{split_revision(str(given))[0]}@{found.name}" if is_hub_id(str(given)) else str(found.resolve())

@@ -1,16 +1,42 @@
 """What a search asks for: a sentence, examples of who is wanted, and examples of who is not."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from tbps.inference.language.negation import understand
+from tbps.search.filters import Filter
+from tbps.search.records import Match
 from tbps.utils import limits
+from tbps.utils.directory import PathLike
 from tbps.utils.errors import UserError
 
-LIKE_WEIGHT, UNLIKE_WEIGHT = 0.3, 0.1  # beside the sentence's 1. With more, other cameras' pictures rank lower
-SAMPLED_ROWS = 2048
+# Beside the sentence's weight of 1. With more, other cameras' pictures rank lower.
+LIKE_WEIGHT = 0.3
+UNLIKE_WEIGHT = 0.1
+
+Order = Literal["score", "time"]
+Exemplar = int | Match | PathLike | Image.Image  # an earlier match or its number, or a photo of one person
+
+
+class Query(NamedTuple):
+    """Everything that decides a ranking."""
+
+    text: str = ""
+    like: Sequence[Exemplar] = ()
+    unlike: Sequence[Exemplar] = ()
+    filter: Filter = Filter()
+    every_sighting: bool = False
+
+
+class Answer(NamedTuple):
+    """The matches, best first, and what the user should know about them."""
+
+    matches: list[Match]
+    warnings: list[str]
+    understood: str = ""  # how the sentence was read, if it has a negation
 
 
 def check_query(text: str, top_k: int, *, likes: int = 0, unlikes: int = 0) -> None:
@@ -34,7 +60,7 @@ class Blend(NamedTuple):
     examples: np.ndarray
 
     def direction(self, text: np.ndarray | None) -> np.ndarray:
-        """The one vector that gives those scores, where the sentence's score is a dot product too."""
+        """Gives the one vector that yields those scores, where the sentence's score is a dot product too."""
         return self.examples if text is None else self.examples + self.text_weight * text
 
 

@@ -21,12 +21,14 @@ def with_visits(store: Store, matches: list[Match]) -> list[Match]:
         return matches
     best = matches[:MOST_MATCHES]
     tracks = [[one.number for one in store.get(match.number) or [match]] for match in best]
-    rows = np.split(store.features(list(chain(*tracks)))["embedding"], np.cumsum(list(map(len, tracks)))[:-1])
-    return grouped(best, np.array([own.mean(0) for own in rows]), store.sample(SAMPLED_ROWS)) + matches[len(best) :]
+    embeddings = store.features(list(chain(*tracks)))["embedding"]
+    ends = np.cumsum([len(track) for track in tracks])
+    means = np.array([rows.mean(0) for rows in np.split(embeddings, ends[:-1])])
+    return grouped(best, means, store.sample(SAMPLED_ROWS)) + matches[len(best) :]
 
 
 def grouped(matches: Sequence[Match], embeddings: np.ndarray, sample: np.ndarray) -> list[Match]:
-    """Each match joins the group of better matches whose every member it is most like.
+    """Puts each match into the group of better matches whose every member it is most like (complete linkage).
 
     The likeness is a cosine, without what all the index's people share. `sample` holds some of their embeddings.
     """
@@ -35,8 +37,9 @@ def grouped(matches: Sequence[Match], embeddings: np.ndarray, sample: np.ndarray
     likeness = np.where(_are_two_people(matches), -1, centred @ centred.T)
     people = np.array([match.person for match in matches])
     likeness[people[:, None] == people] = 1
-    leaders = np.arange(len(matches))
+    leaders = np.arange(len(matches))  # each match's group, named by its best member
     for row in range(1, len(matches)):
+        # At each leader's place, this match's least likeness to any member of that group.
         least = np.where(leaders[:row] == np.arange(row), 1.0, -1.0)
         np.minimum.at(least, leaders[:row], likeness[row, :row])
         if least.max() >= LEAST_LIKENESS:
@@ -48,7 +51,7 @@ def grouped(matches: Sequence[Match], embeddings: np.ndarray, sample: np.ndarray
 
 
 def _are_two_people(matches: Sequence[Match]) -> np.ndarray:
-    """Whether one camera saw each pair at once. A still picture counts as a camera of its own."""
+    """Tells for each pair whether one camera saw both at once. A still picture counts as a camera of its own."""
     names = [one.path if one.track is None else series_of(one.path) for one in matches]
     cameras = np.unique(names, return_inverse=True)[1]
     starts = np.array([(one.seen_from or one.taken).timestamp() for one in matches])

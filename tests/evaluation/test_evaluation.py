@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks import plain
-from tbps.evaluation import metrics, rerank, table
+from tbps import load_model
+from tbps.evaluation import metrics, table
 from tbps.evaluation.metrics import retrieval_metrics
 from tbps.utils.errors import UserError
 from tests.helpers import load, reference
@@ -42,7 +43,7 @@ def test_a_score_that_is_not_finite_is_an_error(value):
 
 @pytest.mark.parametrize("images", [3, 23])
 def test_reranking_matches_its_definition(images, monkeypatch):
-    monkeypatch.setattr(rerank, "BLOCK_SCORES", 100)
+    monkeypatch.setattr(table, "BLOCK_SCORES", 100)
     torch.manual_seed(0)
     scores, gallery = torch.randn(7, images), torch.nn.functional.normalize(torch.randn(images, 4))
 
@@ -50,7 +51,7 @@ def test_reranking_matches_its_definition(images, monkeypatch):
         return set(row.argsort(descending=True)[:5].tolist())
 
     overlap = [[len(best(a) & best(b)) / len(best(a) | best(b)) for b in gallery @ gallery.T] for a in scores]
-    found = rerank.rerank(scores, rerank.visual_neighbours(gallery), 0.7)
+    found = table.rerank(scores, table.visual_neighbours(gallery), 0.7)
     torch.testing.assert_close(found, scores + 0.7 * torch.tensor(overlap))
 
 
@@ -60,17 +61,20 @@ def test_a_table_in_blocks_ranks_as_the_whole_matrix(kept, monkeypatch):
     monkeypatch.setattr(table, "BLOCK_SCORES", 300)
     monkeypatch.setattr(metrics, "BLOCK_SCORES", 90)
     torch.manual_seed(0)
-    texts, images, text_ids, image_ids = (
-        torch.randn(50, 8),
-        torch.randn(31, 8),
-        torch.arange(50) % 9,
-        torch.arange(31) % 9,
-    )
+    texts, images = torch.randn(50, 8), torch.randn(31, 8)
+    text_ids, image_ids = torch.arange(50) % 9, torch.arange(31) % 9
     batches = [{"embedding": part} for part in texts.split(4)]
-    scores = table.ScoreTable(lambda a, b: a["embedding"] @ b["embedding"].T, batches, {"embedding": images})
+    sizes = [len(batch["embedding"]) for batch in batches]
+    scores = table.ScoreTable(
+        lambda a, b: a["embedding"] @ b["embedding"].T, batches.__getitem__, sizes, {"embedding": images}
+    )
     ranked = scores.rank(text_ids.numpy(), image_ids.numpy())
-    assert metrics.summarise(ranked["t2i"]) == pytest.approx(plain.metrics(texts @ images.T, text_ids, image_ids))
-    assert metrics.summarise(ranked["i2t"]) == pytest.approx(plain.metrics(images @ texts.T, image_ids, text_ids))
+    assert metrics.summarise(ranked["t2i"].ranked) == pytest.approx(
+        plain.metrics(texts @ images.T, text_ids, image_ids)
+    )
+    assert metrics.summarise(ranked["i2t"].ranked) == pytest.approx(
+        plain.metrics(images @ texts.T, image_ids, text_ids)
+    )
 
 
 def test_intervals_count_identities_and_not_queries():
@@ -82,8 +86,6 @@ def test_intervals_count_identities_and_not_queries():
 
 
 def test_saved_scores_are_in_annotation_order_for_a_gallery_of_three(tbps, trained, data, tmp_path):
-    from tbps import load_model
-
     records = json.loads((data / "reid_raw.json").read_text())[:-4:-1]
     (tmp_path / "only test").write_text(json.dumps(records))
     place = {"model_path": trained("nafs"), "image_dir": data, "anno_dir": "only test"}
@@ -98,14 +100,12 @@ def test_saved_scores_are_in_annotation_order_for_a_gallery_of_three(tbps, train
 
 
 def test_the_reranked_scores_are_those_of_the_saved_matrix(tbps, trained, data):
-    from tbps import load_model
-
     records = [record | {"split": "test"} for record in json.loads((data / "reid_raw.json").read_text())]
     Path("all.json").write_text(json.dumps(records))
     place = {"model_path": trained("cmpm"), "image_dir": data, "anno_dir": "all.json"}
     tbps("test", **place, save_scores="s.npy", json="r.json", reranking=True, rerank_weight=0.5)
     gallery = load_model(trained("cmpm")).encode_images([data / "imgs" / record["file_path"] for record in records])
-    scores = rerank.rerank(torch.from_numpy(np.load("s.npy")), rerank.visual_neighbours(gallery["embedding"]), 0.5)
+    scores = table.rerank(torch.from_numpy(np.load("s.npy")), table.visual_neighbours(gallery["embedding"]), 0.5)
     result, ids = json.loads(Path("r.json").read_text()), torch.tensor([record["id"] for record in records])
     assert result["t2i_reranked"] == pytest.approx(plain.metrics(scores, ids.repeat_interleave(2), ids))
     assert result["t2i_reranked"] != result["t2i"]

@@ -11,16 +11,14 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from tbps import evaluate_scores, export_model
+from tbps import compare, evaluate_scores, export_model, train
+from tbps import test as score
 from tbps.datasets.annotations import load_annotations
 from tbps.datasets.sample import write_sample
 from tbps.datasets.sources import cuhk_pedes
 from tbps.datasets.splits import hold_out
-from tbps.evaluation.api import test as score
-from tbps.evaluation.differences import paired_difference
-from tbps.evaluation.reports.api import compare
+from tbps.evaluation.compare import paired_difference
 from tbps.settings import resolve
-from tbps.training.api import train
 from tests.helpers import ROOT, images_that_are_checked, load, metrics
 from tests.videos import COLOURS, scene
 

@@ -6,7 +6,7 @@ import statistics
 import zlib
 from pathlib import Path
 
-from tbps.evaluation.reports.charts import INK
+from tbps.evaluation.report import INK
 from tests.browser import chromium, needs_browser
 from tests.helpers import metrics
 

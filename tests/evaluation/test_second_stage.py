@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from tbps import Index, load_model, test, train
-from tbps.inference.pytorch import Encoder
+from tbps.inference.pytorch import TorchEncoder
 from tbps.inference.reranking import with_look_alikes
 from tbps.models.hubness import CAPTIONS, NEAREST, Hubness
 from tests import tiny
@@ -35,9 +35,11 @@ def test_adding_it_leaves_the_first_stage_as_it_was(second, trained, data):
 
 def test_a_search_looks_again_at_its_shortlist_alone_and_stores_no_patches(second, data, monkeypatch, tmp_path):
     shutil.copytree(data / "imgs", "crops")
-    index, looked, own = Index.build("crops", "index", model_path=second.folder), [], Encoder.look_again
+    index, looked, own = Index.build("crops", "index", model_path=second.folder), [], TorchEncoder.look_again
     assert [path.name for path in (tmp_path / "index").glob("*.f32")] == ["embedding.f32"]
-    monkeypatch.setattr(Encoder, "look_again", lambda self, images: looked.append(len(images)) or own(self, images))
+    monkeypatch.setattr(
+        TorchEncoder, "look_again", lambda self, images: looked.append(len(images)) or own(self, images)
+    )
     matches = index.search(QUERY, 20)
     assert looked == [6] and len(matches) == 20
     assert [match.score for match in matches] == sorted((match.score for match in matches), reverse=True)

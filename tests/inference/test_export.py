@@ -13,12 +13,11 @@ import numpy as np
 import pytest
 import torch
 
-from tbps import Index, export_model, load_model
+from tbps import Index, export_model, load_model, train
+from tbps import test as score
 from tbps.cli import HEAVY_PACKAGES
-from tbps.evaluation.api import test as score
-from tbps.inference.export import writing
-from tbps.inference.pytorch import Encoder
-from tbps.training.api import train
+from tbps.inference import exporter
+from tbps.inference.pytorch import TorchEncoder
 from tbps.utils.errors import EXTRAS
 from tests import tiny
 from tests.footage.test_detectors import write_detector
@@ -197,14 +196,14 @@ def test_an_export_on_a_full_disk_or_after_a_kill_leaves_no_weights_behind(form,
 
 
 def test_towers_that_a_plugin_has_changed_are_not_exported_for_transformers(refused, trained, monkeypatch):
-    def make_encoder(*arguments):
-        encoder = original(*arguments)
+    def open_model(*arguments, **options):
+        encoder = original(*arguments, **options)
         block = encoder.model.image_model.layers[0]
         block.mlp = torch.nn.Sequential(block.mlp)
         return encoder
 
-    original = writing.make_encoder
-    monkeypatch.setattr(writing, "make_encoder", make_encoder)
+    original = exporter.open_model
+    monkeypatch.setattr(exporter, "open_model", open_model)
     assert "changes the layers" in refused("export", trained("best"), format="transformers", out="out")
 
 
@@ -244,7 +243,7 @@ def test_a_damaged_foreign_or_newer_export_gets_one_message(file, change, messag
 def test_a_search_hashes_the_weights_only_of_a_model_that_it_is_given(tbps, trained, data, monkeypatch):
     tbps("index", data / "imgs", model_path=trained("cmpm"), out="index")
     with monkeypatch.context() as patch:
-        patch.setattr(Encoder, "fingerprint", None)
+        patch.setattr(TorchEncoder, "fingerprint", None)
         assert tbps("search", "index", "red").out
     changed = load_model(trained("cmpm"))
     with torch.no_grad():

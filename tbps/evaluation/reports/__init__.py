@@ -1,1 +1,1 @@
-"""Pages and tables about runs."""
+# MOVED

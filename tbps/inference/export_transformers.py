@@ -2,29 +2,32 @@
 
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import tokenizers
 import torch
 import torch.nn.functional as F
+from tokenizers import normalizers
 from torch import Tensor, nn
 
 from tbps.models.dual_encoder import DualEncoder
-from tbps.models.export_format import Description
 from tbps.models.model import Model
-from tbps.models.pretrained import PretrainedParts, quiet_transformers
+from tbps.models.pretrained import PartsRecord, PretrainedParts, quiet_transformers
 from tbps.models.tokenizer import DROPPED_PUNCTUATION
 from tbps.models.towers import KINDS, ImageTower, TextTower
 from tbps.utils.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import BaseImageProcessor, PreTrainedTokenizerFast
 
 SCORING_METHODS = ("image_features", "text_features", "index_image", "index_text", "score")
 HUB_CAPTIONS = "training_captions.npy"  # their features, for `--hub_weight`
 PROCESSORS = {"clip": "CLIP", "siglip": "Siglip", "siglip2": "Siglip2"}
 
 
-def refuse_unless_towers(model: Model) -> None:
-    """transformers has only the two towers, so a method must not score by anything else."""
+def _refuse_unless_towers(model: Model) -> None:
+    """Refuses a model that scores by more than its two towers, since transformers has only those."""
     if getattr(model.image_model, "kind", "") == "open_clip":
         raise UserError("transformers cannot run a backbone of open_clip. Use --format bundle or onnx.")
     if not all(getattr(type(model), name) is getattr(DualEncoder, name) for name in SCORING_METHODS):
@@ -34,29 +37,30 @@ def refuse_unless_towers(model: Model) -> None:
         )
 
 
-def write_transformers_folder(model: Model, description: Description, folder: Path) -> None:
-    """Writes the model and its processor."""
-    parts: Any = description.parts
+def write_transformers_folder(model: Model, parts: PartsRecord, folder: Path) -> None:
+    """Writes the model and its processor. `parts` are the model's, without this machine's paths."""
+    _refuse_unless_towers(model)
     backbone = PretrainedParts(model.settings, parts).transformer(KINDS)
     # Towers share their modules with the model that they are made from, so loading them fills it.
     image_weights = model.image_model.state_dict()
     if model.image_model.has_own_positions:
         table = image_weights["embeddings.position_embedding.weight"] = _square_positions(model)
-        vision, patches = backbone.config.vision_config, len(table) - model.image_model.first_patch
+        patches = len(table) - model.image_model.first_patch
         if model.image_model.kind == "siglip2":
-            vision.num_patches = patches
+            backbone.config.vision_config.num_patches = patches
         else:
-            vision.image_size = round(patches**0.5) * model.image_model.patch
+            backbone.config.vision_config.image_size = round(patches**0.5) * model.image_model.patch
         backbone.vision_model.embeddings.position_embedding = nn.Embedding(*table.shape)
-    towers = ImageTower(backbone, False), TextTower(backbone, False)
-    for plain, own in zip(towers, (model.image_model, model.language_model), strict=True):
+    for plain, own, weights in (
+        (ImageTower(backbone, False), model.image_model, image_weights),
+        (TextTower(backbone, False), model.language_model, model.language_model.state_dict()),
+    ):
         if _layout(plain) != _layout(own):
             raise UserError(
                 f"The method {model.settings.method} changes the layers of its towers, so transformers cannot run it. "
                 "Use --format bundle or onnx."
             )
-    towers[0].load_state_dict(image_weights)
-    towers[1].load_state_dict(model.language_model.state_dict())
+        plain.load_state_dict(weights)
     backbone.logit_scale.data.fill_(parts["logit_scale"])
     if hasattr(backbone, "logit_bias"):
         backbone.logit_bias.data.fill_(parts.get("logit_bias", 0.0))
@@ -74,20 +78,23 @@ def _layout(tower: nn.Module) -> tuple[list[str], list[str]]:
 
 @torch.no_grad()
 def _square_positions(model: Model) -> Tensor:
-    """transformers keeps a square of positions, and interpolates it. This is the square that then gives ours."""
+    """Finds the square of positions that gives ours when transformers interpolates it."""
     tower = model.image_model
     wanted = tower.grid_positions(model.settings.image_size)[0].double()  # [width, rows, columns]
-    side, is_bilinear = max(wanted.shape[1:]), tower.kind == "siglip2"
-    identity, mode = torch.eye(side, dtype=torch.float64)[None, None], "bilinear" if is_bilinear else "bicubic"
+    side = max(wanted.shape[1:])
+    identity = torch.eye(side, dtype=torch.float64)[None, None]
+    mode = "bilinear" if tower.kind == "siglip2" else "bicubic"
     undo_rows, undo_columns = (
-        F.interpolate(identity, (n, side), mode=mode, antialias=is_bilinear)[0, 0].pinverse() for n in wanted.shape[1:]
+        F.interpolate(identity, (count, side), mode=mode, antialias=mode == "bilinear")[0, 0].pinverse()
+        for count in wanted.shape[1:]
     )
     square = (undo_rows @ wanted @ undo_columns.T).float()
     return torch.cat([tower.embeddings.position_embedding.weight[: tower.first_patch], square.flatten(1).T])
 
 
-def _image_processor(library: ModuleType, model: Model) -> Any:
-    kind, (height, width) = model.image_model.kind, model.settings.image_size
+def _image_processor(library: ModuleType, model: Model) -> "BaseImageProcessor":
+    kind = model.image_model.kind
+    height, width = model.settings.image_size
     mean, deviation = model.inputs.statistics
     options = {"image_mean": list(mean), "image_std": list(deviation), "resample": int(model.inputs.resample)}
     if kind == "siglip2":  # its processor can only keep an image's own proportions, so the card's example resizes first
@@ -98,9 +105,9 @@ def _image_processor(library: ModuleType, model: Model) -> Any:
     return getattr(library, f"{PROCESSORS[kind]}ImageProcessor")(**options)
 
 
-def _tokenizer(library: ModuleType, model: Model) -> Any:
-    """Our cleaning and our start and end tokens become steps of the tokenizer itself."""
-    ours, normalizers = model.inputs.tokenizer, tokenizers.normalizers
+def _tokenizer(library: ModuleType, model: Model) -> "PreTrainedTokenizerFast":
+    """Builds a tokenizer that has our cleaning, and our start and end tokens, as steps of its own."""
+    ours = model.inputs.tokenizer
     backend = tokenizers.Tokenizer.from_str(ours.state["pieces"])
     steps = [normalizers.Lowercase(), normalizers.Replace(tokenizers.Regex(r"\s+"), " "), normalizers.Strip()]
     if model.inputs.drops_punctuation:

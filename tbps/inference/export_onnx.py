@@ -5,17 +5,19 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from io import StringIO
+from itertools import count
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
+from onnx_ir.tape import Tape
 from PIL import Image
 from torch import Tensor, nn
 
-from tbps.inference.export.int8 import quantise
-from tbps.inference.onnx import IMAGE_GRAPH, TEXT_GRAPH, OnnxModel
-from tbps.inference.pytorch import Encoder
+from tbps.inference.onnx import IMAGE_GRAPH, TEXT_GRAPH, OnnxEncoder
+from tbps.inference.pytorch import TorchEncoder
 from tbps.models.model import Model
 from tbps.utils.errors import UserError, first_line, is_out_of_memory
 
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 
 TOLERANCE = 1e-4  # on each number of a unit vector
 LEAST_INT8_COSINE = 0.98
+LARGEST_INT8_WEIGHT = 64  # processors without VNNI add two products in 16 bits, and 2 * 255 * 64 just fits
 PROBES = ("A woman in a RED coat; she has (no) bag!", "blue", "a man with a black backpack, and " * 40)
 
 
@@ -41,19 +44,16 @@ class _TextGraph(_ImageGraph):
         return self.model.index_text(self.model.text_features({"tokens": tokens, "length": length}))["embedding"]
 
 
-def refuse_unless_one_vector(model: Model) -> None:
-    """The graphs give embeddings, so they cannot stand for a score that is more than their dot product."""
-    if model.rescores:
+def write_graphs(model: Model, folder: Path, int8: bool) -> None:
+    """Writes both graphs. Their batch size is free, and their weights lie in files beside them."""
+    if model.rescores:  # the graphs give embeddings, so they cannot stand for more than their dot product
         hint = ", or export only its global score with --CMPM" if "cont" in model.settings.losses else ""
         raise UserError(
             f"The method {model.settings.method} scores by more than one vector, which an ONNX export cannot. "
             f"Use --format bundle{hint}."
         )
-
-
-def write_graphs(encoder: Encoder, folder: Path, int8: bool) -> None:
-    """Writes both graphs. Their batch size is free, and their weights lie in files beside them."""
-    model, batch = encoder.model.to(memory_format=torch.contiguous_format), torch.export.Dim("batch")  # type: ignore[call-overload]
+    model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    batch = torch.export.Dim("batch")
     texts = [model.inputs.text(text) for text in PROBES]
     inputs: dict[str, dict[str, Tensor]] = {
         IMAGE_GRAPH: {"pixels": torch.zeros(len(PROBES), 3, *model.settings.image_size, dtype=torch.uint8)},
@@ -62,7 +62,7 @@ def write_graphs(encoder: Encoder, folder: Path, int8: bool) -> None:
     for file, graph in ((IMAGE_GRAPH, _ImageGraph(model)), (TEXT_GRAPH, _TextGraph(model))):
         log.info("Exporting %s", file)
         with _quietly(model.settings.method), torch.no_grad():
-            program: Any = torch.onnx.export(
+            program = torch.onnx.export(
                 graph.eval(),
                 tuple(inputs[file].values()),
                 input_names=list(inputs[file]),
@@ -71,22 +71,16 @@ def write_graphs(encoder: Encoder, folder: Path, int8: bool) -> None:
                 dynamo=True,
                 verbose=False,
             )
-        _save(program.model, folder / file, int8)
-
-
-def _save(graph: Any, path: Path, int8: bool) -> None:
-    import onnx_ir
-    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
-
-    ClearMetadataAndDocStringPass()(graph)  # each node records its line of source, with this machine's paths
-    if int8:
-        quantise(graph)
-    onnx_ir.save(graph, path, external_data=f"{path.name}.data")
+        assert program
+        ClearMetadataAndDocStringPass()(program.model)  # each node records its source, with this machine's paths
+        if int8:
+            quantise(program.model)
+        ir.save(program.model, folder / file, external_data=f"{file}.data")
 
 
 @contextmanager
 def _quietly(method: str) -> Iterator[None]:
-    """The exporter logs and warns about much that concerns only its own developers."""
+    """Silences the exporter, whose warnings concern only its own developers, and turns its errors into a message."""
     loggers = {logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))}
     for logger in loggers:
         logger.setLevel(logging.ERROR)
@@ -104,7 +98,7 @@ def _quietly(method: str) -> Iterator[None]:
             logger.setLevel(level)
 
 
-def check_graphs(encoder: Encoder, exported: OnnxModel) -> None:
+def check_graphs(encoder: TorchEncoder, exported: OnnxEncoder) -> None:
     """Refuses an export that differs from its model, as that of a plug-in with inputs of its own would."""
     generator = np.random.default_rng(0)
     images = [Image.fromarray(generator.integers(256, size=(8, 3, 3), dtype=np.uint8)) for _ in range(2)]
@@ -113,13 +107,48 @@ def check_graphs(encoder: Encoder, exported: OnnxModel) -> None:
         "text": (encoder.encode_texts(PROBES), exported.encode_texts(PROBES)),
     }
     for side, (ours, theirs) in pairs.items():
-        expected, found = ours["embedding"].numpy(), theirs["embedding"]
-        if exported.description.int8:
-            if not (cosine := (expected * found).sum(1).min()) >= LEAST_INT8_COSINE:
-                raise UserError(
-                    f"In int8, this model's {side} features keep a cosine of only {cosine:.3f}. Drop --int8."
-                )
-        elif not (difference := np.abs(expected - found).max()) <= TOLERANCE:
+        expected = ours["embedding"].numpy()
+        cosine = (expected * theirs["embedding"]).sum(1).min()
+        difference = np.abs(expected - theirs["embedding"]).max()
+        if exported.info.int8 and not cosine >= LEAST_INT8_COSINE:
+            raise UserError(f"In int8, this model's {side} features keep a cosine of only {cosine:.3f}. Drop --int8.")
+        if not exported.info.int8 and not difference <= TOLERANCE:
             raise UserError(
                 f"The exported {side} features differ from the model's by {difference:.2g}. Use --format bundle."
             )
+
+
+def quantise(model: ir.Model) -> None:
+    """Rewrites each product with a constant matrix as an 8-bit one, in place.
+
+    ONNX Runtime's own dynamic quantisation has one scale for a whole batch. A few tokens of a vision transformer have
+    huge values, which then leave the others almost no levels. So here each token has a scale of its own, and so has
+    each column of the weights.
+    """
+    numbers = count()
+    quantised: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}  # query, key and value share their input
+
+    def constant(values: object, dtype: type) -> ir.Value:
+        value = tape.initializer(ir.tensor(np.array(values, dtype, order="C"), name=f"int8_{next(numbers)}"))
+        model.graph.register_initializer(value)
+        return value
+
+    for node in list(model.graph):
+        x, weight = node.inputs if node.op_type == "MatMul" else (None, None)
+        if x is None or weight is None or weight.const_value is None or len(weight.const_value.shape) != 2:
+            continue
+        tape = Tape()  # it records the nodes that stand for x @ weight
+        step = constant(1 / 127, np.float32)
+        zero = constant(128, np.uint8)
+        if x not in quantised:
+            largest = tape.op("ReduceMax", [tape.op("Abs", [x]), constant([-1], np.int64)])
+            scale = tape.op("Add", [largest, constant(1e-12, np.float32)])
+            quantised[x] = tape.op("QuantizeLinear", [tape.op("Div", [x, scale]), step, zero]), scale
+        levels, scale = quantised[x]
+        weights = weight.const_value.numpy()
+        steps = np.abs(weights).max(0).clip(1e-12) / LARGEST_INT8_WEIGHT
+        inputs = [levels, constant((weights / steps).round(), np.int8), step, constant(steps, np.float32), zero]
+        product = tape.op("Mul", [tape.op("MatMulIntegerToFloat", inputs, domain="com.microsoft"), scale])
+        ir.convenience.replace_nodes_and_values(model.graph, node, [node], tape.nodes, node.outputs, [product])
+    model.graph.opset_imports["com.microsoft"] = 1
+    RemoveUnusedNodesPass()(model)

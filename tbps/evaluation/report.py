@@ -1,0 +1,236 @@
+"""Draws runs: the self-contained page about one run or test, and the plot of several runs' curves."""
+
+import base64
+import io
+import re
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tbps.datasets.images import jpeg
+from tbps.evaluation import results
+from tbps.evaluation.results import HEADERS, validations
+from tbps.evaluation.runs import SeedGroup
+from tbps.models.run_folder import read_steps
+from tbps.settings import Flags
+from tbps.settings.resolved import as_typed, without_places
+from tbps.utils.directory import atomic_file, write_text
+from tbps.utils.errors import UnreadableImage, UserError
+from tbps.utils.process import describe_environment
+from tbps.utils.results import EpochLine, StepLine, Summary
+
+THUMBNAIL = (96, 224)
+DIRECTION_CONTROLS = re.compile("[\u202a-\u202e\u2066-\u2069]")  # they could reverse the page's own text
+PLOT_FORMATS = (".png", ".pdf", ".svg")
+INK = {"light": "#1c2330", "dark": "#e3e7ee"}
+# These show on white and on black. Each has its own marker, for printing without colour.
+STYLES = (
+    ("#2f81d6", "o", "●"),
+    ("#d9730d", "s", "■"),
+    ("#1f9d63", "D", "◆"),
+    ("#c9549b", "^", "▲"),
+    ("#8f73e0", "v", "▼"),
+    ("#a08a00", "P", "✚"),
+    ("#d9483b", "X", "✖"),
+)
+MOST_POINTS = 400
+MOST_RATES = 4
+
+Curve = tuple[Sequence[float], Sequence[float]]  # x and y
+
+
+class Chart(NamedTuple):
+    """One picture, for a light page and a dark one, as data URLs. Its legend is text, so that it is as large."""
+
+    title: str
+    light: str
+    dark: str
+    legend: list[tuple[str, str, str]]  # colour, marker and label
+
+
+def write_report(
+    path: Path,
+    settings: Flags,
+    history: list[EpochLine],
+    evaluation: Summary | None,
+    image_root: Path,
+    epoch: int | None,
+    *,
+    about: Mapping[str, str] | None = None,
+    step: int | None = None,
+    steps: Sequence[StepLine] = (),
+    group_names: Sequence[str] = (),
+) -> None:
+    """Writes the page. `evaluation` is of the model of this `epoch` and `step`, and `settings` are its training's.
+
+    `about` is listed at the top. `steps` are the lines of steps.jsonl, and `group_names` name their rates.
+    """
+    from jinja2 import Environment, PackageLoader
+
+    facts = dict(about or ({} if epoch is None else {"Model": f"epoch {epoch}"}))
+    title = Path(facts.get("Run") or facts.get("Model") or "tbps").absolute().name
+    if step is None:
+        step = next((line["step"] for line in history if line["epoch"] == epoch), None)
+    charts = training_charts(history, steps, group_names, step)
+    if evaluation:
+        result = evaluation["result"]
+        facts["Scored with"] = results.how_scored(result)
+        facts["Versions"] = describe_environment(result.get("environment", {}))
+        cmc = range(1, len(evaluation["cmc"]) + 1), evaluation["cmc"]
+        charts.insert(0, draw("CMC curve (%)", "rank", {"text to image": cmc}))
+
+    @cache
+    def picture(name: str) -> str:
+        try:
+            return data_url("jpeg", jpeg(image_root / name, THUMBNAIL))
+        except UnreadableImage:  # it has gone since it was scored; the page then shows its name
+            return "data:,"
+
+    def plain(value: object) -> object:
+        return DIRECTION_CONTROLS.sub("", value) if type(value) is str else value
+
+    pages = Environment(loader=PackageLoader("tbps", "evaluation"), autoescape=True, finalize=plain)
+    pages.filters["name"] = lambda path: Path(path).name if path.startswith("..") or Path(path).is_absolute() else path
+    page = pages.get_template("report.html").render(
+        title=title,
+        facts={"Method": settings.get("method", "")} | without_places(facts, facts),
+        settings={name: as_typed(name, value) for name, value in without_places(settings, settings).items()},
+        charts=charts,
+        evaluation=evaluation,
+        picture=picture,
+        results=results,  # the page words its scores as the log does
+    )
+    write_text(path, page)
+
+
+def data_url(kind: str, content: bytes) -> str:
+    """Encodes an image so that it stands in the page itself."""
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def thinned(x: Sequence[float], y: Sequence[float]) -> Curve:
+    """Thins a curve to at most `MOST_POINTS` points, each the mean of its neighbours."""
+    if len(x) <= MOST_POINTS:
+        return x, y
+    means = [part.mean(0) for part in np.array_split(np.column_stack([x, y]), MOST_POINTS)]
+    return [point[0] for point in means], [point[1] for point in means]
+
+
+def draw(title: str, x_label: str, curves: Mapping[str, Curve], mark: float | None = None) -> Chart:
+    """Draws one chart. `mark` is the place of the model that the report is about."""
+    from matplotlib import rc_context  # slow to import, and needed only at a run's end
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    inked = ("text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color")
+    ink: Any = dict.fromkeys(inked, INK["light"])
+    legend = []
+    buffer = io.StringIO()
+    with rc_context(ink | {"font.size": 10, "svg.fonttype": "none", "axes.formatter.limits": (-3, 6)}):
+        figure = Figure((3.6, 2.3))
+        axes = figure.add_axes((0.16, 0.19, 0.8, 0.72), xlabel=x_label)
+        for number, (label, curve) in enumerate(curves.items()):
+            colour, marker, symbol = STYLES[number % len(STYLES)]
+            x, y = thinned(*curve)
+            axes.plot(x, y, color=colour, marker=marker, markersize=4, markevery=len(x) // 12 + 1, linewidth=1.3)
+            legend.append((colour, symbol, label))
+        if mark is not None:
+            axes.axvline(mark, color=INK["light"], linestyle="--", linewidth=1)
+            legend.append(("inherit", "┆", "this model"))
+        low, high = axes.get_xlim()
+        if high - low < 1:  # a single point
+            axes.set_xlim((low + high) / 2 - 0.6, (low + high) / 2 + 0.6)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        axes.yaxis.set_major_locator(MaxNLocator(5))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.3)
+        figure.savefig(buffer, format="svg", transparent=True, metadata={"Date": None})
+    light, dark = (buffer.getvalue().replace(INK["light"], colour).encode() for colour in INK.values())
+    return Chart(title, data_url("svg+xml", light), data_url("svg+xml", dark), legend)
+
+
+def training_charts(
+    history: Sequence[EpochLine], steps: Sequence[StepLine], group_names: Sequence[str], step: int | None
+) -> list[Chart]:
+    """Draws a run's curves, by step. Without `steps`, they have one point for each epoch."""
+    charts = []
+    if scored := validations(history):
+        scores = {name: (list(scored), [one["t2i"][key] for one in scored.values()]) for key, name in HEADERS.items()}
+        on_test = next(iter(scored.values()))["split"] == "test"
+        title = "Scores (%), SELECTED ON TEST" if on_test else "Validation scores (%)"
+        charts.append(draw(title, "step", scores, step))
+    lines: Sequence[StepLine | EpochLine] = steps or history
+    x = [line["step"] for line in lines]
+    if lines:
+        losses = {name: (x, [line["loss"][name] for line in lines]) for name in lines[0]["loss"]}
+        charts.append(draw("Training loss", "step", losses, step))
+        starts = x if steps else [0, *x[:-1]]  # an epoch's line holds the rates at its start
+        rates = {name: (starts, y) for name, y in _rates(lines, group_names).items()}
+        charts.append(draw("Learning rate", "step", rates))
+    if norms := {line["step"]: line["gradient_norm"] for line in steps if line["gradient_norm"] is not None}:
+        charts.append(draw("Gradient norm", "step", {"before clipping": (list(norms), list(norms.values()))}))
+    if steps:
+        speeds = [line["pairs_per_second"] for line in steps]
+        charts.append(draw("Pairs a second", "step", {"with the wait for data": (x, speeds)}))
+    return charts
+
+
+def _rates(lines: Sequence[StepLine | EpochLine], names: Sequence[str]) -> dict[str, Sequence[float]]:
+    """Names each distinct curve of rates after what it trains. Of many, it keeps the highest ones and the lowest."""
+    labels: dict[tuple[float, ...], list[str]] = {}
+    for number, curve in enumerate(zip(*(line["lr"] for line in lines), strict=True)):
+        labels.setdefault(curve, []).append(names[number] if number < len(names) else f"up to {max(curve):.2g}")
+    curves = sorted(labels, key=max, reverse=True)
+    shown = curves if len(curves) <= MOST_RATES else [*curves[: MOST_RATES - 1], curves[-1]]
+    named: dict[str, Sequence[float]] = {}
+    for curve in shown:
+        with_their_weights = {f"{name}, biases" for name in labels[curve]}
+        label = "; ".join(name for name in dict.fromkeys(labels[curve]) if name not in with_their_weights)
+        named[f"{label} (up to {max(curve):.2g})" if label in named else label] = curve
+    return named
+
+
+def plot_curves(groups: Sequence[SeedGroup], path: Path) -> None:
+    """Plots the training loss and the validation scores by step. The runs of one row share a colour."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    if path.suffix.lower() not in PLOT_FORMATS:
+        raise UserError(f"--plot {path}: end the name with {', '.join(PLOT_FORMATS)}.")
+    runs = {run.name: run for group in groups for run in group.runs}
+    # A run may be in several rows, and is drawn as one of its first.
+    row_of = {run.name: group.name for group in reversed(groups) for run in group.runs}
+    rows = list(dict.fromkeys(row_of[name] for name in runs))
+    with rc_context({"text.parse_math": False}):
+        figure = Figure((12, 4), layout="constrained")
+        loss, *scores = figure.subplots(1, 3)
+        loss.set_title("Training loss")
+        handles = {}
+        for run in runs.values():
+            turn, place = divmod(rows.index(row_of[run.name]), len(STYLES))
+            colour, marker, _ = STYLES[place]
+            dashes = ("-", "--", ":", "-.")[turn % 4]
+            style = {"color": colour, "marker": marker, "linestyle": dashes, "markersize": 4, "linewidth": 1}
+            lines = read_steps(Path(run.name)) or run.history
+            x, y = thinned([line["step"] for line in lines], [line["loss"]["total"] for line in lines])
+            (handles[row_of[run.name]],) = loss.plot(x, y, markevery=len(x) // 12 + 1, **style)
+            scored = validations(run.history)
+            on_test = any(result["split"] == "test" for result in scored.values())
+            for axes, metric in zip(scores, ("rank1", "mAP"), strict=True):
+                axes.plot(list(scored), [result["t2i"][metric] for result in scored.values()], **style)
+                if on_test or not axes.get_title():
+                    axes.set_title(f"{HEADERS[metric]} (%), {'SELECTED ON TEST' if on_test else 'validation'}")
+        for axes in (loss, *scores):
+            axes.set_xlabel("step")
+            axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+            axes.grid(alpha=0.3)
+        # Matplotlib leaves out a label that starts with an underscore.
+        labels = [f" {name}" for name in handles]
+        figure.legend(
+            list(handles.values()), labels, loc="outside lower center", ncols=min(4, len(labels)), frameon=False
+        )
+        with atomic_file(path) as file:
+            figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)

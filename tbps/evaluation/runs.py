@@ -1,0 +1,186 @@
+"""Finds runs, reads what a comparison needs of each, and groups those that differ in nothing but their seed."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, cast
+
+from tbps.evaluation.results import SELECTIONS, position, selection_score, split_title
+from tbps.models import run_folder
+from tbps.models.run_folder import METRICS, SETTINGS
+from tbps.settings import ABOUT, Settings
+from tbps.utils.directory import read_json
+from tbps.utils.errors import UserError
+from tbps.utils.results import EpochLine, Result, RunRecord
+
+log = logging.getLogger(__name__)
+
+SEED_FOLDER = re.compile(r"seed_\d+")
+NO_RESULT = cast(Result, {})
+
+
+@dataclass(frozen=True)
+class RunLog:
+    """What a comparison needs of one run."""
+
+    name: str  # its folder
+    settings: dict[str, object]  # those that are compared, and that had an effect
+    idle_settings: dict[str, object]  # those that should have had no effect
+    results: dict[tuple[str, str], Result]  # by what was scored, and how the model was selected
+    variant: str  # where it was found below a folder: its path from there, without `seed_N`
+    seed: int
+    history: list[EpochLine]
+    training_digest: str  # the first release recorded none
+
+
+class SeedGroup(NamedTuple):
+    """The runs of one row, in the order of their seeds."""
+
+    scored_on: str
+    checkpoint: str
+    runs: list[RunLog]
+    results: list[Result]
+
+    @property
+    def name(self) -> str:
+        """The variant's name, or else the runs' folders."""
+        folders = [Path(run.name) for run in self.runs]
+        if self.runs[0].variant:
+            return self.runs[0].variant
+        if len({folder.parent for folder in folders}) == 1 and all(SEED_FOLDER.fullmatch(f.name) for f in folders):
+            return str(folders[0].parent)
+        return ", ".join(map(str, folders))
+
+    @property
+    def test_set(self) -> tuple[object, ...]:
+        """What has to be equal for two rows' scores to be compared."""
+        result = self.results[0]
+        data = result.get("data_digest") or self.scored_on
+        return result.get("split"), "tested_on" in result, data, result.get("captions")
+
+
+def find_runs(folders: Sequence[Path]) -> list[RunLog]:
+    """Reads the runs in these folders. Each is a run, or has runs below it."""
+    runs = []
+    for folder in folders:
+        below = [] if (folder / SETTINGS).is_file() else _runs_below(folder)
+        for path in below:
+            parts = path.relative_to(folder).parts
+            parts = parts[:-1] if SEED_FOLDER.fullmatch(parts[-1]) else parts
+            prefix = [str(folder)] if len(folders) > 1 else []
+            runs.append(read_run(path, variant="/".join([*prefix, *parts]) or folder.resolve().name))
+        if not below:
+            runs.append(read_run(folder))
+    return runs
+
+
+def _runs_below(folder: Path) -> list[Path]:
+    found = [path.parent for path in folder.rglob(METRICS.name) if (path.parent / SETTINGS).is_file()]
+    return sorted((path for path in found if path.name != run_folder.REPLACED.name), key=_natural_order)
+
+
+def _natural_order(path: Path) -> list[int | str]:
+    return [int(part) if number % 2 else part for number, part in enumerate(re.split(r"([0-9]+)", path.as_posix()))]
+
+
+def read_run(folder: Path, *, variant: str = "") -> RunLog:
+    """Reads a run's log folder. It imports no plug-in."""
+    has_logs = (folder / SETTINGS).is_file() and (folder / METRICS).is_file()
+    if not has_logs or not (lines := run_folder.read_metrics(folder)):
+        raise UserError(
+            f"{folder} has no {SETTINGS} and {METRICS}, and no run below it. "
+            "Give the log folder of a run that has finished an epoch."
+        )
+    settings = run_folder.read_settings(folder)
+    record = run_folder.read_record(folder)
+    values = {name: value for name, value in settings.stored().items() if name not in ABOUT or ABOUT[name].compared}
+    if Path(settings.image_dir).parts[-2:] == (folder.name, "sample"):
+        values["image_dir"] = "generated sample"
+    idle = {name: value for name, value in values.items() if name in ABOUT and not ABOUT[name].used(settings)}
+    return RunLog(
+        name=str(folder),
+        settings={name: value for name, value in values.items() if name not in idle},
+        results=_results(folder, settings, lines, record),
+        idle_settings=idle,
+        variant=variant,
+        seed=settings.seed,
+        history=lines,
+        training_digest=record["training_digest"] if record else "",
+    )
+
+
+def _results(
+    folder: Path, settings: Settings, lines: list[EpochLine], record: RunRecord | None
+) -> dict[tuple[str, str], Result]:
+    """Collects the selected model's validation and the saved tests, by what was scored and which model it was."""
+    how = SELECTIONS[settings.select_on]
+    if record and record["selected_step"] is not None:
+        best_step = record["selected_step"]
+        validation = record["selected"]
+    else:
+        best = max(lines, key=lambda line: selection_score(settings, line))
+        best_step = best["step"]
+        validation = best["val"]
+    results = {}
+    if validation:
+        done = lines[-1]["epoch"] + 1
+        unfinished = f", {done} of {settings.num_epoches} epochs" if done < settings.num_epoches else ""
+        results[f"{split_title(validation)}, in training{unfinished}", how] = validation
+    for path, result in saved_results(folder):
+        step = _step_in_run(result, lines, record)
+        if step is None:
+            chosen = "NOT OF THIS RUN"
+        elif step == best_step and result["selected_on"] != "none":
+            chosen = how
+        else:
+            chosen = f"{position(result['epoch'], step, result.get('within_epoch', False))}, not selected"
+        scored_on = split_title(result)
+        results[f"{scored_on} ({path.name})" if (scored_on, chosen) in results else scored_on, chosen] = result
+    return results or {("nothing yet", how): NO_RESULT}
+
+
+def _step_in_run(result: Result, lines: list[EpochLine], record: RunRecord | None) -> int | None:
+    """Gives the step of the model that was tested, or None if it was another run's."""
+    if record and "run_id" in result:
+        return result["step"] if result["run_id"] == record["run_id"] else None
+    # The first release had no ids, but an epoch's mean losses are as good as one.
+    return next((line["step"] for line in lines if line["loss"] == result.get("training_loss")), None)
+
+
+def saved_results(folder: Path) -> Iterator[tuple[Path, Result]]:
+    """Yields each result that `test --json` wrote into the folder, with its file."""
+    for path in sorted(set(folder.glob("*.json")) - {folder / run_folder.RECORD, folder / run_folder.SPLITS}):
+        content = read_json(path)
+        for result in content if isinstance(content, list) else [content]:
+            if isinstance(result, dict) and {"t2i", "tested_on", "split", "selected_on"} <= result.keys():
+                yield path, cast(Result, result)
+
+
+def run_folder_of(checkpoint: Path) -> Path:
+    """Gives the folder of the run that a checkpoint file lies in."""
+    return checkpoint.parent.parent if checkpoint.parent.name == run_folder.BEST.parent.name else checkpoint.parent
+
+
+def group_runs(runs: Sequence[RunLog]) -> list[SeedGroup]:
+    """Makes a group for each experiment, and for each thing that it was scored on."""
+    groups: dict[str, SeedGroup] = {}
+    for run in sorted(runs, key=lambda run: run.seed):
+        settings = run.settings | run.idle_settings
+        for (scored_on, checkpoint), result in run.results.items():
+            scoring = [result.get(key) for key in ("data_digest", "scored_with", "captions", "images")]
+            key = [run.variant, settings, run.training_digest, scored_on, checkpoint, scoring]
+            group = groups.setdefault(json.dumps(key, sort_keys=True), SeedGroup(scored_on, checkpoint, [], []))
+            if original := next((other for other in group.runs if _is_copy(run, other)), None):
+                log.warning("%s repeats %s exactly, so it is counted once (%s)", run.name, original.name, scored_on)
+            else:
+                group.runs.append(run)
+                group.results.append(result)
+    order = {run.name: number for number, run in enumerate(runs)}
+    return sorted(groups.values(), key=lambda group: min(order[run.name] for run in group.runs))
+
+
+def _is_copy(run: RunLog, other: RunLog) -> bool:
+    return bool(run.history) and [line["loss"] for line in run.history] == [line["loss"] for line in other.history]

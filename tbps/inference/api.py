@@ -1,0 +1,138 @@
+"""`tbps.load_model` and `tbps.export_model`. PyTorch is imported only for a model that needs it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Unpack, get_args
+
+from tbps.inference.encoder import ModelRecord
+from tbps.inference.onnx import OnnxEncoder
+from tbps.models.export_format import DESCRIPTION, UNFINISHED, ExportInfo, find_export, is_hub_id, recorded_place
+from tbps.settings.keywords import ModelKeywords
+from tbps.settings.legacy import OLD_INDEX_DEFAULTS
+from tbps.settings.plugins import load_named_plugins
+from tbps.settings.scopes import check_keywords
+from tbps.utils.directory import PathLike
+from tbps.utils.errors import UserError, require
+
+if TYPE_CHECKING:
+    from tbps.inference.pytorch import TorchEncoder
+    from tbps.models.checkpoint import Checkpoint
+
+ExportFormat = Literal["bundle", "transformers", "onnx"]
+FORMATS = get_args(ExportFormat)
+
+
+def load_model(path: PathLike | None = None, /, **settings: Unpack[ModelKeywords]) -> "TorchEncoder | OnnxEncoder":
+    """Opens a model for use. Any flag of `tbps index` that concerns the model is a keyword.
+
+    `path` is a checkpoint, a run's folder, or an export's folder or hub id. Without it, `backbone=` names a model to
+    use untuned. The result is a `TorchEncoder`, or for an ONNX export an `OnnxEncoder`, which has the same methods.
+    """
+    check_keywords("load_model", settings)
+    return open_model(path or settings.pop("model_path", None), settings)
+
+
+def open_model(
+    path: PathLike | None,
+    settings: Mapping[str, object],
+    *,
+    defaults: Mapping[str, object] | None = None,
+    checkpoint: "Checkpoint | None" = None,
+    lazily: bool = False,
+) -> "TorchEncoder | OnnxEncoder":
+    """Opens the model at `path`, or else the untuned backbone that the `settings` name. Every model is opened here.
+
+    `defaults` fill the gaps in `settings`, except for an ONNX export, whose own are fixed. `checkpoint` is the one at
+    `path`, if the caller has read it already. Opened `lazily`, its weights are read only as they are used, so its file
+    must not be changed.
+    """
+    folder = find_export(path) if path else None
+    if path and folder and (info := ExportInfo.read(folder)).format == "onnx":
+        export = OnnxEncoder(folder, info, settings)
+        export.origin = {"model_path": recorded_place(path, folder)}
+        return export
+
+    from tbps.inference.pytorch import TorchEncoder
+    from tbps.models.checkpoint import open_checkpoint
+
+    settings = {**(defaults or {}), **settings}
+    load_named_plugins(settings)  # a plug-in's method may be the one that knows the file
+    if not path:
+        encoder = TorchEncoder.build(None, settings)
+        encoder.origin = {"backbone": encoder.backbone_place()}
+        return encoder
+    checkpoint = checkpoint or open_checkpoint(str(folder or path))
+    encoder = TorchEncoder.build(checkpoint, settings, lazily=lazily)
+    encoder.origin = {"model_path": recorded_place(path, checkpoint.path)}
+    return encoder
+
+
+def load_recorded(
+    record: ModelRecord,
+    place: PathLike | None,
+    settings: Mapping[str, object],
+    *,
+    anew: bool = False,
+    lazily: bool = False,
+) -> "TorchEncoder | OnnxEncoder":
+    """Opens an index's model with its recorded settings, from `place` or else from where it came.
+
+    With `anew`, it is whatever model is there now, and a checkpoint brings its own settings.
+    """
+    names_backbone = "backbone" in record.origin or bool(settings.get("backbone"))
+    settings = {name: value for name, value in settings.items() if name not in ("model_path", "backbone")}
+    place = place or next(iter(record.origin.values()), "")
+    if not place:
+        raise UserError("The index was made with a model that had no file. Give that model with --model_path.")
+    if not names_backbone and not Path(place).exists() and not is_hub_id(str(place)):
+        raise UserError(
+            f"The index's model, {place}, is not there. Give its new place with --model_path, or run `tbps index` "
+            "with --new_model and another model."
+        )
+    is_export = Path(place, DESCRIPTION).is_file()  # which holds its own tokenizer
+    recorded = {name: value for name, value in record.settings.items() if name != "tokenizer" or not is_export}
+    if names_backbone and not is_export and not Path(place).is_file():
+        return open_model(None, {**settings, "backbone": str(place)}, defaults=OLD_INDEX_DEFAULTS | recorded)
+    return open_model(place, settings, defaults=None if anew else recorded, lazily=lazily)
+
+
+def load_for_update(
+    record: ModelRecord, own_copy: Path | None, settings: ModelKeywords, *, anew: bool
+) -> "TorchEncoder | OnnxEncoder":
+    """The model that `settings` name, or else the index's. `anew`, that is whatever lies now where it came from."""
+    if not settings.get("model_path") and not settings.get("backbone"):
+        return load_recorded(record, None if anew else own_copy, settings, anew=anew)
+    if settings.get("backbone") and not anew:  # it keeps its size and positions
+        return load_recorded(record, settings["backbone"], settings)
+    return load_model(**settings)
+
+
+def export_model(
+    path: PathLike | None = None,
+    /,
+    out: PathLike = "",
+    *,
+    format: ExportFormat = "bundle",
+    int8: bool = False,
+    **settings: Unpack[ModelKeywords],
+) -> Path:
+    """Writes a model into the new folder `out`, with its model card, as `tbps export` does.
+
+    `path` is anything that `load_model` opens with PyTorch, or None with an untuned `backbone=`.
+    """
+    out = Path(out)
+    if format not in FORMATS:
+        raise UserError(f"There is no --format {format!r}. Choose one of: {', '.join(FORMATS)}.")
+    if int8 and format != "onnx":
+        raise UserError("--int8 is for ONNX Runtime. Add --format onnx.")
+    if out.is_file() or (out.is_dir() and any(path.name != UNFINISHED for path in out.iterdir())):
+        raise UserError(f"--out {out} already holds something. Choose a new or empty folder.")
+    model_path = settings.pop("model_path", path)
+    check_keywords("export_model", settings)
+    if format == "onnx":
+        require("Exporting to ONNX", "onnx", "onnx_ir", "onnxruntime", "onnxscript")
+
+    from tbps.inference.exporter import write_export
+
+    write_export(model_path, out, format, int8, settings)
+    return out

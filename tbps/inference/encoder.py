@@ -1,0 +1,162 @@
+"""What a model for use can do, whether PyTorch or ONNX Runtime runs it. This file needs neither."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+from PIL import Image
+
+from tbps.datasets.images import as_seen, load_image
+from tbps.utils.directory import PathLike
+from tbps.utils.errors import UserError
+
+Arrays = dict[str, np.ndarray]  # fp32 features by name, one row a sample; `embedding` holds unit vectors
+Array = TypeVar("Array", bound=ArrayLike)  # a NumPy array or a tensor
+T = TypeVar("T")
+
+
+class EmbeddedFiles(NamedTuple):
+    """One batch of image files."""
+
+    numbers: list[int]  # the places, among all the names, of the files that could be read
+    features: Arrays  # one row for each of those
+    errors: list[str]  # a message for each of the others
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    """What an index notes of its model."""
+
+    origin: dict[str, str]  # where it was loaded from: its `model_path` or its `backbone`
+    fingerprint: str  # changes with anything that changes an image's features
+    tokenizer: str | None  # changes with the tokens that a sentence becomes. The first release did not note it
+    shapes: dict[str, list[int]]  # of each of one image's features
+    settings: dict[str, object]  # the keywords with which `load_model` gives the same features and scores again
+
+    def is_same_as(self, later: "ModelRecord") -> bool:
+        """Tells whether the two give the same features."""
+        return self.fingerprint == later.fingerprint and self.tokenizer in (later.tokenizer, None)
+
+
+class BaseEncoder(ABC, Generic[Array]):
+    """Encodes images and sentences, and scores them against each other.
+
+    Features are dicts of fp32 arrays, with one row for each input. Their `embedding` holds unit vectors. `encode_*` and
+    `score` give the backend's own arrays, on the CPU. `embed_*` and `rescore` give NumPy's, as an index stores them.
+    """
+
+    origin: dict[str, str]  # where it was opened from: its `model_path` or its `backbone`
+    batch_size: int
+    image_size: tuple[int, ...]  # height and width
+    resample: Image.Resampling
+    max_length: int  # of a sentence, in tokens
+    rescores = False  # whether `score` is more than the embeddings' dot product
+    shortlist = 0  # how many images that should be applied to; 0 leaves it to the caller
+    unstored: tuple[str, ...] = ()  # the features of an image that are too large for an index, but that `score` can use
+    look_alikes: bool  # whether the best matches are ranked `with_look_alikes`
+    is_student: bool  # whether its image tower only imitates another
+    checks_outfits: bool  # whether a search marks down the people who wear the described colours the other way round
+
+    def encode_images(self, images: Sequence[Image.Image | PathLike]) -> dict[str, Array]:
+        """Gives the features of any number of image files or PIL images."""
+        return self._collect(map(self.image_batch, self._pixel_batches(images)))
+
+    def encode_texts(self, texts: Sequence[str]) -> dict[str, Array]:
+        """Gives the features of any number of sentences."""
+        return self._collect(map(self.text_batch, self._batches([texts] if isinstance(texts, str) else texts)))
+
+    def embed_images(self, images: Sequence[Image.Image]) -> Arrays:
+        """Gives `encode_images` as NumPy arrays."""
+        return as_arrays(self.encode_images(images))
+
+    def embed_texts(self, texts: Sequence[str]) -> Arrays:
+        """Gives `encode_texts` as NumPy arrays."""
+        return as_arrays(self.encode_texts(texts))
+
+    def rescore(self, text: Mapping[str, ArrayLike], images: Mapping[str, ArrayLike]) -> np.ndarray:
+        """Gives one sentence's `score` against each of the images."""
+        return as_array(self.score(text, images))[0]
+
+    def look_again(self, images: Sequence[Image.Image]) -> Arrays:
+        """Computes the `unstored` features of these images."""
+        return {}
+
+    def cut_warning(self, text: str) -> str | None:
+        """Gives a message if the sentence is longer than the model reads."""
+        return f"The model reads {self.max_length} tokens, so the query's end was cut off." if self.cuts(text) else None
+
+    def pixels(self, image: Image.Image | PathLike) -> np.ndarray:
+        """Stretches one image to the model's input size, [3, H, W] uint8."""
+        opened = as_seen(image) if isinstance(image, Image.Image) else load_image(Path(image))
+        height, width = self.image_size
+        return np.array(opened.resize((width, height), self.resample)).transpose(2, 0, 1)
+
+    def _pixel_batches(self, images: Sequence[Image.Image | PathLike]) -> Iterable[np.ndarray]:
+        for batch in self._batches([images] if isinstance(images, str | Path | Image.Image) else images):
+            yield np.stack([self.pixels(image) for image in batch])
+
+    def _batches(self, items: Sequence[T]) -> list[Sequence[T]]:
+        if not len(items):
+            raise UserError("There is nothing to encode. Give at least one image or text.")
+        return chunks(items, self.batch_size)
+
+    # What each backend defines
+
+    @abstractmethod
+    def image_batch(self, pixels: ArrayLike) -> dict[str, Array]:
+        """Encodes one batch of `pixels`. The features stay on the model's device."""
+
+    @abstractmethod
+    def text_batch(self, texts: Sequence[str]) -> dict[str, Array]:
+        """Encodes one batch of sentences. The features stay on the model's device."""
+
+    @abstractmethod
+    def _collect(self, batches: Iterable[dict[str, Array]]) -> dict[str, Array]:
+        """Joins batches of features, on the CPU."""
+
+    @abstractmethod
+    def score(self, texts: Mapping[str, ArrayLike], images: Mapping[str, ArrayLike]) -> Array:
+        """Scores every text against every image, [texts, images]. Higher is a better match."""
+
+    @abstractmethod
+    def embed_files(self, folder: Path, names: Sequence[str]) -> Generator[EmbeddedFiles, None, None]:
+        """Encodes image files in batches, which are decoded ahead. A file that cannot be read stops nothing."""
+
+    @abstractmethod
+    def cuts(self, text: str) -> bool:
+        """Tells whether the sentence is longer than the model reads."""
+
+    @abstractmethod
+    def unknown_words(self, text: str) -> list[str]:
+        """Lists the sentence's words that mean nothing to the model."""
+
+    @abstractmethod
+    def scored_with(self) -> dict[str, object]:
+        """Gives the settings that change the model's scores, as a result records them."""
+
+    @abstractmethod
+    def record(self) -> ModelRecord:
+        """Gives what an index notes of the model. This may read all of its weights."""
+
+    @abstractmethod
+    def save(self, folder: Path, record: ModelRecord) -> None:
+        """Fills an empty folder with all that `load_model` needs to open the model again. `record` is its own."""
+
+
+def chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    """Cuts the items into runs of `size`. The last may be shorter."""
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def as_array(rows: ArrayLike) -> np.ndarray:
+    """Converts an array, or a tensor on any device, to NumPy."""
+    return rows.cpu().numpy() if hasattr(rows, "cpu") else np.asarray(rows)
+
+
+def as_arrays(features: Mapping[str, ArrayLike]) -> Arrays:
+    """Converts each of the features to NumPy."""
+    return {name: as_array(rows) for name, rows in features.items()}
