@@ -14,6 +14,7 @@ SIZE, FIGURE, GROUND = (320, 160), (20, 56), (128, 128, 128)
 COLOURS = {"red": (220, 30, 30), "blue": (30, 30, 220), "green": (20, 200, 20), "white": (250, 250, 250)}
 # Each walker's first and last second, left side at second 0, pixels a second, and top. Red and blue pass each other.
 WALKERS = {"red": (0, 5, 10, 50, 10), "blue": (0, 5, 280, -50, 70), "green": (8, 11, -280, 45, 40)}
+SHORT = np.arange(20) / 10  # the frames' times in a video of two seconds
 
 
 def box_of(name, seconds):
@@ -59,6 +60,25 @@ def write_video(path, times=None, *, who=WALKERS, codec="mpeg4", turn=0, started
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return Path(path)
+
+
+def remux(source, target, *, shift=lambda number: 0, sound=0, streams=1, tags=None, **options):
+    """`shift` gives the seconds by which each frame's timestamp is moved. `sound` is that many seconds of silence."""
+    with av.open(str(source)) as original, av.open(str(target), "w", **options) as copy:
+        copy.metadata.update(tags or {})
+        videos = [copy.add_stream_from_template(original.streams.video[0]) for _ in range(streams)]
+        audio = copy.add_stream("mp2", 32000, layout="mono") if sound else None
+        for number in range(round(sound * 32000 / 1152)):
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 1152), np.int16), "s16", "mono")
+            silence.sample_rate, silence.pts = 32000, 1152 * number
+            copy.mux(audio.encode(silence))
+        for number, packet in enumerate(packet for packet in original.demux(video=0) if packet.size):
+            for stream in videos:
+                moved, by = av.Packet(bytes(packet)), round(shift(number) / packet.time_base)
+                moved.stream, moved.time_base, moved.is_keyframe = stream, packet.time_base, packet.is_keyframe
+                moved.pts, moved.dts = packet.pts + by, packet.dts + round(shift(-1) / packet.time_base)
+                copy.mux(moved)
+    return Path(target)
 
 
 def everything_in(folder):

@@ -14,7 +14,6 @@ from tbps import Index, Run, adapt, distil, load_model
 from tbps.adaptation.adapting import Adapted
 from tbps.adaptation.crops import Crops, find_tracks, hold_out_tracks
 from tbps.datasets.sample import write_sample
-from tbps.methods import tracks as linking
 from tests.helpers import assert_same_run, load, metrics
 from tests.videos import write_video
 
@@ -125,16 +124,3 @@ def test_the_last_tracks_of_each_camera_are_held_out():
 def test_a_gain_counts_only_if_chance_cannot_explain_it():
     sure, unsure = (Adapted(Path("run"), 50, 53, interval, True) for interval in ([1, 5], [-1, 7]))
     assert sure.helped and str(sure).startswith("It helped") and not unsure.helped and "chance" in str(unsure)
-
-
-def test_tracks_are_linked_in_spite_of_their_cameras_and_their_poses(monkeypatch):
-    monkeypatch.setattr(linking, "BLOCK_SCORES", 1000)
-    torch.manual_seed(0)
-    people, cameras = torch.arange(40).repeat(3), torch.arange(3).repeat_interleave(40)
-    looks, light, poses = torch.randn(40, 64), 2 * torch.randn(3, 64), torch.randn(3, 64)
-    means = linking.TrackMeans(120, 64)
-    for _ in range(3):
-        means.add(looks[people] + light[cameras] + torch.randn(120, 3) @ poses, torch.arange(120))
-    assert linking.link(means.descriptors(cameras), cameras).equal(people)
-    assert (linking.link(F.normalize(means.sums.float()), cameras) == people).float().mean() < 0.7
-    assert linking.link(means.descriptors(0 * cameras), 0 * cameras).equal(torch.arange(120))

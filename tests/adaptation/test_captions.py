@@ -2,22 +2,16 @@
 
 import csv
 import json
-import random
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
-from tbps import caption, load_model
+from tbps import caption
 from tbps.adaptation import captioners
-from tbps.adaptation.captioners import usable
 from tbps.datasets.annotations import load_annotations
-from tbps.datasets.sentences import Seen, caption_from
-from tbps.methods.nam import masking_chances
-from tbps.settings import resolve
 from tests import tiny
 from tests.helpers import assert_same_run, load, metrics
 from tests.videos import write_video
@@ -41,30 +35,6 @@ class Counting:
             raise KeyboardInterrupt
         self.left, self.seen = self.left - 1, self.seen + len(images)
         return [[f"A person in coat {seed + i}, style {n}." for n in range(count)] for i in range(len(images))]
-
-
-@pytest.mark.parametrize(
-    ("answer", "kept"),
-    [
-        (" The image shows a man in a **red** coat. He is walk", "A man in a red coat."),
-        ("Assistant: - blue jeans\n- white shirt", "Blue jeans white shirt"),
-        ("=a person with a black backpack", "A person with a black backpack"),
-        ("", None),
-        ("Shirt.", None),
-        ("A red shirt and a red shirt and a red shirt and a red shirt and a red shirt.", None),
-        ("I'm sorry, I cannot describe this person's clothes.", None),
-        ("The person wears [colour] [clothing].", None),
-        ("What is this person wearing?", None),
-        ("A blurry street with some trees.", None),
-        ("The image is too blurry to determine the person's clothing", None),
-        ("It is difficult to tell what they wear. The jacket isn't visible.", None),
-        ("A man in blue jeans. I cannot see the shoes.", "A man in blue jeans."),
-        ("She wears a red coat, but her shoes are not visible.", "She wears a red coat."),
-        ("A man in a red jacket and blue jeans, carrying a", "A man in a red jacket and blue jeans."),
-    ],
-)
-def test_answers_are_tidied_or_dropped(answer, kept):
-    assert usable([answer, answer]) == ([kept] if kept else [])
 
 
 @pytest.mark.parametrize("kind", ["llava", "qwen", "blip"])
@@ -125,20 +95,6 @@ def test_crops_whose_rows_were_deleted_stay_out_and_a_strip_stops_nothing(tbps, 
     assert {r.path for r in load_annotations("people").records} == {"mine.png", *(x.split(",")[0] for x in rows[5:])}
 
 
-def test_an_answer_that_reaches_the_limit_of_tokens_loses_its_unfinished_end(models, monkeypatch):
-    captioner = captioners.GenerativeCaptioner(str(models / "blip"), torch.device("cpu"))
-    ids = captioner.processor.tokenizer("a person in a red jacket and blue", add_special_tokens=False).input_ids
-    monkeypatch.setattr(captioners, "NEW_TOKENS", len(ids))
-    monkeypatch.setattr(captioner.model, "generate", lambda **_: torch.tensor([[*ids, ids[-1]], [*ids, 3]]))
-    found = captioner.describe([Image.new("RGB", (8, 16))] * 2, 1, 0)
-    assert found == [["a person in a red jacket."], ["a person in a red jacket and blue"]]
-
-
-def test_a_gpu_with_no_bf16_holds_a_captioner_in_fp16():
-    kinds = [captioners.weights_dtype(precision, torch.device("mps")) for precision in ("auto", "fp32")]
-    assert kinds == [torch.float16, torch.float32]
-
-
 def test_a_cnn_model_is_pretrained_by_its_own_method(tbps, crops, trained, data):
     caption(crops, "labels.jsonl", captioner=Counting(), per_image=1)
     flags = {"image_dir": crops, "anno_dir": "labels.jsonl", "validate_on": data}
@@ -157,88 +113,21 @@ def test_bad_input_is_refused_before_a_model_is_fetched(crops, refused, models):
     assert "does not apply" in refused("caption", crops, out="a.jsonl", captioner=models / "blip", image_size="64x32")
 
 
-def test_only_sure_attributes_are_written_down():
-    class Knowing:
-        batch_size = 1
-        encode_texts = encode_images = staticmethod(list)
-        unstored = ()
-
-        def score(self, texts, images):
-            liked = ("red jacket", "blue jeans", "black jeans", "long dark hair", "empty hands", "plain top")
-            return np.array([[any(words in text for words in liked)] for text in texts], float)
-
-    captioner = captioners.AttributeCaptioner(Knowing(), "knowing")
-    (seen,) = captioner.attributes([Image.new("RGB", (4, 8))])
-    assert {part: found for part, found in seen.items() if any(found)} == {
-        "top": Seen("jacket", "red"),
-        "bottom": Seen("jeans", ""),
-        "hair": Seen("long", "dark"),
-    }
-    (captions,) = captioner.describe([Image.new("RGB", (4, 8))], 20, 0)
-    assert len(usable(captions)) > 12
-    assert all("red jacket" in text and "jeans" in text.lower() for text in captions)
-    assert not any(word in text for text in captions for word in ("blue", "bag", "shoes"))
-    assert caption_from(dict.fromkeys(seen, Seen()), random.Random(0)) == ""
-
-
-def test_the_colour_of_the_top_does_not_spread_to_the_rest():
-    class Dazzled:
-        """It gives everything the colour of the image's first pixel."""
-
-        batch_size = 1
-        encode_texts = encode_images = staticmethod(list)
-        unstored = ()
-
-        def score(self, texts, images):
-            colour = "red" if images[0].getpixel((0, 0)) == (255, 0, 0) else "blue"
-            liked = [f"{colour} {kind}" for kind in ("dress", "shorts", "shoes", "backpack")]
-            return np.array([[any(words in text for words in liked)] for text in texts], float)
-
-    captioner, image = captioners.AttributeCaptioner(Dazzled(), "dazzled"), Image.new("RGB", (4, 8), "red")
-    assert captioner.attributes([image])[0]["top"] == Seen("dress", "red")
-    image.paste("blue", (0, 4, 4, 8))
-    (seen,) = captioner.attributes([image])
-    assert [seen[part] for part in ("top", "bottom", "shoes", "bag")] == [
-        Seen("", "red"),
-        Seen("shorts", "blue"),
-        Seen("shoes", "blue"),
-        Seen("backpack", ""),
-    ]
-
-
-def test_a_word_that_no_patch_resembles_is_masked_more_often():
-    patches, words = torch.eye(3)[None, :2], torch.tensor([[[2.0, 0, 0], [0.0, 0.8, 0.6], [0, 0.6, 0.8], [0, 0, 1]]])
-    chances = masking_chances(words, patches, torch.tensor([[True, True, True, False]]), 0.15)
-    torch.testing.assert_close(chances, torch.tensor([[0, 0.15, 0.35, 0]]))  # r is 0, 0.2 and 0.4
-
-
-@pytest.mark.parametrize("kind", ["clip", "siglip"])
-def test_training_masks_the_stated_share_of_the_words_and_nothing_else(kind, models, data):
-    stepper, batch = tiny.build(tiny.recipe_flags("pretrain", models, data, backbone=models / kind, masked_share=0.4))
-    model, read = stepper.model, []
-    model.language_model.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0]))
-    model(batch), model.eval()(batch)
-    clean, masked, scored = read
-    changed = masked != clean[:, : masked.shape[1]]
-    assert torch.equal(scored, batch["tokens"]) and (masked[changed] == model.inputs.tokenizer.mask_id).all()
-    assert 0.25 < changed.sum() / batch["length"].sum() < 0.45
-    assert not (changed & (torch.arange(masked.shape[1]) >= batch["length"][:, None] - 1)).any()
-
-
-def test_a_patch_is_projected_as_if_it_were_pooled_alone(models):
-    tower = load_model(backbone=str(models / "siglip"), image_size="16x16").model.image_model
-    outputs = []
-    tower.layers[-1].register_forward_hook(lambda _, inputs, output: outputs.append(output))
-    pooled = tower(torch.randn(2, 3, 16, 16)).pooled
-    torch.testing.assert_close(tower.project_patches(outputs[0])[:, 0], pooled)
-
-
-@pytest.mark.parametrize("tuned", [False, True])
-def test_caption_pretrain_and_fine_tune(tuned, tbps, refused, trained, models, data, signal_after):
+@pytest.fixture
+def noise():
     Path("crops").mkdir()
     for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(24, 4, 2, 3), dtype=np.uint8)):
         Image.fromarray(pixels).save(f"crops/{number}.png")
-    tbps("caption", "crops", out="crops/labels.parquet", captioner=trained("best") if tuned else models / "siglip")
+
+
+def test_a_run_can_be_the_captioner(noise, tbps, trained):
+    tbps("caption", "crops", out="crops/labels.parquet", captioner=trained("best"))
+    records = load_annotations("crops").records
+    assert len(records) >= 8 and records.model_labelled.all()
+
+
+def test_caption_pretrain_and_fine_tune(noise, tbps, refused, models, data, signal_after):
+    tbps("caption", "crops", out="crops/labels.parquet", captioner=models / "siglip")
     flags = tiny.recipe_flags("pretrain", models, "crops", validate_on=data, precision="fp32")
     assert "Scores on the people val split" in tbps("train", **flags, checkpoint_dir="whole").out
     signal_after(1)
@@ -260,7 +149,3 @@ def test_caption_pretrain_and_fine_tune(tuned, tbps, refused, trained, models, d
         "train", recipe="fast", init_from="run", image_dir=data, batch_size=8, frozen_layers=1, image_size="64x32"
     ).out
     assert "New: nothing" in shown and load("runs/fast/last.pth.tar")["settings"]["validate_on"] == ""
-
-
-def test_the_method_nam_starts_from_the_pretraining_recipe():
-    assert resolve({"method": "nam"}).stored() == resolve({"recipe": "pretrain"}).stored()

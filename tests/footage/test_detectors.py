@@ -1,18 +1,24 @@
-"""ONNX detectors, and large frames."""
+"""Detectors from ONNX files and from the hub, and large frames."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
+import torch
+import transformers
 from onnx import helper, numpy_helper
 from PIL import Image
 
-from tbps import load_detector
+from tbps import UserError, load_detector
 from tbps.footage.detection import box_iou, find_people
-from tests.videos import GROUND, Blobs, scene
+from tests import videos
+from tests.videos import GROUND, SIZE, Blobs, scene
 
 SIDE, CELLS = 64, 8 * 8 + 4 * 4 + 2 * 2
+
+
 BOX, CELL = (20, 12, 36, 44), 3 * 8 + 3  # in the network's input, and the cell of stride 8 that its centre is in
 
 
@@ -93,3 +99,45 @@ def test_small_people_in_a_large_frame_are_found_once_wherever_they_stand():
     assert len(NearSighted().detect([frame])[0]) == 1
     (found,) = find_people(NearSighted(), [frame])
     assert len(found) == len(expected) and (box_iou(expected, found).max(1) > 0.9).all()
+
+
+def test_a_hub_detector_finds_what_transformers_finds():
+    detector = load_detector(folder := videos.write_detector("detr"), precision="fp32")
+    assert not any("FrozenBatchNorm" in type(module).__name__ for module in detector.model.modules())
+    pictures = [scene({"red": (40, 20, 60, 76)}), Image.effect_noise(SIZE, 90).convert("RGB").resize((200, 160))]
+    model, processor = transformers.AutoModelForObjectDetection, transformers.AutoImageProcessor.from_pretrained(folder)
+    for picture, found in zip(pictures, detector.detect(pictures), strict=True):
+        with torch.no_grad():
+            outputs = model.from_pretrained(folder)(**processor(picture, return_tensors="pt"))
+        boxes = processor.post_process_object_detection(outputs, 0.9, [picture.size[::-1]])[0]["boxes"].numpy()
+        assert len(found) and all(np.abs(boxes - row[:4]).max(1).min() < 0.01 for row in found)
+
+
+def test_the_boxes_of_a_detector_that_pads_are_shares_of_the_padded_picture():
+    folder, square = videos.write_detector("detr"), {"height": 128, "width": 128}
+    size = {"max_height": 128, "max_width": 128}
+    transformers.DetrImageProcessor(size=size, do_pad=True, pad_size=square).save_pretrained(folder)
+    detector = load_detector(folder)
+    detector.model = lambda **_: SimpleNamespace(
+        logits=torch.tensor([[[0.0, 20, 0]]]), pred_boxes=torch.tensor([[[0.5, 0.25, 0.25, 0.25]]])
+    )
+    assert detector.detect([scene({})])[0][0, :4] == pytest.approx([120, 40, 200, 120], abs=0.5)
+
+
+def test_a_detector_with_two_stages_opens():
+    backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic")
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
+    stages = {"two_stage": True, "with_box_refine": True, "num_feature_levels": 1, "id2label": {0: "person"}}
+    config = transformers.DeformableDetrConfig(backbone_config=backbone, **sizes, **stages)
+    transformers.AutoModelForObjectDetection.from_config(config).save_pretrained("two")
+    transformers.DeformableDetrImageProcessor(size={"shortest_edge": 160, "longest_edge": 320}).save_pretrained("two")
+    assert load_detector("two").detect([scene({})])[0].shape[1] == 5
+
+
+def test_a_model_that_finds_no_people_is_refused(models):
+    for folder, message in (
+        (videos.write_detector("pets", ("cat", "dog")), "no class named"),
+        (models / "bert", "--detector"),
+    ):
+        with pytest.raises(UserError, match=message):
+            load_detector(folder)

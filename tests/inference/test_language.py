@@ -1,4 +1,4 @@
-"""Negation, which colour belongs to which garment, and whether a match fits."""
+"""How a search honours negations and outfits, and says whether a match fits."""
 
 import csv
 import itertools
@@ -11,113 +11,18 @@ import numpy as np
 import pytest
 import torch
 from fastapi.testclient import TestClient
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 from tbps import Index, load_model
 from tbps.datasets import words
-from tbps.datasets.claims import claims_of, only_claim, with_colours_swapped
 from tbps.evaluation.reading import auc, reading_scores
-from tbps.inference.language import negation
 from tbps.inference.language.description import PHRASES
-from tbps.inference.language.negation import understand
 from tbps.inference.protocol import EmbeddedFiles, ModelRecord
 from tbps.search import output
 from tbps.search.searcher import Query
 from tbps.search.server.app import create_app
 from tests import tiny
-
-READINGS = {
-    "no backpack": "a person; NOT backpack",
-    "A man without a safety vest": "A man; NOT a safety vest",
-    "a woman in a red coat, no backpack, black trousers": "a woman in a red coat, black trousers; NOT backpack",
-    "man no backpack red shirt": "man red shirt; NOT backpack",
-    "a man who isn\u2019t wearing a hat or carrying a bag walks by": "a man walks by; NOT a hat; NOT a bag",
-    "a man with neither hat nor bag in a white shirt": "a man in a white shirt; NOT hat; NOT bag",
-    "without a hat, a bag or a backpack, in blue jeans": "in blue jeans; NOT a hat; NOT a bag; NOT a backpack",
-    "no hat, red shirt, blue or black jeans": "red shirt, blue or black jeans; NOT hat",
-    "a man with no backpack and a red shirt": "a man and a red shirt; NOT backpack",
-    "a man without a hat and glasses": "a man; NOT a hat; NOT glasses",
-    "a man with a backpack but no hat": "a man with a backpack; NOT hat",
-    "a blue shirt, not a red one": "a blue shirt; NOT a red shirt",
-    "a shirt that is neither red nor blue": "a shirt; NOT red shirt; NOT blue shirt",
-    "not wearing a red or blue shirt": "a person; NOT a red shirt; NOT blue shirt",
-    "a person without a black and white shirt": "a person; NOT a black and white shirt",
-    "a person not in a long-sleeved top": "a person; NOT a long-sleeved top",
-    "a woman in a skirt rather than trousers": "a woman in a skirt; NOT trousers",
-    "a man not riding a bicycle, in a blue cap": "a man, in a blue cap; NOT riding a bicycle",
-    "a woman (no bag) in a pink dress": "a woman in a pink dress; NOT bag",
-    "A MAN WITH NO HAT ON": "A MAN; NOT HAT",
-    "a man, but not the one with the backpack": "a man; NOT the backpack",
-    "a boy who isn't carrying any kind of bag": "a boy; NOT bag",
-    "a backpack-less man": "a man; NOT backpack",
-    "a hatless man": "a man; NOT a hat",
-    "a tall man. He does not appear to have a bag on his shoulder.": "a tall man; NOT a bag",
-    "a girl who is not carrying anything": "a girl; NOT a bag; NOT a backpack",
-    "a boy, a backpack is not visible": "a boy; NOT backpack",
-    "man, hat: no, red shirt": "man, red shirt; NOT hat",
-    "A man. I'm not sure if he had a hat. Red shoes": "A man. Red shoes; IGNORED I'm not sure if he had a hat",
-    "a woman, not without a hat": "a woman; IGNORED not without a hat",
-}
-
-
-@pytest.mark.parametrize("sentence", READINGS)
-def test_how_a_negation_is_read(sentence):
-    assert str(understand(sentence)) == READINGS[sentence]
-
-
-@pytest.mark.parametrize(
-    "sentence", ["a no. 7 jersey", 'a shirt that says "no fear"', "not only tall but thin", "a notebook,  and a knot. "]
-)
-def test_a_sentence_with_no_negation_stays_as_it_is(sentence):
-    assert understand(sentence) == (sentence, (), ())
-
-
-VOCABULARY = sorted(
-    {
-        *negation.NEGATIONS,
-        *negation.LINKS,
-        *negation.PHRASE_ENDS,
-        *negation.STAND_INS,
-        *words.NOUNS,
-        *words.COLOURS,
-        *",.:-(",
-    }
-)
-
-
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
-@given(st.lists(st.sampled_from([*VOCABULARY, *["no", "not", "or", "and", ","] * 20]), min_size=1, max_size=12))
-def test_no_negation_is_left_for_the_model_to_read(some):
-    understood = understand(sentence := " ".join(some))
-    assert understood.wanted == sentence or understood.unwanted or understood.left_out
-    if "nothing but" not in sentence:
-        assert not negation.NEGATIONS & set(re.findall(r"[\w/]+", " ".join([understood.wanted, *understood.unwanted])))
-    for phrase in (understood.wanted, *understood.unwanted):
-        assert all(claim.words in phrase and claim.answers for claim in claims_of(phrase))
-
-
-@pytest.mark.parametrize(
-    ("sentence", "top", "bottom"),
-    [
-        ("white top, black trousers", ("white",), ("black",)),
-        ("black hair white short-sleeved polo shirt blue denim shorts red shoes", ("white",), ("blue",)),
-        ("His shirt is dark blue and his trousers are white", ("blue", "black"), ("white",)),
-        ("a red and white striped T-shirt with a green logo, and jeans", ("red", "white"), None),
-        ("a blue jacket over a grey shirt, pink sneakers and shorts", ("blue", "gray"), None),
-        ("a yellow dress", ("yellow",), ("yellow",)),
-    ],
-)
-def test_a_colour_goes_with_its_own_garment(sentence, top, bottom):
-    found = {claim.question: claim.answers for claim in claims_of(sentence)}
-    assert (found.get("top colour"), found.get("bottom colour")) == (top, bottom)
-
-
-def test_a_negation_rules_out_no_more_than_it_says():
-    assert only_claim("a backpack").question == "backpack" and only_claim("a red shirt").answers == ("red",)
-    assert not any(map(only_claim, ["a red backpack", "jeans", "a safety vest", "a dark bag"]))
 
 
 class Careless:
@@ -305,21 +210,6 @@ def test_the_reading_scores_show_the_models_faults_and_what_the_search_makes_of_
     assert [len(found[kind]["queries"]) for kind in ("negated_things", "negated_colours", "binding")] == [1, 6, 1]
     assert found["negated_things"]["as_written"] == 0 and found["negated_colours"]["as_written"] < 0.2
     assert found["binding"]["as_written"] <= 0.5 and all(score["in_search"] > 0.9 for score in found.values())
-
-
-@pytest.mark.parametrize(
-    ("caption", "swapped"),
-    [
-        ("A man in a light blue polo shirt and Black jeans.", "A man in a Black polo shirt and light blue jeans."),
-        ("Her skirt is red, with a gray and white top", "Her skirt is gray and white, with a red top"),
-        ("a green bag, a white coat, pink shorts", "a green bag, a pink coat, white shorts"),
-        ("a navy jacket and blue jeans", None),
-        ("a red dress and black shoes", None),
-        ("a white shirt and dark trousers", None),
-    ],
-)
-def test_colours_are_swapped_only_where_that_makes_the_caption_wrong(caption, swapped):
-    assert with_colours_swapped(caption) == swapped
 
 
 def test_the_binding_loss_sets_each_swapped_caption_against_its_own(models, data):

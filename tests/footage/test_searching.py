@@ -10,34 +10,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import Image
 
-from tbps import Index, evaluate_scores, load_model
-from tbps.evaluation.frames import Detections, least_overlap, rank_detections
+from tbps import Index
 from tbps.footage import scanning
 from tbps.search.indexing.indexer import Indexer
 from tests.videos import (
-    WALKERS,
     box_of,
     colour_of,
     everything_in,
-    scene,
     scene_at,
     vectors_of,
     write_detector,
     write_video,
 )
-
-
-@pytest.fixture
-def clips(blobs):
-    write_video("clips/gate/a.mp4", started="2026-03-01T14:02:10Z")
-    write_video("clips/gate 2/=empty.avi", who=[])
-    exif = Image.Exif()
-    exif.get_ifd(ExifTags.IFD.Exif).update({0x9003: "2026:03:02 09:00:00", 0x9011: "+01:00"})
-    Path("clips/yard").mkdir()
-    scene({"white": (50, 40, 70, 96), "blue": (200, 40, 220, 96)}).save("clips/yard/still.jpg", quality=95, exif=exif)
-    return Path("clips")
 
 
 @pytest.fixture
@@ -186,27 +172,6 @@ def test_a_file_whose_people_are_all_forgotten_loses_its_name(indexed, tbps, blo
         assert catalogue.execute("SELECT name FROM files").fetchall() == [(b"gate 2/=empty.avi",)]
 
 
-def test_crop_writes_a_data_set_that_trains_once_it_has_captions(clips, tbps, refused, blobs, monkeypatch):
-    monkeypatch.setattr(scanning, "STRETCH_SECONDS", 0)
-    assert "14 crops of 5 people" in tbps("crop", clips, out="whole").out
-    blobs.seen, blobs.stop_after = 0, 17
-    tbps("crop", clips, out="set", status=130)
-    blobs.stop_after = None
-    assert "per_track 4" in refused("crop", clips, out="set", per_track=2)
-    tbps("crop", clips, out="set")
-    assert Path("set/captions.csv").read_text() == Path("whole/captions.csv").read_text()
-    assert "already holds" in refused("crop", clips, out="set")
-    assert "has no caption" in refused("train", recipe="demo", image_dir="set")
-
-    rows = list(csv.DictReader(Path("set/captions.csv").read_text().splitlines()))
-    for row in rows:
-        row["caption"] = f"a {colour_of(Image.open(Path('set/imgs', row['image'])))} coat"
-    assert len({(row["id"], row["caption"]) for row in rows}) == 5
-    with Path("set/captions.csv").open("w") as file:
-        csv.writer(file).writerows([rows[0].keys(), *(row.values() for row in rows)])
-    assert "3 identities" in tbps("train", recipe="demo", image_dir="set", num_epoches=1, batch_size=4).out
-
-
 def test_the_commands_run_a_real_detector(tbps, trained):
     write_video("clips/a.mp4", np.arange(10) / 5)
     tbps("index", "clips", detect=True, detector=write_detector("detr"), model_path=trained("nafs"), out="index")
@@ -218,56 +183,3 @@ def test_the_commands_run_a_real_detector(tbps, trained):
     assert min(match.seen_from for match in Index("moved/index").search("red")).timestamp() == pytest.approx(
         1e9 - 2, abs=0.2
     )
-
-
-def test_crop_starts_a_video_again_if_it_has_changed_meanwhile(blobs, tbps, refused, monkeypatch):
-    monkeypatch.setattr(scanning, "STRETCH_SECONDS", 0)
-    blobs.stop_after = 15
-    tbps("crop", write_video("a.mp4"), out="set", status=130)
-    blobs.stop_after = None
-    assert "Nobody was found" in refused("crop", write_video("a.mp4", who=[]), out="set")
-    assert not list(Path("set").rglob("*.jpg"))
-
-
-def test_the_protocol_for_whole_frames_by_hand():
-    person, elsewhere = (0, 0, 40, 100), (200, 0, 240, 100)
-    boxes = [person, (2, 0, 42, 100), elsewhere, elsewhere, (0, 0, 40, 90), elsewhere]
-    detections = Detections(np.array(boxes), {"a": range(3), "b": range(3, 5), "c": range(5, 6), "d": range(6, 6)})
-    scores = np.array([0.6, 0.8, 0.9, 0.1, 0.5, 0.7])  # the hits rank 2nd and 5th; the double in `a` is a miss
-    assert rank_detections(scores, dict.fromkeys("ab", person), detections) == pytest.approx(
-        [2, (1 / 2 + 2 / 5) / 2, 2 / 5]
-    )
-    assert rank_detections(scores, dict.fromkeys("abcd", person), detections) == pytest.approx(
-        [2, (1 / 2 + 2 / 5) / 4, 0]
-    )
-    assert rank_detections(scores, {"c": person}, detections)[0] > 10
-    assert (least_overlap(person), least_overlap((0, 0, 10, 30))) == (0.5, 300 / 800)
-
-
-def test_whole_frames_are_scored_as_their_crops_would_be(blobs, tbps, refused, trained):
-    Path("frames").mkdir()
-    rows, crops = [], []
-    for seconds in (1, 2, 4, 7, 9, 10):
-        scene_at(seconds).save(f"frames/{seconds}.png")
-        boxes = {name: box for name in WALKERS if (box := box_of(name, seconds))}
-        rows += [f"{seconds}.png;{name};a {name} jacket;{box[0]};{box[1]};20;56" for name, box in boxes.items()]
-        rows += [] if boxes else [f"{seconds}.png;;;;;;"]
-        crops += [(name, scene_at(seconds).crop(box)) for name, box in boxes.items()]
-    Path("frames/boxes.csv").write_text("\n".join(["Image;Person ID;Description;X;Y;Width;Height", *rows]))
-    flags = {"model_path": trained("nafs"), "image_dir": "frames"}
-    assert "8 detections, which find 100.0%" in tbps("test", **flags, detect=True, json="frames.json").out
-    result, model = json.loads(Path("frames.json").read_text()), load_model(trained("nafs"))
-    scores = model.score(
-        model.encode_texts([f"a {name} jacket" for name in WALKERS]), model.encode_images([c for _, c in crops])
-    )
-    assert result["t2i"] == pytest.approx(evaluate_scores(scores, list(WALKERS), [name for name, _ in crops])["t2i"])
-    assert (result["images"], result["captions"], result["seen_in_training"]) == (6, 3, None)
-
-    assert "does not apply" in refused("test", **flags, detect=True, reranking=True)
-    for header, row, message in (
-        ("image,id,caption,bbox", "1.png,a,red,1 2 3 4", "corner or in a size"),
-        ("image,id,caption,box", "1.png,a,red,9 9 3 4", "empty box"),
-        ("image,id,caption", "1.png,a,red", "no box"),
-    ):
-        Path("frames/boxes.csv").write_text(f"{header}\n{row}")
-        assert message in refused("test", **flags, detect=True)

@@ -1,0 +1,88 @@
+"""When a video began and which camera it is from, by its tags and its name."""
+
+import os
+import struct
+from datetime import UTC, datetime
+from pathlib import Path
+
+import av
+import pytest
+
+from tbps.footage.clocks import Clocks
+from tbps.footage.names import series_of
+from tbps.footage.video import Video
+from tests.videos import SHORT, SIZE, remux, write_video
+
+pytestmark = pytest.mark.usefixtures("in_berlin")
+
+
+TWO_PM = datetime(2026, 3, 1, 13, tzinfo=UTC).timestamp()  # in Berlin
+
+
+def start_of(path, **clocks):
+    with Video(Path(path)) as video:
+        return Clocks.parse(clocks.get("time_zone"), None).taken(Path.cwd(), str(path), video, video.duration or 0)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Gate 1a2b - 2026-03-01 - 14.00.00+0100.mp4",
+        "ch01_20260301140000.mp4",
+        "RecM01_20260301_140000_140030_6D28808.mp4",
+        "2026-03-01T14-00-00.mp4",
+        "2026-03-01_14-00-00-front.mp4",
+        "2026-03-01T13.00.00Z.mp4",
+        "Door 3-1-2026, 15.00.00 GMT+2.mp4",
+        "1 Mar 2026 at 2.00.00 PM.mp4",
+        "PXL_20260301_130000123.mp4",
+        "2026-03-01/001/dav/14/14.00.00-14.00.04[M][0@0][0].mp4",
+        "2026/03/01/gate/14-00-00.mp4",
+        "2026-03-01/13/gate/00.00.mp4",
+        "export 2026-03-09 08.00.00/gate_2026-03-01 14h00.mp4",
+        f"gate-{TWO_PM:.0f}.mp4",
+    ],
+)
+def test_a_time_is_read_from_a_name(name):
+    os.utime(write_video(name, SHORT[:2]), (0, TWO_PM + 3600))
+    assert start_of(name) == (TWO_PM, "name")
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "IMG-20260301-WA0001.mp4", "2026-03-01/000123.mp4", "20261399_140000.mp4"])
+def test_with_no_time_of_its_own_a_video_is_guessed_to_end_when_it_was_written(name):
+    os.utime(write_video(name, SHORT), (0, TWO_PM + 2))
+    assert start_of(name) == (pytest.approx(TWO_PM), "guess")
+
+
+def test_the_best_tag_counts():
+    tags = {"creation_time": "2026-03-09T08:00:00Z", "com.apple.quicktime.creationdate": "2026-03-01T14:00:00+0100"}
+    apple = remux(write_video("a.mp4", SHORT), "IMG_1.MOV", tags=tags, options={"movflags": "use_metadata_tags"})
+    assert start_of(apple) == start_of(apple, time_zone="Asia/Tokyo") == (TWO_PM, "tag")
+    # A phone in New York names the start by its own clock, and tags the end in UTC.
+    assert start_of(write_video("VID_20260301_080000.mp4", SHORT, started="2026-03-01T13:00:02Z")) == (TWO_PM, "name")
+
+
+def test_dahuas_frames_hold_the_clock():
+    with av.open(str(write_video("a.h264", SHORT, codec="libx264", bf="0"))) as raw, Path("a.dav").open("wb") as file:
+        for number, packet in enumerate(packet for packet in raw.demux() if packet.size):
+            stream = struct.pack("8B", 0x80, 0, SIZE[0] // 8, SIZE[1] // 8, 0x81, 0, 2, 10)
+            reading, length = 26 << 26 | 3 << 22 | 1 << 17 | 14 << 12 | number // 10, 40 + packet.size
+            kind = 0xFD if packet.is_keyframe else 0xFC
+            file.write(struct.pack("<4sB3x3IH2B", b"DHAV", kind, number, length, reading, 100 * number, 8, 0))
+            file.write(stream + bytes(packet) + struct.pack("<4sI", b"dhav", length))
+    assert start_of("a.dav") == (TWO_PM, "frames") and start_of("a.dav", time_zone="UTC")[0] == TWO_PM + 3600
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "is_same"),
+    [
+        ("ch01_20260301135958.mp4", "ch01_20260301140000.mp4", True),
+        ("ch01_20260301135958.mp4", "ch02_20260301140000.mp4", False),
+        ("2026-03-01/001/dav/13/13.59.00-14.00.00.dav", "2026-03-02/001/dav/14/14.00.00-14.01.00.dav", True),
+        ("2026-03-01/001/dav/13/13.59.00-14.00.00.dav", "2026-03-01/002/dav/14/14.00.00-14.01.00.dav", False),
+        ("cam1/GOPR0009.MP4", "cam1/GOPR0010.MP4", True),
+        ("cam1/a.mp4", "cam2/a.mp4", False),
+    ],
+)
+def test_one_cameras_files_are_known_by_their_names(one, other, is_same):
+    assert (series_of(one) == series_of(other)) == is_same

@@ -1,0 +1,94 @@
+"""From frames to tracks, in segments that a scan can go on from."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tbps.footage import scanning
+from tbps.footage.detection import Detection
+from tbps.footage.scanning import scan_video
+from tbps.footage.tracking import Tracker
+from tbps.footage.tracks import FrameRef
+from tbps.footage.video import Video
+from tests.videos import WALKERS, Blobs, box_of, colour_of, scene, write_video
+
+
+def segments_of(path, fps=2, detector=None, sightings_each=3, resumed=None):
+    detection = Detection(detector or Blobs(), fps)
+    with Video(path) as video:
+        return list(scan_video(video, detection, Tracker(detection, sightings_each), resumed))
+
+
+def tracks_of(path, fps=2, **options):
+    return [track for segment in segments_of(path, fps, **options) for track in segment.tracks]
+
+
+def assert_the_walkers(tracks, slack=2):
+    found = {colour_of(track.sightings[0].crop): track for track in tracks}
+    assert len(tracks) == 3 and found.keys() == WALKERS.keys()
+    for name, track in found.items():
+        assert (track.start, track.end) == pytest.approx(WALKERS[name][:2], abs=0.51) and len(track.sightings) == 3
+        for one in track.sightings:
+            assert colour_of(one.crop) == name and one.box == pytest.approx(box_of(name, one.time), abs=slack)
+
+
+@pytest.mark.parametrize("turn", [0, 90, 180, -90])
+def test_each_walker_is_one_track_in_the_upright_frame(turn):
+    assert_the_walkers(tracks_of(write_video("a.mp4", turn=turn)))
+
+
+def test_frames_are_sampled_by_their_own_times():
+    times = [*np.arange(0, 2, 0.04), *np.arange(2, 5.1, 0.5), *np.arange(8, 11.1, 0.25)]
+    tracks = tracks_of(write_video("a.mkv", times), sightings_each=99)
+    red = next(track for track in tracks if colour_of(track.sightings[0].crop) == "red")
+    assert [one.time for one in red.sightings] == pytest.approx(np.arange(0, 5.1, 0.5), abs=0.03)
+    assert [times[one.frame_ref.frame] for one in red.sightings] == pytest.approx([one.time for one in red.sightings])
+    assert_the_walkers(tracks_of(Path("a.mkv")))
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_a_scan_goes_on_from_any_segment_to_the_same_tracks(batch_size, monkeypatch):
+    monkeypatch.setattr(scanning, "STRETCH_SECONDS", 0)
+
+    def plain(tracks):
+        return [(t, [one.crop.tobytes() for one in t.sightings]) for t in tracks]
+
+    segments = segments_of(path := write_video("a.mp4"), detector=Blobs(batch_size))
+    for number in range(0, len(segments) - 1, 3):
+        later = [track for segment in segments[number + 1 :] for track in segment.tracks]
+        assert plain(tracks_of(path, resumed=segments[number].progress)) == plain(later)
+
+
+def test_frames_that_have_not_changed_skip_the_detector():
+    tracks_of(write_video("a.mp4", who=["green"]), detector=(detector := Blobs()))
+    assert detector.seen == 1 + 7 + 1  # of 24: the empty ground, the walker, and the ground again
+
+
+def test_colours_tell_apart_two_who_meet_and_turn_back():
+    tracker = Tracker(Detection(Blobs()), 99)
+    for step, gap in enumerate([100, 60, 20, 60, 100]):
+        boxes = {"red": (140 - gap // 2, 50, 160 - gap // 2, 106), "blue": (140 + gap // 2, 50, 160 + gap // 2, 106)}
+        people = np.array([(*box, 1) for box in boxes.values()])
+        tracker.update(scene(boxes), FrameRef(step, step / 2), people, [False, False])
+    assert [[colour_of(one.crop) for one in track.sightings] for track in tracker.finish()] == [
+        ["red"] * 5,
+        ["blue"] * 5,
+    ]
+
+
+def test_a_long_track_keeps_a_few_whole_crops_from_far_apart():
+    tracker = Tracker(Detection(Blobs()), 3)
+    for step in range(140):
+        box = (2 * step, 50, 2 * step + 20, 106)  # the first touches the edge
+        tracker.update(scene({"red": box}), FrameRef(step, step / 2), np.array([(*box, 1 + step % 7 / 100)]), [False])
+    (track,) = tracker.finish()
+    frames = [one.frame_ref.frame for one in track.sightings]
+    assert len(frames) == 3 and frames[0] > 0 and min(np.diff(frames)) > 14
+
+
+@pytest.mark.parametrize(("confidence", "fps", "count"), [(0.6, 2, 0), (0.9, 2, 1), (0.6, 0.5, 1)])
+def test_a_single_unsure_detection_is_dropped_where_a_person_would_be_seen_twice(confidence, fps, count):
+    detector, answers = Blobs(), iter([[(50, 50, 70, 106, confidence)]])
+    detector.detect = lambda pictures: [np.array(next(answers, [])) for _ in pictures]
+    assert len(tracks_of(write_video("a.mp4"), fps, detector=detector)) == count
