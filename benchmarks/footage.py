@@ -23,10 +23,11 @@ BACKBONE = "google/siglip2-base-patch16-224"
 RELEASE = "640e7c2"
 
 
-def _sampled(video: Path) -> Any:
+def _sampled_numbers(video: Path) -> list[int]:
+    """The numbers of the frames that an index looks at."""
     with av.open(str(video)) as container:
         stride = round(float(container.streams.video[0].average_rate or 25) / DEFAULT_FPS)
-        yield from ((n, frame.to_image()) for n, frame in enumerate(container.decode(video=0)) if n % stride == 0)
+        return [number for number, _ in enumerate(container.decode(video=0)) if number % stride == 0]
 
 
 def video_command(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
@@ -70,14 +71,17 @@ def _repeat(video: Path, times: int, path: Path) -> None:
         packets = [packet for packet in source.demux(video=0) if packet.size]
         for number in range(times * len(packets)):
             packet = av.Packet(bytes(original := packets[number % len(packets)]))
-            packet.stream, packet.time_base, packet.is_keyframe = stream, original.time_base, original.is_keyframe
+            packet.stream = stream
+            packet.time_base = original.time_base
+            packet.is_keyframe = original.is_keyframe
             packet.pts = packet.dts = number * (original.duration or 1)
             out.mux(packet)
 
 
 def video_quality(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     """Against boxes.csv (frame, track, person, left, top, right, bottom) and captions.json, beside the video."""
-    video, truth = Path(flags["video"]), defaultdict[int, list[dict[str, str]]](list)
+    video = Path(flags["video"])
+    truth = defaultdict[int, list[dict[str, str]]](list)
     for row in csv.DictReader(video.with_name("boxes.csv").read_text().splitlines()):
         truth[int(row["frame"])].append(row)
 
@@ -90,8 +94,8 @@ def video_quality(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
 
     detector = tbps.load_detector(flags["detector"], precision=flags["precision"])
     with Video(video) as opened:
-        stretches = scan_video(opened, Detection(detector), Tracker(Detection(detector), 10**6))
-        tracks = [track for stretch in stretches for track in stretch.tracks]
+        segments = scan_video(opened, Detection(detector), Tracker(Detection(detector), 10**6))
+        tracks = [track for segment in segments for track in segment.tracks]
     boxes = defaultdict(list)
     for one in (one for track in tracks for one in track.sightings):
         boxes[one.frame_ref and one.frame_ref.frame].append(one.box)
@@ -110,7 +114,7 @@ def video_quality(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
         captions = json.loads(video.with_name("captions.json").read_text())
         firsts = {person: index.search(caption, 1)[0] for person, caption in captions.items()}
     return {
-        "boxes_found": matched / sum(len(truth[number]) for number, _ in _sampled(video)),
+        "boxes_found": matched / sum(len(truth[number]) for number in _sampled_numbers(video)),
         "boxes_without_a_true_one": unmatched / (matched + unmatched),
         "tracks": len(tracks),
         "purity": sum(max(counts.values(), default=0) for counts in shown) / matched,

@@ -53,7 +53,8 @@ def video_trackers(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     found = {number: find_people(lenient, [frames[number]])[0] for number in range(first, len(frames))}
 
     def ours(numbers: range) -> Tracks:
-        tracker, ended = Tracker(Detection(detector), 10**6), []
+        tracker = Tracker(Detection(detector), 10**6)
+        ended = []
         for number in numbers:
             people = found[number][found[number][:, 4] >= detector.threshold]
             ended += tracker.update(frames[number], FrameRef(number, number / RATE), people, [False] * len(people))
@@ -63,7 +64,8 @@ def video_trackers(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
         ]
 
     def theirs(make: Callable[..., Any], numbers: range) -> Tracks:
-        tracker, tracks = make(frame_rate=RATE / numbers.step, lost_track_buffer=120), defaultdict(list)  # 4 s, as ours
+        tracker = make(frame_rate=RATE / numbers.step, lost_track_buffer=120)  # 4 s, as ours
+        tracks = defaultdict(list)
         for number in numbers:
             people = found[number]
             linked = tracker.update(supervision.Detections(people[:, :4], confidence=people[:, 4]))
@@ -87,7 +89,9 @@ def video_trackers(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
 def video_large_frames(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     """The share of the true boxes that is found in 4K frames, which are tiled with the video's at their own size."""
     frames, truth = _frames_and_truth(flags)
-    detector, (width, height), hits = tbps.load_detector(flags["detector"]), frames[0].size, []
+    detector = tbps.load_detector(flags["detector"])
+    width, height = frames[0].size
+    hits = []
     corners = [(x, y) for x in range(0, 3840 - width + 1, width) for y in range(0, 2160 - height + 1, height)]
     for numbers in np.random.default_rng(0).integers(len(frames), size=(8, len(corners))):
         large = Image.new("RGB", (3840, 2160))

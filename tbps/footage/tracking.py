@@ -42,7 +42,7 @@ class TrackletState(TypedDict):
     start: float
     end: float
     box: Box
-    colours: list[float] | None  # those of an unwanted person are not stored
+    colours: list[float] | None
     velocity: list[float] | None
     doubtful: bool
     unwanted: bool
@@ -76,6 +76,7 @@ class Tracklet:
 
     @property
     def is_confirmed(self) -> bool:
+        """Whether it is taken for a whole person, and not for a piece of someone or a thing."""
         return not self.doubtful and not self.weak_box
 
     def costs(self, people: np.ndarray, colours: np.ndarray, time: float, size: tuple[int, int]) -> np.ndarray:
@@ -144,6 +145,7 @@ class Tracklet:
         return Track(sightings, self.start, self.end, self.continues, self.unwanted)
 
     def state(self) -> TrackletState:
+        """What is stored of it. Nothing of an unwanted person's colours or trajectory is."""
         return {
             "sightings": [(sighting.box, sighting.frame_ref, quality) for sighting, quality in self.sightings],
             "start": self.start,
