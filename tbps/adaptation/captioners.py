@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from scipy.special import softmax
 
 from tbps.adaptation import Captioner
 from tbps.datasets.sentences import Seen, caption_from
-from tbps.datasets.words import BASIC_COLOURS
+from tbps.datasets.words import PARTS, Part
 from tbps.inference.loading import open_model
 from tbps.models import open_clip_towers
 from tbps.models.export_format import DESCRIPTION, is_hub_id
@@ -61,6 +61,8 @@ def _transformers_kind(name: str) -> str:
         kind = str(config.get("model_type", "")) if isinstance(config, dict) else ""
         return kind or (open_clip_towers.KIND if model_file(name, open_clip_towers.CONFIG) else "")
 
+
+# Captions that a model writes itself.
 
 # No prompt names an example, such as a backpack: a small model would then see one.
 PROMPTS = (
@@ -158,60 +160,28 @@ class GenerativeCaptioner:
         return [whole_part(answer) if was_cut else answer for answer, was_cut in zip(answers, were_cut, strict=True)]
 
 
+# Captions from the attributes that a model chooses.
+
 # Scores are in units of their spread over all the phrases, so that one temperature suits every model.
 SOFTMAX_TEMPERATURE = 0.25
 SURE = 0.6  # the least probability of an attribute that is written down
 
 
-class Question(NamedTuple):
-    """One part of a person. A phrase is scored for each pair of a kind and a colour."""
-
-    phrase: str
-    kinds: tuple[str, ...]
-    colours: tuple[str, ...] = ("",)
-    otherwise: tuple[str, ...] = ()  # phrases that say that there is none
-    is_low: bool = False  # its colour is judged in the lower half of the image, or the model would repeat the top's
-
-
-QUESTIONS = {
-    "top": Question(
-        "a person wearing a {colour} {kind}", ("t-shirt", "shirt", "jacket", "tank top", "dress"), BASIC_COLOURS
-    ),
-    "pattern": Question("a person wearing a {kind} top", ("striped", "plaid", "printed"), otherwise=("a plain top",)),
-    "bottom": Question(
-        "a person wearing {colour} {kind}", ("pants", "jeans", "shorts", "skirt"), BASIC_COLOURS, is_low=True
-    ),
-    "shoes": Question(
-        "a person wearing {colour} {kind}",
-        ("shoes", "sandals"),
-        ("black", "white", "gray", "brown", "red", "blue"),
-        is_low=True,
-    ),
-    "hair": Question("a person with {kind} {colour} hair", ("short", "long"), ("dark", "blond", "gray")),
-    "bag": Question(
-        "a person carrying a {colour} {kind}",
-        ("backpack", "shoulder bag", "handbag"),
-        ("black", "white", "red", "blue", "brown"),
-        otherwise=("empty hands", "arms at their sides"),
-    ),
-}
-
-
-def phrases(question: Question) -> list[str]:
+def phrases(part: Part) -> list[str]:
     """Lists the texts that the model chooses between."""
-    pairs = product(question.kinds, question.colours)
-    found = [question.phrase.format(kind=kind, colour=colour) for kind, colour in pairs]
-    return [f"{text}." for text in (*found, *(f"a person with {text}" for text in question.otherwise))]
+    pairs = product(part.kinds, part.colours)
+    found = [part.phrase.format(kind=kind, colour=colour) for kind, colour in pairs]
+    return [f"{text}." for text in (*found, *(f"a person with {text}" for text in part.otherwise))]
 
 
-def answer(question: Question, scores: np.ndarray) -> Seen:
+def answer(part: Part, scores: np.ndarray) -> Seen:
     """Picks the kind and the colour, each if it is sure enough. `scores` are one image's, for the `phrases`."""
-    pairs = len(question.kinds) * len(question.colours)
+    pairs = len(part.kinds) * len(part.colours)
     logits = scores / SOFTMAX_TEMPERATURE
-    if question.otherwise:  # or the many colours would outvote "none"
-        logits[:pairs] -= np.log(len(question.colours))
-    chances = softmax(logits)[:pairs].reshape(len(question.kinds), -1)
-    return Seen(_if_sure(question.kinds, chances.sum(1)), _if_sure(question.colours, chances.sum(0)))
+    if part.otherwise:  # or the many colours would outvote "none"
+        logits[:pairs] -= np.log(len(part.colours))
+    chances = softmax(logits)[:pairs].reshape(len(part.kinds), -1)
+    return Seen(_if_sure(part.kinds, chances.sum(1)), _if_sure(part.colours, chances.sum(0)))
 
 
 def _if_sure(names: Sequence[str], chances: np.ndarray) -> str:
@@ -221,8 +191,8 @@ def _if_sure(names: Sequence[str], chances: np.ndarray) -> str:
 def combine(whole: dict[str, Seen], lower_half: dict[str, Seen]) -> dict[str, Seen]:
     """Joins the answers for two views of a person into their attributes."""
     seen = {
-        part: found._replace(colour=lower_half[part].colour) if QUESTIONS[part].is_low else found
-        for part, found in whole.items()
+        name: found._replace(colour=lower_half[name].colour) if PARTS[name].is_low else found
+        for name, found in whole.items()
     }
     top = seen["top"]
     if top.kind == "dress" and seen["bottom"].colour not in ("", top.colour):  # two colours are two garments
@@ -243,12 +213,12 @@ class AttributeCaptioner:
         self.model = model
         self.name = name
         self.batch_size = model.batch_size
-        texts = [phrases(question) for question in QUESTIONS.values()]
+        texts = [phrases(part) for part in PARTS.values()]
         self._ends = np.cumsum([len(own) for own in texts])[:-1]
         self._texts = model.encode_texts([text for own in texts for text in own])
 
     def attributes(self, images: Sequence[Image.Image]) -> list[dict[str, Seen]]:
-        """For each image, the answer to each of the `QUESTIONS`."""
+        """For each image, what is seen of each of the `PARTS`."""
         halves = [image.crop((0, image.height // 2, image.width, image.height)) for image in images]
         return list(map(combine, self._answers(images), self._answers(halves)))
 
@@ -259,7 +229,7 @@ class AttributeCaptioner:
         scores = np.asarray(self.model.score(self._texts, stored), np.float64).T
         scores = scores / (scores.std(1, keepdims=True) + 1e-12)
         return [
-            {part: answer(QUESTIONS[part], own) for part, own in zip(QUESTIONS, np.split(row, self._ends), strict=True)}
+            {name: answer(PARTS[name], own) for name, own in zip(PARTS, np.split(row, self._ends), strict=True)}
             for row in scores
         ]
 
@@ -268,6 +238,8 @@ class AttributeCaptioner:
         generator = random.Random(seed)
         return [[caption_from(seen, generator) for _ in range(count)] for seen in self.attributes(images)]
 
+
+# Tidying the answers of any captioner.
 
 LEAST_WORDS = 4
 MOST_WORDS = 80

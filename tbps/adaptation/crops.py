@@ -30,9 +30,7 @@ class Crops:
 
     root: Path
     names: list[str]  # in order, each starting from `root`
-    columns: dict[str, dict[str, str]] = field(
-        default_factory=dict
-    )  # each name's id and origin in the table of `tbps crop`
+    columns: dict[str, dict[str, str]] = field(default_factory=dict)  # each name's id and origin, from `tbps crop`
     messages: list[str] = field(default_factory=list)
 
 

@@ -36,6 +36,40 @@ def numbered(person: Person) -> list[int]:
     return [values.index(person[name]) if name in person else UNSTATED for name, values in ATTRIBUTES.items()]
 
 
+class Part(NamedTuple):
+    """One part of a person, as a captioner asks a model about it: with a phrase for each kind in each colour."""
+
+    phrase: str
+    kinds: tuple[str, ...]
+    colours: tuple[str, ...] = ("",)
+    otherwise: tuple[str, ...] = ()  # phrases that say that there is none
+    is_low: bool = False  # its colour is judged in the lower half of the image, or the model would repeat the top's
+
+
+PARTS = {
+    "top": Part(
+        "a person wearing a {colour} {kind}", ("t-shirt", "shirt", "jacket", "tank top", "dress"), BASIC_COLOURS
+    ),
+    "pattern": Part("a person wearing a {kind} top", ("striped", "plaid", "printed"), otherwise=("a plain top",)),
+    "bottom": Part(
+        "a person wearing {colour} {kind}", ("pants", "jeans", "shorts", "skirt"), BASIC_COLOURS, is_low=True
+    ),
+    "shoes": Part(
+        "a person wearing {colour} {kind}",
+        ("shoes", "sandals"),
+        ("black", "white", "gray", "brown", "red", "blue"),
+        is_low=True,
+    ),
+    "hair": Part("a person with {kind} {colour} hair", ("short", "long"), ("dark", "blond", "gray")),
+    "bag": Part(
+        "a person carrying a {colour} {kind}",
+        ("backpack", "shoulder bag", "handbag"),
+        ("black", "white", "red", "blue", "brown"),
+        otherwise=("empty hands", "arms at their sides"),
+    ),
+}
+
+
 # The words that are written for them. Seeded captions are drawn from these lists, and are part of a data set's
 # fingerprint, so any change here keeps earlier runs from resuming.
 # The first entry of each list makes the fixed sentence. None stands for an attribute that is left out.

@@ -19,7 +19,7 @@ from tbps.datasets import words
 from tbps.evaluation.reading import auc, reading_scores
 from tbps.inference.language.description import PHRASES
 from tbps.inference.protocol import EmbeddedFiles, ModelRecord
-from tbps.search import output
+from tbps.search import saving
 from tbps.search.searcher import Query
 from tbps.search.server.app import create_app
 from tests import tiny
@@ -151,8 +151,8 @@ def test_a_match_names_the_part_that_does_not_fit(index):
 def test_every_output_says_first_that_nobody_fits(sentence, index, tbps, monkeypatch, caplog):
     said = "None of these matches fits"
     assert not any(match.fits for match in index.search(sentence)) and said in caplog.text
-    written, wrapped = [], output.wrapped
-    monkeypatch.setattr(output, "wrapped", lambda text, *more: written.append(text) or wrapped(text, *more))
+    written, wrapped = [], saving.wrapped
+    monkeypatch.setattr(saving, "wrapped", lambda text, *more: written.append(text) or wrapped(text, *more))
     done = tbps("search", "index", sentence, top_k=3, csv="found.csv", sheet="found.png")
     assert done.err.startswith(said) and "Rank 3 does not fit" in done.err and len(done.out.splitlines()) == 3
     assert ("Understood as: a green shirt; NOT hat" in done.err) == ("hat" in sentence)
