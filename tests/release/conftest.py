@@ -30,9 +30,17 @@ def release():
 
 
 @pytest.fixture
-def stored(release, unpacked):
-    """Copies the release's files into the current folder."""
-    shutil.copytree(unpacked(release), Path(), dirs_exist_ok=True)
-    for pattern in JOB_OPTIONS:
-        for file in Path().glob(pattern):
-            file.write_text(file.read_text().replace(Path("recorded_in.txt").read_text(), str(Path.cwd())))
+def restore(release, unpacked):
+    """Copies those of the release's files and folders that match some patterns into the current folder."""
+    folder = unpacked(release)
+
+    def copy_matching(*patterns):
+        for path in (path for pattern in patterns for path in folder.glob(pattern)):
+            copy = path.relative_to(folder)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            (shutil.copytree if path.is_dir() else shutil.copy2)(path, copy)
+        for file in (file for pattern in JOB_OPTIONS for file in Path().glob(pattern)):
+            recorded_in = (folder / "recorded_in.txt").read_text()
+            file.write_text(file.read_text().replace(recorded_in, str(Path.cwd())))
+
+    return copy_matching

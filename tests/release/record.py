@@ -83,7 +83,7 @@ def put_back(*folders):
 
 
 def saving_progress_at_once():
-    return patch("tbps.footage.scanning.STRETCH_SECONDS", 0)
+    return patch("tbps.footage.scanning.SEGMENT_SECONDS", 0)
 
 
 def record_interface():

@@ -14,14 +14,14 @@ from tests.database import running_server
 from tests.release import interface
 from tests.videos import Blobs, everything_in
 
-pytestmark = pytest.mark.usefixtures("stored")
 first_release = pytest.mark.parametrize("release", ["09b2e41"])
 server = pytest.fixture(scope="module")(running_server)
 
 
 @first_release
 @pytest.mark.parametrize("method", ["nafs", "best"])
-def test_an_index_of_format_1_gives_its_matches_and_is_updated(method, tbps):
+def test_an_index_of_format_1_gives_its_matches_and_is_updated(method, tbps, restore):
+    restore(f"indexes/{method}*", f"runs/{method}", "data")
     released = json.loads(Path(f"indexes/{method}.json").read_text())
     matches = Index(f"indexes/{method}").search(released["query"], 24)
     found = {Path(path).relative_to(Path.cwd()).as_posix(): score for path, score, _ in matches}
@@ -40,7 +40,8 @@ def two_searches(index):
 
 
 @first_release
-def test_an_index_of_format_1_is_searched_unchanged_and_migrates_whole_or_not_at_all(tbps, refused):
+def test_an_index_of_format_1_is_searched_unchanged_and_migrates_whole_or_not_at_all(tbps, refused, restore):
+    restore("indexes/best", "runs/best", "data")
     folder = Path("indexes/best")
     catalogue = folder / "catalogue.sqlite"
     # The header is written last, after the old table has been dropped.
@@ -58,7 +59,8 @@ def test_an_index_of_format_1_is_searched_unchanged_and_migrates_whole_or_not_at
 
 
 @first_release
-def test_what_an_index_of_format_1_dropped_stays_out_and_loses_its_traces(tbps):
+def test_what_an_index_of_format_1_dropped_stays_out_and_loses_its_traces(tbps, restore):
+    restore("indexes/best", "runs/best", "data")
     folder = Path("indexes/best")
     (dropped,) = in_catalogue(folder, "SELECT name FROM images WHERE row = 3")
     in_catalogue(folder, "UPDATE images SET name = NULL WHERE row = 3")  # as the release dropped an image
@@ -78,7 +80,8 @@ def test_what_an_index_of_format_1_dropped_stays_out_and_loses_its_traces(tbps):
 
 @pytest.mark.parametrize("release", ["640e7c2"])
 @pytest.mark.parametrize("name", ["crops", "footage"])
-def test_an_index_of_format_2_keeps_its_matches_and_its_erasures_through_an_update(name):
+def test_an_index_of_format_2_keeps_its_matches_and_its_erasures_through_an_update(name, restore):
+    restore(f"indexes/{name}*", "runs/best", "exports/onnx", "data", "clips")
     released = json.loads(Path(f"indexes/{name}.json").read_text())
     folder = f"indexes/{name}"
 
@@ -110,8 +113,6 @@ def assert_same_through_an_update(place, name, record, tolerance):
     """The update brings copies of the erased people, and some files that are really new."""
     released = json.loads(Path(record).read_text())
     source = f"sources/{name}"
-    for model in ("finished", "exports"):  # the index has its own copy
-        shutil.rmtree(model)
     assert_same_answers(Index(place), source, released["before"], tolerance)
     detector = None if name == "crops" else Blobs()
     if name != "recorder":  # there, an update would finish the interrupted scan
@@ -122,19 +123,22 @@ def assert_same_through_an_update(place, name, record, tolerance):
 
 
 @pytest.mark.parametrize("name", ["crops", "footage", "recorder"])
-def test_an_index_of_format_3_keeps_its_matches_and_its_erasures_through_an_update(name):
+def test_an_index_of_format_3_keeps_its_matches_and_its_erasures_through_an_update(name, restore):
+    restore(f"indexes/{name}", f"indexes/{name}.json", f"sources/{name}", f"later/{name}")
     assert_same_through_an_update(f"indexes/{name}", name, f"indexes/{name}.json", 1e-4)
 
 
 @pytest.mark.database
 @pytest.mark.parametrize("name", ["crops", "footage"])
-def test_a_released_database_keeps_its_matches_and_its_erasures_through_an_update(name, server):
+def test_a_released_database_keeps_its_matches_and_its_erasures_through_an_update(name, server, restore):
+    restore(f"indexes/{name}.sql", f"indexes/{name}_in_database.json", f"sources/{name}", f"later/{name}")
     url = server.new_database()
     server.sql(Path(f"indexes/{name}.sql").read_text(), url)
     assert_same_through_an_update(url, name, f"indexes/{name}_in_database.json", 1e-3)  # it holds half precision
 
 
-def test_a_released_user_logs_in_and_the_audit_log_goes_on_in_its_form():
+def test_a_released_user_logs_in_and_the_audit_log_goes_on_in_its_form(restore):
+    restore("team", "indexes/crops")
     log = Path("team/audit.jsonl")
     released = log.read_text().splitlines()
     with interface.served("indexes/crops", "team/users.json") as client:

@@ -3,23 +3,21 @@
 import json
 from pathlib import Path
 
-import pytest
-
 from tbps import caption, crop
 from tests.release.interface import Numbering
 from tests.videos import Blobs
 
-pytestmark = pytest.mark.usefixtures("stored")
 
-
-def test_interrupted_captioning_goes_on():
+def test_interrupted_captioning_goes_on(restore):
+    restore("data", "jobs/*captions*")
     captioner = Numbering()
     caption("data/imgs", "jobs/captions.jsonl", captioner=captioner, per_image=2)
     assert captioner.images_seen == 24 - 15
     assert Path("jobs/captions.jsonl").read_text() == Path("jobs/captions_when_finished.jsonl").read_text()
 
 
-def test_cropping_that_was_interrupted_within_a_video_goes_on():
+def test_cropping_that_was_interrupted_within_a_video_goes_on(restore):
+    restore("clips", "jobs/crop*")
     released = json.loads(Path("jobs/crop_when_finished.json").read_text())
     detector = Blobs()
     crop("clips", "jobs/crop", detector=detector)

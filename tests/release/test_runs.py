@@ -23,11 +23,14 @@ REPEATED = [run for run in RUNS if run[0] != "dd64ac5" and run[1] != "nafs"]
 REPEATED += [("dd64ac5", "best"), ("dd64ac5", "attributes")]
 # Some of their gradient is zero but for rounding, which Adam scales up to a step that depends on the CPU.
 NO_GRADIENT = ("k_proj.bias", "key.bias", "in_proj_bias", "_head.0.bias")
-pytestmark = pytest.mark.usefixtures("stored")
+
+
+def data_of(method):
+    return "market" if method == "attributes" else "data"
 
 
 def assert_same_scores(tbps, run):
-    data = "market" if run.name == "attributes" else "data"
+    data = data_of(run.name)
     tbps("test", model_path=run / "last.pth.tar", image_dir=data, json="now.json", save_scores="now.npy")
     np.testing.assert_allclose(np.load("now.npy"), np.load(run / "scores.npy"), rtol=1e-5, atol=1e-5)
     now = json.loads(Path("now.json").read_text())
@@ -61,7 +64,8 @@ def assert_same_moves(start, found, expected):
 
 
 @pytest.mark.parametrize(("release", "method"), RUNS)
-def test_a_released_checkpoint_gives_its_scores_and_goes_on_by_its_own_command(method, tbps):
+def test_a_released_checkpoint_gives_its_scores_and_goes_on_by_its_own_command(method, tbps, restore):
+    restore(f"runs/{method}", data_of(method), "models")
     run = Path("runs", method)
     assert_same_scores(tbps, run)
     stopped = interface.weights(run)
@@ -70,12 +74,14 @@ def test_a_released_checkpoint_gives_its_scores_and_goes_on_by_its_own_command(m
 
 
 @pytest.mark.parametrize("method", ["best", "attributes"])
-def test_a_finished_run_gives_its_scores_with_its_hubs_and_refitted_heads(method, tbps):
+def test_a_finished_run_gives_its_scores_with_its_hubs_and_refitted_heads(method, tbps, restore):
+    restore(f"finished/{method}", data_of(method))
     assert_same_scores(tbps, Path("finished", method))
 
 
 @pytest.mark.parametrize("command", ["adapt", "distil"])
-def test_an_interrupted_adaptation_goes_on_by_its_own_command(command, tbps):
+def test_an_interrupted_adaptation_goes_on_by_its_own_command(command, tbps, restore):
+    restore(f"jobs/{command}", "finished/best", "clips", "data")
     run = Path("jobs", command)
     stopped = interface.weights(run)
     assert "step 4" in tbps(command, *json.loads((run / "flags.json").read_text())).out
@@ -83,7 +89,8 @@ def test_an_interrupted_adaptation_goes_on_by_its_own_command(command, tbps):
 
 
 @pytest.mark.parametrize("release", ["09b2e41"])
-def test_a_released_run_of_a_recipe_that_builds_on_best_goes_on_too(tbps):
+def test_a_released_run_of_a_recipe_that_builds_on_best_goes_on_too(tbps, restore):
+    restore("runs/best", "data", "models")
     Path("mine.toml").write_text('base = "best"')
     flags = ["mine.toml" if flag == "best" else flag for flag in json.loads(Path("runs/best/flags.json").read_text())]
     assert "mine.toml" in flags and "step 6" in tbps("train", *flags, resume=True).out
@@ -91,7 +98,8 @@ def test_a_released_run_of_a_recipe_that_builds_on_best_goes_on_too(tbps):
 
 
 @pytest.mark.parametrize(("release", "method"), REPEATED)
-def test_a_released_settings_toml_repeats_its_run(method, tbps, signal_after):
+def test_a_released_settings_toml_repeats_its_run(method, tbps, signal_after, restore):
+    restore(f"runs/{method}", data_of(method), "models")
     signal_after(5)  # only the first epoch is compared
     tbps("train", recipe=f"runs/{method}/settings.toml", checkpoint_dir="again", status=138)
     released = load(f"runs/{method}/last.pth.tar")
@@ -102,14 +110,16 @@ def test_a_released_settings_toml_repeats_its_run(method, tbps, signal_after):
 
 @pytest.mark.parametrize(("release", "run"), [("640e7c2", "runs/best"), ("dd64ac5", "finished/best")])
 @pytest.mark.parametrize("form", ["bundle", "onnx"])
-def test_a_released_export_gives_its_scores(run, form, tbps):
+def test_a_released_export_gives_its_scores(run, form, tbps, restore):
+    restore(f"exports/{form}", f"{run}/scores.npy", "data")
     tbps("test", model_path=f"exports/{form}", image_dir="data", json="now.json", save_scores="now.npy")
     np.testing.assert_allclose(np.load("now.npy"), np.load(f"{run}/scores.npy"), atol=1e-4)
     assert json.loads(Path("now.json").read_text())["seen_in_training"] == {"images": 0, "identities": 0}
 
 
 @pytest.mark.parametrize("release", ["640e7c2", "dd64ac5"])
-def test_a_released_sweep_is_finished_and_grows_by_a_seed(tbps, monkeypatch):
+def test_a_released_sweep_is_finished_and_grows_by_a_seed(tbps, monkeypatch, restore):
+    restore("sweep*", "data", "models")
     monkeypatch.setattr("tbps.utils.devices.has_fast_bf16", lambda _: False)  # as where it was made
     assert "of which 2 are finished" in tbps("sweep", "sweep.toml", out="sweep").out
     Path("sweep.toml").write_text(Path("sweep.toml").read_text().replace("[0, 1]", "[0, 1, 2]"))
