@@ -10,12 +10,15 @@ import torch
 from tests.cuda.launch import GROUPS, real_gpus
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.gpus
+
 
 def gpu_check(*arguments):
     line = ["bash", ROOT / "scripts/gpu_check.sh", *arguments]
     return subprocess.run(line, env=os.environ | {"PYTHON": sys.executable}, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_cuda_checks_pass():
     if torch.__version__ < "2.14" and real_gpus() < max(GROUPS.values()):
         pytest.skip("pretend GPUs need PyTorch 2.14")

@@ -6,8 +6,8 @@ import torch
 
 from tbps import load_model
 from tbps.settings import RECIPES
-from tbps.training.sweeps import sweeping
-from tbps.training.sweeps.sweep_plan import plan_sweep
+from tbps.training import sweep as sweeping
+from tbps.training.sweep_plan import plan_sweep
 from tests import tiny
 from tests.cuda import shared
 
@@ -48,11 +48,13 @@ def test_replicas_draw_different_dropout_masks(gpus, models, data):
     assert not torch.allclose(first, second, atol=1e-3)
 
 
-def test_a_small_batch_uses_fewer_gpus_unless_they_are_named(gpus, tbps, refused, models, data):
+def test_a_small_batch_uses_fewer_gpus_unless_they_are_named(gpus, tbps, refused, signal_after, models, data):
     flags = tiny.recipe_flags("demo", models, data, batch_size=8, overwrite=True)
-    log = tbps("train", **flags).out
+    signal_after(1)  # other tests train to the end on these devices
+    log = tbps("train", **flags, status=138).out
     assert "Using 1 of the" in log and "Training on cuda:0 in" in log
-    log = tbps("train", **flags, gpus="0,1").out
+    signal_after(1)
+    log = tbps("train", **flags, gpus="0,1", status=138).out
     assert "only 4 pairs" in log and "Training on cuda:0, cuda:1 in" in log
     assert "Training on cuda:1 in" in tbps("train", **flags, device="cuda:1").out
     assert load_model("runs/demo", device="cuda:1").device == torch.device("cuda:1")
