@@ -4,8 +4,10 @@ import gc
 import logging
 import os
 import re
+import tempfile
 from contextlib import ExitStack
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
@@ -28,9 +30,17 @@ gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
-    """For the fixtures that outlive a test. Each test then gets an empty one."""
+def caches(tmp_path_factory):
+    """Gives the folder for the tests' caches. The fixtures that outlive a test share one more."""
     os.environ["TBPS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    return tmp_path_factory.mktemp("caches")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """No test cuts the power, and a tiny run would wait for a dozen files."""
+    with patch("os.fsync", lambda _: None):
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -43,6 +53,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
+    """A folder of tiny stand-ins for pretrained models, each under its kind's name."""
     folder = tmp_path_factory.mktemp("models")
     tiny.write_bert(folder / "bert")
     for kind in ("clip", "siglip", "siglip2"):
@@ -55,7 +66,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory, models, data):
-    """The folder of a finished run of a method. Tests leave it as it is."""
+    """Gives the folder of a finished run of a method. Tests leave it as it is."""
     folder = tmp_path_factory.mktemp("runs")
 
     def run_of(method):
@@ -67,8 +78,9 @@ def trained(tmp_path_factory, models, data):
 
 
 @pytest.fixture(autouse=True)
-def own_folder_and_log(tmp_path, tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("TBPS_CACHE", str(tmp_path_factory.mktemp("cache")))
+def own_folder_and_log(tmp_path, caches, monkeypatch):
+    """Each test runs in an empty folder with an empty cache, and leaves no log open."""
+    monkeypatch.setenv("TBPS_CACHE", tempfile.mkdtemp(dir=caches))
     monkeypatch.chdir(tmp_path)
     yield
     root = logging.getLogger()
@@ -137,4 +149,5 @@ def blobs(monkeypatch):
 
 @pytest.fixture
 def demo(data):
+    """The flags of the quickest run."""
     return {"recipe": "demo", "image_dir": data, "batch_size": 8, "num_epoches": 1, "checkpoint_dir": "run"}

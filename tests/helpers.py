@@ -1,3 +1,5 @@
+"""Plain functions that many tests share."""
+
 import json
 import multiprocessing
 import os
@@ -37,7 +39,8 @@ def forked(*arguments):
         os.setsid()
         sys.exit(main(list(map(str, arguments))))
 
-    (process := multiprocessing.get_context("fork").Process(target=run)).start()
+    process = multiprocessing.get_context("fork").Process(target=run)
+    process.start()
     return process
 
 
@@ -53,9 +56,13 @@ def signal_after_updates(updates, number=signal.SIGUSR1):
 
 
 def as_flags(values):
+    """Turns a dict of settings into a command line."""
     flags = []
     for name, value in values.items():
-        flags += [f"--{name}" if value else f"--no_{name}"] if isinstance(value, bool) else [f"--{name}", str(value)]
+        if isinstance(value, bool):
+            flags.append(f"--{name}" if value else f"--no_{name}")
+        else:
+            flags += [f"--{name}", str(value)]
     return flags
 
 
@@ -68,7 +75,7 @@ def metrics(run):
 
 
 def curves(run):
-    """steps.jsonl, without its timings."""
+    """Reads steps.jsonl, without its timings."""
     return [json.loads(line) | {"pairs_per_second": 0} for line in (run / "steps.jsonl").read_text().splitlines()]
 
 
