@@ -20,7 +20,7 @@ from benchmarks.steps import model_folder
 from tbps.config import data_config
 from tbps.datasets.annotations import load_annotations
 from tbps.datasets.images import image_faults
-from tbps.datasets.loading import batches_of
+from tbps.datasets.loaders import batches_of
 from tbps.datasets.pedes import CuhkPedes
 from tbps.datasets.transforms import IMAGENET
 from tbps.models.model import Model

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from tbps.datasets.looks import as_rows
+from tbps.datasets.images import as_rows
 from tbps.datasets.records import SPLITS
 from tbps.utils.errors import UserError, first_line
 from tbps.utils.logs import progress

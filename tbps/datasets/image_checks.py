@@ -12,8 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from tbps.datasets.digests import UNREADABLE, ImageTable, digest, look_up
-from tbps.datasets.images import has_sound_header, load_image
-from tbps.datasets.looks import LOOK_BYTES, look_of, mirrored_look_of
+from tbps.datasets.images import LOOK_BYTES, has_sound_header, load_image, look_of, mirrored_look_of
 from tbps.datasets.strings import PackedStrings
 from tbps.utils.cache import cache_entry
 from tbps.utils.directory import atomic_file

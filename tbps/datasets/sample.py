@@ -8,7 +8,7 @@ from typing import NamedTuple
 from PIL import Image, ImageDraw
 
 from tbps.utils import limits
-from tbps.utils.directory import makedir, write_json
+from tbps.utils.directory import PathLike, makedir, write_json
 from tbps.utils.errors import UserError
 
 COLOURS = {
@@ -111,3 +111,12 @@ def _draw(person: Person, skin: tuple[int, ...], generator: random.Random) -> Im
     if kind == "handbag":
         box(20, 126, 42, 156, COLOURS[bag_colour])
     return image.reduce(2).point(lambda value: min(255, round(value * light)))
+
+
+def sample(folder: PathLike, identities: int = DEFAULT_IDENTITIES) -> Path:
+    """Draws a data set in CUHK-PEDES's layout, as `tbps sample` does, and returns its folder."""
+    folder = Path(folder)
+    if (folder / "reid_raw.json").exists() or (folder / "imgs").exists():
+        raise UserError(f"{folder} already holds a data set. Choose a new folder.")
+    write_sample(folder, identities)
+    return folder

@@ -14,7 +14,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tbps import train
-from tbps.datasets import image_checks, parquet, sampler, tables
+from tbps.datasets import image_checks, parquet, tables
+from tbps.datasets import loaders as sampler
 from tbps.datasets.annotations import load_annotations, read_annotations
 from tbps.datasets.record_table import RecordTable
 from tbps.datasets.records import Record

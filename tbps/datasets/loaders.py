@@ -1,0 +1,221 @@
+"""Puts pairs into batches: their order, and the loaders whose workers read them."""
+
+import gc
+import math
+import os
+import signal
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset, Sampler, default_collate
+
+from tbps.datasets.images import load_image
+from tbps.datasets.transforms import resize, to_pixels
+from tbps.utils import distributed
+from tbps.utils.errors import UnreadableImage, UserError
+from tbps.utils.seeds import derive
+from tbps.utils.signals import STOP_SIGNALS
+
+MANY_PAIRS = 2_000_000
+
+
+class EpochSampler(Sampler[list[tuple[int, int]]]):
+    """Yields this process's share of each batch, as (pair, seed of its augmentation).
+
+    With `pairs_per_identity`, a batch holds that many pairs of each of its identities. If it is `balanced`, every
+    identity comes equally often, however many pairs it has.
+    """
+
+    def __init__(
+        self, labels: np.ndarray, batch_size: int, seed: int, pairs_per_identity: int = 0, *, balanced: bool = False
+    ) -> None:
+        if (
+            pairs_per_identity
+            and (identities := np.count_nonzero(np.bincount(labels))) < batch_size // pairs_per_identity
+        ):
+            raise UserError(
+                f"--batch_size {batch_size} needs {batch_size // pairs_per_identity} identities, "
+                f"but the training split has {identities}. Lower it."
+            )
+        if not pairs_per_identity and batch_size > len(labels):
+            raise UserError(
+                f"--batch_size {batch_size} is larger than the training split's {len(labels)} pairs. Lower it."
+            )
+        if batch_size % distributed.world_size():
+            raise UserError(
+                f"--batch_size {batch_size} is shared by {distributed.world_size()} processes. Make it a multiple."
+            )
+        self.labels, self.batch_size, self.seed = labels, batch_size, seed
+        self.pairs_per_identity, self.balanced = pairs_per_identity, balanced
+        self._identities = labels
+        self.set_epoch(0)
+
+    def regroup(self, groups: np.ndarray) -> None:
+        """From the next `set_epoch` on, the identities that have the same entry in `groups` count as one."""
+        self.labels = groups[self._identities]
+
+    def set_epoch(self, epoch: int, first_batch: int = 0, *, survey: bool = False) -> None:
+        """Draws the batches of this epoch, and skips those before `first_batch`.
+
+        With `survey`, it draws a plain shuffle that holds every pair: the last batch is filled up with the first pairs.
+        """
+        self._epoch_seed, self._first_batch = derive(self.seed, "survey" if survey else "epoch", epoch), first_batch
+        generator = np.random.default_rng(self._epoch_seed)
+        if self.balanced and not survey:
+            self.batches = self._balanced_batches(generator)
+        elif self.pairs_per_identity and not survey:
+            draw = self._identity_batches if len(self.labels) <= MANY_PAIRS else self._shuffled_groups
+            self.batches = draw(generator)
+        else:
+            count = math.ceil(len(self.labels) / self.batch_size) if survey else len(self.labels) // self.batch_size
+            self.batches = np.resize(generator.permutation(len(self.labels)), (count, self.batch_size))
+
+    def _balanced_batches(self, generator: np.random.Generator) -> np.ndarray:
+        """Rounds through all identities. Each goes through its own shuffled pairs, and starts again at their end."""
+        size, sizes = self.pairs_per_identity, np.bincount(self.labels)
+        order = generator.permutation(len(self.labels))
+        order = order[np.argsort(self.labels[order], kind="stable")]
+        identities, count = np.flatnonzero(sizes), max(1, len(self.labels) // self.batch_size)
+        batches_a_round = len(identities) * size // self.batch_size  # the few identities left over sit this round out
+        rounds = []
+        for number in range(math.ceil(count / batches_a_round)):
+            owners = generator.permutation(identities)[: batches_a_round * self.batch_size // size, None]
+            places = (number * size + np.arange(size)) % sizes[owners]
+            rounds.append(order[(np.cumsum(sizes) - sizes)[owners] + places])
+        return np.concatenate(rounds).reshape(-1, self.batch_size)[:count]
+
+    def _identity_batches(self, generator: np.random.Generator) -> np.ndarray:
+        size = self.pairs_per_identity
+        order = np.argsort(self.labels, kind="stable")
+        groups = []  # for each identity, its groups that are left
+        for pairs in np.split(order, np.flatnonzero(np.diff(self.labels[order])) + 1):
+            drawn = generator.choice(pairs, size) if len(pairs) < size else generator.permutation(pairs)
+            groups.append(list(drawn[: len(drawn) // size * size].reshape(-1, size)))
+        batches = []
+        while len(groups) >= self.batch_size // size:
+            chosen = generator.choice(len(groups), self.batch_size // size, replace=False)
+            batches.append(np.concatenate([groups[identity].pop() for identity in chosen]))
+            for identity in sorted(chosen, reverse=True):
+                if not groups[identity]:
+                    groups[identity] = groups[-1]
+                    groups.pop()
+        return np.stack(batches)
+
+    def _shuffled_groups(self, generator: np.random.Generator) -> np.ndarray:
+        """The same with arrays alone. An identity may come twice in a batch, which among millions is rare."""
+        size, sizes = self.pairs_per_identity, np.bincount(self.labels)
+        order = generator.permutation(len(self.labels))
+        order = order[np.argsort(self.labels[order], kind="stable")]
+        counts = np.where(sizes > 0, np.maximum(sizes // size, 1), 0)
+        owners = np.repeat(np.arange(len(sizes)), counts)
+        drawn = generator.permutation(len(owners))[: len(owners) - len(owners) % (self.batch_size // size)]
+        owners = owners[drawn, None]
+        places = (drawn[:, None] - (np.cumsum(counts) - counts)[owners]) * size + np.arange(size)
+        return order[(np.cumsum(sizes) - sizes)[owners] + places % sizes[owners]].reshape(-1, self.batch_size)
+
+    def __len__(self) -> int:
+        return len(self.batches) - self._first_batch
+
+    def __iter__(self) -> Iterator[list[tuple[int, int]]]:
+        share = self.batch_size // distributed.world_size()
+        places = range(distributed.rank() * share, (distributed.rank() + 1) * share)
+        for number in range(self._first_batch, len(self.batches)):
+            yield [(int(self.batches[number, place]), derive(self._epoch_seed, number, place)) for place in places]
+
+
+MOST_WORKERS = 16
+
+
+class ImageFiles(Dataset):
+    """Pixels of each file, [3, H, W] uint8."""
+
+    def __init__(self, root: Path, paths: Sequence[str], size: Sequence[int], resample: Image.Resampling) -> None:
+        self.root, self.paths, self.size, self.resample = root, paths, size, resample
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return to_pixels(resize(load_image(self.root / self.paths[index]), self.size, self.resample))
+
+
+class ReadableImages(Dataset):
+    """Like `ImageFiles`, but a file that cannot be read is reported in its batch and stops nothing."""
+
+    def __init__(self, root: Path, paths: Sequence[str], size: Sequence[int], resample: Image.Resampling) -> None:
+        self.files = ImageFiles(root, paths, size, resample)
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> tuple[int, torch.Tensor | str]:
+        try:
+            return index, self.files[index]
+        except UnreadableImage as error:
+            return index, str(error)
+
+    @staticmethod
+    def collate(samples: list[tuple[int, torch.Tensor | str]]) -> dict[str, Any]:
+        """The readable files' `numbers` and `pixels`, and the others' `errors`."""
+        readable = {index: pixels for index, pixels in samples if isinstance(pixels, torch.Tensor)}
+        return {
+            "numbers": list(readable),
+            "pixels": default_collate(list(readable.values())) if readable else None,
+            "errors": [error for _, error in samples if isinstance(error, str)],
+        }
+
+
+def _start_worker(_: int) -> None:
+    # Ctrl-C and clusters signal every process, but the run needs its workers until it has saved.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    gc.freeze()  # collecting the parent's objects would copy their pages
+
+
+def default_workers() -> int:
+    """The cores that the job was given, shared by its processes on this machine, less one for each of those."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", cores)))
+    return max(1, min(MOST_WORKERS, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1))
+
+
+def make_loader(
+    dataset: Dataset, num_workers: int, *, device: torch.device | None = None, persistent: bool = False, **options: Any
+) -> DataLoader:
+    """A loader that feeds `device`. A `persistent` one keeps its workers until `stop_workers` is called."""
+    kind = device.type if device else "cuda" if torch.cuda.is_available() else "cpu"
+    if num_workers < 0:  # on a CPU, workers would only take cores from the network
+        num_workers = 0 if kind == "cpu" else default_workers()
+    return DataLoader(
+        dataset,
+        num_workers=num_workers,
+        pin_memory=kind == "cuda",
+        prefetch_factor=4 if num_workers else None,
+        persistent_workers=persistent and num_workers > 0,
+        **options,
+    )
+
+
+def batches_of(loader: DataLoader) -> Generator[Any, None, None]:
+    """Iterates with workers that ignore the stop signals. Close it when leaving early."""
+    loader.worker_init_fn = _start_worker
+    iterator: Any = iter(loader)
+    try:
+        yield from iterator
+    except UnreadableImage as error:  # a worker wraps the message in its traceback
+        raise UnreadableImage(str(error).rpartition("UnreadableImage: ")[2].strip()) from None
+    finally:
+        if loader.num_workers and not loader.persistent_workers:
+            iterator._shutdown_workers()  # see `stop_workers`
+
+
+def stop_workers(loader: DataLoader) -> None:
+    """Ends a persistent loader's workers. At exit Python would send them SIGTERM, which they ignore, and wait."""
+    iterator: Any = loader._iterator  # PyTorch has no public way, so a test watches these two private names
+    if iterator is not None:
+        iterator._shutdown_workers()
+        loader._iterator = None
