@@ -19,9 +19,9 @@ from benchmarks.common import captions, in_own_process, peak_gigabytes, race, se
 from benchmarks.steps import model_folder
 from tbps.config import data_config
 from tbps.datasets.annotations import load_annotations
-from tbps.datasets.images import image_faults
 from tbps.datasets.loaders import batches_of
 from tbps.datasets.pedes import CuhkPedes
+from tbps.datasets.scan import scan_images
 from tbps.datasets.transforms import IMAGENET
 from tbps.models.model import Model
 from tbps.settings import RECIPES, resolve
@@ -107,7 +107,7 @@ def annotation_cost(folder: str) -> dict[str, Any]:
     taken = seconds(lambda: found.append(load_annotations(folder)))
     result: dict[str, Any] = {"seconds": taken, "peak_gb": peak_gigabytes()}
     paths = [f"{number}.jpg" for number in range(40_000)]
-    result["seconds_to_check_40000_images"] = seconds(lambda: image_faults(found[0].image_root, paths))
+    result["seconds_to_check_40000_images"] = seconds(lambda: scan_images(found[0].image_root, paths))
     if sys.platform == "linux":
         loader = data_config(
             folder, None, 1000, "train", 100, id, num_workers=1, annotations=found[0], image_size=(1, 1)

@@ -1,14 +1,14 @@
-"""A whole data set, read and checked: the one way in for every command."""
+"""A whole data set, read and checked: the one way in for every command. Its images are crops, or whole frames."""
 
 import hashlib
 import json
 import logging
+import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -16,13 +16,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tbps.datasets import Fault, raise_first
+from tbps.datasets.columns import named_roles
+from tbps.datasets.formats import AnnotationFile
+from tbps.datasets.grouping import RecordReader
 from tbps.datasets.layout import Layout, find_image_root, find_layout
 from tbps.datasets.market import UNOFFICIAL_MARKET, Labels, read_market
-from tbps.datasets.reading import Reading, read_table
-from tbps.datasets.record_table import SPLIT_CODES, RecordTable
-from tbps.datasets.records import Fault, Record
+from tbps.datasets.records import SPLIT_CODES, PackedStrings, Record, RecordTable, as_utf8
+from tbps.datasets.rows import as_records, check_rows
 from tbps.datasets.sources import Source, known_sources
-from tbps.datasets.strings import PackedStrings
 from tbps.utils.cache import tidy_cache
 from tbps.utils.errors import UserError
 
@@ -37,25 +39,33 @@ class Annotations:
 
     layout: Layout
     image_root: Path
-    records: Sequence[Record]  # a list, or a `RecordTable`
+    records: RecordTable
     notes: list[str] = field(default_factory=list)  # how the files were read
     warnings: list[Fault] = field(default_factory=list)
     split_by_id: bool = False  # the file has no splits, and the official ones follow from its ids
     market: Labels | None = None  # if this is Market-1501
     are_tracks: bool = False  # its ids are those that `tbps crop` gave, so one person may have several
 
-    @cached_property
-    def table(self) -> RecordTable:
-        """The records as columns."""
-        return RecordTable.of(self.records)
+    def __post_init__(self) -> None:  # TEMPORARY, until training/data.py hands over no list
+        if isinstance(self.records, list):
+            object.__setattr__(self, "records", RecordTable.of(self.records))
+
+    @property
+    def table(self) -> RecordTable:  # TEMPORARY
+        return self.records
 
     @property
     def name(self) -> str:
         """The data set's name, which as a rule is its folder's."""
         return self.market.name if self.market else self.layout.folder.resolve().name
 
+    @property
+    def files(self) -> str:
+        """The annotation files, for a message."""
+        return ", ".join(map(str, self.layout.files))
+
     def title(self, split: str) -> str:
-        """The name that a score on this split carries. A benchmark's bare name goes only with its official split."""
+        """Names the data set for a score on this split. A benchmark's bare name goes only with its official split."""
         if self.market:  # which has no validation split of its own
             return self.market.name if split == "test" else UNOFFICIAL_MARKET
         for source in known_sources():
@@ -64,114 +74,117 @@ class Annotations:
                 return f"{self.name} (unofficial)"
         return self.name
 
-    @property
-    def files(self) -> str:
-        """The annotation files, for a message."""
-        return ", ".join(map(str, self.layout.files))
-
     def has(self, split: str) -> bool:
-        """Whether any record is in this split. "" stands for the records that have none."""
-        return bool(self.table.is_in(split).any())
-
-    def split(self, split: str) -> list[Record]:
-        """The records of one split, as a list. An empty split is an error."""
-        return list(self.table_of(split))
+        """Says whether any record is in this split. "" stands for the records that have none."""
+        return bool(self.records.is_in(split).any())
 
     def table_of(self, split: str) -> RecordTable:
-        """The records of one split, as columns. An empty split is an error."""
+        """Gives the records of one split. An empty split is an error."""
         if self.has(split):
-            return self.table.where(self.table.is_in(split))
+            return self.records.where(self.records.is_in(split))
         raise UserError(
             f"The {split} split of {self.files} is empty (it has {', '.join(self.counts()) or 'no splits'}). "
             f"Add records whose split is {split}, or choose another split."
         )
 
     def is_model_labelled(self, split: str) -> bool:
-        """Whether a model wrote any of the split's captions."""
-        return bool(self.table.model_labelled[self.table.is_in(split)].any())
+        """Says whether a model wrote any of the split's captions."""
+        return bool(self.records.model_labelled[self.records.is_in(split)].any())
 
     def counts(self) -> dict[str, tuple[int, int, int]]:
-        """Identities, images and captions of each split that has any."""
-        table = self.table
+        """Counts the identities, images and captions of each split that has any."""
+        records = self.records
         return {
-            split or "no split": (
-                int(table.has_identity(own).sum()),
+            name or "no split": (
+                int(records.has_identity(own).sum()),
                 int(own.sum()),
-                int(table.caption_counts[own].sum()),
+                int(records.caption_counts[own].sum()),
             )
-            for split in SPLIT_CODES
-            if (own := table.is_in(split)).any()
+            for name in SPLIT_CODES
+            if (own := records.is_in(name)).any()
         }
 
     def describe(self) -> str:
-        """A few lines for the log: what was found, and how much."""
+        """Says in a few lines for the log what was found, and how much."""
         kind = f"{self.layout.source.name}'s layout" if self.layout.source else "your own data"
         if self.market:
             kind = "pictures with attributes, which are put into sentences"
         lines = [f"Data set {self.name}, recognised as {kind}: {self.files}, images under {self.image_root}"]
         lines += [f"  {split}: {describe_counts(counts)}" for split, counts in self.counts().items()]
-        if marked := int(self.table.model_labelled.sum()):
+        if marked := int(self.records.model_labelled.sum()):
             lines.append(f"  The captions of {marked:,} images are model-labelled")
         return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
 
     def sorted(self) -> Self:
-        """The same records, in an order that does not depend on the file's."""
-        return replace(self, records=self.table.sorted())
+        """Puts the records into an order that does not depend on the file's."""
+        return replace(self, records=self.records.sorted())
 
     def landmarks(self) -> set[int]:
-        """A hash of each path with its caption, by which a checkpoint of format 1 recognises its data set."""
+        """Hashes each path with its caption. By these, a checkpoint of format 1 recognises its data set."""
         pairs = (ascii((record.path, min(record.captions))).encode() for record in self.records)
         return {int.from_bytes(hashlib.sha256(pair).digest()[:7]) for pair in pairs}
 
     def fingerprint(self, split: str, *, by_record: bool = False) -> str:
-        """Changes with any of the split's paths, identities or captions, but not with where the data set lies.
+        """Sums up a split in a text that changes with any path, identity or caption, but not with where the set lies.
 
         For large files it changes with any of their bytes, unless it is made `by_record`, which takes far longer.
         """
-        table, digest = self.table_of(split), hashlib.sha256()
-        if table.stamp and not by_record:
-            digest.update(table.stamp.encode())
-            digest.update(table.captions.rows.data)
+        records = self.table_of(split)
+        digest = hashlib.sha256()
+        if records.stamp and not by_record:
+            digest.update(records.stamp.encode())
+            digest.update(np.asarray(records.captions.rows).data)
         else:
-            for record in table:
+            for record in records:
                 digest.update(json.dumps(record).encode())
         return f"{describe_counts(self.counts()[split])} (digest {digest.hexdigest()[:12]})"
 
 
 def describe_counts(counts: tuple[int, int, int]) -> str:
-    """A split's size, in words."""
+    """Puts a split's size into words."""
     identities, images, captions = counts
     return f"{identities:,} identities, {images:,} images, {captions:,} captions"
+
+
+def load_annotations(image_dir: str, anno_dir: str = "", *, columns: Mapping[str, str] | None = None) -> Annotations:
+    """Reads a data set. Its first fault is raised as a `UserError`."""
+    faults: list[Fault] = []
+    annotations = read_annotations(image_dir, anno_dir, faults, columns=columns)
+    raise_first(faults)
+    return annotations
 
 
 def read_annotations(
     image_dir: str, anno_dir: str, faults: list[Fault], *, columns: Mapping[str, str] | None = None
 ) -> Annotations:
-    """The sound records. What is wrong with the others goes to `faults`."""
+    """Reads the sound records of a data set. What is wrong with the others goes to `faults`."""
     tidy_cache()
-    layout, reading = find_layout(image_dir, anno_dir), Reading(faults)
+    layout = find_layout(image_dir, anno_dir)
     if (file := next(iter(layout.files))).suffix.lower() == ".mat":
-        records, labels = read_market(layout.folder, file, faults, reading.warnings)
-        if not records and not faults:
+        warnings: list[Fault] = []
+        pictures, labels = read_market(layout.folder, file, faults, warnings)
+        if not pictures and not faults:
             faults.append(Fault("bad_file", f"{layout.folder} has no pictures. Unpack the released folder again."))
         notes = ["A score has one query for each category of attributes, whatever its number of captions"]
-        return Annotations(layout, layout.folder, records, notes, reading.warnings, market=labels)
+        return Annotations(layout, layout.folder, RecordTable.of(pictures), notes, warnings, market=labels)
 
-    table, source = read_table(layout, columns or {}, reading), layout.source
-    root, notes, warnings = find_image_root(image_dir, layout, table), reading.notes, reading.warnings
-    if not table.stamp and not all(map(str.isascii, table.paths)):
-        table = replace(table, paths=PackedStrings(_as_on_disk(root, path) for path in table.paths), sorted_order=None)
-    annotations = Annotations(layout, root, table, notes, warnings, are_tracks="source_box" in reading.keys)
+    reader = RecordReader(layout, columns or {}, faults)
+    records = reader.read()
+    root = find_image_root(image_dir, layout, records)
+    if not records.stamp and not all(map(str.isascii, records.paths)):
+        paths = PackedStrings(_as_on_disk(root, path) for path in records.paths)
+        records = replace(records, paths=paths, sorted_order=None)
     if layout.ignored:
-        notes.append(f"Ignored the files {', '.join(path.name for path in layout.ignored[:30])}")
-    warnings += _suspect_identities(annotations.table)
-    if not annotations.records and not faults:
+        reader.notes.append(f"Ignored the files {', '.join(path.name for path in layout.ignored[:30])}")
+    warnings = [*reader.warnings, *_suspect_identities(records)]
+    annotations = Annotations(layout, root, records, reader.notes, warnings, are_tracks=reader.are_tracks)
+    if not records and not faults:
         faults.append(Fault("bad_file", f"{annotations.files} is empty: it has no records. Add some."))
-    return _with_official_splits(annotations, source) if source and annotations.has("") else annotations
+    return _with_official_splits(annotations, layout.source) if layout.source and annotations.has("") else annotations
 
 
 def _as_on_disk(root: Path, path: str) -> str:
-    """An accent can be one character or two. macOS and other systems disagree, and only macOS finds both."""
+    """Spells a path as the disk does. An accent can be one character or two, and only macOS finds both."""
     if path.isascii():
         return path
     spellings = [path, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD"))]
@@ -186,35 +199,26 @@ def _with_official_splits(annotations: Annotations, source: Source) -> Annotatio
         next((split for split, last in source.last_ids.items() if int(record.identity) <= last), "")
         for record in annotations.records
     ]
-    records = replace(annotations.table, splits=np.array([*map(SPLIT_CODES.index, splits)], np.int8))
+    records = replace(annotations.records, splits=np.array([*map(SPLIT_CODES.index, splits)], np.int8))
     note = f"The file has no splits, so {source.name}'s official ones were taken from its ids"
     divided = replace(annotations, records=records, notes=[*annotations.notes, note], split_by_id=True)
-    fits = {split: n[:2] for split, n in divided.counts().items()} == {
-        split: n[:2] for split, n in source.counts.items()
-    }
-    return divided if fits else annotations
+    found, official = ({split: n[:2] for split, n in counts.items()} for counts in (divided.counts(), source.counts))
+    return divided if found == official else annotations
 
 
-def _suspect_identities(table: RecordTable) -> Iterator[Fault]:
-    sizes = np.bincount(table.identities)
+def _suspect_identities(records: RecordTable) -> Iterator[Fault]:
+    """Warns of the ids that seem to stand for unknown people, by their name or by their number of images."""
+    sizes = np.bincount(records.identities)
     if not len(shared := np.flatnonzero(sizes > 1)):
         return
-    names = pc.ascii_lower(table.names.take(shared).array().view(pa.large_string()))
-    is_placeholder = pc.is_in(names, pa.array(PLACEHOLDER_IDS, pa.large_string())).to_numpy(False)
-    for identity in shared[is_placeholder | (sizes[shared] > max(4 * np.median(sizes), len(table) / 10))]:
+    names = pc.ascii_lower(as_utf8(records.names.take(shared).array()))
+    is_placeholder = pc.is_in(names, pa.array(PLACEHOLDER_IDS, pa.large_string())).to_numpy()
+    for identity in shared[is_placeholder | (sizes[shared] > max(4 * np.median(sizes), len(records) / 10))]:
         yield Fault(
             "placeholder_id",
-            f"The id {table.names[identity]!r} is on {sizes[identity]:,} of {len(table):,} images, which all count as "
-            "one person. If it stands for unknown people, give each their own id.",
+            f"The id {records.names[identity]!r} is on {sizes[identity]:,} of {len(records):,} images, which all count "
+            "as one person. If it stands for unknown people, give each their own id.",
         )
-
-
-def load_annotations(image_dir: str, anno_dir: str = "", *, columns: Mapping[str, str] | None = None) -> Annotations:
-    """Reads a data set. Its first fault is raised as a `UserError`."""
-    faults: list[Fault] = []
-    annotations = read_annotations(image_dir, anno_dir, faults, columns=columns)
-    raise_first(faults)
-    return annotations
 
 
 def log_annotations(annotations: Annotations) -> None:
@@ -226,12 +230,91 @@ def log_annotations(annotations: Annotations) -> None:
 
 
 def training_captions(image_dir: str, anno_dir: str = "") -> list[str]:
-    """Every caption of the training split."""
+    """Reads every caption of the training split."""
     return list(load_annotations(image_dir, anno_dir).table_of("train").captions)
 
 
-def raise_first(faults: list[Fault]) -> None:
-    """Raises the first of the faults, if there is any."""
-    if faults:
-        more = f" `tbps check` lists this and {len(faults) - 1:,} more." if len(faults) > 1 else ""
-        raise UserError(faults[0].message + more)
+# Whole frames. Each row is one person's box in one frame, and may describe that person.
+
+CORNERS = (("left", "top", "right", "bottom"), ("x1", "y1", "x2", "y2"), ("xmin", "ymin", "xmax", "ymax"))
+CORNER_AND_SIZE = (("left", "top", "width", "height"), ("x", "y", "width", "height"), ("x", "y", "w", "h"))
+BOX_COLUMNS = tuple(dict.fromkeys(("box", "bbox", *(name for names in CORNERS + CORNER_AND_SIZE for name in names))))
+BOX_FIX = "Give the columns left, top, right and bottom, or x, y, width and height, or one `box` of the former four."
+
+TrueBox = tuple[float, float, float, float]  # left, top, right and bottom
+
+
+@dataclass
+class Frames:
+    """One split of whole frames. Every frame is in the gallery, also those in which nobody is described."""
+
+    name: str
+    image_root: Path
+    notes: list[str]
+    paths: list[str] = field(default_factory=list)
+    boxes: dict[str, dict[str, TrueBox]] = field(default_factory=dict)  # by identity, and then by frame
+    queries: list[tuple[str, str]] = field(default_factory=list)  # identity and caption
+
+
+def read_frames(image_dir: str, anno_dir: str, split: str, columns: Mapping[str, str] | None = None) -> Frames:
+    """Reads the frames of one split, or all of them if the file has no splits."""
+    layout = find_layout(image_dir, anno_dir)
+    notes: list[str] = []
+    rows = []
+    for path, file_split in layout.files.items():
+        rows += _frame_rows(AnnotationFile(path, named_roles(columns or {}), BOX_COLUMNS, notes=notes), file_split)
+    if any(record.split for _, record, _ in rows):
+        if place := next((place for place, record, _ in rows if not record.split), ""):
+            raise UserError(f"{place} has no split, though other rows have one. Fill it in.")
+        rows = [row for row in rows if row[1].split == split]
+
+    records = [record for _, record, _ in rows]
+    frames = Frames(layout.folder.resolve().name, find_image_root(image_dir, layout, records), notes)
+    for place, record, box in rows:
+        if box and record.identity and frames.boxes.setdefault(record.identity, {}).setdefault(record.path, box) != box:
+            raise UserError(f"{place} gives person {record.identity} a second box in {record.path}. Keep one.")
+    frames.paths = sorted({record.path for record in records})
+    frames.queries = sorted({(record.identity, caption) for record in records for caption in record.captions})
+    if not frames.queries:
+        raise UserError(f"The {split} split of {', '.join(map(str, layout.files))} has no captions. Add some.")
+    return frames
+
+
+def _frame_rows(file: AnnotationFile, file_split: str) -> Iterator[tuple[str, Record, TrueBox | None]]:
+    """Yields each row's place in the file, its record and its box. The first fault is raised."""
+    for raw in file.parts():
+        rows, faults = check_rows(raw, file_split, needs_captions=False)
+        file.faults += [fault for fault in faults if fault.kind != "empty_caption"]
+        if file.faults:
+            break
+        box_columns = {key: raw.texts(key) for key in BOX_COLUMNS if key in raw.columns}
+        for row, record in enumerate(as_records(rows)):
+            place = raw.place(row)
+            box = _box(place, {key: cells[row] for key, cells in box_columns.items()})
+            if record.captions and not box:
+                raise UserError(f"{place} has a caption but no box. {BOX_FIX}")
+            if record.captions and not record.identity:
+                raise UserError(f"{place} has a caption but no id. Fill it in.")
+            yield place, record, box
+    raise_first(file.faults[:1])
+
+
+def _box(place: str, row: dict[str, str]) -> TrueBox | None:
+    names = next((names for names in CORNERS + CORNER_AND_SIZE if all(name in row for name in names)), ())
+    if not names and "box" not in row and "bbox" in row:
+        raise UserError(f"{place} has a bbox, which could end in a corner or in a size. {BOX_FIX}")
+    # A cell of its own may have a decimal comma, but 1,210 could be either. In one `box`, commas separate the numbers.
+    cells = [re.sub(r",(?!\d{3}$)", ".", row[name]) for name in names]
+    cells = cells or re.split(r"[\s,;]+", row.get("box", "").strip("[]() "))
+    if not any(cells):
+        return None
+    try:
+        left, top, right, bottom = map(float, cells)
+    except ValueError:
+        raise UserError(f"{place} has a box that is not four numbers. {BOX_FIX}") from None
+    if names in CORNER_AND_SIZE:
+        right += left
+        bottom += top
+    if not (-math.inf < left < right < math.inf and -math.inf < top < bottom < math.inf):
+        raise UserError(f"{place} has an empty box. {BOX_FIX}")
+    return left, top, right, bottom

@@ -1,8 +1,8 @@
-"""Decides which column of a table holds the image, the caption, the identity and the split."""
+"""Decides which column of a file holds the image, the caption, the identity and the split. These are the roles."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -11,20 +11,22 @@ import pyarrow as pa
 
 from tbps.utils.errors import UserError
 
-Row = dict[str, Any]
-Column: TypeAlias = Sequence[object] | pa.Array
-Chosen = dict[str, list[str]]  # the keys that fill each role
-Report = Callable[[str], None]  # takes the message about a faulty row; reading then goes on
+Row = dict[str, Any]  # a row as a file has it, by its columns' keys
+Cells: TypeAlias = Sequence[object] | pa.Array  # a column as a file has it
+Roles = dict[str, list[str]]  # the keys of the columns that fill each role
 
-PATH_COLUMNS = ("file_path", "img_path", "image")
-CAPTION_COLUMNS = ("captions", "caption")
 SOURCE_COLUMN = "caption_source"  # who wrote the captions; a value that starts with "model" marks them
-NOTE_COLUMNS = {"captions_bt": "back-translation", SOURCE_COLUMN: "the captions' source"}
-COLUMNS = frozenset((*PATH_COLUMNS, *CAPTION_COLUMNS, "id", "split", *NOTE_COLUMNS))
+PARAPHRASE_COLUMN = "captions_bt"
+NOTE_COLUMNS = {PARAPHRASE_COLUMN: "back-translation", SOURCE_COLUMN: "the captions' source"}
 NEEDED = "a path column (such as image or file_path) and a caption column (such as caption or description)"
 
 # A role's own names are always taken. Its other names are taken only in their absence, the earlier groups first.
-OWN_NAMES = {"image": PATH_COLUMNS, "caption": CAPTION_COLUMNS, "id": ("id",), "split": ("split",)}
+OWN_NAMES = {
+    "image": ("file_path", "img_path", "image"),
+    "caption": ("captions", "caption"),
+    "id": ("id",),
+    "split": ("split",),
+}
 OTHER_NAMES = {
     "image": ("filepath|imagepath|imgpath|path", "file(name)?|(image|img|photo|picture)(file|filename|name)?"),
     "caption": ("descriptions?", "texts?|sentences?", "title"),
@@ -44,154 +46,138 @@ SPLIT_NAMES = {
 
 
 @dataclass
-class Table:
-    """A part of a file. Its keys are as `column_key` gives them."""
+class RawRows:
+    """Some rows of a file, unchecked. Their columns go by the keys that `column_key` gives."""
 
-    label: str  # what its rows are called, such as "line"
-    numbers: Sequence[int]  # of its rows
+    path: Path
+    label: str  # what a row of this file is called, such as "line"
+    numbers: Sequence[int]  # of the rows, within the file
     headers: dict[str, str]  # each key's header, as it was typed
-    columns: Mapping[str, Column]
+    columns: Mapping[str, Cells]
+    roles: Roles = field(default_factory=dict)
 
-    def values(self, key: str) -> list[str]:
-        """One column, as text."""
-        column = self.columns.get(key, [None] * len(self.numbers))
-        return list(map(cell_text, column.to_pylist() if isinstance(column, pa.Array) else column))
+    def place(self, row: int) -> str:
+        """Names a row for a message, as in "a.csv, line 3"."""
+        return f"{self.path}, {self.label} {self.numbers[row]}"
 
-    def rows(self, places: Sequence[int]) -> Iterator[Row]:
-        """The rows at these places."""
-        cells = [
-            column.take(pa.array(places, pa.int64())).to_pylist()
-            if isinstance(column, pa.Array)
-            else [column[place] for place in places]
-            for column in self.columns.values()
-        ]
-        return (
-            (dict(zip(self.columns, row, strict=True)) for row in zip(*cells, strict=True))
-            if cells
-            else ({} for _ in places)
-        )
+    def cells(self, key: str) -> Cells:
+        """Gives one column. It is blank if these rows lack it."""
+        return self.columns[key] if key in self.columns else pa.nulls(len(self.numbers))
+
+    def texts(self, key: str) -> list[str]:
+        """Gives one column as text."""
+        return [cell_text(cell) for cell in as_list(self.cells(key))]
 
 
-def header_keys(path: Path, header: Sequence[object]) -> list[str]:
-    """The key of each of a header's cells."""
-    keys = [column_key(cell_text(cell)) for cell in header]
-    if twice := [key for key in keys if role_of(key) and keys.count(key) > 1]:
-        raise UserError(f"{path} has two columns named {twice[0]}. Keep one, or number them, as in caption 2.")
-    return keys
+def as_list(cells: Cells) -> Sequence[object]:
+    """Gives the cells as Python's objects."""
+    return cells.to_pylist() if isinstance(cells, pa.Array) else cells
+
+
+def cell_text(value: object) -> str:
+    """Gives a cell's text without the spaces around it. A blank cell gives ""."""
+    return "" if value is None or value != value else str(value).strip()  # NaN is pandas's blank
+
+
+def identity_text(value: object) -> str:
+    """Gives a cell's identity. Spreadsheets and pandas may have saved 7 as 7.0."""
+    text = cell_text(value)
+    return text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdecimal() else text
 
 
 @lru_cache(maxsize=1024)
 def column_key(header: str) -> str:
-    """`File Path` as `file_path`."""
+    """Turns a header such as `File Path` into the key `file_path`."""
     return re.sub(r"[\s-]+", "_", header.strip().lower())
-
-
-def cell_text(value: object) -> str:
-    """A cell without the spaces around it. A blank one is ""."""
-    return "" if value is None or value != value else str(value).strip()  # NaN is pandas's blank
 
 
 def _letters(key: str) -> str:
     return re.sub(r"[\W_]+", "", key)
 
 
-def _others(role: str, keys: list[str]) -> list[list[str]]:
-    """For each group of the role's other names, the keys that are in it."""
+def _by_other_names(role: str, keys: list[str]) -> list[list[str]]:
+    """Gives the keys that are in each group of the role's other names."""
     return [[key for key in keys if re.fullmatch(pattern, _letters(key))] for pattern in OTHER_NAMES[role]]
 
 
 @lru_cache(maxsize=1024)
 def role_of(key: str) -> str:
-    """The role that a column of this name may have, or ""."""
+    """Gives the role that a column of this name may have, or ""."""
     if NUMBERED_CAPTION.fullmatch(_letters(key)):
         return "caption"
-    return next((role for role, names in OWN_NAMES.items() if key in names or any(_others(role, [key]))), "")
+    return next((role for role, names in OWN_NAMES.items() if key in names or any(_by_other_names(role, [key]))), "")
 
 
-def named_keys(named: Mapping[str, str]) -> Chosen:
-    """What `--columns` names, as keys. Several caption columns are joined by a plus."""
+def named_roles(named: Mapping[str, str]) -> Roles:
+    """Turns the headers that `--columns` names into keys. Several caption columns are joined by a plus."""
     return {role: [column_key(header) for header in text.split("+") if header.strip()] for role, text in named.items()}
 
 
-def choose_columns(path: Path, table: Table, named: Mapping[str, str]) -> Chosen:
-    """The keys that fill each role. `named` comes from `--columns`, and overrides the guess."""
-    chosen = named_keys(named)
-    if absent := [key for keys in chosen.values() for key in keys if key not in table.headers]:
-        raise UserError(
-            f"{path} has no column {absent[0]!r}, only {', '.join(table.headers.values())}. Correct --columns."
-        )
-    free = [key for key in table.headers if not any(key in keys for keys in chosen.values())]
+def choose_columns(raw: RawRows, named: Roles) -> Roles:
+    """Finds the columns that fill each role. Those that `--columns` has `named` override the guess."""
+    headers = ", ".join(raw.headers.values())
+    taken = [key for keys in named.values() for key in keys]
+    if absent := [key for key in taken if key not in raw.headers]:
+        raise UserError(f"{raw.path} has no column {absent[0]!r}, only {headers}. Correct --columns.")
+    free = [key for key in raw.headers if key not in taken]
+    roles = dict(named)
     for role, names in OWN_NAMES.items():
-        if role not in chosen:
-            chosen[role] = [key for key in names if key in free] or _guess(path, table, role, free, chosen)
-    if "caption" not in named:
+        if role not in named:
+            roles[role] = [key for key in names if key in free] or _guess(raw, role, free, roles)
+    if "caption" not in named:  # "caption 2" goes with "caption" or "caption 1"
         numbered = [key for key in free if NUMBERED_CAPTION.fullmatch(_letters(key))]
-        stem = _letters((chosen["caption"] or numbered or [""])[0]).rstrip("s0123456789")
-        chosen["caption"] += [key for key in numbered if _letters(key).startswith(stem)]
+        stem = _letters((roles["caption"] or numbered or [""])[0]).rstrip("s0123456789")
+        roles["caption"] += [key for key in numbered if _letters(key).startswith(stem)]
     for role, word in (("image", "path"), ("caption", "caption")):
-        if not chosen[role]:
+        if not roles[role]:
             raise UserError(
-                f"{path} has no {word} column, only {', '.join(table.headers.values())}. It needs {NEEDED}. "
+                f"{raw.path} has no {word} column, only {headers}. It needs {NEEDED}. "
                 f"Rename one, or name it with --columns {role}=HEADER."
             )
-    if chosen["id"] == ["id"] and "id" not in named and (others := _others("id", free)[0]):
-        images = table.values(chosen["image"][0])
-        if not _joins_images(images, table.values("id")) and _joins_images(images, table.values(others[0])):
-            raise _ambiguous(path, table, "id", ["id", others[0]])
-    return chosen
+    if roles["id"] == ["id"] and "id" not in named and (others := _by_other_names("id", free)[0]):
+        # This `id` may only number the rows, beside a column such as `person`.
+        image = roles["image"][0]
+        if not _joins_images(raw, "id", image) and _joins_images(raw, others[0], image):
+            raise _ambiguous(raw, "id", ["id", others[0]])
+    return roles
 
 
-def _guess(path: Path, table: Table, role: str, free: list[str], chosen: Chosen) -> list[str]:
-    for keys in _others(role, free):
+def _guess(raw: RawRows, role: str, free: list[str], roles: Roles) -> list[str]:
+    """Looks for a column that has one of the role's other names."""
+    for keys in _by_other_names(role, free):
         if role == "split":  # a `subset` of indoor and outdoor pictures is no split
-            keys = [key for key in keys if not SPLIT_NAMES.keys().isdisjoint(map(str.lower, table.values(key)))]
-        if role == "id" and chosen["image"]:  # APTM's `image_id` is a person, but most files' is an image
-            images = table.values(chosen["image"][0])
-            keys = [key for key in keys if _letters(key) != "imageid" or _joins_images(images, table.values(key))]
-        if any(table.values(key) != table.values(keys[0]) for key in keys[1:]):
-            raise _ambiguous(path, table, role, keys)
+            keys = [key for key in keys if not SPLIT_NAMES.keys().isdisjoint(map(str.lower, raw.texts(key)))]
+        if role == "id" and roles["image"]:  # APTM's `image_id` is a person, but most files' is an image
+            keys = [key for key in keys if _letters(key) != "imageid" or _joins_images(raw, key, roles["image"][0])]
+        if any(raw.texts(key) != raw.texts(keys[0]) for key in keys[1:]):
+            raise _ambiguous(raw, role, keys)
         if keys:
             return keys[:1]
     return []
 
 
-def _joins_images(images: list[str], ids: list[str]) -> bool:
-    """Whether any id stands beside two different images."""
-    pairs = {pair for pair in zip(ids, images, strict=True) if pair[0]}
+def _joins_images(raw: RawRows, id_key: str, image_key: str) -> bool:
+    """Says whether any id of this column stands beside two different images."""
+    pairs = {pair for pair in zip(raw.texts(id_key), raw.texts(image_key), strict=True) if pair[0]}
     return len(pairs) > len({identity for identity, _ in pairs})
 
 
-def _ambiguous(path: Path, table: Table, role: str, keys: list[str]) -> UserError:
-    headers = [table.headers[key] for key in keys]
+def _ambiguous(raw: RawRows, role: str, keys: list[str]) -> UserError:
+    headers = [raw.headers[key] for key in keys]
     return UserError(
-        f"In {path}, the {role} could be in the column {' or '.join(map(repr, headers))}. "
+        f"In {raw.path}, the {role} could be in the column {' or '.join(map(repr, headers))}. "
         f'Choose one, as in --columns "{role}={headers[-1]}".'
     )
 
 
-def standard_row(row: Row, chosen: Chosen) -> Row:
-    """The row under the names in `COLUMNS`."""
-    found = {key: row[key] for key in NOTE_COLUMNS if key in row}
-    for role, keys in chosen.items():
-        if all(key in OWN_NAMES[role] for key in keys):
-            found |= {key: row[key] for key in keys if key in row}
-        elif role == "caption" and len(keys) > 1:
-            cells = [row[key] for key in keys if row.get(key)]
-            found["captions"] = [text for cell in cells for text in (cell if isinstance(cell, list) else [cell])]
-        else:
-            found[role] = row.get(keys[0])
-    return found
-
-
-def describe_columns(table: Table, chosen: Chosen, box: Sequence[str] = ()) -> str:
-    """For the log: which column was taken for what, and which were ignored."""
-    taken = {role: chosen[role] for role in OWN_NAMES if chosen[role]}
-    if box:
-        taken["box"] = list(box)
-    taken |= {title: [key] for key, title in NOTE_COLUMNS.items() if key in table.headers}
+def describe_columns(raw: RawRows, box_keys: Iterable[str]) -> str:
+    """Says for the log which column was taken for what, and which were ignored."""
+    taken = {role: raw.roles[role] for role in OWN_NAMES}
+    taken["box"] = [key for key in box_keys if key in raw.headers]
+    taken |= {title: [key] for key, title in NOTE_COLUMNS.items() if key in raw.headers}
     text = ", ".join(
-        f"{role} from {' + '.join(repr(table.headers[key]) for key in keys)}" for role, keys in taken.items()
+        f"{role} from {' + '.join(repr(raw.headers[key]) for key in keys)}" for role, keys in taken.items() if keys
     )
-    if ignored := [header for key, header in table.headers.items() if not any(key in keys for keys in taken.values())]:
+    if ignored := [header for key, header in raw.headers.items() if not any(key in keys for keys in taken.values())]:
         text += f"; ignored {', '.join(map(repr, ignored[:30]))}"
-    return text if chosen["id"] else f"{text}. With no id column, each image counts as a different person"
+    return text if raw.roles["id"] else f"{text}. With no id column, each image counts as a different person"

@@ -1,22 +1,19 @@
 """Opens an image file, and describes the picture so that copies of it can be recognised."""
 
 import io
-import posixpath
+import os
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
-from tbps.datasets.records import Fault
+from tbps.datasets import Fault
 from tbps.utils import limits
 from tbps.utils.errors import UnreadableImage, first_line
-from tbps.utils.logs import progress
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif")
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF")
@@ -45,10 +42,11 @@ def _opened(path: Path, content: io.BytesIO | None = None) -> Iterator[Image.Ima
     except (UnreadableImage, MemoryError):
         raise
     except Exception as error:  # each format's decoder has errors of its own
-        reason = "the file is empty" if path.is_file() and not path.stat().st_size else first_line(error)
+        is_file = os.path.isfile(path)  # noqa: PTH113 (pathlib's fails in a folder that is locked)
+        reason = "the file is empty" if is_file and not path.stat().st_size else first_line(error)
         if content:
             reason = f"it is damaged, or none of {', '.join(FORMATS)}"
-        elif path.suffix.lower() in UNREAD_SUFFIXES and path.is_file():
+        elif path.suffix.lower() in UNREAD_SUFFIXES and is_file:
             reason = f"tbps does not read {path.suffix} files, so it has to be converted to JPEG or PNG"
         raise UnreadableImage(f"Cannot read the image {path}: {reason}. Replace the file, or leave it out.") from None
 
@@ -66,15 +64,15 @@ def load_image(path: Path, *, enough: tuple[int, int] | None = None) -> Image.Im
 
 
 def decode_image(content: bytes) -> Image.Image:
-    """`load_image` for a photo that is held in memory."""
+    """Decodes a photo that is held in memory, as `load_image` does a file."""
     with _opened(Path("that was sent"), io.BytesIO(content)) as image:
         image.draft(None, (limits.INPUT_SIDE // 2,) * 2)
         image.load()
         return as_seen(image)
 
 
-def read_exif(path: Path) -> dict[int, Any]:
-    """A picture's EXIF tags, read from its header alone."""
+def read_exif(path: Path) -> dict[int, object]:
+    """Reads a picture's EXIF tags from its header alone."""
     with _opened(path) as image:
         # For a PNG file, the method of its own class would decode all the pixels in case the tags follow them.
         tags = Image.Image.getexif(image)
@@ -82,7 +80,7 @@ def read_exif(path: Path) -> dict[int, Any]:
 
 
 def as_seen(image: Image.Image) -> Image.Image:
-    """The image as a viewer shows it: upright, in 8-bit sRGB, and on white where it is transparent."""
+    """Gives the image as a viewer shows it: upright, in 8-bit sRGB, and on white where it is transparent."""
     profile = image.info.get("icc_profile")
     # Pillow's exif_transpose also writes the other tags again, which fails on those that a camera got wrong.
     if (turn := UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
@@ -102,7 +100,7 @@ def as_seen(image: Image.Image) -> Image.Image:
 
 @lru_cache(maxsize=16)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None where the colours stay as they are: the profile is sRGB, or damaged, or not for this kind of image."""
+    """Makes the conversion from a colour profile, or none if it is sRGB, damaged, or not for this kind of image."""
     with suppress(OSError, ImageCms.PyCMSError):
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
@@ -114,14 +112,14 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 
 
 def jpeg(path: Path, box: tuple[int, int]) -> bytes:
-    """The image, shrunk to fit `box`. Only its pixels are passed on."""
+    """Gives the image as a JPEG file, shrunk to fit `box`. Only its pixels are passed on."""
     image = load_image(path, enough=box)
     image.thumbnail(box)
     return as_jpeg(image)
 
 
 def as_jpeg(image: Image.Image, quality: int = 88) -> bytes:
-    """The image's pixels as a JPEG file, without any metadata."""
+    """Encodes the image's pixels as a JPEG file, without any metadata."""
     buffer = io.BytesIO()
     image.info.clear()
     image.save(buffer, "JPEG", quality=quality)
@@ -129,72 +127,32 @@ def as_jpeg(image: Image.Image, quality: int = 88) -> bytes:
 
 
 def has_sound_header(path: str, content: bytes) -> bool:
-    """Whether a file with this content starts as an image that tbps can read."""
+    """Says whether a file with this content starts as an image that tbps can read."""
     with suppress(UnreadableImage), _opened(Path(path), io.BytesIO(content)):
         return True
     return False
 
 
-def image_faults(root: Path, paths: Sequence[str], *, decode: bool = False, total: int = 0) -> list[Fault]:
-    """Missing and unreadable images. Without `decode`, only headers are read, and missing files are summed up.
+def image_faults(root: Path, paths: Sequence[str]) -> list[Fault]:  # TEMPORARY
+    from tbps.datasets.scan import scan_images
 
-    If `paths` are only the suspects among more images, `total` is the number of those.
-    """
-    missing: dict[str, list[str]] = defaultdict(list)
-    faults = []
-    for path in progress(paths, "Checking images"):
-        if not (file := root / path).is_file():
-            missing[posixpath.dirname(path)].append(path)
-            continue
-        try:
-            with _opened(file) as image:
-                if decode:
-                    image.load()
-                    as_seen(image)
-        except UnreadableImage as error:
-            faults.append(Fault("unreadable_image", str(error)))
-    if decode:
-        absent = [path for group in missing.values() for path in group]
-        return [
-            Fault("missing_images", f"The image {root / path} is missing.{_other_case(root / path)}") for path in absent
-        ] + faults
-    if missing:
-        folders = sorted(missing, key=lambda folder: -len(missing[folder]))
-        counts = [f"{len(missing[name]):,} in {root / name} (such as {missing[name][0]})" for name in folders[:20]]
-        if len(folders) > 20:
-            counts.append(f"more in {len(folders) - 20:,} other folders")
-        message = (
-            f"{sum(map(len, missing.values())):,} of {total or len(paths):,} images are missing: {'; '.join(counts)}. "
-            "Restore them, or point --image_dir at the folder that the paths start from."
-            f"{_other_case(root / missing[folders[0]][0])}"
-        )
-        faults.insert(0, Fault("missing_images", message))
-    return faults
+    return scan_images(root, paths).faults()
 
 
-def _other_case(path: Path) -> str:
-    found = (
-        _names_by_case(path.parent, path.parent.stat().st_mtime_ns).get(path.name.lower())
-        if path.parent.is_dir()
-        else None
-    )
-    return f" {path.name} is there as {found}: letter case matters." if found else ""
+# A picture's perceptual hash is 32 bytes that hardly change when it is saved again or resized. They cannot show a face.
 
-
-@lru_cache(maxsize=1)
-def _names_by_case(folder: Path, modified: int) -> dict[str, str]:
-    return {path.name.lower(): path.name for path in folder.iterdir()}
-
-
-HASH_BYTES, LOOK_BYTES = 8, 32  # a perceptual hash, which ignores colour, and then the mean colours of 4x2 cells
+PERCEPTUAL_HASH_BYTES = 32
+PHASH_BYTES = 8  # it starts with a pHash, which ignores colour. The rest are the mean colours of 4x2 cells
 # Copies differ by less than this. No test picture of Market-1501 comes this near to one of its training pictures.
-COPY_BITS, COPY_LEVELS = 10, 6
+COPY_BITS = 10
+COPY_LEVELS = 6
 CLOTHES_LEVELS = 35  # between two pictures of one person from one camera
-BANDS, LEVELS = 4, 5  # a person's clothes are a histogram for each band of the body, with LEVELS³ bins
+BANDS = 4  # of the body. A person's clothes are a histogram for each
+LEVELS = 5  # of each colour in such a histogram
 
 
-def look_of(image: Image.Image) -> bytes:
-    """The look of an RGB image."""
+def perceptual_hash(image: Image.Image) -> bytes:
+    """Gives the perceptual hash of an RGB image."""
     import imagehash  # a search does without it
 
     return np.packbits(imagehash.phash(image).hash).tobytes() + _colours(image)
@@ -204,37 +162,37 @@ def _colours(image: Image.Image) -> bytes:
     return image.resize((2, 4), Image.Resampling.BOX).tobytes()
 
 
-def mirrored_look_of(image: Image.Image) -> bytes:
-    """The look of its mirror image."""
-    return look_of(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT))
+def mirrored_hash(image: Image.Image) -> bytes:
+    """Gives the perceptual hash of its mirror image."""
+    return perceptual_hash(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT))
 
 
-def as_rows(looks: bytes) -> np.ndarray:
-    """One look, or several in a row, as [looks, 32] uint8."""
-    return np.frombuffer(looks, np.uint8).reshape(-1, LOOK_BYTES)
+def hash_rows(hashes: bytes) -> np.ndarray:
+    """Turns one perceptual hash, or several in a row, into [hashes, 32] uint8."""
+    return np.frombuffer(hashes, np.uint8).reshape(-1, PERCEPTUAL_HASH_BYTES)
 
 
-def are_copies(looks: np.ndarray, others: np.ndarray, tolerance: float = 1.0) -> np.ndarray:
-    """For each row, whether the two show the same picture. Either side may be a single row."""
-    bits = np.bitwise_count(looks[:, :HASH_BYTES] ^ others[:, :HASH_BYTES]).sum(1)
-    levels = np.abs(looks[:, HASH_BYTES:].astype(np.int16) - others[:, HASH_BYTES:]).max(1)
+def are_copies(hashes: np.ndarray, others: np.ndarray, tolerance: float = 1.0) -> np.ndarray:
+    """Says for each row whether the two hashes show the same picture. Either side may be a single row."""
+    bits = np.bitwise_count(hashes[:, :PHASH_BYTES] ^ others[:, :PHASH_BYTES]).sum(1)
+    levels = np.abs(hashes[:, PHASH_BYTES:].astype(np.int16) - others[:, PHASH_BYTES:]).max(1)
     return (bits <= tolerance * COPY_BITS) & (levels <= tolerance * COPY_LEVELS)
 
 
-def is_look_of(look: bytes, image: Image.Image, tolerance: float = 1.0) -> bool:
-    """Whether the image is a copy of the one with this look. Most are told apart by their colours, which is quick."""
-    has_its_colours = are_copies(as_rows(look), as_rows(look[:HASH_BYTES] + _colours(image)), tolerance)[0]
-    return bool(has_its_colours and are_copies(as_rows(look), as_rows(look_of(image)), tolerance)[0])
+def matches_hash(known: bytes, image: Image.Image, tolerance: float = 1.0) -> bool:
+    """Says whether the image is a copy of the one with this hash. It first compares the colours, which is quick."""
+    has_its_colours = are_copies(hash_rows(known), hash_rows(known[:PHASH_BYTES] + _colours(image)), tolerance)[0]
+    return bool(has_its_colours and are_copies(hash_rows(known), hash_rows(perceptual_hash(image)), tolerance)[0])
 
 
-def are_dressed_alike(looks: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """For each row, whether the two crops have much the same colours from the chest to the knees."""
-    ours, theirs = (one[:, HASH_BYTES:].reshape(-1, 4, 2, 3)[:, 1:3].mean(2) for one in (looks, others))
+def are_dressed_alike(hashes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Says for each row whether the two crops have much the same colours from the chest to the knees."""
+    ours, theirs = (one[:, PHASH_BYTES:].reshape(-1, 4, 2, 3)[:, 1:3].mean(2) for one in (hashes, others))
     return np.abs(ours - theirs).max((1, 2)) <= CLOTHES_LEVELS
 
 
 def clothes_histogram(crop: Image.Image) -> np.ndarray:
-    """A histogram that sums to 1, of the middle of the box, since its sides are mostly background."""
+    """Gives a colour histogram that sums to 1, of the middle of the box, since its sides are mostly background."""
     width, height = crop.size
     middle = crop.resize((8, 8 * BANDS), Image.Resampling.BOX, (0.25 * width, 0, 0.75 * width, height))
     # The square root gives dark clothes, which most people wear, more of the bins.
@@ -244,13 +202,13 @@ def clothes_histogram(crop: Image.Image) -> np.ndarray:
     return counts / counts.sum()
 
 
-def pairs_of_copies(looks: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of `looks` and of `others` for every pair that shows the same picture."""
+def pairs_of_copies(hashes: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Gives the rows of `hashes` and of `others` for every pair that shows the same picture."""
     from scipy.spatial import KDTree
 
-    if not len(looks) or not len(others):
+    if not len(hashes) or not len(others):
         return np.empty(0, int), np.empty(0, int)
-    trees = KDTree(looks[:, HASH_BYTES:]), KDTree(others[:, HASH_BYTES:])
-    near = trees[0].sparse_distance_matrix(trees[1], COPY_LEVELS, p=np.inf, output_type="ndarray")
-    near = near[are_copies(looks[near["i"]], others[near["j"]])]
+    tree = KDTree(hashes[:, PHASH_BYTES:])
+    near = tree.sparse_distance_matrix(KDTree(others[:, PHASH_BYTES:]), COPY_LEVELS, p=np.inf, output_type="ndarray")
+    near = near[are_copies(hashes[near["i"]], others[near["j"]])]
     return near["i"], near["j"]

@@ -7,15 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tbps.datasets import market
-from tbps.datasets.columns import SPLIT_NAMES, cell_text
-from tbps.datasets.paths import check_paths
+from tbps.datasets import check_paths, market
+from tbps.datasets.columns import SPLIT_NAMES
+from tbps.datasets.formats import SUFFIXES, WORKBOOK_SUFFIXES, AnnotationFile
 from tbps.datasets.records import Record
 from tbps.datasets.sources import Source, known_sources
-from tbps.datasets.tables import SUFFIXES, WORKBOOK_SUFFIXES, read_rows
 from tbps.utils.errors import UserError
 
-CROP_TABLE = "captions.csv"
+CROP_TABLE = "captions.csv"  # as `tbps crop` writes it
+ANY_TABLE = (*SUFFIXES, *WORKBOOK_SUFFIXES)
 SPLIT_FILE = re.compile(r"(train|val|test)(_reid)?")
 PART_FILE = re.compile(r"(.*[\W_])?((part|shard|chunk)[\W_]?\d+|\d+-of-\d+)")
 
@@ -30,7 +30,7 @@ class Layout:
     ignored: list[Path] = field(default_factory=list)  # other tables beside those
 
     def image_prefix(self, file: Path) -> str:
-        """The folder that this file's image paths start from, where each split has a folder of its own."""
+        """Gives the folder that this file's image paths start from, where each split has a folder of its own."""
         if file.stem.lower() == "metadata" and file.parent.parent == self.folder and self.files[file]:  # Hugging Face's
             return file.parent.name
         coco = re.fullmatch(r"captions_((train|val|test)\d{4})", file.stem)
@@ -40,7 +40,8 @@ class Layout:
 def find_layout(image_dir: str, anno_dir: str) -> Layout:
     """Finds the annotation files, in `anno_dir` or else around `image_dir`."""
     check_paths(image_dir, anno_dir)
-    given, sources = Path(image_dir).absolute(), known_sources()
+    given = Path(image_dir).absolute()
+    sources = known_sources()
     if found := _market_layout(given, anno_dir):
         return found
     children = {child.name.lower(): child for child in given.iterdir()}
@@ -54,9 +55,9 @@ def find_layout(image_dir: str, anno_dir: str) -> Layout:
         files = _by_split(matched) or dict.fromkeys(matched, "")
     else:
         files = _annotation_files([Path(anno_dir).absolute()] if anno_dir else folders, sources)
-        ignored = [
-            path for path in _tables(next(iter(files)).parent, (*SUFFIXES, *WORKBOOK_SUFFIXES)) if path not in files
-        ]
+        ignored = [path for path in _tables(next(iter(files)).parent, ANY_TABLE) if path not in files]
+
+    # A public set is known by its file's name, or else by its folder's. That folder is the one that holds the file.
     first = next(iter(files))
     source = next((source for source in sources if first.name.lower() in map(str.lower, source.annotation_files)), None)
     named = [folder for folder in nested if not source or folder.name.lower() == source.name.lower()]
@@ -70,7 +71,7 @@ def find_layout(image_dir: str, anno_dir: str) -> Layout:
 
 
 def _market_layout(given: Path, anno_dir: str) -> Layout | None:
-    """Market-1501's folder, or the one above it, unless its pictures come with a table of the user's own."""
+    """Recognises Market-1501's folder, or the one above it, unless the user has added a table of their own."""
     place = Path(anno_dir).absolute() if anno_dir else given
     is_named = place.suffix.lower() == ".mat" and place.is_file()
     folder = next(filter(market.is_market, [given, *given.glob(f"{market.NAME}*")]), None)
@@ -84,10 +85,10 @@ def _market_layout(given: Path, anno_dir: str) -> Layout | None:
 
 
 def _has_other_annotations(folder: Path) -> bool:
-    """Whether a data set's folder lies here, or a table of captions."""
+    """Says whether a data set's folder lies here, or a table of captions."""
     names = {source.name.lower() for source in known_sources()}
     places = [folder / inner for inner in ("", "processed_data", "annotations", "annotation")]
-    tables = [table for place in places for table in _tables(place, (*SUFFIXES, *WORKBOOK_SUFFIXES))]
+    tables = [table for place in places for table in _tables(place, ANY_TABLE)]
     return any(path.name.lower() in names for path in _listing(folder)) or any(map(_has_records, tables))
 
 
@@ -100,13 +101,13 @@ def _tables(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
 
 
 def _split_in(name: str) -> str:
-    """The one split that a name such as `cuhk_train` or `validation` mentions, or ""."""
+    """Gives the one split that a name such as `cuhk_train` or `validation` mentions, or ""."""
     splits = {SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_NAMES}
     return splits.pop() if len(splits) == 1 else ""
 
 
 def _by_split(tables: list[Path]) -> dict[Path, str]:
-    """The files with their splits, if their names differ in nothing but the split and the number of a part."""
+    """Gives the files with their splits, if their names differ in nothing but the split and the number of a part."""
     splits = {path: _split_in(path.stem) for path in tables}
     stems = {
         tuple(word for word in re.findall("[a-z]+", path.name.lower()) if word not in SPLIT_NAMES) for path in tables
@@ -117,14 +118,16 @@ def _by_split(tables: list[Path]) -> dict[Path, str]:
 
 def _has_records(path: Path) -> bool:
     with suppress(UserError):
-        return any(read_rows(path, report=lambda message: None))
+        return any(AnnotationFile(path).parts())
     return False
 
 
 def awaits_captions(path: Path) -> bool:
-    """Whether this is a table as `tbps crop` wrote it, in which no caption has been filled in."""
+    """Says whether this is a table as `tbps crop` wrote it, in which no caption has been filled in."""
+    file = AnnotationFile(path)
+    captions = (text for raw in file.parts() for key in raw.roles["caption"] for text in raw.texts(key))
     with suppress(UserError):
-        return path.name == CROP_TABLE and not any(cell_text(row.get("caption", "-")) for _, row in read_rows(path))
+        return path.name == CROP_TABLE and not any(captions) and not file.faults
     return False
 
 
@@ -137,7 +140,7 @@ def _several(tables: list[Path]) -> UserError:
 
 
 def _split_files(tables: list[Path]) -> dict[Path, str]:
-    """Files that are named just after their splits, such as train.json and validation.json."""
+    """Finds the files that are named just after their splits, such as train.json and validation.json."""
     splits = {path: match[1] for path in tables if (match := SPLIT_FILE.fullmatch(path.stem.lower()))}
     if splits:
         named = {path: SPLIT_NAMES.get(path.stem.lower()) for path in tables}
@@ -150,7 +153,7 @@ def _split_files(tables: list[Path]) -> dict[Path, str]:
 
 
 def _whole_set(tables: list[Path]) -> dict[Path, str]:
-    """A folder's only table, or the tables that together make one set."""
+    """Finds a folder's only table, or the tables that together make one set."""
     tables = [path for path in tables if len(tables) == 1 or not awaits_captions(path)]
     if splits := _by_split(tables) or _by_split([path for path in tables if path.name.startswith("captions_")]):
         return splits
@@ -161,7 +164,10 @@ def _whole_set(tables: list[Path]) -> dict[Path, str]:
 
 
 def _annotation_files(folders: list[Path], sources: list[Source]) -> dict[Path, str]:
-    """In order of trust: an official name, one file a split, a folder's tables, its workbook, or a folder a split."""
+    """Finds the annotation files in these folders.
+
+    In order of trust: an official name, one file a split, a folder's tables, its workbook, or a folder a split.
+    """
     places = [folder / inner for folder in folders for inner in ("", "processed_data")]
     official = {name.lower() for source in sources for name in source.annotation_files}
     for place in places:
@@ -175,13 +181,9 @@ def _annotation_files(folders: list[Path], sources: list[Source]) -> dict[Path, 
         for tables in filter(None, (_tables(place, suffixes) for place in places)):
             return _split_files(tables) or _whole_set(tables)
     for folder in folders:  # Hugging Face's imagefolder
-        inner = {
-            child: SPLIT_NAMES[child.name.lower()] for child in _listing(folder) if child.name.lower() in SPLIT_NAMES
-        }
-        if splits := {
-            path: inner[child] for child in inner for path in _tables(child, SUFFIXES) if path.stem == "metadata"
-        }:
-            return splits
+        inner = [child for child in _listing(folder) if child.name.lower() in SPLIT_NAMES]
+        if files := [path for child in inner for path in _tables(child, SUFFIXES) if path.stem == "metadata"]:
+            return {path: SPLIT_NAMES[path.parent.name.lower()] for path in files}
     raise UserError(
         f"There is no annotation file (such as reid_raw.json, or any JSON, JSONL, CSV, TSV, XLSX or Parquet file) in "
         f"{folders[0]}. Name it with --anno_dir."
@@ -189,7 +191,7 @@ def _annotation_files(folders: list[Path], sources: list[Source]) -> dict[Path, 
 
 
 def find_image_root(image_dir: str, layout: Layout, records: Sequence[Record]) -> Path:
-    """The candidate under which most of a sample of the paths exist."""
+    """Finds the folder that the paths start from: the one under which most of a sample of them exist."""
     folders = (Path(image_dir).absolute(), layout.folder)
     roots = [root for folder in folders for root in (folder / "imgs", folder) if root.is_dir()]
     sample = list(records[:: len(records) // 200 + 1])

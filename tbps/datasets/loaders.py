@@ -5,8 +5,9 @@ import math
 import os
 import signal
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -20,23 +21,22 @@ from tbps.utils.errors import UnreadableImage, UserError
 from tbps.utils.seeds import derive
 from tbps.utils.signals import STOP_SIGNALS
 
-MANY_PAIRS = 2_000_000
+MANY_PAIRS = 2_000_000  # past this number, the identities of a batch are drawn by arrays alone
+MOST_WORKERS = 16
 
 
 class EpochSampler(Sampler[list[tuple[int, int]]]):
     """Yields this process's share of each batch, as (pair, seed of its augmentation).
 
-    With `pairs_per_identity`, a batch holds that many pairs of each of its identities. If it is `balanced`, every
-    identity comes equally often, however many pairs it has.
+    The order depends on the seed and the epoch alone. With `pairs_per_identity`, a batch holds that many pairs of each
+    of its identities. If it is `balanced`, every identity comes equally often, however many pairs it has.
     """
 
     def __init__(
         self, labels: np.ndarray, batch_size: int, seed: int, pairs_per_identity: int = 0, *, balanced: bool = False
     ) -> None:
-        if (
-            pairs_per_identity
-            and (identities := np.count_nonzero(np.bincount(labels))) < batch_size // pairs_per_identity
-        ):
+        identities = np.count_nonzero(np.bincount(labels))
+        if pairs_per_identity and identities < batch_size // pairs_per_identity:
             raise UserError(
                 f"--batch_size {batch_size} needs {batch_size // pairs_per_identity} identities, "
                 f"but the training split has {identities}. Lower it."
@@ -49,46 +49,58 @@ class EpochSampler(Sampler[list[tuple[int, int]]]):
             raise UserError(
                 f"--batch_size {batch_size} is shared by {distributed.world_size()} processes. Make it a multiple."
             )
-        self.labels, self.batch_size, self.seed = labels, batch_size, seed
-        self.pairs_per_identity, self.balanced = pairs_per_identity, balanced
-        self._identities = labels
+        self.labels = self._identities = labels
+        self.batch_size = batch_size
+        self.seed = seed
+        self.pairs_per_identity = pairs_per_identity
+        self.balanced = balanced
         self.set_epoch(0)
 
     def regroup(self, groups: np.ndarray) -> None:
-        """From the next `set_epoch` on, the identities that have the same entry in `groups` count as one."""
+        """Makes the identities that have the same entry in `groups` count as one, from the next `set_epoch` on."""
         self.labels = groups[self._identities]
 
-    def set_epoch(self, epoch: int, first_batch: int = 0, *, survey: bool = False) -> None:
+    def set_epoch(self, epoch: int, first_batch: int = 0, *, feature_pass: bool = False, survey: bool = False) -> None:
         """Draws the batches of this epoch, and skips those before `first_batch`.
 
-        With `survey`, it draws a plain shuffle that holds every pair: the last batch is filled up with the first pairs.
+        A `feature_pass` gets a plain shuffle that holds every pair: the last batch is filled up with the first pairs.
         """
-        self._epoch_seed, self._first_batch = derive(self.seed, "survey" if survey else "epoch", epoch), first_batch
+        feature_pass |= survey  # TEMPORARY
+        self._epoch_seed = derive(self.seed, "survey" if feature_pass else "epoch", epoch)
+        self._first_batch = first_batch
         generator = np.random.default_rng(self._epoch_seed)
-        if self.balanced and not survey:
-            self.batches = self._balanced_batches(generator)
-        elif self.pairs_per_identity and not survey:
-            draw = self._identity_batches if len(self.labels) <= MANY_PAIRS else self._shuffled_groups
-            self.batches = draw(generator)
-        else:
-            count = math.ceil(len(self.labels) / self.batch_size) if survey else len(self.labels) // self.batch_size
+        if feature_pass or not (self.balanced or self.pairs_per_identity):
+            count = (math.ceil if feature_pass else math.floor)(len(self.labels) / self.batch_size)
             self.batches = np.resize(generator.permutation(len(self.labels)), (count, self.batch_size))
+        elif self.balanced:
+            self.batches = self._balanced_batches(generator)
+        elif len(self.labels) <= MANY_PAIRS:
+            self.batches = self._identity_batches(generator)
+        else:
+            self.batches = self._shuffled_groups(generator)
+
+    def _shuffle_within_identities(self, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Gives the pairs sorted by identity and shuffled within each, where each identity starts, and its size."""
+        order = generator.permutation(len(self.labels))
+        sizes = np.bincount(self.labels)
+        return order[np.argsort(self.labels[order], kind="stable")], np.cumsum(sizes) - sizes, sizes
 
     def _balanced_batches(self, generator: np.random.Generator) -> np.ndarray:
-        """Rounds through all identities. Each goes through its own shuffled pairs, and starts again at their end."""
-        size, sizes = self.pairs_per_identity, np.bincount(self.labels)
-        order = generator.permutation(len(self.labels))
-        order = order[np.argsort(self.labels[order], kind="stable")]
-        identities, count = np.flatnonzero(sizes), max(1, len(self.labels) // self.batch_size)
+        """Draws rounds through all identities. Each goes through its own pairs, and starts again at their end."""
+        size = self.pairs_per_identity
+        order, starts, sizes = self._shuffle_within_identities(generator)
+        identities = np.flatnonzero(sizes)
+        count = max(1, len(self.labels) // self.batch_size)
         batches_a_round = len(identities) * size // self.batch_size  # the few identities left over sit this round out
         rounds = []
         for number in range(math.ceil(count / batches_a_round)):
             owners = generator.permutation(identities)[: batches_a_round * self.batch_size // size, None]
             places = (number * size + np.arange(size)) % sizes[owners]
-            rounds.append(order[(np.cumsum(sizes) - sizes)[owners] + places])
+            rounds.append(order[starts[owners] + places])
         return np.concatenate(rounds).reshape(-1, self.batch_size)[:count]
 
     def _identity_batches(self, generator: np.random.Generator) -> np.ndarray:
+        """Cuts each identity's pairs into groups, and fills each batch with groups of different identities."""
         size = self.pairs_per_identity
         order = np.argsort(self.labels, kind="stable")
         groups = []  # for each identity, its groups that are left
@@ -106,16 +118,15 @@ class EpochSampler(Sampler[list[tuple[int, int]]]):
         return np.stack(batches)
 
     def _shuffled_groups(self, generator: np.random.Generator) -> np.ndarray:
-        """The same with arrays alone. An identity may come twice in a batch, which among millions is rare."""
-        size, sizes = self.pairs_per_identity, np.bincount(self.labels)
-        order = generator.permutation(len(self.labels))
-        order = order[np.argsort(self.labels[order], kind="stable")]
-        counts = np.where(sizes > 0, np.maximum(sizes // size, 1), 0)
+        """Shuffles all such groups at once. An identity may come twice in a batch, which among millions is rare."""
+        size = self.pairs_per_identity
+        order, starts, sizes = self._shuffle_within_identities(generator)
+        counts = np.where(sizes > 0, np.maximum(sizes // size, 1), 0)  # of each identity's groups
         owners = np.repeat(np.arange(len(sizes)), counts)
         drawn = generator.permutation(len(owners))[: len(owners) - len(owners) % (self.batch_size // size)]
         owners = owners[drawn, None]
         places = (drawn[:, None] - (np.cumsum(counts) - counts)[owners]) * size + np.arange(size)
-        return order[(np.cumsum(sizes) - sizes)[owners] + places % sizes[owners]].reshape(-1, self.batch_size)
+        return order[starts[owners] + places % sizes[owners]].reshape(-1, self.batch_size)
 
     def __len__(self) -> int:
         return len(self.batches) - self._first_batch
@@ -127,14 +138,14 @@ class EpochSampler(Sampler[list[tuple[int, int]]]):
             yield [(int(self.batches[number, place]), derive(self._epoch_seed, number, place)) for place in places]
 
 
-MOST_WORKERS = 16
-
-
+@dataclass
 class ImageFiles(Dataset):
-    """Pixels of each file, [3, H, W] uint8."""
+    """Serves the pixels of each file, [3, H, W] uint8."""
 
-    def __init__(self, root: Path, paths: Sequence[str], size: Sequence[int], resample: Image.Resampling) -> None:
-        self.root, self.paths, self.size, self.resample = root, paths, size, resample
+    root: Path
+    paths: Sequence[str]
+    size: Sequence[int]
+    resample: Image.Resampling
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -143,24 +154,26 @@ class ImageFiles(Dataset):
         return to_pixels(resize(load_image(self.root / self.paths[index]), self.size, self.resample))
 
 
-class ReadableImages(Dataset):
-    """Like `ImageFiles`, but a file that cannot be read is reported in its batch and stops nothing."""
+class ReadableBatch(TypedDict):
+    """A batch of `ReadableImages`."""
 
-    def __init__(self, root: Path, paths: Sequence[str], size: Sequence[int], resample: Image.Resampling) -> None:
-        self.files = ImageFiles(root, paths, size, resample)
+    numbers: list[int]  # of the readable files
+    pixels: torch.Tensor | None  # of those, if there are any
+    errors: list[str]  # of the others
 
-    def __len__(self) -> int:
-        return len(self.files)
 
-    def __getitem__(self, index: int) -> tuple[int, torch.Tensor | str]:
+class ReadableImages(ImageFiles):
+    """Serves files like `ImageFiles`, but one that cannot be read is reported in its batch and stops nothing."""
+
+    def __getitem__(self, index: int) -> tuple[int, torch.Tensor | str]:  # type: ignore[override]
         try:
-            return index, self.files[index]
+            return index, super().__getitem__(index)
         except UnreadableImage as error:
             return index, str(error)
 
     @staticmethod
-    def collate(samples: list[tuple[int, torch.Tensor | str]]) -> dict[str, Any]:
-        """The readable files' `numbers` and `pixels`, and the others' `errors`."""
+    def collate(samples: list[tuple[int, torch.Tensor | str]]) -> ReadableBatch:
+        """Joins the samples into a batch."""
         readable = {index: pixels for index, pixels in samples if isinstance(pixels, torch.Tensor)}
         return {
             "numbers": list(readable),
@@ -177,7 +190,7 @@ def _start_worker(_: int) -> None:
 
 
 def default_workers() -> int:
-    """The cores that the job was given, shared by its processes on this machine, less one for each of those."""
+    """Shares out the job's cores among its processes on this machine, and keeps one for each of those."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores = min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", cores)))
     return max(1, min(MOST_WORKERS, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1))
@@ -186,7 +199,7 @@ def default_workers() -> int:
 def make_loader(
     dataset: Dataset, num_workers: int, *, device: torch.device | None = None, persistent: bool = False, **options: Any
 ) -> DataLoader:
-    """A loader that feeds `device`. A `persistent` one keeps its workers until `stop_workers` is called."""
+    """Makes a loader that feeds `device`. A `persistent` one keeps its workers until `stop_workers` is called."""
     kind = device.type if device else "cuda" if torch.cuda.is_available() else "cpu"
     if num_workers < 0:  # on a CPU, workers would only take cores from the network
         num_workers = 0 if kind == "cpu" else default_workers()

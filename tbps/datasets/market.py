@@ -3,17 +3,17 @@
 import random
 import re
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
 
+from tbps.datasets import Fault
 from tbps.datasets.attributes import ATTRIBUTES, OTHER, Person, fixed_sentence, training_sentence
-from tbps.datasets.digests import digest
-from tbps.datasets.records import Fault, Record
-from tbps.datasets.strings import PackedStrings
-from tbps.utils.aliases import Plain
+from tbps.datasets.records import PackedStrings, Record
+from tbps.datasets.scan import digest
 from tbps.utils.errors import UserError, first_line
 
 NAME = "Market-1501"
@@ -46,26 +46,28 @@ class Labels(NamedTuple):
 
 
 def is_market(folder: Path) -> bool:
-    """Whether this folder is laid out as the released one."""
+    """Says whether this folder is laid out as the released one."""
     return (folder / TRAIN).is_dir() or (folder / GALLERY).is_dir()
 
 
 def camera(path: str) -> int:
-    """Which camera took this picture."""
+    """Says which camera took this picture."""
     return int(path.rpartition("/")[2].partition("_")[2][1])
 
 
 def is_query(path: str) -> bool:
-    """Whether the search by photo asks for this test picture. The others are its gallery."""
+    """Says whether the search by photo asks for this test picture. The others are its gallery."""
     return path.startswith(f"{QUERY}/")
 
 
 def read_market(
     folder: Path, label_file: Path, faults: list[Fault], warnings: list[Fault]
 ) -> tuple[list[Record], Labels]:
-    """A record for each picture of a labelled person. Its caption is made from the person's attributes."""
+    """Gives a record for each picture of a labelled person. Its caption is made from the person's attributes."""
     labelled = read_attributes(label_file)
-    records, distractors, wordings = [], [], dict[str, list[str]]()
+    records = []
+    distractors = []
+    wordings: dict[str, list[str]] = {}  # by identity
     pictures = {part: Counter[str]() for part in OFFICIAL}
     for part, split in ((TRAIN, "train"), (GALLERY, "test"), (QUERY, "test")):
         for name, number in _pictures(folder / part, warnings):
@@ -93,7 +95,7 @@ def read_market(
 
 
 def _pictures(folder: Path, warnings: list[Fault]) -> list[tuple[str, str]]:
-    """The name of each picture, and the person's number in it."""
+    """Gives the name of each picture, and the person's number in it."""
     names = sorted(path.name for path in folder.glob("*.[jJ][pP][gG]") if not path.name.startswith("."))
     for name in names:
         if not PICTURE_NAME.fullmatch(name):
@@ -103,13 +105,14 @@ def _pictures(folder: Path, warnings: list[Fault]) -> list[tuple[str, str]]:
 
 
 def _wordings(identity: str, person: Person, split: str) -> list[str]:
+    """Draws a person's captions. They are in the data's fingerprint, so other draws would stop runs from resuming."""
     generator = random.Random(int(identity))
     others = WORDINGS - 1 if split == "train" else 0
     return [fixed_sentence(person), *(training_sentence(person, generator) for _ in range(others))]
 
 
 def read_attributes(path: Path) -> dict[str, dict[str, Person]]:
-    """The attributes of each `train` and each `test` person. The two order their fields differently."""
+    """Reads the attributes of each `train` and each `test` person. The two order their fields differently."""
     from scipy.io import loadmat
 
     fix = f"Get {LABEL_FILE} from https://github.com/vana77/Market-1501_Attribute"
@@ -129,7 +132,7 @@ def read_attributes(path: Path) -> dict[str, dict[str, Person]]:
     return people
 
 
-def _people(fields: Plain) -> dict[str, Person]:
+def _people(fields: Mapping[str, np.ndarray]) -> dict[str, Person]:
     people: dict[str, Person] = {}
     for number, *values in zip(fields["image_index"], *fields.values(), strict=True):
         if (identity := str(int(number))) in people:
@@ -138,7 +141,7 @@ def _people(fields: Plain) -> dict[str, Person]:
     return people
 
 
-def _person(number: str, labels: Plain) -> Person:
+def _person(number: str, labels: Mapping[str, int]) -> Person:
     def value(field: str, values: tuple[str, ...]) -> str:
         if labels[field] not in range(1, len(values) + 1):
             raise ValueError(f"person {number} has {labels[field]} for {field}, which goes from 1 to {len(values)}")
@@ -154,7 +157,7 @@ def _person(number: str, labels: Plain) -> Person:
 
 
 def sighting_digests(paths: PackedStrings) -> np.ndarray:
-    """For each path, a digest of the person and the frame that its name states in Market-1501's way, or else 0.
+    """Gives each path a digest of the person and the frame that its name states in Market-1501's way, or else 0.
 
     Market-1501 has several boxes of one person in one frame, and other data sets have taken other boxes of it.
     """

@@ -14,7 +14,6 @@ from tbps.datasets.annotations import Annotations, load_annotations
 from tbps.datasets.attributes import numbered
 from tbps.datasets.images import load_image
 from tbps.datasets.splits import hold_out
-from tbps.datasets.strings import PackedStrings
 from tbps.datasets.transforms import resize
 from tbps.datasets.vocabulary import build_vocabulary, read_vocabulary
 from tbps.settings import Settings
@@ -29,12 +28,14 @@ Views = Callable[[Image.Image, str, str], dict[str, torch.Tensor]]
 
 
 class PairDataset(Dataset):
-    """Pairs in annotation order. Training labels are 0 to C - 1; other splits keep whole-number ids as they are.
+    """Serves the pairs of one split, in the annotations' order.
 
-    The image is resized to `image_size` before `transform`. With `views`, a sample is the dict that it returns,
-    with `label`, `index` and any `attributes` added. An index may come with a seed, as `(index, seed)`, for its random
-    draws. If it `skips_unreadable`, a later pair stands in for one whose image cannot be read. The sample's
-    `unreadable` is then that image's number, and otherwise -1.
+    A sample is `(image, caption, label)`, with the image resized to `image_size` before `transform`. With `views`, it
+    is the dict that this function returns, with `label`, `index` and any `attributes` added. Training labels are 0 to
+    C - 1; other splits keep whole-number ids as they are.
+
+    An index may come with a seed for its random draws, as `(index, seed)`. If the data set `skips_unreadable`, a later
+    pair stands in for one whose image cannot be read. The sample's `unreadable` is that image's number, or else -1.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class PairDataset(Dataset):
         anno_root: PathLike | None,
         split: str,
         max_length: int,
-        transform: Callable[[Image.Image], Any] | None = None,
+        transform: Callable[[Image.Image], object] | None = None,
         target_transform: Callable[[int], Any] | None = None,
         cap_transform: Callable[[str], str] | None = None,
         vocab_path: str = "",
@@ -55,29 +56,39 @@ class PairDataset(Dataset):
     ) -> None:
         self._place = (str(image_root), str(anno_root or ""))
         annotations = annotations or self._read()
-        self.split, self.max_length, self.image_size, self.views = split.lower(), max_length, image_size, views
-        self.transform, self.target_transform, self.cap_transform = transform, target_transform, cap_transform
-        self.vocab_path, self.min_word_count = vocab_path, min_word_count
-        self.name, self.image_root = annotations.name, annotations.image_root
-
+        self.name = annotations.name
+        self.image_root = annotations.image_root
+        self.split = split.lower()
+        self.max_length = max_length
+        self.transform = transform
+        self.target_transform = target_transform
+        self.cap_transform = cap_transform
+        self.vocab_path = vocab_path
+        self.min_word_count = min_word_count
+        self.image_size = image_size
+        self.views = views
         self.skips_unreadable = False
         self.cameras: np.ndarray | None = None  # of each label, once `label_cameras` has been called
 
-        table = annotations.table_of(self.split)
-        is_present = table.has_identity()
-        names = table.names.take(np.flatnonzero(is_present))
-        self.num_identities, self.model_labelled = len(names), bool(table.model_labelled.any())
-        self.image_labels = (np.cumsum(is_present) - 1)[table.identities]
+        # For each image
+        records = annotations.table_of(self.split)
+        is_present = records.has_identity()
+        self._names = names = records.names.take(np.flatnonzero(is_present))
+        self.num_identities = len(names)
+        self.model_labelled = bool(records.model_labelled.any())
+        self.paths = records.paths
+        self.image_labels = (np.cumsum(is_present) - 1)[records.identities]
         if self.split != "train" and all(n.isdecimal() and len(n) < 19 and str(int(n)) == n for n in names):
             self.image_labels = np.array([int(name) for name in names])[self.image_labels]
-        self._names = names
         self.attributes = None  # [images, attributes], as `numbered` gives them
         if (labels := annotations.market) and all(name in labels.attributes for name in names):  # no set was added
-            people = table.names.take(table.identities)
+            people = records.names.take(records.identities)
             self.attributes = torch.tensor([numbered(labels.attributes[person]) for person in people])
-        self.paths, self.captions = table.paths, table.captions
-        self.paraphrases = table.paraphrases or PackedStrings([""]).take(np.zeros(len(table.captions), np.int32))
-        self.image_of_pair = np.repeat(np.arange(len(table)), table.caption_counts)
+
+        # For each pair
+        self.captions = records.captions
+        self.paraphrases = records.paraphrases
+        self.image_of_pair = np.repeat(np.arange(len(records)), records.caption_counts)
         self.caption_of_pair = np.arange(len(self.captions))
         self.labels = self.image_labels[self.image_of_pair]
 
@@ -104,16 +115,17 @@ class PairDataset(Dataset):
         self.cameras = np.unique([name.rpartition("/")[0] for name in self._names], return_inverse=True)[1]
 
     def shuffle_captions(self, share: float, seed: int) -> None:
-        """RDE's noise: permutes the captions of this share of the pairs among them."""
+        """Permutes the captions of this share of the pairs among them, which is RDE's noise."""
         generator = np.random.default_rng(seed)
         chosen = generator.choice(len(self), int(share * len(self)), replace=False)
         self.caption_of_pair[chosen] = generator.permutation(chosen)
 
     def load(self, image_index: int) -> Image.Image:
+        """Decodes one of the split's images."""
         return load_image(self.image_root / self.paths[image_index])
 
     def _readable_pair(self, index: int) -> tuple[int, Image.Image]:
-        """The pair itself, or its stand-in. The choice depends on nothing but the files, so resuming stays exact."""
+        """Loads the pair itself, or its stand-in. The choice depends only on the files, so resuming stays exact."""
         for attempt in range(STAND_INS if self.skips_unreadable else 0):
             pair = (index + attempt * (len(self) // STAND_INS + 1)) % len(self)
             with suppress(UnreadableImage):
@@ -126,7 +138,8 @@ class PairDataset(Dataset):
     def __getitem__(self, key: int | tuple[int, int]) -> Any:
         index, seed = key if isinstance(key, tuple) else (key, None)
         pair, image = self._readable_pair(index)
-        caption, label = self.captions[self.caption_of_pair[pair]], int(self.labels[pair])
+        caption = self.captions[self.caption_of_pair[pair]]
+        label = int(self.labels[pair])
         with nullcontext() if seed is None else seeded(seed):
             if self.cap_transform:
                 caption = self.cap_transform(caption)

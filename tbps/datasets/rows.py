@@ -1,140 +1,236 @@
-"""Checks a table's rows, and brings them into one form.
+"""The one check of a row. It turns cells of any kind into the columns of `ROWS`, many thousands at a time."""
 
-Arrow handles the rows that are in their usual form, many thousands at a time. Any other goes through `parse_row`.
-"""
-
+import ast
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from types import NoneType
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tbps.datasets.columns import SOURCE_COLUMN, SPLIT_NAMES, Chosen, Column, Table, standard_row
-from tbps.datasets.record_table import SPLIT_CODES
-from tbps.datasets.row_parsing import is_model_labelled, parse_row
-from tbps.datasets.strings import to_array
+from tbps.datasets import Fault
+from tbps.datasets.columns import (
+    NEEDED,
+    OWN_NAMES,
+    PARAPHRASE_COLUMN,
+    SOURCE_COLUMN,
+    SPLIT_NAMES,
+    Cells,
+    RawRows,
+    as_list,
+    cell_text,
+    identity_text,
+)
+from tbps.datasets.records import (
+    BYTES,
+    SPLIT_CODES,
+    PackedStrings,
+    Record,
+    as_utf8,
+    from_bytes,
+    to_bytes,
+)
 from tbps.utils import limits
-from tbps.utils.errors import UserError
 
-TEXTS = pa.list_(pa.large_binary())
 ROWS = pa.schema(
     {
-        "path": pa.large_binary(),
-        "identity": pa.large_binary(),
-        "split": pa.int8(),
+        "path": BYTES,
+        "identity": BYTES,  # "" in a row without one
+        "split": pa.int8(),  # a place in `SPLIT_CODES`
+        "captions": pa.list_(BYTES),
+        "paraphrases": pa.list_(BYTES),  # parallel to `captions`; "" where there is none
+        "has_paraphrases": pa.bool_(),
         "model_labelled": pa.bool_(),
-        "captions": TEXTS,
-        "paraphrases": TEXTS,  # null where a row has none
-        "number": pa.int32(),  # its place in its file
+        "number": pa.int32(),  # within its file
     }
 )
 
 
-class EmptyCaption(UserError):
-    """One of a row's captions is blank. The row is kept with the others."""
+def check_rows(raw: RawRows, file_split: str, *, needs_captions: bool = True) -> tuple[pa.RecordBatch, list[Fault]]:
+    """Gives the sound rows with the columns of `ROWS`, and the first fault of each row that has any.
 
-
-def sound_rows(
-    table: Table, chosen: Chosen, file_split: str, prefix: str, report: Callable[[int, UserError], None]
-) -> pa.RecordBatch:
-    """With the columns of `ROWS`. `prefix` is the folder that the paths start from.
-
-    `report` is given the number of each row that is faulty, and what is wrong with it.
+    `file_split` is for the rows that name no split. A row whose only fault is an "empty_caption" counts as sound.
     """
-    rows, is_usual = _usual_rows(table, chosen, file_split, prefix)
-    parsed, others = {}, np.flatnonzero(~is_usual).tolist()
-    for place, row in zip(others, table.rows(others), strict=True):
-        try:
-            record, blanks = parse_row(row := standard_row(row, chosen), file_split)
-        except UserError as error:
-            report(table.numbers[place], error)
-            continue
-        if blanks:
-            report(table.numbers[place], EmptyCaption("has an empty caption, which is left out."))
-        path = posixpath.normpath(posixpath.join(prefix, record.path))
-        parsed[place] = {
-            "path": path.encode(errors="surrogatepass"),
-            "identity": record.identity.encode(errors="surrogatepass"),
-            "split": SPLIT_CODES.index(record.split),
-            "model_labelled": is_model_labelled(row),
-            "captions": to_array(record.captions).to_pylist(),
-            "paraphrases": record.paraphrases and to_array(record.paraphrases).to_pylist(),
-            "number": table.numbers[place],
-        }
-    if not others:
-        return rows
-    both = pa.concat_batches([rows.filter(is_usual), pa.RecordBatch.from_pylist([*parsed.values()], ROWS)])
-    return both.take(np.argsort([*np.flatnonzero(is_usual), *parsed]))
+    count = len(raw.numbers)
+    paths = _first_text(raw, raw.roles["image"])
+    has_no_path = _matches(paths, r"^$|\x00")
+    paths = tidy_paths(paths)
+    identity_cells = _column(raw, raw.roles["id"][0]) if raw.roles["id"] else pa.nulls(count)
+    split_names = _first_text(raw, raw.roles["split"])
+    splits = _split_codes(split_names, file_split)
+    captions, caption_rows = _captions(raw, raw.roles["caption"])
+    given, given_rows = _captions(raw, [PARAPHRASE_COLUMN])
+    paraphrases = _beside(caption_rows, given, given_rows)
 
+    def per_row(rows: np.ndarray) -> np.ndarray:
+        return np.bincount(rows, minlength=count)
 
-def _usual_rows(table: Table, chosen: Chosen, file_split: str, prefix: str) -> tuple[pa.RecordBatch, np.ndarray]:
-    """Every row as `parse_row` would give it if the row were in its usual form, and whether it is."""
-    count, has_one_each = len(table.numbers), all(len(chosen[role]) <= 1 for role in ("image", "id", "split"))
-    usual = np.full(count, has_one_each and "captions_bt" not in table.columns)
-
-    def cells(keys: list[str]) -> pa.Array:
-        column = _as_array(table.columns[keys[0]]) if keys and keys[0] in table.columns else pa.nulls(count)
-        if _is_text(column.type) or pa.types.is_integer(column.type):
-            return pc.utf8_trim_whitespace(column.cast(pa.string())).fill_null("")
-        usual[:] &= column.is_null().to_numpy(False)
-        return pa.repeat("", count)
-
-    paths, identities, splits = (cells(chosen[role]) for role in ("image", "id", "split"))
-    usual &= ~_matches(paths, r"[\\\x00]|//|(^|/)\.\.?(/|$)|/$|^$" + ("|^/" if prefix else ""))
-    usual &= ~pc.ends_with(identities, ".0").to_numpy(False)
-    names = {**SPLIT_NAMES, "": file_split}
-    places = pc.index_in(pc.ascii_lower(splits), pa.array(names)).fill_null(-1).to_numpy()
-    usual &= places >= 0
-    captions, has_usual_captions = _captions(table, chosen["caption"])
-    rows = [
-        pc.binary_join_element_wise(prefix, paths, "/") if prefix else paths,
-        identities,
-        pa.array(np.array([SPLIT_CODES.index(split) for split in names.values()], np.int8)[places]),
-        pc.starts_with(cells([SOURCE_COLUMN]), "model", ignore_case=True),
-        captions,
-        pa.nulls(count, TEXTS),
-        pa.array(np.asarray(table.numbers)),
+    lengths = _lengths(captions)
+    is_filled = lengths > 0
+    counts = per_row(caption_rows[is_filled])
+    longest = np.zeros(count, np.int64)
+    np.maximum.at(longest, caption_rows[is_filled], np.maximum(lengths, _lengths(paraphrases))[is_filled])
+    not_text = "has a caption that is not text. Give one string, or a list of strings."
+    too_long = f"has a caption of {{longest:,}} characters. Shorten it to the limit of {limits.CAPTION_CHARACTERS:,}."
+    rules = [  # the rows that break each, its kind of fault, and its message
+        (has_no_path, "bad_record", f"has no image path. Each record needs {NEEDED}."),
+        (per_row(caption_rows[captions.is_null()]), "bad_record", not_text),
+        ((counts == 0) & needs_captions, "no_caption", "({path}) has no caption. Write one, or remove the record."),
+        (per_row(given_rows[given.is_null()]), "bad_record", not_text),
+        (longest > limits.CAPTION_CHARACTERS, "bad_record", "({path}) " + too_long),
+        (splits < 0, "bad_record", "({path}) has the unknown split {split!r}. Use train, val or test."),
+        (
+            _are_nested(identity_cells),
+            "bad_record",
+            "({path}) has an id that is neither text nor a number. Give it one of those.",
+        ),
+        (per_row(caption_rows[~is_filled]), "empty_caption", "has an empty caption, which is left out."),
     ]
-    return pa.record_batch(rows, ROWS.names).cast(ROWS), usual & has_usual_captions
+    breaks = np.array([rows for rows, _, _ in rules], bool)  # [rules, rows]
+    faults = []
+    for row in np.flatnonzero(breaks.any(0)):
+        _, kind, message = rules[breaks[:, row].argmax()]
+        values = {"path": PackedStrings(paths)[row], "split": PackedStrings(split_names)[row], "longest": longest[row]}
+        faults.append(Fault(kind, f"{raw.place(row)} {message.format(**values)}"))
+
+    offsets = np.append(0, np.cumsum(counts)).astype(np.int32)
+    columns = {
+        "path": paths,
+        "identity": _rewritten(_as_text(identity_cells), r"\.0$", identity_text),
+        "split": splits,
+        "captions": pa.ListArray.from_arrays(offsets, captions.filter(is_filled)),
+        "paraphrases": pa.ListArray.from_arrays(offsets, paraphrases.filter(is_filled)),
+        "has_paraphrases": per_row(given_rows) > 0,
+        "model_labelled": pc.starts_with(_first_text(raw, [SOURCE_COLUMN]), "model", ignore_case=True),
+        "number": np.asarray(raw.numbers, np.int32),
+    }
+    rows = pa.record_batch(columns, schema=ROWS)
+    return rows.filter(~breaks[:-1].any(0)) if faults else rows, faults
 
 
-def _captions(table: Table, keys: list[str]) -> tuple[pa.Array, np.ndarray]:
-    """Each row's list of captions, and whether those are in their usual form."""
-    count = len(table.numbers)
-    columns = [_as_array(table.columns.get(key, [None] * count)) for key in keys] or [pa.nulls(count)]
-    is_list = pa.types.is_list(kind := columns[0].type) or pa.types.is_large_list(kind)
-    if len(keys) == 1 and is_list and _is_text(kind.value_type):
-        texts, counts = columns[0].flatten(), pc.list_value_length(columns[0]).fill_null(0).to_numpy()
-    elif all(_is_text(column.type) for column in columns) and not {"caption", "captions"} <= set(keys):
-        texts, counts = pa.concat_arrays([one.cast(pa.string()) for one in columns]), np.full(count, len(keys))
-        texts = texts.take(np.arange(len(texts)).reshape(-1, count).T.flatten())
-    else:
-        texts, counts = pa.array([], pa.string()), np.zeros(count, int)
-    texts = pc.utf8_trim_whitespace(texts.cast(pa.string())).fill_null("")
-    lengths = pc.binary_length(texts).to_numpy()
-    unusual = (lengths == 0) | (lengths > limits.CAPTION_CHARACTERS) | _matches(texts, r"^\[|\x{A0}")
-    usual = counts > 0
-    usual[np.repeat(np.arange(count), counts)[unusual]] = False
-    return pa.ListArray.from_arrays(np.append(0, np.cumsum(counts)).astype(np.int32), texts), usual
+def as_records(rows: pa.RecordBatch) -> Iterator[Record]:
+    """Gives each of the checked rows as a record of its own."""
+    columns = (PackedStrings(rows["path"]), PackedStrings(rows["identity"]), rows["split"].to_numpy(), rows["captions"])
+    for path, identity, split, captions in zip(*columns, strict=True):
+        yield Record(path, identity, SPLIT_CODES[split], [*map(from_bytes, captions.as_py())])
 
 
-def _as_array(column: Column) -> pa.Array:
-    """Values of mixed kinds, which Arrow would convert or refuse, become true. That is no usual form of anything."""
-    if not isinstance(column, pa.Array):
-        if len(kinds := set(map(type, column)) - {type(None)}) <= 1 and kinds <= {str, int, list}:
-            with suppress(pa.ArrowException, UnicodeError, OverflowError):
-                if isinstance(converted := pa.array(column), pa.Array):  # past 2 GiB, it comes in chunks
-                    return converted
-        return pa.array([None if value is None else True for value in column], pa.bool_())
-    return column
+# From cells to text. Arrow converts a column of one plain kind at once, and Python any other cell by cell.
 
 
 def _is_text(kind: pa.DataType) -> bool:
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    return pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
+    return kind in (pa.string(), pa.large_string(), pa.string_view(), pa.null())
+
+
+def _is_list_of_text(kind: pa.DataType) -> bool:
+    return (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and _is_text(kind.value_type)
+
+
+def _column(raw: RawRows, key: str) -> Cells:
+    """Gives a column as an Arrow array if it is all text, all whole numbers or all lists of text, or else as a list."""
+    array = cells = raw.cells(key)
+    if not isinstance(cells, pa.Array) and set(map(type, cells)) - {NoneType} in ({str}, {int}, {list}):
+        with suppress(pa.ArrowException, UnicodeError, OverflowError):
+            array = pa.array(cells)  # past 2 GiB, this is no Array but comes in chunks
+    is_plain = isinstance(array, pa.Array) and (
+        _is_text(array.type) or pa.types.is_integer(array.type) or _is_list_of_text(array.type)
+    )
+    return array if is_plain else as_list(cells)
+
+
+def _as_text(cells: Cells) -> pa.Array:
+    """Applies `cell_text` to a column."""
+    if isinstance(cells, pa.Array) and not _is_list_of_text(cells.type):
+        return pc.utf8_trim_whitespace(cells.cast(pa.large_string())).fill_null("").cast(BYTES)
+    return to_bytes(map(cell_text, as_list(cells)))
+
+
+def _first_text(raw: RawRows, keys: list[str]) -> pa.Array:
+    """Gives each row's first text among these columns, or ""."""
+    texts = _as_text(_column(raw, keys[0]) if keys else pa.nulls(len(raw.numbers)))
+    return pc.if_else(_lengths(texts) > 0, texts, _first_text(raw, keys[1:])) if keys[1:] else texts
+
+
+def _lengths(texts: pa.Array) -> np.ndarray:
+    return pc.utf8_length(as_utf8(texts)).fill_null(0).to_numpy()
 
 
 def _matches(texts: pa.Array, pattern: str) -> np.ndarray:
-    return pc.match_substring_regex(texts, pattern).to_numpy(False)
+    return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
+
+
+def _rewritten(texts: pa.Array, pattern: str, rewrite: Callable[[str], str]) -> pa.Array:
+    """Applies a Python function to just the texts that match the pattern, which as a rule are few."""
+    if not (needs_it := _matches(texts, pattern)).any():
+        return texts
+    return pc.replace_with_mask(texts, needs_it, to_bytes(map(rewrite, PackedStrings(texts.filter(needs_it)))))
+
+
+def tidy_paths(paths: pa.Array) -> pa.Array:
+    """Gives the paths with forward slashes, and without needless parts such as `./`."""
+    return _rewritten(paths, r"\\|//|(^|/)\.\.?(/|$)|/$", lambda path: posixpath.normpath(path.replace("\\", "/")))
+
+
+def _split_codes(names: pa.Array, file_split: str) -> np.ndarray:
+    """Gives each split's place in `SPLIT_CODES`, or -1 for an unknown one."""
+    known = {**SPLIT_NAMES, "": file_split}
+    places = pc.index_in(pc.ascii_lower(as_utf8(names)), pa.array(known)).fill_null(len(known)).to_numpy()
+    return np.array([*map(SPLIT_CODES.index, known.values()), -1], np.int8)[places]
+
+
+def _are_nested(cells: Cells) -> np.ndarray:
+    if isinstance(cells, pa.Array):
+        return cells.is_valid().to_numpy(zero_copy_only=False) & _is_list_of_text(cells.type)
+    return np.array([isinstance(cell, list | dict) for cell in cells])
+
+
+def _captions(raw: RawRows, keys: list[str]) -> tuple[pa.Array, np.ndarray]:
+    """Gives the captions in these columns, blank ones included, and the row of each. One that is not text is null."""
+    own_names = [key for key in OWN_NAMES["caption"] if key in keys]
+    keys = own_names if len(own_names) == len(keys) else keys
+    add_up = len(keys) > 1 and keys != own_names  # "caption 1" and "caption 2" do, but "caption" yields to "captions"
+    texts = to_bytes([])
+    rows = np.empty(0, np.int64)
+    for key in keys:
+        more_texts, more_rows = _unfolded(_column(raw, key), may_spell_lists=not add_up)
+        is_used = add_up | ~np.isin(more_rows, rows)
+        texts = pa.concat_arrays([texts, more_texts.filter(is_used)])
+        rows = np.append(rows, more_rows[is_used])
+    order = np.argsort(rows, kind="stable")
+    return pc.replace_substring(texts.take(order), "\N{NO-BREAK SPACE}", " "), rows[order]
+
+
+def _unfolded(cells: Cells, may_spell_lists: bool) -> tuple[pa.Array, np.ndarray]:
+    """Does what `_captions` does, for one column. An empty cell holds no caption."""
+    rows = np.arange(len(cells))
+    if isinstance(cells, pa.Array) and _is_list_of_text(cells.type):
+        return _as_text(cells.flatten()), np.repeat(rows, pc.list_value_length(cells).fill_null(0))
+    if isinstance(cells, pa.Array) and _is_text(cells.type):
+        texts = _as_text(cells)
+        if not _matches(texts, r"^\[['\"\]]").any():  # no cell spells a list
+            is_filled = pc.binary_length(cells.cast(pa.large_string())).fill_null(0).to_numpy() > 0
+            return texts.filter(is_filled), rows[is_filled]
+    lists = [_as_captions(cell, may_spell_lists) if cell else [] for cell in as_list(cells)]
+    values = [value for one in lists for value in one]
+    is_text = pa.array([isinstance(value, str | None) for value in values], pa.bool_())
+    return pc.if_else(is_text, _as_text(values), None), np.repeat(rows, list(map(len, lists)))
+
+
+def _as_captions(cell: object, may_spell_list: bool) -> list[object]:
+    if may_spell_list and isinstance(cell, str) and cell.lstrip().startswith(("['", '["', "[]")):
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):  # a list that was saved into one cell
+            cell = ast.literal_eval(cell.strip()) or ""
+    return cell if isinstance(cell, list) else [cell]
+
+
+def _beside(caption_rows: np.ndarray, paraphrases: pa.Array, paraphrase_rows: np.ndarray) -> pa.Array:
+    """Gives each caption the paraphrase that has the same place in the same row, or ""."""
+    if not len(paraphrases):
+        return pa.repeat(pa.scalar(b"", BYTES), len(caption_rows))
+    place_in_row = np.arange(len(caption_rows)) - caption_rows.searchsorted(caption_rows)
+    wanted = paraphrase_rows.searchsorted(caption_rows) + place_in_row
+    is_past_the_row = wanted >= paraphrase_rows.searchsorted(caption_rows, "right")
+    return paraphrases.take(pa.array(wanted, mask=is_past_the_row)).fill_null(b"")

@@ -29,7 +29,7 @@ DEFAULT_IDENTITIES = 300
 IMAGES_EACH = 2
 
 
-class Person(NamedTuple):
+class Figure(NamedTuple):
     """How one drawn figure looks."""
 
     top_colour: str
@@ -38,6 +38,15 @@ class Person(NamedTuple):
     bottom: str
     hair: str
     bag: tuple[str, str]
+
+
+def sample(folder: PathLike, identities: int = DEFAULT_IDENTITIES) -> Path:
+    """Draws a data set in CUHK-PEDES's layout, as `tbps sample` does, and returns its folder."""
+    folder = Path(folder)
+    if (folder / "reid_raw.json").exists() or (folder / "imgs").exists():
+        raise UserError(f"{folder} already holds a data set. Choose a new folder.")
+    write_sample(folder, identities)
+    return folder
 
 
 def write_sample(folder: Path, identities: int = DEFAULT_IDENTITIES) -> None:
@@ -51,23 +60,24 @@ def write_sample(folder: Path, identities: int = DEFAULT_IDENTITIES) -> None:
     splits = ["train"] * (identities - 2 * held_out) + ["val"] * held_out + ["test"] * held_out
     records = []
     for identity, (split, outfit) in enumerate(zip(splits, itertools.cycle(outfits)), 1):
-        person = Person(*outfit, generator.choice(list(HAIR)), generator.choice(BAGS))
+        person = Figure(*outfit, generator.choice(list(HAIR)), generator.choice(BAGS))
         skin = generator.choice(SKIN)
         for camera in range(IMAGES_EACH):
             path = f"camera_{camera + 1}/{identity:05}.png"
             makedir((folder / "imgs" / path).parent)
-            _draw(person, skin, generator).save(folder / "imgs" / path)
+            draw_figure(person, skin, generator).save(folder / "imgs" / path)
             records.append(
                 {"id": identity, "split": split, "file_path": path, "captions": _describe(person, generator)}
             )
     write_json(records, folder / "reid_raw.json")
 
 
-def _describe(person: Person, generator: random.Random) -> list[str]:
+def _describe(person: Figure, generator: random.Random) -> list[str]:
     def a(words: str) -> str:
         return f"{'an' if words[0] in 'aeiou' else 'a'} {words}"
 
-    top, bottom = a(f"{person.top_colour} {person.top}"), f"{person.bottom_colour} {person.bottom}"
+    top = a(f"{person.top_colour} {person.top}")
+    bottom = f"{person.bottom_colour} {person.bottom}"
     bottom = a(bottom) if person.bottom == "skirt" else bottom
     kind, colour = person.bag
     bag = f"a {colour} {kind}" if kind else "no bag"
@@ -80,19 +90,22 @@ def _describe(person: Person, generator: random.Random) -> list[str]:
     return generator.sample(captions, 2)
 
 
-def _draw(person: Person, skin: tuple[int, ...], generator: random.Random) -> Image.Image:
+def draw_figure(person: Figure, skin: tuple[int, ...], generator: random.Random) -> Image.Image:
     """Draws on a 96 x 256 canvas, with its own place, light and background, then halves it to smooth the edges."""
-    light, grey = generator.uniform(0.85, 1.05), generator.randint(125, 185)
+    light = generator.uniform(0.85, 1.05)
+    grey = generator.randint(125, 185)
     image = Image.new("RGB", (96, 256), tuple(grey + generator.randint(-12, 12) for _ in range(3)))
     pen = ImageDraw.Draw(image)
     pen.rectangle((0, generator.randint(170, 225), 96, 256), (grey - 25,) * 3)
-    x, y, side = 48 + generator.randint(-5, 5), generator.randint(4, 14), generator.choice((-1, 1))
+    x, y = 48 + generator.randint(-5, 5), generator.randint(4, 14)
+    side = generator.choice((-1, 1))
 
     def box(left: int, top: int, right: int, bottom: int, colour: tuple[int, ...], radius: int = 4) -> None:
         low, high = sorted((x + side * left, x + side * right))
         pen.rounded_rectangle((low, y + top, high, y + bottom), radius, colour)
 
-    top, bottom = COLOURS[person.top_colour], COLOURS[person.bottom_colour]
+    top = COLOURS[person.top_colour]
+    bottom = COLOURS[person.bottom_colour]
     kind, bag_colour = person.bag
     if kind == "backpack":
         box(10, 44, 42, 102, COLOURS[bag_colour], 9)
@@ -113,10 +126,5 @@ def _draw(person: Person, skin: tuple[int, ...], generator: random.Random) -> Im
     return image.reduce(2).point(lambda value: min(255, round(value * light)))
 
 
-def sample(folder: PathLike, identities: int = DEFAULT_IDENTITIES) -> Path:
-    """Draws a data set in CUHK-PEDES's layout, as `tbps sample` does, and returns its folder."""
-    folder = Path(folder)
-    if (folder / "reid_raw.json").exists() or (folder / "imgs").exists():
-        raise UserError(f"{folder} already holds a data set. Choose a new folder.")
-    write_sample(folder, identities)
-    return folder
+Person = Figure  # TEMPORARY
+_draw = draw_figure  # TEMPORARY

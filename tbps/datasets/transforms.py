@@ -31,18 +31,18 @@ def resize(image: Image.Image, size: Sequence[int], resample: int = Image.Resamp
 
 
 def to_pixels(image: Image.Image) -> torch.Tensor:
-    """An image as a tensor, [3, H, W] uint8."""
+    """Turns an image into a tensor, [3, H, W] uint8."""
     return functional.pil_to_tensor(image)
 
 
 def normalised(image: Image.Image) -> torch.Tensor:
-    """An image as floats, normalised with ImageNet's statistics."""
+    """Turns an image into floats, normalised with ImageNet's statistics."""
     return functional.normalize(functional.to_tensor(image), *IMAGENET)
 
 
 def training_transform(settings: Settings, statistics: Statistics) -> Callable[[Image.Image], torch.Tensor]:
-    """From an image of any size to augmented pixels."""
-    size, names = settings.training_size, settings.augment
+    """Makes the function that turns an image of any size into augmented pixels."""
+    size = settings.training_size
     # IRRA erases with the mean's values after normalising; this is that colour before.
     colour = tuple(round(255 * (mean * std + mean)) for mean, std in zip(*statistics, strict=True))
     steps = [
@@ -54,11 +54,11 @@ def training_transform(settings: Settings, statistics: Statistics) -> Callable[[
         ("erase", transforms.RandomErasing(scale=(0.02, settings.erase_area), value=colour)),
         ("pool", transforms.Compose([_tbps_clip_pool(size)] * 2)),
     ]
-    return transforms.Compose([step for name, step in steps if name is None or name in names])
+    return transforms.Compose([step for name, step in steps if name is None or name in settings.augment])
 
 
 def random_resized_crop(pixels: torch.Tensor, size: Sequence[int], least_area: float) -> torch.Tensor:
-    """A random part, of roughly the shape of `size`, scaled to that size. PyTorch does this faster than Pillow."""
+    """Scales a random part, of roughly the shape of `size`, to that size. PyTorch does this faster than Pillow."""
     aspect = size[1] / size[0]
     box = transforms.RandomResizedCrop.get_params(pixels, [least_area, 1], [aspect * 3 / 4, aspect * 4 / 3])
     part = v2.functional.crop(pixels, *box)[None].contiguous(memory_format=torch.channels_last)  # for the fast kernel
@@ -79,7 +79,7 @@ def _tbps_clip_pool(size: Sequence[int]) -> Callable[[torch.Tensor], torch.Tenso
 
 
 def _in_pillow(transform: Callable[[Image.Image], Image.Image]) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Pillow rotates an 8-bit image ten times as fast as the tensor version, which works in floats."""
+    """Runs a transform in Pillow, which rotates ten times as fast as PyTorch, which needs floats for it."""
     return transforms.Compose([functional.to_pil_image, transform, to_pixels])
 
 
@@ -92,23 +92,27 @@ def augment_caption(caption: str, paraphrase: str, back_translation: float, word
     return " ".join([word for word in words if random.random() >= word_dropout] or [random.choice(words)])
 
 
+# Colour changes and blur for a whole batch on its device. A loader's worker only draws their random numbers.
+# Per image in a worker, these would take several times as long as everything else that a pair needs.
+
 BLUR_SIZE = 13
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)  # as torchvision's ColorJitter numbers them
 
 
 def draw_distortion() -> Tensor:
-    """SimCLR's distortion of one image, as 15 numbers for `distort`.
+    """Draws SimCLR's distortion of one image, as 15 numbers for `distort`.
 
     With a chance of 0.8, brightness, contrast, saturation and hue change in a random order. The first three are all
     blends, so they fill three slots before the hue and three after it, each a kind and a factor. Then follow the
     hue's shift, 1 for grey (chance 0.2), and the blur's sigma (chance 0.5, else 0).
     """
-    slots, shift = [[BRIGHTNESS, 1.0] for _ in range(6)], 0.0
+    slots = [[BRIGHTNESS, 1.0] for _ in range(6)]
+    shift = 0.0
     if torch.rand(1) <= 0.8:
         order, *amounts = transforms.ColorJitter.get_params([0.6, 1.4], [0.6, 1.4], [0.6, 1.4], [-0.1, 0.1])
         kinds = order.tolist()
-        before, after = kinds[: kinds.index(HUE)], kinds[kinds.index(HUE) + 1 :]
-        for slot, kind in (*enumerate(before), *enumerate(after, 3)):
+        hue_place = kinds.index(HUE)
+        for slot, kind in (*enumerate(kinds[:hue_place]), *enumerate(kinds[hue_place + 1 :], 3)):
             slots[slot] = [kind, amounts[kind]]
         shift = amounts[HUE]
     grey = float(torch.rand(1) < 0.2)
@@ -118,7 +122,7 @@ def draw_distortion() -> Tensor:
 
 @torch.no_grad()
 def distort(pixels: Tensor, draws: Tensor) -> Tensor:
-    """8-bit pixels [B, 3, H, W], each changed as its row of `draws` [B, 15] says."""
+    """Changes each image of 8-bit `pixels` [B, 3, H, W] as its row of `draws` [B, 15] says."""
     *slots, shift, grey, sigma = draws.T[..., None, None, None]
     blends = list(zip(slots[::2], slots[1::2], strict=True))
     with torch.autocast(pixels.device.type, enabled=False):
@@ -138,7 +142,7 @@ def _luma(images: Tensor) -> Tensor:
 
 
 def _blend(images: Tensor, kind: Tensor, factor: Tensor) -> Tensor:
-    """Brightness moves away from black, contrast from the image's mean grey, and saturation from its grey version."""
+    """Moves each image away from black (brightness), its mean grey (contrast), or its grey version (saturation)."""
     luma = _luma(images)
     origin = torch.where(kind == CONTRAST, luma.mean((2, 3), keepdim=True), luma).where(kind != BRIGHTNESS, 0)
     return origin.lerp(images, factor).clamp_(0, 1)
@@ -155,7 +159,7 @@ def _shift_hue(images: Tensor, shift: Tensor) -> Tensor:
 
 
 def _blur(images: Tensor, sigma: Tensor) -> Tensor:
-    """A separable Gaussian with mirrored edges. Each channel of each image is its own group of one convolution."""
+    """Applies a separable Gaussian with mirrored edges. Each channel of each image is a group of one convolution."""
     reach = BLUR_SIZE // 2
     offsets = torch.arange(-reach, reach + 1, device=images.device)
     kernels = (-0.5 * (offsets / sigma.clamp_min(1e-3)[:, None]).square()).softmax(1).repeat_interleave(3, dim=0)

@@ -11,7 +11,7 @@ from tbps.utils.errors import UserError, first_line
 
 
 def split_words(text: str) -> list[str]:
-    """The words and punctuation marks of a text, in lower case."""
+    """Splits a text into its words and punctuation marks, in lower case."""
     from nltk import wordpunct_tokenize  # slow to import, and only the Bi-LSTM needs it
 
     return wordpunct_tokenize(text.lower())
@@ -26,12 +26,14 @@ def build_vocabulary(captions: Iterable[str], min_word_count: int = 0) -> dict[s
 
 
 class _PlainData(pickle.Unpickler):
+    """Reads a pickle of plain data, and refuses one that would run code."""
+
     def find_class(self, module: str, name: str) -> object:
         raise pickle.UnpicklingError(f"it would run {module}.{name}")
 
 
 def read_vocabulary(path: str) -> dict[str, int]:
-    """A JSON object of word to index, or NAFS's pickle of the same dict."""
+    """Reads a JSON object of word to index, or NAFS's pickle of the same dict."""
     fix = "Give a JSON object of word to index, or a pickle of such a dict."
     try:
         content = Path(path).read_bytes()

@@ -1,8 +1,10 @@
 """Large files are read in parts and kept in the cache, with the same result as small ones. Images are checked once."""
 
+import ast
 import csv
 import json
 import os
+import posixpath
 import shutil
 from pathlib import Path
 
@@ -14,12 +16,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tbps import train
-from tbps.datasets import image_checks, parquet, tables
-from tbps.datasets import loaders as sampler
+from tbps.datasets import formats, loaders, scan
 from tbps.datasets.annotations import load_annotations, read_annotations
-from tbps.datasets.record_table import RecordTable
-from tbps.datasets.records import Record
-from tbps.datasets.row_parsing import parse_row
+from tbps.datasets.records import Record, RecordTable
 from tbps.utils import limits
 from tests.helpers import assert_same_run, images_that_are_checked, load, metrics
 from tests.videos import everything_in
@@ -46,18 +45,23 @@ def write(path, rows):
 
 
 def as_large(monkeypatch, at_once=5):
-    monkeypatch.setattr(tables, "LARGE_BYTES", 0)
-    monkeypatch.setattr(tables, "AT_ONCE", at_once)
-    monkeypatch.setattr(parquet, "ROWS_AT_ONCE", at_once)
+    monkeypatch.setattr(formats, "LARGE_BYTES", 0)
+    monkeypatch.setattr(formats, "LINES_AT_ONCE", at_once)
+    monkeypatch.setattr(formats, "PARQUET_ROWS_AT_ONCE", at_once)
 
 
-def row_by_row(path):
+def row_by_row(rows):
     """The slow and obvious way."""
     records = {}
-    for _, row in tables.read_rows(Path(path)):
-        record, _ = parse_row(row, "")
-        first = records.setdefault(record.path, record._replace(identity=record.identity or record.path, captions=[]))
-        first.captions.extend(record.captions)
+    for row in rows:
+        path = posixpath.normpath(row["File name"].strip().replace("\\", "/"))
+        identity = str(row.get("Person ID", row.get("id", path))).strip().removesuffix(".0")
+        split = row.get("Split", "").lower().replace("valid", "val")
+        texts = row.get("captions") or [row[key] for key in ("caption", "Caption 1", "Caption 2") if key in row]
+        if row.get("caption", "").startswith("['"):
+            texts = ast.literal_eval(row["caption"])
+        captions = [text.strip().replace("\u00a0", " ") for text in texts if text]
+        records.setdefault(path, Record(path, identity, split, [])).captions.extend(captions)
     return list(records.values())
 
 
@@ -87,11 +91,11 @@ def test_columns_give_the_records_that_rows_give(suffix, cells, shape):
         source = {"caption_source": "Model-labelled" if person else "a person"}
         rows.append({"File name": path} | captions[shape % 3] | more[shape // 2] | source)
     small, large, faults = read_both_ways(write(f"set/labels{suffix}", rows))
-    assert faults == [[], []] and large.table.stamp and not small.table.stamp
-    assert small.records == row_by_row(f"set/labels{suffix}")
+    assert faults == [[], []] and large.records.stamp and not small.records.stamp
+    assert small.records == row_by_row(rows)
     assert list(large.records) == small.records and large.sorted().records == small.sorted().records
-    assert list(large.table.names) == list(small.table.names) and large.describe() == small.describe()
-    assert large.table.model_labelled.tolist() == small.table.model_labelled.tolist()
+    assert list(large.records.names) == list(small.records.names) and large.describe() == small.describe()
+    assert large.records.model_labelled.tolist() == small.records.model_labelled.tolist()
     assert len(large.warnings) == len(small.warnings)
 
 
@@ -182,9 +186,9 @@ def test_a_damaged_or_unsuitable_parquet_file_gets_one_message(rows, refused, de
 
 
 def test_the_sampler_for_millions_draws_whole_groups_of_each_person(monkeypatch):
-    monkeypatch.setattr(sampler, "MANY_PAIRS", 0)
+    monkeypatch.setattr(loaders, "MANY_PAIRS", 0)
     labels = np.random.default_rng(0).permutation(np.repeat(np.arange(8), [1, 2, 3, 4, 5, 6, 2, 2]))
-    drawn = sampler.EpochSampler(labels, 4, 0, 2)
+    drawn = loaders.EpochSampler(labels, 4, 0, 2)
     groups = drawn.batches.reshape(-1, 2)
     assert (labels[groups[:, 0]] == labels[groups[:, 1]]).all() and len(np.unique(groups)) == groups.size - 1
     assert np.bincount(labels[groups[:, 0]]).tolist() == [1, 1, 1, 2, 2, 3, 1, 1]
@@ -204,20 +208,20 @@ def test_images_are_checked_once(many, demo, data, monkeypatch):
     read.clear()
     image = Path("set/imgs/camera_1/00003.png")
     image.write_bytes(image.read_bytes() + b"changed")
-    monkeypatch.setattr(image_checks, "MANY_IMAGES", 19 if many else 100)
+    monkeypatch.setattr(scan, "MANY_IMAGES", 19 if many else 100)
     train(**flags)
     assert read == ([] if many else ["00003.png"])  # among very many, its first bytes show that it is a PNG
     assert load("run/last.pth.tar")["data"]["training_digest"] != first
 
 
 def test_processes_check_very_many_images_as_threads_do(data, monkeypatch):
-    table = load_annotations(str(shutil.copytree(data, "set"))).table
+    table = load_annotations(str(shutil.copytree(data, "set"))).records
     Path("set/imgs", table.paths[3]).write_text("no picture")
     found = []
     for many in (100, 0):
-        monkeypatch.setattr(image_checks, "MANY_IMAGES", many)
+        monkeypatch.setattr(scan, "MANY_IMAGES", many)
         monkeypatch.setenv("TBPS_CACHE", str(Path(f"cache_{many}").resolve()))
-        found.append(image_checks.check_images(Path("set/imgs").resolve(), table.paths, np.arange(len(table))))
+        found.append(scan.scan_changed_images(Path("set/imgs").resolve(), table.paths, np.arange(len(table))))
     np.testing.assert_array_equal(*found)
     assert np.flatnonzero(found[0][1] == 0).tolist() == [3]
 

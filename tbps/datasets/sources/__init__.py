@@ -1,14 +1,12 @@
-"""The public data sets. Each module here declares one, as `SOURCE`."""
+"""The public data sets. To add one, put a module here that declares a `Source`."""
 
 import pkgutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
-from tbps.utils.aliases import Plain
-
-Reader = Callable[[Path], Iterable[Plain]]
+Reader = Callable[[Path], Iterable[Mapping[str, object]]]
 
 
 @dataclass(frozen=True)
@@ -23,7 +21,7 @@ class Source:
     last_ids: dict[str, int] | None = None  # where the official splits are ranges of ids: the last id of each
 
     def is_official(self, split: str, counts: tuple[int, int, int]) -> bool:
-        """Whether a split of this size is the official one. Copies in circulation differ by a few captions."""
+        """Says whether a split of this size is the official one. Copies in circulation differ by a few captions."""
         identities, images, captions = self.counts.get(split, (0, 0, 0))
         return counts[0] == identities and abs(counts[1] - images) <= 1 and abs(counts[2] - captions) <= captions / 200
 
@@ -34,7 +32,7 @@ _registered: dict[str, Source] = {}
 def register_dataset(
     name: str, *, files: str | Sequence[str], counts: dict[str, tuple[int, int, int]] | None = None
 ) -> Callable[[Reader], Reader]:
-    """A decorator for a function that reads an annotation file with one of the names in `files`.
+    """Registers the decorated function as the reader of annotation files with one of the names in `files`.
 
     The function gets the file's path. It yields a dict for each row, with the keys `image` and `caption`, and if it
     likes `id` and `split`. `counts` are the official numbers of identities, images and captions in each split.
@@ -48,11 +46,12 @@ def register_dataset(
 
 
 def known_sources() -> list[Source]:
-    """The public data sets, and those that plug-ins have registered."""
-    built_in = [import_module(f"{__name__}.{module.name}").SOURCE for module in pkgutil.iter_modules(__path__)]
-    return [*built_in, *_registered.values()]
+    """Lists the public data sets, and those that plug-ins have registered."""
+    modules = [import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
+    built_in = {one.name: one for module in modules for one in vars(module).values() if isinstance(one, Source)}
+    return [*built_in.values(), *_registered.values()]
 
 
 def plugin_readers() -> list[Reader]:
-    """The functions that plug-ins have registered."""
+    """Lists the functions that plug-ins have registered."""
     return [source.read for source in _registered.values() if source.read]

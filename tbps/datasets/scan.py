@@ -1,0 +1,368 @@
+"""The one pass over a set of image files, and the digests by which a checkpoint knows what it was trained on.
+
+Search imports this module, and is installed without Arrow.
+"""
+
+import hashlib
+import logging
+import os
+import posixpath
+import zipfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
+
+import numpy as np
+from PIL import Image
+
+from tbps.datasets import SPLITS, Fault
+from tbps.datasets.images import (
+    PERCEPTUAL_HASH_BYTES,
+    has_sound_header,
+    hash_rows,
+    load_image,
+    mirrored_hash,
+    perceptual_hash,
+)
+from tbps.utils.cache import cache_entry
+from tbps.utils.directory import atomic_file
+from tbps.utils.errors import UnreadableImage, UserError, first_line
+from tbps.utils.logs import progress
+
+if TYPE_CHECKING:
+    from tbps.datasets.records import PackedStrings
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+UNREADABLE = 0  # stands for the digest of a file that cannot be read
+# Past this number, a run judges a JPEG or PNG by its first bytes, and takes no perceptual hashes.
+MANY_IMAGES = 500_000
+SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
+HASHED_SIZE = (256, 256)  # is enough for a perceptual hash
+FILES_A_THREAD = 256  # at a time
+FILES_A_PROCESS = 2048
+CACHE_VERSION = 1
+PATH, SIZE, CHANGED, CONTENT = range(4)  # the rows of what the cache remembers of the files
+
+
+def digest(content: bytes) -> int:
+    """Gives 64 bits of SHA-256. Among ten million images, a chance match has a probability of 3 in a million."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+
+
+def path_digests(paths: "PackedStrings") -> np.ndarray:
+    """Gives the digest of each path's text."""
+    whole = (hashlib.sha256(text).digest() for part in paths.parts() for text in part.to_pylist())
+    return np.fromiter(whole, "S8", len(paths)).view(">i8").astype(np.int64)
+
+
+def _look_up(keys: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Gives a row of `keys` for each wanted value, and whether that row really holds it."""
+    order = np.argsort(keys, kind="stable")
+    wanted_order = np.argsort(wanted)  # searching in order is many times as fast
+    rows = np.empty(len(wanted), np.int64)
+    rows[wanted_order] = order[np.searchsorted(keys[order], wanted[wanted_order]).clip(max=len(keys) - 1)]
+    return rows, keys[rows] == wanted
+
+
+@dataclass(frozen=True)
+class Scan(Generic[T]):
+    """What was found in some image files."""
+
+    root: Path
+    facts: np.ndarray  # [3, files]: each one's size, time of change, and digest
+    features: list[T | None]  # what `describe` gave for each picture
+    errors: dict[str, str]  # by path, why a file cannot be read
+
+    @property
+    def digests(self) -> np.ndarray:
+        """The digest of each file's bytes. Only a missing or empty file has `UNREADABLE`."""
+        return self.facts[2]
+
+    def faults(self, *, each: bool = False, total: int = 0) -> list[Fault]:
+        """Lists the missing and the unreadable images. The missing ones are summed up, unless `each` is wanted.
+
+        If only the suspects among more images were scanned, `total` is the number of those.
+        """
+        missing = defaultdict(list)  # by folder
+        unreadable = []
+        for path, error in self.errors.items():
+            if (self.root / path).is_file():
+                unreadable.append(Fault("unreadable_image", error))
+            else:
+                missing[posixpath.dirname(path)].append(path)
+        if each:
+            files = [self.root / path for paths in missing.values() for path in paths]
+            messages = [f"The image {file} is missing.{_other_case(file)}" for file in files]
+        else:
+            messages = [_sum_up_missing(self.root, missing, total or len(self.digests))] if missing else []
+        return [Fault("missing_images", message) for message in messages] + unreadable
+
+
+def _sum_up_missing(root: Path, missing: dict[str, list[str]], total: int) -> str:
+    folders = sorted(missing, key=lambda folder: -len(missing[folder]))
+    counts = [f"{len(missing[name]):,} in {root / name} (such as {missing[name][0]})" for name in folders[:20]]
+    if len(folders) > 20:
+        counts.append(f"more in {len(folders) - 20:,} other folders")
+    return (
+        f"{sum(map(len, missing.values())):,} of {total:,} images are missing: {'; '.join(counts)}. "
+        "Restore them, or point --image_dir at the folder that the paths start from."
+        f"{_other_case(root / missing[folders[0]][0])}"
+    )
+
+
+def _other_case(path: Path) -> str:
+    """Gives a hint if the file is there with other capital letters."""
+    names = _names_by_case(path.parent, path.parent.stat().st_mtime_ns) if path.parent.is_dir() else {}
+    found = names.get(path.name.lower())
+    return f" {path.name} is there as {found}: letter case matters." if found else ""
+
+
+@lru_cache(maxsize=1)
+def _names_by_case(folder: Path, modified: int) -> dict[str, str]:
+    return {path.name.lower(): path.name for path in folder.iterdir()}
+
+
+def scan_images(
+    root: Path,
+    paths: Sequence[str],
+    *,
+    describe: Callable[[Image.Image], T] | None = None,
+    enough: tuple[int, int] | None = None,
+    trust_signatures: bool = False,
+) -> Scan[T]:
+    """Reads each file, takes its digest, and checks its header.
+
+    With `describe`, each picture is decoded and handed to that function; `enough` is that of `load_image`.
+    With `trust_signatures`, a file that starts like a JPEG or PNG is taken for one.
+    """
+    work = partial(_scan_part, describe=describe, enough=enough, trust_signatures=trust_signatures)
+    parts = list(_in_parts(work, root, paths, "Reading images"))
+    return Scan(
+        root,
+        np.hstack([np.empty((3, 0), np.int64), *(part.facts for part in parts)]),
+        [feature for part in parts for feature in part.features],
+        {path: error for part in parts for path, error in part.errors.items()},
+    )
+
+
+def _in_parts(work: Callable[[str, list[str]], T], root: Path, paths: Sequence[str], title: str) -> Iterator[T]:
+    """Shares out the files. Threads hide a network disk's delay, and processes are worth starting for very many."""
+    from joblib import Parallel, delayed
+
+    in_processes = len(paths) > MANY_IMAGES
+    size = FILES_A_PROCESS if in_processes else FILES_A_THREAD
+    count = len(range(0, len(paths), size))
+    workers = -1 if in_processes else max(1, min(8, count))
+    pool = Parallel(workers, "loky" if in_processes else "threading", return_as="generator")
+    waiting = iter(paths)
+    results = pool(delayed(work)(str(root), list(islice(waiting, size))) for _ in range(count))
+    return iter(progress(results, title, total=count))
+
+
+def _scan_part(
+    root: str,
+    paths: list[str],
+    describe: Callable[[Image.Image], T] | None = None,
+    enough: tuple[int, int] | None = None,
+    trust_signatures: bool = False,
+) -> Scan[T]:
+    facts = []
+    features: list[T | None] = [None] * len(paths)
+    errors = {}
+    for row, path in enumerate(paths):
+        try:
+            with open(os.path.join(root, path), "rb", buffering=0) as file:  # noqa: PTH118, PTH123 (twice as fast)
+                status = _size_and_change(os.fstat(file.fileno()))
+                content = file.read()
+            facts.append((*status, digest(content) if content else UNREADABLE))
+        except OSError:
+            content = b""
+            facts.append((-1, 0, UNREADABLE))
+        try:
+            if describe:
+                features[row] = describe(load_image(Path(root, path), enough=enough))
+            elif not (trust_signatures and content.startswith(SIGNATURES)) and not has_sound_header(path, content):
+                load_image(Path(root, path))  # which says what is wrong
+        except UnreadableImage as error:
+            errors[path] = str(error)
+    return Scan(Path(root), np.array(facts, np.int64).T, features, errors)
+
+
+def _size_and_change(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, max(status.st_mtime_ns, status.st_ctime_ns)
+
+
+def content_digests(root: Path, paths: Sequence[str]) -> np.ndarray:
+    """Gives the digest of each file's bytes."""
+    return scan_images(root, paths, trust_signatures=True).digests
+
+
+def hash_and_mirrored_hash(image: Image.Image) -> bytes:
+    """Gives the perceptual hash of a picture, and then that of its mirror image."""
+    return perceptual_hash(image) + mirrored_hash(image)
+
+
+def hash_table(scan: Scan[bytes], each: int) -> np.ndarray:
+    """Gives the perceptual hashes of a scan, [files * each, 32]. Those of an unreadable file are zeros."""
+    return hash_rows(b"".join(hashes or bytes(each * PERCEPTUAL_HASH_BYTES) for hashes in scan.features))
+
+
+def perceptual_hashes(root: Path, paths: Sequence[str], *, mirrored: bool = False) -> np.ndarray:
+    """Gives the `hash_table` of these files. If `mirrored`, each one's row is followed by its mirror image's."""
+    describe = hash_and_mirrored_hash if mirrored else perceptual_hash
+    return hash_table(scan_images(root, paths, describe=describe, enough=HASHED_SIZE), 1 + mirrored)
+
+
+# A run's scan, which the cache remembers
+
+
+def scan_changed_images(
+    root: Path, paths: "PackedStrings", path_keys: np.ndarray, known: "ImageTable | None" = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Gives each file's size, and its digest or `UNREADABLE`. `path_keys` are the `path_digests`.
+
+    A file is not read if it is unchanged since an earlier scan. Where none is remembered, as on another machine, it
+    is not read if `known` has it with the same size.
+    """
+    found = np.zeros((4, len(paths)), np.int64)
+    found[PATH] = path_keys
+    with cache_entry("images", (CACHE_VERSION, str(root.resolve())), [root]) as file:
+        earlier = np.zeros((4, 0), np.int64)
+        with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile):  # without that file, everything is read
+            earlier = np.load(file, "r")
+        if earlier.size or known:
+            found[SIZE:CONTENT] = np.hstack([*_in_parts(_statuses, root, paths, "Listing images")])
+        is_remembered = _take_over(found, dict(enumerate(earlier))) if earlier.size else np.zeros(len(paths), bool)
+        if known:
+            _take_over(found, {PATH: known.path, SIZE: known.size, CONTENT: known.content}, ~is_remembered)
+        unread = np.flatnonzero(found[CONTENT] == UNREADABLE)
+        try:
+            _scan_into(found, unread, root, paths)
+        finally:  # also after Ctrl-C
+            if (found[CONTENT, unread] != UNREADABLE).any():
+                others = earlier[:, ~_look_up(found[PATH], earlier[PATH])[1]] if earlier.size else earlier
+                with suppress(UserError), atomic_file(file) as output:  # a full cache must not stop the run
+                    np.save(output, np.hstack([found, others]) if others.size else found)
+    return found[SIZE].copy(), found[CONTENT].copy()
+
+
+def _statuses(root: str, paths: list[str]) -> np.ndarray:
+    """Gives each file's size and time of change, [2, files]."""
+    facts = []
+    for path in paths:
+        try:
+            facts.append(_size_and_change(os.stat(os.path.join(root, path))))  # noqa: PTH116, PTH118 (twice as fast)
+        except OSError:
+            facts.append((-1, 0))
+    return np.array(facts, np.int64).T
+
+
+def _take_over(found: np.ndarray, earlier: dict[int, np.ndarray], among: np.ndarray | bool = True) -> np.ndarray:
+    """Takes over the digests in `earlier` whose other facts are still true. Gives whether it has each path."""
+    is_same_list = np.array_equal(earlier[PATH], found[PATH])
+    rows, is_there = (np.s_[:], np.ones(found.shape[1], bool)) if is_same_list else _look_up(earlier[PATH], found[PATH])
+    applies = is_there & among
+    for fact in earlier.keys() & {SIZE, CHANGED}:
+        applies &= earlier[fact][rows] == found[fact]
+    np.copyto(found[CONTENT], earlier[CONTENT][rows], where=applies)
+    return is_there
+
+
+def _scan_into(found: np.ndarray, rows: np.ndarray, root: Path, paths: "PackedStrings") -> None:
+    """Scans the files of these rows, and fills in their facts as they come."""
+    if not len(rows):
+        return
+    if len(rows) > FILES_A_PROCESS:
+        log.info("Checking %s images. This is done once", f"{len(rows):,}")
+    work = partial(_sound_facts, trust_signatures=len(paths) > MANY_IMAGES)
+    for facts in _in_parts(work, root, paths.take(rows), "Checking images"):
+        done, rows = np.split(rows, [facts.shape[1]])
+        found[SIZE:, done] = facts
+
+
+def _sound_facts(root: str, paths: list[str], trust_signatures: bool) -> np.ndarray:
+    scan: Scan[None] = _scan_part(root, paths, trust_signatures=trust_signatures)
+    scan.digests[[path in scan.errors for path in paths]] = UNREADABLE
+    return scan.facts
+
+
+# What a checkpoint or an export stores, without naming any file
+
+
+@dataclass(frozen=True)
+class ImageTable:
+    """The images of a run, one row each."""
+
+    path: np.ndarray  # digests of the paths
+    size: np.ndarray  # in bytes
+    content: np.ndarray  # digests of the files
+    split: np.ndarray  # places in `SPLITS`
+
+    def contents_of(self, split: str) -> np.ndarray:
+        """Gives the digests of one split's images, in the records' order."""
+        return self.content[self.split == SPLITS.index(split)]
+
+    def splits_of(self, root: Path, paths: "PackedStrings") -> list[str]:
+        """Gives each of these images the split that its content has here, or "". The path only breaks ties."""
+        contents = content_digests(root, paths)
+        same_file, has_file = _look_up(self.path ^ self.content, path_digests(paths) ^ contents)
+        same_content, has_content = _look_up(self.content, contents)
+        splits = self.split[np.where(has_file, same_file, same_content)]
+        is_known = has_content & (contents != UNREADABLE)
+        return [SPLITS[split] if known else "" for split, known in zip(splits, is_known, strict=True)]
+
+
+@dataclass(frozen=True)
+class SeenImages:
+    """The images that a model, or any model that it started from, was trained on."""
+
+    digests: np.ndarray
+    complete: bool  # False if one of those models does not say what it was trained on
+    looks: np.ndarray = field(default_factory=lambda: hash_rows(b""))  # of those that were decoded, each once
+
+    @property
+    def perceptual_hashes(self) -> np.ndarray:  # TEMPORARY, until it is the field's name
+        return self.looks
+
+    @classmethod
+    def none(cls, *, complete: bool = True) -> Self:
+        """Stands for a model that tbps has not trained, or, if not `complete`, for one that cannot tell."""
+        return cls(np.empty(0, np.int64), complete)
+
+    def without(self, digests: np.ndarray) -> np.ndarray:
+        """Gives its digests that are not among the given ones."""
+        return self.digests[~_look_up(digests, self.digests)[1]] if len(self.digests) else self.digests
+
+    def including(self, digests: np.ndarray, hashes: np.ndarray | None = None) -> Self:
+        """Adds more images, by their digests and perceptual hashes."""
+        digests = np.sort(np.concatenate([self.digests, digests]))
+        is_new = np.ones(len(digests), bool)  # NumPy's `unique` takes several times as long for millions
+        is_new[1:] = digests[1:] != digests[:-1]
+        if hashes is None:
+            return type(self)(digests[is_new], self.complete, self.perceptual_hashes)
+        hashes = np.unique(np.concatenate([self.perceptual_hashes, hashes[hashes.any(1)]]), axis=0)
+        return type(self)(digests[is_new], self.complete, hashes)
+
+
+def write_digests(path: Path, seen: SeenImages, images: ImageTable | None) -> None:
+    """Saves what an exported model was trained on, so that its scores can still say so."""
+    np.savez(path, seen=seen.digests, looks=seen.perceptual_hashes, **(vars(images) if images else {}))
+
+
+def read_digests(path: Path, complete: bool) -> tuple[SeenImages, ImageTable | None]:
+    """Reads what `write_digests` saved."""
+    try:
+        with np.load(path, allow_pickle=False) as saved:
+            columns = {name: saved[name] for name in saved.files}
+        seen = SeenImages(columns.pop("seen"), complete, columns.pop("looks", hash_rows(b"")))
+        return seen, ImageTable(**columns) if columns else None
+    except Exception as error:  # a damaged archive can raise anything
+        raise UserError(f"{path} is damaged: {first_line(error)}. Copy the whole export again.") from None
