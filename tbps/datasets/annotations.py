@@ -260,7 +260,7 @@ def read_frames(image_dir: str, anno_dir: str, split: str, columns: Mapping[str,
     """Reads the frames of one split, or all of them if the file has no splits."""
     layout = find_layout(image_dir, anno_dir)
     notes: list[str] = []
-    rows = []
+    rows: list[tuple[str, Record, TrueBox | None]] = []
     for path, file_split in layout.files.items():
         rows += _frame_rows(AnnotationFile(path, named_roles(columns or {}), BOX_COLUMNS, notes=notes), file_split)
     if any(record.split for _, record, _ in rows):

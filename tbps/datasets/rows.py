@@ -90,7 +90,7 @@ def check_rows(raw: RawRows, file_split: str, *, needs_captions: bool = True) ->
     ]
     breaks = np.array([rows for rows, _, _ in rules], bool)  # [rules, rows]
     faults = []
-    for row in np.flatnonzero(breaks.any(0)):
+    for row in np.flatnonzero(breaks.any(0)).tolist():
         _, kind, message = rules[breaks[:, row].argmax()]
         values = {"path": PackedStrings(paths)[row], "split": PackedStrings(split_names)[row], "longest": longest[row]}
         faults.append(Fault(kind, f"{raw.place(row)} {message.format(**values)}"))
