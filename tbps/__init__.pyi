@@ -4,12 +4,12 @@ from .adaptation.api import distil as distil
 from .datasets.api import sample as sample
 from .datasets.sources import register_dataset as register_dataset
 from .evaluation.api import test as test
+from .evaluation.compare import compare as compare
 from .evaluation.metrics import evaluate_scores as evaluate_scores
-from .evaluation.reports.api import compare as compare
 from .footage.cropping import crop as crop
 from .footage.detectors import load_detector as load_detector
-from .inference.export.api import export_model as export_model
-from .inference.loading import load_model as load_model
+from .inference.api import export_model as export_model
+from .inference.api import load_model as load_model
 from .search.api import Index as Index
 from .search.forget_api import forget as forget
 from .search.server import serve as serve

@@ -18,7 +18,7 @@ from tbps.utils.process import is_first_process
 
 if TYPE_CHECKING:
     from tbps.datasets.findings import Audit
-    from tbps.evaluation.reports.api import Comparison
+    from tbps.evaluation.compare import Comparison
 
 LISTED_FINDINGS = 50  # of one kind, in the text of `check`
 # What these settings mean on the commands that use a model, and do not train one.

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
     from tbps.search.indexing.adding import Changes
+    from tbps.search.query import Answer
     from tbps.search.saving import Ranked
-    from tbps.search.searcher import Answer
 
 INDEX = argument("index", "INDEX")
 SHORTLIST = argument(
@@ -145,8 +145,7 @@ def search(
 ) -> None:
     from tbps.search import saving
     from tbps.search.filters import Filter
-    from tbps.search.query import check_query
-    from tbps.search.searcher import Query
+    from tbps.search.query import Query, check_query
 
     # All is checked before the model is loaded.
     if (queries and text is not None) or (not queries and text is None and not like):

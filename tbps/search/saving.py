@@ -14,8 +14,8 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from tbps.footage.video import timecode
 from tbps.search.pictures import read_picture
+from tbps.search.query import Answer, Order
 from tbps.search.records import Match, nobody_fits
-from tbps.search.searcher import Answer, Order
 from tbps.utils.directory import csv_bytes
 from tbps.utils.errors import UserError
 

@@ -25,11 +25,6 @@ from tbps.settings.recipes import (
 from tbps.settings.registry import ABOUT, ENTRIES, PLUGIN_SETTINGS, Flags, parts_of
 from tbps.utils.errors import UserError
 
-NAFS_TRAINING_FLAGS = (  # now in scopes.py
-    *("pretrained", "resume", "num_epoches", "ckpt_steps", "lambda_cont", "constraints_images", "constraints_text"),
-    *("num_classes", "cnn_dropout_keep", "optimizer", "lr", "wd", "adam_alpha", "adam_beta", "epsilon", "nsave"),
-    *("epoches_decay", "lr_decay_ratio", "lr_decay_type", "end_lr"),
-)
 DATA_PLACES = ("image_dir", "anno_dir", "also_train_on", "validate_on", "vocab_path")
 UNTUNED = {"method": "clip", "losses": "infonce", "image_size": "native", "rerank_weight": 0.05}
 

@@ -1,7 +1,7 @@
 """The losses and metrics, under NAFS's import path."""
 
 from tbps.evaluation.metrics import retrieval_metrics
-from tbps.evaluation.rerank import rerank, visual_neighbours
+from tbps.evaluation.table import rerank, visual_neighbours
 from tbps.losses import (
     c_itc,
     cmpc,

@@ -64,7 +64,7 @@ def test_the_lora_example_trains_only_its_changes(models, data):
 def test_the_wheel_holds_only_tbps(site):
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"tbps"}
     assert (site / "tbps/search/server/page/search.js").exists()
-    assert (site / "tbps/evaluation/reports/report.html").exists()
+    assert (site / "tbps/evaluation/report.html").exists()
 
 
 @pytest.mark.slow

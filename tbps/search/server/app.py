@@ -23,9 +23,10 @@ from tbps.footage.clocks import local_time, parse_time
 from tbps.search.clips import clip_of, frame_at
 from tbps.search.filters import Filter
 from tbps.search.pictures import file_problem, read_picture
+from tbps.search.query import Exemplar, Query
 from tbps.search.records import Match, nobody_fits
 from tbps.search.saving import SHEET_IMAGES, Ranked, contact_sheet, describe_query, matches_csv, shown_name
-from tbps.search.searcher import Query, Searcher
+from tbps.search.searcher import Searcher
 from tbps.search.server.security import HttpError, add_security, read_body
 from tbps.search.stores.store import sighting_of
 from tbps.utils import limits
@@ -161,7 +162,7 @@ def _find(index: Searcher, key: str) -> Match:
 
 def _search(index: Searcher, asked: SearchRequest, photo: Image.Image | None) -> JsonObject:
     """Answers with one page of a search's matches."""
-    like: list[Match | Image.Image] = [_find(index, key) for key in asked.like]
+    like: list[Exemplar] = [_find(index, key) for key in asked.like]
     like_names = [key.partition("/")[0] for key in asked.like]
     if photo:
         like.append(photo)
