@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tbps.datasets.loading import ImageFiles, batches_of, make_loader, stop_workers
 from tbps.datasets.strings import PackedStrings
-from tbps.evaluation.metrics import Ranking, make_result
+from tbps.evaluation.metrics import Ranking, make_result, trapezoid_map
 from tbps.evaluation.split import EvalSplit, SplitContent
 from tbps.evaluation.table import ScoreTable, rank_photos
 from tbps.inference.encoder import BaseEncoder, chunks
@@ -28,6 +28,7 @@ from tbps.utils.results import MODEL_LABELLED, Example, Result, Summary
 from tbps.utils.tensors import Features, concatenate, take
 
 CMC_RANKS = 50
+MARKET_DIRECTIONS = ("t2i", "t2i_seen", "t2i_unseen", "i2i")
 EXAMPLES = 6  # typical queries, and as many failures
 
 
@@ -139,6 +140,12 @@ class ScoredSplit:
         result["split"] = split.name
         if "i2i" in result:
             result["photo_gallery"] = int(split.photos.in_gallery.sum())
+        if split.is_unseen is not None:  # Market-1501, whose published figures use this rule
+            result["mAP_trapezoid"] = {
+                direction: trapezoid_map(ranking.ranked)
+                for direction, ranking in rankings.items()
+                if direction in MARKET_DIRECTIONS and direction in result
+            }
         if split.model_labelled:
             result["caption_source"] = MODEL_LABELLED
         if content:

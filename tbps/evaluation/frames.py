@@ -52,7 +52,7 @@ def rank_detections(scores: np.ndarray, targets: dict[str, TrueBox], detections:
     if not hits:
         return np.array([NEVER, 0, 0])
     is_hit = np.isin(np.arange(len(scores)), hits)
-    return Gallery(is_hit).rank(scores[None], [True])[0] * (1, len(hits) / len(targets), len(hits) == len(targets))
+    return Gallery(is_hit).rank(scores[None], [True])[0, :3] * (1, len(hits) / len(targets), len(hits) == len(targets))
 
 
 def evaluate_frames(

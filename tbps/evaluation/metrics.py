@@ -38,9 +38,9 @@ class Gallery:
         self.sorted_identities = identities[self.order]
 
     def rank(self, scores: ArrayLike, query_identities: ArrayLike, query_views: np.ndarray | None = None) -> np.ndarray:
-        """Gives each query's first relevant rank (0 if it has none), AP and INP, from scores [queries, gallery].
+        """Gives each query's first relevant rank (0 if it has none), AP, INP, and AP by the trapezoid rule.
 
-        With views, an item that has both the query's identity and its view is left out.
+        The scores are [queries, gallery]. With views, an item with the query's identity and its view is left out.
         """
         scores, identities = map(_as_array, (scores, query_identities))
         if scores.shape != (len(identities), len(self.order)) or not scores.size:
@@ -75,9 +75,13 @@ class Gallery:
         others.sort()
         lower = [row.searchsorted(best) for row, best in zip(others, -np.sort(-relevant), strict=True)]
         ranks = n + others.shape[1] - np.array(lower)
-        precision = np.where(n <= counts[:, None], n / ranks, 0).sum(1) / counts.clip(1)
+        is_hit = n <= counts[:, None]
+        precision = np.where(is_hit, n / ranks, 0).sum(1) / counts.clip(1)
+        # Market-1501's own kit takes the mean of the precision at each hit and just before it. That is 1 before rank 1.
+        before = np.where(ranks > 1, (n - 1) / (ranks - 1).clip(1), 1)
+        trapezoid = (precision + np.where(is_hit, before, 0).sum(1) / counts.clip(1)) / 2
         last = ranks[np.arange(len(ranks)), counts - 1]
-        return np.stack([np.where(counts > 0, ranks[:, 0], 0), precision, counts / last], axis=1)
+        return np.stack([np.where(counts > 0, ranks[:, 0], 0), precision, counts / last, trapezoid], axis=1)
 
 
 def query_metrics(ranked: np.ndarray) -> dict[str, np.ndarray]:
@@ -92,6 +96,11 @@ def summarise(ranked: np.ndarray) -> Metrics:
     if not len(matched):
         raise UserError("No query has a match in the gallery, so there is nothing to score. Check the identities.")
     return {name: 100 * float(values.mean()) for name, values in query_metrics(matched).items()}
+
+
+def trapezoid_map(ranked: np.ndarray) -> float:
+    """Gives mAP in percent as Market-1501's own evaluation kit computes it. It is never above the usual one."""
+    return 100 * float(ranked[ranked[:, 0] > 0, 3].mean())
 
 
 def retrieval_metrics(scores: ArrayLike, query_identities: ArrayLike, gallery_identities: ArrayLike) -> Metrics:

@@ -109,6 +109,12 @@ def reading_rows(result: Result) -> list[list[str]]:
     ]
 
 
+def trapezoid_note(result: Result) -> str:
+    """Lists the mAP of each direction by the trapezoid rule, if the result has it."""
+    scores = [f"{DIRECTIONS[direction]}: {score:.2f}" for direction, score in result.get("mAP_trapezoid", {}).items()]
+    return f"mAP_trapezoid, as Market-1501's own kit computes it ({'; '.join(scores)})" if scores else ""
+
+
 def headline(result: Result) -> str:
     """Says in one line what was scored."""
     where = f"{name} " if (name := result.get("tested_on") or result.get("validated_on")) else ""
@@ -136,6 +142,8 @@ def describe(result: Result) -> str:
     """Gives the headline and the table, for the log."""
     table = tabulate(result_rows(result), ["in %, with [95% interval]", *HEADERS.values()], disable_numparse=True)
     lines = [headline(result), table]
+    if note := trapezoid_note(result):
+        lines.append(note)
     if rows := reading_rows(result):
         lines.append(tabulate(rows, READING_HEADERS, disable_numparse=True))
     if "tested_on" in result and "scored_with" in result:

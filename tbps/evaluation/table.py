@@ -161,7 +161,7 @@ def rank_photos(embeddings: Tensor, search: PhotoSearch, order: np.ndarray) -> R
     names, view_counts = np.unique(np.unique(np.stack([people, views]), axis=1)[0], return_counts=True)
     queries = np.flatnonzero(search.is_query[order] & np.isin(people, names[view_counts > 1]))
     if not len(queries) or not in_gallery.any():
-        return Ranking(np.empty((0, 3)), people[:0])
+        return Ranking(np.empty((0, 4)), people[:0])
 
     def rows_of(places: np.ndarray) -> Tensor:
         return embeddings[send(torch.from_numpy(places), embeddings.device)]
