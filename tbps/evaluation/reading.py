@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tbps.datasets.attributes import ATTRIBUTES, OTHER, THINGS, Person
+from tbps.datasets.words import ATTRIBUTES, OTHER, THINGS, Person
 from tbps.evaluation.evaluator import ScoredSplit
 from tbps.inference.encoder import Arrays, BaseEncoder, as_array
 from tbps.inference.language.description import Description, Phrases

@@ -12,12 +12,13 @@ import numpy as np
 
 from tbps.datasets import market
 from tbps.datasets.annotations import Annotations
-from tbps.datasets.attributes import Person, fixed_sentence
 from tbps.datasets.digests import SeenImages
 from tbps.datasets.image_checks import picture_looks
 from tbps.datasets.looks import LOOK_BYTES, pairs_of_copies
 from tbps.datasets.pedes import PairDataset
+from tbps.datasets.sentences import fixed_sentence
 from tbps.datasets.strings import PackedStrings
+from tbps.datasets.words import Person
 from tbps.evaluation.metrics import Ranking, query_metrics
 from tbps.utils.results import SeenInTraining
 

@@ -21,7 +21,7 @@ from tbps.evaluation.results import SELECTIONS, describe, position
 from tbps.evaluation.runs import run_folder_of
 from tbps.evaluation.split import EvalSplit, SplitContent, eval_split
 from tbps.footage.detection import Detector
-from tbps.footage.detectors.loading import load_detection
+from tbps.footage.detectors import load_detection
 from tbps.inference.api import open_model
 from tbps.inference.encoder import BaseEncoder
 from tbps.inference.pytorch import TorchEncoder

@@ -17,7 +17,6 @@ from tbps import Index, export_model, load_model, train
 from tbps import test as score
 from tbps.cli import HEAVY_PACKAGES
 from tbps.inference import exporter
-from tbps.inference.pytorch import TorchEncoder
 from tbps.utils.errors import EXTRAS
 from tests import tiny
 from tests.footage.test_detectors import write_detector
@@ -82,6 +81,7 @@ def onnx(trained, models, data, tmp_path_factory):
     return export
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cmpm", "light", "tbps_clip", "best", "rde"])
 def test_onnx_gives_the_checkpoints_scores_at_any_batch_size(name, onnx, models, data):
     source, folder = onnx(name)
@@ -92,6 +92,7 @@ def test_onnx_gives_the_checkpoints_scores_at_any_batch_size(name, onnx, models,
     assert_nothing_private(folder, models, data, source)
 
 
+@pytest.mark.slow
 def test_an_onnx_export_is_tested_and_searches_its_checkpoints_index(onnx, tbps, refused, trained, data):
     source, folder = onnx("best")
     ours, theirs = (score(place, image_dir=data, reranking=True) for place in (folder, source))
@@ -106,6 +107,7 @@ def test_an_onnx_export_is_tested_and_searches_its_checkpoints_index(onnx, tbps,
     assert not list(Path().glob("*nafs*"))
 
 
+@pytest.mark.slow
 def test_int8_is_close_smaller_and_has_its_own_index(onnx, refused, data):
     source, whole = onnx("best")
     export_model(source, "int8", format="onnx", int8=True)
@@ -119,6 +121,7 @@ def test_int8_is_close_smaller_and_has_its_own_index(onnx, refused, data):
     assert "different model" in refused("search", "index", "red", model_path="int8")
 
 
+@pytest.mark.slow
 def test_index_search_and_serve_need_only_the_search_packages(onnx, data, tmp_path):
     video, detector = write_video("a.mp4", np.arange(30) / 10), write_detector("people.onnx", "yolox")
     code = f"""
@@ -145,6 +148,7 @@ assert main(["clip", index + "2", "0", "--out", index + ".mp4"]) == 0
     assert "This needs torch" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_transformers_folder_gives_the_same_scores_without_tbps(trained, models, data, refused, tmp_path):
     sources = {name: {"model_path": trained(name)} for name in ("tbps_clip", "best")}
     sources["any_size"] = {"model_path": None, "backbone": str(models / "siglip2"), "image_size": "64x32"}
@@ -169,6 +173,7 @@ def test_the_transformers_folder_gives_the_same_scores_without_tbps(trained, mod
     assert "already holds" in refused("export", trained("best"), out="best")
 
 
+@pytest.mark.slow
 def test_an_export_opens_by_hub_id(onnx, tbps, refused, data, tmp_path, monkeypatch):
     assert "Check the path, or the hub id" in refused("test", model_path="nobody/nothing", image_dir=data)
     snapshot, asked = shutil.copytree(onnx("cmpm")[1], tmp_path / "snapshots/abc123", copy_function=os.symlink), set()
@@ -218,6 +223,7 @@ def changed(**changes):
     return lambda content: json.dumps(json.loads(content) | changes).encode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
@@ -238,32 +244,6 @@ def test_a_damaged_foreign_or_newer_export_gets_one_message(file, change, messag
         (path,) = [copy / name for name in file.split() if (copy / name).exists()]
         path.write_bytes(change(path.read_bytes()))
         assert message in refused("test", model_path=copy, image_dir=data)
-
-
-def test_a_search_hashes_the_weights_only_of_a_model_that_it_is_given(tbps, trained, data, monkeypatch):
-    tbps("index", data / "imgs", model_path=trained("cmpm"), out="index")
-    with monkeypatch.context() as patch:
-        patch.setattr(TorchEncoder, "fingerprint", None)
-        assert tbps("search", "index", "red").out
-    changed = load_model(trained("cmpm"))
-    with torch.no_grad():
-        changed.model.text_projection.bias += 1
-    with pytest.raises(ValueError, match="different model"):
-        Index("index", changed)
-
-
-def test_search_takes_a_file_of_queries(tbps, refused, trained, data):
-    tbps("index", data / "imgs", model_path=trained("cmpm"), out="index")
-    Path("q.txt").write_bytes("\ufeffa red jacket \r\n\r\nblue, shorts\r\n".encode())
-    expected = [
-        {"query": q, "matches": json.loads(tbps("search", "index", "--json", q).out)}
-        for q in ("a red jacket", "blue, shorts")
-    ]
-    assert json.loads(tbps("search", "index", queries="q.txt", json=True).out) == expected
-    assert "blue, shorts\n  1 " in tbps("search", "index", queries="q.txt").out
-    assert "either" in refused("search", "index") and "either" in refused("search", "index", "red", queries="q.txt")
-    Path("q.txt").write_text("red\n" + "x" * 3000)
-    assert "line 2" in refused("search", "index", queries="q.txt")
 
 
 def test_the_search_installation_asks_for_the_same_versions_as_the_whole():

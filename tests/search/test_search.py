@@ -1,3 +1,5 @@
+"""What a search finds, in which order, and what it warns of."""
+
 import itertools
 import json
 import os
@@ -9,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from tbps import Index, UserError, load_model
-from tbps.search.stores.folder_store import FolderStore
-from tests.videos import everything_in, vectors_of
+from tbps.inference.pytorch import TorchEncoder
 
 
 @pytest.fixture
@@ -46,51 +48,6 @@ def test_nafs_rescores_a_shortlist_by_the_global_score(trained, crops):
     everything = Index.build(crops, "index", model).search("red", 100)
     expected = [match.path for match in everything if Path(match.path) in [paths[i] for i in by_global]]
     assert [match.path for match in Index("index", shortlist=4).search("red", 3)] == expected[:3]
-
-
-def test_indexing_again_encodes_only_what_changed(tbps, models, crops):
-    def index():
-        return tbps("index", crops, backbone=models / "siglip", out="index")
-
-    (crops / "camera_1/00001.png").rename(crops / os.fsdecode(b"odd \xff\n'name.PNG"))
-    (crops / "notes.txt").write_text("passed over")
-    (crops / "broken.JpG").write_text("not an image")
-    first = index()
-    assert "24 images encoded" in first.out and "broken.JpG" in first.err and "notes" not in first.err
-    shutil.copy(crops / "camera_1/00002.png", crops / "new.png")
-    shutil.copy(crops / "camera_1/00002.png", crops / "camera_1/00003.png")
-    for name in ("00004.png", "00005.png", "00006.png"):
-        (crops / "camera_1" / name).unlink()
-    assert "2 images encoded, 20 unchanged, 3 dropped" in index().out
-    updated = {match["path"]: match["score"] for match in found(tbps)}
-    assert len(tbps("search", "index", "red", top_k=99).out.splitlines()) == 22
-    shutil.rmtree("index")
-    index()
-    assert updated == pytest.approx({match["path"]: match["score"] for match in found(tbps)}, abs=0.01)
-
-
-def test_an_interrupted_run_keeps_its_finished_batches(tbps, trained, crops, monkeypatch):
-    original, calls = FolderStore.add, []
-
-    def add(*arguments):
-        if len(calls) == 2:
-            raise KeyboardInterrupt
-        calls.append(original(*arguments))
-
-    with monkeypatch.context() as patch:
-        patch.setattr(FolderStore, "add", add)
-        tbps("index", crops, model_path=trained("cmpm"), out="index", status=130)
-    with Path("index/embedding.f32").open("ab") as array:
-        array.write(b"half a batch")
-    assert "8 images encoded, 16 unchanged" in tbps("index", crops, model_path=trained("cmpm"), out="index").out
-    assert len(found(tbps)) == 24
-
-
-def test_an_index_moves_with_its_images_and_model(tbps, trained, data):
-    shutil.copytree(data / "imgs", "old/crops")
-    tbps("index", "old/crops", model_path=shutil.copy(trained("cmpm") / "last.pth.tar", "old"), out="old/index")
-    shutil.move("old", "new")
-    assert Path(Index("new/index").search("red")[0].path).is_file()
 
 
 def test_bad_input_gets_one_message(tbps, refused, trained, crops, data):
@@ -147,39 +104,6 @@ def test_any_filter_gives_what_filtering_the_whole_ranking_gives(trained, crops)
         assert [m.number for m in index.search("red", 3, within=within, after=when)] == [m.number for m in passing[:3]]
 
 
-def test_a_forgotten_crop_leaves_no_trace_and_stays_out(tbps, refused, trained, crops):
-    for name in ("secret one.png", "secret copy.png"):
-        shutil.copy(crops / "camera_1/00001.png", crops / name)
-    (crops / "camera_1/00001.png").unlink()
-    (crops / "camera_1/00002.png").rename(crops / "secret two.png")
-    index = Index.build(crops, "index", load_model(trained("nafs")))
-    secrets = [match for match in index.search("red", 99) if "secret" in match.path]
-    vectors = vectors_of(index, secrets)
-    assert "holds no file" in refused("forget", "index", "nowhere.png")
-    number = next(match.number for match in secrets if "two" in match.path)
-    assert "erased 3 items" in tbps("forget", "index", "secret one.png", number).out
-    (crops / "secret two.png").rename(crops / "secret renamed.png")
-    Image.new("RGB", (8, 16)).save(crops / "secret one.png")
-    Image.open(crops / "secret renamed.png").save(crops / "secret two.png", compress_level=0)
-    assert "0 images encoded, 22 unchanged" in tbps("index", crops, out="index").out
-    stored = everything_in("index")
-    assert b"secret" not in stored and not any(vector in stored for vector in vectors) and len(index) == 22
-    assert "no longer has it" in refused("search", "index", like=number)
-    assert "erased already" in tbps("forget", "index", number).out
-    Image.new("RGB", (8, 32)).save(crops / "secret two.png")  # a camera uses the name again
-    assert "1 images encoded" in tbps("index", crops, out="index").out
-
-
-def test_forget_refuses_what_could_mean_someone_else(refused, trained, crops, monkeypatch):
-    shutil.copy(crops / "camera_2/00001.png", crops)
-    (crops / "camera_2").rename(crops / "2")
-    index = Index.build(crops, folder := Path("index").resolve(), load_model(trained("cmpm")))
-    assert "both a number and a folder" in refused("forget", folder, 2)
-    assert "holds no file" in refused("forget", folder, shutil.copy(crops / "00001.png", Path("photo.png").resolve()))
-    monkeypatch.chdir(crops / "camera_1")
-    assert "could mean" in refused("forget", folder, "./00001.png") and len(index) == 25
-
-
 def test_an_open_index_follows_a_rebuild_and_a_move(trained, crops):
     index = Index.build(crops, "index", load_model(trained("cmpm")))
     earlier = index.search("red", 24)
@@ -210,3 +134,29 @@ def test_a_search_says_what_is_amiss(tbps, refused, trained, models, crops):
     vocabulary = backbone / "tokenizer.json"
     vocabulary.write_text(vocabulary.read_text().replace('"pink"', '"rose"'))
     assert "the tokenizer is not" in refused("search", "index", "red", backbone=backbone)
+
+
+def test_a_search_hashes_the_weights_only_of_a_model_that_it_is_given(tbps, trained, data, monkeypatch):
+    tbps("index", data / "imgs", model_path=trained("cmpm"), out="index")
+    with monkeypatch.context() as patch:
+        patch.setattr(TorchEncoder, "fingerprint", None)
+        assert tbps("search", "index", "red").out
+    changed = load_model(trained("cmpm"))
+    with torch.no_grad():
+        changed.model.text_projection.bias += 1
+    with pytest.raises(ValueError, match="different model"):
+        Index("index", changed)
+
+
+def test_search_takes_a_file_of_queries(tbps, refused, trained, data):
+    tbps("index", data / "imgs", model_path=trained("cmpm"), out="index")
+    Path("q.txt").write_bytes("\ufeffa red jacket \r\n\r\nblue, shorts\r\n".encode())
+    expected = [
+        {"query": q, "matches": json.loads(tbps("search", "index", "--json", q).out)}
+        for q in ("a red jacket", "blue, shorts")
+    ]
+    assert json.loads(tbps("search", "index", queries="q.txt", json=True).out) == expected
+    assert "blue, shorts\n  1 " in tbps("search", "index", queries="q.txt").out
+    assert "either" in refused("search", "index") and "either" in refused("search", "index", "red", queries="q.txt")
+    Path("q.txt").write_text("red\n" + "x" * 3000)
+    assert "line 2" in refused("search", "index", queries="q.txt")

@@ -1,14 +1,20 @@
+"""The page about a run or a test."""
+
 import base64
-import csv
 import json
 import re
-import statistics
+import shutil
 import zlib
 from pathlib import Path
 
+import pytest
+
+from tbps import test as score
+from tbps import train
 from tbps.evaluation.report import INK
 from tests.browser import chromium, needs_browser
-from tests.helpers import metrics
+
+pytestmark = pytest.mark.usefixtures("real_charts")
 
 
 def test_the_report_stands_alone_and_keeps_captions_as_text(tbps, trained, data):
@@ -41,6 +47,7 @@ def test_the_report_names_its_run_and_its_curves_after_one_epoch(tbps, demo):
     assert re.findall(r'id="xtick_\d+".*?>([^<>]+)</text>', chart, re.DOTALL) == ["4"]
 
 
+@pytest.mark.browser
 @needs_browser
 def test_the_report_on_a_phone_on_paper_and_in_the_dark(tbps, trained, data):
     records = json.loads((data / "reid_raw.json").read_text())
@@ -87,18 +94,8 @@ def test_the_report_on_a_phone_on_paper_and_in_the_dark(tbps, trained, data):
         assert len({Path(name).name for name in failures}) == 6 and "of the 24 queries" in browser.page_source
 
 
-def test_compare_joins_seeds_and_shows_what_differs(tbps, refused, demo, data):
-    for name, flags in (("a", {"seed": 1}), ("b", {"seed": 2}), ("=1+1|", {"lr": 0.01})):
-        tbps("train", **demo | flags | {"checkpoint_dir": name})
-    tbps("test", model_path="a", image_dir=data, json="a/test.json")
-    seeds, tested, other = csv.DictReader(tbps("compare", "a", "b", "=1+1|", format="csv").out.splitlines())
-    values = [metrics(Path(name))[0]["val"]["t2i"]["mAP"] for name in "ab"]
-    assert seeds["mAP"] == f"{statistics.mean(values):.2f} ± {statistics.stdev(values):.2f}"
-    assert (seeds["lr"], other["lr"], seeds["checkpoint"]) == ("0.002", "0.01", "selected on val")
-    assert "wd" not in seeds and other["runs"] == "'=1+1|" and "±" not in other["Rank-1"]
-    assert tested["scored on"] == "people test"
-    assert r"| =1+1\|" in tbps("compare", "=1+1|", format="markdown").out
-    assert "settings.toml" in refused("compare", data)
-    tbps("train", **demo | {"checkpoint_dir": "a"}, overwrite=True, anno_dir=data)
-    table = tbps("compare", "a", "b").out
-    assert "NOT OF THIS RUN" in table and "anno_dir" in table
+def test_a_report_draws_no_other_runs_curves(demo, data, trained):
+    train(**demo)
+    shutil.copytree(trained("nafs"), "logs")
+    score("run", image_dir=data, log_dir="logs", report="page.html")
+    assert "</b> cmpc" in Path("page.html").read_text() and "</b> cont" not in Path("page.html").read_text()

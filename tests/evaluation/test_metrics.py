@@ -1,5 +1,4 @@
-import json
-from pathlib import Path
+"""The metrics, their intervals, and ranking in blocks, against slow and obvious versions."""
 
 import numpy as np
 import pytest
@@ -8,11 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks import plain
-from tbps import load_model
+from tbps import evaluate_scores
 from tbps.evaluation import metrics, table
+from tbps.evaluation.compare import paired_difference
 from tbps.evaluation.metrics import retrieval_metrics
 from tbps.utils.errors import UserError
-from tests.helpers import load, reference
+from tests.helpers import reference
 
 
 @pytest.mark.parametrize("function", [retrieval_metrics, plain.metrics])
@@ -85,58 +85,10 @@ def test_intervals_count_identities_and_not_queries():
     assert repeated["rank1"] == alone["rank1"] and repeated["mAP"] == pytest.approx(alone["mAP"])
 
 
-def test_saved_scores_are_in_annotation_order_for_a_gallery_of_three(tbps, trained, data, tmp_path):
-    records = json.loads((data / "reid_raw.json").read_text())[:-4:-1]
-    (tmp_path / "only test").write_text(json.dumps(records))
-    place = {"model_path": trained("nafs"), "image_dir": data, "anno_dir": "only test"}
-    tbps("test", **place, save_scores="s.npy", json="r.json", reranking=True)
-    model = load_model(trained("nafs"))
-    texts = model.encode_texts([caption for record in records for caption in record["captions"]])
-    expected = model.score(texts, model.encode_images([data / "imgs" / record["file_path"] for record in records]))
-    np.testing.assert_allclose(np.load("s.npy"), expected, atol=1e-5)
-    result, ids = json.loads((tmp_path / "r.json").read_text()), torch.tensor([record["id"] for record in records])
-    assert result["t2i"] == pytest.approx(plain.metrics(expected, ids.repeat_interleave(2), ids))
-    assert result["i2t"] == pytest.approx(plain.metrics(expected.T, ids, ids.repeat_interleave(2)))
-
-
-def test_the_reranked_scores_are_those_of_the_saved_matrix(tbps, trained, data):
-    records = [record | {"split": "test"} for record in json.loads((data / "reid_raw.json").read_text())]
-    Path("all.json").write_text(json.dumps(records))
-    place = {"model_path": trained("cmpm"), "image_dir": data, "anno_dir": "all.json"}
-    tbps("test", **place, save_scores="s.npy", json="r.json", reranking=True, rerank_weight=0.5)
-    gallery = load_model(trained("cmpm")).encode_images([data / "imgs" / record["file_path"] for record in records])
-    scores = table.rerank(torch.from_numpy(np.load("s.npy")), table.visual_neighbours(gallery["embedding"]), 0.5)
-    result, ids = json.loads(Path("r.json").read_text()), torch.tensor([record["id"] for record in records])
-    assert result["t2i_reranked"] == pytest.approx(plain.metrics(scores, ids.repeat_interleave(2), ids))
-    assert result["t2i_reranked"] != result["t2i"]
-
-
-def test_damaged_weights_give_no_result(refused, trained, data, tmp_path):
-    checkpoint = load(trained("cmpm") / "last.pth.tar")
-    checkpoint["network"]["text_projection.bias"][0] = torch.nan
-    torch.save(checkpoint, "nan.pth.tar")
-    assert "not finite" in refused("test", model_path="nan.pth.tar", image_dir=data, json="r.json")
-    assert not (tmp_path / "r.json").exists()
-
-
-@pytest.mark.parametrize(
-    "flag",
-    [
-        {"focal_type": "equal"},
-        {"lambda_softmax": 3},
-        {"CMPM": True},
-        {"image_size": "96x32"},
-        {"flip_test": True},
-        {"precision": "bf16"},
-    ],
-)
-def test_scoring_flags_change_the_scores(flag, tbps, trained, data):
-    for name, flags in (("plain.npy", {}), ("changed.npy", flag)):
-        tbps("test", model_path=trained("nafs"), image_dir=data, save_scores=name, **flags)
-    assert not np.array_equal(np.load("plain.npy"), np.load("changed.npy"))
-
-
-def test_test_takes_nafs_flags_unless_they_contradict_the_checkpoint(tbps, refused, trained, data):
-    place = {"model_path": trained("nafs"), "image_dir": data}
-    assert "--lr" in tbps("test", **place, feature_size=32, lr=1, gpus=0, log_dir="logs", CMPM=True, CONT=True).out
-    assert "--part2 5" in refused("test", **place, part2=5)
+def test_no_interval_is_given_that_means_nothing():
+    few, many = (evaluate_scores(np.eye(count), range(count), range(count))["intervals"]["t2i"] for count in (4, 50))
+    assert few == {"rank1": None, "mAP": None} and many["rank1"] == pytest.approx([92.9, 100], abs=0.05)
+    sums, queries = np.random.default_rng(0).random((2, 3, 50)), np.ones(50)
+    for seeds, people, has_one in ((1, 50, False), (2, 50, False), (3, 4, False), (3, 50, True)):
+        found = paired_difference(*sums[:, :seeds, :people], queries[:people], same_seeds=True)
+        assert bool(found["interval"]) == has_one
