@@ -1,7 +1,7 @@
 from .adaptation.api import adapt as adapt
 from .adaptation.api import caption as caption
 from .adaptation.api import distil as distil
-from .datasets.api import sample as sample
+from .datasets.sample import sample as sample
 from .datasets.sources import register_dataset as register_dataset
 from .evaluation.api import test as test
 from .evaluation.compare import compare as compare

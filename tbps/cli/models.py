@@ -17,8 +17,8 @@ from tbps.utils.directory import write_json
 from tbps.utils.process import is_first_process
 
 if TYPE_CHECKING:
-    from tbps.datasets.findings import Audit
     from tbps.evaluation.compare import Comparison
+    from tbps.training.checking import Audit
 
 LISTED_FINDINGS = 50  # of one kind, in the text of `check`
 # What these settings mean on the commands that use a model, and do not train one.
