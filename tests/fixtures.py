@@ -14,16 +14,10 @@ import pytest
 from tbps import load_detector
 from tbps.cli import build_parser, main
 from tbps.datasets.sample import write_sample
+from tbps.evaluation import report
 from tests import tiny
 from tests.helpers import as_flags, signal_after_updates
 from tests.videos import Blobs, write_detector
-
-try:
-    from tbps.evaluation import report
-
-    charts = report
-except ImportError:
-    from tbps.evaluation.reports import charts, report
 
 gc.freeze()  # the libraries' million objects would be searched for garbage again and again
 gc.set_threshold(100_000)
@@ -97,10 +91,8 @@ def real_charts():
 @pytest.fixture(autouse=True)
 def blank_charts(request, monkeypatch):
     """Drawing them takes longer than a tiny run trains."""
-    looks_at_them = request.module.__name__ in ("tests.evaluation.test_reports", "tests.evaluation.test_honest_scores")
-    if "real_charts" not in request.fixturenames and not looks_at_them:
-        for module in (charts, report):
-            monkeypatch.setattr(module, "draw", lambda title, *_: charts.Chart(title, "data:,", "data:,", []))
+    if "real_charts" not in request.fixturenames:
+        monkeypatch.setattr(report, "draw", lambda title, *_: report.Chart(title, "data:,", "data:,", []))
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tbps.cli import main
-from tbps.datasets import image_checks
+from tbps.datasets import scan
 
 ROOT = Path(__file__).parents[1]
 TORCHRUN = ("-m", "torch.distributed.run", "--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0")
@@ -95,8 +95,12 @@ def assert_same_gradients(found, expected):
 
 def images_that_are_checked(monkeypatch):
     """A list that gains the name of each image that a run's check reads from now on."""
-    names, original = [], image_checks.has_sound_header
-    monkeypatch.setattr(
-        image_checks, "has_sound_header", lambda *file: names.append(Path(file[0]).name) or original(*file)
-    )
+    names = []
+    original = scan.has_sound_header
+
+    def noting(path, content):
+        names.append(Path(path).name)
+        return original(path, content)
+
+    monkeypatch.setattr(scan, "has_sound_header", noting)
     return names

@@ -10,7 +10,7 @@ import torch
 
 from tbps import load_model
 from tbps.datasets.annotations import load_annotations
-from tbps.evaluation.protocol import protocol_of
+from tbps.evaluation.split import eval_split
 from tests import tiny
 from tests.helpers import TORCHRUN, as_flags, assert_same_run, load, metrics, run_python
 
@@ -34,7 +34,7 @@ def train_resume_test_index_and_search(tbps, signal_after, flags, devices):
         tbps("test", **model, image_dir=flags["image_dir"], device=device, save_scores=f"{device}.npy", reranking=True)
     tolerance = 5e-3 if REAL else 1e-5  # cuDNN convolves in TF32
     np.testing.assert_allclose(np.load("cuda.npy"), np.load("cpu.npy"), atol=tolerance)
-    tested = protocol_of(load_annotations(str(flags["image_dir"])), "test")
+    tested = eval_split(load_annotations(str(flags["image_dir"])), "test")
     tbps("index", tested.image_root, **model, out="index")
     matches = json.loads(tbps("search", "index", "a red jacket", json=True, top_k=999).out)
     score = next(match["score"] for match in matches if match["path"].endswith(tested.paths[-1]))
