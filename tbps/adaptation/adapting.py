@@ -14,7 +14,7 @@ from tbps.adaptation.labelling import TextRow, caption_job, describe_crops, desc
 from tbps.datasets.columns import SOURCE_COLUMN
 from tbps.datasets.layout import CROP_TABLE
 from tbps.datasets.paths import check_paths
-from tbps.evaluation.differences import paired_difference
+from tbps.evaluation.compare import paired_difference
 from tbps.footage.cropping import crop
 from tbps.models.checkpoint import open_checkpoint
 from tbps.models.placement import gpus_among, training_devices

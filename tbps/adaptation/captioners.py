@@ -15,7 +15,8 @@ from scipy.special import softmax
 from tbps.adaptation import Captioner
 from tbps.datasets.sentences import Seen, caption_from
 from tbps.datasets.words import PARTS, Part
-from tbps.inference.loading import open_model
+from tbps.inference.api import open_model
+from tbps.inference.encoder import BaseEncoder
 from tbps.models import open_clip_towers
 from tbps.models.export_format import DESCRIPTION, is_hub_id
 from tbps.models.pretrained import quiet_transformers
@@ -208,8 +209,7 @@ class AttributeCaptioner:
     It encodes each image and its lower half once, however many captions it writes.
     """
 
-    def __init__(self, model: Any, name: str) -> None:
-        """`model` is what `load_model` gives."""
+    def __init__(self, model: BaseEncoder, name: str) -> None:
         self.model = model
         self.name = name
         self.batch_size = model.batch_size

@@ -17,8 +17,8 @@ from sklearn.metrics import roc_auc_score
 from tbps import Index, load_model
 from tbps.datasets import words
 from tbps.evaluation.reading import auc, reading_scores
+from tbps.inference.encoder import EmbeddedFiles, ModelRecord
 from tbps.inference.language.description import PHRASES
-from tbps.inference.protocol import EmbeddedFiles, ModelRecord
 from tbps.search import saving
 from tbps.search.searcher import Query
 from tbps.search.server.app import create_app

@@ -3,14 +3,15 @@
 docs/sentences.md explains the method. The weights and limits were chosen on Market-1501's training people.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import suppress
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from tbps.datasets.claims import PLAIN_PERSON, QUESTIONS, Claim, claims_of, only_claim, says_more
 from tbps.datasets.words import words_of
+from tbps.inference.encoder import BaseEncoder
 from tbps.inference.language.negation import understand
 from tbps.utils.cache import cache_entry
 from tbps.utils.directory import atomic_file
@@ -36,29 +37,17 @@ LEAST_Z_SCORE_OF_A_STUDENT = 1.2  # it blurs the details that set a sentence abo
 CLAIMS_OF_A_FULL_SENTENCE = 4
 
 
-class SentenceReader(Protocol):
-    """What a description needs of a model."""
-
-    is_student: bool
-
-    def embed_texts(self, texts: Sequence[str]) -> dict[str, np.ndarray]:
-        """The features of these sentences. Their `embedding` holds unit vectors."""
-
-    def unknown_words(self, text: str) -> list[str]:
-        """The sentence's words that mean nothing to the model."""
-
-
 class Phrases:
     """A model's vectors for those of the `PHRASES` whose words it knows. With these, a query encodes only itself."""
 
-    def __init__(self, model: SentenceReader, vectors: np.ndarray | None = None) -> None:
+    def __init__(self, model: BaseEncoder, vectors: np.ndarray | None = None) -> None:
         self.all_vectors = model.embed_texts(PHRASES)["embedding"] if vectors is None else vectors
         known = [not model.unknown_words(phrase) for phrase in PHRASES]
         self.vectors = self.all_vectors[known]  # [phrases, width]
         self._rows = {phrase: row for row, phrase in enumerate(np.array(PHRASES)[known].tolist())}
 
     @classmethod
-    def cached(cls, model: SentenceReader, key: object) -> Self:
+    def cached(cls, model: BaseEncoder, key: object) -> Self:
         """Takes the vectors from the cache, where `key` stands for the model, or else encodes and keeps them."""
         with cache_entry("phrases", (key, PHRASES), []) as path:
             with suppress(OSError, ValueError, EOFError):
@@ -105,7 +94,7 @@ class _Part(NamedTuple):
 class Description:
     """One sentence, read by one model. With `checks_outfit`, a picture with its colours swapped is marked down."""
 
-    def __init__(self, sentence: str, model: SentenceReader, phrases: Phrases, checks_outfit: bool) -> None:
+    def __init__(self, sentence: str, model: BaseEncoder, phrases: Phrases, checks_outfit: bool) -> None:
         self.phrases = phrases
         understood = understand(sentence)
         self.text = model.embed_texts([understood.wanted])
@@ -137,7 +126,7 @@ class Description:
                 rivals = rivals - TOP_IN_BOTTOM * top_rivals
         return _Part(claim.words, agreeing, rivals) if len(agreeing) and len(rivals) else None
 
-    def _ruled_out(self, phrase: str, model: SentenceReader) -> _Part | None:
+    def _ruled_out(self, phrase: str, model: BaseEncoder) -> _Part | None:
         """Makes the part for a phrase that is ruled out, or gives None if the model does not know its words."""
         if (claim := only_claim(phrase)) and (part := self._claimed(claim)):
             return _Part(f"NOT {phrase}", part.rivals, part.agreeing)
