@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack, overload
 
-from tbps.datasets.paths import check_paths
+from tbps.datasets import check_paths
 from tbps.models.run_folder import numbered_checkpoints
 from tbps.settings.keywords import TestKeywords
 from tbps.settings.scopes import NAFS_TRAINING_FLAGS, TEST, check_keywords
@@ -87,8 +87,7 @@ def test(
     elif detector or detection_threshold is not None:
         raise UserError("--detector and --detection_threshold are for whole frames. Add --detect.")
 
-    from tbps.datasets.annotations import load_annotations
-    from tbps.datasets.frames import read_frames
+    from tbps.datasets.annotations import load_annotations, read_frames
 
     data = (
         read_frames(given.image_dir, given.anno_dir, split, given.columns)

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tbps.datasets.loading import ImageFiles, batches_of, make_loader, stop_workers
-from tbps.datasets.strings import PackedStrings
+from tbps.datasets.loaders import ImageFiles, batches_of, make_loader, stop_workers
+from tbps.datasets.records import PackedStrings
 from tbps.evaluation.metrics import Ranking, make_result, trapezoid_map
 from tbps.evaluation.split import EvalSplit, SplitContent
 from tbps.evaluation.table import ScoreTable, rank_photos

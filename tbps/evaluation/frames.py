@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tbps.datasets.digests import SeenImages, digest
-from tbps.datasets.frames import Frames, TrueBox
+from tbps.datasets.annotations import Frames, TrueBox
 from tbps.datasets.images import load_image
+from tbps.datasets.scan import SeenImages, digest
 from tbps.evaluation.evaluator import add_scoring
 from tbps.evaluation.metrics import Gallery, Ranking, make_result
 from tbps.evaluation.split import Identities

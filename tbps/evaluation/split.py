@@ -12,12 +12,11 @@ import numpy as np
 
 from tbps.datasets import market
 from tbps.datasets.annotations import Annotations
-from tbps.datasets.digests import SeenImages
-from tbps.datasets.image_checks import picture_looks
-from tbps.datasets.looks import LOOK_BYTES, pairs_of_copies
+from tbps.datasets.images import pairs_of_copies
 from tbps.datasets.pedes import PairDataset
+from tbps.datasets.records import PackedStrings
+from tbps.datasets.scan import SeenImages, perceptual_hashes
 from tbps.datasets.sentences import fixed_sentence
-from tbps.datasets.strings import PackedStrings
 from tbps.datasets.words import Person
 from tbps.evaluation.metrics import Ranking, query_metrics
 from tbps.utils.results import SeenInTraining
@@ -91,7 +90,7 @@ def eval_split(annotations: Annotations, split: str) -> EvalSplit:
 def _market_split(annotations: Annotations, labels: market.Labels, pairs: PairDataset) -> EvalSplit:
     """Makes one query of each category. Held-out training people have no `query` folder, so all their images ask."""
     is_test = pairs.split == "test"
-    table = annotations.table
+    table = annotations.records
     sentence_of = {identity: fixed_sentence(person) for identity, person in labels.attributes.items()}
     people = [str(person) for person in pairs.image_labels.tolist()]
     sentences, first_image, categories = np.unique(
@@ -159,9 +158,9 @@ class SplitContent(Identities):
         paths = PackedStrings(split.paths)
         sightings = market.sighting_digests(paths)
         trained_on = np.isin(contents, seen.digests) | (np.isin(sightings, seen.digests) & (sightings != 0))
-        if len(seen.looks):  # a copy may have been saved again, resized or mirrored
-            looks = picture_looks(split.image_root, paths, mirrored=True)
-            trained_on[pairs_of_copies(looks.reshape(-1, LOOK_BYTES), seen.looks)[0] // 2] = True
+        if len(seen.perceptual_hashes):  # a copy may have been saved again, resized or mirrored
+            hashes = perceptual_hashes(split.image_root, paths, mirrored=True)
+            trained_on[pairs_of_copies(hashes, seen.perceptual_hashes)[0] // 2] = True  # two rows an image
         self.seen: SeenInTraining | None = None
         if seen.complete or trained_on.any():
             shown = split.photos.people[np.flatnonzero(trained_on)]

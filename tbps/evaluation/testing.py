@@ -7,10 +7,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
 
-from tbps.datasets.annotations import Annotations, log_annotations, raise_first
-from tbps.datasets.digests import SeenImages, content_digests
-from tbps.datasets.frames import Frames
-from tbps.datasets.images import image_faults
+from tbps.datasets.annotations import Annotations, Frames, log_annotations, raise_first
+from tbps.datasets.scan import Scan, SeenImages, content_digests, scan_images
 from tbps.datasets.splits import MadeSplits, apply_splits
 from tbps.evaluation.api import DATA_SETTINGS
 from tbps.evaluation.evaluator import Evaluator, ScoredSplit, evaluate_matrix
@@ -27,11 +25,11 @@ from tbps.inference.encoder import BaseEncoder
 from tbps.inference.pytorch import TorchEncoder
 from tbps.models.checkpoint import Checkpoint, logs_belong_to, open_checkpoint, selection
 from tbps.models.export_format import ExportInfo, find_export
-from tbps.models.placement import gpus_among
 from tbps.models.run_folder import METRICS, REPORT, read_metrics, read_steps
 from tbps.settings import Flags, Settings, overlay, scoring_settings, validate
 from tbps.settings.resolved import describe_settings
 from tbps.utils import distributed
+from tbps.utils.devices import gpus_among
 from tbps.utils.directory import PathLike, makedir, write_text
 from tbps.utils.logs import log_file
 from tbps.utils.results import Result
@@ -99,13 +97,13 @@ def _open_encoder(checkpoint: Checkpoint | None, job: ScoringJob) -> BaseEncoder
 
 
 def _score_frames(checkpoint: Checkpoint | None, frames: Frames, job: ScoringJob) -> Result:
-    raise_first(image_faults(frames.image_root, frames.paths))
-    digests = content_digests(frames.image_root, frames.paths)
+    scan: Scan[None] = scan_images(frames.image_root, frames.paths)
+    raise_first(scan.faults())
     log.info("%s", "\n  ".join([f"Data set {frames.name}, of whole frames under {frames.image_root}", *frames.notes]))
     encoder = _open_encoder(checkpoint, job)
     detector = load_detection(job.detector, job.detection_threshold, None, job.flags).detector
     seen = checkpoint.seen_images if checkpoint else SeenImages.none()
-    result = evaluate_frames(frames, digests, encoder, detector, seen)
+    result = evaluate_frames(frames, scan.digests, encoder, detector, seen)
     return result | {"split": job.split, "tested_on": f"{frames.name} (whole frames)"}
 
 
@@ -139,9 +137,10 @@ def _settings(checkpoint: Checkpoint | None, flags: Flags) -> Settings:
 
 def _checked_split(annotations: Annotations, name: str, seen: SeenImages) -> tuple[EvalSplit, SplitContent]:
     split = eval_split(annotations, name)
-    raise_first(image_faults(split.image_root, [*split.paths, *split.distractors]))
+    scan: Scan[None] = scan_images(split.image_root, [*split.paths, *split.distractors])
+    raise_first(scan.faults())
     log_annotations(annotations)
-    return split, SplitContent(split, content_digests(split.image_root, split.paths), seen)
+    return split, SplitContent(split, scan.digests[: len(split.paths)], seen)
 
 
 def _with_splits(annotations: Annotations, checkpoint: Checkpoint | None, split: str) -> Annotations:
@@ -162,7 +161,7 @@ def _made_splits(annotations: Annotations, checkpoint: Checkpoint) -> MadeSplits
     if not (images := checkpoint.images) or not checkpoint.data.get("made"):
         known = checkpoint.made_splits and not annotations.landmarks().isdisjoint(checkpoint.data["landmarks"])
         return checkpoint.made_splits if known else {}
-    paths = annotations.table.where(annotations.table.is_in("", "train")).paths
+    paths = annotations.records.where(annotations.records.is_in("", "train")).paths
     splits = images.splits_of(annotations.image_root, paths)
     made = {path: split for path, split in zip(paths, splits, strict=True) if split}
     # A few shared images do not make it the same data set.

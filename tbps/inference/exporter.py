@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from tbps.datasets.digests import SeenImages, write_digests
+from tbps.datasets.scan import SeenImages, write_digests
 from tbps.evaluation.results import SELECTIONS, how_scored, seen_warning, split_title, validations, with_interval
 from tbps.evaluation.runs import run_folder_of, saved_results
 from tbps.inference.api import open_model

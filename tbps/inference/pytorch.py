@@ -14,8 +14,8 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from tbps.datasets.digests import SeenImages, write_digests
-from tbps.datasets.loading import ReadableImages, batches_of, make_loader
+from tbps.datasets.loaders import ReadableImages, batches_of, make_loader
+from tbps.datasets.scan import SeenImages, write_digests
 from tbps.inference.encoder import Arrays, BaseEncoder, EmbeddedFiles, ModelRecord, as_arrays
 from tbps.models.checkpoint import Checkpoint, open_checkpoint, write_bundle_weights
 from tbps.models.export_format import DIGESTS, ExportInfo, Origin, Preparation, is_hub_id

@@ -12,7 +12,7 @@ from PIL import Image
 from tbps import test as score
 from tbps import train
 from tbps.datasets.annotations import load_annotations
-from tbps.datasets.sources import cuhk_pedes
+from tbps.datasets.sources import benchmarks
 from tbps.datasets.splits import hold_out
 from tbps.settings import resolve
 from tests.videos import COLOURS, scene
@@ -58,7 +58,7 @@ def test_a_benchmarks_name_goes_only_with_its_official_split(demo, data, monkeyp
     flags = demo | {"image_dir": "CUHK-PEDES"}
     assert train(**flags).test()["tested_on"] == "CUHK-PEDES (unofficial)"
     counts, last_ids = load_annotations(str(data)).counts(), {"train": 8, "val": 10, "test": 12}
-    monkeypatch.setattr(cuhk_pedes, "SOURCE", replace(cuhk_pedes.SOURCE, counts=counts, last_ids=last_ids))
+    monkeypatch.setattr(benchmarks, "CUHK_PEDES", replace(benchmarks.CUHK_PEDES, counts=counts, last_ids=last_ids))
     result = train(**flags | {"checkpoint_dir": "official"}).test()
     assert result["tested_on"] == "CUHK-PEDES" and result["data_digest"] == score("run", image_dir=data)["data_digest"]
     assert len(train(**flags | {"num_epoches": 2}, resume=True).history) == 2  # with the splits that it began with
@@ -66,7 +66,7 @@ def test_a_benchmarks_name_goes_only_with_its_official_split(demo, data, monkeyp
 
 def test_cuhk_pedes_is_divided_by_its_ids():
     records, first = [], 1
-    for identities, images, _ in cuhk_pedes.SOURCE.counts.values():
+    for identities, images, _ in benchmarks.CUHK_PEDES.counts.values():
         records += [{"id": first + n % identities, "file_path": f"{first}_{n}", "captions": "a"} for n in range(images)]
         first += identities
     Path("caption_all.json").write_text(json.dumps(records))

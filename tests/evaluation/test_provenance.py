@@ -101,7 +101,7 @@ def test_a_start_that_no_epoch_beats_stays_the_best_model(tbps, signal_after, de
     assert load("helped/model_best/best_model.pth.tar")["step"] == 4 and start["step"] == 4
 
 
-def test_reports_and_checkpoints_do_not_say_where_the_data_lies(tbps, demo, data, rewritten, tmp_path):
+def test_reports_and_checkpoints_do_not_say_where_the_data_lies(real_charts, demo, data, rewritten, tmp_path):
     absolute = rewritten(lambda record: record | {"file_path": str(data / "imgs" / record["file_path"])})
     run = train(**demo | absolute | {"anno_dir": tmp_path / "other.json", "checkpoint_dir": tmp_path / "run"})
     run.test(report="page.html")

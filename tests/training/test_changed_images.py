@@ -22,7 +22,7 @@ def test_resuming_reads_only_the_images_that_changed(demo, data, monkeypatch):
 
 @pytest.mark.parametrize("many", [False, True])
 def test_resuming_notices_a_picture_that_changed_and_kept_its_size(many, tbps, demo, data, monkeypatch):
-    monkeypatch.setattr("tbps.datasets.image_checks.MANY_IMAGES", 19 if many else 100)
+    monkeypatch.setattr("tbps.datasets.scan.MANY_IMAGES", 19 if many else 100)
     flags = demo | {"image_dir": shutil.copytree(data, "set")}
     train(**flags)
     image = Path("set/imgs/camera_1/00003.png")

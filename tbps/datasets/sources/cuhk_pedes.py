@@ -1,1 +1,0 @@
-from tbps.datasets.sources.benchmarks import CUHK_PEDES as SOURCE  # noqa: F401  MOVED
