@@ -11,9 +11,9 @@ import numpy as np
 from tbps.adaptation.captioners import load_captioner
 from tbps.adaptation.crops import Crops, CropTrack, find_crops, find_tracks, hold_out_tracks
 from tbps.adaptation.labelling import TextRow, caption_job, describe_crops, descriptions, write_rows
+from tbps.datasets import check_paths
 from tbps.datasets.columns import SOURCE_COLUMN
 from tbps.datasets.layout import CROP_TABLE
-from tbps.datasets.paths import check_paths
 from tbps.evaluation.compare import paired_difference
 from tbps.footage.cropping import crop
 from tbps.models.checkpoint import open_checkpoint

@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tbps.datasets.columns import cell_text
+from tbps.datasets.columns import cell_text, identity_text
+from tbps.datasets.formats import read_rows
 from tbps.datasets.layout import CROP_TABLE
-from tbps.datasets.row_parsing import identity_text
-from tbps.datasets.tables import read_rows
 from tbps.footage.cropping import CROP_NAME, HEADER
 from tbps.footage.files import describe_kinds, find_files, nothing_found
 from tbps.footage.names import series_of

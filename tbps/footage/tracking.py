@@ -12,7 +12,7 @@ from typing import NamedTuple, NotRequired, Self, TypedDict
 import numpy as np
 from PIL import Image
 
-from tbps.datasets.looks import clothes_histogram
+from tbps.datasets.images import clothes_histogram
 from tbps.footage.detection import Detection, as_box, box_area, box_intersection, box_iou
 from tbps.footage.tracks import Box, FrameRef, Sighting, Track, Waypoint
 
