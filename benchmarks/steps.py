@@ -24,10 +24,10 @@ from benchmarks.common import (
     race,
 )
 from tbps.models.model import Model
-from tbps.models.placement import place, training_devices
 from tbps.settings import resolve
-from tbps.training.building import new_model, optimizer_for
-from tbps.training.step import Stepper
+from tbps.training.launch import new_model
+from tbps.training.optimizer import optimizer_for
+from tbps.training.step import Stepper, place, training_devices
 from tbps.utils.devices import compute_dtype, to_device
 from tbps.utils.tensors import Features
 

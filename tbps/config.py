@@ -6,31 +6,35 @@
 import logging
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from functools import partial
 
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from tbps.datasets.annotations import Annotations
+from tbps.datasets.loading import make_loader
 from tbps.datasets.paths import check_paths
 from tbps.datasets.pedes import CuhkPedes, Views
+from tbps.datasets.sampler import EpochSampler
 from tbps.datasets.transforms import normalised
 from tbps.models.checkpoint import Checkpoint, open_checkpoint
-from tbps.models.placement import place, training_devices
 from tbps.models.run_folder import LAST, make_run_folders, run_folders
 from tbps.settings import Settings, as_settings
 from tbps.settings.resolved import describe_settings, given_values
-from tbps.training.building import log_size, new_model, optimizer_for, pair_loader, scheduler_for
+from tbps.training.launch import log_size, new_model
+from tbps.training.optimizer import optimizer_for
+from tbps.training.schedules import scheduler_for
+from tbps.training.step import place, training_devices
 from tbps.utils.directory import PathLike, makedir
 from tbps.utils.logs import start_logging
 
-Transform = Callable[[Any], Any]
-
 log = logging.getLogger(__name__)
 
+Transform = Callable[[Image.Image], object]
 Parameters = Tensor | Iterable[Tensor] | None
 
 
@@ -54,7 +58,7 @@ def data_config(
     device: torch.device | None = None,
     persistent: bool = False,
 ) -> DataLoader:
-    """A loader of (images, captions, labels). `train` shuffles and drops the last short batch.
+    """Builds a loader of (images, captions, labels). `train` shuffles and drops the last short batch.
 
     With `seed`, order and augmentation follow from it and from `loader.batch_sampler.set_epoch`, and each process of
     a torchrun launch gets its share of a batch. With `views`, a batch is a dict of a method's inputs.
@@ -72,21 +76,19 @@ def data_config(
         annotations=annotations,
         views=views,
     )
-    return pair_loader(
-        dataset,
-        batch_size,
-        num_workers,
-        seed=seed,
-        pairs_per_identity=pairs_per_identity,
-        device=device,
-        persistent=persistent,
-    )
+    loader = partial(make_loader, dataset, num_workers, device=device, persistent=persistent)
+    if dataset.split != "train":
+        return loader(batch_size=batch_size)
+    sampler = EpochSampler(dataset.labels, batch_size, seed or 0, pairs_per_identity)  # it refuses too large a batch
+    if seed is None and not pairs_per_identity:
+        return loader(batch_size=batch_size, shuffle=True, drop_last=True)
+    return loader(batch_sampler=sampler)
 
 
 def get_image_unique(
     image_dir: PathLike, anno_dir: PathLike | None, batch_size: int, split: str, max_length: int, transform: Transform
 ) -> list[int]:
-    """For each pair, 1 at its image's first appearance, else 0. `batch_size` is there for NAFS's callers."""
+    """Gives each pair 1 at its image's first appearance, else 0. `batch_size` is there for NAFS's callers."""
     return CuhkPedes(image_dir, anno_dir, split, max_length, transform).unique
 
 
@@ -102,12 +104,13 @@ def network_config(
     captions: Sequence[str] | None = None,
     devices: Sequence[torch.device] | None = None,
 ) -> tuple[torch.nn.Module, Optimizer | None]:
-    """The network, wrapped for its devices, and its optimizer, which is None unless `split` is `train`.
+    """Builds the network, wrapped for its devices, and its optimizer, which is None unless `split` is `train`.
 
     With `resume`, `model_path` is a checkpoint to restore, unless it is already open as `checkpoint`.
     Without, it is pretrained CNN weights. `param` and `param2` join the first group.
     """
-    settings, resumed = as_settings(args), None
+    settings = as_settings(args)
+    resumed = None
     if resume:
         resumed = checkpoint or open_checkpoint(str(model_path or run_folders(settings)[0] / LAST), mapped=False)
         model = resumed.build_model(given_values(args), scoring=split != "train")
@@ -130,7 +133,7 @@ def _listed(parameters: Parameters) -> list[Tensor]:
 def lr_scheduler(
     optimizer: Optimizer, args: Namespace | Settings, *, steps_per_epoch: int = 0, step: int | None = None
 ) -> LRScheduler:
-    """The rate's scheduler, as it stands at `args.start_epoch`, or at `step` for one that moves each step.
+    """Builds the rate's scheduler, as it stands at `args.start_epoch`, or at `step` for one that moves each step.
 
     Those need `steps_per_epoch`, here or in `args`. `plateau` is stepped with its metric.
     """

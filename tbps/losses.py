@@ -30,18 +30,19 @@ def _reverse_kl(logits: Tensor, targets: Tensor, epsilon: float) -> Tensor:
 
 
 def projection_matching(logits: Tensor, labels: Tensor) -> Tensor:
-    """NAFS's K. Its targets have unit Euclidean norm, not unit sum."""
+    """One direction of CMPM, which NAFS's local loss also uses. Its targets have unit Euclidean norm, not unit sum."""
     return _reverse_kl(logits, F.normalize(same_identity(labels).float(), dim=1), 1e-8)
 
 
 def cmpm(image: Tensor, text: Tensor, labels: Tensor) -> Tensor:
     """Cross-modal projection matching (Zhang and Lu, 2018), in both directions."""
-    image_to_text, text_to_image = image @ F.normalize(text, dim=1).T, text @ F.normalize(image, dim=1).T
+    image_to_text = image @ F.normalize(text, dim=1).T
+    text_to_image = text @ F.normalize(image, dim=1).T
     return projection_matching(image_to_text, labels) + projection_matching(text_to_image, labels)
 
 
 def cmpc(image: Tensor, text: Tensor, labels: Tensor, weight: Tensor) -> Tensor:
-    """Classifies each feature's projection onto its partner. `weight` is [D, identities]."""
+    """Cross-modal projection classification, of each feature projected on its partner. `weight` is [D, identities]."""
     classes = F.normalize(weight, dim=0)
 
     def classify(feature: Tensor, partner: Tensor) -> Tensor:
@@ -85,13 +86,14 @@ def r_itc(logits: Tensor, labels: Tensor) -> Tensor:
 
 def n_itc(logits: Tensor, teacher_logits: Tensor, labels: Tensor, softness: float) -> Tensor:
     """TBPS-CLIP's N: targets are the identities, mixed with a second pass's predictions."""
-    targets, teacher = identity_targets(labels), teacher_logits.detach()
+    targets = identity_targets(labels)
+    teacher = teacher_logits.detach()
     image_to_text = F.cross_entropy(logits, targets.lerp(teacher.softmax(1), softness))
     return (image_to_text + F.cross_entropy(logits.T, targets.lerp(teacher.T.softmax(1), softness))) / 2
 
 
 def c_itc(image: Tensor, text: Tensor) -> Tensor:
-    """The two modalities should share one geometry."""
+    """TBPS-CLIP's cyclic loss: the two modalities should share one geometry."""
     across = cosines(image, text)
     return (F.mse_loss(cosines(image, image), cosines(text, text)) + F.mse_loss(across, across.T)) / 4
 
@@ -114,7 +116,8 @@ def centre_nce(features: Tensor, labels: Tensor, centres: Tensor, temperature: f
     itself = torch.eye(len(labels), dtype=torch.bool, device=labels.device)
     is_own = torch.cat([same_identity(labels), labels[:, None] == torch.arange(len(centres), device=labels.device)], 1)
     counts = torch.cat([~itself, centres.any(1).expand(len(labels), -1)], dim=1)
-    logits, positives = cosines(features, torch.cat([features, centres])) / temperature, is_own & counts
+    logits = cosines(features, torch.cat([features, centres])) / temperature
+    positives = is_own & counts
     negatives = logits.masked_fill(is_own | ~counts, -1e9).logsumexp(1, keepdim=True)
     return (F.softplus(negatives - logits).where(positives, 0).sum(1) / positives.sum(1).clamp_min(1)).mean()
 
@@ -126,7 +129,7 @@ def binding(image: Tensor, text: Tensor, swapped: Tensor, is_swapped: Tensor, sc
 
 
 def triplet_alignment(scores: Tensor, labels: Tensor, margin: float, temperature: float) -> Tensor:
-    """RDE's loss for each pair, [B]. A pair with no negative in the batch has 0."""
+    """RDE's triplet alignment loss for each pair, [B]. A pair with no negative in the batch has 0."""
     same = same_identity(labels)
 
     def hinge(a: Tensor) -> Tensor:
@@ -138,7 +141,9 @@ def triplet_alignment(scores: Tensor, labels: Tensor, margin: float, temperature
 
 
 def imitation(image: Tensor, target: Tensor, captions: Tensor | None, scale: float | Tensor) -> Tensor:
-    """10 (1 - cos(image, target)) + KL(softmax(scale target C^T) || softmax(scale image C^T))
+    """Draws each image's feature toward its target, as a student learns from its teacher.
+
+        10 (1 - cos(image, target)) + KL(softmax(scale target C^T) || softmax(scale image C^T))
 
     The targets and the `captions` C are unit vectors. The second term stresses the directions that sentences use.
     """

@@ -1,1 +1,1 @@
-"""The built-in methods. Each module here is one value of `--method`, and `options` holds their settings."""
+"""The built-in methods. Each module here is one value of `--method`, and `settings.options` holds their settings."""

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tbps.datasets.annotations import Annotations
 from tbps.datasets.attributes import ATTRIBUTES, UNSTATED, invented_sentence, numbered
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.identity_head import IdentityHead, features_with_parts
@@ -22,7 +23,7 @@ from tbps.models.inputs import Inputs
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
 from tbps.models.towers import ImageTower
-from tbps.settings import Flags, Settings, register_method
+from tbps.settings import Settings, register_method
 from tbps.settings.options import AttributeOptions
 from tbps.utils.errors import UserError
 from tbps.utils.tensors import Features
@@ -32,17 +33,18 @@ READER_WIDTH = 128
 LABEL_SMOOTHING = 0.05  # a label is for the person, and not every picture shows it
 PARTS_SCALE = 1 / 6  # of the attribute head's standardised inputs
 RIDGE = 0.015
+TOWER_SHARE = 0.5  # of an image's embedding, beside the identity's 1
 # The third part of an image is kept this short, so that it hardly counts between two images, or in the image's norm.
 EVIDENCE_SCALE = 0.02
 
 
-class InputsWithExercise(Inputs):
-    """Each training pair also brings an invented sentence, on which the reader practises."""
+class InputsWithSyntheticCaption(Inputs):
+    """Each training pair also brings a synthetic caption, on which the reader practises."""
 
     def training_text(self, caption: str) -> Features:
         sentence, stated = invented_sentence(random.Random(random.random()))
-        exercise = {"exercise": self.text(sentence)["tokens"], "stated": torch.tensor(numbered(stated))}
-        return self.text(caption) | exercise
+        synthetic = {"synthetic_tokens": self.text(sentence)["tokens"], "stated": torch.tensor(numbered(stated))}
+        return self.text(caption) | synthetic
 
 
 class Reader(nn.Module):
@@ -55,7 +57,7 @@ class Reader(nn.Module):
         self.head = nn.Sequential(nn.LayerNorm(READER_WIDTH), nn.Linear(READER_WIDTH, sum(SIZES) + len(SIZES)))
 
     def forward(self, words: Tensor) -> Tensor:
-        """[B, L, width] to each attribute's logits in turn: one for "not stated", then one for each value."""
+        """Turns [B, L, width] into each attribute's logits in turn: one for "not stated", then one for each value."""
         x = self.narrow(F.layer_norm(words, words.shape[-1:])).mT
         for layer in self.layers:
             x = x + F.gelu(layer(x))
@@ -63,7 +65,7 @@ class Reader(nn.Module):
 
 
 class ImageHeads(IdentityHead):
-    """It also gives the logits of the person's attributes."""
+    """The identity head, and beside it one that gives the logits of the person's attributes."""
 
     def __init__(self, tower: ImageTower, width: int) -> None:
         super().__init__(tower, width)
@@ -75,10 +77,12 @@ class ImageHeads(IdentityHead):
         return {"identity": self.identity(parts), "attribute_logits": self.attributes(PARTS_SCALE * parts)}
 
     def refitted(self, features: Features) -> dict[str, Tensor]:
-        """The attribute head becomes a logistic regression with a ridge penalty, solved from the start."""
-        x, labels = PARTS_SCALE * self.standardised(features["parts"]), features["attributes"]
+        """Also fits the attribute head, from the start, as a logistic regression with a ridge penalty."""
+        x = PARTS_SCALE * self.standardised(features["parts"])
+        labels = features["attributes"]
         mean = x.mean(0)
-        weight, bias = torch.zeros(sum(SIZES), self.parts).requires_grad_(), torch.zeros(sum(SIZES)).requires_grad_()
+        weight = torch.zeros(sum(SIZES), self.parts, requires_grad=True)
+        bias = torch.zeros(sum(SIZES), requires_grad=True)
         solver = torch.optim.LBFGS([weight, bias], max_iter=100, history_size=10, line_search_fn="strong_wolfe")
         x -= mean  # centred, it converges sooner
 
@@ -108,10 +112,9 @@ class AttributeModel(DualEncoder):
     """Two towers, with heads on the image tower and a reader beside the text tower."""
 
     own_losses = ("attributes", "reading")
-    needs_attributes = True
     reaches_into_towers = True
     scores_untrained = False  # its heads start at random
-    inputs_class = InputsWithExercise
+    inputs_class = InputsWithSyntheticCaption
 
     @classmethod
     def check(cls, settings: Settings) -> None:
@@ -120,6 +123,14 @@ class AttributeModel(DualEncoder):
                 f"--method attributes trains one of its heads with the loss {missing[0]}. Add it to --losses."
             )
         super().check(settings)
+
+    @classmethod
+    def check_data(cls, settings: Settings, annotations: Annotations) -> None:
+        if settings.also_train_on or not annotations.market:
+            raise UserError(
+                f"--method {settings.method} learns from labelled attributes, which only Market-1501 has. "
+                "Give its folder as --image_dir, with no --also_train_on, or choose another recipe."
+            )
 
     def build(self, parts: PretrainedParts) -> None:
         super().build(parts)
@@ -141,13 +152,13 @@ class AttributeModel(DualEncoder):
         return self.reader(self.language_model.embeddings.token_embedding(tokens).detach())
 
     def text_features(self, text: Features) -> Features:
-        return super().text_features(text) | {"reading": self._read(text.get("exercise", text["tokens"]))}
+        return super().text_features(text) | {"reading": self._read(text.get("synthetic_tokens", text["tokens"]))}
 
     def forward(self, batch: Features, seed: int = 0) -> Features:
         return super().forward(batch, seed) | {"stated": batch["stated"]}
 
     def losses(self, features: Features, settings: Settings, epochs_done: float) -> dict[str, Tensor]:
-        """The heads run here, so that their BatchNorm sees the whole batch, however it was divided."""
+        """Runs the heads first. Here their BatchNorm sees the whole batch, however it was divided."""
         return super().losses(features | self.heads(features["parts"]), settings, epochs_done)
 
     def loss(self, name: str, batch: Batch) -> Tensor:
@@ -165,20 +176,21 @@ class AttributeModel(DualEncoder):
     def refitted(self, features: Features) -> dict[str, Tensor]:
         return {f"heads.{name}": tensor for name, tensor in self.heads.refitted(features).items()}
 
-    def scoring_options(self) -> Flags:
+    def scoring_options(self) -> dict[str, object]:
         return super().scoring_options() | {"cosine_weight": self.settings.cosine_weight}
 
     def index_image(self, features: Features) -> Features:
         heads = self.heads(features["parts"])
         evidence = [one.log_softmax(1) + math.log(one.shape[1]) for one in _by_attribute(heads["attribute_logits"])]
-        tower, identity = F.normalize(features["image"], dim=1), F.normalize(heads["identity"], dim=1)
-        joined = torch.cat([0.5 * tower, identity, EVIDENCE_SCALE * torch.cat(evidence, dim=1)], dim=1)
+        tower = F.normalize(features["image"], dim=1)
+        identity = F.normalize(heads["identity"], dim=1)
+        joined = torch.cat([TOWER_SHARE * tower, identity, EVIDENCE_SCALE * torch.cat(evidence, dim=1)], dim=1)
         return {"embedding": F.normalize(joined, dim=1)}
 
     def index_text(self, features: Features) -> Features:
         stated = torch.cat([one.softmax(1)[:, 1:] for one in _by_attribute(features["reading"], 1)], dim=1)
         # The fewer attributes a sentence states, the more it has to say in other words, which only the tower reads.
         completeness = stated.sum(1, keepdim=True) / len(SIZES)
-        tower = F.normalize(features["text"], dim=1) * self.settings.cosine_weight * EVIDENCE_SCALE / 0.5
+        tower = F.normalize(features["text"], dim=1) * self.settings.cosine_weight * EVIDENCE_SCALE / TOWER_SHARE
         joined = torch.cat([tower, torch.zeros_like(tower), completeness**3 * stated], dim=1)
         return {"embedding": F.normalize(joined, dim=1)}

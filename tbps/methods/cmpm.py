@@ -20,13 +20,14 @@ class Cmpm(TwoBranch):
     """Pools each branch, and projects it linearly."""
 
     def build(self, parts: PretrainedParts) -> None:
-        settings, length = self.settings, parts.text_length()
+        settings = self.settings
         self.image_model = Cnn(settings, settings.cnn_stages)
         if settings.language_model == "bilstm":
             self.language_model = BiLstm(parts.tokenizer().size, settings.lstm_size)
         else:
             self.language_model = Bert(parts)
-        self.inputs, self.width = Inputs(settings, parts.tokenizer(), length, IMAGENET), settings.feature_size
+        self.inputs = Inputs(settings, parts.tokenizer(), parts.text_length(), IMAGENET)
+        self.width = settings.feature_size
         self.image_projection = nn.Linear(self.image_model.width * settings.pool_stripes, self.width)
         self.text_projection = nn.Linear(self.language_model.width, self.width)
 

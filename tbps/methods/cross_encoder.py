@@ -8,7 +8,7 @@ from tbps import losses
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
-from tbps.settings import Flags, register_method
+from tbps.settings import register_method
 from tbps.settings.options import CrossEncoderOptions
 from tbps.utils.devices import on_host
 from tbps.utils.tensors import Features
@@ -28,11 +28,12 @@ class Matcher(nn.Module):
             nn.TransformerDecoderLayer(width, heads, 2 * width, 0.0, "gelu", batch_first=True, norm_first=True)
             for _ in range(layers)
         )
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 1, bias=False)
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, 1, bias=False)
         nn.init.zeros_(self.head.weight)  # so that it starts as the first stage
 
     def forward(self, words: Tensor, patches: Tensor) -> Tensor:
-        """A logit for each pair, from [pairs, L, width] and [pairs, P, width]. The words of the padding are zero."""
+        """Gives a logit for each pair, from [pairs, L, width] and [pairs, P, width]. Padding words are zero."""
         is_word = words.any(2)
         for block in self.blocks:
             words = block(words, patches, tgt_key_padding_mask=~is_word)
@@ -77,10 +78,13 @@ class CrossEncoder(DualEncoder):
         """Each caption picks its image from the other people's that the towers like best, and each image likewise."""
         if name != "matching":
             return super().loss(name, batch)
-        words, patches = batch.features["words"], batch.features["patches"]
+        words = batch.features["words"]
+        patches = batch.features["patches"]
         others = batch.cosines.detach().masked_fill(losses.same_identity(batch.labels), -torch.inf)
-        count, own = min(HARD_NEGATIVES, len(others)), self.matcher(words, patches)[:, None]
-        images, captions = others.T.topk(count), others.topk(count)
+        count = min(HARD_NEGATIVES, len(others))
+        own = self.matcher(words, patches)[:, None]
+        images = others.T.topk(count)  # each caption's hardest
+        captions = others.topk(count)  # each image's hardest
         wrong_images = self.matcher(words.repeat_interleave(count, 0), patches[images.indices.flatten()])
         wrong_captions = self.matcher(words[captions.indices.flatten()], patches.repeat_interleave(count, 0))
         choices = [
@@ -106,5 +110,5 @@ class CrossEncoder(DualEncoder):
             row += self.settings.matcher_weight * logits
         return scores
 
-    def scoring_options(self) -> Flags:
+    def scoring_options(self) -> dict[str, object]:
         return super().scoring_options() | {"matcher_weight": self.settings.matcher_weight}

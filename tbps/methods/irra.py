@@ -4,7 +4,6 @@ import json
 import math
 import random
 import re
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -37,7 +36,8 @@ class MaskedInputs(Inputs):
             return text
         tokens = text["tokens"].tolist()
         words = [place for place in range(text["length"]) if tokens[place] in self.classes]
-        masked, targets = list(tokens), [NO_TARGET] * len(tokens)
+        masked = list(tokens)
+        targets = [NO_TARGET] * len(tokens)
         selected = [(place, random.random()) for place in words if random.random() < 0.15]
         for place, draw in selected or [(place, 0.0) for place in words[:1]]:
             targets[place] = self.classes[tokens[place]]
@@ -54,7 +54,7 @@ class QuickGelu(nn.Module):
 
 
 class Reasoning(nn.Module):
-    """Words look at the image once, with no residual, then pass four blocks."""
+    """IRRA's multimodal encoder: words look at the image once, with no residual, and then pass four blocks."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -108,7 +108,8 @@ class Irra(DualEncoder):
             word_ids = self.inputs.word_ids = parts.word_ids(self.inputs.tokenizer)
             self.inputs.classes = {token: place for place, token in enumerate(word_ids)}
             self.reasoning = Reasoning(self.width)
-            first, last = nn.Linear(self.width, self.width), nn.Linear(self.width, len(word_ids))
+            first = nn.Linear(self.width, self.width)
+            last = nn.Linear(self.width, len(word_ids))
             _initialise_mlp(first, last)
             self.word_head = nn.Sequential(first, QuickGelu(), nn.LayerNorm(self.width), last)
 
@@ -138,8 +139,10 @@ class Irra(DualEncoder):
         return 1.0 if name.startswith("reasoning.") and name.endswith("_norm.weight") else super().rate_factor(name)
 
 
+# The checkpoints that IRRA's code and its descendants wrote. Their towers have OpenAI's names.
+
 CHANNELS_PER_HEAD = 64
-TOWERS = {
+TOWER_NAMES = {
     "visual.class_embedding": "image_model.embeddings.class_embedding",
     "visual.conv1.weight": "image_model.embeddings.patch_embedding.weight",
     "visual.positional_embedding": "image_model.embeddings.position_embedding.weight",
@@ -163,7 +166,7 @@ WITHIN_BLOCKS = {
 
 
 def saved_tensors(content: Plain) -> dict[str, Tensor]:
-    """The model's tensors without their wrappers' prefixes, if the file is of this family. Otherwise none."""
+    """Gives the model's tensors without their wrappers' prefixes, or none if the file is not of this family."""
     saved = next((content[key] for key in ("model", "state_dict") if isinstance(content.get(key), dict)), content)
     tensors = {
         str(key).removeprefix("module.").removeprefix("base_model."): tensor
@@ -173,15 +176,15 @@ def saved_tensors(content: Plain) -> dict[str, Tensor]:
     return tensors if {"visual.conv1.weight", "visual.proj", "text_projection"} <= tensors.keys() else {}
 
 
-def convert(old: dict[str, Tensor], written_by: str, recipe: str, **changes: Any) -> ImportedModel:
-    """The towers under our names, with the settings of the `recipe` that such files were trained by."""
-    if missing := [key for key in TOWERS if not any(name.startswith(key) for name in old)]:
+def convert(old: dict[str, Tensor], written_by: str, recipe: str, **changes: object) -> ImportedModel:
+    """Gives the towers under our names, with the settings of the `recipe` that such files were trained by."""
+    if missing := [key for key in TOWER_NAMES if not any(name.startswith(key) for name in old)]:
         raise UserError(f"This looks like a checkpoint of {written_by}, but it lacks {missing[0]}. Use a whole one.")
     weights: dict[str, Tensor] = {}
     for key, tensor in old.items():
-        if not (prefix := next((prefix for prefix in TOWERS if key.startswith(prefix)), "")):
+        if not (prefix := next((prefix for prefix in TOWER_NAMES if key.startswith(prefix)), "")):
             continue
-        name = TOWERS[prefix] + key.removeprefix(prefix)
+        name = TOWER_NAMES[prefix] + key.removeprefix(prefix)
         for theirs, ours in WITHIN_BLOCKS.items():
             name = name.replace(theirs, ours)
         if "in_proj_" in name:  # query, key and value in one
@@ -191,30 +194,31 @@ def convert(old: dict[str, Tensor], written_by: str, recipe: str, **changes: Any
         else:  # the two projections are used as x @ P
             weights[name] = tensor.T if key in ("visual.proj", "text_projection") else tensor
 
-    patch, grid = old["visual.conv1.weight"].shape[-1], _grid(len(old["visual.positional_embedding"]) - 1)
-    vocabulary, length = len(old["token_embedding.weight"]), len(old["positional_embedding"])
-    ends = {"bos_token_id": vocabulary - 2, "eos_token_id": vocabulary - 1}
+    patch = old["visual.conv1.weight"].shape[-1]
+    grid = _grid(len(old["visual.positional_embedding"]) - 1)
+    vocabulary = len(old["token_embedding.weight"])
+    length = len(old["positional_embedding"])
+    text = {
+        "bos_token_id": vocabulary - 2,
+        "eos_token_id": vocabulary - 1,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": length,
+    }
     config = {
         "model_type": "clip",
         "projection_dim": old["text_projection"].shape[1],
-        "text_config": _sizes(old, "transformer")
-        | ends
-        | {"vocab_size": vocabulary, "max_position_embeddings": length},
+        "text_config": _sizes(old, "transformer") | text,
         "vision_config": _sizes(old, "visual.transformer") | {"patch_size": patch, "image_size": patch * grid[0]},
     }
     shape = {"image_size": [patch * side for side in grid], "max_length": length}
     settings = resolve({"recipe": recipe, **shape, **changes}).stored()
     # These files hold no logit scale: their code keeps the temperature fixed.
     parts = PartsRecord(config=json.dumps(config), position_grid=grid, logit_scale=-math.log(settings["temperature"]))
-    return ImportedModel(
-        written_by,
-        weights,
-        {name: settings[name] for name in settings if not ABOUT[name].free or ABOUT[name].scores},
-        parts,
-    )
+    implied = {name: settings[name] for name in settings if not ABOUT[name].free or ABOUT[name].scores}
+    return ImportedModel(written_by, weights, implied, parts)
 
 
-def _sizes(old: dict[str, Tensor], tower: str) -> Plain:
+def _sizes(old: dict[str, Tensor], tower: str) -> dict[str, int | str]:
     inner = [tensor for key, tensor in old.items() if re.fullmatch(rf"{tower}\.resblocks\.\d+\.mlp\.c_fc\.weight", key)]
     hidden, width = inner[0].shape
     return {
@@ -227,7 +231,7 @@ def _sizes(old: dict[str, Tensor], tower: str) -> Plain:
 
 
 def _grid(patches: int) -> list[int]:
-    """The file has only the number of positions. It fits at most one of the field's shapes: 3:1, 2:1 and square."""
+    """Finds the rows and columns from the number of positions, which fits at most one of 3:1, 2:1 and a square."""
     for ratio in (3, 2, 1):
         if ratio * (columns := math.isqrt(patches // ratio)) ** 2 == patches:
             return [ratio * columns, columns]

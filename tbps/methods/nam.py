@@ -14,7 +14,7 @@ from tbps.utils.tensors import Features
 
 
 def masking_chances(words: Tensor, patches: Tensor, is_word: Tensor, share: float) -> Tensor:
-    """[B, L]: r - mean(r) + share, where a word's r is 1 less its highest cosine with any patch."""
+    """Gives each word's chance [B, L]: r - mean(r) + share, where r is 1 less its highest cosine with any patch."""
     noise = 1 - (F.normalize(words, dim=-1) @ F.normalize(patches, dim=-1).mT).float().amax(2)
     mean = (noise * is_word).sum(1, keepdim=True) / is_word.sum(1, keepdim=True).clamp_min(1)
     return (noise - mean + share).clamp(0, 1) * is_word
@@ -40,14 +40,12 @@ class NoiseAwareMasking(DualEncoder):
 
     @torch.no_grad()
     def _masked(self, batch: Features, image_tokens: Tensor) -> Tensor:
-        """Both towers are compared before their last two blocks, which in a base model is after the tenth."""
+        """Masks some tokens. The towers are compared before their last two blocks: in a base model, after the tenth."""
         hidden: list[Tensor] = []
         self.language_model(batch["tokens"], on_host(batch, "length"), hidden=hidden)
-        tokens, tokenizer = batch["tokens"][:, : hidden[-1].shape[1]], self.inputs.tokenizer
-        places = torch.arange(tokens.shape[1], device=tokens.device)
-        is_word = (places >= len(tokenizer.prefix)) & (places < batch["length"][:, None] - len(tokenizer.suffix))
+        tokens = batch["tokens"][:, : hidden[-1].shape[1]]
+        is_word = self.inputs.word_mask(batch["length"], tokens.shape[1])
         words = self.language_model.head(hidden[-1][:, : tokens.shape[1]])
-        chances = masking_chances(
-            words, self.image_model.project_patches(image_tokens), is_word, self.settings.masked_share
-        )
-        return tokens.masked_fill(torch.rand_like(chances) < chances, tokenizer.mask_id)
+        patches = self.image_model.project_patches(image_tokens)
+        chances = masking_chances(words, patches, is_word, self.settings.masked_share)
+        return tokens.masked_fill(torch.rand_like(chances) < chances, self.inputs.tokenizer.mask_id)

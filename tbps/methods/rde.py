@@ -3,7 +3,6 @@
 import logging
 import random
 import warnings
-from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Self
 
@@ -16,7 +15,7 @@ from tbps import losses
 from tbps.methods import irra
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.inputs import Inputs
-from tbps.models.model import ImportedModel
+from tbps.models.model import FeaturePass, ImportedModel
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
 from tbps.models.towers import TowerOutput
@@ -39,14 +38,14 @@ class NoisyInputs(Inputs):
     word_ids: list[int]
 
     def training_text(self, caption: str) -> Features:
-        """Each word is kept (0.80), masked (0.12), replaced (0.04) or deleted (0.04)."""
+        """Tokenises a caption. Each word is kept (0.80), masked (0.12), replaced (0.04) or deleted (0.04)."""
         ids = []
         for token in self.tokenizer.encode(caption)[: self.tokenizer.room(self.length)]:
             draw = 0.0 if token in self.tokenizer.special_ids else random.random()
-            if draw < 0.96:
-                ids.append(
-                    token if draw < 0.8 else self.tokenizer.mask_id if draw < 0.92 else random.choice(self.word_ids)
-                )
+            if draw < 0.8:
+                ids.append(token)
+            elif draw < 0.96:
+                ids.append(self.tokenizer.mask_id if draw < 0.92 else random.choice(self.word_ids))
         return self.frame(ids)
 
 
@@ -59,7 +58,7 @@ class TokenSelection(nn.Module):
         self.mlp = nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Linear(width, 2 * width))
 
     def forward(self, output: TowerOutput, candidates: Tensor, count: int) -> Tensor:
-        """`candidates` [B, L] marks the tokens to choose from. With fewer than `count`, the rest do not compete."""
+        """Pools the `count` most attended of the `candidates` [B, L]. If there are fewer, the rest do not compete."""
         attention, places = output.attention.masked_fill(~candidates, -1).topk(max(1, count))
         x = output.tokens.gather(1, places[..., None].expand(-1, -1, output.tokens.shape[-1])).float()
         x = x / (x.norm(dim=-1, keepdim=True) + 1e-8)
@@ -70,7 +69,7 @@ class TokenSelection(nn.Module):
 
 
 def clean_pairs(pair_losses: Tensor, long_fit: bool, seed: int) -> Tensor:
-    """One branch's vote: the pairs that the lower of two Gaussians explains."""
+    """Gives one branch's vote: the pairs whose loss the lower of two Gaussians explains are clean."""
     require("Training RDE", "sklearn")
     from sklearn.mixture import GaussianMixture
 
@@ -102,12 +101,13 @@ class Rde(DualEncoder):
 
     @classmethod
     def import_checkpoint(cls, content: Plain) -> ImportedModel | None:
-        return convert(content)
+        return _imported(content)
 
     def build(self, parts: PretrainedParts) -> None:
         super().build(parts)
         self.inputs.word_ids = parts.word_ids(self.inputs.tokenizer)
-        self.image_selection, self.text_selection = TokenSelection(self.width), TokenSelection(self.width)
+        self.image_selection = TokenSelection(self.width)
+        self.text_selection = TokenSelection(self.width)
         self.train()
 
     def train(self, mode: bool = True) -> Self:
@@ -117,20 +117,21 @@ class Rde(DualEncoder):
         return self
 
     def image_features(self, images: Tensor, seed: int = 0) -> Features:
-        output, first = self.image_model(images, details=True), self.image_model.first_patch
+        output = self.image_model(images, details=True)
+        first = self.image_model.first_patch
         places = torch.arange(output.tokens.shape[1], device=images.device)
         selected = self.image_selection(output, places[None] >= first, int(SELECTED_SHARE * (len(places) - first)))
         return {"image": output.pooled, "image_selected": selected}
 
     def text_features(self, text: Features) -> Features:
-        output, tokenizer = self.language_model(text["tokens"], text["length"], details=True), self.inputs.tokenizer
-        places = torch.arange(output.tokens.shape[1], device=output.tokens.device)
-        words = (places >= len(tokenizer.prefix)) & (places < text["length"][:, None] - len(tokenizer.suffix))
-        selected = self.text_selection(output, words, int(SELECTED_SHARE * tokenizer.room(self.inputs.length)))
+        output = self.language_model(text["tokens"], text["length"], details=True)
+        is_word = self.inputs.word_mask(text["length"], output.tokens.shape[1])
+        count = int(SELECTED_SHARE * self.inputs.tokenizer.room(self.inputs.length))
+        selected = self.text_selection(output, is_word, count)
         return {"text": output.pooled, "text_selected": selected}
 
     def _pair_losses(self, batch: Batch) -> Tensor:
-        """[B, 2]: by the global embeddings, and by the selected tokens'."""
+        """Computes each pair's loss [B, 2]: by the global embeddings, and by the selected tokens'."""
         selected = losses.cosines(batch.features["image_selected"], batch.features["text_selected"])
         return torch.stack([batch.triplet_alignment(batch.cosines), batch.triplet_alignment(selected)], dim=1)
 
@@ -139,11 +140,13 @@ class Rde(DualEncoder):
             return super().loss(name, batch)
         return (batch.features["weight"] * self._pair_losses(batch).sum(1)).sum()
 
-    def pair_weights(self, survey: Callable[[], Iterable[Features]], epoch: int, data_set: str) -> Tensor | None:
+    def pair_weights(self, feature_pass: FeaturePass, epoch: int, data_set: str) -> Tensor | None:
+        """Divides the pairs into clean (1) and noisy (0). Where the two branches disagree, a coin decides."""
         if not self.settings.consensus:
             return None
-        pairs, pair_losses = [], []
-        for features in survey():
+        pairs = []
+        pair_losses = []
+        for features in feature_pass():
             pairs.append(features["index"])
             pair_losses.append(self._pair_losses(Batch(features, self.settings, epoch, 1.0)))
         by_pair = dict(zip(torch.cat(pairs).tolist(), torch.cat(pair_losses).tolist(), strict=True))
@@ -166,7 +169,7 @@ class Rde(DualEncoder):
 
 
 def _joined(whole: Tensor, selected: Tensor) -> Features:
-    """One vector whose dot product is the mean of the two cosines."""
+    """Joins both into one vector, whose dot product is the mean of the two cosines."""
     return {"embedding": torch.cat([F.normalize(whole, dim=-1), F.normalize(selected, dim=-1)], dim=-1) / 2**0.5}
 
 
@@ -175,12 +178,12 @@ HEADS = {"visul_emb_layer": ("image_selection", "fc"), "texual_emb_layer": ("tex
 WITHIN_HEADS = {"mlp.layers.0": "mlp.0", "mlp.bns.0": "mlp.1", "mlp.layers.1": "mlp.3"}
 
 
-def convert(content: Plain) -> ImportedModel | None:
-    """None if RDE did not write it."""
+def _imported(content: Plain) -> ImportedModel | None:
+    """Converts a checkpoint of RDE's code, which has IRRA's towers and two token heads. Gives None for another."""
     old = irra.saved_tensors(content)
     if not any(key.startswith(tuple(HEADS)) for key in old):
         return None
-    heads: Plain = {}
+    heads: dict[str, Tensor] = {}
     for head, (ours, shortcut) in HEADS.items():
         for theirs, layer in (WITHIN_HEADS | {shortcut: "linear"}).items():
             prefix = f"{head}.{theirs}."

@@ -3,27 +3,39 @@
 It is the teacher's first blocks and pooling head, on a smaller picture. The text tower stays the teacher's.
 """
 
+from collections.abc import Callable, Iterable
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tbps import losses
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
-from tbps.settings import register_method
+from tbps.settings import Settings, register_method
 from tbps.settings.options import StudentOptions
+from tbps.utils import distributed
+from tbps.utils.errors import UserError
 from tbps.utils.tensors import Features
 
 
 @register_method("student", options=StudentOptions)
 class Student(DualEncoder):
-    """Its teacher is the model in `--init_from`, or else the untuned backbone."""
+    """Imitates its teacher, which is the model in `--init_from`, or else the untuned backbone."""
 
     default_recipe = "small"
     own_losses = ("imitation",)
     scores_untrained = False
     reaches_into_towers = True
-    needs_teacher = True
+
+    @classmethod
+    def check(cls, settings: Settings) -> None:
+        if not settings.backbone:
+            raise UserError(
+                "A student is made of a tower's blocks, and a CNN has none. Give --init_from a run of best."
+            )
+        super().check(settings)
 
     def build(self, parts: PretrainedParts) -> None:
         super().build(parts)
@@ -33,6 +45,17 @@ class Student(DualEncoder):
     def build_objective(self) -> None:
         super().build_objective()
         self.objective.register_buffer("teacher_features", torch.zeros(self.settings.num_classes, self.width))
+
+    def start_run(self, starting_features: Callable[[], Iterable[Features]]) -> None:
+        """Computes each identity's target, the teacher's mean over its images. The checkpoints keep the targets.
+
+        An unlabelled crop is an identity of its own.
+        """
+        targets = self.objective.get_buffer("teacher_features")
+        sums = torch.zeros(targets.shape)
+        for features in starting_features():
+            sums.index_add_(0, features["label"], F.normalize(features["image"], dim=1))
+        targets.copy_(F.normalize(torch.stack(distributed.gather_objects(sums)).sum(0), dim=1))
 
     def forward(self, batch: Features, seed: int = 0) -> Features:
         features = self.image_features(self.normalise(batch["pixels"]), seed)

@@ -20,7 +20,7 @@ SOFTNESS = 0.5  # the second pass's share of the targets, reached after one epoc
 
 
 def _finished(pixels: Tensor, draws: Tensor) -> Tensor:
-    """The last of each view's random numbers says whether it is mirrored. The others are for `distort`."""
+    """Mirrors and distorts views. The last of a view's random numbers says whether it is mirrored."""
     mirrored = draws[:, -1, None, None, None] > 0
     return distort(torch.where(mirrored, pixels.flip(-1), pixels), draws[:, :-1])
 
@@ -32,9 +32,9 @@ class ViewInputs(Inputs):
     drops_punctuation = True
 
     def strong_crop(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """The pixels of a view for self-supervision, and the random numbers that finish it on the device."""
-        crop, distortion = random_resized_crop(pixels, self.settings.training_size, 0.2), draw_distortion()
-        return crop, torch.cat([distortion, (torch.rand(1) < 0.5).float()])
+        """Crops a view for self-supervision, and draws the random numbers that finish it on the device."""
+        crop = random_resized_crop(pixels, self.settings.training_size, 0.2)
+        return crop, torch.cat([draw_distortion(), (torch.rand(1) < 0.5).float()])
 
     def training_images(self, image: Image.Image) -> Features:
         resized = resize(image, self.settings.training_size)  # once, for both views
@@ -81,9 +81,11 @@ class TbpsClip(DualEncoder):
         if "second_pixels" in batch:
             features["second_image"] = self.image_model(self.normalise(batch["second_pixels"])).pooled
         if "strong_a_pixels" in batch:
-            both = (torch.stack([batch[f"{name}_{part}"] for name in STRONG_VIEWS], 1) for part in ("pixels", "draws"))
-            pixels = _finished(*(tensor.flatten(0, 1) for tensor in both))
-            pooled = self.image_model(self.normalise(pixels)).pooled
+            pixels, draws = (  # [2 B, ...], with each image's two views side by side
+                torch.stack([batch[f"{view}_{part}"] for view in STRONG_VIEWS], 1).flatten(0, 1)
+                for part in ("pixels", "draws")
+            )
+            pooled = self.image_model(self.normalise(_finished(pixels, draws))).pooled
             features["strong_views"] = self.projector(pooled).unflatten(0, (-1, 2))
         return features
 

@@ -7,15 +7,16 @@ mean is free of any one view's pose and background, so sentences find it better.
 
 import logging
 import sys
-from collections.abc import Callable, Iterable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tbps import losses
+from tbps.datasets.pedes import PairDataset
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.identity_head import IdentityHead, features_with_parts
+from tbps.models.model import FeaturePass
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
 from tbps.settings import Settings, register_method
@@ -27,6 +28,10 @@ log = logging.getLogger(__name__)
 
 WITHOUT_CAPTIONS = {"keeping", "centre_nce", "image_nce"}
 TOWER_SHARE = 0.5  # of an image's embedding, beside the identity's 1
+SHRINKAGE = 1.0  # of the scatter within tracks, toward its mean variance
+ROUNDS = 5
+LEAST_LEAD = -0.05  # of a match over the best look-alike that has to be someone else, as it shares a camera
+BLOCK_SCORES = 2**24
 
 
 @register_method("tracks")
@@ -35,7 +40,6 @@ class Tracks(DualEncoder):
 
     default_recipe = "adapt"
     own_losses = ("keeping",)
-    needs_cameras = True
     extends_embeddings = True
 
     @classmethod
@@ -58,27 +62,33 @@ class Tracks(DualEncoder):
     def loss_parameters(self) -> dict[str, Tensor]:
         return super().loss_parameters() | dict(self.heads.named_parameters("heads"))
 
+    def prepare_dataset(self, dataset: PairDataset) -> None:
+        super().prepare_dataset(dataset)
+        dataset.label_cameras()
+
     def image_features(self, images: Tensor, seed: int = 0) -> Features:
         return features_with_parts(self.image_model, images)
 
     def forward(self, batch: Features, seed: int = 0) -> Features:
         features = self.image_features(self.normalise(batch["pixels"]), seed)
-        is_survey, needs_captions = "weight" not in batch, self.settings.losses.keys() - WITHOUT_CAPTIONS
-        return features | (self.text_features(batch) if needs_captions and not is_survey else {})
+        return features | (self.text_features(batch) if self.settings.losses.keys() - WITHOUT_CAPTIONS else {})
 
     @torch.no_grad()
-    def pair_weights(self, survey: Callable[[], Iterable[Features]], epoch: int, data_set: str) -> None:
-        """Every pair counts alike. The survey is for linking the tracks."""
-        groups, starting = self.identity_groups(), self.objective.get_buffer("track_features")
-        looks, features, cameras = TrackMeans(*starting.shape), torch.zeros_like(starting), torch.zeros_like(groups)
-        for batch in survey():
+    def pair_weights(self, feature_pass: FeaturePass, epoch: int, data_set: str) -> None:
+        """Links the tracks anew. Every pair counts alike."""
+        groups = self.identity_groups()
+        starting = self.objective.get_buffer("track_features")
+        tower_sums = torch.zeros_like(starting)
+        means = TrackMeans(*starting.shape)
+        cameras = torch.zeros_like(groups)
+        for batch in feature_pass(images_only=True):
             tower = F.normalize(batch["image"], dim=1)
-            features.index_add_(0, batch["label"], tower)
-            looks.add(self.heads(batch["parts"])["identity"] if self._has_learned() else tower, batch["label"])
+            tower_sums.index_add_(0, batch["label"], tower)
+            means.add(self.heads(batch["parts"])["identity"] if self._has_learned() else tower, batch["label"])
             cameras[batch["label"]] = batch["camera"]
         if not epoch:
-            starting.copy_(F.normalize(features, dim=1))
-        linked = link(looks.descriptors(cameras.cpu()), cameras.cpu())
+            starting.copy_(F.normalize(tower_sums, dim=1))
+        linked = link(means.descriptors(cameras.cpu()), cameras.cpu())
         if len(linked.unique()) >= self.settings.batch_size:  # or too few would be left to fill a batch
             groups.copy_(linked)
         self.objective.get_buffer("loss_centre_nce.centres").zero_()
@@ -91,7 +101,7 @@ class Tracks(DualEncoder):
         return self.objective.get_buffer("track_groups")
 
     def losses(self, features: Features, settings: Settings, epochs_done: float) -> dict[str, Tensor]:
-        """The head runs here, so that its BatchNorm sees the whole batch, however it was divided."""
+        """Runs the head first. Here its BatchNorm sees the whole batch, however it was divided."""
         people = {"track": features["label"], "label": self.identity_groups()[features["label"]]}
         return super().losses(features | people | self.heads(features["parts"]), settings, epochs_done)
 
@@ -113,28 +123,27 @@ class Tracks(DualEncoder):
         return {"embedding": F.pad(super().index_text(features)["embedding"], (0, self.width))}
 
 
-SHRINKAGE = 1.0  # of the scatter within tracks, toward its mean variance
-ROUNDS = 5
-LEAST_LEAD = -0.05  # of a match over the best look-alike that has to be someone else, as it shares a camera
-BLOCK_SCORES = 2**24
+# Linking: finding the tracks of different cameras that show one person
 
 
 class TrackMeans:
     """Sums the features of each track's crops, and how they scatter."""
 
     def __init__(self, tracks: int, width: int) -> None:
-        self.sums, self.counts = torch.zeros(tracks, width, dtype=torch.float64), torch.zeros(tracks)
+        self.sums = torch.zeros(tracks, width, dtype=torch.float64)
+        self.counts = torch.zeros(tracks)
         self.squares = torch.zeros(width, width, dtype=torch.float64)
 
     def add(self, features: Tensor, tracks: Tensor) -> None:
-        """Takes a batch."""
-        features, tracks = F.normalize(features, dim=1).cpu().double(), tracks.cpu()
+        """Adds a batch of features, each to its track."""
+        features = F.normalize(features, dim=1).cpu().double()
+        tracks = tracks.cpu()
         self.sums.index_add_(0, tracks, features)
         self.counts.index_add_(0, tracks, torch.ones(len(tracks)))
         self.squares += features.T @ features
 
     def descriptors(self, cameras: Tensor) -> Tensor:
-        """A unit vector for each track, less what its camera's tracks share, and less what varies within a track."""
+        """Gives each track a unit vector, less what its camera's tracks share and what varies within a track."""
         means = self.sums / self.counts.clamp_min(1)[:, None]
         variances, directions = torch.linalg.eigh(self.squares - means.T @ self.sums)
         variances = variances.clamp_min(0)
@@ -145,7 +154,7 @@ class TrackMeans:
 
 
 def link(descriptors: Tensor, cameras: Tensor) -> Tensor:
-    """For each track, the first track of its person.
+    """Finds for each track the first track of its person.
 
     In each round, two groups join if each is the other's best match, and no camera has a track in both.
     """
@@ -162,8 +171,10 @@ def link(descriptors: Tensor, cameras: Tensor) -> Tensor:
 
 
 def _best_matches(means: Tensor, seen_by: Tensor) -> tuple[Tensor, Tensor]:
-    """Each group's best among those of other cameras, and by how much that beats its best of the same cameras."""
-    best, leads, rows = [], [], max(1, BLOCK_SCORES // len(means))
+    """Finds each group's best match in other cameras, and by how much that beats its best in the same cameras."""
+    best = []
+    leads = []
+    rows = max(1, BLOCK_SCORES // len(means))
     for start in range(0, len(means), rows):
         cosines = means[start : start + rows] @ means.T
         cosines.diagonal(start).fill_(-1)

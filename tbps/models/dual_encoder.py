@@ -1,13 +1,13 @@
 """What the methods on a pretrained image and text model share."""
 
 from collections import defaultdict
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from torch import Tensor
 
 from tbps.datasets.transforms import Statistics
 from tbps.models.inputs import Inputs
-from tbps.models.model import Model, ParameterGroup
+from tbps.models.model import TOWERS, Model, ParameterGroup
 from tbps.models.open_clip_towers import OpenClipImageTower, OpenClipTextTower
 from tbps.models.pretrained import PretrainedParts
 from tbps.models.towers import KINDS, ImageTower, TextTower
@@ -15,6 +15,9 @@ from tbps.settings import Settings
 from tbps.utils.devices import on_host
 from tbps.utils.errors import UserError
 from tbps.utils.tensors import Features
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 CLIP_STATISTICS = Statistics((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
 SIGLIP_STATISTICS = Statistics((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
@@ -41,12 +44,47 @@ class DualEncoder(Model):
                 )
         super().check(settings)
 
+    @classmethod
+    def decided_settings(cls, settings: Settings, parts: PretrainedParts) -> Settings:
+        """Decides `--image_positions auto` and `--image_size native` from the backbone's configuration."""
+        settings = super().decided_settings(settings, parts)
+        if parts.is_open_clip():
+            cls._check_open_clip(settings)
+            settings = settings.replace(image_positions="interpolated", patch_dropout=0.0)
+        elif settings.image_positions == "auto":  # CLIP's published results are with interpolation
+            settings = settings.replace(image_positions="interpolated" if parts.kind(KINDS) == "clip" else "selected")
+        return settings if settings.image_size else settings.replace(image_size=(parts.native_side(),) * 2)
+
+    @classmethod
+    def _check_open_clip(cls, settings: Settings) -> None:
+        unsupported = {
+            f"--method {settings.method}": cls.reaches_into_towers,
+            "--text_dropout": settings.text_dropout,
+            "--patch_dropout": settings.given("patch_dropout") and settings.patch_dropout,
+            "--image_positions selected": settings.given("image_positions") and settings.image_positions == "selected",
+        }
+        if asked := [flag for flag, is_asked in unsupported.items() if is_asked]:
+            raise UserError(
+                f"{settings.backbone} is a model of open_clip, with which {asked[0]} does not work. "
+                "Use the recipe best, or a --backbone of transformers."
+            )
+
     def build(self, parts: PretrainedParts) -> None:
-        backbone = self._open_clip_towers(parts) if parts.is_open_clip() else self._transformers_towers(parts)
-        settings, self.width = self.settings, self.language_model.width
+        settings = self.settings
+        frozen_text_layers = max(settings.frozen_layers, settings.frozen_text_layers)
+        if parts.is_open_clip():
+            backbone = parts.open_clip()
+            self.image_model = OpenClipImageTower(backbone, settings.activation_checkpointing)
+            self.language_model = OpenClipTextTower(backbone, settings.activation_checkpointing)
+        else:
+            backbone = parts.transformer(KINDS)
+            self._build_image_tower(backbone, parts)
+            self._build_text_tower(backbone, frozen_text_layers)
+            if parts.pretrained and hasattr(backbone, "logit_bias"):
+                parts.state["logit_bias"] = backbone.logit_bias.item()
+        self.width = self.language_model.width
         self.pretrained_logit_scale = parts.state.setdefault("logit_scale", backbone.logit_scale.item())
-        if not settings.image_size:
-            self.settings = settings = settings.replace(image_size=(self.image_model.native_side,) * 2)
+
         if min(settings.image_size) < (patch := self.image_model.patch):
             raise UserError(f"--image_size is smaller than one patch of {patch} pixels. Raise it.")
         if min(settings.training_size) < patch:
@@ -56,50 +94,26 @@ class DualEncoder(Model):
             statistics = parts.pixel_statistics(statistics)
         self.inputs = self.inputs_class(settings, parts.tokenizer(), parts.text_length(), statistics)
         self.language_model.pad_id = self.inputs.tokenizer.pad_id
-        frozen_text = max(settings.frozen_layers, settings.frozen_text_layers)
-        for tower, frozen in ((self.image_model, settings.frozen_layers), (self.language_model, frozen_text)):
+
+        for tower, frozen in ((self.image_model, settings.frozen_layers), (self.language_model, frozen_text_layers)):
             for name, parameter in tower.named_parameters():
                 parameter.requires_grad_(not frozen or tower.level(name) > min(frozen, tower.top - 1))
 
-    def _transformers_towers(self, parts: PretrainedParts) -> Any:
-        settings, backbone = self.settings, parts.transformer(KINDS)
-        self.image_model = ImageTower(
-            backbone, settings.activation_checkpointing, grid=parts.state.get("position_grid")
-        )
-        if settings.image_positions == "auto":  # CLIP's published results are with interpolation
-            positions = "interpolated" if self.image_model.kind == "clip" else "selected"
-            self.settings = settings = settings.replace(image_positions=positions)
-        if settings.image_positions == "selected" and not self.image_model.grid:
+    def _build_image_tower(self, backbone: "PreTrainedModel", parts: PretrainedParts) -> None:
+        grid = parts.state.get("position_grid")
+        self.image_model = ImageTower(backbone, self.settings.activation_checkpointing, grid=grid)
+        self.image_model.patch_dropout = self.settings.patch_dropout
+        if self.settings.image_positions == "selected" and not grid:
             if parts.pretrained:
                 parts.state["registers"] = self.image_model.find_registers()
             self.image_model.registers = tuple(parts.state.get("registers", ()))
-        self.image_model.patch_dropout = settings.patch_dropout
-        self.language_model = TextTower(backbone, settings.activation_checkpointing)
-        for block in self.language_model.blocks():
-            block.dropout = settings.text_dropout
-        if settings.frozen_text_layers and not settings.text_dropout:
-            frozen = max(settings.frozen_layers, settings.frozen_text_layers)
-            self.language_model.remembered_blocks = min(frozen, len(self.language_model.layers) - 1)
-        if parts.pretrained and hasattr(backbone, "logit_bias"):
-            parts.state["logit_bias"] = backbone.logit_bias.item()
-        return backbone
 
-    def _open_clip_towers(self, parts: PretrainedParts) -> Any:
-        settings = self.settings
-        asked = [f"--method {settings.method}"] if self.reaches_into_towers else []
-        asked += ["--text_dropout"] if settings.text_dropout else []
-        asked += ["--patch_dropout"] if settings.given("patch_dropout") and settings.patch_dropout else []
-        if settings.given("image_positions") and settings.image_positions == "selected":
-            asked.append("--image_positions selected")
-        if asked:
-            raise UserError(
-                f"{settings.backbone} is a model of open_clip, with which {asked[0]} does not work. "
-                "Use the recipe best, or a --backbone of transformers."
-            )
-        self.settings, backbone = settings.replace(image_positions="interpolated", patch_dropout=0.0), parts.open_clip()
-        self.image_model = OpenClipImageTower(backbone, settings.activation_checkpointing)
-        self.language_model = OpenClipTextTower(backbone, settings.activation_checkpointing)
-        return backbone
+    def _build_text_tower(self, backbone: "PreTrainedModel", frozen_layers: int) -> None:
+        self.language_model = TextTower(backbone, self.settings.activation_checkpointing)
+        for block in self.language_model.blocks():
+            block.dropout = self.settings.text_dropout
+        if self.settings.frozen_text_layers and not self.settings.text_dropout:
+            self.language_model.remembered_blocks = min(frozen_layers, len(self.language_model.layers) - 1)
 
     def image_features(self, images: Tensor, seed: int = 0) -> Features:
         return {"image": self.image_model(images).pooled}
@@ -109,7 +123,7 @@ class DualEncoder(Model):
 
     def rate_factor(self, name: str) -> float:
         """The rate of the parameter with this name, as a multiple of `--lr`."""
-        if not name.startswith(("image_model.", "language_model.")):
+        if not name.startswith(TOWERS):
             return self.settings.head_lr_factor
         part, _, inner = name.partition(".")
         tower = getattr(self, part)
@@ -117,8 +131,8 @@ class DualEncoder(Model):
         return bias * self.settings.layer_decay ** (tower.top - tower.level(inner))
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        """One for each rate and decay. The first runs at `lr`."""
-        groups = defaultdict(list)
+        """Makes one group for each rate and decay. The first runs at `lr`."""
+        groups: dict[tuple[float, bool], list[Tensor]] = defaultdict(list)
         for name, parameter in self.named_parameters():
             if parameter.requires_grad:
                 decays = not name.endswith("bias") and (parameter.ndim > 1 or self.settings.decay_gains)

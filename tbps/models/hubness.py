@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-CAPTIONS, NEAREST = 1024, 16
+CAPTIONS = 1024  # that are remembered
+NEAREST = 16  # of those, which a picture's hubness is the mean of
 
 
 class Hubness(nn.Module):
@@ -28,10 +29,10 @@ class Hubness(nn.Module):
         self.captions.copy_(torch.cat([F.normalize(text.detach(), dim=1), self.captions])[:CAPTIONS])
 
     def image(self, unit: Tensor) -> Tensor:
-        """From unit features to embeddings that are one longer."""
+        """Appends each image's hubness to its unit feature."""
         hubness = (unit @ self.captions.T).topk(NEAREST).values.mean(1, keepdim=True)
         return F.normalize(torch.cat([unit, hubness], dim=1), dim=1)
 
     def text(self, unit: Tensor) -> Tensor:
-        """Likewise."""
+        """Appends minus the weight to each caption's unit feature."""
         return F.normalize(F.pad(unit, (0, 1), value=-self.weight), dim=1)

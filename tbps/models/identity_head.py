@@ -13,14 +13,14 @@ SHRINKAGE = 4.0  # of the whitening in `refitted`
 
 
 def features_with_parts(tower: ImageTower, images: Tensor) -> Features:
-    """The tower's `image` feature, and its `parts`: that feature followed by the mean token of each stripe."""
+    """Gives the tower's `image` feature, and its `parts`: that feature followed by the mean token of each stripe."""
     output = tower(images, details=True)
     stripes = tower.stripes(output, images.shape[2:], STRIPES)
     return {"image": output.pooled, "parts": torch.cat([output.pooled, stripes.flatten(1)], dim=1)}
 
 
 class IdentityHead(nn.Module):
-    """From `parts` to an `identity` feature of the tower's width."""
+    """Projects `parts` to an `identity` feature of the tower's width."""
 
     def __init__(self, tower: ImageTower, width: int) -> None:
         super().__init__()
@@ -35,18 +35,19 @@ class IdentityHead(nn.Module):
         return {"identity": self.identity(self.standardise(parts))}
 
     def standardised(self, parts: Tensor) -> Tensor:
-        """`standardise` as in scoring, for `parts` on the CPU."""
+        """Standardises `parts` on the CPU, with the statistics that scoring uses."""
         mean, variance = (self.standardise.get_buffer(name).cpu() for name in ("running_mean", "running_var"))
         return F.batch_norm(parts, mean, variance)
 
     @torch.no_grad()
     def refitted(self, features: Features) -> dict[str, Tensor]:
-        """A projection that also plays down whatever varies between one person's pictures.
+        """Fits a projection that also plays down whatever varies between one person's pictures.
 
         The standardised output is multiplied by (I + C / (SHRINKAGE * C's mean variance))^(-1/2), where C is its
         covariance within identities. That keeps the projection's axes and scale, so that a new run can go on from it.
         """
-        projection, labels = self.identity.get_parameter("0.weight").cpu(), features["label"]
+        projection = self.identity.get_parameter("0.weight").cpu()
+        labels = features["label"]
         x = self.standardised(features["parts"]) @ projection.T
         deviation = x.std(0, correction=0) + EPSILON
         sums = torch.zeros(int(labels.max()) + 1, x.shape[1]).index_add_(0, labels, x)

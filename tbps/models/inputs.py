@@ -15,6 +15,7 @@ from tbps.utils.logs import progress
 from tbps.utils.tensors import Features
 
 SWAPPED = "swapped_"  # starts the names of a swapped caption's inputs
+SWAPPED_ON_HOST = ("is_swapped", SWAPPED + "length")  # they decide shapes, so they also stay on the CPU
 SWAP_CHANCE = 0.5
 
 
@@ -27,28 +28,36 @@ class Inputs:
     drops_punctuation = False
 
     def __init__(self, settings: Settings, tokenizer: Tokenizer, length: int, statistics: Statistics) -> None:
-        self.settings, self.tokenizer, self.length, self.statistics = settings, tokenizer, length, statistics
+        self.settings = settings
+        self.tokenizer = tokenizer
+        self.length = length  # in tokens
+        self.statistics = statistics
         self.augment = training_transform(settings, statistics)
 
     def text(self, caption: str) -> Features:
-        """A caption's inputs for scoring: at least `tokens` and `length`."""
+        """Prepares a caption for scoring, as at least `tokens` and `length`."""
         return self.frame(self.tokenizer.encode(clean_caption(caption) if self.drops_punctuation else caption))
 
     def frame(self, ids: list[int]) -> Features:
-        """Token ids, with their start and end tokens and their padding."""
-        tokens, length = self.tokenizer.frame(ids, self.length, keep_end=self.keeps_end_token)
-        return {"tokens": tokens, "length": length}
+        """Adds the start and end tokens and the padding to token ids."""
+        tokens, length = self.tokenizer.padded(ids, self.length, keep_end=self.keeps_end_token)
+        return {"tokens": torch.tensor(tokens), "length": torch.tensor(length)}
+
+    def word_mask(self, lengths: torch.Tensor, size: int) -> torch.Tensor:
+        """Marks the positions [B, size] that hold neither a start or end token nor padding."""
+        places = torch.arange(size, device=lengths.device)
+        return (places >= len(self.tokenizer.prefix)) & (places < lengths[:, None] - len(self.tokenizer.suffix))
 
     def cuts(self, caption: str) -> bool:
         """Whether the caption is longer than the model reads."""
         return len(self.tokenizer.encode(caption)) > self.tokenizer.room(self.length)
 
     def training_images(self, image: Image.Image) -> Features:
-        """The augmented `pixels`, and any further views."""
+        """Prepares an image for training: the augmented `pixels`, and any further views."""
         return {"pixels": self.augment(image)}
 
     def training_text(self, caption: str) -> Features:
-        """A caption's inputs for training."""
+        """Prepares a caption for training."""
         return self.text(caption)
 
     def __call__(self, image: Image.Image, caption: str, paraphrase: str = "") -> Features:
@@ -57,7 +66,7 @@ class Inputs:
         return sample | self._swapped(caption) if "binding" in self.settings.losses else sample
 
     def _swapped(self, caption: str) -> Features:
-        """For the loss `binding`: some captions come again, with their colours on the wrong garments."""
+        """Repeats some captions with their colours on the wrong garments, for the loss `binding`."""
         swapped = with_colours_swapped(caption) if random.random() < SWAP_CHANCE else None
         text = self.text(swapped or caption)
         is_swapped = not torch.equal(text["tokens"], self.text(caption)["tokens"])  # the model may not know the colours
@@ -65,10 +74,11 @@ class Inputs:
 
 
 def cut_captions(settings: Settings, captions: Sequence[str]) -> dict[str, str | float]:
-    """How many of the captions are longer than the model of these settings reads."""
+    """Counts the captions that are longer than the model of these settings reads."""
     if not captions:
         return {}
     parts = PretrainedParts(settings, captions=captions)
-    tokenizer, length = parts.tokenizer(), parts.text_length()
+    tokenizer = parts.tokenizer()
+    length = parts.text_length()
     cut = sum(len(tokenizer.encode(caption)) > tokenizer.room(length) for caption in progress(captions, "Tokenising"))
     return {"tokenizer": parts.name, "max_length": length, "captions": cut, "percent": 100 * cut / len(captions)}

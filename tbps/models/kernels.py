@@ -27,7 +27,7 @@ class _Drop(torch.autograd.Function):
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
-    """On the CPU, cuts four decisions from each random number and keeps the mask in bytes. `rate` is kept to 2^-16."""
+    """Applies dropout. A CPU cuts four decisions from each random number, so `rate` is kept to 2^-16 there."""
     if not rate:
         return x
     if x.device.type != "cpu" or rate > 0.999 or torch.compiler.is_compiling():
@@ -43,7 +43,7 @@ class Dropout(nn.Dropout):
 
 
 def dot_products(rows: Tensor, columns: Tensor) -> Tensor:
-    """`rows @ columns.T`. On AMD processors oneDNN's fp32 product beats the default one, but it has no gradient."""
+    """Computes `rows @ columns.T`. On AMD processors oneDNN's fp32 product is faster, but it has no gradient."""
     plain_fp32 = rows.is_cpu and rows.dtype == torch.float32 and not (rows.requires_grad or columns.requires_grad)
     if plain_fp32 and torch.backends.mkldnn.is_available():
         return torch.ops.mkldnn._linear_pointwise(rows, columns, None, "none", [], "")
@@ -53,9 +53,9 @@ def dot_products(rows: Tensor, columns: Tensor) -> Tensor:
 def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, rate: float = 0.0, *, causal: bool = False
 ) -> Tensor:
-    """[B, heads, tokens, width] in, [B, tokens, heads * width] out. `mask` is True where a query may look.
+    """Computes scaled dot-product attention, from [B, heads, tokens, width] to [B, tokens, heads * width].
 
-    `causal` stands in for a triangular mask, which would rule out flash attention.
+    `mask` is True where a query may look. `causal` stands in for a triangular mask, which rules out flash attention.
     """
     # The CPU's fused kernel has no dropout, and its bf16 backward pass takes four times as long as two products.
     if query.device.type == "cpu" and (rate or (query.requires_grad and query.dtype == torch.bfloat16)):
@@ -77,7 +77,7 @@ def without_padding(tokens: Tensor, lengths: Tensor) -> Tensor:
 
 @contextmanager
 def buffers_kept(module: nn.Module) -> Iterator[None]:
-    """For a pass that repeats another: BatchNorm's running statistics must count each sample once."""
+    """Undoes changes to the buffers, so that BatchNorm does not count a pass that repeats another."""
     originals = [(owner, name, buffer) for owner in module.modules() for name, buffer in owner.named_buffers("", False)]
     for owner, name, buffer in originals:
         setattr(owner, name, buffer.clone())
@@ -88,8 +88,8 @@ def buffers_kept(module: nn.Module) -> Iterator[None]:
             setattr(owner, name, buffer)
 
 
-def run_block(block: nn.Module, recompute: bool) -> Callable[..., Any]:
-    """The block's call. With `recompute`, the backward pass makes its activations again instead of keeping them."""
+def run_block(block: nn.Module, recompute: bool) -> Callable[..., Tensor]:
+    """Gives the function that runs a block. With `recompute`, the backward pass makes its activations again."""
     if not (recompute and torch.is_grad_enabled()):
         return block
     return partial(checkpoint, block, use_reentrant=False, context_fn=lambda: (nullcontext(), buffers_kept(block)))

@@ -3,29 +3,48 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, TypedDict
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tbps.datasets.annotations import Annotations
+from tbps.datasets.pedes import PairDataset
 from tbps.models.hubness import Hubness
-from tbps.models.inputs import SWAPPED, Inputs
+from tbps.models.inputs import Inputs
 from tbps.models.objective import Batch, Objective
 from tbps.models.pretrained import PartsRecord, PretrainedParts
 from tbps.settings import Flags, Settings, as_settings
 from tbps.settings.plugins import load_method_file
 from tbps.settings.registry import ENTRIES, METHODS, missing_plugin, registered_losses
-from tbps.utils.devices import HOST_PREFIX, autocast, on_host, send
+from tbps.utils.devices import autocast
 from tbps.utils.directory import Plain
 from tbps.utils.errors import UserError
 from tbps.utils.tensors import Features
 
-ParameterGroup = dict[str, Any]  # as PyTorch's optimizers take it
+TOWERS = ("image_model.", "language_model.")  # how the names of their tensors start; the others are heads
+
+
+class ParameterGroup(TypedDict):
+    """Parameters that the optimizer treats alike."""
+
+    params: list[Tensor]
+    lr: float
+    weight_decay: float
+
+
+class FeaturePass(Protocol):
+    """Yields the features of every training pair in batches, without gradients. Their `index` says which pairs.
+
+    With `images_only`, `image_features` takes the place of `forward`.
+    """
+
+    def __call__(self, *, images_only: bool = False) -> Iterable[Features]: ...
 
 
 def method_class(name: str) -> type["Model"]:
-    """The class of `--method NAME`. Whatever file has that name in tbps/methods is a plug-in, which registers it."""
+    """Finds the class of `--method NAME`. A file of that name in tbps/methods registers it, as a plug-in would."""
     if f"method {name}" not in ENTRIES:
         if name not in METHODS:
             raise missing_plugin(f"method {name}")
@@ -56,12 +75,10 @@ class Model(nn.Module):
     default_recipe: ClassVar[str] = ""  # what `--method` starts from, if no recipe has the method's name
     own_losses: ClassVar[tuple[str, ...]] = ()  # beyond the shared ones; `loss` computes them
     scores_untrained: ClassVar[bool] = False  # its pretrained parts already match text with images
-    needs_attributes: ClassVar[bool] = False  # its losses read the `attributes` of each pair's person
     extends_embeddings: ClassVar[bool] = False  # its own scoring builds on `Model`'s, so `--hub_weight` applies
-    needs_cameras: ClassVar[bool] = False  # its features also have the `camera` of each pair
-    needs_teacher: ClassVar[bool] = False  # a new run fills its objective's `teacher_features`
     unstored: ClassVar[tuple[str, ...]] = ()  # of `index_image`'s features; a search makes them again for its shortlist
     host_inputs: ClassVar[tuple[str, ...]] = ("length",)  # also kept on the CPU, for `on_host`
+    settings: Settings  # as `decided_settings` gave them; they never change
     image_model: Any
     language_model: Any
     inputs: Inputs
@@ -74,18 +91,12 @@ class Model(nn.Module):
         self, args: object, *, parts: PartsRecord | None = None, captions: Sequence[str] | None = None
     ) -> None:
         super().__init__()
-        self.settings = as_settings(args).replace()
-        self.check(self.settings)
-        source = PretrainedParts(self.settings, parts, captions)
+        given = as_settings(args).replace()  # a copy, since NAFS's callers write to their `args`
+        self.check(given)
+        source = PretrainedParts(given, parts, captions)
+        self.settings = self.decided_settings(given, source)
         self.build(source)
         self.build_objective()
-        scoring = (type(self).index_image, type(self).index_text, type(self).score)
-        if scoring != (Model.index_image, Model.index_text, Model.score) and not self.extends_embeddings:
-            if self.settings.hub_weight and self.settings.given("hub_weight"):
-                raise UserError(
-                    f"--method {self.settings.method} has a score of its own, so --hub_weight does not apply."
-                )
-            self.settings = self.settings.replace(hub_weight=0.0)
         self.hubness = Hubness(self.width, self.settings.hub_weight) if self.settings.hub_weight else None
         self.parts = source.state
         if parts is None:
@@ -112,15 +123,15 @@ class Model(nn.Module):
         raise NotImplementedError
 
     def image_features(self, images: Tensor, seed: int = 0) -> Features:
-        """From normalised images, at least `image` [B, width]. `seed` is the step's, the same on every device."""
+        """Encodes normalised images as at least `image` [B, width]. `seed` is the step's, the same on every device."""
         raise NotImplementedError
 
     def text_features(self, text: Features) -> Features:
-        """From a batch of `inputs.text`, at least `text` [B, width]."""
+        """Encodes a batch of `inputs.text` as at least `text` [B, width]."""
         raise NotImplementedError
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        """The optimizer's groups, each with `params`, `lr` and `weight_decay`."""
+        """Divides the trainable parameters into the optimizer's groups."""
         raise NotImplementedError
 
     # What a method may change
@@ -130,19 +141,49 @@ class Model(nn.Module):
         """Converts a file that the method's original code saved. Gives None if `content` is something else."""
         return None
 
+    @classmethod
+    def check_data(cls, settings: Settings, annotations: Annotations) -> None:
+        """Refuses a data set that the method cannot learn from, before its images are read."""
+
+    @classmethod
+    def decided_settings(cls, settings: Settings, parts: PretrainedParts) -> Settings:
+        """Decides what the settings leave to the method or to its pretrained parts, before `build`."""
+        scoring = (cls.index_image, cls.index_text, cls.score)
+        if cls.extends_embeddings or scoring == (Model.index_image, Model.index_text, Model.score):
+            return settings
+        if settings.hub_weight and settings.given("hub_weight"):
+            raise UserError(f"--method {settings.method} has a score of its own, so --hub_weight does not apply.")
+        return settings.replace(hub_weight=0.0)
+
     def build_objective(self) -> None:
         """Sets `objective`, which holds the parameters that only the losses use."""
         self.objective = Objective(self.settings, self.width)
+        self.objective.attach_to(self)
 
     def loss_parameters(self) -> dict[str, Tensor]:
         """The parameters that the losses use, and `forward` does not."""
         return dict(self.objective.named_parameters("objective"))
 
+    @property
+    def needs_teacher(self) -> bool:  # until tests/tiny.py does without
+        return self.settings.method == "student"
+
     def load_pretrained(self) -> None:
         """Loads the weights that `build` did not."""
 
+    def prepare_dataset(self, dataset: PairDataset) -> None:
+        """Tells the training set what to put into each sample."""
+        dataset.views = self.inputs
+
+    def start_run(self, starting_features: Callable[[], Iterable[Features]]) -> None:
+        """Called once before a new run's first step, and not when it resumes.
+
+        `starting_features()` opens the model that the run starts from, `--init_from` or the untuned backbone. It yields
+        that model's features of this process's share of the training images, on the CPU, with their `label`.
+        """
+
     def forward(self, batch: Features, seed: int = 0) -> Features:
-        """What the losses need of each training pair. Rows are joined across devices, so shapes must not vary."""
+        """Computes what the losses need of each pair. Rows are joined across devices, so shapes must not vary."""
         return self.image_features(self.normalise(batch["pixels"]), seed) | self.text_features(batch)
 
     def logit_scale(self, settings: Settings) -> float | Tensor:
@@ -150,14 +191,11 @@ class Model(nn.Module):
         return 1 / settings.temperature
 
     def loss(self, name: str, batch: Batch) -> Tensor:
-        """One unweighted term. A method computes its `own_losses` here, and passes the others on."""
+        """Computes one unweighted term. A method computes its `own_losses` here, and passes the others on."""
         return self.objective.term(name, batch)
 
-    def pair_weights(self, survey: Callable[[], Iterable[Features]], epoch: int, data_set: str) -> Tensor | None:
-        """Called before each epoch, to give each training pair the `weight` that the losses see. None means all 1.
-
-        `survey()` yields the features of every pair in batches, without gradients. Their `index` says which pairs.
-        """
+    def pair_weights(self, feature_pass: FeaturePass, epoch: int, data_set: str) -> Tensor | None:
+        """Called before each epoch, to give each training pair the `weight` that the losses see. None means all 1."""
         return None
 
     def identity_groups(self) -> Tensor | None:
@@ -170,8 +208,10 @@ class Model(nn.Module):
         return 0
 
     def refitted(self, features: Features) -> dict[str, Tensor]:
-        """Called after the last epoch, with the scored model's features of training images, on the CPU, and their
-        `label`. It gives tensors by name, which are scored in place of the trained ones."""
+        """Fits heads again after the last epoch, and gives tensors by name, to be scored in place of the trained.
+
+        `features` are the scored model's of training images, on the CPU, with their `label` and any `attributes`.
+        """
         return {}
 
     def index_image(self, features: Features) -> Features:
@@ -201,7 +241,7 @@ class Model(nn.Module):
         """Where each of those parts lies: its top and its bottom, as shares of the image's height."""
         return {}
 
-    def scoring_options(self) -> Flags:
+    def scoring_options(self) -> dict[str, object]:
         """The method's own settings that change its scores. A result records them."""
         own = self.settings.plugin_parts().get(f"method {self.settings.method}", [])
         return self.settings.model_dump(mode="json", include=set(own))
@@ -209,28 +249,20 @@ class Model(nn.Module):
     # The same for every method
 
     def position_options(self) -> dict[str, str]:
-        """`image_positions`, unless they are interpolated. Older results and indexes then still match today's."""
+        """Gives `image_positions` for a record, unless they are interpolated: older records do not name those."""
         is_selected = self.settings.backbone and self.settings.image_positions == "selected"
         return {"image_positions": "selected"} if is_selected else {}
 
-    def __call__(self, *inputs: Any, **options: Any) -> Any:
+    def __call__(self, *inputs: object, images_only: bool = False, **options: object) -> Features:
+        """Runs `forward` in the chosen precision, or `_images_forward` for a `FeaturePass` that asks for it."""
+        run: Callable[..., Features] = self._images_forward if images_only else super().__call__
         # DataParallel's threads inherit that autocast is on, but not its dtype.
         device = self.get_buffer("pixel_mean").device
         with autocast(self.settings.precision, device) if torch.is_autocast_enabled(device.type) else nullcontext():
-            features = super().__call__(*inputs, **options)
-            has_swaps = inputs and isinstance(inputs[0], dict) and "is_swapped" in inputs[0]
-            return features | self._swapped_features(inputs[0]) if has_swaps else features
+            return run(*inputs, **options)
 
-    def _swapped_features(self, batch: Features) -> Features:
-        """Only the swapped captions are read. So is the first, so that every device has a gradient to pass back."""
-        is_read = on_host(batch, "is_swapped").clone()
-        is_read[0] = True
-        rows = is_read.nonzero()[:, 0]
-        sent = send(rows, batch["is_swapped"].device)
-        text = {name.removeprefix(SWAPPED): one[sent] for name, one in batch.items() if name.startswith(SWAPPED)}
-        read = self.text_features(text | {HOST_PREFIX + "length": on_host(batch, SWAPPED + "length")[rows]})["text"]
-        swapped = read.new_zeros(len(is_read), read.shape[1]).index_copy(0, sent, read)
-        return {"swapped_text": swapped, "is_swapped": batch["is_swapped"]}
+    def _images_forward(self, batch: Features, seed: int) -> Features:
+        return self.image_features(self.normalise(batch["pixels"]), seed)
 
     def move_to(self, device: torch.device) -> None:
         """Moves the weights, in the memory format that convolutions are fastest in."""
@@ -242,13 +274,13 @@ class Model(nn.Module):
             block.compile()
 
     def normalise(self, pixels: Tensor) -> Tensor:
-        """8-bit pixels are normalised here. Floating-point images are taken to be normalised already."""
+        """Normalises 8-bit pixels. Floating-point images are taken to be normalised already."""
         if pixels.dtype == torch.uint8:
             pixels = (pixels - self.get_buffer("pixel_mean")) / self.get_buffer("pixel_std")
         return pixels.contiguous(memory_format=torch.channels_last)
 
     def scored_image_features(self, images: Tensor) -> Features:
-        """`image_features` in fp32. With `--flip_test`, their mean over each image and its mirror image."""
+        """Gives `image_features` in fp32. With `--flip_test`, they are the mean over an image and its mirror image."""
         features = in_fp32(self.image_features(images))
         if not self.settings.flip_test:
             return features
@@ -256,7 +288,7 @@ class Model(nn.Module):
         return {name: x if name in self.unstored else (x + mirrored[name]) / 2 for name, x in features.items()}
 
     def losses(self, features: Features, settings: Settings, epochs_done: float) -> dict[str, Tensor]:
-        """Each weighted term, by name."""
+        """Computes each weighted term of the loss, by name, from the features of the whole batch."""
         batch = Batch(features, settings, epochs_done, self.logit_scale(settings))
         if self.hubness and self.training and "text" in features and features["text"].requires_grad:
             self.hubness.remember(features["text"])

@@ -4,17 +4,22 @@ import inspect
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps import losses
+from tbps.models.inputs import SWAPPED
 from tbps.settings import Settings, register_loss
 from tbps.settings.options import ImageContrastOptions, SoftmaxOptions, TripletOptions
 from tbps.settings.registry import registered_losses
+from tbps.utils.devices import HOST_PREFIX, on_host, send
 from tbps.utils.tensors import Features
+
+if TYPE_CHECKING:
+    from tbps.models.model import Model
 
 CUHK_PEDES_IDENTITIES = 11003
 
@@ -41,7 +46,7 @@ class Batch:
 
     @cached_property
     def cosines(self) -> Tensor:
-        """[images, captions], with each pair's own cosine on the diagonal."""
+        """The cosines [images, captions], with each pair's own on the diagonal."""
         return losses.cosines(*self.pair)
 
     @property
@@ -75,14 +80,15 @@ class Objective(nn.Module):
                 asked = inspect.signature(loss).parameters
                 self.add_module(f"loss_{name}", loss(**{key: value for key, value in offered.items() if key in asked}))
 
+    def attach_to(self, model: "Model") -> None:
+        """Makes the model's forward pass also compute the features that only a loss asks for, whatever the method."""
+        if "binding" in model.settings.losses:
+            model.register_forward_hook(_with_swapped_text)
+
     def term(self, name: str, batch: Batch) -> Tensor:
-        """The registered loss of that name."""
+        """Computes the registered loss of that name."""
         batch.objective = self
         return getattr(self, f"loss_{name}", registered_losses()[name])(batch)
-
-    def identity_loss(self, batch: Batch) -> Tensor:
-        """IRRA's: one linear classifier names the identity from the image, and from the caption."""
-        return F.cross_entropy(self.classifier(torch.cat(batch.pair)), batch.labels.repeat(2))
 
 
 @register_loss("cmpm")
@@ -97,7 +103,8 @@ def _cmpc(batch: Batch) -> Tensor:
 
 @register_loss("id")
 def _id(batch: Batch) -> Tensor:
-    return batch.objective.identity_loss(batch)
+    """IRRA's identity loss: one linear classifier names the identity from the image, and from the caption."""
+    return F.cross_entropy(batch.objective.classifier(torch.cat(batch.pair)), batch.labels.repeat(2))
 
 
 @register_loss("infonce", options=SoftmaxOptions)
@@ -126,7 +133,8 @@ class CentreLoss(nn.Module):
         self.register_buffer("centres", torch.zeros(identities, width))
 
     def forward(self, batch: Batch) -> Tensor:
-        features, labels = batch.features.get("identity", batch.features["image"]), batch.labels
+        features = batch.features.get("identity", batch.features["image"])
+        labels = batch.labels
         loss = losses.centre_nce(features, labels, self.centres, batch.settings.view_temperature)
         if self.training:  # each centre moves halfway to the mean of its identity's features
             means = F.normalize(losses.identity_targets(labels) @ F.normalize(features.detach(), dim=1), dim=1)
@@ -147,6 +155,24 @@ def _r_itc(batch: Batch) -> Tensor:
 @register_loss("binding", options=SoftmaxOptions)
 def _binding(batch: Batch) -> Tensor:
     return losses.binding(*batch.pair, batch.features["swapped_text"], batch.features["is_swapped"], batch.scale)
+
+
+def _with_swapped_text(model: "Model", arguments: tuple[Features, ...], features: Features) -> Features:
+    """Adds what `binding` needs to the `features` of a forward pass: those of the captions with swapped colours.
+
+    Only the swapped captions are read. So is the first, so that every device has a gradient to pass back.
+    """
+    if not arguments or "is_swapped" not in (batch := arguments[0]):
+        return features
+    is_read = on_host(batch, "is_swapped").clone()
+    is_read[0] = True
+    host_rows = is_read.nonzero()[:, 0]
+    rows = send(host_rows, batch["is_swapped"].device)
+    text = {name.removeprefix(SWAPPED): one[rows] for name, one in batch.items() if name.startswith(SWAPPED)}
+    text[HOST_PREFIX + "length"] = on_host(batch, SWAPPED + "length")[host_rows]
+    read = model.text_features(text)["text"]
+    swapped = read.new_zeros(len(is_read), read.shape[1]).index_copy(0, rows, read)
+    return features | {"swapped_text": swapped, "is_swapped": batch["is_swapped"]}
 
 
 @register_loss("c_itc")

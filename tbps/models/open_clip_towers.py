@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,15 +12,20 @@ from tbps.models.towers import TowerOutput
 from tbps.utils.directory import Plain
 from tbps.utils.errors import UserError, require
 
-KIND, CONFIG = "open_clip", "open_clip_config.json"
+if TYPE_CHECKING:
+    from open_clip import CustomTextCLIP
+
+KIND = "open_clip"
+CONFIG = "open_clip_config.json"
 WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
 CLEANING = {"canonicalize": "canonical", "lower": "lower", "whitespace": "none"}  # its names, and ours
 TIMM_TRANSFORMERS = ("vit_", "eva")  # these have to be told that the size of an image may vary
 
 
 def described(config: Plain, name: str) -> Plain:
-    """The content of `CONFIG`, with the keys that a transformers model would have. Refuses what cannot be built."""
-    model, text = config["model_cfg"], config["model_cfg"].get("text_cfg", {})
+    """Adds the keys that a transformers model has to the content of `CONFIG`. Refuses what cannot be built."""
+    model = config["model_cfg"]
+    text = model.get("text_cfg", {})
     unsupported = {
         "it is not just an image tower and a text tower": "multimodal_cfg" in model or "vision_cfg" not in model,
         "its text tower is another model of the hub": "hf_model_name" in text,
@@ -32,8 +37,8 @@ def described(config: Plain, name: str) -> Plain:
     return {"model_type": KIND, "model_cfg": model, "preprocess_cfg": config.get("preprocess_cfg", {}), **sizes}
 
 
-def build_open_clip(config: Plain, weights: Path | None) -> Any:
-    """The model, with its text tower as one module."""
+def build_open_clip(config: Plain, weights: Path | None) -> "CustomTextCLIP":
+    """Builds the model, with its text tower as one module."""
     require("A backbone of open_clip", "open_clip")
     import open_clip
 
@@ -53,7 +58,8 @@ def clip_vocabulary() -> tuple[dict[str, int], list[tuple[str, str]]]:
     require("A backbone of open_clip", "open_clip")
     import open_clip
 
-    own, renamed = open_clip.SimpleTokenizer(), {"<start_of_text>": "<|startoftext|>", "<end_of_text>": "<|endoftext|>"}
+    own = open_clip.SimpleTokenizer()
+    renamed = {"<start_of_text>": "<|startoftext|>", "<end_of_text>": "<|endoftext|>"}
     return {renamed.get(token, token): number for token, number in own.encoder.items()}, list(own.bpe_ranks)
 
 
@@ -77,14 +83,14 @@ class _Tower(nn.Module):
         self._levels = {name: levels.get(parameter, self.top) for name, parameter in self.named_parameters()}
 
     def level(self, name: str) -> int:
-        """As open_clip groups the parameters, from the embeddings at 0 to the output layers at `top`."""
+        """How deep a parameter lies among open_clip's groups, from the embeddings at 0 to the output at `top`."""
         return self._levels.get(name, self.top)
 
-    def blocks(self) -> list[Any]:
+    def blocks(self) -> list[nn.Module]:
         return [self.network]
 
     def train(self, mode: bool = True) -> Self:
-        """BatchNorm keeps its pretrained statistics, so that it does not matter how a batch is divided."""
+        """Sets the mode. BatchNorm keeps its pretrained statistics, so it does not matter how a batch is divided."""
         super().train(mode)
         for module in self.modules():
             if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
@@ -93,11 +99,12 @@ class _Tower(nn.Module):
 
 
 class OpenClipImageTower(_Tower):
-    """It takes images of any size. A transformer's positions are interpolated."""
+    """Encodes images of any size. A transformer's positions are interpolated."""
 
-    kind, patch = KIND, 16
+    kind = KIND
+    patch = 16
 
-    def __init__(self, model: Any, recompute: bool) -> None:
+    def __init__(self, model: "CustomTextCLIP", recompute: bool) -> None:
         super().__init__(model.visual, recompute)
         size = model.visual.image_size
         self.native_side = size if isinstance(size, int) else size[0]
@@ -105,14 +112,15 @@ class OpenClipImageTower(_Tower):
     @property
     @torch.no_grad()
     def token_width(self) -> int:
-        """Each kind of tower states it in its own way, so a blank image is asked."""
+        """The width of a token, measured on a blank image, since each kind of tower states it in its own way."""
         return self.train(self.training)(torch.zeros(1, 3, self.native_side, self.native_side), True).tokens.shape[2]
 
     def _fitted_positions(self, size: Sequence[int]) -> dict[str, Tensor]:
-        """For open_clip's own transformer and ResNet. timm's towers do this themselves."""
+        """Resizes the positions of open_clip's own transformer and ResNet. timm's towers do this themselves."""
         from timm.layers import resample_abs_pos_embed
 
-        network, found = self.network, {}
+        network = self.network
+        found = {}
         for name, owner in (("network", network), ("network.attnpool", getattr(network, "attnpool", None))):
             if (table := getattr(owner, "positional_embedding", None)) is not None:
                 grid = [int(side) // getattr(network, "patch_size", [32])[0] for side in size]
@@ -128,16 +136,18 @@ class OpenClipImageTower(_Tower):
         return _output(found["image_features"], found["image_intermediates"][0].flatten(2).mT)
 
     def stripes(self, output: TowerOutput, size: Sequence[int], count: int) -> Tensor:
-        """[B, count, token_width]: the mean token of each horizontal band, from the top."""
+        """Averages the tokens of each horizontal band, from the top, as [B, count, token_width]."""
         return nn.functional.adaptive_avg_pool1d(output.tokens.mT, count).mT
 
 
 class OpenClipTextTower(_Tower):
-    """Sentences are padded to the length that it was trained with."""
+    """Encodes captions, padded to the length that it was trained with."""
 
-    def __init__(self, model: Any, recompute: bool) -> None:
+    def __init__(self, model: "CustomTextCLIP", recompute: bool) -> None:
         super().__init__(model.text, recompute)
-        self.width, self.token_width, self.pad_id = model.text.output_dim, model.text.width, 0
+        self.width = model.text.output_dim
+        self.token_width = model.text.width
+        self.pad_id = 0
 
     def forward(self, tokens: Tensor, lengths: Tensor, details: bool = False) -> TowerOutput:
         tokens = nn.functional.pad(tokens, (0, self.network.context_length - tokens.shape[1]), value=self.pad_id)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
 import torch
@@ -15,12 +15,16 @@ import torch
 from tbps.datasets.annotations import training_captions
 from tbps.datasets.transforms import Statistics
 from tbps.datasets.vocabulary import build_vocabulary, read_vocabulary
-from tbps.models import open_clip_towers
+from tbps.models import open_clip_towers, towers
 from tbps.models.tokenizer import Tokenizer, TokenizerRecord
 from tbps.settings import Settings
 from tbps.utils.directory import Plain, read_json
 from tbps.utils.downloads import download, fetching, model_file, split_revision
 from tbps.utils.errors import UserError
+
+if TYPE_CHECKING:
+    from open_clip import CustomTextCLIP
+    from transformers import PreTrainedModel
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +34,11 @@ NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"  # or a repository with only .b
 
 @contextmanager
 def quiet_transformers() -> Iterator[ModuleType]:
-    """The library, silent but for its download bars. Its global settings are put back afterwards."""
+    """Yields the library, silent but for its download bars. Its global settings are put back afterwards."""
     import transformers  # takes seconds, and the Bi-LSTM does without
 
-    verbosity, conversion = transformers.logging.get_verbosity(), os.environ.get(NO_CONVERSION)
+    verbosity = transformers.logging.get_verbosity()
+    conversion = os.environ.get(NO_CONVERSION)
     transformers.logging.set_verbosity_error()
     hook = transformers.logging.set_tqdm_hook(lambda bar, inputs, options: bar(*inputs, **options | {"disable": True}))
     os.environ[NO_CONVERSION] = "1"
@@ -58,7 +63,7 @@ class PartsRecord(TypedDict, total=False):
     logit_bias: float  # SigLIP's; only an export to transformers uses it
     position_grid: list[int]  # rows and columns of the image positions, where they are not a square
     pixel_statistics: list[list[float]]  # mean and deviation, where they are not the usual ones of its family
-    registers: list[int]  # see `models.positions`
+    registers: list[int]  # see `towers.find_registers`
     revisions: dict[str, str]  # the commit of each hub repository that was used
 
 
@@ -68,7 +73,8 @@ class PretrainedParts:
     def __init__(
         self, settings: Settings, state: PartsRecord | None = None, captions: Sequence[str] | None = None
     ) -> None:
-        self.settings, self._captions = settings, captions
+        self.settings = settings
+        self._captions = captions
         self.state = state.copy() if state else PartsRecord()
         self.name = settings.backbone or settings.language_model
         self.pretrained = settings.pretrained and state is None
@@ -108,7 +114,7 @@ class PretrainedParts:
         log.info("Using %s@%s", repository, commit)
 
     def _open_clip_config(self) -> str:
-        """Empty unless the model is one of open_clip alone. One that transformers also has is taken from there."""
+        """Gives open_clip's configuration, or "" if the model is not open_clip's or transformers has it too."""
         usual = self._file("config.json")
         if (usual and "model_type" in read_json(usual)) or not (file := self._file(open_clip_towers.CONFIG)):
             return ""
@@ -118,8 +124,21 @@ class PretrainedParts:
         """Whether the model comes from `open_clip`, and not from `transformer`."""
         return self._config()["model_type"] == open_clip_towers.KIND
 
-    def open_clip(self) -> Any:
-        """The model of that library."""
+    def kind(self, kinds: Sequence[str]) -> str:
+        """Gives the type of the transformers model, and refuses one that is not among these `kinds`."""
+        if (kind := self._config()["model_type"]) not in kinds:
+            raise UserError(f"{self._flag} {self.name} is a {kind} model. Choose one of the kinds {', '.join(kinds)}.")
+        return kind
+
+    def native_side(self) -> int:
+        """The side of the square images that the backbone was trained on."""
+        if not self.is_open_clip():
+            return towers.native_side(self.kind(towers.KINDS), self._config()["vision_config"])
+        size = self._config()["model_cfg"]["vision_cfg"].get("image_size", 224)
+        return size if isinstance(size, int) else size[0]
+
+    def open_clip(self) -> "CustomTextCLIP":
+        """Builds the backbone with open_clip."""
         with fetching(self.name, self._fix):
             weights = next(filter(None, map(self._file, open_clip_towers.WEIGHTS)), None) if self.pretrained else None
             if self.pretrained and not weights:
@@ -127,7 +146,7 @@ class PretrainedParts:
             return open_clip_towers.build_open_clip(self._config(), weights)
 
     def first_position(self) -> int:
-        """RoBERTa counts its positions from past the padding id."""
+        """The position id of a caption's first token. RoBERTa counts from past the padding id."""
         config = self._config()
         return config["pad_token_id"] + 1 if "roberta" in config["model_type"] else 0
 
@@ -139,17 +158,17 @@ class PretrainedParts:
         positions = config.get("text_config", config).get("max_position_embeddings", self.settings.max_length)
         return min(self.settings.max_length, positions - self.first_position())
 
-    def transformer(self, kinds: Sequence[str]) -> Any:
-        """The transformers model, which must be of one of these `kinds`."""
-        values = self._config()
-        if (kind := values.pop("model_type")) not in kinds:
-            raise UserError(f"{self._flag} {self.name} is a {kind} model. Choose one of the kinds {', '.join(kinds)}.")
+    def transformer(self, kinds: Sequence[str]) -> "PreTrainedModel":
+        """Builds the transformers model, which must be of one of these `kinds`."""
+        self.kind(kinds)
         if not self.pretrained:
             from transformers.initialization import no_init_weights
 
             # Drawing random weights for a large model takes longer than reading the saved ones.
             with quiet_transformers() as library, no_init_weights() if self._weights_follow else nullcontext():
-                return library.AutoModel.from_config(library.AutoConfig.for_model(kind, **values), dtype=torch.float32)
+                return library.AutoModel.from_config(
+                    library.AutoConfig.for_model(**self._config()), dtype=torch.float32
+                )
         with fetching(self.name, self._fix):
             model, report = self._from_pretrained(
                 "AutoModel",
@@ -169,20 +188,20 @@ class PretrainedParts:
     def pixel_statistics(self, usual: Statistics) -> Statistics:
         """The mean and deviation that the backbone was trained with. One with no processor has the `usual` ones."""
         if self.pretrained and self.settings.pixel_statistics == "processor":
-            repository, stated = split_revision(self.name)[0], Plain()
-            if self.is_open_clip():
-                stated = {f"image_{key}": value for key, value in self._config()["preprocess_cfg"].items()}
-            else:
-                with suppress(OSError), quiet_transformers() as library:
-                    revision = self.state.get("revisions", {}).get(repository)
-                    stated = library.ImageProcessingMixin.get_image_processor_dict(repository, revision=revision)[0]
-            own = [
-                np.broadcast_to(stated.get(key) or one, 3)
-                for key, one in zip(("image_mean", "image_std"), usual, strict=True)
-            ]
+            stated = self._processor_config()
+            own = [np.broadcast_to(stated.get(f"image_{name}") or one, 3) for name, one in usual._asdict().items()]
             if not np.allclose(own, usual):
                 self.state["pixel_statistics"] = np.array(own, float).tolist()
         return Statistics._make(map(tuple, self.state.get("pixel_statistics", usual)))
+
+    def _processor_config(self) -> Plain:
+        if self.is_open_clip():
+            return {f"image_{key}": value for key, value in self._config()["preprocess_cfg"].items()}
+        repository = split_revision(self.name)[0]
+        revision = self.state.get("revisions", {}).get(repository)
+        with suppress(OSError), quiet_transformers() as library:
+            return library.ImageProcessingMixin.get_image_processor_dict(repository, revision=revision)[0]
+        return {}
 
     def tokenizer(self) -> Tokenizer:
         """The text model's own tokenizer. For the Bi-LSTM, one over the words of the training captions."""
@@ -195,25 +214,26 @@ class PretrainedParts:
         return Tokenizer(self.state["tokenizer"])
 
     def _describe_tokenizer(self) -> TokenizerRecord:
-        if self.name != "bilstm":
-            cleaning = CLEANING.get(self._config()["model_type"], "none")
-            if self.is_open_clip():
-                text = self._config()["model_cfg"]["text_cfg"]
-                if not text.get("hf_tokenizer_name"):
-                    with quiet_transformers() as library:
-                        return Tokenizer.describe(library.CLIPTokenizer(*open_clip_towers.clip_vocabulary()), "clip")
-                cleaning = open_clip_towers.CLEANING[text.get("tokenizer_kwargs", {}).get("clean", "whitespace")]
-            source, config = self._from_pretrained("AutoTokenizer", self.settings.tokenizer), self._config()
-            known = config.get("text_config", config).get("vocab_size", len(source))
-            if self.settings.tokenizer and (len(source) > known or (cleaning == "clip" and len(source) != known)):
-                raise UserError(
-                    f"--tokenizer {self.settings.tokenizer} has {len(source):,} tokens, but the model was made for "
-                    f"{known:,}. Give the model's own tokenizer."
-                )
-            return Tokenizer.describe(source, cleaning)
-        if self.settings.vocab_path:
-            return Tokenizer.describe_words(read_vocabulary(self.settings.vocab_path))
-        return Tokenizer.describe_words(build_vocabulary(self._training_captions(), self.settings.min_word_count))
+        if self.name == "bilstm":
+            if self.settings.vocab_path:
+                return Tokenizer.describe_words(read_vocabulary(self.settings.vocab_path))
+            return Tokenizer.describe_words(build_vocabulary(self._training_captions(), self.settings.min_word_count))
+        config = self._config()
+        cleaning = CLEANING.get(config["model_type"], "none")
+        if self.is_open_clip():
+            text = config["model_cfg"]["text_cfg"]
+            if not text.get("hf_tokenizer_name"):
+                with quiet_transformers() as library:
+                    return Tokenizer.describe(library.CLIPTokenizer(*open_clip_towers.clip_vocabulary()), "clip")
+            cleaning = open_clip_towers.CLEANING[text.get("tokenizer_kwargs", {}).get("clean", "whitespace")]
+        source = self._from_pretrained("AutoTokenizer", self.settings.tokenizer)
+        known = config.get("text_config", config).get("vocab_size", len(source))
+        if self.settings.tokenizer and (len(source) > known or (cleaning == "clip" and len(source) != known)):
+            raise UserError(
+                f"--tokenizer {self.settings.tokenizer} has {len(source):,} tokens, but the model was made for "
+                f"{known:,}. Give the model's own tokenizer."
+            )
+        return Tokenizer.describe(source, cleaning)
 
     def word_ids(self, tokenizer: Tokenizer) -> list[int]:
         """The ordinary token ids that occur in the training captions."""

@@ -5,7 +5,7 @@ import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from tbps.settings import Settings, read_recipe, validate
 from tbps.settings.legacy import upgraded
@@ -28,7 +28,7 @@ RECORD_VERSION = 1
 
 
 def run_folders(settings: Settings) -> tuple[Path, Path]:
-    """The checkpoint folder and the log folder. One that is not given is the other, or else lies under runs/."""
+    """Gives the checkpoint folder and the log folder. One that is not given is the other, or else lies under runs/."""
     default = str(Path("runs") / (settings.nsave or Path(settings.recipe).stem or settings.method))
     if settings.resume and not settings.nsave and Path(settings.recipe).name == SETTINGS.name:
         default = str(Path(settings.recipe).parent)
@@ -46,13 +46,13 @@ def make_run_folders(settings: Settings) -> None:
 
 
 def numbered_checkpoints(folder: Path) -> dict[int, Path]:
-    """The files that `--save_every` left, by epoch."""
+    """Finds the files that `--save_every` left, by epoch."""
     matches = ((re.fullmatch(r"(\d+)\.pth\.tar", path.name), path) for path in folder.glob("*.pth.tar"))
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
 
 def earlier_run(settings: Settings) -> list[Path]:
-    """The files of an earlier run that this one would replace."""
+    """Finds the files of an earlier run that this one would replace."""
     checkpoints, logs = run_folders(settings)
     files = [checkpoints / LAST, checkpoints / BEST, checkpoints / BEST.name, logs / METRICS]
     return [path for path in (*files, *numbered_checkpoints(checkpoints).values()) if path.is_file()]
@@ -90,13 +90,13 @@ def delete_replaced_run(settings: Settings) -> None:
 
 
 def read_settings(folder: Path) -> Settings:
-    """A run's settings, whichever release wrote them. Its plug-ins are not loaded."""
+    """Reads a run's settings, whichever release wrote them. Its plug-ins are not loaded."""
     return validate(upgraded(read_recipe(str(folder / SETTINGS), plugins=False), folder / SETTINGS))
 
 
 def read_record(folder: Path) -> RunRecord | None:
-    """The folder's run.json. The first release wrote none."""
-    record: Any = read_json(folder / RECORD) if (folder / RECORD).is_file() else None
+    """Reads the folder's run.json. The first release wrote none."""
+    record = read_json(folder / RECORD) if (folder / RECORD).is_file() else None
     if not isinstance(record, dict) or "training_digest" not in record:
         return None
     if record["format_version"] != RECORD_VERSION:
@@ -105,7 +105,7 @@ def read_record(folder: Path) -> RunRecord | None:
 
 
 def read_steps(folder: Path) -> list[StepLine]:
-    """The lines of the folder's steps.jsonl. One that a kill has cut short is left out."""
+    """Reads the lines of the folder's steps.jsonl. One that a kill has cut short is left out."""
     lines = []
     for text in read_text(folder / STEPS).splitlines() if (folder / STEPS).is_file() else []:
         with suppress(json.JSONDecodeError):
@@ -114,7 +114,7 @@ def read_steps(folder: Path) -> list[StepLine]:
 
 
 def read_metrics(folder: Path) -> list[EpochLine]:
-    """The lines of the folder's metrics.jsonl."""
+    """Reads the lines of the folder's metrics.jsonl."""
     try:
         return [json.loads(line) for line in read_text(folder / METRICS).splitlines() if line.strip()]
     except (json.JSONDecodeError, RecursionError) as error:

@@ -1,6 +1,6 @@
 """One tokenizer class for words and word pieces, made from plain data that a checkpoint can hold.
 
-Search with an ONNX export uses it too, so it must not import PyTorch at the top.
+Search with an ONNX export uses it too, so it must not import PyTorch.
 """
 
 import hashlib
@@ -19,14 +19,14 @@ from tbps.utils.downloads import fetching
 from tbps.utils.errors import UserError
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from transformers import PreTrainedTokenizerBase
 
 PROBE = "A Woman in a red T-shirt, carrying two backpacks."
 DROPPED_PUNCTUATION = r'[.!"()*#:;~]'
 
 
 def clean_caption(caption: str) -> str:
-    """Lower case, without most punctuation, and cut to 77 words, as TBPS-CLIP prepares a caption."""
+    """Prepares a caption as TBPS-CLIP does: in lower case, without most punctuation, and cut to 77 words."""
     return " ".join(re.sub(DROPPED_PUNCTUATION, " ", caption.lower()).split()[:77])
 
 
@@ -48,10 +48,10 @@ class Tokenizer:
 
     def __init__(self, state: TokenizerRecord) -> None:
         self.state = state
-        self.prefix: list[int] = state["prefix"]  # the start token, if any
-        self.suffix: list[int] = state["suffix"]  # the end token, if any
-        self.pad_id: int = state["pad"]
-        self.mask_id: int = state["mask"]
+        self.prefix = state["prefix"]  # the start token, if any
+        self.suffix = state["suffix"]  # the end token, if any
+        self.pad_id = state["pad"]
+        self.mask_id = state["mask"]
         self.special_ids = frozenset(state["special"])
         if "words" in state:
             self._ids: dict[str, int] = json.loads(state["words"])
@@ -75,16 +75,17 @@ class Tokenizer:
 
     @staticmethod
     def describe_words(vocabulary: dict[str, int]) -> TokenizerRecord:
-        """Id 0 pads and 1 is the unknown word, so a word's id is its index plus 2."""
+        """Makes the record of a tokenizer of whole words. Id 0 pads and 1 is unknown, so an id is the index plus 2."""
         words = json.dumps({word: index + 2 for word, index in vocabulary.items()})
         return {"words": words, "prefix": [], "suffix": [], "pad": 0, "mask": 1, "special": [0, 1], "cleaning": "none"}
 
     @staticmethod
-    def describe(source: Any, cleaning: str) -> TokenizerRecord:
-        """From a tokenizer of the transformers library."""
+    def describe(source: "PreTrainedTokenizerBase", cleaning: str) -> TokenizerRecord:
+        """Makes the record of a tokenizer of the transformers library."""
         if len(source) <= len(source.all_special_ids):
             raise UserError(f"{source.name_or_path} has no tokenizer files. Save its tokenizer into that folder too.")
-        framed, bare = source("a").input_ids, source("a", add_special_tokens=False).input_ids
+        framed = source("a").input_ids
+        bare = source("a", add_special_tokens=False).input_ids
         start = next(i for i in range(len(framed)) if framed[i : i + len(bare)] == bare)
         pad = 0 if cleaning == "clip" else source.pad_token_id or 0  # as OpenAI's CLIP pads
         pieces = source.backend_tokenizer if source.is_fast else _from_sentencepiece(source.sp_model)
@@ -109,7 +110,7 @@ class Tokenizer:
         return text if self.state["cleaning"] == "none" else " ".join(text.lower().split())
 
     def encode(self, text: str) -> list[int]:
-        """The ids, without start and end tokens."""
+        """Turns text into ids, without start and end tokens."""
         if "words" in self.state:
             return [self._ids.get(word, self.mask_id) for word in split_words(text)] or [self.mask_id]
         return self._pieces.encode(self._clean(text), add_special_tokens=False).ids
@@ -127,7 +128,7 @@ class Tokenizer:
 
     @cached_property
     def digest(self) -> str:
-        """Of the vocabulary and of how it is applied. It does not depend on the version that saved the tokenizer."""
+        """A hash of the vocabulary and of how it is applied, whichever version saved the tokenizer."""
         vocabulary = self._ids if "words" in self.state else self._pieces.get_vocab()
         described = sorted(vocabulary.items()), self.padded(self.encode(PROBE), 100)
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
@@ -141,16 +142,9 @@ class Tokenizer:
         framed = (self.prefix + (ids[: self.room(length)] if keep_end else ids) + self.suffix)[:length]
         return framed + [self.pad_id] * (length - len(framed)), len(framed)
 
-    def frame(self, ids: list[int], length: int, *, keep_end: bool = True) -> tuple["Tensor", "Tensor"]:
-        """`padded`, as tensors."""
-        import torch
-
-        tokens, count = self.padded(ids, length, keep_end=keep_end)
-        return torch.tensor(tokens), torch.tensor(count)
-
 
 def _from_sentencepiece(model: Any) -> tokenizers.Tokenizer:
-    """The first SigLIP's tokenizer, which transformers has only in Python. It drops punctuation."""
+    """Rebuilds the first SigLIP's tokenizer, which transformers has only in Python. It drops punctuation."""
     vocabulary = [(model.id_to_piece(i), model.get_score(i)) for i in range(model.get_piece_size())]
     pieces = tokenizers.Tokenizer(tokenizers.models.Unigram(vocabulary, model.unk_id()))
     normalizers = tokenizers.normalizers

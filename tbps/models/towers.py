@@ -1,8 +1,8 @@
 """The image and text towers of CLIP, SigLIP and SigLIP 2, with the weights and layers of transformers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,8 +11,14 @@ from torch import Tensor, nn
 from tbps.models.kernels import attention, run_block, without_padding
 from tbps.utils.devices import send
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+    from transformers.models.clip.modeling_clip import CLIPEncoderLayer
+
 KINDS = ("clip", "siglip", "siglip2")
 REMEMBERED_BYTES = 2**30
+LONG_EMBEDDING = 1.2  # times the median length; see `find_registers`
+LONG_TOKEN = 2.5
 
 
 class TowerOutput(NamedTuple):
@@ -24,7 +30,13 @@ class TowerOutput(NamedTuple):
     places: Tensor | None = None  # [B, L]: where each token stood, if some patches were dropped
 
 
+def native_side(kind: str, config: Mapping[str, int]) -> int:
+    """The side of the square images that a model of this kind, with this `vision_config`, was trained on."""
+    return int(config["num_patches"] ** 0.5) * config["patch_size"] if kind == "siglip2" else config["image_size"]
+
+
 def _at(x: Tensor, places: Tensor) -> Tensor:
+    """Takes one token of each sequence: [B, L, width] and [B] give [B, 1, width]."""
     # Here and below, `len(x)` would fix the batch size in an ONNX export.
     return x[torch.arange(x.shape[0], device=x.device), places][:, None]
 
@@ -32,34 +44,41 @@ def _at(x: Tensor, places: Tensor) -> Tensor:
 class Block(nn.Module):
     """One encoder layer. With `only` [B], it computes just the output at that place, which pooling reads."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: "CLIPEncoderLayer") -> None:
         super().__init__()
-        self.layer_norm1, self.self_attn = layer.layer_norm1, layer.self_attn
-        self.layer_norm2, self.mlp = layer.layer_norm2, layer.mlp
-        self.heads, self.dropout = layer.self_attn.num_heads, layer.self_attn.dropout
+        self.layer_norm1 = layer.layer_norm1
+        self.self_attn = layer.self_attn
+        self.layer_norm2 = layer.layer_norm2
+        self.mlp = layer.mlp
+        self.dropout = layer.self_attn.dropout
 
     def _project(self, projection: nn.Module, x: Tensor) -> Tensor:
-        return projection(x).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+        return projection(x).unflatten(-1, (self.self_attn.num_heads, -1)).transpose(1, 2)
 
     def _normed(self, x: Tensor) -> Tensor:
-        normed, device = self.layer_norm1(x), x.device.type
+        normed = self.layer_norm1(x)
+        device = x.device.type
         # Cast once here, or autocast makes and keeps a copy for each of the three projections.
         return normed.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else normed
 
     def forward(self, x: Tensor, causal: bool, only: Tensor | None = None) -> Tensor:
-        normed, layer = self._normed(x), self.self_attn
-        key, value = self._project(layer.k_proj, normed), self._project(layer.v_proj, normed)
+        normed = self._normed(x)
+        key = self._project(self.self_attn.k_proj, normed)
+        value = self._project(self.self_attn.v_proj, normed)
         mask = None
         if only is not None:
             if causal:
                 mask = torch.arange(x.shape[1], device=x.device) <= only[:, None, None, None]
-            x, normed = _at(x, only), _at(normed, only)
-        query, rate = self._project(layer.q_proj, normed), self.dropout if self.training else 0.0
-        x = x + layer.out_proj(attention(query, key, value, mask, rate, causal=causal and only is None))
+            x = _at(x, only)
+            normed = _at(normed, only)
+        query = self._project(self.self_attn.q_proj, normed)
+        rate = self.dropout if self.training else 0.0
+        x = x + self.self_attn.out_proj(attention(query, key, value, mask, rate, causal=causal and only is None))
         return x + self.mlp(self.layer_norm2(x))
 
     @torch.no_grad()
     def attention_row(self, x: Tensor, causal: bool, places: Tensor) -> Tensor:
+        """How much the token at `places` attends to each token, [B, L], averaged over the heads."""
         normed = self._normed(x)
         query = self._project(self.self_attn.q_proj, _at(normed, places))
         logits = (query @ self._project(self.self_attn.k_proj, normed).mT)[:, :, 0].float() * query.shape[-1] ** -0.5
@@ -71,7 +90,7 @@ class Block(nn.Module):
 class Tower(nn.Module):
     """The embeddings and blocks that both towers have."""
 
-    def __init__(self, model: Any, recompute: bool) -> None:
+    def __init__(self, model: "PreTrainedModel", recompute: bool) -> None:
         super().__init__()
         self.recompute = recompute
         self.embeddings = model.embeddings
@@ -88,10 +107,12 @@ class Tower(nn.Module):
     def level(self, name: str) -> int:
         """How deep the parameter of this name lies: 0 for the embeddings, then one for each block."""
         part, *rest = name.split(".")
-        return 0 if part in ("embeddings", "first_norm") else int(rest[0]) + 1 if part == "layers" else self.top
+        if part == "layers":
+            return int(rest[0]) + 1
+        return 0 if part in ("embeddings", "first_norm") else self.top
 
     def _lower(self, x: Tensor, causal: bool, hidden: list[Tensor] | None, first: int = 0) -> Tensor:
-        """The blocks from `first` on, but for the last. `hidden` gains the input of each of them."""
+        """Runs the blocks from `first` on, except the last. `hidden` gains the input of each of them."""
         for block in self.blocks()[first:-1]:
             if hidden is not None:
                 hidden.append(x)
@@ -99,7 +120,7 @@ class Tower(nn.Module):
         return x
 
     def _pool_at(self, x: Tensor, places: Tensor, causal: bool, head: nn.Module, details: bool) -> TowerOutput:
-        """The last block and the head."""
+        """Runs the last block and the head, and pools the token at `places`."""
         last = self.blocks()[-1]
         if not details:
             return TowerOutput(head(last(x, causal, places))[:, 0], x[:, :0], x[:, :0, 0])
@@ -108,14 +129,16 @@ class Tower(nn.Module):
 
 
 class ImageTower(Tower):
-    """CLIP's pools at its class token, and SigLIP's with an attention head."""
+    """Encodes images. CLIP's tower pools at its class token, and SigLIP's with an attention head."""
 
-    def __init__(self, model: Any, recompute: bool, *, grid: Sequence[int] | None = None) -> None:
+    def __init__(self, model: "PreTrainedModel", recompute: bool, *, grid: Sequence[int] | None = None) -> None:
         """`grid` gives the rows and columns of CLIP's positions, if they are not the square that its model has."""
-        vision, config = model.vision_model, model.config.vision_config
+        vision = model.vision_model
+        config = model.config.vision_config
         super().__init__(vision, recompute)
-        self.kind, self.patch = model.config.model_type, config.patch_size
-        self.native_side = int(config.num_patches**0.5) * self.patch if self.kind == "siglip2" else config.image_size
+        self.kind = model.config.model_type
+        self.patch = config.patch_size
+        self.native_side = native_side(self.kind, config.to_dict())
         self.grid = grid
         self.token_width = model.config.projection_dim if self.kind == "clip" else config.hidden_size
         self.registers: tuple[int, ...] | None = None  # with these, positions are selected instead of interpolated
@@ -127,7 +150,8 @@ class ImageTower(Tower):
             self.first_norm = vision.pre_layrnorm
             self.head = nn.Sequential(vision.post_layernorm, model.visual_projection)
         else:
-            self.last_norm, self.pooling = vision.post_layernorm, vision.head
+            self.last_norm = vision.post_layernorm
+            self.pooling = vision.head
 
     @property
     def has_own_positions(self) -> bool:
@@ -135,8 +159,9 @@ class ImageTower(Tower):
         return bool(self.grid) or self.registers is not None
 
     def grid_positions(self, size: Sequence[int]) -> Tensor:
-        """[1, width, rows, columns]: the patches' positions for images of this size, if it `has_own_positions`."""
-        table, wanted = self._patch_positions(), [side // self.patch for side in size]
+        """The patches' positions [1, width, rows, columns] for images of this size, if it `has_own_positions`."""
+        table = self._patch_positions()
+        wanted = [side // self.patch for side in size]
         if not self.grid:
             return table[send(torch.tensor(self._selected(size)), table.device)].T.reshape(1, -1, *wanted)
         positions = table.T.reshape(1, -1, *self.grid)  # these are resized as IRRA's code does it
@@ -151,16 +176,17 @@ class ImageTower(Tower):
 
     @torch.no_grad()
     def find_registers(self) -> list[int]:
-        """The positions that the pretrained weights use as registers. Two pictures of noise show them."""
+        """Finds the positions that the pretrained weights use as registers. Two pictures of noise show them."""
         noise = torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0)) * 2 - 1
-        x, outputs = self._embed(nn.functional.interpolate(noise, (self.native_side,) * 2, mode="bilinear")), []
+        x = self._embed(nn.functional.interpolate(noise, (self.native_side,) * 2, mode="bilinear"))
+        outputs = []
         for block in self.blocks():
             x = block(x, False)
             outputs.append(x[:, self.first_patch :])
         return find_registers(self._patch_positions(), outputs)
 
     def _embed(self, images: Tensor) -> Tensor:
-        """The first block's input."""
+        """Turns images into the first block's input."""
         embeddings = self.embeddings
         if self.kind == "siglip2":
             return self._embed_flat_patches(images)
@@ -174,12 +200,13 @@ class ImageTower(Tower):
         return self.first_norm(x) if self.kind == "clip" else x
 
     def _embed_flat_patches(self, images: Tensor) -> Tensor:
-        """The variable-resolution SigLIP 2 takes flat patches, each as rows x columns x colours."""
+        """Embeds for the variable-resolution SigLIP 2, which takes flat patches, each as rows x columns x colours."""
         patches = images.unfold(2, self.patch, self.patch).unfold(3, self.patch, self.patch).permute(0, 2, 3, 4, 5, 1)
-        embeddings, side = self.embeddings, self.embeddings.position_embedding_size
+        embeddings = self.embeddings
         if self.has_own_positions:
             positions = self.grid_positions(images.shape[2:])
         else:  # as transformers resizes the positions, but once for the batch, and with no grid to copy to the device
+            side = embeddings.position_embedding_size
             square = embeddings.position_embedding.weight.T.reshape(1, -1, side, side).float()
             positions = nn.functional.interpolate(square, patches.shape[1:3], mode="bilinear", antialias=True)
         return embeddings.patch_embedding(patches.flatten(3).flatten(1, 2)) + positions.flatten(2).mT
@@ -200,28 +227,29 @@ class ImageTower(Tower):
         return draws.argsort(dim=1, stable=True)[:, : len(needed) + max(1, round(optional * (1 - self.patch_dropout)))]
 
     def stripes(self, output: TowerOutput, size: Sequence[int], count: int) -> Tensor:
-        """[B, count, token_width]: the mean token of each horizontal band of images of this size, from the top."""
+        """Averages the tokens of each horizontal band, from the top, as [B, count, token_width]."""
         rows, columns = (int(side) // self.patch for side in size)
-        whole_image, places = self._whole_image_tokens(size), range(self.first_patch + rows * columns)
-        bands = [
-            -1 if place in whole_image else (place - self.first_patch) // columns * count // rows for place in places
-        ]
+        bands = [-1] * self.first_patch + [row * count // rows for row in range(rows) for _ in range(columns)]
+        for place in self._whole_image_tokens(size):
+            bands[place] = -1
         is_in = send((torch.tensor(bands)[:, None] == torch.arange(count)).float(), output.tokens.device)  # [L, count]
         weights = is_in if output.places is None else is_in[output.places]
         return (weights / weights.sum(-2, keepdim=True).clamp_min(1)).mT @ output.tokens
 
     def project_patches(self, x: Tensor) -> Tensor:
-        """Each patch of a block's output in the joint space, as if the tower pooled that patch alone."""
+        """Projects each patch of a block's output into the joint space, as if the tower pooled that patch alone."""
         if self.kind == "clip":
             return self.head(x[:, 1:])
         attention = self.pooling.attention
-        weight, bias = attention.in_proj_weight.chunk(3)[2], attention.in_proj_bias.chunk(3)[2]
+        weight = attention.in_proj_weight.chunk(3)[2]  # of query, key and value, the last
+        bias = attention.in_proj_bias.chunk(3)[2]
         values = attention.out_proj(nn.functional.linear(self.last_norm(x), weight, bias))
         return values + self.pooling.mlp(self.pooling.layernorm(values))
 
     def forward(self, images: Tensor, details: bool = False, *, hidden: list[Tensor] | None = None) -> TowerOutput:
-        """`hidden` gains the input of each block but the last."""
-        x, places = self._embed(images), None
+        """Encodes normalised images. The list `hidden` gains the input of each block but the last."""
+        x = self._embed(images)
+        places = None
         if self.training and self.patch_dropout:
             places = self._kept_places(x, images.shape[2:])
             x = x.gather(1, places[..., None].expand(-1, -1, x.shape[2]))
@@ -237,9 +265,9 @@ class ImageTower(Tower):
 
 
 class TextTower(Tower):
-    """CLIP is causal and pools at the end token. SigLIP attends to its padding too, and pools at the last position."""
+    """Encodes captions. CLIP is causal and pools at the end token. SigLIP reads its padding, and pools at the end."""
 
-    def __init__(self, model: Any, recompute: bool) -> None:
+    def __init__(self, model: "PreTrainedModel", recompute: bool) -> None:
         text = model.text_model
         super().__init__(text, recompute)
         self.causal = model.config.model_type == "clip"
@@ -248,13 +276,13 @@ class TextTower(Tower):
         self.remembered_blocks = 0  # frozen ones, whose output for a training sentence is computed only once
         self._remembered: dict[bytes, Tensor] = {}
         projection = model.text_projection if self.causal else text.head
-        self.head, self.width = nn.Sequential(text.final_layer_norm, projection), projection.out_features
-        self.token_width = self.width
+        self.head = nn.Sequential(text.final_layer_norm, projection)
+        self.width = self.token_width = projection.out_features
 
     def forward(
         self, tokens: Tensor, lengths: Tensor, details: bool = False, *, hidden: list[Tensor] | None = None
     ) -> TowerOutput:
-        """`lengths` may be on the CPU, which spares a GPU's host a wait. `hidden` is as for the image tower."""
+        """Encodes token ids. `lengths` may be on the CPU, which spares a wait. `hidden` is as for the image tower."""
         if not self.causal:  # a shorter --max_length cuts words, but SigLIP still needs every position
             tokens = nn.functional.pad(tokens, (0, self.positions - tokens.shape[1]), value=self.pad_id)
         if self.training and self.remembered_blocks and tokens.is_cpu and not details and hidden is None:
@@ -267,8 +295,10 @@ class TextTower(Tower):
         return self._pool_at(x, places, self.causal, self.head, details)
 
     def _each_sentence_once(self, tokens: Tensor, lengths: Tensor) -> TowerOutput:
+        """Encodes each distinct sentence of the batch once, from the remembered output of the frozen blocks."""
         distinct, inverse = torch.cat([tokens, lengths[:, None]], dim=1).unique(dim=0, return_inverse=True)
-        tokens, lengths = distinct[:, :-1], distinct[:, -1]
+        tokens = distinct[:, :-1]
+        lengths = distinct[:, -1]
         x = torch.cat([self._frozen_output(sentence) for sentence in tokens])
         x = self._lower(without_padding(x, lengths) if self.causal else x, self.causal, None, self.remembered_blocks)
         places = lengths - 1 if self.causal else torch.full_like(lengths, tokens.shape[1] - 1)
@@ -276,7 +306,7 @@ class TextTower(Tower):
         return TowerOutput(pooled, pooled[:, None][:, :0], pooled[:, :0])
 
     def _frozen_output(self, sentence: Tensor) -> Tensor:
-        """Each sentence runs alone. In a batch its rounding would depend on the others, which spoils exact resuming."""
+        """Runs the frozen blocks on one sentence. In a batch, its rounding would vary and spoil exact resuming."""
         if (key := sentence.numpy().tobytes()) in self._remembered:
             return self._remembered[key]
         x = self.embeddings(input_ids=sentence[None])
@@ -287,12 +317,15 @@ class TextTower(Tower):
         return x
 
 
-LONG_EMBEDDING = 1.2  # times the median length
-LONG_TOKEN = 2.5
+# Selected positions
+#
+# A pretrained ViT keeps what it knows of the whole image in the tokens at a few fixed positions, its registers (Darcet
+# et al., 2024). Interpolation blurs those embeddings into their neighbours, and the tower then works far worse. So the
+# square of position embeddings is fitted to another grid by choosing among them, without blending.
 
 
 def find_registers(embeddings: Tensor, tokens: Iterable[Tensor]) -> list[int]:
-    """The positions with an unusually long embedding [N, width], or with such a token for every image.
+    """Finds the positions with an unusually long embedding [N, width], or with such a token for every image.
 
     `tokens` gives each block's output for a few images, [images, N, width].
     """
@@ -310,7 +343,7 @@ def _relative_lengths(vectors: Tensor) -> Tensor:
 
 @lru_cache(maxsize=16)
 def select_positions(side: int, rows: int, columns: int, registers: tuple[int, ...]) -> tuple[int, ...]:
-    """For each cell of the grid, row by row, a position of the square with this `side`.
+    """Chooses for each cell of the grid, row by row, a position of the square with this `side`.
 
     Each register takes the nearest free cell, and each other cell takes the nearest position that is no register.
     """
@@ -319,10 +352,11 @@ def select_positions(side: int, rows: int, columns: int, registers: tuple[int, .
     chosen = np.where(is_register, np.inf, distances).argmin(1)
     for register in registers[: rows * columns // 2]:  # a tiny grid keeps half of its cells for the picture
         cell = distances[:, register].argmin()
-        chosen[cell], distances[cell] = register, np.inf
+        chosen[cell] = register
+        distances[cell] = np.inf
     return tuple(chosen.tolist())
 
 
 def _centres(rows: int, columns: int) -> np.ndarray:
-    """[rows * columns, 2], as shares of the image's height and width."""
+    """The cells' centres [rows * columns, 2], as shares of the image's height and width."""
     return (np.indices((rows, columns)).reshape(2, -1).T + 0.5) / (rows, columns)

@@ -1,4 +1,4 @@
-"""What the methods with a CNN and a separate text model share."""
+"""What the methods with a CNN and a separate text model share: the base class, the CNNs, and the text models."""
 
 import logging
 from pathlib import Path
@@ -18,6 +18,14 @@ from tbps.utils.errors import UserError
 from tbps.utils.tensors import read_tensor_file
 
 log = logging.getLogger(__name__)
+
+
+IMAGENET_WEIGHTS = {  # by --imagenet_weights and --image_model
+    "a1": {"resnet50": "timm/resnet50.a1_in1k", "resnet18": "timm/resnet18.a1_in1k"},
+    "tv": {"resnet50": "timm/resnet50.tv_in1k", "resnet18": "timm/resnet18.tv_in1k"},
+}
+BRANCH_PREFIXES = ("", "branch2_", "branch3_")
+BERT_KINDS = ("bert", "distilbert", "electra", "roberta", "xlm-roberta")
 
 
 class TwoBranch(Model):
@@ -40,32 +48,32 @@ class TwoBranch(Model):
         self.parts.setdefault("revisions", {}).update(self.image_model.load_pretrained(self.settings))
 
     def drop(self, pooled: Tensor) -> Tensor:
-        """Dropout on pooled image features."""
+        """Applies dropout to pooled image features."""
         return dropout(pooled, 1 - self.settings.cnn_dropout_keep) if self.training else pooled
 
     def parameter_groups(self) -> list[ParameterGroup]:
-        """NAFS's three: the heads with the losses' parameters, the CNN, the text model."""
+        """Makes NAFS's three groups: the heads with the losses' parameters, the CNN, the text model."""
         groups: dict[str, list[Tensor]] = {"heads": [], "image_model": [], "language_model": []}
         for name, parameter in self.named_parameters():
             if parameter.requires_grad:
                 groups.get(name.split(".")[0], groups["heads"]).append(parameter)
-        rate, branch_rate = self.settings.lr, self.settings.lr * self.settings.branch_lr_factor
+        branch_rate = self.settings.lr * self.settings.branch_lr_factor
         return [
-            {"params": groups["heads"], "lr": rate, "weight_decay": 0.0},
+            {"params": groups["heads"], "lr": self.settings.lr, "weight_decay": 0.0},
             {"params": groups["image_model"], "lr": branch_rate, "weight_decay": self.settings.wd},
             {"params": groups["language_model"], "lr": branch_rate, "weight_decay": 0.0},
         ]
 
 
-HUB_WEIGHTS = {"resnet50": "timm/resnet50.a1_in1k", "resnet18": "timm/resnet18.a1_in1k"}
-TORCHVISION_HUB_WEIGHTS = {"resnet50": "timm/resnet50.tv_in1k", "resnet18": "timm/resnet18.tv_in1k"}
-BRANCH_PREFIXES = ("", "branch2_", "branch3_")
+# The image branch
 
 
 def _tiny_resnet() -> tuple[ResNet, int]:
-    """One block a stage, at a quarter of ResNet-18's width: for the demo and for tests."""
+    """Builds a ResNet for the demo and for tests: one block a stage, at a quarter of ResNet-18's width."""
     network = ResNet(BasicBlock, [1, 1, 1, 1], num_classes=1)
-    network.conv1, network.bn1, network.inplanes = nn.Conv2d(3, 16, 7, 2, 3, bias=False), nn.BatchNorm2d(16), 16
+    network.conv1 = nn.Conv2d(3, 16, 7, 2, 3, bias=False)
+    network.bn1 = nn.BatchNorm2d(16)
+    network.inplanes = 16
     for stage, width in enumerate((16, 32, 64, 128), 1):
         setattr(network, f"layer{stage}", network._make_layer(BasicBlock, width, 1, stride=min(stage, 2)))
     return network, 128
@@ -106,9 +114,8 @@ class Cnn(nn.Module):
         return [block for stage in self.children() if isinstance(stage, nn.Sequential) for block in stage]
 
     def load_pretrained(self, settings: Settings) -> dict[str, str]:
-        """Returns the hub repository and commit that the weights came from, if they did."""
-        default = {"a1": HUB_WEIGHTS, "tv": TORCHVISION_HUB_WEIGHTS}[settings.imagenet_weights]
-        name = settings.model_path or default.get(settings.image_model, "")
+        """Loads ImageNet's weights, or `--model_path`. Returns their hub repository and commit, if they have one."""
+        name = settings.model_path or IMAGENET_WEIGHTS[settings.imagenet_weights].get(settings.image_model, "")
         if not settings.model_path and (not settings.pretrained or settings.image_model == "resnet_tiny"):
             return {}
         weights, revisions = _read_weights(name)
@@ -131,8 +138,9 @@ class Cnn(nn.Module):
 
 
 def remap(weights: dict[str, Tensor], own: dict[str, Tensor]) -> tuple[dict[str, Tensor], str]:
-    """A plain network's key fills its namesake in every branch. Also returns the keys that fill nothing."""
-    filled, left = {}, []
+    """Gives each tensor of a plain network to its namesake in every branch. Also returns the keys that fill nothing."""
+    filled = {}
+    left = []
     for key, tensor in weights.items():
         targets = [name for prefix in BRANCH_PREFIXES if (name := prefix + str(key).removeprefix("module.")) in own]
         if targets and isinstance(tensor, Tensor):
@@ -148,7 +156,8 @@ def _read_weights(name: str) -> tuple[dict[str, Tensor], dict[str, str]]:
         url = torchvision.models.MobileNet_V2_Weights.DEFAULT.url
         with fetching(url, fix):
             return torch.hub.load_state_dict_from_url(url, check_hash=True, weights_only=True), {}
-    path, revisions = Path(name), {}
+    path = Path(name)
+    revisions = {}
     if not path.exists():
         repository = split_revision(name)[0]
         if repository.count("/") != 1 or path.suffix in (".pth", ".pt", ".tar", ".bin", ".safetensors"):
@@ -161,11 +170,11 @@ def _read_weights(name: str) -> tuple[dict[str, Tensor], dict[str, str]]:
     return weights.get("state_dict", weights), revisions
 
 
-BERT_KINDS = ("bert", "distilbert", "electra", "roberta", "xlm-roberta")
+# The text branches. Each gives an output for every position, [B, L, width].
 
 
 def real_positions(lengths: Tensor, size: int) -> Tensor:
-    """[B, size]: True at the positions that are not padding."""
+    """Marks the positions that are not padding, as [B, size]."""
     return torch.arange(size, device=lengths.device) < lengths[:, None]
 
 
@@ -205,7 +214,8 @@ class Bert(nn.Module):
         super().__init__()
         self.encoder = parts.transformer(BERT_KINDS)
         self.encoder.pooler = None
-        self.width, self.first_position = self.encoder.config.hidden_size, parts.first_position()
+        self.width = self.encoder.config.hidden_size
+        self.first_position = parts.first_position()
 
         from transformers import AttentionInterface
 
@@ -234,24 +244,24 @@ class Bert(nn.Module):
     def with_sentences(
         self, tokens: Tensor, lengths: Tensor, sentences: Tensor, sentence_lengths: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Also the start token's output for each of `sentences` [N, L], as [N, width].
+        """Encodes the captions, and also gives the start token's output for each of `sentences` [N, L], as [N, width].
 
         The sentences lose their padding and share a few more rows of the same pass, each attending only to itself.
         """
-        size, device = tokens.shape[1], tokens.device
+        size = tokens.shape[1]
         sentence_lengths = sentence_lengths.cpu()  # the packing is planned on the host
         starts = torch.tensor(_pack(sentence_lengths.tolist(), size))
         sentence, position = real_positions(sentence_lengths, size).nonzero(as_tuple=True)
         packed = tokens.new_zeros(3, (int(starts.max()) // size + 1) * size)
-        starts, sentence, position = send(starts, device), send(sentence, device), send(position, device)
+        starts, sentence, position = (send(planned, tokens.device) for planned in (starts, sentence, position))
         packed[:, starts[sentence] + position] = torch.stack([sentences[sentence, position], position, sentence + 1])
         packed_tokens, packed_positions, owner = packed.view(3, -1, size)
+        caption_mask = real_positions(lengths, size)[:, None].expand(-1, size, -1)
+        sentence_mask = owner[..., None] == owner[:, None]
         hidden = self._run(
             torch.cat([tokens, packed_tokens]),
             torch.cat([self._positions(lengths, size), packed_positions]),
-            torch.cat(
-                [real_positions(lengths, size)[:, None].expand(-1, size, -1), owner[..., None] == owner[:, None]]
-            ),
+            torch.cat([caption_mask, sentence_mask]),
         )
         return hidden[: len(tokens)], hidden[len(tokens) :].flatten(0, 1)[starts]
 
@@ -260,8 +270,9 @@ class Bert(nn.Module):
 
 
 def _pack(lengths: list[int], size: int) -> list[int]:
-    """Where each length starts in rows of `size`, counted through all rows. The longest are placed first."""
-    starts, used = [0] * len(lengths), [0] * len(lengths)
+    """Packs lengths into rows of `size`, the longest first. Gives where each starts, counted through all rows."""
+    starts = [0] * len(lengths)
+    used = [0] * len(lengths)
     for item in sorted(range(len(lengths)), key=lambda item: -lengths[item]):
         row = next(row for row, taken in enumerate(used) if taken + lengths[item] <= size)
         starts[item] = row * size + used[row]

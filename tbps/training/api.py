@@ -1,4 +1,4 @@
-"""`tbps.train`. It checks what it can before PyTorch is imported, so that a mistake is reported at once."""
+"""`tbps.train` and `tbps.Run`. They check what they can before PyTorch is imported, to report a mistake at once."""
 
 import time
 from collections.abc import Callable
@@ -19,6 +19,8 @@ from tbps.utils.results import EpochLine, Result, StepLine
 if TYPE_CHECKING:
     from tbps.training.dry_run import Plan
 
+PLACE_SETTINGS = ("recipe", "checkpoint_dir", "log_dir", "nsave", "resume", "overwrite", "model_path", "init_from")
+
 OnStep = Callable[[StepLine], object] | None
 OnEpoch = Callable[[EpochLine], object] | None
 
@@ -27,7 +29,8 @@ class Run:
     """A run, finished or not. `folder` holds its checkpoints, and `log_dir` its metrics if they lie elsewhere."""
 
     def __init__(self, folder: PathLike, log_dir: PathLike | None = None) -> None:
-        self.folder, self.log_dir = Path(folder), Path(log_dir or folder)
+        self.folder = Path(folder)
+        self.log_dir = Path(log_dir or folder)
         if not any((self.folder / file).is_file() for file in (LAST, BEST)):
             raise UserError(f"{folder} is not a run: it holds neither {LAST} nor {BEST}.")
 
@@ -72,7 +75,7 @@ class Run:
         raise UserError(f"The data of {self.folder} is no longer where it was. Give its place as image_dir.")
 
     def model(self, **settings: Unpack[ModelKeywords]) -> "Encoder | OnnxModel":
-        """The selected model, as `tbps.load_model` gives it."""
+        """Loads the selected model, as `tbps.load_model` gives it."""
         from tbps.inference.loading import load_model  # slow to import, and a wrong flag should not wait for that
 
         return load_model(self.folder, **settings)
@@ -124,11 +127,8 @@ def train(
     return Run(*run_folders(resolved))
 
 
-PLACE_SETTINGS = ("recipe", "checkpoint_dir", "log_dir", "nsave", "resume", "overwrite", "model_path", "init_from")
-
-
 def training_settings(flags: Flags) -> Settings:
-    """The settings that these flags mean. With `init_from`, some come from that checkpoint."""
+    """Resolves the flags of `tbps train`. With `init_from`, some settings come from that checkpoint."""
     if not flags.get("init_from"):
         return resolve(flags)
 

@@ -15,6 +15,7 @@ from tbps.datasets.market import sighting_digests
 from tbps.datasets.record_table import SPLIT_CODES, RecordTable
 from tbps.datasets.splits import apply_splits, hold_out
 from tbps.evaluation.results import SELECTIONS
+from tbps.models import legacy
 from tbps.models.checkpoint import Checkpoint, DataRecord, open_checkpoint
 from tbps.models.model import method_class
 from tbps.models.run_folder import SPLITS
@@ -23,6 +24,7 @@ from tbps.settings.resolved import describe_settings
 from tbps.training.images import CheckedImages, check_run_images
 from tbps.utils import distributed
 from tbps.utils.errors import UserError
+from tbps.utils.process import environment
 from tbps.utils.results import MODEL_LABELLED
 
 log = logging.getLogger(__name__)
@@ -37,10 +39,12 @@ class TrainingData:
     annotations: Annotations  # with the training records of any further sets, and without any skipped images
     further_sets: list[Annotations]
     made: RecordTable  # the records whose split its files lacked
+    made_splits: list[str]  # the names of those splits
     validation: Annotations  # the same set, or that of --validate_on
     scored_split: str  # of that set, which is scored after each epoch; "" if there is none
     images: CheckedImages
-    record: DataRecord  # for the checkpoints; `add_digests` completes it
+    name: str  # of all the sets that are trained on
+    fingerprints: dict[str, str]  # of the annotations of each split in use
 
 
 def read_training_data(settings: Settings, resumed: Checkpoint | None = None) -> TrainingData:
@@ -49,52 +53,29 @@ def read_training_data(settings: Settings, resumed: Checkpoint | None = None) ->
     other = _validation_set(settings, annotations) if settings.validate_on else None
     scored_split = _scored_split(settings, other or annotations)
     splits = {"train": annotations} | ({scored_split: other or annotations} if scored_split else {})
-    fingerprints = {split: _fingerprint(one, split, resumed) for split, one in splits.items()}
+    fingerprints = {split: legacy.fingerprint(one, split, resumed) for split, one in splits.items()}
     further_sets = _further_sets(settings, annotations)
     name = " + ".join(map(_training_name, (annotations, *further_sets)))
     for number, further in enumerate(further_sets, 2):
-        fingerprints[f"train (set {number})"] = _fingerprint(further, "train", resumed)
+        fingerprints[f"train (set {number})"] = legacy.fingerprint(further, "train", resumed)
         table = annotations.table.joined(further.table_of("train"), further.image_root.as_posix(), f"\0{number} ")
         annotations = replace(annotations, records=table)
-    if method_class(settings.method).needs_attributes and (further_sets or not annotations.market):
-        raise UserError(
-            f"--method {settings.method} learns from labelled attributes, which only Market-1501 has. "
-            "Give its folder as --image_dir, with no --also_train_on, or choose another recipe."
-        )
+    method_class(settings.method).check_data(settings, annotations)
 
     made_splits = sorted(SPLIT_CODES[code] for code in np.flatnonzero(np.bincount(made.splits)))
     annotations, images = check_run_images(settings, annotations, other, scored_split, made_splits, resumed)
-    identities = annotations.counts()["train"][0]
-    if 0 < settings.num_classes < identities:
+    if 0 < settings.num_classes < (identities := annotations.counts()["train"][0]):
         raise UserError(f"--num_classes {settings.num_classes} is below the {identities} training identities. Drop it.")
-    record = DataRecord(
-        name=name,
-        source=annotations.layout.source.name if annotations.layout.source else "",
-        identities=identities,
-        fingerprints=fingerprints,
-        made=made_splits,
-        started_from=settings.model_path,
-        run_id=(resumed and resumed.data.get("run_id")) or distributed.gather_objects(uuid.uuid4().hex)[0],
-        skipped=torch.from_numpy(images.skipped),
-        unreadable=resumed.data.get("unreadable", []) if resumed else [],
+    validation = other or annotations
+    return TrainingData(
+        annotations, further_sets, made, made_splits, validation, scored_split, images, name, fingerprints
     )
-    if resumed and "before_training" in resumed.data:
-        record["before_training"] = resumed.data["before_training"]
-    return TrainingData(annotations, further_sets, made, other or annotations, scored_split, images, record)
-
-
-def _fingerprint(annotations: Annotations, split: str, resumed: Checkpoint | None) -> str:
-    """A run may have begun when its large files were still known by their records."""
-    quick, saved = annotations.fingerprint(split), resumed.data.get("fingerprints", {}).values() if resumed else ()
-    by_record = annotations.fingerprint(split, by_record=True) if saved and quick not in saved else ""
-    return by_record if by_record in saved else quick
 
 
 def _with_splits(settings: Settings, resumed: Checkpoint | None) -> tuple[Annotations, RecordTable]:
     annotations = load_annotations(settings.image_dir, settings.anno_dir, columns=settings.columns).sorted()
-    if annotations.split_by_id and resumed and "test" in [*resumed.made_splits.values(), *resumed.data.get("made", [])]:
-        # The first release did not know that the ids give the official splits. A run that it started keeps its own.
-        annotations = replace(annotations, records=[record._replace(split="") for record in annotations.records])
+    if resumed:
+        annotations = legacy.without_inferred_splits(annotations, resumed)
     if settings.validate_on:  # nobody has to be held out
         return apply_splits(annotations, {}, "train"), annotations.table[:0]
     return hold_out(annotations, settings)
@@ -115,7 +96,7 @@ def _is_same_set(one: Annotations, other: Annotations) -> bool:
 
 
 def _validation_set(settings: Settings, trained_on: Annotations) -> Annotations:
-    """The set of `--validate_on`. One that has no splits is scored whole."""
+    """Reads the set of `--validate_on`. One that has no splits is scored whole."""
     split = "test" if settings.select_on == "test" else "val"
     other = _other_set("--validate_on", settings.validate_on, split)
     if _is_same_set(other, trained_on):
@@ -142,7 +123,7 @@ def _scored_split(settings: Settings, annotations: Annotations) -> str:
 
 
 def _further_sets(settings: Settings, first: Annotations) -> list[Annotations]:
-    """The sets of `--also_train_on`. One that has no splits is trained on whole."""
+    """Reads the sets of `--also_train_on`. One that has no splits is trained on whole."""
     found: list[Annotations] = []
     for folder in settings.also_train_on:
         other = _other_set("--also_train_on", folder, "train")
@@ -152,43 +133,64 @@ def _further_sets(settings: Settings, first: Annotations) -> list[Annotations]:
     return found
 
 
-def add_digests(settings: Settings, data: TrainingData, resumed: Checkpoint | None) -> SeenImages:
-    """Records the run's images by content, and gives all that its model will have been trained on."""
-    with distributed.shared_errors():
-        before = _seen_before(settings, resumed)
+def describe_data(
+    settings: Settings, data: TrainingData, resumed: Checkpoint | None, started_from: str, device: torch.device
+) -> tuple[DataRecord, SeenImages]:
+    """Makes the checkpoints' record of the data, and lists all the images that the model will have been trained on.
+
+    Training adds only what it alone finds out: the score `before_training`, and the images that prove `unreadable`.
+    """
     images = data.images.table
     trained = images.contents_of("train")
-    annotated = "".join(text for split, text in data.record["fingerprints"].items() if split.startswith("train"))
-    data.record["images"] = {name: torch.from_numpy(column) for name, column in vars(images).items()}
+    with distributed.shared_errors():
+        before = _seen_before(settings, resumed)
     sightings = sighting_digests(data.annotations.table_of("train").paths)
     before = before.including(sightings[sightings != 0])
-    data.record["seen_before"] = torch.from_numpy(before.without(trained))
-    data.record["seen_completely"] = before.complete
-    data.record["training_digest"] = f"{digest(annotated.encode() + trained.tobytes()) % 2**64:016x}"
-    seen = before.including(trained, _new_looks(data, before))
-    data.record["seen_looks"] = torch.from_numpy(seen.looks.copy())
+    seen = before.including(trained, _new_hashes(data, before))
     if resumed and resumed.images and (changed := len(np.setdiff1d(images.content, resumed.images.content))):
         log.warning("%s of the run's images have changed since it was last saved", f"{changed:,}")
-    return seen
+
+    earlier = resumed.data if resumed else DataRecord()
+    source = data.annotations.layout.source
+    annotated = "".join(text for split, text in data.fingerprints.items() if split.startswith("train"))
+    record = DataRecord(
+        name=data.name,
+        source=source.name if source else "",
+        identities=data.annotations.counts()["train"][0],
+        fingerprints=data.fingerprints,
+        made=data.made_splits,
+        started_from=started_from,
+        run_id=earlier.get("run_id") or distributed.gather_objects(uuid.uuid4().hex)[0],
+        skipped=torch.from_numpy(data.images.skipped),
+        unreadable=earlier.get("unreadable", []),
+        images={name: torch.from_numpy(column) for name, column in vars(images).items()},
+        seen_before=torch.from_numpy(before.without(trained)),
+        seen_completely=before.complete,
+        seen_looks=torch.from_numpy(seen.looks.copy()),
+        training_digest=f"{digest(annotated.encode() + trained.tobytes()) % 2**64:016x}",
+        environment=environment(device),
+    )
+    if "before_training" in earlier:
+        record["before_training"] = earlier["before_training"]
+    return record, seen
 
 
-def _new_looks(data: TrainingData, before: SeenImages) -> np.ndarray | None:
-    """The looks of the training images that the model has not seen yet. One process reads them for all."""
-    paths, contents = data.annotations.table_of("train").paths, data.images.table.contents_of("train")
+def _new_hashes(data: TrainingData, before: SeenImages) -> np.ndarray | None:
+    """Computes the perceptual hashes of the training images that are new to the model, on one process for all."""
+    paths = data.annotations.table_of("train").paths
+    contents = data.images.table.contents_of("train")
     rows = np.flatnonzero(~np.isin(contents, before.digests)) if len(before.looks) else np.arange(len(paths))
     if len(rows) > MANY_IMAGES:
         log.warning("So many images are known only by their bytes: a test will not notice a resized copy of one")
         return None
     with distributed.shared_errors():
-        looks = picture_looks(data.annotations.image_root, paths.take(rows)) if distributed.is_writer() else None
-    return next(found for found in distributed.gather_objects(looks) if found is not None)
+        hashes = picture_looks(data.annotations.image_root, paths.take(rows)) if distributed.is_writer() else None
+    return next(found for found in distributed.gather_objects(hashes) if found is not None)
 
 
 def _seen_before(settings: Settings, resumed: Checkpoint | None) -> SeenImages:
-    if resumed and (resumed.images or resumed.imported):
-        return resumed.seen_images
-    if resumed:  # of format 1: its own data has just been checked, but its ancestors are unknown
-        return SeenImages.none(complete=not resumed.settings["init_from"])
+    if resumed:
+        return legacy.seen_by_resumed(resumed)
     return open_checkpoint(settings.init_from).seen_images if settings.init_from else SeenImages.none()
 
 
@@ -209,7 +211,7 @@ def log_plan(settings: Settings, data: TrainingData) -> None:
             "Each validation scores %s images, which is slow. --validate_on takes a smaller set",
             f"{len(data.images.scored):,}",
         )
-    if "test" in data.record["made"]:
+    if "test" in data.made_splits:
         log.info("The file has no splits, so they were made by identity (--split_seed). They are saved as %s", SPLITS)
     elif data.made:
         log.info(

@@ -1,6 +1,5 @@
 """`--dry_run`: takes a few real steps, and estimates the whole run from them."""
 
-import logging
 import shutil
 import statistics
 import sys
@@ -11,27 +10,25 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import cast
+from typing import NoReturn
 
 import torch
 
-from tbps.datasets.pedes import PairDataset
 from tbps.evaluation.evaluator import Evaluator
 from tbps.evaluation.protocol import protocol_of
 from tbps.inference.pytorch import Encoder
-from tbps.models.model import Model
-from tbps.models.placement import gpus_among, training_devices
 from tbps.models.run_folder import LAST, earlier_run, make_run_folders, run_folders
 from tbps.settings import Settings
-from tbps.training.data import TrainingData, log_plan, read_training_data
-from tbps.training.launch import build_trainer, check_method, departures, with_sample
+from tbps.training.data import TrainingData, log_plan
+from tbps.training.launch import build_trainer, departures, prepare_run, start_processes
 from tbps.training.scored_features import images_for_refitting, scored_features
-from tbps.training.trainer import LONG_EPOCH_SECONDS, Callbacks, Trainer
+from tbps.training.trainer import LONG_EPOCH_SECONDS, Trainer
 from tbps.utils import distributed
+from tbps.utils.devices import gpus_among
 
-log = logging.getLogger(__name__)
-
-WARM_UP_STEPS, LEAST_STEPS, MOST_STEPS = 2, 3, 20
+WARM_UP_STEPS = 2
+LEAST_STEPS = 3  # that are timed
+MOST_STEPS = 20
 STEP_SECONDS = 15  # after the least number of steps, timing stops once it has taken this long
 VALIDATED_IMAGES = 256  # at most
 
@@ -77,9 +74,7 @@ def _duration(seconds: float) -> str:
 
 def dry_run(settings: Settings, started: float) -> Plan:
     """Checks the data, and times some steps, a validation and a save. `started` is the command's start."""
-    check_method(settings)
-    devices = training_devices(settings)
-    distributed.join(gpus_among(devices))
+    devices = start_processes(settings)
     folder = run_folders(settings)[0]
     nearest = next(place for place in (folder.absolute(), *folder.absolute().parents) if place.is_dir())
     notes = departures(settings, len(devices) * distributed.world_size())
@@ -87,22 +82,20 @@ def dry_run(settings: Settings, started: float) -> Plan:
         notes.append(f"{folder} holds an earlier run. These figures are for a whole new one")
     with tempfile.TemporaryDirectory(prefix=".dry_run_", dir=nearest) as scratch:  # on the run's own disk
         trial = settings.replace(checkpoint_dir=scratch, log_dir=scratch, tensorboard=False, overwrite=False)
-        trial = with_sample(
-            trial.replace(model_path="") if _names_a_checkpoint(settings) else trial, Path(scratch, "sample")
-        )
-        data = read_training_data(trial)
-        log_plan(trial, data)
-        make_run_folders(trial)
-        with closing(build_trainer(trial, data, None, devices, Callbacks())) as trainer:
+        run = prepare_run(trial.replace(model_path="") if _names_a_checkpoint(settings) else trial)
+        log_plan(run.settings, run.data)
+        make_run_folders(run.settings)
+        with closing(build_trainer(run, devices)) as trainer:
             start_up = time.perf_counter() - started
             first, step = _time_steps(trainer)
             epoch = step * trainer.steps_per_epoch + _time_pair_weights(trainer)
-            validation = _time_validation(trainer, data)
+            validation = _time_validation(trainer, run.data)
             refitting = _time_refitting(trainer)
             save = _seconds(lambda: trainer.writer.save([LAST], trainer.model, trainer.state()))
         size = Path(scratch, LAST).stat().st_size
 
-    epochs, steps = settings.num_epoches, settings.num_epoches * trainer.steps_per_epoch
+    epochs = settings.num_epoches
+    steps = epochs * trainer.steps_per_epoch
     validations = trainer.validates_its_start + epochs + (steps // settings.eval_steps if settings.eval_steps else 0)
     kept = epochs // settings.save_every if settings.save_every else 0
     # Each epoch writes last.pth.tar, about half of the validations a new best model, and a long epoch one more file.
@@ -135,7 +128,7 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def _time_steps(trainer: Trainer) -> tuple[float, float]:
-    """What the first steps take beyond the others, and then the time of one step."""
+    """Measures what the first steps take beyond the others, and then the time of one step."""
     times: list[float] = []
     while True:  # an epoch may have fewer steps than are timed
         trainer.sampler.set_epoch(len(times))
@@ -151,33 +144,44 @@ def _time_steps(trainer: Trainer) -> tuple[float, float]:
                 since = time.perf_counter()
 
 
+class _PassTimed(Exception):
+    """Ends a method's `pair_weights` as soon as it asks for its pass over the pairs. It carries that pass's seconds."""
+
+
 def _time_pair_weights(trainer: Trainer) -> float:
-    """A method such as RDE runs every pair through the network before each epoch."""
-    if type(trainer.model).pair_weights is Model.pair_weights or not getattr(trainer.settings, "consensus", True):
-        return 0.0
-    trainer.sampler.set_epoch(0)
-    trainer.model.eval()
-    with closing(trainer.batches()) as batches:
-        batch = next(batches)
-    return trainer.steps_per_epoch * _seconds(lambda: trainer.stepper.features(batch)["image"].cpu())
+    """Estimates from one batch how long a method such as RDE takes to see every pair before each epoch."""
+
+    def timed_pass(*, images_only: bool = False) -> NoReturn:
+        trainer.sampler.set_epoch(0)
+        trainer.model.eval()
+        with closing(trainer.batches()) as batches:
+            batch = next(batches)
+        seconds = _seconds(lambda: trainer.stepper.features(batch, images_only=images_only)["image"].cpu())
+        raise _PassTimed(trainer.steps_per_epoch * seconds)
+
+    try:
+        trainer.model.pair_weights(timed_pass, 0, trainer.record["source"])
+    except _PassTimed as timed:
+        return timed.args[0]
+    return 0.0
 
 
 def _time_refitting(trainer: Trainer) -> float:
-    """Measured on one batch of the images. The fit itself takes little time beside them."""
-    dataset = cast(PairDataset, trainer.loader.dataset)
-    if not len(images := images_for_refitting(trainer.model, dataset, trainer.settings.seed)):
+    """Estimates the refit from one batch of its images. The fit itself takes little time beside them."""
+    if not len(images := images_for_refitting(trainer.model, trainer.pairs, trainer.settings.seed)):
         return 0.0
     encoder = Encoder(trainer.model)
     some = images[: encoder.batch_size * distributed.world_size()]
-    batches = scored_features(encoder, dataset, some, trainer.settings, "Timing the refit", mirrored=False)
+    batches = scored_features(encoder, trainer.pairs, some, trainer.settings, "Timing the refit", mirrored=False)
     return _seconds(lambda: list(batches)) * len(images) / len(some)
 
 
 def _time_validation(trainer: Trainer, data: TrainingData) -> float:
-    """Measured on a part of the split. Encoding grows with its size, and scoring with the square of that."""
+    """Estimates a validation from a part of the split. Encoding grows with its size, and scoring with the square."""
     if not trainer.evaluator:
         return 0.0
-    records, encoder = data.validation.table_of(data.scored_split), trainer.evaluator.encoder
+    records = data.validation.table_of(data.scored_split)
+    encoder = trainer.evaluator.encoder
     part = replace(data.validation, records=records[:VALIDATED_IMAGES])
     protocol = protocol_of(part, data.scored_split)
     with closing(Evaluator(encoder, protocol, trainer.settings.num_workers)) as evaluator:
@@ -186,7 +190,8 @@ def _time_validation(trainer: Trainer, data: TrainingData) -> float:
         whole = time.perf_counter() - started
     texts = encoder.text_batch(list(islice(protocol.captions, 32)))
     scoring = _seconds(lambda: encoder.score(texts, table.images)) * len(protocol.captions) / len(texts["embedding"])
-    scoring, growth = min(whole, scoring / distributed.world_size()), len(records) / len(part.records)
+    scoring = min(whole, scoring / distributed.world_size())
+    growth = len(records) / len(part.records)
     return (whole - scoring) * growth + scoring * growth**2
 
 

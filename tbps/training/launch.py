@@ -1,15 +1,15 @@
-"""Sets a run up, trains it, and reports on it."""
+"""One training run from start to end. `run_training` is the outline, and the loop itself is in `trainer`."""
 
 import logging
-import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Self, cast
 
 import torch
 
-from tbps.datasets.annotations import load_annotations
-from tbps.datasets.paths import check_paths
+from tbps.datasets.loading import make_loader
 from tbps.datasets.pedes import PairDataset
 from tbps.datasets.sample import write_sample
 from tbps.datasets.sampler import EpochSampler
@@ -19,80 +19,152 @@ from tbps.evaluation.provenance import SplitContent
 from tbps.evaluation.reports.report import write_report
 from tbps.evaluation.results import SELECTIONS, position
 from tbps.inference.pytorch import Encoder
-from tbps.models.checkpoint import Checkpoint, DataRecord, logs_belong_to, open_checkpoint
+from tbps.models.checkpoint import Checkpoint, open_checkpoint
 from tbps.models.model import Model, method_class
-from tbps.models.placement import gpus_among, place, training_devices
 from tbps.models.pretrained import PartsRecord
 from tbps.models.run_folder import (
     BEST,
-    METRICS,
     REPORT,
     make_run_folders,
     read_steps,
     refuse_to_replace,
     run_folders,
 )
-from tbps.settings import Flags, Settings, read_recipe, validate
+from tbps.settings import Settings, read_recipe
 from tbps.settings.registry import ENTRIES, missing_plugin
 from tbps.settings.resolved import given_values, resumed_settings
-from tbps.training.building import log_size, new_model, optimizer_for, pair_loader
-from tbps.training.data import TrainingData, add_digests, log_plan, read_training_data
-from tbps.training.resume import bring_best, check_resumable, checkpoint_to_resume
-from tbps.training.scored_features import teach
-from tbps.training.step import count_chunks
+from tbps.training.data import TrainingData, describe_data, log_plan, read_training_data
+from tbps.training.optimizer import group_names
+from tbps.training.resume import checkpoint_to_resume, refuse_other_logs, take_over_run
+from tbps.training.scored_features import starting_features
+from tbps.training.step import count_chunks, place, training_devices
 from tbps.training.trainer import Callbacks, Trainer
 from tbps.utils import distributed
-from tbps.utils.devices import compute_dtype
+from tbps.utils.devices import compute_dtype, gpus_among
 from tbps.utils.directory import exclusive
-from tbps.utils.errors import UserError
 from tbps.utils.logs import log_file
-from tbps.utils.process import describe_environment, environment
+from tbps.utils.process import describe_environment
 from tbps.utils.seeds import derive
 
 log = logging.getLogger(__name__)
 
 
 COUNTED_CAPTIONS = 2000  # a sample, to estimate how many training captions are cut
+# Each recipe that describes a published run, with that run's number of GPUs where its code says.
+PUBLISHED_GPUS = {"nafs": None, "clip": 1, "irra": 1, "rde": 1, "tbps_clip": 4, "tbps_clip_simplified": 4}
 
 
-def run_training(settings: Settings, callbacks: Callbacks) -> None:
+@dataclass(frozen=True)
+class PreparedRun:
+    """A run whose settings are final and whose data has been checked. It has no model yet."""
+
+    settings: Settings
+    data: TrainingData
+    pairs: PairDataset
+    sampler: EpochSampler
+    resumed: Checkpoint | None
+    started_from: str  # the --model_path of the run's first command
+
+
+def run_training(settings: Settings, callbacks: Callbacks | None = None) -> None:
     """Trains with resolved settings, or goes on with the run in their folder."""
-    check_method(settings)
-    devices = training_devices(settings)
-    distributed.join(gpus_among(devices))
-    checkpoints, logs = run_folders(settings)
+    devices = start_processes(settings)
+    logs = run_folders(settings)[1]
     with ExitStack() as stack:
-        checkpoint = None
+        resumed = None
         if settings.resume:  # locked first, so that no other process replaces the checkpoint after it is read
             _claim_folders(settings, stack)
             with distributed.shared_errors():
-                checkpoint = checkpoint_to_resume(settings)
-        if checkpoint and checkpoint.training:
-            check_method(settings := resumed_settings(settings, checkpoint.settings))
-            devices = training_devices(settings)
-        settings = with_sample(settings, checkpoints / "sample")
-        data = read_training_data(settings, checkpoint)
-        if not settings.resume:
+                resumed = checkpoint_to_resume(settings)
+        run = prepare_run(settings, resumed)
+        if not settings.resume:  # locked only now, so that bad data leaves no folders
             _claim_folders(settings, stack)
-        if checkpoint:
-            with distributed.shared_errors():
-                _refuse_other_logs(settings, checkpoint)
+        if resumed:
+            refuse_other_logs(resumed, logs)
+            devices = training_devices(run.settings)  # its batch size may be the stored one
         stack.enter_context(log_file(logs / "train.log"))
-        log_plan(settings, data)
-        settings = _resumed(settings, data.record, checkpoint)
-        trainer = build_trainer(settings, data, checkpoint, devices, callbacks)
-        if checkpoint:
-            log.info("Resuming %s at epoch %d, step %d", checkpoint.path, trainer.epoch, trainer.step)
-        elif trainer.model.needs_teacher:
-            teach(trainer.model, cast(PairDataset, trainer.loader.dataset), settings)
-        image_root = data.validation.image_root
-        del data, checkpoint  # the trainer has its own copy of what it needs
-        if trainer.epoch >= settings.num_epoches:
-            log.info("The run is already finished. Raise --num_epoches to train on")
+        log_plan(run.settings, run.data)
+        take_over_run(resumed, run.settings, run.data.fingerprints)
+
+        trainer = build_trainer(run, devices, callbacks)
+        if resumed:
+            log.info("Resuming %s at epoch %d, step %d", resumed.path, trainer.epoch, trainer.step)
+        else:
+            trainer.model.start_run(partial(starting_features, run.pairs, run.settings, devices[0]))
+        image_root = run.data.validation.image_root
+        del run, resumed  # they are large, and the trainer has its own copy of what it needs
         trainer.run()
         with distributed.shared_errors():
             if distributed.is_writer():
                 _report(trainer, image_root)
+
+
+def start_processes(settings: Settings) -> list[torch.device]:
+    """Chooses this process's devices, and joins the other processes. A wrong method is refused before that."""
+    _check_method(settings)
+    devices = training_devices(settings)
+    distributed.join(gpus_among(devices))
+    return devices
+
+
+def prepare_run(settings: Settings, resumed: Checkpoint | None = None, data: TrainingData | None = None) -> PreparedRun:
+    """Makes the settings final, and reads and checks the data. Training, a dry run and a sweep's check all start here.
+
+    It loads no weights. `data` may be that of another run which reads the same.
+    """
+    started_from = settings.model_path or (resumed.data.get("started_from", "") if resumed else "")
+    if resumed:
+        settings = _settings_to_go_on_with(settings, resumed)
+    _check_method(settings)
+    settings = _with_sample(settings)
+    data = data or read_training_data(settings, resumed)
+    pairs = PairDataset(settings.image_dir, None, "train", settings.max_length, annotations=data.annotations)
+    pairs.skips_unreadable = settings.skip_unreadable > 0
+    pairs.shuffle_captions(settings.caption_noise, derive(settings.seed, "noise"))
+    per_identity = 0 if settings.sampler == "random" else settings.pairs_per_identity
+    balanced = settings.sampler == "balanced"
+    sampler = EpochSampler(pairs.labels, settings.batch_size, settings.seed, per_identity, balanced=balanced)
+    return PreparedRun(settings, data, pairs, sampler, resumed, started_from)
+
+
+def build_trainer(run: PreparedRun, devices: list[torch.device], callbacks: Callbacks | None = None) -> Trainer:
+    """Builds the model, its loader and its evaluator, ready to train from the start or from the checkpoint."""
+    record, seen = describe_data(run.settings, run.data, run.resumed, run.started_from, devices[0])
+    model = _starting_model(run)
+    log_size(model)
+    settings = run.settings.replace(image_positions=model.settings.image_positions)  # the run stores what `auto` meant
+    model.prepare_dataset(run.pairs)
+    loader = make_loader(run.pairs, settings.num_workers, device=devices[0], persistent=True, batch_sampler=run.sampler)
+    network = place(model, devices)
+    evaluator = None
+    if run.data.scored_split:
+        split = protocol_of(run.data.validation, run.data.scored_split)
+        content = SplitContent(split, run.data.images.scored, seen)
+        evaluator = Evaluator(Encoder(model), split, settings.num_workers, content)
+    model.train()
+    trainer = Trainer(settings, network, loader, evaluator, run.data, record, run.resumed, callbacks or Callbacks())
+
+    _log_cut_captions(model, run.pairs)
+    for note in departures(settings, len(devices) * distributed.world_size()):
+        log.info("%s", note)
+    log.info("Versions: %s", describe_environment(record["environment"]))
+    log.info(
+        "Training on %s in %s with %d process(es), %d steps an epoch",
+        ", ".join(map(str, devices)),
+        compute_dtype(trainer.stepper.precision, devices[0]),
+        distributed.world_size(),
+        trainer.steps_per_epoch,
+    )
+    return trainer
+
+
+def check_model(run: PreparedRun) -> None:
+    """Raises the `UserError` that building the run's model would, without loading any weights."""
+    settings = run.settings
+    has_source = settings.init_from and Path(settings.init_from).exists()
+    # Given a record of its parts, even an empty one, a model fetches only its configuration and its tokenizer.
+    parts = (open_checkpoint(settings.init_from).parts if has_source else None) or PartsRecord()
+    count_chunks(Model(settings.replace(num_classes=1), parts=parts, captions=run.pairs.captions), settings, 0)
 
 
 def _claim_folders(settings: Settings, stack: ExitStack) -> None:
@@ -106,134 +178,62 @@ def _claim_folders(settings: Settings, stack: ExitStack) -> None:
                 refuse_to_replace(settings)
 
 
-def _refuse_other_logs(settings: Settings, checkpoint: Checkpoint) -> None:
-    logs = run_folders(settings)[1]
-    if not logs_belong_to(checkpoint, logs):
-        raise UserError(f"{logs / METRICS} belongs to another run than {checkpoint.path}. Choose another --log_dir.")
+def _settings_to_go_on_with(settings: Settings, resumed: Checkpoint) -> Settings:
+    if resumed.training:
+        settings = resumed_settings(settings, resumed.settings)
+    elif resumed.imported and resumed.from_nafs:
+        settings = settings.replace(**resumed.settings)
+    # With --resume, model_path named the checkpoint. In settings.toml it must again mean the pretrained weights.
+    return settings.replace(model_path=resumed.settings.get("model_path", ""))
 
 
-def _report(trainer: Trainer, image_root: Path) -> None:
-    if not (best := trainer.best):
-        return
-    settings, history = trainer.settings, trainer.history.lines
-    checkpoints, logs = run_folders(settings)
-    place_in_run = position(best["epoch"], best["step"], all(line["step"] != best["step"] for line in history))
-    log.info("Best model: %s (%s, %s)", checkpoints / BEST, place_in_run, SELECTIONS[settings.select_on])
-    if not best["step"]:
-        log.warning("No epoch beat the model that the run started with, so that is still the best. Try a lower --lr")
-    about = {"Run": str(checkpoints), "Recipe": settings.recipe or "none", "Trained on": trainer.data["name"]}
-    write_report(
-        logs / REPORT,
-        settings.stored(),
-        history,
-        best["evaluation"],
-        image_root,
-        best["epoch"],
-        about=about | {"Model": f"{place_in_run}, {SELECTIONS[settings.select_on]}"},
-        step=best["step"],
-        steps=read_steps(logs),
-        group_names=trainer.state().group_names,
-    )
-    log.info("Report: %s", logs / REPORT)
-
-
-def check_method(settings: Settings) -> None:
+def _check_method(settings: Settings) -> None:
     """Refuses a method or losses that cannot train with these settings, before anything is downloaded."""
-    method = method_class(settings.method)
-    if method.needs_teacher and not settings.backbone:
-        raise UserError("A student is made of a tower's blocks, and a CNN has none. Give --init_from a run of best.")
-    method.check(settings)
+    method_class(settings.method).check(settings)
     for part in settings.plugin_parts():
         if part not in ENTRIES:
             raise missing_plugin(part)
 
 
-def with_sample(settings: Settings, folder: Path) -> Settings:
-    """The settings, with a drawn data set in `folder` as their data if they ask for one."""
+def _with_sample(settings: Settings) -> Settings:
+    """Draws a data set into the run's folder if the settings ask for one, and makes it their data."""
     if settings.image_dir or not settings.generate_sample:
         return settings
+    folder = run_folders(settings)[0] / "sample"
     with distributed.shared_errors():
         if distributed.is_writer() and not (folder / "reid_raw.json").exists():
             write_sample(folder)
     return settings.replace(image_dir=str(folder))
 
 
-def _resumed(settings: Settings, data: DataRecord, checkpoint: Checkpoint | None) -> Settings:
-    """Checks that the run may go on from `checkpoint`, and gives the settings that it goes on with."""
-    with distributed.shared_errors():
-        if checkpoint:
-            check_resumable(checkpoint, settings, data)
-            if distributed.is_writer():
-                bring_best(checkpoint, run_folders(settings)[0])
-    views = distributed.gather_objects((bool(checkpoint), checkpoint and checkpoint.step, data["fingerprints"]))
-    if any(view != views[0] for view in views):
-        raise UserError("The processes see different data or checkpoints. Give each machine the same, or share a disk.")
-    if not checkpoint:
-        if settings.resume:
-            log.info("There is nothing to resume, so the run starts afresh")
-        return settings
-    data["started_from"] = settings.model_path or checkpoint.data.get("started_from", "")
-    # With --resume, model_path named the checkpoint. In settings.toml it must again mean the pretrained weights.
-    settings = settings.replace(model_path=checkpoint.settings.get("model_path", ""))
-    return settings.replace(**checkpoint.settings) if checkpoint.imported else settings
+def _starting_model(run: PreparedRun) -> Model:
+    torch.manual_seed(run.settings.seed)
+    sized = run.settings.replace(num_classes=run.settings.num_classes or run.pairs.num_identities)
+    if run.resumed:
+        return run.resumed.build_model(given_values(sized), scoring=False)
+    return new_model(sized, run.pairs.captions)
 
 
-def build_trainer(
-    settings: Settings,
-    data: TrainingData,
-    checkpoint: Checkpoint | None,
-    devices: list[torch.device],
-    callbacks: Callbacks,
-) -> Trainer:
-    """The loaders, the model and its optimizer, ready to train from the start or from `checkpoint`."""
-    dataset = PairDataset(settings.image_dir, None, "train", settings.max_length, annotations=data.annotations)
-    dataset.skips_unreadable = settings.skip_unreadable > 0
-    dataset.shuffle_captions(settings.caption_noise, derive(settings.seed, "noise"))
-    training = pair_loader(
-        dataset,
-        settings.batch_size,
-        settings.num_workers,
-        seed=settings.seed,
-        pairs_per_identity=settings.pairs_per_identity if settings.sampler != "random" else 0,
-        balanced=settings.sampler == "balanced",
-        device=devices[0],
-        persistent=True,
-    )
-    seen = add_digests(settings, data, checkpoint)
-    data.record["environment"] = environment(devices[0])
+def new_model(settings: Settings, captions: Sequence[str] | None) -> Model:
+    """Builds the model of a new run: from pretrained parts, or from the checkpoint in `--init_from`."""
+    if not settings.init_from:
+        return Model(settings, captions=captions)
+    source = open_checkpoint(settings.init_from)
+    if source.parts:
+        source.parts.pop("word_ids", None)  # the new run's captions have words of their own
+    model = Model(settings.replace(pretrained=False, model_path=""), parts=source.parts, captions=captions)
+    source.initialise(model)
+    return model
 
-    torch.manual_seed(settings.seed)
-    sized = settings.replace(num_classes=settings.num_classes or dataset.num_identities)
-    model = (
-        checkpoint.build_model(given_values(sized), scoring=False) if checkpoint else new_model(sized, dataset.captions)
-    )
-    log_size(model)
-    settings = settings.replace(image_positions=model.settings.image_positions)  # `auto` has been decided
-    dataset.views = model.inputs
-    if model.needs_cameras:
-        dataset.label_cameras()
-    network = place(model, devices)
-    evaluator = None
-    if data.scored_split:
-        protocol = protocol_of(data.validation, data.scored_split)
-        content = SplitContent(protocol, data.images.scored, seen)
-        evaluator = Evaluator(Encoder(model), protocol, settings.num_workers, content)
-    model.train()
-    trainer = Trainer(
-        settings, network, optimizer_for(model, checkpoint), training, evaluator, data, checkpoint, callbacks
-    )
-    _log_cut_captions(model, dataset)
-    for note in departures(settings, len(devices) * distributed.world_size()):
-        log.info("%s", note)
-    log.info("Versions: %s", describe_environment(data.record["environment"]))
-    log.info(
-        "Training on %s in %s with %d process(es), %d steps an epoch",
-        ", ".join(map(str, devices)),
-        compute_dtype(trainer.stepper.precision, devices[0]),
-        distributed.world_size(),
-        trainer.steps_per_epoch,
-    )
-    return trainer
+
+# What the user is told
+
+
+def log_size(model: Model) -> None:
+    """Logs the number of parameters."""
+    total = sum(parameter.numel() for parameter in model.parameters())
+    trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    log.info("%s", f"{model.settings.method}: {total:,} parameters, {trainable:,} of them trainable")
 
 
 def _log_cut_captions(model: Model, dataset: PairDataset) -> None:
@@ -246,23 +246,19 @@ def _log_cut_captions(model: Model, dataset: PairDataset) -> None:
         )
 
 
-# Each recipe that describes a published run, with that run's number of GPUs where its code says.
-PUBLISHED_GPUS = {"nafs": None, "clip": 1, "irra": 1, "rde": 1, "tbps_clip": 4, "tbps_clip_simplified": 4}
-
-
 def departures(settings: Settings, devices: int) -> list[str]:
-    """A sentence for a batch size, and one for a number of devices, that is not the published one."""
+    """Notes where the batch size or the number of devices is not that of the recipe's published run."""
     implied = "" if settings.method == "nafs" else settings.method  # NAFS with no recipe runs on its flags' defaults
     name = settings.recipe or implied
     if name not in PUBLISHED_GPUS:
         return []
-    notes, batch_size, gpus = [], read_recipe(name)["batch_size"], PUBLISHED_GPUS[name]
-    if settings.batch_size != batch_size:
+    notes = []
+    if settings.batch_size != (batch_size := read_recipe(name)["batch_size"]):
         notes.append(
             f"The published {name} run has a batch of {batch_size}, and this one {settings.batch_size}. That changes "
             "the number of negatives, so scores may differ. --micro_batch_size saves memory and keeps the batch"
         )
-    if gpus and devices != gpus:
+    if (gpus := PUBLISHED_GPUS[name]) and devices != gpus:
         notes.append(
             f"The published {name} run used {gpus} GPU(s), and this one uses {devices} device(s). "
             "The losses still see the whole batch"
@@ -270,58 +266,28 @@ def departures(settings: Settings, devices: int) -> list[str]:
     return notes
 
 
-# The settings that `read_training_data` looks at.
-DATA_SETTINGS = {
-    "image_dir",
-    "anno_dir",
-    "columns",
-    "also_train_on",
-    "validate_on",
-    "skip_unreadable",
-    "select_on",
-    "holdout",
-    "split_seed",
-    "group_repeats",
-    "num_classes",
-    "scheduler",
-    "plateau_metric",
-    "adapt_setting",
-    "adapt_metric",
-    "eval_steps",
-}
-
-
-class Preflight:
-    """Checks one run's settings after another. Runs that follow each other with the same data read it once."""
-
-    def __enter__(self) -> Self:
-        self._scratch = tempfile.TemporaryDirectory()
-        self._data: dict[str, tuple[TrainingData, PairDataset]] = {}
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._scratch.cleanup()
-
-    def check(self, settings: Settings, test: Flags) -> None:
-        """Raises the `UserError` that training, or testing with these options, would start with."""
-        check_method(settings)
-        settings = with_sample(settings, Path(self._scratch.name, "sample"))
-        check_paths(settings.image_dir, settings.anno_dir)
-        key = settings.model_dump_json(include=DATA_SETTINGS)
-        if key not in self._data:
-            data = read_training_data(settings)
-            self._data = {key: (data, PairDataset(settings.image_dir, None, "train", 0, annotations=data.annotations))}
-        data, pairs = self._data[key]
-        if "image_dir" not in test:
-            data.annotations.table_of(test.get("split", "test"))
-        else:
-            place = validate({name: test[name] for name in ("image_dir", "anno_dir", "columns") if name in test})
-            if not (other := load_annotations(place.image_dir, place.anno_dir, columns=place.columns)).has(""):
-                other.table_of(test.get("split", "test"))
-        EpochSampler(
-            pairs.labels, settings.batch_size, 0, settings.pairs_per_identity if settings.sampler != "random" else 0
-        )
-        has_source = settings.init_from and Path(settings.init_from).exists()
-        # Given a record of its parts, even an empty one, a model fetches only its configuration and its tokenizer.
-        parts = (open_checkpoint(settings.init_from).parts if has_source else None) or PartsRecord()
-        count_chunks(Model(settings.replace(num_classes=1), parts=parts, captions=pairs.captions), settings, 0)
+def _report(trainer: Trainer, image_root: Path) -> None:
+    """Names the best model in the log, and writes report.html."""
+    if not (best := trainer.best):
+        return
+    settings = trainer.settings
+    history = trainer.history.lines
+    checkpoints, logs = run_folders(settings)
+    place_in_run = position(best["epoch"], best["step"], all(line["step"] != best["step"] for line in history))
+    log.info("Best model: %s (%s, %s)", checkpoints / BEST, place_in_run, SELECTIONS[settings.select_on])
+    if not best["step"]:
+        log.warning("No epoch beat the model that the run started with, so that is still the best. Try a lower --lr")
+    about = {"Run": str(checkpoints), "Recipe": settings.recipe or "none", "Trained on": trainer.record["name"]}
+    write_report(
+        logs / REPORT,
+        settings.stored(),
+        history,
+        best["evaluation"],
+        image_root,
+        best["epoch"],
+        about=about | {"Model": f"{place_in_run}, {SELECTIONS[settings.select_on]}"},
+        step=best["step"],
+        steps=read_steps(logs),
+        group_names=group_names(trainer.model, trainer.optimizer),
+    )
+    log.info("Report: %s", logs / REPORT)

@@ -1,27 +1,49 @@
 """The optimizer, and the average of the weights that is scored."""
 
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
 
-from tbps.models.model import ParameterGroup
+from tbps.models.checkpoint import Checkpoint
+from tbps.models.model import TOWERS, Model, ParameterGroup
 from tbps.settings import Settings
+from tbps.utils.errors import UserError, first_line
 
-TOWERS = ("image_model.", "language_model.")
+log = logging.getLogger(__name__)
 
 
-def build_optimizer(groups: list[ParameterGroup], settings: Settings) -> optim.Optimizer:
-    """The optimizer that `--optimizer` names."""
+def optimizer_for(model: Model, resumed: Checkpoint | None = None, extra: Iterable[Tensor] = ()) -> optim.Optimizer:
+    """Builds the model's optimizer, with the state it had in `resumed`. `extra` parameters join the first group."""
+    groups = model.parameter_groups()
+    groups[0]["params"] += extra
+    optimizer = _named_optimizer(groups, model.settings)
+    if resumed and resumed.training:
+        try:
+            optimizer.load_state_dict(resumed.training.optimizer)
+        except ValueError as error:
+            raise UserError(
+                f"The optimizer in {resumed.path} is for other parameters: {first_line(error)}. "
+                "Use the losses, `param` and `param2` that it was saved with."
+            ) from None
+    elif resumed:
+        log.warning(
+            "%s wrote %s: its weights and epoch are taken, with a fresh optimizer", resumed.written_by, resumed.path
+        )
+    return optimizer
+
+
+def _named_optimizer(parameters: list[ParameterGroup], settings: Settings) -> optim.Optimizer:
+    groups = [dict(group) for group in parameters]
     if settings.optimizer in ("adam", "adamw"):
         adam = optim.AdamW if settings.optimizer == "adamw" else optim.Adam
         return adam(groups, settings.lr, (settings.adam_alpha, settings.adam_beta), settings.epsilon, fused=True)
     if settings.optimizer == "sgd":
         return optim.SGD(groups, settings.lr, momentum=settings.adam_alpha)
-    others: dict[str, Any] = {"rmsprop": optim.RMSprop, "adadelta": optim.Adadelta, "adagrad": optim.Adagrad}
+    others = {"rmsprop": optim.RMSprop, "adadelta": optim.Adadelta, "adagrad": optim.Adagrad}
     return others[settings.optimizer](groups, settings.lr, eps=settings.epsilon)
 
 
@@ -33,7 +55,9 @@ class WeightAverage:
     """
 
     def __init__(self, model: nn.Module, decay: float, initial_share: float = 0.0) -> None:
-        self.model, self.decay, self.initial_share = model, decay, initial_share
+        self.model = model
+        self.decay = decay
+        self.initial_share = initial_share
         self.refitted: dict[str, Tensor] = {}  # tensors that were fitted to the average, and hold until it moves
         trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self.initial = {
@@ -55,8 +79,9 @@ class WeightAverage:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Meanwhile, the model has the averaged weights."""
-        scored, own = self.values | self.refitted, self.model.state_dict(keep_vars=True)
+        """Gives the model the scored weights until the block ends."""
+        scored = self.values | self.refitted
+        own = self.model.state_dict(keep_vars=True)
         trained = {name: own[name].data for name in scored}
         for name, value in scored.items():
             own[name].data = value
@@ -67,7 +92,7 @@ class WeightAverage:
                 own[name].data = value
 
     def set_refitted(self, tensors: dict[str, Tensor]) -> None:
-        """These are scored in place of the model's own, until the next update. Training never sees them."""
+        """Takes tensors that are scored in place of the model's own until the next update. Training never sees them."""
         own = self.model.state_dict()
         self.refitted = {name: torch.empty_like(own[name]).copy_(value) for name, value in tensors.items()}
 
@@ -76,7 +101,7 @@ class WeightAverage:
         return self.values
 
     def load_state_dict(self, state_dict: dict[str, Tensor], initial: dict[str, Tensor] | None = None) -> None:
-        """Restores them, and the `initial` weights of the run."""
+        """Restores the average, and the `initial` weights of the run."""
         for name, value in self.values.items():
             value.copy_(state_dict[name])
         for name, value in (initial or {}).items():
@@ -84,7 +109,7 @@ class WeightAverage:
 
 
 def group_names(model: nn.Module, optimizer: optim.Optimizer) -> list[str]:
-    """What each parameter group holds, such as "image + text, block 11", for the report."""
+    """Says what each parameter group holds, such as "image + text, block 11", for the report."""
     names = {parameter: name for name, parameter in model.named_parameters()}
     words = {"image_model": "image", "language_model": "text"}
     described = []

@@ -6,20 +6,21 @@ from pathlib import Path
 
 from tbps.models.checkpoint import (
     Checkpoint,
-    DataRecord,
     NotACheckpoint,
-    logs_belong_to,  # noqa: F401
+    logs_belong_to,
     open_checkpoint,
 )
 from tbps.models.run_folder import (
     BEST,
     LAST,
+    METRICS,
     earlier_run,
     refuse_to_replace,
     run_folders,
 )
 from tbps.settings import Settings
 from tbps.settings.resolved import changed_settings
+from tbps.utils import distributed
 from tbps.utils.directory import copy_file
 from tbps.utils.errors import UserError
 
@@ -27,8 +28,9 @@ log = logging.getLogger(__name__)
 
 
 def checkpoint_to_resume(settings: Settings) -> Checkpoint | None:
-    """None where the run starts afresh."""
-    folder, named = run_folders(settings)[0], Path(settings.model_path)
+    """Opens the checkpoint that the run goes on from, or gives None if it starts afresh."""
+    folder = run_folders(settings)[0]
+    named = Path(settings.model_path)
     last = open_checkpoint(folder / LAST, mapped=False) if (folder / LAST).is_file() else None
     # A requeued command still names what the run started from, but the run has moved on since.
     if last and settings.model_path in ("", last.data.get("started_from")):
@@ -54,7 +56,30 @@ def checkpoint_to_resume(settings: Settings) -> Checkpoint | None:
     )
 
 
-def check_resumable(checkpoint: Checkpoint, settings: Settings, data: DataRecord) -> None:
+def take_over_run(checkpoint: Checkpoint | None, settings: Settings, fingerprints: dict[str, str]) -> None:
+    """Checks on every process that the run may go on from the checkpoint, and brings its best model along."""
+    with distributed.shared_errors():
+        if checkpoint:
+            _check_resumable(checkpoint, settings, fingerprints)
+            if distributed.is_writer():
+                _bring_best(checkpoint, run_folders(settings)[0])
+    views = distributed.gather_objects((bool(checkpoint), checkpoint and checkpoint.step, fingerprints))
+    if any(view != views[0] for view in views):
+        raise UserError("The processes see different data or checkpoints. Give each machine the same, or share a disk.")
+    if settings.resume and not checkpoint:
+        log.info("There is nothing to resume, so the run starts afresh")
+
+
+def refuse_other_logs(checkpoint: Checkpoint, logs: Path) -> None:
+    """Refuses a log folder that holds another run's metrics."""
+    with distributed.shared_errors():
+        if not logs_belong_to(checkpoint, logs):
+            raise UserError(
+                f"{logs / METRICS} belongs to another run than {checkpoint.path}. Choose another --log_dir."
+            )
+
+
+def _check_resumable(checkpoint: Checkpoint, settings: Settings, found: dict[str, str]) -> None:
     """Refuses settings or data that differ from the run's, and lists the differences."""
     if not checkpoint.training:
         if checkpoint.from_nafs and checkpoint.imported:
@@ -64,7 +89,7 @@ def check_resumable(checkpoint: Checkpoint, settings: Settings, data: DataRecord
         )
     before = checkpoint.settings_with({})
     differences = [f"  {line}" for line in changed_settings(before, settings)]
-    saved, found = checkpoint.data["fingerprints"], data["fingerprints"]
+    saved = checkpoint.data["fingerprints"]
     differences += [
         f"  the data's {split} split: was {saved.get(split)}, is now {found.get(split)}"
         for split in saved | found
@@ -81,7 +106,7 @@ def check_resumable(checkpoint: Checkpoint, settings: Settings, data: DataRecord
         )
 
 
-def bring_best(checkpoint: Checkpoint, folder: Path) -> None:
+def _bring_best(checkpoint: Checkpoint, folder: Path) -> None:
     """Makes the best model in `folder` the one that `checkpoint` remembers.
 
     They can differ when a run goes on in another folder, or from an earlier checkpoint. A different best model is
@@ -95,9 +120,8 @@ def bring_best(checkpoint: Checkpoint, folder: Path) -> None:
         if present.step == best["step"]:
             return
         names = (f"earlier_best_{present.epoch}{f'_{n}' if n else ''}.pth.tar" for n in count())
-        kept = (folder / BEST).rename(
-            next(path for name in names if not (path := folder / BEST.with_name(name)).exists())
-        )
+        kept = next(path for name in names if not (path := folder / BEST.with_name(name)).exists())
+        (folder / BEST).rename(kept)
         log.warning("The best model of the abandoned epochs is now %s", kept)
     source = checkpoint.path if checkpoint.was_best else checkpoint.path.parent / BEST
     if source.is_file() and open_checkpoint(source).step == best["step"]:

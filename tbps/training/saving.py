@@ -1,14 +1,14 @@
-"""Writes a run's files. Nothing is deleted before its replacement exists."""
+"""Writes a run's curves, description and checkpoints. Nothing is deleted before its replacement exists."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from tbps.datasets.record_table import SPLIT_CODES, RecordTable
-from tbps.models.checkpoint import DataRecord, TrainingState, write_checkpoint
+from tbps.models.checkpoint import Best, DataRecord, TrainingState, write_checkpoint
 from tbps.models.model import Model
 from tbps.models.run_folder import (
     BEST,
@@ -33,22 +33,29 @@ from tbps.utils.directory import atomic_file, copy_file, write_text
 from tbps.utils.errors import UserError
 from tbps.utils.results import EpochLine, RunRecord, StepLine
 
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
 NEXT = Path(".next.pth.tar")  # a whole checkpoint, on its way to its name
 START = Path(".start.pth.tar")  # the model that the run started with, which is the best until another beats it
 
 
 class History:
-    """The checkpoint holds the epochs' lines, and metrics.jsonl is written anew from those, so none is torn or doubled.
+    """Keeps a run's curves: a line an epoch in metrics.jsonl, finer ones in steps.jsonl, and both in TensorBoard.
 
-    No file is touched before the first `write`. `step` is where the run starts or resumes.
+    The checkpoint holds the epochs' lines, and metrics.jsonl is written anew from those, so none is torn or doubled.
+    No file is touched before the first `write`.
     """
 
-    def __init__(self, folder: Path, lines: list[EpochLine], tensorboard: bool, *, step: int | None = None) -> None:
-        self.folder, self.lines, self.tensorboard = folder, lines, tensorboard
-        self._first_step = (lines[-1]["step"] if lines else 0) if step is None else step
+    def __init__(self, folder: Path, lines: list[EpochLine], tensorboard: bool, first_step: int) -> None:
+        self.folder = folder
+        self.lines = lines
+        self.tensorboard = tensorboard
+        self._first_step = first_step  # where the run starts or resumes
         self._steps: list[StepLine] = []  # not yet written
-        self._started, self._on_board = False, len(lines)
-        self._board: Any = None
+        self._started = False
+        self._on_board = len(lines)  # how many of the lines TensorBoard has
+        self._board: SummaryWriter | None = None
 
     def add_step(self, line: StepLine) -> None:
         """Records one step. It is written at once if the files are in use already."""
@@ -59,8 +66,6 @@ class History:
 
     def write(self) -> None:
         """Brings the files and TensorBoard up to date."""
-        if not distributed.is_writer():
-            return
         if not self._started:
             self._start()
         self._write_steps()
@@ -69,10 +74,10 @@ class History:
         for line in self.lines[self._on_board :]:
             self._plot("lr", dict(enumerate(line["lr"])), line["step"])
             self._plot("loss", line["loss"], line["step"])
-            validations: list[Any] = [*line.get("val_steps", []), line]
-            for validation in validations:
-                if result := validation["val"]:
-                    self._plot(result["split"], result["t2i"], validation["step"])
+            validations = [(one["step"], one["val"]) for one in line.get("val_steps", [])]
+            for step, result in [*validations, (line["step"], line["val"])]:
+                if result:
+                    self._plot(result["split"], result["t2i"], step)
         self._on_board = len(self.lines)
         if self._board:
             self._board.flush()
@@ -97,14 +102,11 @@ class History:
         for line in self._steps:
             self._plot("step_lr", dict(enumerate(line["lr"])), line["step"])
             self._plot("step_loss", line["loss"], line["step"])
-            self._plot(
-                "step",
-                {"gradient_norm": line["gradient_norm"], "pairs_per_second": line["pairs_per_second"]},
-                line["step"],
-            )
+            others = {"gradient_norm": line["gradient_norm"], "pairs_per_second": line["pairs_per_second"]}
+            self._plot("step", others, line["step"])
         self._steps.clear()
 
-    def _plot(self, title: str, values: Mapping[Any, float | None], step: int) -> None:
+    def _plot(self, title: str, values: Mapping[str, float | None] | Mapping[int, float], step: int) -> None:
         for name, value in values.items():
             if self._board and value is not None:
                 self._board.add_scalar(f"{title}/{name}", value, step)
@@ -120,30 +122,35 @@ def _json_lines(lines: Iterable[object]) -> str:
 
 
 class RunWriter:
-    """With `--overwrite`, the earlier run stays as it is until the new one has a checkpoint. It then waits in
-    `replaced/` until the new one has a best model."""
+    """Writes a run's checkpoints, and the files that describe it.
+
+    With `--overwrite`, the earlier run stays as it is until the new one has a checkpoint. It then waits in `replaced/`
+    until the new one has a best model.
+    """
 
     def __init__(self, settings: Settings, data: DataRecord, history: History, made_splits: RecordTable) -> None:
-        self.settings, self.data, self.history, self.made_splits = settings, data, history, made_splits
+        self.settings = settings
+        self.data = data
+        self.history = history
+        self.made_splits = made_splits
         self.checkpoints, self.logs = run_folders(settings)
         self.replacing = settings.overwrite and bool(earlier_run(settings))
         self._has_start = False
 
-    def start(self, state: TrainingState) -> None:
+    def start(self, step: int, best: Best | None) -> None:
         """Writes what describes the run, unless that would replace an earlier run's files."""
-        if not self.replacing:
-            write_text(self.logs / SETTINGS, recipe_text(self.settings))
-            places = {name: getattr(self.settings, name) for name in ("image_dir", "anno_dir")}
-            write_text(
-                self.checkpoints / DATA_PLACE,
-                json.dumps({name: x and str(Path(x).absolute()) for name, x in places.items()}),
-            )
-            if self.made_splits and not (state.step and (self.logs / SPLITS).exists()):
-                self._write_splits()
-            self._write_progress(state)
+        if self.replacing:
+            return
+        write_text(self.logs / SETTINGS, recipe_text(self.settings))
+        places = {"image_dir": self.settings.image_dir, "anno_dir": self.settings.anno_dir}
+        absolute = {name: place and str(Path(place).absolute()) for name, place in places.items()}
+        write_text(self.checkpoints / DATA_PLACE, json.dumps(absolute))
+        if self.made_splits and not (step and (self.logs / SPLITS).exists()):
+            self._write_splits()
+        self._write_progress(best)
 
     def _write_splits(self) -> None:
-        """A JSON object of path to split, written line by line, since it may have millions."""
+        """Writes a JSON object of path to split, line by line, since it may have millions."""
         rows = zip(self.made_splits.paths, self.made_splits.splits.tolist(), strict=True)
         with atomic_file(self.logs / SPLITS) as file:
             for number, (path, split) in enumerate(rows):
@@ -151,7 +158,7 @@ class RunWriter:
             file.write(b"\n}\n")
 
     def keep_start(self, model: Model, state: TrainingState) -> None:
-        """It gets its name with the first save, so that an earlier run stays in place until then."""
+        """Writes the starting model. It becomes the best with the first save, so an earlier run stays until then."""
         write_checkpoint(self.checkpoints / START, model, self.settings, self.data, state)
         self._has_start = True
 
@@ -173,9 +180,9 @@ class RunWriter:
             staged.unlink(missing_ok=True)
         if self.replacing:
             self.replacing = False
-            self.start(state)
+            self.start(state.step, state.best)
         else:
-            self._write_progress(state)
+            self._write_progress(state.best)
         if BEST in files or (state.history and state.best):
             delete_replaced_run(self.settings)
 
@@ -183,19 +190,18 @@ class RunWriter:
         """Deletes what never got its name."""
         (self.checkpoints / START).unlink(missing_ok=True)
 
-    def _write_progress(self, state: TrainingState) -> None:
-        if "images" in self.data:
-            evaluation = state.best and state.best["evaluation"]
-            record = RunRecord(
-                format_version=RECORD_VERSION,
-                run_id=self.data["run_id"],
-                trained_on=self.data["name"],
-                training_digest=self.data["training_digest"],
-                environment=self.data["environment"],
-                selected=evaluation["result"] if evaluation else None,
-                selected_step=state.best["step"] if state.best else None,
-            )
-            write_text(self.logs / RECORD, json.dumps(record) + "\n")
+    def _write_progress(self, best: Best | None) -> None:
+        evaluation = best and best["evaluation"]
+        record = RunRecord(
+            format_version=RECORD_VERSION,
+            run_id=self.data["run_id"],
+            trained_on=self.data["name"],
+            training_digest=self.data["training_digest"],
+            environment=self.data["environment"],
+            selected=evaluation["result"] if evaluation else None,
+            selected_step=best["step"] if best else None,
+        )
+        write_text(self.logs / RECORD, json.dumps(record) + "\n")
         self.history.write()
 
 

@@ -1,4 +1,4 @@
-"""The schedules that are functions of the epoch or the step. docs/schedules.md has their formulas."""
+"""The schedules of the rate, and that of a loss setting. docs/schedules.md has their formulas."""
 
 import math
 import operator
@@ -8,16 +8,18 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, MultiStepLR, StepLR
+from torch.optim.optimizer import StateDict
 
 from tbps.settings import ABSOLUTE_WARMUP, PER_STEP, Settings
-from tbps.utils.directory import Plain
 from tbps.utils.errors import UserError
+
+CHANGES = {"reduce": operator.sub, "add": operator.add, "multi": operator.mul, "div": operator.truediv}
 
 Curve = Callable[[int], float]  # from the epoch or step to a factor of the base rate
 
 
 def ramp(settings: Settings, time: float, length: float) -> float:
-    """The warm-up's factor."""
+    """The factor of the rate at this `time` of a warm-up of this `length`."""
     if time >= length:
         return 1.0
     start = settings.warmup_factor
@@ -38,7 +40,8 @@ def _annealed(settings: Settings, warmup: float, total: int, floor: float) -> Cu
 
 
 def _epoch_shape(settings: Settings) -> Curve:
-    decay, ratio = settings.epoches_decay, settings.lr_decay_ratio
+    decay = settings.epoches_decay
+    ratio = settings.lr_decay_ratio
     if settings.lr_decay_type == "fixed":
         return lambda epoch: 1.0
     if settings.scheduler == "cosine":
@@ -49,7 +52,8 @@ def _epoch_shape(settings: Settings) -> Curve:
 
 
 def _per_epoch(settings: Settings, base_rate: float, floor: float) -> Curve:
-    warmup, shape = int(settings.warmup_epochs), _epoch_shape(settings)
+    warmup = int(settings.warmup_epochs)
+    shape = _epoch_shape(settings)
     if settings.scheduler == "annealed_cosine":
         return _annealed(settings, warmup, settings.num_epoches, floor)
     if settings.scheduler not in ABSOLUTE_WARMUP:
@@ -94,10 +98,10 @@ def rewind(optimizer: Optimizer) -> list[float]:
     return [group["lr"] for group in optimizer.param_groups]
 
 
-def build_schedule(
-    optimizer: Optimizer, settings: Settings, steps_per_epoch: int, epoch: int, step: int
-) -> LRScheduler:
-    """The scheduler as it stands at this epoch or step."""
+def scheduler_for(optimizer: Optimizer, settings: Settings, steps_per_epoch: int, epoch: int, step: int) -> LRScheduler:
+    """Builds the rate's scheduler, as it stands at this epoch and step."""
+    if settings.scheduler == "plateau":
+        return RateOnPlateau(optimizer, settings)
     base_rates = rewind(optimizer)
     floor = settings.end_lr / (base_rates[0] or 1)
     if settings.scheduler in PER_STEP:
@@ -106,7 +110,8 @@ def build_schedule(
         return LambdaLR(optimizer, _per_step(settings, steps_per_epoch, floor), step - 1)
     if settings.scheduler != "step" or settings.lr_decay_type == "fixed" or settings.warmup_epochs or floor:
         return LambdaLR(optimizer, [_per_epoch(settings, rate, floor) for rate in base_rates], epoch - 1)
-    decay, ratio = settings.epoches_decay, settings.lr_decay_ratio
+    decay = settings.epoches_decay
+    ratio = settings.lr_decay_ratio
     scheduler = StepLR(optimizer, decay[0], ratio) if len(decay) == 1 else MultiStepLR(optimizer, decay, ratio)
     with warnings.catch_warnings(action="ignore"):  # of stepping before the optimizer has
         for _ in range(epoch):
@@ -114,7 +119,7 @@ def build_schedule(
     return scheduler
 
 
-CHANGES = {"reduce": operator.sub, "add": operator.add, "multi": operator.mul, "div": operator.truediv}
+# The schedules that answer to a metric
 
 
 def _gain(metric_name: str, value: float, reference: float) -> float:
@@ -122,12 +127,13 @@ def _gain(metric_name: str, value: float, reference: float) -> float:
 
 
 class RateOnPlateau(LRScheduler):
-    """Paddle's rule. Unlike PyTorch's, it ignores the metric while it cools down."""
+    """Lowers the rate when the metric stalls, by Paddle's rule. Unlike PyTorch's, it ignores it while cooling down."""
 
     def __init__(self, optimizer: Optimizer, settings: Settings) -> None:
         self.settings = settings
         self.best: float | None = None
-        self.scale, self.bad_epochs, self.cooling = 1.0, 0, 0
+        self.scale = 1.0
+        self.bad_epochs = self.cooling = 0
         rewind(optimizer)
         super().__init__(optimizer)
 
@@ -147,50 +153,58 @@ class RateOnPlateau(LRScheduler):
             return
         margin = settings.plateau_threshold * (abs(self.best or 0) if settings.plateau_threshold_mode == "rel" else 1)
         if self.best is None or _gain(settings.plateau_metric, metric, self.best) > margin:
-            self.best, self.bad_epochs = metric, 0
+            self.best = metric
+            self.bad_epochs = 0
         else:
             self.bad_epochs += 1
         if self.bad_epochs > settings.plateau_patience:
-            self.bad_epochs, self.cooling = 0, settings.plateau_cooldown
+            self.bad_epochs = 0
+            self.cooling = settings.plateau_cooldown
             base = float(self.base_lrs[0])
             lower = max(self.scale * settings.lr_decay_ratio, settings.end_lr / base)
             if (self.scale - lower) * base > 1e-8:
                 self.scale = lower
 
-    def state_dict(self) -> Plain:
+    def state_dict(self) -> StateDict:
         return {name: value for name, value in super().state_dict().items() if name != "settings"}
 
-    def load_state_dict(self, state_dict: Plain) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         super().load_state_dict(state_dict)
         for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
             group["lr"] = rate
 
 
 class SettingOnPlateau:
-    """DI-engine's rule: each epoch is compared with the one before, and a run starts in cool-down."""
+    """Moves a loss setting when the metric stalls.
+
+    By DI-engine's rule, each epoch is compared with the one before, and a run starts in cool-down.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.value: float = getattr(settings, settings.adapt_setting)
         self.previous: float | None = None
-        self.bad_epochs, self.cooling = 0, settings.adapt_cooldown
+        self.bad_epochs = 0
+        self.cooling = settings.adapt_cooldown
 
     def step(self, metric: float) -> None:
         """Takes an epoch's metric, and may change `value`."""
         settings = self.settings
         better = self.previous is None or _gain(settings.adapt_metric, metric, self.previous) > settings.adapt_threshold
-        self.previous, self.bad_epochs = metric, 0 if better or self.cooling else self.bad_epochs + 1
+        self.previous = metric
+        self.bad_epochs = 0 if better or self.cooling else self.bad_epochs + 1
         self.cooling = max(0, self.cooling - 1)
         if self.bad_epochs > settings.adapt_patience:
-            self.bad_epochs, self.cooling = 0, settings.adapt_cooldown
+            self.bad_epochs = 0
+            self.cooling = settings.adapt_cooldown
             low, high = settings.adapt_range
             # No loss setting makes sense below 0, whatever the range.
             self.value = min(max(CHANGES[settings.adapt_change](self.value, settings.adapt_factor), low, 0.0), high)
 
-    def state_dict(self) -> Plain:
+    def state_dict(self) -> dict[str, float | None]:
         """The value and the counters, for a checkpoint."""
         return {name: value for name, value in vars(self).items() if name != "settings"}
 
-    def load_state_dict(self, state_dict: Plain) -> None:
-        """Restores them."""
+    def load_state_dict(self, state_dict: dict[str, float | None]) -> None:
+        """Restores the value and the counters."""
         vars(self).update(state_dict)

@@ -1,7 +1,8 @@
 """One training step, the same on one device, on many, and in micro-batches."""
 
+import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -9,11 +10,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from tbps.models.inputs import SWAPPED_ON_HOST
 from tbps.models.kernels import buffers_kept
 from tbps.models.model import Model, in_fp32
 from tbps.settings import Settings
 from tbps.utils import distributed
-from tbps.utils.devices import autocast, device_of, has_fast_bf16, smallest_share, to_device
+from tbps.utils.devices import (
+    HOST_PREFIX,
+    autocast,
+    choose_devices,
+    device_of,
+    gpus_among,
+    has_fast_bf16,
+    smallest_share,
+    to_device,
+)
 from tbps.utils.errors import UserError
 from tbps.utils.seeds import derive, seed_gpus
 from tbps.utils.tensors import Features, concatenate
@@ -21,8 +32,61 @@ from tbps.utils.tensors import Features, concatenate
 CARRIED = ("label", "index", "weight", "attributes", "camera")  # go from the batch to the losses as they are
 
 
+class DataParallel(nn.DataParallel):
+    """PyTorch's, except that it can stay off the GPUs, and that a batch's host copies stay on the host."""
+
+    def __init__(self, model: nn.Module, gpus: Sequence[int]) -> None:
+        if gpus:
+            super().__init__(model, list(gpus))
+        else:  # PyTorch's constructor would take every GPU that it sees
+            nn.Module.__init__(self)
+            self.module = model
+            self.device_ids = []
+
+    def scatter(self, inputs: tuple[Any, ...], kwargs: dict[str, Any] | None, device_ids: Sequence[Any]) -> Any:
+        if not inputs or not isinstance(inputs[0], dict):
+            return super().scatter(inputs, kwargs, device_ids)
+        batch, *rest = inputs
+        hosted = {name: tensor for name, tensor in batch.items() if name.startswith(HOST_PREFIX)}
+        others = {name: tensor for name, tensor in batch.items() if name not in hosted}
+        shares, _ = super().scatter((others, *rest), None, device_ids)
+        for name, tensor in hosted.items():
+            for share, rows in zip(shares, tensor.chunk(len(device_ids)), strict=True):
+                share[0][name] = rows
+        return shares, [kwargs or {}] * len(shares)  # a small batch has fewer shares than there are devices
+
+
+Network = nn.DataParallel | DistributedDataParallel  # a `Model`, as its `module`, wrapped for its devices
+
+
+def training_devices(settings: Settings) -> list[torch.device]:
+    """Chooses the devices that this process trains on."""
+    pairs = min(settings.micro_batch_size or settings.batch_size, settings.batch_size)
+    return choose_devices(settings.device, settings.gpus, pairs)
+
+
+def place(model: Model, devices: Sequence[torch.device]) -> Network:
+    """Moves the model to its devices, and wraps it in `DataParallel` or, under torchrun, `DistributedDataParallel`."""
+    gpus = gpus_among(devices)
+    distributed.join(gpus)
+    model.move_to(devices[0])
+    if gpus:
+        torch.backends.cudnn.benchmark = True
+    if model.settings.compile:
+        if len(gpus) > 1:
+            raise UserError("--compile needs one process a GPU. Launch with torchrun, or choose one with --gpus.")
+        model.compile_blocks()
+    if not distributed.launched():
+        return DataParallel(model, gpus).train(model.training)
+    # Each process keeps its own BatchNorm statistics. Older PyTorch has another name for that option.
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    # With no device_ids it leaves the inputs where they are, so a batch's host copies stay on the host.
+    return DistributedDataParallel(model, **options).train(model.training)
+
+
 def count_chunks(model: Model, settings: Settings, gpus: int) -> int:
-    """How many micro-batches this process divides its share of a batch into. It refuses too small ones."""
+    """Counts the micro-batches that this process divides its share of a batch into, and refuses too small ones."""
     share = settings.batch_size // distributed.world_size()
     chunks = math.ceil(share / (settings.micro_batch_size or share))
     normalises = any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in model.modules())
@@ -42,8 +106,10 @@ class Stepper:
     those chunks runs again, with the same seed, to pass the gradients on to the weights.
     """
 
-    def __init__(self, network: Any, optimizer: torch.optim.Optimizer, settings: Settings) -> None:
-        self.network, self.optimizer, self.settings = network, optimizer, settings
+    def __init__(self, network: Network, optimizer: torch.optim.Optimizer, settings: Settings) -> None:
+        self.network = network
+        self.optimizer = optimizer
+        self.settings = settings
         self.model: Model = network.module
         self.device = device_of(self.model)
         self.gpus: list[int] = list(network.device_ids) if isinstance(network, nn.DataParallel) else []
@@ -56,30 +122,31 @@ class Stepper:
         self.chunks = count_chunks(self.model, settings, len(self.gpus))
 
     def _split(self, batch: Features) -> list[Features]:
-        batch = to_device(batch, self.device, keep=(*self.model.host_inputs, "is_swapped", "swapped_length"))
+        batch = to_device(batch, self.device, keep=(*self.model.host_inputs, *SWAPPED_ON_HOST))
         pieces = [tensor.tensor_split(self.chunks) for tensor in batch.values()]
         return [dict(zip(batch, chunk, strict=True)) for chunk in zip(*pieces, strict=True)]
 
-    def _forward(self, network: torch.nn.Module, chunks: list[Features], number: int, step: int) -> Features:
+    def _forward(self, network: nn.Module, chunks: list[Features], number: int, step: int, **options: bool) -> Features:
         seed = derive(self.settings.seed, "step", step)
         torch.manual_seed(derive(seed, distributed.rank(), number))
         if len(self.gpus) > 1:  # or every replica would draw the same dropout masks
             seed_gpus({gpu: derive(seed, "replica", replica, number) for replica, gpu in enumerate(self.gpus)})
         with autocast(self.precision, self.device):
-            features = in_fp32(network(chunks[number], seed))
+            features = in_fp32(network(chunks[number], seed, **options))
         return features | {name: chunks[number][name] for name in CARRIED if name in chunks[number]}
 
     @torch.no_grad()
-    def _without_graph(self, chunks: list[Features], count: int, step: int) -> list[Features]:
+    def _without_graph(self, chunks: list[Features], count: int, step: int, **options: bool) -> list[Features]:
         # DataParallel must split the chunk as it will in the replay; DistributedDataParallel has nothing to do here.
         network = self.model if isinstance(self.network, DistributedDataParallel) else self.network
         with buffers_kept(self.model) if count else nullcontext():
-            return [self._forward(network, chunks, number, step) for number in range(count)]
+            return [self._forward(network, chunks, number, step, **options) for number in range(count)]
 
     def _sharing_gradients(self, now: bool) -> AbstractContextManager[object]:
         """The processes need to average their gradients only in a step's last backward pass."""
-        distributes = isinstance(self.network, DistributedDataParallel)
-        return self.network.no_sync() if distributes and not now else nullcontext()
+        if isinstance(self.network, DistributedDataParallel) and not now:
+            return self.network.no_sync()
+        return nullcontext()
 
     def _backward(self, features: Features, gradients: Mapping[str, Tensor | None]) -> None:
         # DistributedDataParallel waits until the pass has reached every parameter, also those that no loss uses.
@@ -90,9 +157,10 @@ class Stepper:
         ]
         torch.autograd.backward(list(roots.values()), given)
 
-    def features(self, batch: Features) -> Features:
-        """The features of the whole batch, without gradients."""
-        return distributed.gather_rows(concatenate(self._without_graph(self._split(batch), self.chunks, 0)))
+    def features(self, batch: Features, *, images_only: bool = False) -> Features:
+        """Computes the features of the whole batch, without gradients."""
+        chunks = self._without_graph(self._split(batch), self.chunks, 0, images_only=images_only)
+        return distributed.gather_rows(concatenate(chunks))
 
     def gradients(self, batch: Features, step: int, epochs_done: float, settings: Settings) -> dict[str, float]:
         """Leaves the whole batch's gradients on the parameters, and returns the losses."""

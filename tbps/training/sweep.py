@@ -17,7 +17,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from tbps.datasets.sources import plugin_readers
 from tbps.evaluation.reports.api import Comparison, compare
-from tbps.settings import Flags
+from tbps.settings import validate
 from tbps.settings.keywords import TrainKeywords
 from tbps.settings.plugins import load_plugins
 from tbps.settings.registry import ENTRIES
@@ -42,7 +42,7 @@ class SweepOutcome:
     def compare(
         self, *, baseline: str | None = None, split: str | None = None, plot: PathLike | None = None
     ) -> Comparison:
-        """The sweep's table, as `tbps.compare` gives it."""
+        """Makes the sweep's table, as `tbps.compare` gives it."""
         return compare(self.folder, baseline=baseline, split=split, plot=plot)
 
 
@@ -58,9 +58,7 @@ def sweep(
     outcome = SweepOutcome(Path(out))
     if in_process or "__main__" in _plugin_modules():
         for run, claim in _claimed(runs, outcome):
-            with ExitStack() as held:
-                held.callback(claim.release)
-                _run_here(run, outcome)
+            _run_here(run, claim, outcome)
     else:
         _run_in_processes(runs, outcome)
     outcome.finished = [run.name for run in runs if run.is_finished()]
@@ -74,7 +72,7 @@ def _plugin_modules() -> list[str]:
 
 
 def _claimed(runs: list[SweepRun], outcome: SweepOutcome) -> Iterator[tuple[SweepRun, BaseFileLock]]:
-    """Each unfinished run that no other process has taken, with its lock. A lock ends with its process."""
+    """Yields each unfinished run that no other process has taken, with its lock. A lock ends with its process."""
     taken: list[SweepRun] = []
     for attempt in (runs, taken):  # a second look, in case the process that had a run has died since
         outcome.elsewhere = []
@@ -104,17 +102,19 @@ def _fail(run: SweepRun, outcome: SweepOutcome, otherwise: str) -> None:
     log.warning("%s failed: %s", run.name, outcome.failed[run.name])
 
 
-def _run_here(run: SweepRun, outcome: SweepOutcome) -> None:
+def _run_here(run: SweepRun, claim: BaseFileLock, outcome: SweepOutcome) -> None:
     try:
         run.run()
     except Interrupted:
         raise
     except Exception as error:  # a plug-in can raise anything, and the other runs go on
         _fail(run, outcome, str(error))
+    finally:
+        claim.release()
 
 
-def _slots(runs: list[SweepRun]) -> list[Flags]:
-    """For each run that can train at the same time, the settings that give it its GPU."""
+def _slots(runs: list[SweepRun]) -> list[dict[str, object]]:
+    """Gives one slot for each run that can train at the same time: the settings that give that run its GPU."""
     waiting = [run for run in runs if not run.is_finished()]
     wishes = {json.dumps([run.flags.get("device", "auto"), run.flags.get("gpus", [])]) for run in waiting}
     if len(wishes) != 1 or waiting[0].flags.get("device", "auto") not in ("auto", "cuda"):
@@ -122,18 +122,19 @@ def _slots(runs: list[SweepRun]) -> list[Flags]:
 
     import torch
 
-    from tbps.settings import validate
     from tbps.utils.devices import gpu_indices
 
     gpus = gpu_indices(validate({"gpus": waiting[0].flags.get("gpus", [])}).gpus) if torch.cuda.is_available() else []
     return [{"device": f"cuda:{gpu}", "gpus": []} for gpu in gpus] if len(gpus) > 1 else [{}]
 
 
-def _start(run: SweepRun, more: Flags, at_once: int) -> subprocess.Popen[str]:
+def _start(run: SweepRun, more: dict[str, object], at_once: int) -> subprocess.Popen[str]:
+    """Starts a process that runs `work`, and sends it its job."""
     shown = at_once == 1 and log.isEnabledFor(logging.INFO)  # each run's train.log has it in any case
-    package_folder = str(Path(__file__).parents[2])
-    code = f"import sys; sys.path.insert(0, {package_folder!r}); "
-    code += "from tbps.training.sweep import main; sys.exit(main())"
+    package_folder = str(
+        Path(__file__).parents[__name__.count(".")]
+    )  # it comes before any namesake in the user's folder
+    code = f"import sys; sys.path.insert(0, {package_folder!r}); from {__name__} import work; sys.exit(work())"
     environment = os.environ | {"LOCAL_WORLD_SIZE": str(at_once)}  # the loaders then share the cores
     (run.folder / ERROR).unlink(missing_ok=True)
     output = None if shown else subprocess.DEVNULL
@@ -146,15 +147,17 @@ def _start(run: SweepRun, more: Flags, at_once: int) -> subprocess.Popen[str]:
 
 
 def _run_in_processes(runs: list[SweepRun], outcome: SweepOutcome) -> None:
-    slots, waiting = _slots(runs), _claimed(runs, outcome)
+    slots = _slots(runs)
+    waiting = _claimed(runs, outcome)
     running: dict[int, tuple[SweepRun, BaseFileLock, subprocess.Popen[str]]] = {}
     with deferred_signals() as signals, ExitStack() as held:
         stopping = False
         while True:
             for slot, more in enumerate(slots):
                 if slot not in running and not signals and (found := next(waiting, None)):
-                    held.callback(found[1].release)
-                    running[slot] = *found, held.enter_context(_start(found[0], more, len(slots)))
+                    run, claim = found
+                    held.callback(claim.release)
+                    running[slot] = run, claim, held.enter_context(_start(run, more, len(slots)))
             if signals and not stopping:
                 stopping = True
                 for _, _, process in running.values():
@@ -174,14 +177,14 @@ def _run_in_processes(runs: list[SweepRun], outcome: SweepOutcome) -> None:
 
 
 def _exit_with_the_sweep() -> None:
-    """The pipe closes when the sweep's process is killed. The run's last checkpoint stays whole."""
+    """Ends this process when its pipe closes, as when the sweep is killed. The last checkpoint stays whole."""
     while os.read(sys.stdin.fileno(), 1):
         pass
     os._exit(137)
 
 
-def main() -> int:
-    """Runs the job that the sweep sends, and returns the exit status."""
+def work() -> int:
+    """Runs the job that the sweep sends to standard input, in a process of its own, and returns the exit status."""
     collect_garbage_rarely()
     job = json.loads(sys.stdin.readline())
     threading.Thread(target=_exit_with_the_sweep, daemon=True).start()

@@ -1,14 +1,19 @@
-"""Lists a sweep's runs, and checks all of them before the first one trains."""
+"""Reads a sweep's file, lists its runs, and checks all of them before the first one trains.
+
+`--help` imports this module, so training is imported only where it is used.
+"""
 
 import itertools
 import json
 import logging
 import os
 import re
+import tempfile
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tbps.datasets.paths import check_paths
 from tbps.models.run_folder import METRICS, SETTINGS, read_metrics, read_record, read_settings
@@ -16,7 +21,6 @@ from tbps.settings import Flags, Settings, overlay, validate
 from tbps.settings.plugins import plugin_names
 from tbps.settings.recipes import RECIPES, read_toml
 from tbps.settings.resolved import as_typed, changed_settings, resumed_settings
-from tbps.training.api import train, training_settings
 from tbps.utils import limits
 from tbps.utils.directory import read_json, write_text
 from tbps.utils.errors import Interrupted, UserError, did_you_mean
@@ -28,121 +32,16 @@ RESULT = Path("test.json")
 TEST_OPTIONS = Path(".test_options")  # what the sweep asked of that result
 ERROR = Path("error.txt")
 
-
-@dataclass(frozen=True)
-class SweepRun:
-    """One variant with one seed."""
-
-    name: str
-    folder: Path
-    flags: Flags
-    test: Flags
-    epochs: int
-
-    def is_finished(self) -> bool:
-        """Whether it has trained to its last epoch, and its selected model has been tested as the sweep asks."""
-        if not all((self.folder / file).is_file() for file in (RESULT, METRICS, SETTINGS)):
-            return False
-        result, record = read_json(self.folder / RESULT), read_record(self.folder)
-        if read_metrics(self.folder)[-1]["epoch"] + 1 < self.epochs or result["split"] != self.test.get(
-            "split", "test"
-        ):
-            return False
-        asked = self.folder / TEST_OPTIONS
-        if (read_json(asked) if asked.is_file() else {}) != json.loads(json.dumps(self.test, default=str)):
-            return False
-        return not record or (result.get("run_id"), result.get("step")) == (record["run_id"], record["selected_step"])
-
-    def run(self, **more: Any) -> None:
-        """Trains or resumes, and then tests. A failure is written to error.txt, and raised."""
-        (self.folder / ERROR).unlink(missing_ok=True)
-        try:
-            flags = self.flags | more
-            trained = train(**flags, checkpoint_dir=self.folder, resume=True)
-            machine = {name: flags[name] for name in ("device", "gpus", "num_workers") if name in flags}
-            trained.test(**machine | self.test, json=self.folder / RESULT, log_dir=self.folder)
-            write_text(self.folder / TEST_OPTIONS, json.dumps(self.test, default=str))
-        except Interrupted:
-            raise
-        except Exception as error:
-            write_text(self.folder / ERROR, f"{error}\n" if isinstance(error, UserError) else traceback.format_exc())
-            raise
-
-
-def plan_sweep(file: Path, out: Path, flags: Flags) -> list[SweepRun]:
-    """The runs, seed by seed, so that a sweep that is cut short already compares every variant."""
-    if "LOCAL_RANK" in os.environ:
-        raise UserError("A sweep shares out its runs by itself, one to a GPU. Start it without torchrun.")
-    sweep = read_sweep(file, flags)
-    runs, to_check = list[SweepRun](), dict[str, Settings]()
-    earlier = {variant: min((out / variant).glob(f"seed_*/{SETTINGS}"), default=None) for variant in sweep.variants}
-    for seed in sweep.seeds:
-        for variant, values in sweep.variants.items():
-            folder, own = out / variant / f"seed_{seed}", values | {"seed": seed}
-            place = {"checkpoint_dir": folder, "resume": True}
-            try:
-                settings = training_settings(own | place)
-                _check_test(sweep.test)
-                if not (folder / SETTINGS).is_file() and (kept := _kept_from(earlier[variant], settings)):
-                    own |= kept
-                    settings = training_settings(own | place)
-                settings = _with_earlier_run(settings, folder)
-            except UserError as error:
-                raise UserError(f"The variant {variant}: {error}") from None
-            runs.append(SweepRun(f"{variant}/seed_{seed}", folder, own, sweep.test, settings.num_epoches))
-            if not runs[-1].is_finished():
-                to_check.setdefault(variant, settings)
-    log.info("Sweep: %d runs, of which %d are finished", len(runs), sum(run.is_finished() for run in runs))
-    if to_check:
-        from tbps.training.launch import Preflight
-
-        with Preflight() as preflight:
-            for variant, settings in to_check.items():
-                try:
-                    preflight.check(settings, sweep.test)
-                except UserError as error:
-                    raise UserError(f"The variant {variant}: {error}") from None
-    return runs
-
-
-def _check_test(options: Flags) -> None:
-    if options.get("split", "test") not in ("val", "test"):
-        raise UserError("In [test], split must be val or test.")
-    given = validate(overlay({}, {name: value for name, value in options.items() if name not in ("split", "report")}))
-    if given.image_dir:
-        check_paths(given.image_dir, given.anno_dir)
-
-
-def _kept_from(other_seed: Path | None, settings: Settings) -> Flags:
-    """The flags that make a new seed the same experiment as an earlier one, although a default has changed since."""
-    if other_seed is None:
-        return {}
-    today, then = settings.stored(), resumed_settings(settings, read_settings(other_seed.parent).stored()).stored()
-    return {name: value for name, value in then.items() if value != today.get(name)}
-
-
-def _with_earlier_run(settings: Settings, folder: Path) -> Settings:
-    """The settings with which the run in this folder would go on. One with other settings is refused."""
-    if (folder / SETTINGS).is_file():
-        before = read_settings(folder)
-        settings = resumed_settings(settings, before.stored())
-        changes = changed_settings(before, settings)
-        # A resumed run's data is checked by its content. A finished run is not opened again, so its paths must do.
-        for name in ("image_dir", "anno_dir", "validate_on", "init_from"):
-            old, new = getattr(before, name), getattr(settings, name)
-            if old and new and Path(old).exists() and Path(new).exists() and not Path(old).samefile(new):
-                changes.append(f"--{name}: was {old}, is now {new}")
-        if changes:
-            raise UserError(
-                f"{folder} was trained with other settings ({changes[0]}). Rename the variant, or change --out."
-            )
-    return settings
-
-
 FORMAT_VERSION = 1
 KEYS = ("format_version", "recipe", "plugin", "seeds", "settings", "variants", "grid", "test")
 SET_BY_THE_SWEEP = ("seed", "checkpoint_dir", "log_dir", "nsave", "resume", "overwrite")
 FOLDER_NAME = re.compile(r'[^\x00-\x1f/\\:*?"<>|.][^\x00-\x1f/\\:*?"<>|]{0,199}')
+# The settings that decide what `read_training_data` gives. Variants that agree in them share it.
+DATA_SETTINGS = {
+    *("image_dir", "anno_dir", "generate_sample", "columns", "also_train_on", "validate_on", "skip_unreadable"),
+    *("select_on", "holdout", "split_seed", "group_repeats", "num_classes"),
+    *("scheduler", "plateau_metric", "adapt_setting", "adapt_metric", "eval_steps"),
+}
 
 
 @dataclass(frozen=True)
@@ -155,7 +54,7 @@ class Sweep:
 
 
 def read_sweep(path: Path, flags: Flags) -> Sweep:
-    """`flags` override the file's `[settings]`, and a variant's own values override both."""
+    """Reads a sweep's file. `flags` override its `[settings]`, and a variant's own values override both."""
     if not path.is_file():
         raise UserError(f"There is no file {path}. Give a sweep's TOML file.")
     if not (content := read_toml(path)):
@@ -195,7 +94,7 @@ def _too_many(path: Path) -> UserError:
 
 
 def _beside(path: Path, values: Flags) -> Flags:
-    """A recipe's or a plug-in's file is named from the folder of the sweep's."""
+    """Resolves the paths of a recipe and of plug-ins, which are relative to the sweep's file."""
     found = dict(values)
     if "plugin" in found:
         found["plugin"] = plugin_names(found["plugin"], path.parent)
@@ -210,7 +109,7 @@ def _merged(base: Flags, changes: Flags) -> Flags:
 
 
 def _variants(path: Path, named: Flags, grid: Flags) -> list[tuple[str, Flags]]:
-    """Each named variant, with each combination of the grid's values."""
+    """Crosses each named variant with each combination of the grid's values."""
     for name, changes in named.items():
         if not isinstance(changes, dict):
             raise UserError(
@@ -230,3 +129,144 @@ def _variants(path: Path, named: Flags, grid: Flags) -> list[tuple[str, Flags]]:
         words = [re.sub(r"[^\w.=+-]+", "-", f"{key}={as_typed(key, value)}") for key, value in point.items()]
         found.append((",".join(filter(None, [name, *words])) or "default", changes | point))
     return found
+
+
+@dataclass(frozen=True)
+class SweepRun:
+    """One variant with one seed."""
+
+    name: str
+    folder: Path
+    flags: Flags
+    test: Flags
+    epochs: int
+
+    def is_finished(self) -> bool:
+        """Whether it has trained to its last epoch, and its selected model has been tested as the sweep asks."""
+        if not all((self.folder / file).is_file() for file in (RESULT, METRICS, SETTINGS)):
+            return False
+        result = read_json(self.folder / RESULT)
+        is_trained = read_metrics(self.folder)[-1]["epoch"] + 1 >= self.epochs
+        if not is_trained or result["split"] != self.test.get("split", "test"):
+            return False
+        asked = self.folder / TEST_OPTIONS
+        if (read_json(asked) if asked.is_file() else {}) != json.loads(json.dumps(self.test, default=str)):
+            return False
+        record = read_record(self.folder)
+        return not record or (result.get("run_id"), result.get("step")) == (record["run_id"], record["selected_step"])
+
+    def run(self, **more: object) -> None:
+        """Trains or resumes, and then tests. A failure is written to error.txt, and raised."""
+        from tbps.training.api import train
+
+        (self.folder / ERROR).unlink(missing_ok=True)
+        try:
+            flags: Flags = {**self.flags, **more}
+            trained = train(**flags, checkpoint_dir=self.folder, resume=True)
+            machine = {name: flags[name] for name in ("device", "gpus", "num_workers") if name in flags}
+            trained.test(**machine | self.test, json=self.folder / RESULT, log_dir=self.folder)
+            write_text(self.folder / TEST_OPTIONS, json.dumps(self.test, default=str))
+        except Interrupted:
+            raise
+        except Exception as error:
+            write_text(self.folder / ERROR, f"{error}\n" if isinstance(error, UserError) else traceback.format_exc())
+            raise
+
+
+def plan_sweep(file: Path, out: Path, flags: Flags) -> list[SweepRun]:
+    """Lists the runs seed by seed, so that a sweep that is cut short already compares every variant."""
+    if "LOCAL_RANK" in os.environ:
+        raise UserError("A sweep shares out its runs by itself, one to a GPU. Start it without torchrun.")
+    sweep = read_sweep(file, flags)
+    runs: list[SweepRun] = []
+    unfinished: dict[str, Settings] = {}  # of one run of each variant
+    for seed, (variant, values) in itertools.product(sweep.seeds, sweep.variants.items()):
+        folder = out / variant / f"seed_{seed}"
+        with _naming(variant):
+            own, settings = _run_settings(values | {"seed": seed}, folder)
+            _check_test(sweep.test)
+        runs.append(SweepRun(f"{variant}/seed_{seed}", folder, own, sweep.test, settings.num_epoches))
+        if not runs[-1].is_finished():
+            unfinished.setdefault(variant, settings)
+    log.info("Sweep: %d runs, of which %d are finished", len(runs), sum(run.is_finished() for run in runs))
+    if unfinished:
+        _preflight(unfinished, sweep.test)
+    return runs
+
+
+@contextmanager
+def _naming(variant: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"The variant {variant}: {error}") from None
+
+
+def _run_settings(flags: Flags, folder: Path) -> tuple[Flags, Settings]:
+    """Gives the flags and the settings with which the run in this folder starts or goes on.
+
+    A new seed keeps the values of an earlier one, so that it is the same experiment even if a default has changed.
+    """
+    from tbps.training.api import training_settings
+
+    place = {"checkpoint_dir": folder, "resume": True}
+    settings = training_settings(flags | place)
+    if (folder / SETTINGS).is_file():
+        return flags, _with_earlier_run(settings, folder)
+    if other_seed := min(folder.parent.glob(f"seed_*/{SETTINGS}"), default=None):
+        today = settings.stored()
+        then = resumed_settings(settings, read_settings(other_seed.parent).stored()).stored()
+        flags = flags | {name: value for name, value in then.items() if value != today.get(name)}
+        settings = training_settings(flags | place)
+    return flags, settings
+
+
+def _check_test(options: Flags) -> None:
+    if options.get("split", "test") not in ("val", "test"):
+        raise UserError("In [test], split must be val or test.")
+    given = validate(overlay({}, {name: value for name, value in options.items() if name not in ("split", "report")}))
+    if given.image_dir:
+        check_paths(given.image_dir, given.anno_dir)
+
+
+def _with_earlier_run(settings: Settings, folder: Path) -> Settings:
+    """Gives the settings with which the run in this folder would go on, and refuses one that had others."""
+    before = read_settings(folder)
+    settings = resumed_settings(settings, before.stored())
+    changes = changed_settings(before, settings)
+    # A resumed run's data is checked by its content. A finished run is not opened again, so its paths must do.
+    for name in ("image_dir", "anno_dir", "validate_on", "init_from"):
+        old, new = getattr(before, name), getattr(settings, name)
+        if old and new and Path(old).exists() and Path(new).exists() and not Path(old).samefile(new):
+            changes.append(f"--{name}: was {old}, is now {new}")
+    if changes:
+        raise UserError(
+            f"{folder} was trained with other settings ({changes[0]}). Rename the variant, or change --out."
+        )
+    return settings
+
+
+def _preflight(variants: dict[str, Settings], test: Flags) -> None:
+    """Raises the `UserError` that training a variant, or testing it with these options, would start with."""
+    from tbps.datasets.annotations import load_annotations
+    from tbps.training.data import TrainingData
+    from tbps.training.launch import check_model, prepare_run
+
+    last_read: dict[str, TrainingData] = {}
+    with tempfile.TemporaryDirectory() as scratch:  # for a drawn data set
+        for variant, settings in variants.items():
+            with _naming(variant):
+                if settings.image_dir or not settings.generate_sample:
+                    check_paths(settings.image_dir, settings.anno_dir)
+                key = settings.model_dump_json(include=DATA_SETTINGS)
+                run = prepare_run(settings.replace(checkpoint_dir=scratch), data=last_read.get(key))
+                last_read = {key: run.data}
+                tested = run.data.annotations
+                if "image_dir" in test:
+                    place = validate(
+                        {name: test[name] for name in ("image_dir", "anno_dir", "columns") if name in test}
+                    )
+                    tested = load_annotations(place.image_dir, place.anno_dir, columns=place.columns)
+                if not tested.has(""):  # a set without splits is tested whole
+                    tested.table_of(test.get("split", "test"))
+                check_model(run)

@@ -1,4 +1,4 @@
-"""The one training loop."""
+"""The one training loop: `Trainer.run` goes through the epochs, and `take_step` makes one update."""
 
 import logging
 import math
@@ -21,20 +21,18 @@ from tbps.datasets.sampler import EpochSampler
 from tbps.evaluation.evaluator import Evaluator
 from tbps.evaluation.results import describe, selection_score, validation_score
 from tbps.evaluation.scored import ScoredSplit
-from tbps.models.checkpoint import Checkpoint, EpochState, TrainingState
+from tbps.models.checkpoint import Checkpoint, DataRecord, EpochState, TrainingState
 from tbps.models.model import Model
 from tbps.models.run_folder import BEST, LAST, run_folders
 from tbps.settings import PER_STEP, Settings
-from tbps.training.building import scheduler_for
 from tbps.training.data import TrainingData
-from tbps.training.optimizer import WeightAverage, group_names
+from tbps.training.optimizer import WeightAverage, group_names, optimizer_for
 from tbps.training.saving import History, RunWriter
-from tbps.training.schedules import RateOnPlateau, SettingOnPlateau
+from tbps.training.schedules import RateOnPlateau, SettingOnPlateau, scheduler_for
 from tbps.training.scored_features import refitted_heads
-from tbps.training.step import Stepper
+from tbps.training.step import Network, Stepper
 from tbps.training.unreadable import UnreadableImages
 from tbps.utils import distributed
-from tbps.utils.directory import Plain
 from tbps.utils.errors import Interrupted, UnreadableImage, UserError, is_lost_worker, is_out_of_memory
 from tbps.utils.logs import in_notebook, progress
 from tbps.utils.process import deferred_signals
@@ -62,68 +60,68 @@ class Trainer:
     def __init__(
         self,
         settings: Settings,
-        network: Any,
-        optimizer: torch.optim.Optimizer,
+        network: Network,
         loader: DataLoader,
         evaluator: Evaluator | None,
         data: TrainingData,
-        checkpoint: Checkpoint | None,
+        record: DataRecord,
+        resumed: Checkpoint | None,
         callbacks: Callbacks,
     ) -> None:
-        """With `checkpoint`, the run goes on from there."""
-        self.settings, self.optimizer, self.data, self.callbacks = settings, optimizer, data.record, callbacks
-        self.loader, self.evaluator = loader, evaluator
-        self.model: Model = network.module
-        self.validated_on = data.validation.title(data.scored_split) if settings.validate_on else ""
-        self.sampler = cast(EpochSampler, loader.batch_sampler)
-        self.unreadable = UnreadableImages(cast(PairDataset, loader.dataset), settings.skip_unreadable, self.data)
-        self.stepper = Stepper(network, optimizer, settings)
-        self.average = WeightAverage(self.model, settings.ema_decay, settings.initial_share if settings.backbone else 0)
-        self.adapted = SettingOnPlateau(settings) if settings.adapt_setting else None
-        self.folder, log_folder = run_folders(settings)
-        is_pretrained = settings.init_from or (self.model.scores_untrained and settings.pretrained)
-        self.validates_its_start = bool(is_pretrained and evaluator and settings.select_on != "last")
-        self.steps_per_epoch = len(self.sampler)
-        self.signals: list[int] = []
-        self.waited = 0.0  # seconds, for data
+        """Stands at the run's first step, or at the one that `resumed` was saved at."""
+        self.settings = settings
+        self.callbacks = callbacks
+        self.signals: list[int] = []  # those that ask the run to stop
         self._updating = False  # the weights and the counters disagree, so the run cannot be saved
 
-        saved = checkpoint.training if checkpoint else None
-        self.epoch = checkpoint.epoch + 1 if checkpoint else settings.start_epoch
+        # The data
+        self.loader = loader
+        self.pairs = cast(PairDataset, loader.dataset)
+        self.sampler = cast(EpochSampler, loader.batch_sampler)
+        self.steps_per_epoch = len(self.sampler)
+        self.record = record
+        self.unreadable = UnreadableImages(self.pairs, settings.skip_unreadable, record)
+        self.waited = 0.0  # seconds of this epoch, for data
+
+        # How far the run has come
+        saved = resumed.training if resumed else None
+        self.epoch = resumed.epoch + 1 if resumed else settings.start_epoch
         self.step = saved.step if saved else self.epoch * self.steps_per_epoch
-        self.current, self.best = (saved.current, saved.best) if saved else (EpochState(), None)
-        self.history = History(log_folder, saved.history if saved else [], settings.tensorboard, step=self.step)
-        self.writer = RunWriter(settings, self.data, self.history, data.made)
-        self.scheduler = scheduler_for(optimizer, settings, self.steps_per_epoch, self.epoch, self.step)
+        self.current = saved.current if saved else EpochState()
+        self.best = saved.best if saved else None
+        self.history = History(
+            run_folders(settings)[1], saved.history if saved else [], settings.tensorboard, self.step
+        )
+        self.writer = RunWriter(settings, record, self.history, data.made)
+
+        # What an update changes
+        self.model: Model = network.module
+        self.optimizer = optimizer_for(self.model, resumed)
+        self.stepper = Stepper(network, self.optimizer, settings)
+        self.scheduler = scheduler_for(self.optimizer, settings, self.steps_per_epoch, self.epoch, self.step)
+        self.average = WeightAverage(self.model, settings.ema_decay, settings.initial_share if settings.backbone else 0)
+        self.adapted = SettingOnPlateau(settings) if settings.adapt_setting else None
         if saved:
-            self.average.load_state_dict(saved.average, saved.initial)
-            self.average.set_refitted(saved.refitted)
-            if saved.scaler:
-                self.stepper.scaler.load_state_dict(saved.scaler)
-            if self.adapted and saved.adapted:
-                self.adapted.load_state_dict(saved.adapted)
-            if isinstance(self.scheduler, RateOnPlateau):  # the other schedules keep no state of their own
-                self.scheduler.load_state_dict(saved.scheduler)
+            self._restore(saved)
+
+        # Validation
+        self.evaluator = evaluator
+        self.validated_on = data.validation.title(data.scored_split) if settings.validate_on else ""
+        is_pretrained = settings.init_from or (self.model.scores_untrained and settings.pretrained)
+        self.validates_its_start = bool(is_pretrained and evaluator and settings.select_on != "last")
 
     def run(self) -> None:
         """Trains to the last epoch. A stop signal saves the run and raises `Interrupted`."""
+        if self.epoch >= self.settings.num_epoches:
+            log.info("The run is already finished. Raise --num_epoches to train on")
         with deferred_signals() as self.signals, closing(self), self._saved_on_failure():
             with distributed.shared_errors():
                 if distributed.is_writer():
-                    self.writer.start(self.state())
+                    self.writer.start(self.step, self.best)
             if self.validates_its_start and not self.step and not self.best:
                 self._validate_start()
             while self.epoch < self.settings.num_epoches:
-                started, self.waited = time.perf_counter(), 0.0
-                self._train_epoch()
-                seconds = time.perf_counter() - started
-                log.info(
-                    "Epoch %d: %s; %.0f s, %.1f%% of it waiting for data",
-                    self.epoch,
-                    _named(self.current.losses),
-                    seconds,
-                    100 * self.waited / seconds,
-                )
+                seconds = self._train_epoch()
                 # Refitting and validation cannot be interrupted, and a cluster may kill the job before they end. So a
                 # long epoch is saved first.
                 if distributed.largest(int(seconds))[0] > LONG_EPOCH_SECONDS:
@@ -143,17 +141,16 @@ class Trainer:
 
     @contextmanager
     def _saved_on_failure(self) -> Iterator[None]:
-        """These failures strike one process alone, so it saves without waiting for the others."""
+        """Saves the run when memory runs out. That strikes one process alone, so it does not wait for the others."""
         try:
             yield
         except (MemoryError, RuntimeError) as error:
             if is_lost_worker(error):
-                cause, fix = "A loader's worker was killed, probably for lack of memory", "Lower --num_workers"
+                cause = "A loader's worker was killed, probably for lack of memory"
+                fix = "Lower --num_workers"
             elif is_out_of_memory(error):
-                cause, fix = (
-                    "The run is out of memory",
-                    "Add or lower --micro_batch_size, or add --activation_checkpointing",
-                )
+                cause = "The run is out of memory"
+                fix = "Add or lower --micro_batch_size, or add --activation_checkpointing"
             else:
                 raise
             saved = "Any last.pth.tar is from before"
@@ -163,11 +160,14 @@ class Trainer:
                 saved = f"It is saved at step {self.step}"
             raise UserError(f"{cause}. {saved}. {fix}, and go on with --resume.") from None
 
-    def _train_epoch(self) -> None:
+    def _train_epoch(self) -> float:
+        """Takes the epoch's remaining steps, and returns how many seconds that took."""
+        started = time.perf_counter()
+        self.waited = 0.0
         if not self.current.batches_done:
-            weights = self.model.pair_weights(self._features_of_all_pairs, self.epoch, self.data["source"])
+            weights = self.model.pair_weights(self._feature_pass, self.epoch, self.record["source"])
             self.current = EpochState(rates=self._rates(), pair_weights=weights)
-        current, spacing = self.current, max(1, self.steps_per_epoch // CURVE_POINTS)
+        current = self.current
         if (groups := self.model.identity_groups()) is not None:
             self.sampler.regroup(groups.cpu().numpy())
         self.sampler.set_epoch(self.epoch, current.batches_done)
@@ -183,19 +183,20 @@ class Trainer:
                 line = self.take_step(batch, since)
                 bar.set_postfix(loss=f"{current.losses['total']:.3f}", refresh=False)
                 bar.update()
-                if self.step % spacing == 0:
-                    self.history.add_step(line)
-                if current.batches_done % LOG_STEPS == 0:
-                    log.info("Epoch %d, step %d: %s", self.epoch, self.step, _named(current.losses))
-                if self.step % self.settings.ckpt_steps == 0:
-                    self._save(LAST)
-                if self.callbacks.on_step and distributed.is_writer():
-                    self.callbacks.on_step(deepcopy(line))
+                self._after_step(line)
                 since = time.perf_counter()
+        seconds = time.perf_counter() - started
+        waiting = 100 * self.waited / seconds
+        log.info(
+            "Epoch %d: %s; %.0f s, %.1f%% of it waiting for data", self.epoch, _named(current.losses), seconds, waiting
+        )
+        return seconds
 
     def take_step(self, batch: Features, since: float) -> StepLine:
-        """One update. `since` is when the wait for this batch began, by `time.perf_counter`."""
-        settings, current, rates = self.settings, self.current, self._rates()
+        """Makes one update. `since` is when the wait for this batch began, by `time.perf_counter`."""
+        settings = self.settings
+        current = self.current
+        rates = self._rates()
         if self.adapted:
             settings = settings.replace(**{settings.adapt_setting: self.adapted.value})
         weights = current.pair_weights
@@ -219,6 +220,17 @@ class Trainer:
             pairs_per_second=round(settings.batch_size / (time.perf_counter() - since), 2),
         )
 
+    def _after_step(self, line: StepLine) -> None:
+        """Records, logs and saves, as often as each is due."""
+        if self.step % max(1, self.steps_per_epoch // CURVE_POINTS) == 0:
+            self.history.add_step(line)
+        if self.current.batches_done % LOG_STEPS == 0:
+            log.info("Epoch %d, step %d: %s", self.epoch, self.step, _named(self.current.losses))
+        if self.step % self.settings.ckpt_steps == 0:
+            self._save(LAST)
+        if self.callbacks.on_step and distributed.is_writer():
+            self.callbacks.on_step(deepcopy(line))
+
     def _rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
@@ -228,19 +240,21 @@ class Trainer:
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             self.scheduler.step(*metric)
 
-    def _features_of_all_pairs(self) -> Iterator[Features]:
+    def _feature_pass(self, *, images_only: bool = False) -> Iterator[Features]:
+        """Yields the features of every training pair, for `Model.pair_weights`."""
         self.sampler.set_epoch(self.epoch, survey=True)
         self.model.eval()
         with closing(self.batches()) as batches:
-            yield from map(
-                self.stepper.features, progress(batches, "Scoring the training pairs", total=len(self.sampler))
-            )
+            for batch in progress(batches, "Scoring the training pairs", total=len(self.sampler)):
+                yield self.stepper.features(batch, images_only=images_only)
 
     def batches(self) -> Generator[Features, None, None]:
-        """The loader's batches. A run can be saved only between two, so signals and bad images stop it here."""
+        """Yields the loader's batches. A run can be saved only between two, so signals and bad images stop it here."""
         with closing(batches_of(self.loader)) as batches:
             while True:
-                started, batch, fault = time.perf_counter(), None, ""
+                started = time.perf_counter()
+                batch = None
+                fault = ""
                 try:
                     batch = next(batches, None)
                 except UserError as error:
@@ -260,6 +274,7 @@ class Trainer:
                 yield batch
 
     def _pause(self) -> str:
+        """Saves the run, and gives the sentence that says how to go on."""
         if self.writer.replacing and not self.step:
             return "Nothing was trained yet, so the earlier run is still in its folder."
         self._save(LAST)
@@ -267,7 +282,7 @@ class Trainer:
 
     def _refit_heads(self) -> None:
         with self.average.applied():
-            heads = refitted_heads(self.model, cast(PairDataset, self.loader.dataset), self.settings)
+            heads = refitted_heads(self.model, self.pairs, self.settings)
         self.average.set_refitted(heads)
 
     def _validate(self) -> ScoredSplit | None:
@@ -286,20 +301,20 @@ class Trainer:
         return evaluation
 
     def _validate_start(self) -> None:
-        """Training can harm a model that is good already, so that model competes too."""
+        """Lets the starting model compete for the best, since training can harm a model that is good already."""
         log.info("Before training:")
         if evaluation := self._validate():
             self._select(validation_score(self.settings, evaluation.result), evaluation)
-            self.data["before_training"] = evaluation.result
+            self.record["before_training"] = evaluation.result
         with distributed.shared_errors():
             if distributed.is_writer():
                 self.writer.keep_start(self.model, self.state())
 
     def _validation_is_due(self) -> bool:
-        """It is asked before each step, so that a run that resumes there does what an unbroken one does."""
-        every, current = self.settings.eval_steps, self.current
-        done = any(validation["step"] == self.step for validation in current.validations[-1:])
-        return bool(every and current.batches_done and self.step % every == 0 and not done)
+        """Whether `--eval_steps` is due. Asked before a step, it is the same in a resumed run as in an unbroken one."""
+        every = self.settings.eval_steps
+        done = any(validation["step"] == self.step for validation in self.current.validations[-1:])
+        return bool(every and self.current.batches_done and self.step % every == 0 and not done)
 
     def _validate_within_epoch(self) -> None:
         log.info("Epoch %d, step %d:", self.epoch, self.step)
@@ -321,7 +336,9 @@ class Trainer:
         return True
 
     def _finish_epoch(self, evaluation: ScoredSplit | None) -> None:
-        settings, losses = self.settings, self.current.losses
+        """Records the epoch, selects, steps the schedules that move once an epoch, and saves."""
+        settings = self.settings
+        losses = self.current.losses
         result = _brief(evaluation.result) if evaluation else None
         line = EpochLine(epoch=self.epoch, step=self.step, lr=self.current.rates, loss=losses, val=result)
         if skipped := self.unreadable.total:
@@ -335,7 +352,7 @@ class Trainer:
 
         watched = {"loss": losses["total"], **(result["t2i"] if result else {})}
         if self.adapted:
-            cast(Plain, line)[settings.adapt_setting] = self.adapted.value
+            cast(dict[str, object], line)[settings.adapt_setting] = self.adapted.value
             self.adapted.step(watched[settings.adapt_metric])
             log.info("%s is now %g", settings.adapt_setting, self.adapted.value)
         if isinstance(self.scheduler, RateOnPlateau):
@@ -343,7 +360,8 @@ class Trainer:
         elif settings.scheduler not in PER_STEP:
             self._step_scheduler()
         self.history.lines.append(line)
-        self.epoch, self.current = self.epoch + 1, EpochState()
+        self.epoch += 1
+        self.current = EpochState()
         # last.pth.tar is written after the others. If the run is killed in between, it resumes from the earlier
         # last.pth.tar, and writes the others again.
         self._save(*files, LAST)
@@ -352,7 +370,7 @@ class Trainer:
             self.callbacks.on_epoch(deepcopy(line))
 
     def state(self) -> TrainingState:
-        """Everything but the weights that the run needs in order to go on from here."""
+        """Collects everything but the weights that the run needs in order to go on from here."""
         return TrainingState(
             epoch=self.epoch - 1,
             step=self.step,
@@ -369,6 +387,16 @@ class Trainer:
             group_names=group_names(self.model, self.optimizer),
         )
 
+    def _restore(self, saved: TrainingState) -> None:
+        self.average.load_state_dict(saved.average, saved.initial)
+        self.average.set_refitted(saved.refitted)
+        if saved.scaler:
+            self.stepper.scaler.load_state_dict(saved.scaler)
+        if self.adapted and saved.adapted:
+            self.adapted.load_state_dict(saved.adapted)
+        if isinstance(self.scheduler, RateOnPlateau):  # the other schedules keep no state of their own
+            self.scheduler.load_state_dict(saved.scheduler)
+
     def _save(self, *files: Path) -> None:
         with distributed.shared_errors():
             if distributed.is_writer():
@@ -376,7 +404,7 @@ class Trainer:
 
 
 def _brief(result: Result) -> Result:
-    """Without the long lists that only a comparison needs."""
+    """Copies a result without the long lists that only a comparison needs."""
     brief = result.copy()
     brief.pop("per_identity", None)
     return brief

@@ -34,7 +34,7 @@ def scored(run):
     """The scored model's heads, and what they read of each training picture."""
     encoder, folder = load_model(run.folder), run.flags["image_dir"]
     dataset = PairDataset(folder, None, "train", 8, annotations=load_annotations(str(folder)))
-    pixels = torch.stack([encoder.pixels(dataset.image_root / path) for path in dataset.paths])
+    pixels = torch.stack([torch.as_tensor(encoder.pixels(dataset.image_root / path)) for path in dataset.paths])
     with torch.no_grad():
         parts = encoder.model.image_features(encoder.model.normalise(pixels))["parts"]
     return encoder.model.heads, parts, dataset

@@ -1,4 +1,8 @@
-"""NAFS (Gao et al., arXiv 2101.03036): a global score, plus a local one between stripes and words."""
+"""NAFS (Gao et al., arXiv 2101.03036): a global score, plus a local one between stripes and words.
+
+The global losses are the shared `cmpm` and `cmpc`. The local loss, which `--losses` calls `cont`, is `Nafs.local_loss`,
+and `local_scoring.local_score` computes its scores. `Staircase` is the image branch.
+"""
 
 import math
 import re
@@ -19,7 +23,7 @@ from tbps.models.model import ImportedModel
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
 from tbps.models.two_branch import Bert, Cnn, TwoBranch
-from tbps.settings import Flags, Settings, register_method
+from tbps.settings import Settings, register_method
 from tbps.settings.options import NafsOptions
 from tbps.utils.devices import on_host
 from tbps.utils.directory import Plain
@@ -35,12 +39,13 @@ class NafsInputs(Inputs):
     keeps_end_token = False
 
     def text(self, caption: str) -> Features:
-        """The caption and its first two sub-sentences. A missing second one is the padding token, attended."""
-        pieces = [self.tokenizer.encode(piece) for piece in re.split(r"[;,!?.]", caption)[:2]]
-        rows = [self.tokenizer.encode(caption), *pieces, [self.tokenizer.pad_id]][:3]
-        framed = [self.tokenizer.frame(ids, self.length, keep_end=self.keeps_end_token) for ids in rows]
-        tokens, lengths = map(torch.stack, zip(*framed, strict=True))
-        return {"tokens": tokens[0], "length": lengths[0], "sentences": tokens[1:], "sentence_lengths": lengths[1:]}
+        """Tokenises the caption and its first two sub-sentences. A missing second one is a padding token, attended."""
+        sentences = [self.tokenizer.encode(piece) for piece in re.split(r"[;,!?.]", caption)[:2]]
+        first, second = map(self.frame, [*sentences, [self.tokenizer.pad_id]][:2])
+        return self.frame(self.tokenizer.encode(caption)) | {
+            "sentences": torch.stack([first["tokens"], second["tokens"]]),
+            "sentence_lengths": torch.stack([first["length"], second["length"]]),
+        }
 
 
 def _global_head(inputs: int, width: int) -> nn.Sequential:
@@ -51,7 +56,7 @@ def _global_head(inputs: int, width: int) -> nn.Sequential:
 
 @register_method("nafs", options=NafsOptions)
 class Nafs(TwoBranch):
-    """Without the loss `cont`, it builds no stripe branches and scores globally."""
+    """Matches an image and a caption as wholes and unit by unit. Without the loss `cont`, it matches only wholes."""
 
     default_recipe = "nafs"
     own_losses = ("cont",)
@@ -68,18 +73,20 @@ class Nafs(TwoBranch):
         return ImportedModel("NAFS", *importer.convert(content)) if importer.is_nafs_file(content) else None
 
     def build(self, parts: PretrainedParts) -> None:
-        settings, self.local = self.settings, "cont" in self.settings.losses
-        self.image_model, self.language_model = Staircase(settings, branches=self.local), Bert(parts)
+        settings = self.settings
+        self.local = "cont" in settings.losses
+        self.image_model = Staircase(settings, branches=self.local)
+        self.language_model = Bert(parts)
         length = parts.text_length()
         self.inputs = NafsInputs(settings, parts.tokenizer(), length, IMAGENET)
         self.width = width = settings.feature_size
         self.image_head = _global_head(self.image_model.width, width)
         self.text_head = _global_head(self.language_model.width, width)
         if self.local:
-            stripes = settings.part2 + settings.part3
-            self.stripe_heads = nn.ModuleList(nn.Linear(self.image_model.width, width) for _ in range(stripes))
+            count = settings.part2 + settings.part3
+            self.stripe_heads = nn.ModuleList(nn.Linear(self.image_model.width, width) for _ in range(count))
             self.image_queries, self.image_values = (
-                nn.ModuleList(nn.Linear(width, width) for _ in range(1 + stripes)) for _ in range(2)
+                nn.ModuleList(nn.Linear(width, width) for _ in range(1 + count)) for _ in range(2)
             )
             self.text_keys, self.text_values = (
                 nn.Sequential(nn.Linear(self.language_model.width, width), nn.LayerNorm([length + 1, width]))
@@ -87,11 +94,11 @@ class Nafs(TwoBranch):
             )
 
     def image_features(self, images: Tensor, seed: int = 0) -> Features:
-        whole, *stripes = self.drop(self.image_model(images, seed)).unbind(1)
+        whole, *pooled = self.drop(self.image_model(images, seed)).unbind(1)
         image = self.image_head(whole)
         if not self.local:
             return {"image": image}
-        units = [image, *(head(stripe) for head, stripe in zip(self.stripe_heads, stripes, strict=True))]
+        units = [image, *(head(stripe) for head, stripe in zip(self.stripe_heads, pooled, strict=True))]
         query, value = (
             torch.stack([head(unit) for head, unit in zip(heads, units, strict=True)], dim=1)  # [B, R, D]
             for heads in (self.image_queries, self.image_values)
@@ -99,7 +106,8 @@ class Nafs(TwoBranch):
         return {"image": image, "image_query": query, "image_value": value}
 
     def text_features(self, text: Features) -> Features:
-        tokens, lengths = text["tokens"], text["length"]
+        tokens = text["tokens"]
+        lengths = text["length"]
         if not self.local:
             tokens = without_padding(tokens, on_host(text, "length"))
             return {"text": self.text_head(self.language_model(tokens, lengths)[:, 0])}
@@ -118,15 +126,22 @@ class Nafs(TwoBranch):
         }
 
     def _local_score(self, features: Features) -> Tensor:
-        names = ("image_query", "image_value", "text_key", "text_value", "text_length")
-        query, image_value, key, text_value, lengths = (features[name] for name in names)
-        settings = self.settings
-        return local_score(query, image_value, key, text_value, lengths, settings.lambda_softmax, settings.focal_type)
+        return local_score(
+            features["image_query"],
+            features["image_value"],
+            features["text_key"],
+            features["text_value"],
+            features["text_length"],
+            self.settings.lambda_softmax,
+            self.settings.focal_type,
+        )
 
     def loss(self, name: str, batch: Batch) -> Tensor:
-        if name != "cont":
-            return super().loss(name, batch)
-        logits = batch.settings.lambda_softmax * self._local_score(batch.features).T  # rows are images
+        return self.local_loss(batch) if name == "cont" else super().loss(name, batch)
+
+    def local_loss(self, batch: Batch) -> Tensor:
+        """Computes the loss `cont`: by the local score, each image should pick the captions of its own person."""
+        logits = batch.settings.lambda_softmax * self._local_score(batch.features).T  # [images, captions]
         return batch.settings.lambda_cont * losses.projection_matching(logits, batch.labels)
 
     def index_image(self, features: Features) -> Features:
@@ -151,7 +166,8 @@ class Nafs(TwoBranch):
         if not self.local:
             return {}
         settings = self.settings
-        query, key = F.normalize(image["image_query"], dim=-1).transpose(0, 1), F.normalize(text["text_key"], dim=-1)
+        query = F.normalize(image["image_query"], dim=-1).transpose(0, 1)
+        key = F.normalize(text["text_key"], dim=-1)
         weights = attention_weights(query, key, text["text_length"], settings.lambda_softmax, settings.focal_type)
         pieces = self.inputs.tokenizer.pieces(caption)
         words = [*LEADING_UNITS, *_numbered(pieces), *["(end)"] * key.shape[1]]
@@ -164,24 +180,28 @@ class Nafs(TwoBranch):
         return explained
 
     def explained_bands(self) -> dict[str, tuple[float, float]]:
-        bands, rows = {"whole image": (0.0, 1.0)}, math.ceil(self.settings.image_size[0] / 16)
+        bands = {"whole image": (0.0, 1.0)}
+        rows = math.ceil(self.settings.image_size[0] / 16)
         for kind, count in zip(("patch", "region"), self.image_model.parts, strict=False):
             edges = [number * (rows // count) / rows for number in range(count)] + [1.0]
             bands |= {f"{kind} stripe {n + 1} of {count}": (edges[n], edges[n + 1]) for n in range(count)}
         return bands
 
-    def scoring_options(self) -> Flags:
-        local = {"focal_type": self.settings.focal_type, "lambda_softmax": self.settings.lambda_softmax}
+    def scoring_options(self) -> dict[str, object]:
+        local: dict[str, object] = {
+            "focal_type": self.settings.focal_type,
+            "lambda_softmax": self.settings.lambda_softmax,
+        }
         return super().scoring_options() | {"local_score": self.local} | (local if self.local else {})
 
 
 def _numbered(words: list[str]) -> list[str]:
-    """A word that occurs more than once is told apart by a number, as in `black #2`."""
+    """Numbers each word that occurs more than once, as in `black #2`."""
     return [f"{word} #{words[: i + 1].count(word)}" if words.count(word) > 1 else word for i, word in enumerate(words)]
 
 
 def stripes(x: Tensor, count: int) -> tuple[Tensor, ...]:
-    """height // count rows each, the last taking the remainder."""
+    """Cuts a map into horizontal stripes of height // count rows. The last takes the remainder."""
     rows = x.shape[2] // count
     return x.split([rows] * (count - 1) + [x.shape[2] - rows * (count - 1)], dim=2)
 
@@ -192,7 +212,10 @@ def pool(x: Tensor) -> Tensor:
 
 
 class Staircase(Cnn):
-    """The ResNet's last two stages are its steps. The patch branch copies both, and the region branch the last."""
+    """NAFS's image branch: a ResNet with two further branches that see shuffled horizontal stripes.
+
+    The ResNet's last two stages are its steps. The patch branch copies both, and the region branch the last.
+    """
 
     def __init__(self, settings: Settings, *, branches: bool) -> None:
         if settings.image_model == "mobilenet_v2":
@@ -205,7 +228,7 @@ class Staircase(Cnn):
                     module.stride = (1, 1)
         self.parts = (settings.part2, settings.part3) if branches else ()
         if branches:
-            if max(self.parts) > (rows := -(-settings.training_size[0] // 16)):
+            if max(self.parts) > (rows := math.ceil(settings.training_size[0] / 16)):
                 raise UserError(
                     f"A training image has {rows} rows to cut at this size: lower --part2 and --part3 to that."
                 )
@@ -213,7 +236,7 @@ class Staircase(Cnn):
                 self.add_module(f"{branch}_{stage}", deepcopy(self.get_submodule(stage)))
 
     def forward(self, images: Tensor, seed: int = 0) -> Tensor:
-        """Pooled features [B, units, width]: global, patch stripes, region stripes. `seed` draws the permutations."""
+        """Pools [B, units, width]: the whole, the patch stripes, the region stripes. `seed` draws the permutations."""
         low = self.run(images, *self.trunk)
         middle = self.run(low, self.middle)
         units = [pool(self.run(middle, self.top))]

@@ -28,8 +28,8 @@ def is_nafs_file(content: Plain) -> bool:
     return isinstance(network, dict) and any(str(key).endswith("local_fc_text_key.weight") for key in network)
 
 
-def convert(content: Plain) -> tuple[dict[str, Tensor], Plain]:
-    """The weights under our names, and the settings that their shapes imply."""
+def convert(content: Plain) -> tuple[dict[str, Tensor], dict[str, str | int]]:
+    """Gives the weights under our names, and the settings that their shapes imply."""
     old = {key.removeprefix("module."): tensor for key, tensor in content["network"].items()}
     part2, part3 = (sum(bool(re.fullmatch(rf"fc_p{n}_list\.\d+\.weight", key)) for key in old) for n in (2, 3))
     weights = {}

@@ -1,4 +1,8 @@
-"""NAFS's local score: each image unit attends over a caption's units, and is compared with what it finds."""
+"""NAFS's local score: each image unit attends over a caption's units, and is compared with what it finds.
+
+Shapes: N images of R units (the whole and its stripes), C captions of W units (the whole, two sub-sentences and the
+words), all of width D.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -12,12 +16,15 @@ IMAGE_BLOCK = 128  # a block's attention then stays in a CPU's cache; a GPU take
 
 
 def _products(text: Tensor, image: Tensor) -> Tensor:
-    """[C, W, D] and [R, N, D] give [C, W, R, N]. With the images last, every later step runs along whole vectors."""
+    """Multiplies [C, W, D] and [R, N, D] to [C, W, R, N]. With the images last, later steps run along whole vectors."""
     return dot_products(text.flatten(0, 1), image.flatten(0, 1)).view(*text.shape[:2], *image.shape[:2])
 
 
 def attention_weights(query: Tensor, key: Tensor, lengths: Tensor, sharpness: float, focal_type: str) -> Tensor:
-    """Unit queries [R, N, D] over unit keys [C, W, D], as [C, W, R, N]. Focal types zero some and leave the rest."""
+    """Computes the attention [C, W, R, N] of unit queries [R, N, D] over unit keys [C, W, D].
+
+    A focal type zeroes the weaker weights, and leaves the rest as they are.
+    """
     cosines = F.leaky_relu(_products(key, query), 0.1, inplace=True)
     norms = cosines.square().sum(2, keepdim=True).clamp_min(1e-30).sqrt() + 1e-8
     padding = torch.where(real_positions(lengths, key.shape[1]), 0, -torch.inf)[..., None, None]
@@ -40,7 +47,9 @@ def local_score(
     sharpness: float = 20.0,
     focal_type: str = "none",
 ) -> Tensor:
-    """Images [N, R, D] against captions [C, W, D], as [C, N].
+    """Scores images [N, R, D] against captions [C, W, D], as [C, N].
+
+    The score is the mean, over an image's units, of the cosine between a unit's value v and what it attends to.
 
     With G the Gram matrix of a caption's values t, cos(v, sum_w a_w t_w) = sum_w a_w (t_w . v / |v|) / sqrt(a^T G a).
     That needs no D-wide weighted sum, and no renormalising of a. Captions go in blocks of similar length.
@@ -56,7 +65,8 @@ def local_score(
     for captions in order.split(CAPTION_BLOCK if on_cpu else 2 * CAPTION_BLOCK):
         # A GPU loses less by computing the padding than by making the host wait for the length.
         longest = int(lengths[captions[-1]]) if on_cpu else text_key.shape[1]
-        key, value = F.normalize(text_key[captions, :longest], dim=-1), text_value[captions, :longest]
+        key = F.normalize(text_key[captions, :longest], dim=-1)
+        value = text_value[captions, :longest]
         gram = value @ value.mT  # [C, W, W]
         row = []
         for query, unit_value in images:

@@ -1,19 +1,19 @@
-"""What a checkpoint holds besides its model."""
+"""Checkpoints: what they hold, and the one place that reads and writes them. docs/files.md describes the format."""
 
-import json
 import logging
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
 from pathlib import Path
 from typing import TypedDict
 
 import safetensors.torch
 from torch import Tensor
+from torch.optim.optimizer import StateDict
 
 from tbps.datasets.digests import ImageTable, SeenImages, read_digests
 from tbps.datasets.splits import MadeSplits
+from tbps.models import legacy
 from tbps.models.export_format import DIGESTS, WEIGHTS, Description, find_export
-from tbps.models.model import ImportedModel, Model, method_class
+from tbps.models.model import TOWERS, Model, method_class
 from tbps.models.pretrained import PartsRecord
 from tbps.models.run_folder import BEST, LAST, METRICS, read_metrics, read_record
 from tbps.settings import ABOUT, METHODS, Flags, Settings, overlay, validate
@@ -26,6 +26,16 @@ from tbps.utils.results import EpochLine, Result, StepValidation, Summary
 from tbps.utils.tensors import read_tensor_file, write_tensor_file
 
 log = logging.getLogger(__name__)
+
+
+FORMAT_VERSION = 4
+PER_IDENTITY = (  # these tensors have a row for each training identity, so a new run never takes them
+    "objective.W",
+    "objective.classifier",
+    "objective.loss_centre_nce",
+    "objective.track_",
+    "objective.teacher_",
+)
 
 
 class DataRecord(TypedDict, total=False):
@@ -41,7 +51,7 @@ class DataRecord(TypedDict, total=False):
     made: list[str]  # the splits that the files lacked
     images: dict[str, Tensor]  # the columns of an `ImageTable`
     seen_before: Tensor  # digests of other images that the model has been trained on, as through --init_from
-    seen_looks: Tensor  # the looks of those and of its own training images
+    seen_looks: Tensor  # the perceptual hashes of those and of its own training images
     seen_completely: bool  # False if it started from a model that does not say what it was trained on
     skipped: Tensor  # digests of the paths of the unreadable images that the run left out from its start
     unreadable: list[int]  # the numbers of the training images that proved unreadable later
@@ -89,48 +99,11 @@ class TrainingState:
     average: dict[str, Tensor]  # the weights that are scored, where they differ from the trained ones
     initial: dict[str, Tensor]  # the weights that the run started with, if `average` mixes them in
     refitted: dict[str, Tensor]  # the heads that were fitted to `average` after the last epoch, and are scored with it
-    # The state dicts of the optimizer, the rate's schedule, a loss setting's schedule, and fp16's loss scaler:
-    optimizer: Plain
-    scheduler: Plain
-    adapted: Plain | None
-    scaler: Plain
+    optimizer: StateDict
+    scheduler: StateDict
+    adapted: dict[str, float | None] | None  # the state of a `SettingOnPlateau`
+    scaler: dict[str, float]  # fp16's loss scale and its counters
     group_names: list[str]  # what each of the optimizer's groups holds
-
-
-FORMAT_VERSION = 4
-PER_IDENTITY = (
-    "objective.W",
-    "objective.classifier",
-    "objective.loss_centre_nce",
-    "objective.track_",
-    "objective.teacher_",
-)
-
-
-def write_checkpoint(path: Path, model: Model, settings: Settings, data: DataRecord, state: TrainingState) -> None:
-    """Writes a checkpoint. A file of that name is replaced only once the new one is whole."""
-    content = {
-        "format_version": FORMAT_VERSION,
-        "network": model.state_dict(),
-        "settings": without_places(settings.stored(), DATA_PLACES),
-        "parts": model.parts,
-        "data": data,
-        **vars(state),
-        "current": vars(state.current),
-    }
-    write_tensor_file(content, path)
-
-
-def migrated(content: Plain) -> Plain:
-    """The content of a checkpoint of any format so far, in today's."""
-    if content["format_version"] == 1:
-        content = content | {"group_names": [], "initial": {}}
-        if best := content["best"]:
-            step = next(line["step"] for line in content["history"] if line["epoch"] == best["epoch"])
-            content["best"] = best | {"step": step}
-    if content["format_version"] < 4:
-        content = content | {"refitted": {}}
-    return content
 
 
 @dataclass(frozen=True)
@@ -138,43 +111,28 @@ class Checkpoint:
     """An open checkpoint: one of ours, an exported bundle, or one that another code base wrote."""
 
     path: Path
-    content: Plain
     weights: dict[str, Tensor]
     settings: Flags  # as stored; for another code base's file, only those that it implies
-    imported: ImportedModel | None = None
+    parts: PartsRecord | None  # the tokenizer and the pretrained networks' shapes, where the file has them
+    data: DataRecord  # empty where the file does not say
+    epoch: int  # the last finished one, counted from 0, or -1
+    written_by: str = "tbps"  # or the name of another code base
+    training: TrainingState | None = None  # only our own training writes one
+    imported: bool = False  # whether the file is in another code base's format
     exported: Description | None = None
 
     @classmethod
-    def of_export(cls, folder: Path, description: Description) -> "Checkpoint":
-        """An export's description as a checkpoint without weights, which still says what it was trained on."""
-        return cls(folder, {}, {}, description.settings, exported=description)
-
-    @property
-    def written_by(self) -> str:
-        """`tbps`, or the name of the other code base."""
-        if self.exported:
-            return self.exported.origin.written_by
-        return self.imported.written_by if self.imported else "tbps"
+    def of_export(cls, folder: Path, export: Description) -> "Checkpoint":
+        """Makes a checkpoint without weights of an export's description. It still says what it was trained on."""
+        origin = export.origin
+        data = DataRecord(name=origin.trained_on, made=origin.made_splits) if origin.trained_on else DataRecord()
+        epoch = -1 if origin.epoch is None else origin.epoch
+        return cls(folder, {}, export.settings, None, data, epoch, origin.written_by, exported=export)
 
     @property
     def from_nafs(self) -> bool:
         """Whether NAFS's own code wrote the file."""
         return self.written_by == "NAFS"
-
-    @cached_property
-    def training(self) -> TrainingState | None:
-        """The state of the run that wrote it. Only our own training writes one."""
-        if self.imported or "step" not in self.content:
-            return None
-        values = {field.name: self.content[field.name] for field in fields(TrainingState)}
-        values["current"] = EpochState(**values["current"])
-        return TrainingState(**values)
-
-    @property
-    def epoch(self) -> int:
-        """The last finished epoch, counted from 0, or -1."""
-        epoch = self.exported.origin.epoch if self.exported else self.content.get("epoch")
-        return epoch if isinstance(epoch, int) else -1
 
     @property
     def step(self) -> int | None:
@@ -188,22 +146,9 @@ class Checkpoint:
         return bool(state and state.best and state.best["step"] == state.step)
 
     @property
-    def parts(self) -> PartsRecord | None:
-        """The tokenizer and the pretrained networks' shapes, where the file has them."""
-        return (self.imported.parts or None) if self.imported else self.content.get("parts")
-
-    @property
-    def data(self) -> DataRecord:
-        """What the model was trained on. It is empty where the file does not say."""
-        if self.exported:
-            origin = self.exported.origin
-            return DataRecord(name=origin.trained_on, made=origin.made_splits) if origin.trained_on else DataRecord()
-        return DataRecord() if self.imported else self.content.get("data", DataRecord())
-
-    @property
     def made_splits(self) -> MadeSplits:
         """The splits that the run had to make, by image path. Only format 1 holds paths: see `images`."""
-        return json.loads(self.data.get("made_splits", "{}"))
+        return legacy.splits_by_path(self.data)
 
     @property
     def images(self) -> ImageTable | None:
@@ -220,9 +165,9 @@ class Checkpoint:
             return read_digests(self.path / DIGESTS, self.exported.origin.seen_completely)[0]
         if not (images := self.images):
             return SeenImages.none(complete=False)
-        before = SeenImages(self.data["seen_before"].numpy(), self.data["seen_completely"])
-        looks = self.data["seen_looks"].numpy() if "seen_looks" in self.data else before.looks
-        return replace(before, looks=looks).including(images.contents_of("train"))
+        hashes = [self.data["seen_looks"].numpy()] if "seen_looks" in self.data else []
+        before = SeenImages(self.data["seen_before"].numpy(), self.data["seen_completely"], *hashes)
+        return before.including(images.contents_of("train"))
 
     @property
     def scored_weights(self) -> dict[str, Tensor]:
@@ -230,12 +175,12 @@ class Checkpoint:
         return self.weights | self.training.average | self.training.refitted if self.training else self.weights
 
     def settings_with(self, changes: Flags) -> Settings:
-        """The stored settings with `changes`, except those that would change the network's shape."""
+        """Gives the stored settings with `changes`, except those that would change the network's shape."""
         fixed = {name for name in self.settings if name in ABOUT and ABOUT[name].shape}
         return validate(overlay(self.settings, {name: value for name, value in changes.items() if name not in fixed}))
 
     def build_model(self, changes: Flags, *, scoring: bool, lazily: bool = False) -> Model:
-        """The stored model on the CPU, with `changes` to its settings.
+        """Builds the stored model on the CPU, with `changes` to its settings.
 
         Built `lazily`, it keeps the file's own tensors, so that a weight is read from the disk only when it is used.
         """
@@ -248,9 +193,9 @@ class Checkpoint:
         return model
 
     def restore(self, model: Model, *, scoring: bool, lazily: bool = False) -> None:
-        """Loads the weights. The losses' parameters are loaded where they fit."""
-        own, weights = model.state_dict(), self.scored_weights if scoring else self.weights
-        fitting = {key: tensor for key, tensor in weights.items() if key in own and tensor.shape == own[key].shape}
+        """Loads the weights into a model of the same kind. The losses' parameters are loaded where they fit."""
+        own = model.state_dict()
+        fitting = _fitting(self.scored_weights if scoring else self.weights, own)
         unfilled = [key for key in own if key not in fitting and not key.endswith("num_batches_tracked")]
         if needed := [key for key in unfilled if not key.startswith("objective.")]:
             raise UserError(
@@ -262,25 +207,38 @@ class Checkpoint:
             log.warning("%s has nothing that fits %s, which starts afresh", self.path, ", ".join(unfilled))
 
     def initialise(self, model: Model) -> None:
-        """For a new run: the branches must fit, the heads may, and the identity classifiers start afresh."""
+        """Loads the weights that a new run starts from: the branches must fit, and the heads may."""
         own = model.state_dict()
-        fitting = {
-            key: tensor
-            for key, tensor in self.scored_weights.items()
-            if key in own and tensor.shape == own[key].shape and not key.startswith(PER_IDENTITY)
-        }
+        fitting = _fitting(self.scored_weights, own)
+        fitting = {key: tensor for key, tensor in fitting.items() if not key.startswith(PER_IDENTITY)}
         fresh = [key for key in own if key not in fitting]
-        if needed := [
-            key for key in fresh if key.startswith(("image_model.", "language_model.")) and "branch" not in key
-        ]:
+        if needed := [key for key in fresh if key.startswith(TOWERS) and "branch" not in key]:
             raise UserError(f"--init_from {self.path} holds another network: nothing fits {needed[0]}. Check --method.")
         model.load_state_dict(fitting, strict=False)
         modules = sorted({".".join(key.split(".")[:2]) for key in fresh})
         log.info("Took %d tensors from %s. New: %s", len(fitting), self.path, ", ".join(modules) or "nothing")
 
 
+def _fitting(weights: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key: tensor for key, tensor in weights.items() if key in own and tensor.shape == own[key].shape}
+
+
+def write_checkpoint(path: Path, model: Model, settings: Settings, data: DataRecord, state: TrainingState) -> None:
+    """Writes a checkpoint. A file of that name is replaced only once the new one is whole."""
+    content = {
+        "format_version": FORMAT_VERSION,
+        "network": model.state_dict(),
+        "settings": without_places(settings.stored(), DATA_PLACES),
+        "parts": model.parts,
+        "data": data,
+        **vars(state),
+        "current": vars(state.current),
+    }
+    write_tensor_file(content, path)
+
+
 def write_bundle_weights(model: Model, folder: Path) -> None:
-    """Leaves out the losses' parameters, such as the identity classifiers, except for a learned temperature."""
+    """Writes a bundle's weights as safetensors. Of the losses' parameters, only a learned temperature is kept."""
     weights = model.state_dict()
     kept = [name for name, tensor in weights.items() if not name.startswith("objective.") or tensor.ndim == 0]
     try:
@@ -289,33 +247,20 @@ def write_bundle_weights(model: Model, folder: Path) -> None:
         raise OSError(first_line(error)) from None
 
 
-def open_bundle(folder: Path) -> Checkpoint:
-    """A checkpoint with no training state."""
-    description = Description.read(folder)
-    if description.format != "bundle":
-        raise UserError(f"{folder} is an ONNX export, which can only score and search. Use a checkpoint or a bundle.")
-    with fetching(str(folder), "Copy the whole export again."):
-        parts = description.whole_parts(folder)
-    settings = upgraded(description.settings, folder)
-    return Checkpoint(folder, {"parts": parts}, read_tensor_file(folder / WEIGHTS), settings, exported=description)
-
-
 class NotACheckpoint(UserError):
     """The file opens, but holds something else, such as a CNN's weights."""
 
 
 def find_checkpoint(path: str | Path) -> Path:
-    """The file that `path` means. A run's folder means its best checkpoint."""
+    """Finds the file that `path` means. A run's folder means its best checkpoint."""
     path = Path(path)
     if not path.exists():
         raise UserError(f"There is no checkpoint {path}. Give a checkpoint file or a run's folder.")
     if not path.is_dir():
         return path
-    for best in (path / BEST, path / BEST.name):
+    for best in (path / BEST, path / BEST.name, path / "best.pth"):  # the last is IRRA's and RDE's name
         if best.is_file():
             return best
-    if (path / "best.pth").is_file():  # IRRA's and RDE's name
-        return path / "best.pth"
     hint = "Give the folder of a run's checkpoints, or of an export."
     if (path / LAST).is_file():
         hint = f"Name {path / LAST} itself."
@@ -325,29 +270,56 @@ def find_checkpoint(path: str | Path) -> Path:
 
 
 def open_checkpoint(path: str | Path, *, mapped: bool = True) -> Checkpoint:
-    """A `mapped` file's tensors are read only when used. Windows refuses to replace a file while it is mapped."""
+    """Opens a checkpoint, a run's folder or a bundle, whoever wrote it.
+
+    A `mapped` file's tensors are read only when used. Windows refuses to replace a file while it is mapped.
+    """
     if folder := find_export(path):
-        return open_bundle(folder)
+        return _open_bundle(folder)
     path = find_checkpoint(path)
     content = read_tensor_file(path, mapped=mapped)
-    if "format_version" in content:
-        if content["format_version"] not in range(1, FORMAT_VERSION + 1):
-            raise UserError(f"{path} has format version {content['format_version']}, which needs a newer tbps.")
-        if missing := [key for key in ("network", "settings", "parts", "data", "best") if key not in content]:
-            raise NotACheckpoint(f"{path} is not a whole checkpoint of tbps: it lacks {missing[0]!r}. Use another.")
-        return Checkpoint(path, migrated(content), content["network"], upgraded(content["settings"], path))
-    if imported := _imported(content):
-        return Checkpoint(path, content, imported.weights, imported.settings, imported)
+    return _of_our_file(path, content) if "format_version" in content else _of_foreign_file(path, content)
+
+
+def _open_bundle(folder: Path) -> Checkpoint:
+    export = Description.read(folder)
+    if export.format != "bundle":
+        raise UserError(f"{folder} is an ONNX export, which can only score and search. Use a checkpoint or a bundle.")
+    with fetching(str(folder), "Copy the whole export again."):
+        parts = export.whole_parts(folder)
+    settings = upgraded(export.settings, folder)
+    weights = read_tensor_file(folder / WEIGHTS)
+    return replace(Checkpoint.of_export(folder, export), weights=weights, settings=settings, parts=parts)
+
+
+def _of_our_file(path: Path, content: Plain) -> Checkpoint:
+    if content["format_version"] not in range(1, FORMAT_VERSION + 1):
+        raise UserError(f"{path} has format version {content['format_version']}, which needs a newer tbps.")
+    if missing := [key for key in ("network", "settings", "parts", "data", "best") if key not in content]:
+        raise NotACheckpoint(f"{path} is not a whole checkpoint of tbps: it lacks {missing[0]!r}. Use another.")
+    content = legacy.in_current_format(content)
+    settings = upgraded(content["settings"], path)
+    training = None
+    if "step" in content:
+        values = {field.name: content[field.name] for field in fields(TrainingState)}
+        values["current"] = EpochState(**values["current"])
+        training = TrainingState(**values)
+    epoch = content.get("epoch", -1)
+    return Checkpoint(path, content["network"], settings, content["parts"], content["data"], epoch, training=training)
+
+
+def _of_foreign_file(path: Path, content: Plain) -> Checkpoint:
+    """Asks each method whether its original code wrote the file."""
+    epoch = content["epoch"] if isinstance(content.get("epoch"), int) else -1
+    for name in list(METHODS):
+        if found := method_class(name).import_checkpoint(content):
+            parts = found.parts or None
+            return Checkpoint(path, found.weights, found.settings, parts, {}, epoch, found.written_by, imported=True)
     raise NotACheckpoint(f"{path} is not a checkpoint of tbps, NAFS, IRRA or RDE. Give one that their training wrote.")
 
 
-def _imported(content: Plain) -> ImportedModel | None:
-    """Each method knows the files of its own original."""
-    return next(filter(None, (method_class(name).import_checkpoint(content) for name in list(METHODS))), None)
-
-
 def selection(checkpoint: Checkpoint) -> str:
-    """How the model was chosen among its run's: a key of `evaluation.results.SELECTIONS`."""
+    """Says how the model was chosen among its run's, as a key of `SELECTIONS`."""
     if checkpoint.exported:
         return checkpoint.exported.origin.selected_on
     if checkpoint.imported:
