@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps.datasets.annotations import Annotations
-from tbps.datasets.attributes import ATTRIBUTES, UNSTATED, invented_sentence, numbered
+from tbps.datasets.sentences import invented_sentence
+from tbps.datasets.words import ATTRIBUTES, UNSTATED, numbered
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.identity_head import IdentityHead, features_with_parts
 from tbps.models.inputs import Inputs

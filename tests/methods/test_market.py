@@ -18,8 +18,9 @@ from PIL import Image
 from tbps import Index, export_model, load_model
 from tbps.datasets import market as reader
 from tbps.datasets.annotations import load_annotations
-from tbps.datasets.attributes import ATTRIBUTES, fixed_sentence, invented_sentence, training_sentence
 from tbps.datasets.sampler import EpochSampler
+from tbps.datasets.sentences import fixed_sentence, invented_sentence, training_sentence
+from tbps.datasets.words import ATTRIBUTES
 from tbps.losses import centre_nce
 from tbps.models.towers import TowerOutput
 from tbps.training.sweep import sweep
