@@ -15,11 +15,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
+from tbps.datasets import check_paths
 from tbps.datasets.annotations import Annotations
-from tbps.datasets.loading import make_loader
-from tbps.datasets.paths import check_paths
+from tbps.datasets.loaders import EpochSampler, make_loader
 from tbps.datasets.pedes import CuhkPedes, Views
-from tbps.datasets.sampler import EpochSampler
 from tbps.datasets.transforms import normalised
 from tbps.models.checkpoint import Checkpoint, open_checkpoint
 from tbps.models.run_folder import LAST, make_run_folders, run_folders

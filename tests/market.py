@@ -5,7 +5,7 @@ import random
 import numpy as np
 import scipy.io
 
-from tbps.datasets.sample import SKIN, Person, _draw
+from tbps.datasets.sample import SKIN, Figure, draw_figure
 
 TOPS = ("black", "white", "red", "purple", "yellow", "gray", "blue", "green")
 BOTTOMS = ("black", "white", "pink", "purple", "yellow", "gray", "blue", "green", "brown")
@@ -52,12 +52,12 @@ def write_market(folder, train=12, test=8):
             ("dark", "blond"),
             (("", ""), ("backpack", "black"), ("handbag", "red")),
         )
-        return Person(*map(generator.choice, choices))
+        return Figure(*map(generator.choice, choices))
 
     def draw(part, number, camera, person, ending=".jpg"):
         (folder / part).mkdir(parents=True, exist_ok=True)
         name = f"{number}_c{camera}s1_{generator.randrange(10**6):06}_00{ending}"
-        _draw(person, SKIN[0], generator).save(folder / part / name)
+        draw_figure(person, SKIN[0], generator).save(folder / part / name)
 
     people = {number: someone() for number in range(1, train + test + 1)}
     people[train + 2], people[train + 3] = people[train + 1], people[1]

@@ -140,13 +140,13 @@ class Rde(DualEncoder):
             return super().loss(name, batch)
         return (batch.features["weight"] * self._pair_losses(batch).sum(1)).sum()
 
-    def pair_weights(self, feature_pass: FeaturePass, epoch: int, data_set: str) -> Tensor | None:
+    def pair_weights(self, survey: FeaturePass, epoch: int, data_set: str) -> Tensor | None:
         """Divides the pairs into clean (1) and noisy (0). Where the two branches disagree, a coin decides."""
         if not self.settings.consensus:
             return None
         pairs = []
         pair_losses = []
-        for features in feature_pass():
+        for features in survey():
             pairs.append(features["index"])
             pair_losses.append(self._pair_losses(Batch(features, self.settings, epoch, 1.0)))
         by_pair = dict(zip(torch.cat(pairs).tolist(), torch.cat(pair_losses).tolist(), strict=True))

@@ -5,8 +5,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from tbps import losses
-from tbps.datasets.batch_transforms import distort, draw_distortion
-from tbps.datasets.transforms import IMAGENET, random_resized_crop, resize, to_pixels
+from tbps.datasets.transforms import IMAGENET, distort, draw_distortion, random_resized_crop, resize, to_pixels
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.inputs import Inputs
 from tbps.models.objective import Batch

@@ -6,7 +6,6 @@ mean is free of any one view's pose and background, so sentences find it better.
 """
 
 import logging
-import sys
 
 import torch
 import torch.nn.functional as F
@@ -74,14 +73,14 @@ class Tracks(DualEncoder):
         return features | (self.text_features(batch) if self.settings.losses.keys() - WITHOUT_CAPTIONS else {})
 
     @torch.no_grad()
-    def pair_weights(self, feature_pass: FeaturePass, epoch: int, data_set: str) -> None:
+    def pair_weights(self, survey: FeaturePass, epoch: int, data_set: str) -> None:
         """Links the tracks anew. Every pair counts alike."""
         groups = self.identity_groups()
         starting = self.objective.get_buffer("track_features")
         tower_sums = torch.zeros_like(starting)
         means = TrackMeans(*starting.shape)
         cameras = torch.zeros_like(groups)
-        for batch in feature_pass(images_only=True):
+        for batch in survey(images_only=True):
             tower = F.normalize(batch["image"], dim=1)
             tower_sums.index_add_(0, batch["label"], tower)
             means.add(self.heads(batch["parts"])["identity"] if self._has_learned() else tower, batch["label"])
@@ -183,6 +182,3 @@ def _best_matches(means: Tensor, seen_by: Tensor) -> tuple[Tensor, Tensor]:
         best.append(found.indices)
         leads.append(found.values - cosines.masked_fill(~shares_a_camera, -1).amax(1))
     return torch.cat(best), torch.cat(leads)
-
-
-linking = sys.modules[__name__]  # until its test imports this module

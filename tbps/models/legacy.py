@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tbps.datasets.annotations import Annotations
-from tbps.datasets.digests import SeenImages
-from tbps.datasets.record_table import RecordTable
+from tbps.datasets.records import RecordTable
+from tbps.datasets.scan import SeenImages
 from tbps.datasets.splits import MadeSplits
 from tbps.utils.directory import Plain
 

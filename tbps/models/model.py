@@ -164,10 +164,6 @@ class Model(nn.Module):
         """The parameters that the losses use, and `forward` does not."""
         return dict(self.objective.named_parameters("objective"))
 
-    @property
-    def needs_teacher(self) -> bool:  # until tests/tiny.py does without
-        return self.settings.method == "student"
-
     def load_pretrained(self) -> None:
         """Loads the weights that `build` did not."""
 
@@ -194,7 +190,7 @@ class Model(nn.Module):
         """Computes one unweighted term. A method computes its `own_losses` here, and passes the others on."""
         return self.objective.term(name, batch)
 
-    def pair_weights(self, feature_pass: FeaturePass, epoch: int, data_set: str) -> Tensor | None:
+    def pair_weights(self, survey: FeaturePass, epoch: int, data_set: str) -> Tensor | None:
         """Called before each epoch, to give each training pair the `weight` that the losses see. None means all 1."""
         return None
 

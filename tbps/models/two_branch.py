@@ -70,7 +70,7 @@ class TwoBranch(Model):
 
 def _tiny_resnet() -> tuple[ResNet, int]:
     """Builds a ResNet for the demo and for tests: one block a stage, at a quarter of ResNet-18's width."""
-    network = ResNet(BasicBlock, [1, 1, 1, 1], num_classes=1)
+    network = ResNet(BasicBlock, [1, 1, 1, 1], num_classes=1)  # its random draws decide a seed's weights, so it stays
     network.conv1 = nn.Conv2d(3, 16, 7, 2, 3, bias=False)
     network.bn1 = nn.BatchNorm2d(16)
     network.inplanes = 16

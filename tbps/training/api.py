@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
-from tbps.datasets.paths import check_paths
+from tbps.datasets import check_paths
 from tbps.evaluation.api import TestOptions, test
 from tbps.models.run_folder import BEST, DATA_PLACE, LAST, METRICS, read_metrics, refuse_to_replace, run_folders
 from tbps.settings import Flags, Settings, resolve, validate
@@ -74,9 +74,9 @@ class Run:
                 }
         raise UserError(f"The data of {self.folder} is no longer where it was. Give its place as image_dir.")
 
-    def model(self, **settings: Unpack[ModelKeywords]) -> "Encoder | OnnxModel":
+    def model(self, **settings: Unpack[ModelKeywords]) -> "TorchEncoder | OnnxEncoder":
         """Loads the selected model, as `tbps.load_model` gives it."""
-        from tbps.inference.loading import load_model  # slow to import, and a wrong flag should not wait for that
+        from tbps.inference.api import load_model
 
         return load_model(self.folder, **settings)
 
@@ -143,6 +143,6 @@ def training_settings(flags: Flags) -> Settings:
 
 
 if TYPE_CHECKING:
-    from tbps.inference.onnx import OnnxModel
-    from tbps.inference.pytorch import Encoder
+    from tbps.inference.onnx import OnnxEncoder
+    from tbps.inference.pytorch import TorchEncoder
     from tbps.models.checkpoint import Checkpoint

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 
 from tbps.datasets.annotations import Annotations, describe_counts, load_annotations, log_annotations
-from tbps.datasets.digests import SeenImages, digest
-from tbps.datasets.image_checks import MANY_IMAGES, picture_looks
 from tbps.datasets.market import sighting_digests
-from tbps.datasets.record_table import SPLIT_CODES, RecordTable
+from tbps.datasets.records import SPLIT_CODES, RecordTable
+from tbps.datasets.scan import MANY_IMAGES, SeenImages, digest, perceptual_hashes
 from tbps.datasets.splits import apply_splits, hold_out
 from tbps.evaluation.results import SELECTIONS
 from tbps.models import legacy
@@ -21,7 +20,7 @@ from tbps.models.model import method_class
 from tbps.models.run_folder import SPLITS
 from tbps.settings import Settings
 from tbps.settings.resolved import describe_settings
-from tbps.training.images import CheckedImages, check_run_images
+from tbps.training.checking import CheckedImages, check_run_images
 from tbps.utils import distributed
 from tbps.utils.errors import UserError
 from tbps.utils.process import environment
@@ -58,7 +57,7 @@ def read_training_data(settings: Settings, resumed: Checkpoint | None = None) ->
     name = " + ".join(map(_training_name, (annotations, *further_sets)))
     for number, further in enumerate(further_sets, 2):
         fingerprints[f"train (set {number})"] = legacy.fingerprint(further, "train", resumed)
-        table = annotations.table.joined(further.table_of("train"), further.image_root.as_posix(), f"\0{number} ")
+        table = annotations.records.joined(further.table_of("train"), further.image_root.as_posix(), f"\0{number} ")
         annotations = replace(annotations, records=table)
     method_class(settings.method).check_data(settings, annotations)
 
@@ -77,7 +76,7 @@ def _with_splits(settings: Settings, resumed: Checkpoint | None) -> tuple[Annota
     if resumed:
         annotations = legacy.without_inferred_splits(annotations, resumed)
     if settings.validate_on:  # nobody has to be held out
-        return apply_splits(annotations, {}, "train"), annotations.table[:0]
+        return apply_splits(annotations, {}, "train"), annotations.records[:0]
     return hold_out(annotations, settings)
 
 
@@ -166,7 +165,7 @@ def describe_data(
         images={name: torch.from_numpy(column) for name, column in vars(images).items()},
         seen_before=torch.from_numpy(before.without(trained)),
         seen_completely=before.complete,
-        seen_looks=torch.from_numpy(seen.looks.copy()),
+        seen_looks=torch.from_numpy(seen.perceptual_hashes.copy()),
         training_digest=f"{digest(annotated.encode() + trained.tobytes()) % 2**64:016x}",
         environment=environment(device),
     )
@@ -179,12 +178,14 @@ def _new_hashes(data: TrainingData, before: SeenImages) -> np.ndarray | None:
     """Computes the perceptual hashes of the training images that are new to the model, on one process for all."""
     paths = data.annotations.table_of("train").paths
     contents = data.images.table.contents_of("train")
-    rows = np.flatnonzero(~np.isin(contents, before.digests)) if len(before.looks) else np.arange(len(paths))
+    rows = (
+        np.flatnonzero(~np.isin(contents, before.digests)) if len(before.perceptual_hashes) else np.arange(len(paths))
+    )
     if len(rows) > MANY_IMAGES:
         log.warning("So many images are known only by their bytes: a test will not notice a resized copy of one")
         return None
     with distributed.shared_errors():
-        hashes = picture_looks(data.annotations.image_root, paths.take(rows)) if distributed.is_writer() else None
+        hashes = perceptual_hashes(data.annotations.image_root, paths.take(rows)) if distributed.is_writer() else None
     return next(found for found in distributed.gather_objects(hashes) if found is not None)
 
 

@@ -15,8 +15,8 @@ from typing import NoReturn
 import torch
 
 from tbps.evaluation.evaluator import Evaluator
-from tbps.evaluation.protocol import protocol_of
-from tbps.inference.pytorch import Encoder
+from tbps.evaluation.split import eval_split
+from tbps.inference.pytorch import TorchEncoder
 from tbps.models.run_folder import LAST, earlier_run, make_run_folders, run_folders
 from tbps.settings import Settings
 from tbps.training.data import TrainingData, log_plan
@@ -170,7 +170,7 @@ def _time_refitting(trainer: Trainer) -> float:
     """Estimates the refit from one batch of its images. The fit itself takes little time beside them."""
     if not len(images := images_for_refitting(trainer.model, trainer.pairs, trainer.settings.seed)):
         return 0.0
-    encoder = Encoder(trainer.model)
+    encoder = TorchEncoder(trainer.model)
     some = images[: encoder.batch_size * distributed.world_size()]
     batches = scored_features(encoder, trainer.pairs, some, trainer.settings, "Timing the refit", mirrored=False)
     return _seconds(lambda: list(batches)) * len(images) / len(some)
@@ -183,7 +183,7 @@ def _time_validation(trainer: Trainer, data: TrainingData) -> float:
     records = data.validation.table_of(data.scored_split)
     encoder = trainer.evaluator.encoder
     part = replace(data.validation, records=records[:VALIDATED_IMAGES])
-    protocol = protocol_of(part, data.scored_split)
+    protocol = eval_split(part, data.scored_split)
     with closing(Evaluator(encoder, protocol, trainer.settings.num_workers)) as evaluator:
         started = time.perf_counter()
         table = evaluator.evaluate().table

@@ -9,16 +9,14 @@ from pathlib import Path
 
 import torch
 
-from tbps.datasets.loading import make_loader
+from tbps.datasets.loaders import EpochSampler, make_loader
 from tbps.datasets.pedes import PairDataset
 from tbps.datasets.sample import write_sample
-from tbps.datasets.sampler import EpochSampler
 from tbps.evaluation.evaluator import Evaluator
-from tbps.evaluation.protocol import protocol_of
-from tbps.evaluation.provenance import SplitContent
-from tbps.evaluation.reports.report import write_report
+from tbps.evaluation.report import write_report
 from tbps.evaluation.results import SELECTIONS, position
-from tbps.inference.pytorch import Encoder
+from tbps.evaluation.split import SplitContent, eval_split
+from tbps.inference.pytorch import TorchEncoder
 from tbps.models.checkpoint import Checkpoint, open_checkpoint
 from tbps.models.model import Model, method_class
 from tbps.models.pretrained import PartsRecord
@@ -138,9 +136,9 @@ def build_trainer(run: PreparedRun, devices: list[torch.device], callbacks: Call
     network = place(model, devices)
     evaluator = None
     if run.data.scored_split:
-        split = protocol_of(run.data.validation, run.data.scored_split)
+        split = eval_split(run.data.validation, run.data.scored_split)
         content = SplitContent(split, run.data.images.scored, seen)
-        evaluator = Evaluator(Encoder(model), split, settings.num_workers, content)
+        evaluator = Evaluator(TorchEncoder(model), split, settings.num_workers, content)
     model.train()
     trainer = Trainer(settings, network, loader, evaluator, run.data, record, run.resumed, callbacks or Callbacks())
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from tbps.datasets.record_table import SPLIT_CODES, RecordTable
+from tbps.datasets.records import SPLIT_CODES, RecordTable
 from tbps.models.checkpoint import Best, DataRecord, TrainingState, write_checkpoint
 from tbps.models.model import Model
 from tbps.models.run_folder import (

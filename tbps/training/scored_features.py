@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tbps.datasets.loading import ReadableImages, batches_of, make_loader
+from tbps.datasets.loaders import ReadableImages, batches_of, make_loader
 from tbps.datasets.pedes import PairDataset
-from tbps.inference.pytorch import Encoder, open_encoder
+from tbps.inference.api import open_model
+from tbps.inference.pytorch import TorchEncoder
 from tbps.models.model import Model, in_fp32
 from tbps.settings import Settings
 from tbps.utils import distributed
@@ -24,7 +25,7 @@ from tbps.utils.tensors import Features, concatenate
 
 @torch.no_grad()
 def scored_features(
-    encoder: Encoder, dataset: PairDataset, images: np.ndarray, settings: Settings, title: str, *, mirrored: bool
+    encoder: TorchEncoder, dataset: PairDataset, images: np.ndarray, settings: Settings, title: str, *, mirrored: bool
 ) -> Iterator[Features]:
     """Yields the features of this process's share of the `images`, on the CPU, with their `label` and any `attributes`.
 
@@ -55,7 +56,8 @@ def starting_features(dataset: PairDataset, settings: Settings, device: torch.de
     """Yields the features of the training images by the model in `--init_from`, or else by the untuned backbone."""
     untuned = {} if settings.init_from else {"backbone": settings.backbone}
     machine = {"device": str(device), "precision": settings.precision, "plugin": settings.plugin}
-    teacher = open_encoder(settings.init_from, machine | untuned)
+    teacher = open_model(settings.init_from, machine | untuned)
+    assert isinstance(teacher, TorchEncoder)  # a run cannot start from an ONNX export
     images = np.arange(len(dataset.image_labels))
     return scored_features(teacher, dataset, images, settings, "Asking the teacher", mirrored=True)
 
@@ -76,6 +78,6 @@ def refitted_heads(model: Model, dataset: PairDataset, settings: Settings) -> di
     weights mixed in, and sees whole pictures.
     """
     images = images_for_refitting(model, dataset, settings.seed)
-    mine = list(scored_features(Encoder(model), dataset, images, settings, "Refitting the heads", mirrored=False))
+    mine = list(scored_features(TorchEncoder(model), dataset, images, settings, "Refitting the heads", mirrored=False))
     batches = [batch for share in distributed.gather_objects(mine) for batch in share]
     return model.refitted(concatenate(batches))

@@ -16,7 +16,7 @@ from typing import Unpack
 from filelock import BaseFileLock, FileLock, Timeout
 
 from tbps.datasets.sources import plugin_readers
-from tbps.evaluation.reports.api import Comparison, compare
+from tbps.evaluation.compare import Comparison, compare
 from tbps.settings import validate
 from tbps.settings.keywords import TrainKeywords
 from tbps.settings.plugins import load_plugins

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tbps.datasets.paths import check_paths
+from tbps.datasets import check_paths
 from tbps.models.run_folder import METRICS, SETTINGS, read_metrics, read_record, read_settings
 from tbps.settings import Flags, Settings, overlay, validate
 from tbps.settings.plugins import plugin_names

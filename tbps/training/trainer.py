@@ -15,23 +15,21 @@ from typing import Any, cast
 import torch
 from torch.utils.data import DataLoader
 
-from tbps.datasets.loading import batches_of, stop_workers
+from tbps.datasets.loaders import EpochSampler, batches_of, stop_workers
 from tbps.datasets.pedes import PairDataset
-from tbps.datasets.sampler import EpochSampler
-from tbps.evaluation.evaluator import Evaluator
+from tbps.evaluation.evaluator import Evaluator, ScoredSplit
 from tbps.evaluation.results import describe, selection_score, validation_score
-from tbps.evaluation.scored import ScoredSplit
 from tbps.models.checkpoint import Checkpoint, DataRecord, EpochState, TrainingState
 from tbps.models.model import Model
 from tbps.models.run_folder import BEST, LAST, run_folders
 from tbps.settings import PER_STEP, Settings
+from tbps.training.checking import UnreadableImages
 from tbps.training.data import TrainingData
 from tbps.training.optimizer import WeightAverage, group_names, optimizer_for
 from tbps.training.saving import History, RunWriter
 from tbps.training.schedules import RateOnPlateau, SettingOnPlateau, scheduler_for
 from tbps.training.scored_features import refitted_heads
 from tbps.training.step import Network, Stepper
-from tbps.training.unreadable import UnreadableImages
 from tbps.utils import distributed
 from tbps.utils.errors import Interrupted, UnreadableImage, UserError, is_lost_worker, is_out_of_memory
 from tbps.utils.logs import in_notebook, progress
@@ -242,7 +240,7 @@ class Trainer:
 
     def _feature_pass(self, *, images_only: bool = False) -> Iterator[Features]:
         """Yields the features of every training pair, for `Model.pair_weights`."""
-        self.sampler.set_epoch(self.epoch, survey=True)
+        self.sampler.set_epoch(self.epoch, feature_pass=True)
         self.model.eval()
         with closing(self.batches()) as batches:
             for batch in progress(batches, "Scoring the training pairs", total=len(self.sampler)):

@@ -18,7 +18,7 @@ from PIL import Image
 from tbps import Index, export_model, load_model
 from tbps.datasets import market as reader
 from tbps.datasets.annotations import load_annotations
-from tbps.datasets.sampler import EpochSampler
+from tbps.datasets.loaders import EpochSampler
 from tbps.datasets.sentences import fixed_sentence, invented_sentence, training_sentence
 from tbps.datasets.words import ATTRIBUTES
 from tbps.losses import centre_nce

@@ -12,7 +12,7 @@ from PIL import Image
 from torchvision.transforms import functional
 
 from tbps import Index, load_model
-from tbps.datasets import batch_transforms, loading
+from tbps.datasets import loaders, transforms
 from tbps.models.kernels import dot_products
 from tbps.utils import devices
 from tbps.utils.errors import UserError
@@ -95,10 +95,10 @@ def test_loading_a_model_joins_no_process_group(trained, monkeypatch):
 
 def test_workers_follow_the_jobs_cores_and_its_other_processes(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
-    assert loading.default_workers() == 16
+    assert loaders.default_workers() == 16
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "32")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    assert loading.default_workers() == 7
+    assert loaders.default_workers() == 7
 
 
 def _process_id(_):
@@ -107,10 +107,10 @@ def _process_id(_):
 
 def test_workers_stay_alive_between_epochs_until_they_are_stopped():
     """This also notices if PyTorch drops the private names that stopping needs."""
-    loader = loading.make_loader([0], 1, persistent=True, collate_fn=_process_id)
-    (first,), (second,) = list(loading.batches_of(loader)), list(loading.batches_of(loader))
+    loader = loaders.make_loader([0], 1, persistent=True, collate_fn=_process_id)
+    (first,), (second,) = list(loaders.batches_of(loader)), list(loaders.batches_of(loader))
     assert first == second != os.getpid()
-    loading.stop_workers(loader)
+    loaders.stop_workers(loader)
     with pytest.raises(ProcessLookupError):
         os.kill(first, 0)
 
@@ -123,14 +123,14 @@ def test_the_private_onednn_product_is_a_matrix_product():
 def test_a_batch_is_distorted_as_torchvision_distorts_each_image():
     torch.manual_seed(0)
     pixels = torch.randint(256, (24, 3, 32, 16), dtype=torch.uint8)
-    draws = torch.stack([batch_transforms.draw_distortion() for _ in pixels])
+    draws = torch.stack([transforms.draw_distortion() for _ in pixels])
     blends = (functional.adjust_brightness, functional.adjust_contrast, functional.adjust_saturation)
-    for found, image, draw in zip(batch_transforms.distort(pixels, draws), pixels / 255, draws.tolist(), strict=True):
+    for found, image, draw in zip(transforms.distort(pixels, draws), pixels / 255, draws.tolist(), strict=True):
         *slots, shift, grey, sigma = draw
         for slot, (kind, factor) in enumerate(zip(slots[::2], slots[1::2], strict=True)):
             image = blends[int(kind)](functional.adjust_hue(image, shift) if slot == 3 else image, factor)
         image = functional.rgb_to_grayscale(image, 3) if grey else image
-        image = functional.gaussian_blur(image, batch_transforms.BLUR_SIZE, sigma) if sigma else image
+        image = functional.gaussian_blur(image, transforms.BLUR_SIZE, sigma) if sigma else image
         torch.testing.assert_close(found.float(), 255 * image, atol=0.6, rtol=0)
     assert all(0 < used.count_nonzero() < len(draws) for used in draws.T[-3:])
 

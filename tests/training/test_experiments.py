@@ -14,8 +14,7 @@ import pytest
 
 from tbps.datasets.sample import write_sample
 from tbps.evaluation.api import test as score
-from tbps.evaluation.differences import paired_difference
-from tbps.evaluation.reports.api import compare
+from tbps.evaluation.compare import compare, paired_difference
 from tbps.models.model import Model
 from tbps.training import sweep as sweeping
 from tbps.training.api import train

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from tbps import Index, load_model
-from tbps.inference.pytorch import Encoder
+from tbps.inference.pytorch import TorchEncoder
 from tbps.search.indexing import updating
 from tbps.training.step import Stepper
 from tbps.utils.directory import exclusive
@@ -132,7 +132,7 @@ def test_running_out_of_memory_saves_the_run_which_goes_on_in_chunks(tbps, refus
     monkeypatch.setattr(Stepper, "gradients", gradients)
     assert "out of memory. It is saved at step 2" in refused("train", **demo)
     assert "step 2" in tbps("train", **demo, resume=True, micro_batch_size=4).out
-    monkeypatch.setattr(Encoder, "image_batch", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(TorchEncoder, "image_batch", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     assert "lower --batch_size" in refused("test", model_path="run", image_dir=data)
 
 
@@ -155,7 +155,7 @@ def test_a_killed_worker_saves_the_run(tbps, refused, trained, demo, monkeypatch
 def test_other_failures_are_one_message(tbps, refused, demo, trained, data):
     Path("deep.toml").write_text("lr = " + "[" * 100_000)
     assert "deep.toml" in refused("train", recipe="deep.toml")
-    Index.build(data / "imgs", "index", Encoder(load_model(trained("cmpm")).model))
+    Index.build(data / "imgs", "index", TorchEncoder(load_model(trained("cmpm")).model))
     assert tbps("search", "index", "red").out
     shutil.rmtree("index/model.0")
     assert "had no file" in refused("search", "index", "red")

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tbps import load_model, train
-from tbps.datasets.sampler import EpochSampler
+from tbps.datasets.loaders import EpochSampler
 from tbps.settings import RECIPES, Settings, resolve
 from tests import tiny
 from tests.helpers import assert_same_gradients, assert_same_run, load, metrics

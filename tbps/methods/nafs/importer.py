@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tbps.utils.directory import Plain
 
-RENAMED = {
+PREFIXES = {
     "language_model.textExtractor.": "language_model.encoder.",
     "conv_images.": "image_head.0.",
     "bottleneck_image.": "image_head.1.",
@@ -43,8 +43,8 @@ def convert(content: Plain) -> tuple[dict[str, Tensor], dict[str, str | int]]:
             key = f"{name}.{first + int(stripe[3])}.{stripe[4]}"
         elif key.startswith("conv_") and tensor.ndim == 4:
             tensor = tensor.flatten(1)  # a 1x1 convolution of a pooled feature is a linear map
-        prefix = next((prefix for prefix in RENAMED if key.startswith(prefix)), "")
-        weights[RENAMED.get(prefix, "") + key.removeprefix(prefix)] = tensor
+        prefix = next((prefix for prefix in PREFIXES if key.startswith(prefix)), "")
+        weights[PREFIXES.get(prefix, "") + key.removeprefix(prefix)] = tensor
     if isinstance(content.get("W"), Tensor):
         weights["objective.W"] = content["W"].detach()
     units, width = old["local_bottleneck_text_key.weight"].shape

@@ -9,10 +9,10 @@ import safetensors.torch
 from torch import Tensor
 from torch.optim.optimizer import StateDict
 
-from tbps.datasets.digests import ImageTable, SeenImages, read_digests
+from tbps.datasets.scan import ImageTable, SeenImages, read_digests
 from tbps.datasets.splits import MadeSplits
 from tbps.models import legacy
-from tbps.models.export_format import DIGESTS, WEIGHTS, Description, find_export
+from tbps.models.export_format import DIGESTS, WEIGHTS, ExportInfo, find_export
 from tbps.models.model import TOWERS, Model, method_class
 from tbps.models.pretrained import PartsRecord
 from tbps.models.run_folder import BEST, LAST, METRICS, read_metrics, read_record
@@ -119,10 +119,10 @@ class Checkpoint:
     written_by: str = "tbps"  # or the name of another code base
     training: TrainingState | None = None  # only our own training writes one
     imported: bool = False  # whether the file is in another code base's format
-    exported: Description | None = None
+    exported: ExportInfo | None = None
 
     @classmethod
-    def of_export(cls, folder: Path, export: Description) -> "Checkpoint":
+    def of_export(cls, folder: Path, export: ExportInfo) -> "Checkpoint":
         """Makes a checkpoint without weights of an export's description. It still says what it was trained on."""
         origin = export.origin
         data = DataRecord(name=origin.trained_on, made=origin.made_splits) if origin.trained_on else DataRecord()
@@ -282,7 +282,7 @@ def open_checkpoint(path: str | Path, *, mapped: bool = True) -> Checkpoint:
 
 
 def _open_bundle(folder: Path) -> Checkpoint:
-    export = Description.read(folder)
+    export = ExportInfo.read(folder)
     if export.format != "bundle":
         raise UserError(f"{folder} is an ONNX export, which can only score and search. Use a checkpoint or a bundle.")
     with fetching(str(folder), "Copy the whole export again."):

@@ -1,1 +1,0 @@
-from tbps.training.api import training_settings  # noqa: F401  MOVED

@@ -1,1 +1,0 @@
-from tbps.training.schedules import RateOnPlateau, SettingOnPlateau  # noqa: F401  MOVED

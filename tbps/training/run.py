@@ -1,1 +1,0 @@
-from tbps.training.api import Run  # noqa: F401  MOVED

@@ -1,1 +1,0 @@
-from tbps.training.launch import run_training  # noqa: F401  MOVED

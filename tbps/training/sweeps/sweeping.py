@@ -1,1 +1,0 @@
-from tbps.training.sweep import _slots, sweep  # noqa: F401  MOVED
