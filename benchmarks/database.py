@@ -15,11 +15,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import ROOT, seconds
-from tbps.inference.protocol import ModelRecord
-from tbps.search.filters import Filter
+from tbps.inference.encoder import ModelRecord
 from tbps.search.indexing.forgetting import forget_in
-from tbps.search.records import About, Entry, File
-from tbps.search.stores.opening import create_store, open_store
+from tbps.search.records import Entry, File, Filter, IndexInfo
+from tbps.search.stores import create_store, open_store
 from tbps.search.stores.store import Store
 
 SIZES, BLOCK, FIRST_SECOND = (100_000, 1_000_000), 50_000, 1_700_000_000
@@ -61,9 +60,9 @@ def database_search(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     real, generator, results = np.load(flags["features"]), np.random.default_rng(0), dict[str, Any]()
     images, sentences = real["images"], generator.permutation(real["sentences"])[:QUERIES]
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as data, _database(Path(data)) as url:
-        about = About(folder, ModelRecord({}, "", "", {"embedding": [images.shape[1]]}, {}))
+        info = IndexInfo(folder, ModelRecord({}, "", "", {"embedding": [images.shape[1]]}, {}))
         places, loading = (f"{folder}/index", url), 0.0
-        stores = [create_store(place, Path(folder), about) for place in places]
+        stores = [create_store(place, Path(folder), info) for place in places]
         for start in range(0, SIZES[-1], BLOCK):
             numbers, vectors = range(start, start + BLOCK), made_vectors(images, BLOCK, generator)
             entries = [Entry(File(b"camera_%d/%d.jpg" % (n % 10, n), n, 1, 1, n, FIRST_SECOND + n)) for n in numbers]

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import in_own_process, peak_gigabytes, seconds
-from tbps.inference.protocol import Arrays, EmbeddedFiles, ModelRecord
-from tbps.search.indexing.updating import Update, update_index
-from tbps.search.records import About, Entry, File
+from tbps.inference.encoder import Arrays, EmbeddedFiles, ModelRecord
+from tbps.search.indexing import Indexer
+from tbps.search.records import Entry, File, IndexInfo
 from tbps.search.searcher import Searcher
-from tbps.search.stores.folder_store import FolderStore
+from tbps.search.stores.folder import FolderStore
 
 ITEMS, BLOCK, FIRST_SECOND = 1_000_000, 50_000, 1_700_000_000
 
@@ -35,7 +35,7 @@ class _RandomModel:
         yield EmbeddedFiles(list(range(len(names))), self.rows(len(names)), [])
 
     def record(self) -> ModelRecord:
-        return ModelRecord({}, "random", "", {"embedding": [self.width]}, {})
+        return ModelRecord({}, f"random {self.width}", "", {"embedding": [self.width]}, {})
 
     def __getattr__(self, name: str) -> Any:
         return lambda *_: ""  # no warnings, and nothing to record
@@ -45,7 +45,7 @@ def search(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     """Seconds from a query's vector to its ten matches. The items come from ten cameras in turn, one each second."""
     model: Any = _RandomModel(768)
     with tempfile.TemporaryDirectory() as folder:
-        store = FolderStore.create(Path(folder), About(folder, model.record()))
+        store = FolderStore.create(Path(folder), IndexInfo(folder, model.record()))
         with store.changing():
             for start in range(0, ITEMS, BLOCK):
                 names = {n: b"camera_%d/%d.jpg" % (n % 10, n) for n in range(start, start + BLOCK)}
@@ -73,10 +73,9 @@ def update_peak(count: int) -> dict[str, float]:
             (images / f"{number}.jpg").touch()
         model: Any = _RandomModel(8)
         before = peak_gigabytes()
-        update = Update(images, lambda: model, model.record())
-        store = FolderStore.create(Path(folder, "index"), update.about())
+        update = Indexer(images, Path(folder, "index"), model).prepare()
         for _ in range(2):
-            taken = seconds(lambda: update_index(store, update))
+            taken = seconds(update.run)
         return {"gb_beyond_the_start": peak_gigabytes() - before, "seconds_with_no_change": taken}
 
 

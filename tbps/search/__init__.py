@@ -1,1 +1,1 @@
-"""Keeps the tracks that footage gives with the vectors that encoders give, and ranks them. It needs no PyTorch."""
+"""Indexes crops and footage with a model, and searches them. It needs no PyTorch."""

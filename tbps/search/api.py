@@ -1,20 +1,22 @@
-"""`tbps.Index`: an index together with its model."""
+"""`tbps.Index`, which is an index together with its model, and `tbps.forget`."""
 
 import logging
 import os
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Unpack
 
-from tbps.footage.clocks import Clocks, PerCamera
+from tbps.footage.clocks import Clocks, PerCamera, parse_cut_off
 from tbps.footage.detection import Detector
-from tbps.inference.loading import load_recorded
-from tbps.inference.protocol import Embedder, Reranker
-from tbps.inference.reranking import OtherModel
-from tbps.search.indexing.indexer import Indexer
+from tbps.inference.api import load_recorded
+from tbps.inference.encoder import BaseEncoder
+from tbps.inference.reranking import OtherModel, Reranker
+from tbps.search.indexing import Indexer
+from tbps.search.indexing.forgetting import Forgotten, forget_in
 from tbps.search.indexing.models import check_model
 from tbps.search.searcher import Searcher
-from tbps.search.stores.opening import open_store
+from tbps.search.stores import open_store
 from tbps.search.stores.store import Store
 from tbps.settings.keywords import ModelKeywords
 from tbps.settings.scopes import MACHINE, check_keywords
@@ -36,16 +38,17 @@ class Index(Searcher):
     def __init__(
         self,
         folder: PathLike,
-        model: Embedder | PathLike | None = None,
+        model: BaseEncoder | PathLike | None = None,
         *,
-        reranker: Reranker | Embedder | None = None,
+        reranker: Reranker | BaseEncoder | None = None,
         lazily: bool = False,
         **settings: Unpack[ModelKeywords],
     ) -> None:
-        store, shortlist = open_store(folder), settings.pop("shortlist", None)
+        store = open_store(folder)
+        shortlist = settings.pop("shortlist", None)
         check_keywords("Index", settings)
 
-        def open_model() -> Embedder:
+        def open_model() -> BaseEncoder:
             with suppress(UserError):  # the index may have been made anew with another
                 return _checked_model(store, model, settings)
             return _checked_model(store, None, settings | {"model_path": "", "backbone": ""})
@@ -58,7 +61,7 @@ class Index(Searcher):
         cls,
         images: PathLike,
         folder: PathLike,
-        model: Embedder | None = None,
+        model: BaseEncoder | None = None,
         *,
         drop_missing: bool = False,
         new_model: bool = False,
@@ -75,21 +78,38 @@ class Index(Searcher):
         The keywords are the flags of `tbps index`. `detector` may also be an object.
         """
         check_keywords("Index.build", settings)
-        clocks, finding = Clocks.parse(time_zone, clock_offset), (detect, detector, detection_threshold, fps)
-        indexer = Indexer(Path(images), folder, model, drop_missing, new_model, *finding, clocks, settings)
-        for message in indexer.update().messages():
+        clocks = Clocks.parse(time_zone, clock_offset)
+        flags = (drop_missing, new_model, detect, detector, detection_threshold, fps)
+        update = Indexer(Path(images), folder, model, *flags, clocks, settings).prepare()
+        for message in update.run().messages():
             log.warning("%s", message)
+        if update.model.loaded:
+            return cls(folder, update.model.loaded)
         on_machine = {name: value for name, value in settings.items() if name in MACHINE}
-        return cls(folder, indexer.model) if indexer.model else cls(folder, **on_machine)  # type: ignore[arg-type]
+        return cls(folder, **on_machine)  # type: ignore[arg-type]
 
 
 def _checked_model(
-    store: Store, model: Embedder | PathLike | None, settings: ModelKeywords, lazily: bool = False
-) -> Embedder:
-    model, own = model or settings.get("model_path") or settings.get("backbone") or None, store.own_model()
-    is_own = model is None and own and not settings.keys() & {"image_size", "flip_test"}
+    store: Store, model: BaseEncoder | PathLike | None, settings: ModelKeywords, lazily: bool = False
+) -> BaseEncoder:
+    """Opens the model that is named, or else the index's, and refuses it unless it gives the index's features."""
+    model = model or settings.get("model_path") or settings.get("backbone") or None
+    copy = store.own_model()
+    is_the_copy = model is None and copy and not settings.keys() & {"image_size", "flip_test"}
     if model is None or isinstance(model, str | os.PathLike):
-        model = load_recorded(store.about().model, model or own, settings, lazily=lazily)
-    if not is_own:
+        model = load_recorded(store.info().model, model or copy, settings, lazily=lazily)
+    if not is_the_copy:  # the check reads all the weights
         check_model(store, model.record())
     return model
+
+
+def forget(index: PathLike, *targets: int | PathLike, before: str | datetime | None = None) -> Forgotten:
+    """Erases matches by their numbers, and files or folders by their paths, as `tbps forget` does.
+
+    A number stands for its whole track. Copies of a file are erased with it. The files themselves are not touched.
+    `before` erases everyone who was seen before a time, or longer ago than a period such as "30d".
+    """
+    if not targets and not before:
+        raise UserError("Say what to forget: a match's number, a file or a folder, or a time with --before.")
+    cut_off = parse_cut_off(before) if before else None
+    return forget_in(open_store(index), targets, cut_off)

@@ -15,19 +15,21 @@ from tbps.utils.errors import UnreadableImage
 
 @lru_cache(maxsize=4096)
 def _digest(path: Path, version: FoundFile) -> int:
+    """Reads a file's digest once for each `version` of it."""
     return file_digest(path)
 
 
 def file_problem(match: Match) -> str:
-    """Why the match's file cannot be shown, such as "is gone". "" if it is as it was indexed."""
-    path, file = Path(match.path), match.file
+    """Says why the match's file cannot be shown, such as "is gone", or gives "" if it is as it was indexed."""
+    path = Path(match.path)
+    file = match.file
     try:
         if not path.is_file():
             return "is gone"
         now = FoundFile.of(file.name, path.stat())
         if (now.size, now.modified) == (file.size, file.modified) and file.stamp in (now.stamp, None):
             return ""
-        if (mark := match.sighting.mark) and now.size > file.size and has_frames(path, [mark]):
+        if (mark := match.sighting.frame_ref) and now.size > file.size and has_frames(path, [mark]):
             return ""  # it is still being recorded
         # Copying a folder gives its files new times, so the bytes decide.
         is_same = now.size == file.size and (file.digest is None or file.digest == _digest(path, now))
@@ -43,10 +45,13 @@ def check_file(match: Match) -> None:
 
 
 def read_picture(match: Match, size: tuple[int, int] | None = None, *, whole_frame: bool = False) -> Image.Image:
-    """The person, or the `whole_frame` with their box drawn. With a `size`, it is shrunk to fit that."""
+    """Reads the person, or the `whole_frame` with their box drawn. With a `size`, it is shrunk to fit that."""
     check_file(match)
-    path, box, mark = Path(match.path), match.box, match.sighting.mark
-    image = read_frame(path, mark) if mark else load_image(path, enough=None if box else size)
+    box = match.box
+    if match.sighting.frame_ref:
+        image = read_frame(Path(match.path), match.sighting.frame_ref)
+    else:
+        image = load_image(Path(match.path), enough=None if box else size)
     if box and not whole_frame:
         image = image.crop(box)
     width = image.width
@@ -58,8 +63,9 @@ def read_picture(match: Match, size: tuple[int, int] | None = None, *, whole_fra
 
 
 def draw_box(image: Image.Image, box: Box, scale: float) -> None:
-    """`scale` is by how much the image has been shrunk."""
-    pen, line = ImageDraw.Draw(image), max(2, round(max(image.size) / 400))
+    """Draws a box around a person. `scale` is by how much the image has been shrunk."""
+    pen = ImageDraw.Draw(image)
+    line = max(2, round(max(image.size) / 400))
     left, top, right, bottom = (scale * side for side in box)
     for margin, colour in ((line + 1, "black"), (line, "yellow")):  # shows on any background
         pen.rectangle((left - margin, top - margin, right + margin - 1, bottom + margin - 1), None, colour, line)

@@ -1,22 +1,25 @@
-"""What a gallery holds, and what a search gives."""
+"""What an index holds, what a search may be limited to, and what it gives."""
 
 import hashlib
 import json
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypedDict
 
-from tbps.footage.clocks import GUESS, TIME_SOURCES, Clocks
+from tbps.footage.clocks import GUESS, TIME_SOURCES, Clocks, local_time, parse_time
+from tbps.footage.detection import DetectionRecord
 from tbps.footage.names import camera_of
-from tbps.footage.times import clock, local_time
 from tbps.footage.tracks import Box, Sighting, Track
-from tbps.inference.protocol import ModelRecord
-from tbps.utils.aliases import Plain
+from tbps.footage.video import timecode
+from tbps.inference.encoder import ModelRecord
+from tbps.utils.directory import PathLike, Plain
+from tbps.utils.errors import UserError
 
-KEPT = "kept"
+KEPT = "kept"  # in a finished scan's `progress`: the number of the last sighting that stays if the file grows
 DETAILS = (
     *("taken", "time_source", "camera", "box", "frame", "time", "track", "start", "end", "seen_from", "seen_to"),
     "likely_same_as",
@@ -24,21 +27,35 @@ DETAILS = (
 
 
 @dataclass(frozen=True)
-class About:
-    """What an index is of, and how it was made."""
+class IndexInfo:
+    """Which folder an index covers, and how it was made."""
 
     images: str  # the indexed folder
     model: ModelRecord
-    detection: Plain | None = None  # see `Detection.record`. None for an index of crops
+    detection: DetectionRecord | None = None  # None for an index of crops
     clocks: Clocks = field(default_factory=Clocks)
-    clocks_applied: bool = True  # to every file
+    clocks_applied: bool = True  # False until every file's time has been read again with new `clocks`
     kept_from: float | None = None  # `forget --before`: nobody who was seen earlier is kept, or added again
 
     @classmethod
-    def from_plain(cls, plain: Plain) -> Self:
-        """The reverse of `dataclasses.asdict`."""
-        parts: Plain = {"model": ModelRecord(**plain["model"]), "clocks": Clocks(**plain.get("clocks", {}))}
-        return cls(**plain | parts)
+    def from_json(cls, stored: Plain) -> Self:
+        """Reverses `dataclasses.asdict`."""
+        parts: Plain = {"model": ModelRecord(**stored["model"]), "clocks": Clocks(**stored.get("clocks", {}))}
+        return cls(**stored | parts)
+
+    def path_of(self, name: bytes) -> Path:
+        """Gives the path of the file that has this name in the index."""
+        return Path(self.images, os.fsdecode(name))
+
+
+class CatalogueHeader(TypedDict):
+    """What a folder index says of itself, as JSON in its catalogue's table `about`."""
+
+    id: str  # of this index, which tells it from a later one in the same folder
+    edition: int  # how often its model has been changed
+    folder: str  # where the index was when this was written
+    about: Plain  # an `IndexInfo`
+    format_version: int
 
 
 @dataclass(frozen=True)
@@ -53,7 +70,7 @@ class File:
     taken: float  # seconds since 1970; for a video, of its start
     time_source: str = GUESS
     length: float | None = None  # of a video, in seconds
-    progress: str | None = None  # where a video's scan can go on: see `Stretch`. If the scan is finished, it has `KEPT`
+    progress: str | None = None  # where `scan_video` can go on. If the scan is finished, it has `KEPT`
     ending: str | None = None  # the tracker's state after a video's last frame, if anyone was still in sight
     problem: str = ""  # why some or all of it was left out. Every update repeats this
     is_held_back: bool = False  # it may show someone who has been forgotten
@@ -65,10 +82,43 @@ class File:
 
 
 class Entry(NamedTuple):
-    """What was found in a file, or in one more stretch of a video."""
+    """The tracks that were found in a file, or in one more segment of a video."""
 
     file: File
     tracks: Sequence[Track] = (Track((Sighting(),)),)  # a crop is one sighting of one person
+
+
+class ErasureRow(NamedTuple):
+    """The stored form of every kind of `Erasure`. indexing/erasures.py says what the columns mean."""
+
+    name: int | None = None
+    content: int | None = None
+    pixels: int | None = None
+    frame: int | None = None
+    box: list[int] | None = None
+    region: list[float] | None = None
+    look: bytes | None = None
+    whole_file: bool = False
+    number: int | None = None
+    person: int | None = None
+
+
+class Filter(NamedTuple):
+    """Limits a search to one place, or to a span of time."""
+
+    within: str = ""  # a folder or a file
+    spans: tuple[tuple[float, float], ...] = ()  # in seconds since 1970. A track has to overlap one, if there are any
+
+    @classmethod
+    def parse(cls, within: PathLike | None, after: str | datetime | None, before: str | datetime | None) -> Self:
+        """Reads the flags of these names. A span within the hour that clocks repeat means both of its turns."""
+        starts = parse_time(after) if after else [-math.inf]
+        ends = parse_time(before) if before else [math.inf]
+        if starts[0] >= ends[-1] or (after and after == before):
+            raise UserError(f"The start, {after}, is not earlier than the end, {before}, so nothing could match.")
+        is_twice = len(starts) == len(ends) == 2 and starts[0] < ends[0] < starts[1]
+        spans = tuple(zip(starts, ends, strict=True)) if is_twice else ((starts[0], ends[-1]),)
+        return cls(os.fspath(within or ""), spans if after or before else ())
 
 
 @dataclass(frozen=True)
@@ -101,12 +151,12 @@ class Match:
     @property
     def frame(self) -> int | None:
         """The frame's number, counted from 0."""
-        return self.sighting.mark.frame if self.sighting.mark else None
+        return self.sighting.frame_ref.frame if self.sighting.frame_ref else None
 
     @property
     def time(self) -> float | None:
         """Seconds into the video."""
-        return self.sighting.mark.time if self.sighting.mark else None
+        return self.sighting.frame_ref.time if self.sighting.frame_ref else None
 
     @property
     def taken(self) -> datetime:
@@ -115,7 +165,7 @@ class Match:
 
     @property
     def time_source(self) -> str:
-        """What the clock times go by: `frames`, `tag`, `name` or `guess`."""
+        """Where the clock times come from: `frames`, `tag`, `name` or `guess`."""
         return self.file.time_source
 
     @property
@@ -127,22 +177,24 @@ class Match:
 
     @property
     def person(self) -> int:
-        """The same for all the sightings of a track."""
+        """A number that all the sightings of one track share."""
         return self.number if self.track is None else self.track
 
     @property
     def token(self) -> str:
-        """Stands for its pixels. Another index, made in the same folder, may give its number to someone else."""
-        mark, file = self.sighting.mark, self.file  # a recording's own digest changes as it grows
-        content = (mark and mark.checksum) or file.digest or (file.name, file.size, file.modified)
+        """A digest of its picture. Another index, made in the same folder, may give its number to someone else."""
+        ref = (
+            self.sighting.frame_ref
+        )  # the frame's checksum comes first, since a recording's digest changes as it grows
+        content = (ref and ref.checksum) or self.file.digest or (self.file.name, self.file.size, self.file.modified)
         return hashlib.sha256(repr((content, self.box, self.frame)).encode()).hexdigest()[:16]
 
     def first_seen(self) -> tuple[datetime, datetime]:
-        """The key for putting matches in the order of time."""
+        """Gives the key for putting matches in the order of time."""
         return self.seen_from or self.taken, self.taken
 
-    def details(self) -> Plain:
-        """`DETAILS` as plain data. What does not apply is left out."""
+    def details(self) -> dict[str, str | float | Box]:
+        """Gives the attributes in `DETAILS` as JSON can hold them. Those that do not apply are left out."""
         return {
             name: value.isoformat(timespec="seconds") if isinstance(value, datetime) else value
             for name in DETAILS
@@ -150,44 +202,30 @@ class Match:
         }
 
     def when(self) -> str:
-        """For a reader, such as "2026-03-01 14:02:10 to 14:02:31 +01:00 (by its name)"."""
+        """Says when it was seen, such as "2026-03-01 14:02:10 to 14:02:31 +01:00 (by its name)"."""
         first = self.seen_from or self.taken
         until = f" to {self.seen_to:%H:%M:%S}" if self.seen_to else ""
         offset = f"{first:%z}"
         return f"{first:%Y-%m-%d %H:%M:%S}{until} {offset[:3]}:{offset[3:]} ({TIME_SOURCES[self.time_source]})"
 
     def misfit(self) -> str:
-        """For a reader, such as "does not fit: red coat". It is "" for a match that fits."""
-        return "" if self.fits else ": ".join(filter(None, ["does not fit", "; ".join(self.misfits)]))
+        """Says what does not fit the sentence, such as "does not fit: red coat". Gives "" for a match that fits."""
+        if self.fits:
+            return ""
+        return f"does not fit: {'; '.join(self.misfits)}" if self.misfits else "does not fit"
 
     def likely_same(self) -> str:
-        """For a reader: its `likely_same_as`, or ""."""
+        """Says which better match shows the same person, or gives ""."""
         return "" if self.likely_same_as is None else f"likely the same person as #{self.likely_same_as}"
 
     def where(self) -> str:
-        """For a reader: the place within the file, or "" for a crop."""
+        """Says where it is within its file, or gives "" for a crop."""
         box = "box {},{},{},{}".format(*self.box) if self.box else ""
-        return box if self.time is None else f"at {clock(self.time)}, frame {self.frame}, {box}"
+        return box if self.time is None else f"at {timecode(self.time)}, frame {self.frame}, {box}"
 
 
 def nobody_fits(matches: Sequence[Match]) -> str:
-    """What has to be said before these matches if none of them fits, and otherwise ""."""
+    """Gives the warning to show above these matches if none of them fits, and otherwise ""."""
     if not matches or any(match.fits for match in matches):
         return ""
     return "None of these matches fits the description. They are only the closest."
-
-
-@dataclass(frozen=True)
-class Erasure:
-    """One sign by which an update recognises what has been forgotten. It holds no name and no picture."""
-
-    name: int | None = None  # a digest of the file's name, or of a folder's with a slash after it
-    content: int | None = None  # a digest of the file's bytes
-    pixels: int | None = None  # a checksum of the picture, or of the frame
-    frame: int | None = None
-    box: Box | None = None  # where the person is. Without it, the sign is of the picture or the file as a whole
-    region: tuple[float, float, float, float] | None = None  # the box, in shares of the frame's width and height
-    look: bytes | None = None  # of what the box or the picture shows
-    whole_file: bool = False  # a file with this sign is left out, and not just that person
-    number: int | None = None  # of the match that was erased
-    person: int | None = None

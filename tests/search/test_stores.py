@@ -14,13 +14,11 @@ from fastapi.testclient import TestClient
 from PIL import Image
 
 from tbps import Index, UserError, forget, load_model
-from tbps.inference.protocol import ModelRecord
-from tbps.search.filters import Filter
-from tbps.search.records import About, Entry, File
+from tbps.inference.encoder import ModelRecord
+from tbps.search.records import Entry, File, Filter, IndexInfo
 from tbps.search.server.app import create_app
-from tbps.search.stores.opening import create_store, open_store
-from tbps.search.stores.postgres import cells, database, schema, scrubbing
-from tbps.search.stores.postgres.store import PostgresStore
+from tbps.search.stores import create_store, open_store
+from tbps.search.stores.postgres import Database, PostgresStore, blocks
 from tests.database import running_server
 from tests.helpers import forked
 from tests.videos import colour_of, everything_in, write_video
@@ -34,7 +32,7 @@ def url(server):
     return server.new_database()
 
 
-@pytest.fixture(params=["folder", "postgres"])
+@pytest.fixture(params=["folder", pytest.param("postgres", marks=pytest.mark.database)])
 def place(request):
     return "index" if request.param == "folder" else request.getfixturevalue("url")
 
@@ -62,8 +60,8 @@ def update(tbps, trained, blobs, place):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    for module, name, value in ((schema, "BLOCK", 1024), (cells, "CELL_SIZE", 16), (cells, "MOST_UNSORTED", 200)):
-        monkeypatch.setattr(module, name, value)
+    for name, value in {"BLOCK": 1024, "CELL_SIZE": 16, "MOST_UNSORTED": 200}.items():
+        monkeypatch.setattr(blocks, name, value)
 
 
 def everyone(place):
@@ -84,7 +82,7 @@ def filled(place, count):
     vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float16).astype(np.float32)
     Path("clips").mkdir()
     store = create_store(
-        place, Path("clips"), About(str(Path("clips").resolve()), ModelRecord({}, "", "", {"embedding": [32]}, {}))
+        place, Path("clips"), IndexInfo(str(Path("clips").resolve()), ModelRecord({}, "", "", {"embedding": [32]}, {}))
     )
     with store.changing():
         for rows in np.array_split(np.arange(count), 7):
@@ -123,7 +121,7 @@ def test_erased_vectors_are_in_none_of_the_files(place, small_blocks, traces):
     assert all(traces(vectors[gone + kept]))
     forget(place, 5, 1500, "cam3/2999.jpg", before="2001-09-09T01:46:43Z")
     assert traces(vectors[gone + kept]) == [False] * 6 + [True] * 3 and store.count() == 2994
-    assert not store.get(5) and not store.features([5])["embedding"].any()
+    assert not store.track_of(5) and not store.features([5])["embedding"].any()
 
 
 def test_crops_are_added_changed_moved_and_dropped(place, update, data, trained):
@@ -190,6 +188,7 @@ def indexer(folder, url, model):
     return forked("index", folder, "--model_path", model, "--batch_size", 8, "--out", url)
 
 
+@pytest.mark.database
 def test_two_indexers_and_thirty_clients_lose_and_double_nothing(url, trained, small_blocks):
     paths = [*write_camera("first", 4), *write_camera("gate", 300), *write_camera("yard", 300)]
     index = Index.build("first", url, load_model(trained("cmpm")))
@@ -213,10 +212,11 @@ def test_two_indexers_and_thirty_clients_lose_and_double_nothing(url, trained, s
     assert {match.camera for match in index.search("red", 50, within="yard")} == {"yard"}
 
 
+@pytest.mark.database
 def test_a_killed_indexer_and_a_restarted_database_end_whole(url, server, trained, tbps, refused, monkeypatch):
     paths = write_camera("gate", 200)
     running = indexer("gate", url, trained("cmpm"))
-    while not (PostgresStore.find(url) and open_store(url).count()):
+    while not (Database(url).has_index() and open_store(url).count()):
         assert running.is_alive()
         time.sleep(0.01)
     os.killpg(running.pid, signal.SIGKILL)
@@ -239,6 +239,7 @@ def test_a_killed_indexer_and_a_restarted_database_end_whole(url, server, traine
     assert [match.path for match in everyone(url)] == sorted(paths) and len(index.search("red", 300)) == 200
 
 
+@pytest.mark.database
 def test_machines_keep_to_their_own_files_and_share_the_model(url, trained, tbps, refused, monkeypatch):
     write_camera("site/gate", 3), write_camera("yard", 2)
     tbps("index", "site", model_path=shutil.copytree(trained("cmpm"), "run"), out=url)
@@ -263,8 +264,9 @@ def test_machines_keep_to_their_own_files_and_share_the_model(url, trained, tbps
     assert forget(url, Path("yard").resolve()).items == 1 and len(index) == 4
 
 
+@pytest.mark.database
 def test_a_backup_holds_up_no_indexer_and_forget_rewrites_one_block(url, server, small_blocks, monkeypatch):
-    monkeypatch.setattr(database, "REWRITE_WAIT", 0.05)
+    monkeypatch.setattr(blocks, "REWRITE_WAIT", 0.05)
     store, vectors = filled(url, 1500)
     files = "SELECT relfilenode FROM pg_class WHERE relname ~ '^sightings_[0-9]+$' ORDER BY relname"
     with psycopg.connect(url) as backup, (part := store.parts()[0]).changing():
@@ -276,9 +278,10 @@ def test_a_backup_holds_up_no_indexer_and_forget_rewrites_one_block(url, server,
     assert [old != new for old, new in zip(before, server.sql(files, url), strict=True)] == [False, True, False]
 
 
+@pytest.mark.database
 def test_forget_says_so_if_an_older_transaction_holds_the_rows(url, server, monkeypatch):
     _, vectors = filled(url, 20)
-    monkeypatch.setattr(scrubbing, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(blocks, "PATIENCE_SECONDS", 0.2)
     with psycopg.connect(url) as backup:
         backup.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
         with pytest.raises(UserError, match=r"such as a backup.*Repeat the command"):
@@ -287,6 +290,7 @@ def test_forget_says_so_if_an_older_transaction_holds_the_rows(url, server, monk
     assert vectors[3].astype("<f2").tobytes() not in server.everything_in(url)
 
 
+@pytest.mark.database
 def test_no_password_is_shown_or_saved(url, server, trained, tbps):
     write_camera("gate", 2)
     given = url.replace("tbps@", f"tbps:{SECRET}@")

@@ -1,136 +1,252 @@
-"""Recognises what has been forgotten in the files that an update reads."""
+"""An erasure is what an index keeps of the forgotten, so that it can recognise them in the files of later updates.
+
+`forget` leaves them (forgetting.py), and each update screens its files for them (adding.py). They hold digests, boxes
+and perceptual hashes, but no name, no picture and no features. There are five kinds:
+
+    ErasedFile        keeps out a whole file or folder, by its name or its bytes
+    ErasedCrop        keeps out a crop, also when it has been saved again, resized or mirrored
+    ErasedFrame       keeps out a whole video that has this very frame
+    ErasedBox         keeps out whoever is in this box of this very picture or frame
+    ErasedAppearance  does the same, also in a copy that has been encoded again, scaled or trimmed
+
+A box is enough to keep out a whole track: the tracker marks each track that has such a box as `unwanted`.
+"""
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from tbps.datasets.digests import digest
-from tbps.datasets.looks import are_copies, are_dressed_alike, as_rows, is_look_of, look_of, mirrored_look_of
-from tbps.footage.detection import overlaps
-from tbps.footage.tracks import Mark, Track
-from tbps.search.records import Erasure
+from tbps.datasets.images import are_copies, are_dressed_alike, hash_rows, matches_hash, mirrored_hash, perceptual_hash
+from tbps.datasets.scan import digest
+from tbps.footage.detection import as_box, box_iou
+from tbps.footage.tracks import Box, FrameRef
+from tbps.search.records import ErasureRow
 
 SAME_BOX = 0.5  # intersection over union
 FRAME_TOLERANCE = 1.6  # a small part of a video changes more than a picture does when it is encoded again
 
 
-class ForgottenVideo(Exception):
-    """The frame is one of a video that was forgotten as a whole."""
+class Origin(NamedTuple):
+    """Whom an erasure was taken from, if they were forgotten on their own. They are expected in that file again."""
+
+    name: int | None = None  # a digest of the file's name
+    content: int | None = None  # a digest of its bytes
+    person: int | None = None  # see `Match.person`
+    number: int | None = None  # of the match, in the one erasure that stands for it
+
+
+NO_ORIGIN = Origin()  # of the erasures of a file that was forgotten as a whole
+
+
+@dataclass(frozen=True)
+class ErasedFile:
+    name: int | None = None  # a digest of a file's name, or the `folder_digest` of a folder's
+    content: int | None = None  # a digest of the file's bytes
+
+
+@dataclass(frozen=True)
+class ErasedCrop:
+    pixels: int | None = None  # its `pixel_checksum`
+    phash: bytes | None = None  # its `perceptual_hash`
+    origin: Origin = NO_ORIGIN
+
+
+@dataclass(frozen=True)
+class ErasedFrame:
+    frame: int
+    pixels: int | None  # the frame's checksum
+
+
+@dataclass(frozen=True)
+class ErasedBox:
+    box: Box
+    frame: int | None  # None in a still picture
+    pixels: int | None  # the checksum of the frame, or of the picture if it could be read
+    origin: Origin = NO_ORIGIN
+
+
+@dataclass(frozen=True, kw_only=True)
+class ErasedAppearance(ErasedBox):
+    region: list[float]  # the box, in shares of the picture's width and height
+    phash: bytes  # the `perceptual_hash` of what the box shows
+    whole_video: bool = False  # their video was forgotten as a whole, so all of a file that shows this stays out
+
+
+Erasure = ErasedFile | ErasedCrop | ErasedFrame | ErasedBox | ErasedAppearance
+
+
+def to_row(erasure: Erasure) -> ErasureRow:
+    """Gives an erasure's stored form."""
+    match erasure:
+        case ErasedFile(name, content):
+            return ErasureRow(name, content, whole_file=True)
+        case ErasedCrop(pixels, phash, origin):
+            return ErasureRow(pixels=pixels, look=phash, whole_file=True, **origin._asdict())
+        case ErasedFrame(frame, pixels):
+            return ErasureRow(frame=frame, pixels=pixels, whole_file=True)
+        case ErasedBox(box, frame, pixels, origin):
+            row = ErasureRow(box=list(box), frame=frame, pixels=pixels, **origin._asdict())
+            if isinstance(erasure, ErasedAppearance):
+                return row._replace(region=erasure.region, look=erasure.phash, whole_file=erasure.whole_video)
+            return row
+
+
+def from_row(row: ErasureRow) -> Erasure:
+    """Reverses `to_row`. A row does not state its kind, so this goes by which of its columns are filled."""
+    origin = Origin(row.name, row.content, row.person, row.number)
+    if row.box:
+        in_box = (as_box(row.box), row.frame, row.pixels, origin)
+        if row.region and row.look:
+            return ErasedAppearance(*in_box, region=row.region, phash=row.look, whole_video=bool(row.whole_file))
+        return ErasedBox(*in_box)
+    if row.frame is not None:
+        return ErasedFrame(row.frame, row.pixels)
+    if row.pixels is None and row.look is None and row.number is None:
+        return ErasedFile(row.name, row.content)
+    return ErasedCrop(row.pixels, row.look, origin)
 
 
 def pixel_checksum(picture: Image.Image) -> int:
-    """Stays the same when a picture is saved again without loss, or its tags are edited."""
+    """Gives a checksum that stays the same when a picture is saved again without loss, or its tags are edited."""
     return zlib.crc32(picture.tobytes())
 
 
 def folder_digest(name: bytes) -> int:
-    """The `name` of a folder's erasure."""
+    """Gives the digest of a folder's name, which differs from that of a file of the same name."""
     return digest(name + b"/")
 
 
 class Erasures:
-    """All of an index's, arranged for looking up."""
+    """All the erasures of an index, arranged for looking them up."""
 
-    def __init__(self, erasures: Sequence[Erasure]) -> None:
+    def __init__(self, rows: Iterable[ErasureRow]) -> None:
+        erasures = list(map(from_row, rows))
+        files = [erasure for erasure in erasures if isinstance(erasure, ErasedFile)]
+        crops = [erasure for erasure in erasures if isinstance(erasure, ErasedCrop)]
+        boxes = [erasure for erasure in erasures if isinstance(erasure, ErasedBox)]  # with the appearances
         self.are_any = bool(erasures)
-        self.by_digest, self.by_frame = defaultdict[int | None, list[Erasure]](list), defaultdict(list)
-        for one in erasures:
-            for key in filter(None, {one.name, one.content}):
-                self.by_digest[key].append(one)
-            if one.frame is not None:
-                self.by_frame[one.pixels].append(one)
-        self.crop_looks = _looks(one for one in erasures if not one.box)
-        self.placed = [one for one in erasures if one.region]
-        self.regions = np.array([one.region for one in self.placed]).reshape(-1, 4)
+        self.paths = {file.name for file in files}
+        self.contents = ({file.content for file in files} | {crop.origin.content for crop in crops}) - {None}
+        self.frames = {erasure for erasure in erasures if isinstance(erasure, ErasedFrame)}
+        self.crop_hashes = _hashes_of(crops)
+        self.appearances = [erasure for erasure in boxes if isinstance(erasure, ErasedAppearance)]
+        self.regions = np.array([erasure.region for erasure in self.appearances]).reshape(-1, 4)
+        self.numbers = {erasure.origin.number for erasure in crops + boxes}
+        self.by_origin = defaultdict[int | None, list[ErasedCrop | ErasedBox]](list)  # by its name, and by its content
+        for erasure in crops + boxes:
+            for key in {erasure.origin.name, erasure.origin.content} - {None}:
+                self.by_origin[key].append(erasure)
+        self.by_frame_checksum = defaultdict[int | None, list[ErasedBox]](list)
+        for erasure in boxes:
+            if erasure.frame is not None:
+                self.by_frame_checksum[erasure.pixels].append(erasure)
 
-    def has_path(self, name: bytes) -> bool:
-        """Whether this very path was given to `forget`."""
-        named = self.by_digest.get(digest(name), [])
-        return any(one.whole_file and one.pixels is None and one.number is None for one in named)
+    def has_file(self, name: bytes, content: int | None = None) -> bool:
+        """Says whether the file of this name, or one with these bytes, was forgotten as a whole."""
+        return digest(name) in self.paths or content in self.contents
 
     def has_folder_of(self, name: bytes) -> bool:
-        """Whether a folder above this file was given to `forget`."""
+        """Says whether a folder above this file was forgotten."""
         folders = accumulate(name.split(b"/")[:-1], lambda above, part: above + b"/" + part)
-        return any(folder_digest(folder) in self.by_digest for folder in folders)
+        return any(folder_digest(folder) in self.paths for folder in folders)
+
+    def mentions(self, name: bytes) -> bool:
+        """Says whether this file or folder was forgotten, or someone in this file."""
+        return self.has_file(name) or folder_digest(name) in self.paths or digest(name) in self.by_origin
+
+    def after_renaming(self, old: bytes, new: bytes) -> list[ErasureRow]:
+        """Gives new erasures, so that whoever was forgotten in a file of footage is expected under its new name too."""
+        boxes = [box for box in self.by_origin.get(digest(old), []) if isinstance(box, ErasedBox) and new != old]
+        return [to_row(replace(box, origin=box.origin._replace(name=digest(new)))) for box in boxes]
 
 
-def _looks(erasures: Iterable[Erasure]) -> np.ndarray:
-    return as_rows(b"".join(one.look for one in erasures if one.look))
+class ForgottenVideo(Exception):
+    """The picture is a frame of a video that was forgotten as a whole."""
 
 
 class Screening:
-    """Looks for the forgotten in one file. It is a `scanning.Screen`.
+    """Looks for the forgotten in one file. Call it with each picture or frame, as a `scanning.Screen`.
 
-    Someone who was erased from a file of this name is expected in it. If they are not found, it may be another
-    recording, or the same one after editing. Then only a file with nobody like them is safe.
+    Whoever was erased from a file of this name or content is expected in it. If they are not found, it may be another
+    recording, or the same one after editing. It is then safe only if it shows nobody like them: see `is_in_doubt`.
     """
 
-    def __init__(self, erasures: Erasures, name: bytes, content: int) -> None:
-        self._all, self._content = erasures, content
-        self._own = [*erasures.by_digest.get(digest(name), []), *erasures.by_digest.get(content, [])]
-        self._expected = list(self._own)
-        self.is_forgotten = erasures.has_path(name) or any(x.whole_file and x.content == content for x in self._own)
+    def __init__(self, known: Erasures, name: bytes, content: int | None) -> None:
+        self._known = known
+        self._content = content
+        self._own = known.by_origin.get(digest(name), []) + known.by_origin.get(content, [])
+        self._missing = self._own  # the erasures of those who are expected, and have not been found yet
+
+    def is_forgotten_crop(self, picture: Image.Image) -> bool:
+        """Says whether this crop is a copy of a forgotten one."""
+        if self._own and pixel_checksum(picture) in {erasure.pixels for erasure in self._own}:
+            return True
+        hashes = hash_rows(perceptual_hash(picture) + mirrored_hash(picture))
+        return any(are_copies(self._known.crop_hashes, phash[None]).any() for phash in hashes)
+
+    def __call__(self, picture: Image.Image, ref: FrameRef | None, people: np.ndarray) -> list[bool]:
+        """Says for each detection whether it is someone who has been forgotten. It may raise `ForgottenVideo`."""
+        if ref and ErasedFrame(ref.frame, ref.checksum) in self._known.frames:
+            raise ForgottenVideo
+        is_forgotten = np.zeros(len(people), bool)
+        found = [*self._found_by_pixels(picture, ref, people), *self._found_by_appearance(picture, people)]
+        for erasure, is_in_box in found:
+            if isinstance(erasure, ErasedAppearance) and erasure.whole_video:
+                raise ForgottenVideo
+            is_forgotten |= is_in_box
+            self._missing = [other for other in self._missing if _person(other) != _person(erasure)]
+        return is_forgotten.tolist()
+
+    def _found_by_pixels(
+        self, picture: Image.Image, ref: FrameRef | None, people: np.ndarray
+    ) -> Iterator[tuple[ErasedBox, np.ndarray]]:
+        """Gives the erasures of this very picture or frame that have someone in their box, and which detections do."""
+        own = [erasure for erasure in self._own if isinstance(erasure, ErasedBox)]
+        frame = ref.frame if ref else None
+        erasures = [erasure for erasure in own if erasure.origin.content == self._content and erasure.frame == frame]
+        if ref:
+            erasures += self._known.by_frame_checksum.get(ref.checksum, [])
+        else:
+            erasures += [erasure for erasure in own if erasure.pixels == pixel_checksum(picture)]
+        for erasure in erasures:
+            if (is_in_box := box_iou(np.array([erasure.box]), people)[0] >= SAME_BOX).any():
+                yield erasure, is_in_box
+
+    def _found_by_appearance(self, picture: Image.Image, people: np.ndarray) -> Iterator[tuple[ErasedBox, np.ndarray]]:
+        """Gives the erasures whose region has someone in it and looks the same here, and which detections are in it."""
+        boxes = self._known.regions * np.tile(picture.size, 2)
+        is_in_box = box_iou(boxes, people) >= SAME_BOX  # [erasures, people]
+        for row in np.flatnonzero(is_in_box.any(1)):
+            erasure = self._known.appearances[row]
+            if matches_hash(erasure.phash, picture.crop(tuple(boxes[row].round())), FRAME_TOLERANCE):
+                yield erasure, is_in_box[row]
 
     @property
     def is_settled(self) -> bool:
         """Whether everyone who was expected has been found."""
-        return not self._expected
+        return not self._missing
 
-    def is_forgotten_crop(self, picture: Image.Image) -> bool:
-        """Whether this crop is a copy of a forgotten one."""
-        if self._own and pixel_checksum(picture) in {one.pixels for one in self._own}:
-            return True
-        looks = as_rows(look_of(picture) + mirrored_look_of(picture))
-        return any(are_copies(self._all.crop_looks, look[None]).any() for look in looks)
-
-    def __call__(self, picture: Image.Image, mark: Mark | None, people: np.ndarray) -> list[bool]:
-        """For each detection, whether it is someone who has been forgotten."""
-        found = np.zeros(len(people), bool)
-        for erasure, is_them in (*self._by_pixels(picture, mark, people), *self._by_look(picture, people)):
-            if erasure.whole_file:
-                raise ForgottenVideo
-            found |= is_them
-            self._expected = [one for one in self._expected if _person(one) != _person(erasure)]
-        return found.tolist()
-
-    def _by_pixels(
-        self, picture: Image.Image, mark: Mark | None, people: np.ndarray
-    ) -> Iterable[tuple[Erasure, np.ndarray]]:
-        """The erasures of this very picture or frame, each with the detections that lie in its box."""
-        frame = mark.frame if mark else None
-        signs = [one for one in self._own if one.box and one.content == self._content and one.frame == frame]
-        if mark:
-            signs += [one for one in self._all.by_frame.get(mark.checksum, []) if one.box or one.frame == frame]
-        elif self._own:
-            signs += [one for one in self._own if one.box and one.pixels == pixel_checksum(picture)]
-        for one in signs:
-            is_them = overlaps(np.array([one.box]), people)[0] >= SAME_BOX if one.box else np.ones(len(people), bool)
-            if is_them.any() or not one.box:
-                yield one, is_them
-
-    def _by_look(self, picture: Image.Image, people: np.ndarray) -> Iterable[tuple[Erasure, np.ndarray]]:
-        """The same, for erasures whose part of the picture looks the same here, at whatever size."""
-        boxes = self._all.regions * np.tile(picture.size, 2)
-        are_them = overlaps(boxes, people) >= SAME_BOX
-        for number in np.flatnonzero(are_them.any(1)):
-            one, box = self._all.placed[number], tuple(boxes[number].round())
-            if one.look and is_look_of(one.look, picture.crop(box), FRAME_TOLERANCE):
-                yield one, are_them[number]
-
-    def is_in_doubt(self, tracks: Iterable[Track]) -> bool:
-        """Whether any of these could be someone who was expected and not found."""
-        crops = [one.crop for track in tracks for one in track.sightings if one.crop] if self._expected else []
-        described = {_person(one) for one in self._expected if one.look}
-        if any(_person(one) not in described for one in self._expected):
-            return bool(crops)
-        looks = _looks(self._expected)
-        return any(are_dressed_alike(looks, as_rows(look_of(crop))).any() for crop in crops)
+    def is_in_doubt(self, crops: list[Image.Image]) -> bool:
+        """Says whether any of these crops could show someone who was expected and not found."""
+        if self.is_settled or not crops:
+            return False
+        with_hash = [one for one in self._missing if isinstance(one, ErasedCrop | ErasedAppearance) and one.phash]
+        if set(map(_person, self._missing)) != set(map(_person, with_hash)):
+            return True  # there is no hash of one of them, so anyone could be them
+        hashes = _hashes_of(with_hash)
+        return any(are_dressed_alike(hashes, hash_rows(perceptual_hash(crop))).any() for crop in crops)
 
 
-def _person(erasure: Erasure) -> tuple[int | None, int | None]:
-    """The same for all the signs of one person in one file."""
-    return erasure.content, erasure.person
+def _hashes_of(erasures: Iterable[ErasedCrop | ErasedAppearance]) -> np.ndarray:
+    return hash_rows(b"".join(erasure.phash for erasure in erasures if erasure.phash))
+
+
+def _person(erasure: ErasedCrop | ErasedBox) -> tuple[int | None, int | None]:
+    """Gives a key that all the erasures of one person in one file share."""
+    return erasure.origin.content, erasure.origin.person

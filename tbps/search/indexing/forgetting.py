@@ -1,10 +1,19 @@
-"""Erases people from an index for good, and leaves the signs by which later updates keep them out."""
+"""Erases people from an index for good, and leaves the `Erasure`s (erasures.py) by which later updates keep them out.
+
+A `forget` holds the index's lock throughout, and has four steps:
+
+1. Each target is checked and noted in a `_Plan`: a number as its whole track, and a path as its files.
+2. The plans take in the copies of those under other names.
+3. The erasures are taken from the files. One transaction then stores them, and removes the sightings.
+4. The store is scrubbed, so that the sightings are nowhere on the disk. If that is cut short, the next command does it.
+"""
 
 import json
 import logging
+import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice, takewhile
@@ -14,29 +23,40 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from tbps.datasets.digests import digest
-from tbps.datasets.images import load_image
-from tbps.datasets.looks import are_copies, are_dressed_alike, as_rows, look_of, mirrored_look_of
-from tbps.footage.detection import as_box, overlaps
+from tbps.datasets.images import are_copies, are_dressed_alike, hash_rows, load_image, mirrored_hash, perceptual_hash
+from tbps.datasets.scan import digest
+from tbps.footage.detection import as_box, box_iou
 from tbps.footage.files import file_digest, find_files
-from tbps.footage.scanning import FrameChanges, sampled
+from tbps.footage.scanning import FrameChanges, sample_frames
 from tbps.footage.tracking import with_unwanted
 from tbps.footage.tracks import Box, Sighting
 from tbps.footage.video import Video, is_video
-from tbps.search.filters import Filter, relative_name
-from tbps.search.indexing.erasures import Erasures, folder_digest, pixel_checksum
+from tbps.search.indexing.erasures import (
+    ErasedAppearance,
+    ErasedBox,
+    ErasedCrop,
+    ErasedFile,
+    ErasedFrame,
+    Erasure,
+    Erasures,
+    Origin,
+    folder_digest,
+    pixel_checksum,
+    to_row,
+)
 from tbps.search.pictures import file_problem, read_picture
-from tbps.search.records import About, Erasure, Match
-from tbps.search.stores.store import Store, StoreError
+from tbps.search.records import File, Filter, IndexInfo, Match
+from tbps.search.stores.store import Store, StoreError, relative_name
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UnreadableImage, UnreadableVideo, UserError
 from tbps.utils.logs import progress
 
 log = logging.getLogger(__name__)
 
-NEAREST_COPIES = 20
+NEAREST_COPIES = 20  # among so many of a crop's nearest neighbours, its copies are sought
 TRACKS_A_VIDEO = 4  # by which a video that is erased as a whole is recognised
-FRAMES_A_VIDEO, SEARCHED_SECONDS = 3, 300  # the same for one that was never indexed, and how far they are sought
+FRAMES_A_VIDEO = 3  # the same for one in which nobody was indexed
+SEARCHED_SECONDS = 300  # how far into it those are sought
 
 
 class Forgotten(NamedTuple):
@@ -46,271 +66,295 @@ class Forgotten(NamedTuple):
     files: list[str]  # the names of those that held them
 
 
-@dataclass
-class _Targets:
-    matches: list[Match] = field(default_factory=list)  # every sighting of each track that was given by number
-    files: dict[bytes, int | None] = field(default_factory=dict)  # the digest of each, by its name
-    folders: list[bytes] = field(default_factory=list)
+def forget_in(store: Store, targets: Sequence[int | PathLike], before: float | None = None) -> Forgotten:
+    """Erases the targets, and everyone who was seen `before` a time. See `tbps.forget`."""
+    outcome = "Nobody was erased."
+    try:
+        with store.changing():
+            plans = [_Plan(part) for part in store.parts()] if targets else []
+            for target in targets:
+                _add_target(plans, target)
+            originals = _Originals.of(plans)
+            for plan in plans:
+                plan.add_copies(originals)
+            erased = [plan.carry_out() for plan in plans]
+            outcome = "They are out of the index, but traces of them may be left on the disk. Repeat the command."
+            if before is not None:
+                info = store.info()
+                store.set_info(replace(info, kept_from=max(before, info.kept_from or before)))
+                erased.append(store.expire(before))
+            store.scrub()
+    except (StoreError, OSError) as error:
+        raise UserError(f"{str(error).rstrip('.')}. {outcome}") from None
+    names = {os.fsdecode(name) for _, files in erased for name in files}
+    return Forgotten(sum(count for count, _ in erased), sorted(names))
 
-    def add(self, other: "_Targets") -> None:
-        self.matches += other.matches
-        self.files |= other.files
-        self.folders += other.folders
 
-
-class _NotHere(UserError):
-    """One of the index's folders does not have the target."""
+def _add_target(plans: list["_Plan"], target: int | PathLike) -> None:
+    """Notes a target in the plan that has it. One that is ambiguous or unknown is refused, unless it was erased."""
+    store = plans[0].store
+    text = str(target)
+    if not isinstance(target, os.PathLike) and text.removeprefix("#").isdecimal():
+        number = int(text.removeprefix("#"))
+        if isinstance(target, str) and text.isdecimal() and any((plan.root / text).exists() for plan in plans):
+            raise UserError(f'{text} is both a number and a folder. Write "#{text}", or {text}/ for the folder.')
+        holders = [plan for plan in plans if plan.add_track(number)]
+        if not holders and not any(number in plan.earlier.numbers for plan in plans):
+            raise UserError(
+                f"{store} has no item {number}, so nothing was erased. A file that is indexed again gets new "
+                "numbers: search again to see whether that person is still there."
+            )
+        return
+    names = {plan: relative_name(plan.root, text) for plan in plans}  # b"" stands for a whole indexed folder
+    if len(plans) == 1 and not names[plans[0]]:
+        raise UserError(f"{text} is the whole indexed folder. Name the files or folders in it, or delete {store}.")
+    if not (names := {plan: name for plan, name in names.items() if name or Path(text).resolve() == plan.root}):
+        raise UserError(f"{text} is none of the indexed folders. Give the whole path of one.")
+    holders = [plan for plan, name in names.items() if plan.add_path(name)]
+    if len(holders) > 1:
+        places = " or ".join(plan.info.images for plan in holders)
+        raise UserError(f"{text} could lie in {places}. Give the whole path, or a match's number.")
+    if not holders and not any(plan.earlier.mentions(name) for plan, name in names.items()):
+        raise UserError(f"{store} holds no file or folder {text}. Give a path that `tbps search` printed.")
 
 
 @dataclass
 class _Originals:
-    """What the copies of the targets are known by."""
+    """What the targets' copies are known by. A copy may lie in another indexed folder than its original."""
 
-    sizes: set[int] = field(default_factory=set)
-    files: set[int | None] = field(default_factory=set)  # their digests
-    places: set[tuple[int | None, Sighting]] = field(default_factory=set)  # each with its file's digest
-    crops: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # the embedding and the looks of each
+    sizes: set[int] = field(default_factory=set)  # of all the files concerned. Only others of these sizes are compared
+    files: set[int] = field(default_factory=set)  # the digests of the files that go as a whole
+    sightings: set[tuple[int, Sighting]] = field(default_factory=set)  # each with its file's digest
+    crops: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # the embedding and the hashes of each
 
-    def add(self, store: Store, targets: _Targets) -> None:
-        root, on_disk = Path(store.about().images), map(os.fsdecode, targets.files)
-        self.sizes |= {file.size for file in (*store.files_named(targets.files), *(x.file for x in targets.matches))}
-        self.sizes |= {(root / name).stat().st_size for name in on_disk if (root / name).is_file()}
-        self.files |= set(targets.files.values()) - {None}
-        files = {match.file for match in targets.matches}
-        digests = {file: file.digest or _digest_on_disk(root, file.name) for file in files}
-        self.places |= {(digests[match.file], match.sighting) for match in targets.matches}
-        if not store.about().detection:
-            folders = tuple(name + b"/" for name in targets.folders)  # a scan for each of theirs would take too long
-            named = store.sightings_in([name for name in targets.files if not name.startswith(folders)])
-            for crop in (*targets.matches, *named):
-                looks = as_rows(_looks_of_crop(crop, look_of, mirrored_look_of))
-                self.crops.append((store.features([crop.number])["embedding"][0], looks))
-
-
-def forget_in(store: Store, targets: Sequence[int | PathLike], before: float | None = None) -> Forgotten:
-    """See `tbps.forget`."""
-    outcome = "Nobody was erased."
-    try:
-        with store.changing():
-            erased = _erase_everywhere(store, targets) if targets else Forgotten(0, [])
-            outcome = "They are out of the index, but traces of them may be left on the disk. Repeat the command."
-            if before is not None:
-                about = store.about()
-                store.describe(replace(about, kept_from=max(before, about.kept_from or before)))
-                count, names = store.expire(before)
-                erased = Forgotten(erased.items + count, sorted({*erased.files, *map(os.fsdecode, names)}))
-            store.scrub()
-    except (StoreError, OSError) as error:
-        raise UserError(f"{str(error).rstrip('.')}. {outcome}") from None
-    return erased
+    @classmethod
+    def of(cls, plans: list["_Plan"]) -> "_Originals":
+        originals = cls()
+        for plan in plans:
+            files = {match.file for match in plan.matches.values()}
+            digests = {file: _digest_of(plan.info, file.name, file.digest) for file in files}
+            originals.sizes |= {file.size for file in (*files, *plan.store.files_named(plan.files))}
+            originals.sizes |= {path.stat().st_size for path in map(plan.info.path_of, plan.files) if path.is_file()}
+            originals.files |= set(filter(None, plan.files.values()))
+            for match in plan.matches.values():
+                if content := digests[match.file]:
+                    originals.sightings.add((content, match.sighting))
+            if not plan.info.detection:
+                folders = tuple(name + b"/" for name in plan.folders)  # a search for each of theirs would take too long
+                named = plan.store.sightings_in([name for name in plan.files if not name.startswith(folders)])
+                for crop in (*plan.matches.values(), *named):
+                    if picture := _crop_picture(crop):
+                        embedding = plan.store.features([crop.number])["embedding"][0]
+                        originals.crops.append(
+                            (embedding, hash_rows(perceptual_hash(picture) + mirrored_hash(picture)))
+                        )
+        return originals
 
 
-def _erase_everywhere(store: Store, targets: Sequence[int | PathLike]) -> Forgotten:
-    """All targets are checked before anything is erased. Their copies may lie in any of the index's folders."""
-    named = {part: _Targets() for part in store.parts()}
-    finders = {part: _finder(part, is_alone=len(named) == 1) for part in named}
-    for target in targets:
-        found, errors = {}, []
-        for part, find in finders.items():
-            try:
-                found[part] = find(target)
-            except _NotHere as error:
-                errors.append(error)
-        if not found:
-            raise errors[0]
-        if len(holders := [part.about().images for part, own in found.items() if own.files]) > 1:
-            raise UserError(f"{target} could lie in {' or '.join(holders)}. Give the whole path, or a match's number.")
-        for part, own in found.items():
-            named[part].add(own)
-    originals = _Originals()
-    for part, own in named.items():
-        originals.add(part, own)
-    whole = {part: _with_copies(part, own, originals) for part, own in named.items()}
-    erased = [_erase(part, own) for part, own in whole.items()]
-    return Forgotten(sum(one.items for one in erased), sorted(name for one in erased for name in one.files))
+class _Plan:
+    """What is to be erased from one indexed folder. Nothing is changed until `carry_out`."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.info = store.info()
+        self.root = Path(self.info.images)
+        self.earlier = Erasures(store.erasures())
+        self.matches: dict[int, Match] = {}  # the sightings of single people, by number
+        self.files: dict[bytes, int | None] = {}  # the files that go as a whole, each with its digest
+        self.folders: list[bytes] = []  # later files in these stay out too
+
+    def add_track(self, number: int) -> bool:
+        """Adds the track of this match, and says whether there is one."""
+        track = self.store.track_of(number)
+        self.matches |= {match.number: match for match in track}
+        return bool(track)
+
+    def add_path(self, name: bytes) -> bool:
+        """Adds this file or those below this folder, be they indexed or only on the disk. Says if there are any."""
+        files = {file.name: file.digest for file in self.store.files(name)}
+        path = self.info.path_of(name)
+        if path.exists() and path.resolve().is_relative_to(self.root):
+            files = {file.name: None for file in find_files(path, self.root, True, Counter(), [])} | files
+        self.files |= {file: _digest_of(self.info, file, content) for file, content in files.items()}
+        if name and files and name not in files:
+            self.folders.append(name)
+        return bool(files)
+
+    def add_copies(self, originals: _Originals) -> None:
+        """Adds the same files and the same sightings under other names, and the crops that were saved again."""
+        candidates = self.store.files_of_size(originals.sizes)
+        digests = {file.name: _digest_of(self.info, file.name, file.digest) for file in candidates}
+        self.files = {name: content for name, content in digests.items() if content in originals.files} | self.files
+        with_sightings = {content for content, _ in originals.sightings}
+        for match in self.store.sightings_in([name for name, content in digests.items() if content in with_sightings]):
+            if (digests[match.file.name], match.sighting) in originals.sightings and match.number not in self.matches:
+                self.add_track(match.number)  # a copy's track may go on in other files
+        for embedding, hashes in originals.crops:
+            for match in self.store.nearest(embedding, NEAREST_COPIES, Filter()):
+                if (picture := _crop_picture(match)) and are_copies(hashes, hash_rows(perceptual_hash(picture))).any():
+                    self.matches[match.number] = match
+
+    def carry_out(self) -> tuple[int, set[bytes]]:
+        """Leaves the erasures and removes the sightings. Gives their count, and the files that are newly affected."""
+        names = {*self.files, *(match.file.name for match in self.matches.values())}
+        if names and not self.root.is_dir():
+            log.warning("%s cannot be read here, so copies that were saved again will not be recognised.", self.root)
+        in_file = defaultdict[bytes, list[Match]](list)
+        for match in self.store.sightings_in(names):
+            in_file[match.file.name].append(match)
+
+        erasures: list[Erasure] = [ErasedFile(folder_digest(name)) for name in self.folders]
+        removed = set(self.files)
+        for name in progress(sorted(names), "Erasing"):
+            unwanted = [match for match in in_file[name] if match.number in self.matches]
+            for track in _tracks(unwanted):
+                erasures += _erasures_of_track(self.info, track)
+            if name in self.files:
+                erasures += _erasures_of_file(self.info, name, self.files[name], in_file[name])
+            elif (file := unwanted[0].file).is_unfinished:
+                continue  # its scan goes on later, and is screened
+            elif len(unwanted) == len(in_file[name]):  # its name goes too, and the same bytes are not read again
+                removed.add(name)
+                erasures.append(ErasedFile(content=file.digest))
+            elif file.ending or file.progress:
+                self.store.replace_files({name: _without_tracker_state(file, unwanted)})
+        self.store.erase(removed, self.matches, map(to_row, erasures))
+
+        erased = self.matches | {match.number: match for name in removed for match in in_file[name]}
+        new = {name for name in self.files if not self.earlier.has_file(name) and not self.earlier.has_folder_of(name)}
+        return len(erased), new | {match.file.name for match in erased.values()}
 
 
-def _finder(store: Store, *, is_alone: bool) -> Callable[[int | PathLike], _Targets]:
-    root, earlier = Path(store.about().images), store.erasures()
-    numbers, names = {one.number for one in earlier}, {one.name for one in earlier}
-
-    def find(target: int | PathLike) -> _Targets:
-        if not isinstance(target, os.PathLike) and (number := str(target).removeprefix("#")).isdecimal():
-            if isinstance(target, str) and target.isdecimal() and (root / target).exists():
-                raise UserError(
-                    f'{target} is both a number and a folder. Write "#{target}", or {target}/ for the folder.'
-                )
-            if not (track := store.get(int(number))) and int(number) not in numbers:
-                raise _NotHere(
-                    f"{store} has no item {number}, so nothing was erased. A file that is indexed again gets new "
-                    "numbers: search again to see whether that person is still there."
-                )
-            return _Targets(track)
-        if not (name := relative_name(root, str(target))) and is_alone:
-            raise UserError(
-                f"{target} is the whole indexed folder. Name the files or folders in it, or delete {store}."
-            )
-        if not name and Path(str(target)).resolve() != root:
-            raise _NotHere(f"{target} is none of the indexed folders. Give the whole path of one.")
-        path, files = root / os.fsdecode(name), {file.name: file.digest for file in store.files(name)}
-        if path.exists() and path.resolve().is_relative_to(root):  # some of it may not have been indexed yet
-            files = {file.name: None for file in find_files(path, root, True, Counter(), [])} | files
-        if not files and names.isdisjoint([digest(name), folder_digest(name)]):
-            raise _NotHere(f"{store} holds no file or folder {target}. Give a path that `tbps search` printed.")
-        files = {one: content or _digest_on_disk(root, one) for one, content in files.items()}
-        return _Targets([], files, [name] if name and files and name not in files else [])
-
-    return find
+def _without_tracker_state(file: File, unwanted: list[Match]) -> File:
+    """Takes these people's clothes out of a video's record. If it grows, it is screened from its start."""
+    sightings = {match.sighting for match in unwanted}
+    ending = file.ending and json.dumps(with_unwanted(json.loads(file.ending), sightings))
+    return replace(file, ending=ending, progress=None)
 
 
-def _digest_on_disk(root: Path, name: bytes) -> int | None:
-    return file_digest(path) if (path := root / os.fsdecode(name)).is_file() else None
+def _digest_of(info: IndexInfo, name: bytes, recorded: int | None) -> int | None:
+    """Gives a file's digest as it was recorded, or else from the disk. None if the file is not there either."""
+    return recorded or (file_digest(path) if (path := info.path_of(name)).is_file() else None)
 
 
-def _with_copies(store: Store, targets: _Targets, originals: _Originals) -> _Targets:
-    """Adds the same files and the same sightings under other names."""
-    root, places, alike = Path(store.about().images), originals.places, store.files_of_size(originals.sizes)
-    contents = {file.name: file.digest or _digest_on_disk(root, file.name) for file in alike}
-    shared = {content for content, _ in places} - {None}
-    others = store.sightings_in([name for name, content in contents.items() if content in shared])
-    matches = {one.number: one for one in others if (contents[one.file.name], one.sighting) in places}
-    for one in list(matches.values()):  # a copy's track may go on in other files
-        matches |= {other.number: other for other in store.get(one.number)} if one.track is not None else {}
-    matches |= {one.number: one for one in (*targets.matches, *_saved_again(store, originals))}
-    copies = {name: content for name, content in contents.items() if content in originals.files}
-    return _Targets(list(matches.values()), copies | targets.files, targets.folders)
-
-
-def _saved_again(store: Store, originals: _Originals) -> Iterator[Match]:
-    """The crops that show the same picture as one that was named. Their features are among the nearest to its own."""
-    for embedding, looks in originals.crops:
-        for other in store.nearest(embedding, NEAREST_COPIES, Filter()):
-            if (look := _looks_of_crop(other, look_of)) and are_copies(looks, as_rows(look)).any():
-                yield other
-
-
-def _looks_of_crop(crop: Match, *looks: Callable[[Image.Image], bytes]) -> bytes:
-    """Empty if its file is gone or has changed."""
+def _crop_picture(crop: Match) -> Image.Image | None:
+    """Reads a crop, unless its file is gone or has changed."""
     with suppress(UserError):
-        picture = read_picture(crop)
-        return b"".join(look(picture) for look in looks)
-    return b""
+        return read_picture(crop)
+    return None
 
 
-def _erase(store: Store, targets: _Targets) -> Forgotten:
-    about, numbers = store.about(), {match.number for match in targets.matches}
-    in_file = defaultdict[bytes, list[Match]](list)
-    for match in store.sightings_in({*targets.files, *(match.file.name for match in targets.matches)}):
-        in_file[match.file.name].append(match)
-    erasures, names = [Erasure(folder_digest(name), whole_file=True) for name in targets.folders], list(targets.files)
-    for name in progress(sorted({*targets.files, *in_file}), "Erasing"):
-        own = in_file[name]
-        erasures += _signs_of_people(about, [match for match in own if match.number in numbers])
-        if name in targets.files:
-            erasures += _signs_of_file(about, name, targets.files[name], own)
-        elif all(match.number in numbers for match in own) and not own[0].file.is_unfinished:
-            names.append(name)  # its name goes too, and the same bytes are not read again
-            erasures.append(Erasure(content=own[0].file.digest, whole_file=True))
-        elif ((file := own[0].file).ending or file.progress) and not file.is_unfinished:
-            unwanted = {one.sighting for one in own if one.number in numbers}
-            ending = file.ending and json.dumps(with_unwanted(json.loads(file.ending), unwanted))
-            # If the file grows, it is then read from its start, so that they are recognised.
-            store.replace_files({name: replace(file, ending=ending, progress=None)})
-    if in_file and not Path(about.images).is_dir():
-        log.warning("%s cannot be read here, so copies that were saved again will not be recognised.", about.images)
-    known = Erasures(store.erasures())
-    erased = [match for name, own in in_file.items() for match in own if name in names or match.number in numbers]
-    new_paths = {name for name in targets.files if not known.has_path(name) and not known.has_folder_of(name)}
-    store.erase(names, numbers, erasures)
-    return Forgotten(len(erased), sorted(map(os.fsdecode, new_paths | {match.file.name for match in erased})))
-
-
-def _signs_of_people(about: About, matches: list[Match]) -> Iterator[Erasure]:
-    """For each of these sightings of one file, what can be known of it. Its file may be gone."""
-    for track in _tracks(matches):
-        file, seen = track[0].file, _seen(about, track)
-        content = file.digest or (_digest_on_disk(Path(about.images), file.name) if seen else None)
-        yield from (replace(one, name=digest(file.name), content=content, person=track[0].person) for one in seen)
-        for match in track:
-            mark = match.sighting.mark
-            sign = Erasure(digest(file.name), content, mark and mark.checksum, match.frame, match.box)
-            yield replace(sign, whole_file=not match.box, number=match.number, person=match.person)
-
-
-def _signs_of_file(about: About, name: bytes, content: int | None, matches: list[Match]) -> Iterator[Erasure]:
-    """A file is known by its name and its bytes, and a copy that was saved again by what it shows."""
-    path = Path(about.images, os.fsdecode(name))
-    yield Erasure(digest(name), content, whole_file=True)
-    with suppress(UnreadableImage, UnreadableVideo):
-        if not is_video(path.name) and not about.detection:
-            yield Erasure(look=look_of(load_image(path)), whole_file=True)
-        elif not is_video(path.name):
-            yield from (sign for match in matches for sign in _seen(about, [match]))
-        elif not matches and about.detection and path.is_file():
-            yield from _first_changes(path, about.detection["fps"])
-        else:
-            # Someone who sits still looks the same in the camera's next file, which must not be left out for that.
-            tracks = sorted(_tracks(matches), key=_has_moved, reverse=True)
-            moving = sum(map(_has_moved, tracks))
-            for track in [*tracks[: moving : -(-moving // TRACKS_A_VIDEO) or 1], *tracks[moving:][:TRACKS_A_VIDEO]]:
-                yield from (replace(sign, whole_file=_has_moved(track)) for sign in _seen(about, track))
-            for match in matches:
-                assert match.sighting.mark
-                yield Erasure(pixels=match.sighting.mark.checksum, frame=match.frame, box=match.box)
-
-
-def _tracks(matches: list[Match]) -> list[list[Match]]:
+def _tracks(matches: Iterable[Match]) -> list[list[Match]]:
     tracks = defaultdict[int, list[Match]](list)
     for match in matches:
         tracks[match.person].append(match)
     return list(tracks.values())
 
 
+# Which erasures are left
+
+
+def _erasures_of_track(info: IndexInfo, track: list[Match]) -> Iterator[Erasure]:
+    """Gives the erasures of one person in one file: what the file shows of them, and then one for each sighting."""
+    file = track[0].file
+    shown: Sequence[ErasedCrop | ErasedAppearance] = []
+    if track[0].box:
+        shown = _appearances(info, track)
+    elif picture := _crop_picture(track[0]):
+        shown = [ErasedCrop(pixel_checksum(picture), perceptual_hash(picture))]
+    # A file that shows nothing may have changed, so its bytes on the disk cannot stand in for a missing digest.
+    content = _digest_of(info, file.name, file.digest) if shown else file.digest
+    origin = Origin(digest(file.name), content, track[0].person)
+    for erasure in shown:
+        yield replace(erasure, origin=origin)
+    for match in track:  # these need only the index
+        yield _erasure_of_sighting(match, origin._replace(number=match.number))
+
+
+def _erasure_of_sighting(match: Match, origin: Origin) -> Erasure:
+    ref = match.sighting.frame_ref
+    return ErasedBox(match.box, match.frame, ref and ref.checksum, origin) if match.box else ErasedCrop(origin=origin)
+
+
+def _erasures_of_file(info: IndexInfo, name: bytes, content: int | None, matches: list[Match]) -> Iterator[Erasure]:
+    """Gives the erasures of a whole file: its name and its bytes, and for a copy that is saved again, what it shows."""
+    path = info.path_of(name)
+    yield ErasedFile(digest(name), content)
+    with suppress(UnreadableImage, UnreadableVideo):
+        if not is_video(path.name) and not info.detection:  # a crop
+            yield ErasedCrop(phash=perceptual_hash(load_image(path)))
+        elif not is_video(path.name):  # a still picture
+            for match in matches:
+                yield from _appearances(info, [match])
+        elif matches:
+            yield from _erasures_of_video(info, matches)
+        elif info.detection and path.is_file():
+            yield from _first_changes(path, info.detection["fps"])
+
+
+def _erasures_of_video(info: IndexInfo, matches: list[Match]) -> Iterator[Erasure]:
+    """Gives the erasures of a video by its people. Only those who move give away the whole of it.
+
+    Someone who sits still looks the same in the camera's next file, which must not be left out for that.
+    """
+    moving = [track for track in _tracks(matches) if _has_moved(track)]
+    still = [track for track in _tracks(matches) if not _has_moved(track)]
+    step = max(math.ceil(len(moving) / TRACKS_A_VIDEO), 1)
+    for track in moving[::step]:
+        yield from (replace(erasure, whole_video=True) for erasure in _appearances(info, track))
+    for track in still[:TRACKS_A_VIDEO]:
+        yield from _appearances(info, track)
+    for match in matches:
+        yield _erasure_of_sighting(match, Origin())
+
+
 def _has_moved(track: list[Match]) -> bool:
-    return not overlaps(np.array([track[0].box]), np.array([track[-1].box])).any()
+    return not box_iou(np.array([track[0].box]), np.array([track[-1].box])).any()
 
 
-def _first_changes(path: Path, fps: float) -> list[Erasure]:
-    """Other recordings may begin with the same still frames, but not go on in the same way."""
+def _first_changes(path: Path, fps: float) -> list[ErasedFrame]:
+    """Gives the erasures of a video by its first changes. Other recordings may begin with the same still frames."""
     has_changed = FrameChanges()
     with Video(path) as video:
-        frames = takewhile(lambda frame: frame[1].time < SEARCHED_SECONDS, sampled(video, fps))
-        marks = islice((mark for picture, mark in frames if has_changed(picture)), 1, 1 + FRAMES_A_VIDEO)
-        return [Erasure(pixels=mark.checksum, frame=mark.frame, whole_file=True) for mark in marks]
+        frames = takewhile(lambda frame: frame[1].time < SEARCHED_SECONDS, sample_frames(video, fps))
+        changed = (ref for picture, ref in frames if has_changed(picture))
+        return [ErasedFrame(ref.frame, ref.checksum) for ref in islice(changed, 1, 1 + FRAMES_A_VIDEO)]
 
 
-def _seen(about: About, track: list[Match]) -> list[Erasure]:
-    """The signs that have to be read from the file. There are none if it has changed."""
+def _appearances(info: IndexInfo, track: list[Match]) -> list[ErasedAppearance]:
+    """Reads from its file how a person in footage looks. Gives nothing if the file is gone or has changed."""
     first = track[0]
+    assert first.box and info.detection
     with suppress(UnreadableImage, UnreadableVideo):
         if file_problem(first):
             return []
-        if first.sighting.mark and about.detection:
-            return list(_in_frames(track, 1 / about.detection["fps"]))
+        if first.sighting.frame_ref:
+            return list(_appearances_in_video(track, min(1 / info.detection["fps"], 1)))
         picture = load_image(Path(first.path))
-        if first.box:
-            return [_in_box(picture, first.box, pixel_checksum(picture))]
-        return [Erasure(pixels=pixel_checksum(picture), look=look_of(picture), whole_file=True)]
+        return [_appearance(picture, first.box, None, pixel_checksum(picture))]
     return []
 
 
-def _in_frames(track: list[Match], period: float) -> Iterator[Erasure]:
-    """The person in each frame for one sampling period after each sighting. A trimmed copy is sampled elsewhere."""
-    times, boxes = [match.sighting.time for match in track], np.array([match.box for match in track])
+def _appearances_in_video(track: list[Match], seconds: float) -> Iterator[ErasedAppearance]:
+    """Covers each frame within so many seconds after a sighting, since a trimmed copy is sampled elsewhere."""
+    times = [match.sighting.time for match in track]
+    sides = np.array([match.box for match in track]).T  # [4, sightings]
     with Video(Path(track[0].path)) as video:
-        for mark in filter(None, (match.sighting.mark for match in track)):
-            sighted = None
-            for frame in video.frames(mark):
-                if frame.time >= mark.time + min(period, 1):
+        for ref in filter(None, (match.sighting.frame_ref for match in track)):
+            at_sighting = None
+            for frame in video.frames(ref):
+                if frame.time >= ref.time + seconds:
                     break
-                picture, own = video.picture(frame, as_played=mark.as_played)
-                box = as_box([np.interp(frame.time, times, side) for side in boxes.T])
-                sign = _in_box(picture, box, own.checksum, frame.number)
-                sighted = sighted or sign
-                if are_dressed_alike(as_rows(sighted.look or b""), as_rows(sign.look or b"")).all():
-                    yield sign
+                picture, own_ref = video.picture(frame, as_played=ref.as_played)
+                box = as_box([np.interp(frame.time, times, side) for side in sides])
+                erasure = _appearance(picture, box, frame.number, own_ref.checksum)
+                at_sighting = at_sighting or erasure
+                if are_dressed_alike(
+                    hash_rows(at_sighting.phash), hash_rows(erasure.phash)
+                ).all():  # or the box has lost them
+                    yield erasure
 
 
-def _in_box(picture: Image.Image, box: Box, pixels: int, frame: int | None = None) -> Erasure:
-    left, top, right, bottom = (np.array(box) / np.tile(picture.size, 2)).tolist()
-    return Erasure(None, None, pixels, frame, box, (left, top, right, bottom), look_of(picture.crop(box)))
+def _appearance(picture: Image.Image, box: Box, frame: int | None, pixels: int) -> ErasedAppearance:
+    region = (np.array(box) / np.tile(picture.size, 2)).tolist()
+    return ErasedAppearance(box, frame, pixels, region=region, phash=perceptual_hash(picture.crop(box)))

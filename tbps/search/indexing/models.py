@@ -1,32 +1,110 @@
-"""Keeps an index and its model together: refuses another model, or changes over to it."""
+"""Keeps an index and its model together: loads the model when it is needed, refuses another, or changes over to it."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import cast
 
-from tbps.inference.language.phrases import Phrases
-from tbps.inference.protocol import Arrays, Embedder, ImageEncoder, ModelRecord
+from tbps.inference.api import load_model, load_recorded
+from tbps.inference.encoder import BaseEncoder, ModelRecord
+from tbps.inference.language.description import Phrases
 from tbps.search.indexing.adding import Changes
 from tbps.search.pictures import file_problem, read_picture
 from tbps.search.records import Match
-from tbps.search.stores.store import SaveModel, Store
+from tbps.search.stores.store import FeatureBatches, SaveModel, Store
+from tbps.settings import overlay, validate
+from tbps.settings.keywords import ModelKeywords
+from tbps.utils.downloads import split_revision
 from tbps.utils.errors import UnreadableImage, UnreadableVideo, UserError
 from tbps.utils.logs import progress
 
-FILES_AT_ONCE, PICTURES_AT_ONCE = 2000, 64
+LEAVE_FEATURES_ALONE = ("device", "gpus", "batch_size", "micro_batch_size", "num_workers", "plugin")
+FILES_AT_ONCE = 2000
+PICTURES_AT_ONCE = 64
 
 
-def phrases_of(model: Embedder, record: ModelRecord) -> Phrases:
-    """They are kept in the user's cache. `record` is the model's."""
+class IndexModel:
+    """The model of an update. Where the index says which it is, it is loaded only once a file needs it.
+
+    `anew`, it need not be the one that the index was made with.
+    """
+
+    def __init__(self, given: BaseEncoder | None, store: Store | None, settings: ModelKeywords, *, anew: bool) -> None:
+        self.loaded = given
+        self._store = store
+        self._settings = settings
+        if not given and store and not anew and _is_recorded(store, settings):
+            self.record = store.info().model
+        else:
+            self.loaded = given or _load(store, settings, anew=anew)
+            self.record = self.loaded.record()
+
+    def get(self) -> BaseEncoder:
+        """Gives the model, which this may have to load."""
+        if not self.loaded:
+            assert self._store
+            unnamed = self._settings | {"model_path": "", "backbone": ""}
+            model = load_recorded(self.record, self._store.own_model(), unnamed)
+            check_model(self._store, model.record())
+            self.loaded = model
+        return self.loaded
+
+    def replaced_by_own(self, store: Store) -> "IndexModel":
+        """Gives whichever model the index has now, on the same device."""
+        kept = {name: value for name, value in self._settings.items() if name in LEAVE_FEATURES_ALONE}
+        return IndexModel(None, store, cast(ModelKeywords, kept), anew=False)
+
+    def saver(self) -> SaveModel | None:
+        """Gives the function that saves the index's copy. One commit on the hub cannot change, so it needs none."""
+        return None if _is_on_hub(self.record) else lambda folder: self.get().save(folder, self.record)
+
+
+def _is_on_hub(record: ModelRecord) -> bool:
+    return any(not Path(place).is_absolute() for place in record.origin.values())
+
+
+def _load(store: Store | None, settings: ModelKeywords, *, anew: bool) -> BaseEncoder:
+    """Loads the model that the flags name, or else the index's. `anew`, that is whatever lies where it came from."""
+    backbone = settings.get("backbone")
+    if store and backbone and not anew:  # it keeps its size and positions
+        return load_recorded(store.info().model, backbone, settings)
+    if store and not backbone and not settings.get("model_path"):
+        return load_recorded(store.info().model, None if anew else store.own_model(), settings, anew=anew)
+    return load_model(**settings)
+
+
+def _is_recorded(store: Store, settings: ModelKeywords) -> bool:
+    """Says whether the flags just repeat what the index was made with, and it can open that model by itself."""
+    record = store.info().model
+    copy = store.own_model()
+    if not record.tokenizer or not (copy or _is_on_hub(record)):  # an earlier release made it
+        return False
+    others = settings.keys() - {"model_path", "backbone", *LEAVE_FEATURES_ALONE}
+    given = {name: value for name, value in settings.items() if name in others and value is not None}
+    stated = validate(overlay({}, given)).model_dump(mode="json", include=others)
+    if any(value != record.settings.get(name) for name, value in stated.items()):
+        return False
+    if not (named := str(settings.get("model_path") or settings.get("backbone") or "")):
+        return True
+    origin = next(iter(record.origin.values()), "")
+    if _is_on_hub(record):
+        return named in (origin, split_revision(origin)[0])
+    path = Path(origin)  # a run's best checkpoint lies two levels below its folder
+    if not copy or not path.exists() or Path(named).resolve() not in (path, path.parent.parent):
+        return False
+    return all(file.stat().st_ctime_ns < copy.stat().st_mtime_ns for file in [path, *path.glob("*")])
+
+
+def phrases_of(model: BaseEncoder, record: ModelRecord) -> Phrases:
+    """Gives the features of the search's fixed phrases, from the user's cache if it has them for this record."""
     return Phrases.cached(model, (record.fingerprint, record.tokenizer, sorted(record.settings.items())))
 
 
 def check_model(store: Store, given: ModelRecord) -> None:
     """Refuses any model but the one that the index was made with."""
-    own = store.about().model
+    own = store.info().model
     fix = "To encode the index again with this one, run `tbps index` with --new_model."
     if given.fingerprint != own.fingerprint:
         name = f": {', '.join(own.origin.values())}, as it was then" if own.origin else ""
@@ -41,61 +119,51 @@ def check_model(store: Store, given: ModelRecord) -> None:
         )
 
 
-def saver(model: Callable[[], Embedder], record: ModelRecord) -> SaveModel | None:
-    """What gives an index its own copy of a model. One commit on the hub cannot change, so it needs none."""
-    is_on_hub = any(not Path(place).is_absolute() for place in record.origin.values())
-    return None if is_on_hub else lambda folder: model().save(folder, record)
-
-
-def change_model(store: Store, model: Embedder, record: ModelRecord, changes: Changes) -> None:
+def change_model(store: Store, model: IndexModel, changes: Changes) -> None:
     """Encodes every sighting again from its file. Nobody is detected again, and the numbers stay."""
     parts = store.parts()
-    for part in parts:
-        if len(parts) > 1 and _is_out_of_reach(part):
+    for part in parts if len(parts) > 1 else ():
+        some = part.sightings_in([file.name for file in islice(part.files(), FILES_AT_ONCE)])
+        if some and all(map(file_problem, some)):  # they lie on another machine, and would all be dropped
             raise UserError(
                 f"--new_model encodes the whole index again, but this machine cannot read the files of "
-                f"{part.about().images}. Mount them there first."
+                f"{part.info().images}. Mount them there first."
             )
-
-    def batches(part: Store) -> Iterator[tuple[Sequence[int], Arrays]]:
-        about, files = part.about(), part.files()
-        with progress(None, "Encoding again", total=part.count()) as bar:
-            while names := [file.name for file in islice(files, FILES_AT_ONCE)]:
-                matches = part.sightings_in(names)
-                encode = _encoded_sightings if about.detection else _encoded_crops
-                for numbers, features in encode(model, Path(about.images), matches, changes):
-                    yield numbers, features
-                    changes.encoded_again += len(numbers)
-                    bar.update(len(numbers))
-
-    of_all_parts = (batch for part in parts for batch in batches(part))
-    store.replace_features(replace(store.about(), model=record), of_all_parts, saver(lambda: model, record))
+    batches = (batch for part in parts for batch in _encode_part(part, model.get(), changes))
+    store.replace_features(replace(store.info(), model=model.record), batches, model.saver())
 
 
-def _is_out_of_reach(part: Store) -> bool:
-    """Whether its files lie on another machine. They would all be dropped."""
-    matches = part.sightings_in([file.name for file in islice(part.files(), FILES_AT_ONCE)])
-    return bool(matches) and all(map(file_problem, matches))
+def _encode_part(part: Store, model: BaseEncoder, changes: Changes) -> FeatureBatches:
+    info = part.info()
+    files = part.files()
+    with progress(None, "Encoding again", total=part.count()) as bar:
+        while names := [file.name for file in islice(files, FILES_AT_ONCE)]:
+            matches = part.sightings_in(names)
+            if info.detection:
+                batches = _encode_sightings(model, matches, changes.unreadable)
+            else:
+                batches = _encode_crops(model, Path(info.images), matches, changes.unreadable)
+            for numbers, features in batches:
+                yield numbers, features
+                changes.encoded_again += len(numbers)
+                bar.update(len(numbers))
 
 
-def _encoded_crops(
-    model: ImageEncoder, root: Path, matches: list[Match], changes: Changes
-) -> Iterator[tuple[list[int], Arrays]]:
+def _encode_crops(model: BaseEncoder, root: Path, matches: list[Match], errors: list[str]) -> FeatureBatches:
     with closing(model.embed_files(root, [os.fsdecode(match.file.name) for match in matches])) as batches:
         for batch in batches:
-            changes.unreadable += batch.errors
+            errors += batch.errors
             yield [matches[place].number for place in batch.numbers], batch.features
 
 
-def _encoded_sightings(
-    model: ImageEncoder, root: Path, matches: list[Match], changes: Changes
-) -> Iterator[tuple[list[int], Arrays]]:
+def _encode_sightings(model: BaseEncoder, matches: list[Match], errors: list[str]) -> FeatureBatches:
     for start in range(0, len(matches), PICTURES_AT_ONCE):
         crops = {}
         for match in matches[start : start + PICTURES_AT_ONCE]:
             try:
                 crops[match.number] = read_picture(match)
             except (UnreadableImage, UnreadableVideo) as error:
-                changes.unreadable += [] if str(error) in changes.unreadable else [str(error)]
+                if str(error) not in errors:
+                    errors.append(str(error))
         if crops:
             yield list(crops), model.embed_images(list(crops.values()))

@@ -1,28 +1,27 @@
-"""Brings an index up to date with a folder of crops, or of footage."""
+"""Brings an index up to date with a folder: compares their files, and drops, follows or adds those that differ."""
 
+import json
 import logging
 import os
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from tbps.datasets.digests import digest
 from tbps.footage.clocks import GUESS, Clocks
 from tbps.footage.detection import Detection
 from tbps.footage.files import FoundFile, file_digest, find_files, nothing_found
-from tbps.footage.video import Video, damage_message, is_video
-from tbps.inference.protocol import Embedder, ModelRecord
-from tbps.search.indexing.adding import Adder, Changes, held_back_message
+from tbps.footage.tracks import FrameRef
+from tbps.footage.video import Video, damage_message, has_frames, is_video
+from tbps.search.indexing.adding import Adder, Changes
 from tbps.search.indexing.erasures import Erasures
-from tbps.search.indexing.growth import reopen
-from tbps.search.indexing.listing import AT_ONCE, Listing, listed
-from tbps.search.indexing.models import change_model, check_model, saver
-from tbps.search.records import About, File
-from tbps.search.stores.store import Store, StoreError
+from tbps.search.indexing.models import IndexModel, change_model, check_model, phrases_of
+from tbps.search.records import KEPT, File, IndexInfo
+from tbps.search.stores import legacy
+from tbps.search.stores.store import FILES_AT_ONCE, Store, StoreError
 from tbps.utils import limits
-from tbps.utils.aliases import Plain
 from tbps.utils.errors import UnreadableVideo, UserError
 from tbps.utils.logs import progress
 
@@ -33,27 +32,93 @@ MANY_IMAGES = 50  # losing more than half of an index, and at least this many it
 
 @dataclass(frozen=True)
 class Update:
-    """What one run of `tbps index` is asked to do."""
+    """What `tbps index` is asked to do, with the store and the models that do it."""
 
+    store: Store
     source: Path  # a folder, or one file
-    model: Callable[[], Embedder]  # is called only if there is work for it
-    record: ModelRecord  # of that model
-    detection: Detection | None = None  # without it, each picture is a crop
-    clocks: Clocks = field(default_factory=Clocks)
-    drop_missing: bool = False  # go on even if most of the indexed files are gone, as when a drive is not mounted
-    new_model: bool = False
+    model: IndexModel
+    detection: Detection | None  # without it, each picture is a crop
+    clocks: Clocks
+    drop_missing: bool  # go on even if most of the indexed files are gone, as when a drive is not mounted
+    new_model: bool
 
-    def about(self) -> About:
-        """Of a new index."""
-        return About(str(root_of(self.source, None)), self.record, self.detection.record() if self.detection else None)
+    def run(self) -> Changes:
+        """Drops the files that are gone, follows those that have moved, and adds the others."""
+        store = self.store
+        root = root_of(self.source, store)
+        source = root if self.source.is_dir() else self.source.parent.resolve() / self.source.name
+        changes = Changes(people=0 if self.detection else None)
+        found = find_files(source, root, bool(self.detection), changes.passed_over, changes.unreadable)
+        with _listed(progress(found, "Finding files")) as listing, store.changing():
+            self._check(listing, changes)
+            if lost := store.repair():
+                log.warning("The features of %d files were missing from %s, so those are encoded again", lost, store)
+            _compare(store, listing, root, b"" if source == root else os.fsencode(source.relative_to(root).as_posix()))
+            if source == root and not self.drop_missing:
+                _refuse_to_lose_most(store, listing, root)
+            self._set_info(root)
+            for file in store.files_named(listing.grown()):
+                if _reopen(store, file):
+                    listing.keep(file.name)
+            _drop(store, listing, changes)
+            _follow_moves(store, listing)
+            _apply_clocks(store)
+            if not store.info().model.is_same_as(self.model.record):
+                change_model(store, self.model, changes)
+            self._add(listing, changes)
+        for file in store.files(with_problem=True):
+            if file.is_held_back:
+                changes.note_held_back(root / os.fsdecode(file.name), file.problem)
+            else:
+                changes.unreadable.append(damage_message(root / os.fsdecode(file.name), file.problem))
+        if self.model.loaded and not self.detection:  # beside a detector, the text tower would take too much memory
+            phrases_of(self.model.loaded, self.model.record)  # now, so that the first search need not wait for them
+        return changes
+
+    def _check(self, listing: "Listing", changes: Changes) -> None:
+        if listing.present > limits.INDEX_IMAGES:
+            limit = f"{limits.INDEX_IMAGES:,}"
+            raise UserError(f"{self.source} has more images than the limit of {limit}. Index it in parts.")
+        if not listing.present and self.source.is_file():
+            raise nothing_found(self.source, bool(self.detection), changes.passed_over)
+        if not self.new_model:
+            check_model(self.store, self.model.record)
+        check_detection(self.store, self.detection and self.detection.record())
+
+    def _set_info(self, root: Path) -> None:
+        """Notes where the images and the model are now, and sees to it that the index has its copy of the model."""
+        earlier = self.store.info()
+        clocks = earlier.clocks.updated(self.clocks)
+        applied = earlier.clocks_applied and clocks == earlier.clocks
+        detection = self.detection.record() if self.detection else None
+        info = replace(earlier, images=str(root), detection=detection, clocks=clocks, clocks_applied=applied)
+        record = self.model.record
+        copy = self.store.own_model()
+        is_the_copy = copy and record.origin == {"model_path": str(copy.resolve())}
+        if is_the_copy or not earlier.model.is_same_as(record):  # another model is left to `change_model`
+            self.store.set_info(info)
+        else:
+            needs_copy = not copy or record.origin != earlier.model.origin
+            self.store.set_info(replace(info, model=record), self.model.saver() if needs_copy else None)
+
+    def _add(self, listing: "Listing", changes: Changes) -> None:
+        to_do = listing.count_to_do()
+        changes.unchanged = listing.present - to_do
+        with progress(None, "Indexing", logged=True, unit="files", total=to_do) as bar:
+            adder = Adder(self.store, self.model.get, changes, bar.update)
+            for files in listing.to_do():
+                if self.detection:
+                    adder.add_footage(files, self.detection)
+                else:
+                    adder.add_crops(files)
 
 
 def root_of(source: Path, store: Store | None) -> Path:
-    """The folder that the index's names start from. One file may lie anywhere below it."""
+    """Gives the folder that the index's names start from. One file may lie anywhere below it."""
     folder = (source if source.is_dir() else source.parent).resolve()
     if store is None:
         return folder
-    earlier = Path(store.about().images)
+    earlier = Path(store.info().images)
     if source.is_file() and folder.is_relative_to(earlier):
         return earlier
     if source.is_file() or (earlier.is_dir() and not earlier.samefile(folder)):
@@ -62,75 +127,28 @@ def root_of(source: Path, store: Store | None) -> Path:
     return folder
 
 
-def check_detection(store: Store, asked: Plain | None) -> None:
-    """Refuses to mix crops with footage in one index, or two ways of finding people."""
-    recorded, fix = store.about().detection, "or choose another --out"
+def check_detection(store: Store, asked: Mapping[str, object] | None) -> None:
+    """Refuses to mix crops with footage in one index, or two ways of finding people. For crops, `asked` is None."""
+    recorded = store.info().detection
+    fix = "or choose another --out"
     if asked is not None and not recorded:
         raise UserError(f"{store} is an index of crops. Drop --detect, {fix}.")
     if recorded and asked is None:
         raise UserError(f"{store} is an index of footage. Add --detect, {fix}.")
     for name, value in (asked or {}).items():
-        own = (recorded or {}).get(name)
+        own = recorded and recorded.get(name)
         has_moved = name == "detector" and Path(str(own)).is_absolute() and not Path(str(own)).exists()
         if value != own and not has_moved and name != "is_an_object":
             raise UserError(f"{store} was made with --{name} {own}. Drop that flag, {fix}.")
 
 
-def update_index(store: Store, update: Update) -> Changes:
-    """Drops the files that are gone, follows those that have moved, and adds the others."""
-    root, detection = root_of(update.source, store), update.detection
-    source = root if update.source.is_dir() else update.source.parent.resolve() / update.source.name
-    changes = Changes(people=0 if detection else None)
-    found = find_files(source, root, bool(detection), changes.passed_over, changes.unreadable)
-    with listed(progress(found, "Finding files")) as listing, store.changing():
-        _check(store, update, listing, changes)
-        if lost := store.repair():
-            log.warning("The features of %d files were missing from %s, so those are encoded again", lost, store)
-        _compare(store, listing, root, b"" if source == root else os.fsencode(source.relative_to(root).as_posix()))
-        if source == root and not update.drop_missing:
-            _refuse_to_lose_most(root, store, listing)
-        _describe(store, update, root)
-        for file in store.files_named(listing.grown()):
-            if reopen(store, root, file):
-                listing.keep(file.name)
-        _drop(store, listing, changes)
-        _follow_moves(store, listing)
-        _apply_clocks(store)
-        if not store.about().model.is_same_as(update.record):
-            change_model(store, update.model(), update.record, changes)
-        changes.unchanged = listing.present - listing.count_to_do()
-        with progress(None, "Indexing", logged=True, unit="files", total=listing.count_to_do()) as bar:
-            adder = Adder(store, update.model, changes, bar.update)
-            for part in listing.to_do():
-                if detection:
-                    adder.add_footage(part, detection)
-                else:
-                    adder.add_crops(part)
-    for file in store.files(with_problem=True):
-        if file.is_held_back:
-            changes.held_back.append(held_back_message(root / os.fsdecode(file.name), file.problem))
-        else:
-            changes.unreadable.append(damage_message(root / os.fsdecode(file.name), file.problem))
-    return changes
-
-
-def _check(store: Store, update: Update, listing: Listing, changes: Changes) -> None:
-    source = update.source
-    if listing.present > limits.INDEX_IMAGES:
-        raise UserError(f"{source} has more images than the limit of {limits.INDEX_IMAGES:,}. Index it in parts.")
-    if not listing.present and source.is_file():
-        raise nothing_found(source, bool(update.detection), changes.passed_over)
-    if not update.new_model:
-        check_model(store, update.record)
-    check_detection(store, update.detection.record() if update.detection else None)
-
-
-def _compare(store: Store, listing: Listing, root: Path, within: bytes) -> None:
-    erasures = Erasures(store.erasures())
+def _compare(store: Store, listing: "Listing", root: Path, within: bytes) -> None:
+    """Compares the listing with the index. No file can be followed to a path that has been forgotten."""
+    known = Erasures(store.erasures())
 
     def digest_of(name: bytes) -> int | None:
         with suppress(OSError):
-            if not erasures.has_path(name) and not erasures.has_folder_of(name):
+            if not known.has_file(name) and not known.has_folder_of(name):
                 bar.update()
                 return file_digest(root / os.fsdecode(name))
         return None
@@ -139,99 +157,204 @@ def _compare(store: Store, listing: Listing, root: Path, within: bytes) -> None:
         listing.compare(store.files(within), digest_of)
 
 
-def _refuse_to_lose_most(root: Path, store: Store, listing: Listing) -> None:
-    missing = sum(not (root / os.fsdecode(name)).exists() for part in listing.lost() for name in part)
+def _refuse_to_lose_most(store: Store, listing: "Listing", root: Path) -> None:
+    missing = sum(not (root / os.fsdecode(name)).exists() for names in listing.lost() for name in names)
     items = missing * store.count() / max(listing.known, 1)  # roughly, since one video holds many
-    if missing and (not listing.present or (max(missing, items) >= MANY_IMAGES and missing > listing.known / 2)):
+    is_most = max(missing, items) >= MANY_IMAGES and missing > listing.known / 2
+    if missing and (is_most or not listing.present):
         raise UserError(
             f"{missing:,} of the {listing.known:,} indexed images are no longer in {root}, so the index was left as "
             "it is. Check that the drive is mounted. If they are really gone, add --drop_missing."
         )
 
 
-def _describe(store: Store, update: Update, root: Path) -> None:
-    """Notes where the images and the model are now, and makes sure that the index has its own copy of the model."""
-    earlier, record, own = store.about(), update.record, store.own_model()
-    clocks, detection = earlier.clocks.updated(update.clocks), update.about().detection
-    applied = earlier.clocks_applied and clocks == earlier.clocks
-    about = replace(earlier, images=str(root), detection=detection, clocks=clocks, clocks_applied=applied)
-    is_own = own and record.origin == {"model_path": str(own.resolve())}
-    if earlier.model.is_same_as(record) and not is_own:
-        if (save := saver(update.model, record)) and (not own or record.origin != earlier.model.origin):
-            store.keep_model(save)
-        about = replace(about, model=record)
-    store.describe(about)
+def _reopen(store: Store, file: File) -> bool:
+    """Makes a video unfinished again, if the longer file of its name is the same recording, and says whether it is."""
+    if not file.progress:
+        return False
+    state = json.loads(file.progress)
+    kept = state.pop(KEPT, None)
+    matches = store.sightings_in([file.name])
+    cut_off = {match.number for match in matches if kept is not None and match.number > kept}
+    refs = [match.sighting.frame_ref for match in matches if match.number not in cut_off and match.sighting.frame_ref]
+    if not has_frames(store.info().path_of(file.name), [*refs[-1:], FrameRef(*state["last"])]):
+        return False
+    store.replace_files({file.name: replace(file, progress=json.dumps(state), ending=None, problem="")}, cut_off)
+    return True
 
 
-def _drop(store: Store, listing: Listing, changes: Changes) -> None:
-    changes.dropped, has_dropped = listing.count_gone(), False
+def _drop(store: Store, listing: "Listing", changes: Changes) -> None:
+    changes.dropped = listing.count_gone()
     for names in listing.lost():
         store.erase(names)
-        has_dropped = True
-    if has_dropped:
+    if any(listing.lost()):
         try:
             store.scrub()
         except StoreError as error:  # a backup must not stop the indexing
             changes.unreadable.append(f"{str(error).rstrip('.')}. A later update will remove their traces.")
 
 
-def _follow_moves(store: Store, listing: Listing) -> None:
-    """A file that has the bytes of an indexed one takes over its sightings, with their numbers."""
-    about, erasures, misread = store.about(), Erasures(store.erasures()), list[bytes]()
-    needs_scrub = False  # an earlier release may have left traces, too
+def _follow_moves(store: Store, listing: "Listing") -> None:
+    """Lets each file that has the bytes of an indexed one take over its sightings, with their numbers."""
+    info = store.info()
+    known = Erasures(store.erasures())
+    from_old_format = []  # the names of the files that formats 1 and 2 stored, which have no stamp
+    needs_scrub = False
     for moves in listing.moves():
-        records, renamed = {}, []
+        records = {}
+        erasures = []
         for file in progress(store.files_named(moves), "Reading the files' times"):
             found, content = moves[file.name]
-            records[file.name] = _moved(about, file, found, content)
-            needs_scrub |= file.stamp is None
-            misread += [found.name] if file.stamp is None and _was_misread(about, found) else []
-            signs = erasures.by_digest.get(digest(file.name), []) if found.name != file.name else []
-            renamed += [replace(one, name=digest(found.name)) for one in signs if not one.whole_file]
-        if renamed:  # whoever was forgotten in a file is then also expected under its new name
-            store.erase((), erasures=renamed)
+            records[file.name] = _moved(info, file, found, content)
+            erasures += known.after_renaming(file.name, found.name)
+            if file.stamp is None:
+                from_old_format.append(found.name)
+        if erasures:
+            store.erase((), erasures=erasures)
             needs_scrub = True
         store.replace_files(records)
-    for name in misread:
-        store.erase([name])
-        listing.read_again(name)
-    if needs_scrub:
+    for name in from_old_format:
+        if legacy.was_misread(info.path_of(name)):
+            store.erase([name])
+            listing.read_again(name)
+    if needs_scrub or from_old_format:  # those formats may have left traces, too
         store.scrub()
 
 
-def _moved(about: About, earlier: File, found: FoundFile, content: int) -> File:
-    file = _timed(about, replace(earlier, **found._asdict(), digest=content))
+def _moved(info: IndexInfo, earlier: File, found: FoundFile, content: int) -> File:
+    file = _timed(info, replace(earlier, **found._asdict(), digest=content))
     if file.time_source == GUESS != earlier.time_source and found.name != earlier.name:  # the old name had its time
         return replace(file, taken=earlier.taken, time_source=earlier.time_source)
     return file
 
 
-def _was_misread(about: About, found: FoundFile) -> bool:
-    """Earlier releases did not see every video as a player shows it."""
-    with suppress(UnreadableVideo):
-        if is_video((path := Path(about.images, os.fsdecode(found.name))).name):
-            with Video(path) as video:
-                return not video.is_only_turned()
-    return False
-
-
-def _timed(about: About, file: File) -> File:
-    """The record with its time read again. That needs only the file's header."""
-    root, name = Path(about.images), os.fsdecode(file.name)
+def _timed(info: IndexInfo, file: File) -> File:
+    """Reads a file's time again. That needs only its header."""
+    name = os.fsdecode(file.name)
     try:
-        if is_video(name):
-            with Video(root / name) as video:
-                taken, source = about.clocks.taken(root, name, video, file.length or video.duration or 0)
-        else:
-            taken, source = about.clocks.taken(root, name)
+        with Video(info.path_of(file.name)) if is_video(name) else nullcontext() as video:
+            length = (file.length or video.duration or 0) if video else 0
+            taken, source = info.clocks.taken(Path(info.images), name, video, length)
     except (OSError, UnreadableVideo):
         return file
     return replace(file, taken=taken, time_source=source)
 
 
 def _apply_clocks(store: Store) -> None:
-    if not (about := store.about()).clocks_applied:
+    if not (info := store.info()).clocks_applied:
         files = iter(progress(store.files(), "Reading the files' times"))
-        while part := list(islice(files, AT_ONCE)):
-            store.replace_files({file.name: _timed(about, file) for file in part})
-        store.describe(replace(about, clocks_applied=True))
+        while part := list(islice(files, FILES_AT_ONCE)):
+            store.replace_files({file.name: _timed(info, file) for file in part})
+        store.set_info(replace(info, clocks_applied=True))
+
+
+@contextmanager
+def _listed(present: Iterable[FoundFile]) -> Iterator["Listing"]:
+    try:
+        with closing(sqlite3.connect("")) as database:  # SQLite deletes it afterwards
+            yield Listing(database, present)
+    except sqlite3.Error as error:
+        raise UserError(f"Cannot list the files: {error}. Free some space for temporary files.") from None
+
+
+class Listing:
+    """Pairs a folder's files with an index's, in a temporary database, so that memory does not grow with their number.
+
+    `present` has the folder's files. `was` is the name under which the index has the same bytes, and `is_other` says
+    that its record must change. `known` has the index's files that are not paired yet, and in the end the lost ones.
+    `unsure` has the digests of the present files that may be among those.
+    """
+
+    FOUND = "name, size, modified, stamp"
+
+    def __init__(self, database: sqlite3.Connection, present: Iterable[FoundFile]) -> None:
+        self._run = database.execute
+        self._run_many = database.executemany
+        by_name = "PRIMARY KEY (name)) WITHOUT ROWID"
+        self._run(f"CREATE TABLE present ({self.FOUND}, was, is_other DEFAULT 0, is_done DEFAULT 0, {by_name}")
+        self._run(f"CREATE TABLE known ({self.FOUND}, digest, is_done, {by_name}")
+        self._run("CREATE TABLE unsure (name, modified, size, digest)")
+        self._run_many(f"INSERT INTO present ({self.FOUND}) VALUES (?, ?, ?, ?)", present)
+        self.present = self._count("present")
+        self.known = 0
+
+    def _count(self, selection: str) -> int:
+        return self._run(f"SELECT count(*) FROM {selection}").fetchone()[0]
+
+    def compare(self, known: Iterable[File], digest_of: Callable[[bytes], int | None]) -> None:
+        """Pairs the files by their records, or else by their bytes. `digest_of` gives None to prevent the latter."""
+        # A file that was held back is looked at again when anything about it changes.
+        rows = (
+            (
+                file.name,
+                file.size,
+                file.modified,
+                file.stamp,
+                0 if file.is_held_back else file.digest,
+                not file.is_unfinished,
+            )
+            for file in known
+        )
+        self._run_many("INSERT INTO known VALUES (?, ?, ?, ?, ?, ?)", rows)
+        self.known = self._count("known")
+        is_same = f"({self.FOUND}) = (present.name, present.size, present.modified, present.stamp)"
+        self._run(f"UPDATE present SET (was, is_done) = (SELECT name, is_done FROM known WHERE {is_same})")
+        self._run("DELETE FROM known WHERE name IN (SELECT was FROM present)")
+        self._run("CREATE INDEX known_by_digest ON known (digest)")
+        query = "SELECT name, modified, size FROM present WHERE was IS NULL AND size IN (SELECT size FROM known)"
+        self._run_many(
+            "INSERT INTO unsure VALUES (?, ?, ?, ?)", ((*row, digest_of(row[0])) for row in self._run(query))
+        )
+        # Format 1 kept no digests, so there the time has to do.
+        self._pair("name = ?1 AND size = ?3 AND (digest = ?4 OR (digest IS NULL AND modified = ?2))")
+        self._pair("digest = ?4 AND size = ?3")
+
+    def _pair(self, condition: str) -> None:
+        for file in self._run("SELECT * FROM unsure WHERE digest IS NOT NULL ORDER BY name"):
+            is_free = self._run("SELECT was IS NULL FROM present WHERE name = ?", file[:1]).fetchone()[0]
+            if is_free and (same := self._run(f"SELECT name, is_done FROM known WHERE {condition}", file).fetchone()):
+                self._run("UPDATE present SET was = ?, is_done = ?, is_other = 1 WHERE name = ?", (*same, file[0]))
+                self.keep(same[0])
+
+    def lost(self) -> Iterator[list[bytes]]:
+        """Lists in parts the names in the index whose bytes are no longer in the folder."""
+        rows = self._run("SELECT name FROM known")
+        while part := rows.fetchmany(FILES_AT_ONCE):
+            yield [name for (name,) in part]
+
+    def grown(self) -> list[bytes]:
+        """Lists those of the `lost` names that a larger file has now."""
+        query = "SELECT name FROM known k JOIN present p USING (name) WHERE p.size > k.size AND was IS NULL"
+        return [name for (name,) in self._run(query)]
+
+    def keep(self, name: bytes) -> None:
+        """Counts this name no longer among the `lost`."""
+        self._run("DELETE FROM known WHERE name = ?", [name])
+
+    def count_gone(self) -> int:
+        """Counts those of the `lost` names that no file has any more."""
+        return self._count("known WHERE name NOT IN (SELECT name FROM present)")
+
+    def moves(self) -> Iterator[dict[bytes, tuple[FoundFile, int]]]:
+        """Lists in parts the files that were renamed, copied or touched, with their digests, by their indexed names."""
+        moved = "FROM present WHERE is_other AND was != name"
+        is_chained = f"(was IN (SELECT name {moved}) OR name IN (SELECT was {moved}))"  # these have to be in one part
+        query = "SELECT was, name, p.size, p.modified, stamp, digest FROM unsure JOIN present p USING (name)"
+        for condition, size in ((is_chained, self.present), (f"NOT {is_chained}", FILES_AT_ONCE)):
+            rows = self._run(f"{query} WHERE is_other AND {condition}")
+            while part := rows.fetchmany(size or 1):
+                yield {was: (FoundFile(*file), content) for was, *file, content in part}
+
+    def read_again(self, name: bytes) -> None:
+        """Counts this file among those `to_do`."""
+        self._run("UPDATE present SET is_done = 0 WHERE name = ?", [name])
+
+    def count_to_do(self) -> int:
+        """Counts the files that are `to_do`."""
+        return self._count("present WHERE is_done IS NOT 1")
+
+    def to_do(self) -> Iterator[list[FoundFile]]:
+        """Lists in parts the files that are new, changed or unfinished, in the order of their names."""
+        rows = self._run(f"SELECT {self.FOUND} FROM present WHERE is_done IS NOT 1 ORDER BY name")
+        while part := rows.fetchmany(FILES_AT_ONCE):
+            yield [FoundFile(*row) for row in part]

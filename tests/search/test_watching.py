@@ -1,23 +1,22 @@
-"""Growing recordings, the watcher, the retention period, and updates that have nothing to do."""
+"""Growing recordings, the watcher, and updates that have nothing to do."""
 
 import logging
 import os
 import random
 import signal
 import time
-from datetime import datetime
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tbps import Index, UserError, forget
+from tbps import Index
 from tbps.footage import scanning
-from tbps.search.indexing import indexer
-from tbps.search.stores.folder_store import FolderStore
+from tbps.search import indexing
+from tbps.search.stores.folder import FolderStore
 from tbps.utils import logs
 from tests.helpers import forked
-from tests.videos import Blobs, colour_of, everything_in, vectors_of, write_video
+from tests.videos import Blobs, write_video
 
 NAME = "gate/gate_20260301_140000.ts"
 
@@ -64,21 +63,9 @@ def test_a_longer_file_of_the_same_name_is_read_anew_if_it_is_another_recording(
     assert people_in("index") == people_in("at_once")
 
 
-def test_someone_who_is_forgotten_stays_out_when_their_recording_grows(recording, update):
-    Path("clips", NAME).write_bytes(recording[: len(recording) // 2])
-    update()
-    index = Index("index")
-    forget(
-        "index", next(match.number for match in index.search("a person") if colour_of(index.picture(match)) == "red")
-    )
-    Path("clips", NAME).write_bytes(recording)
-    update()
-    assert sorted(colour_of(index.picture(match)) for match in index.search("a person")) == ["blue", "green"]
-
-
 def test_a_watcher_that_is_killed_at_random_ends_with_the_people_of_one_run(trained, update, monkeypatch):
     monkeypatch.setattr(scanning, "STRETCH_SECONDS", 0)
-    monkeypatch.setattr(indexer, "PAUSE_SECONDS", (0.01, 0.01))
+    monkeypatch.setattr(indexing, "PAUSE_SECONDS", (0.01, 0.01))
     generator, arguments = random.Random(0), ("clips", "--watch", "--detect", "--model_path", trained("cmpm"))
     files = {  # red and blue walk on from one into the other
         Path(f"clips/gate_20260301_14000{since}.ts"): write_video(f"{since}.ts", np.arange(n) / 10, since=since)
@@ -110,7 +97,7 @@ def test_a_watcher_outlasts_a_missing_drive_and_says_so_once(recording, tbps, tr
     events = iter(
         [arrive(NAME), away, wait, wait, back, arrive("yard.ts"), lambda: signal.default_int_handler(0, None)]
     )
-    monkeypatch.setattr(indexer.time, "sleep", lambda _: next(events)())
+    monkeypatch.setattr(indexing.time, "sleep", lambda _: next(events)())
     out = tbps("index", "clips", watch=True, detect=True, model_path=trained("cmpm"), out="index", status=130).out
     assert out.count("1 files scanned with 3 people") == 2 and out.count("Trying again") == 1
     assert len(people_in("index")) == 6
@@ -123,7 +110,7 @@ def test_a_watcher_takes_up_the_indexs_new_model(recording, tbps, trained, blobs
 
     Path("clips", NAME).write_bytes(recording)
     events = iter([change_the_model, lambda: signal.default_int_handler(0, None)])
-    monkeypatch.setattr(indexer.time, "sleep", lambda _: next(events)())
+    monkeypatch.setattr(indexing.time, "sleep", lambda _: next(events)())
     tbps("index", "clips", watch=True, detect=True, model_path=trained("cmpm"), out="index", status=130)
     assert len(people_in("index")) == 6 and Index("index").model.rescores
 
@@ -133,8 +120,8 @@ def test_an_update_with_nothing_new_loads_no_model_and_changes_nothing(recording
     Path("clips/unfinished.mp4").write_bytes(b"no index yet")
     update()
     revision = FolderStore(Path("index")).revision()
-    for name in ("encoders.loading.open_model", "encoders.loading.open_onnx", "detectors.loading.load_detector"):
-        monkeypatch.setattr(f"tbps.{name}", None)
+    for name in ("models.load_model", "models.load_recorded", "load_detection"):
+        monkeypatch.setattr(f"tbps.search.indexing.{name}", None)
     assert "1 unchanged" in tbps("index", "clips", out="index").out and "1 unchanged" in update().out
     assert FolderStore(Path("index")).revision() == revision
 
@@ -145,41 +132,6 @@ def test_a_detector_object_is_asked_for_and_not_downloaded(recording, trained, r
     Path("clips/yard.ts").write_bytes(recording)
     assert "a detector of your own called 'blobs'" in refused("index", "clips", out="index")
     assert len(Index.build("clips", "index", detector=Blobs()).search("a person")) == 6
-
-
-def test_forget_before_erases_the_earlier_people_for_good(recording, update, tbps, refused):
-    Path("clips", NAME).write_bytes(recording)
-    update()
-    index = Index("index")
-    early = [match for match in index.search("a person", 99, every_sighting=True) if match.time < 6]
-    vectors = vectors_of(index, early)
-    assert f"erased {len(early)} items" in tbps("forget", "index", before="2026-03-01 14:00:06").out
-    assert not any(vector in everything_in("index") for vector in vectors)
-    Path("clips/gate/gate_20260228_090000.ts").write_bytes(recording + bytes(188))
-    Path("clips", NAME).write_bytes(recording + 2 * bytes(188))
-    assert "from before the time" in update().err
-    assert [colour_of(index.picture(match)) for match in index.search("a person")] == ["green"]
-    assert "in the future" in refused("forget", "index", before="2999-01-01")
-    assert "Say what to forget" in refused("forget", "index")
-    days = (datetime.now() - datetime(2026, 3, 1)).days
-    assert forget("index", before=f"{days + 2}d").items == 0 and forget("index", before="1 hour").items == 3
-    with pytest.raises(UserError, match="not a date"):
-        forget("index", before="soon")
-
-
-def test_forget_before_also_keeps_old_crops_out(data, trained, tmp_path):
-    (tmp_path / "crops").mkdir()
-    for age, image in enumerate(sorted(data.rglob("*.png"))[:4]):
-        (copy := tmp_path / "crops" / f"{age}.png").write_bytes(image.read_bytes())
-        os.utime(copy, (time.time() - age * 86400,) * 2)
-    Path("crops/3.png").rename("late.png")
-    Index.build("crops", "index", model_path=trained("cmpm"))
-    assert forget("index", before="36h") == (1, ["2.png"])
-    Path("late.png").rename("crops/3.png")
-    assert sorted(Path(match.path).name for match in Index.build("crops", "index").search("a person")) == [
-        "0.png",
-        "1.png",
-    ]
 
 
 def test_progress_is_logged_where_there_is_no_terminal(recording, trained, blobs, monkeypatch, caplog):

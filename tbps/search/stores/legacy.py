@@ -1,9 +1,14 @@
-"""Shows the catalogue of an earlier release as one of today's. No other file knows those formats."""
+"""Opens the catalogues of formats 1 and 2 as those of format 3. No other file knows their tables."""
 
 import json
 import sqlite3
+from contextlib import suppress
+from pathlib import Path
 
-from tbps.utils.aliases import Plain
+from tbps.footage.video import Video, is_video
+from tbps.search.records import CatalogueHeader
+from tbps.utils.directory import Plain
+from tbps.utils.errors import UnreadableVideo
 
 IS_GUESS = "taken IS NULL OR abs(taken - modified / 1e9) < 1e-6"
 # For each of today's tables, a query of the earlier ones. `{old}` stands before their names.
@@ -36,21 +41,20 @@ TABLES = {1: ("images",), 2: ("files", "items", "numbers", "forgotten")}
 MODEL_KEYS = ("fingerprint", "tokenizer", "shapes", "settings")
 
 
-def todays_header(header: Plain) -> Plain:
-    """The content of an earlier `about` table, with today's keys."""
-    model = {"origin": header["model"], **{key: header.get(key) for key in MODEL_KEYS}}
-    about = {"images": header["images"], "model": model, "detection": header.get("detection")}
-    return {"id": header.get("id", ""), "folder": header["folder"], "edition": 0, "about": about}
+def upgrade(database: sqlite3.Connection, old: Plain, schema: tuple[str, ...], *, for_good: bool) -> CatalogueHeader:
+    """Gives an earlier catalogue today's tables, and turns its `old` header into today's.
 
-
-def show_as_today(database: sqlite3.Connection, version: int) -> None:
-    """Adds views that last only for this connection, so that a search never changes an index."""
-    for table, query in QUERIES[version].items():
-        database.execute(f"CREATE TEMP VIEW {table} AS {query.format(old='main.')}")
-
-
-def convert(database: sqlite3.Connection, version: int, schema: tuple[str, ...], header: Plain) -> None:
-    """Converts the tables within the open transaction, so an interruption leaves them as they were."""
+    They are views that end with the connection, so that a search never changes an index. `for_good`, the tables are
+    converted within the open transaction, so that an interruption leaves them as they were.
+    """
+    version = old["format_version"]
+    model = {"origin": old["model"], **{key: old.get(key) for key in MODEL_KEYS}}
+    info = {"images": old["images"], "model": model, "detection": old.get("detection")}
+    header = CatalogueHeader(id=old.get("id", ""), folder=old["folder"], edition=0, about=info, format_version=3)
+    if not for_good:
+        for table, query in QUERIES[version].items():
+            database.execute(f"CREATE TEMP VIEW {table} AS {query.format(old='main.')}")
+        return header
     for table in TABLES[version]:
         database.execute(f"ALTER TABLE {table} RENAME TO old_{table}")
     for statement in schema:
@@ -60,3 +64,12 @@ def convert(database: sqlite3.Connection, version: int, schema: tuple[str, ...],
     for table in TABLES[version]:
         database.execute(f"DROP TABLE old_{table}")
     database.execute("UPDATE about SET json = ?", [json.dumps(header)])
+    return header
+
+
+def was_misread(path: Path) -> bool:
+    """Says whether format 2 saw this video otherwise than a player shows it, so that it has to be scanned again."""
+    if is_video(path.name):
+        with suppress(UnreadableVideo), Video(path) as video:
+            return not video.is_only_turned()
+    return False

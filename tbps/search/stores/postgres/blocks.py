@@ -1,0 +1,192 @@
+"""The sightings lie in blocks of consecutive numbers, so that erasing one rewrites only its own block.
+
+Each block is divided into k-means cells, which form an inverted file: a search scores only the nearest cells.
+pgvector's own indexes would have to be built again after each `forget`, and they search to a fixed depth. Sentences lie
+far from pictures, so no one depth suits every query. Here a search goes on until it finds nothing better.
+"""
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+import psycopg
+from pgvector import HalfVector
+
+from tbps.search.stores.postgres.database import LOCK_SPACE, SORTING, Connection, Database
+from tbps.search.stores.store import StoreError
+
+BLOCK = 2**17
+CELL_SIZE = 128
+UNSORTED = 0  # the cell of a new sighting, which every search scores
+MOST_UNSORTED = 8192
+ITERATIONS = 4  # of k-means
+ROWS_AT_ONCE = 8192
+FIRST_SHARE = 0.01  # of the cells, for a search's first round
+LEAST_CELLS = 64
+WATCHED = 20  # a search ends when a round adds at most a NEGLIGIBLE share to its best so many
+NEGLIGIBLE = 0.05
+LEAST_ROWS = 200  # a round with fewer, as under a narrow filter, says too little
+REWRITE_WAIT = 5  # seconds, for a table's lock
+PATIENCE_SECONDS = 60  # for older transactions to end
+# A sighting repeats its file's folder and clock times, so that the first of these indexes can apply a filter alone.
+# A block is attached in a second step, since that does not wait for a backup.
+BLOCK_TABLE = """
+CREATE TABLE {name} (LIKE sightings INCLUDING ALL);
+ALTER TABLE sightings ATTACH PARTITION {name} FOR VALUES FROM ({first}) TO ({end});
+CREATE INDEX {name}_by_cell ON {name} (cell, folder, seen_to, seen_from);
+CREATE UNIQUE INDEX ON {name} (number);
+CREATE INDEX ON {name} (file);
+CREATE INDEX ON {name} (track) WHERE track IS NOT NULL;
+ALTER TABLE {name} ALTER embedding SET STATISTICS 0, ALTER place SET STATISTICS 0,
+    ALTER other_features SET STATISTICS 0;
+"""
+# A rewritten table keeps the deleted rows that an older transaction can still see, be it a standby's.
+OLDER_TRANSACTIONS = """
+SELECT count(*) FROM (
+    SELECT backend_xid FROM pg_stat_activity WHERE usesysid IS NOT NULL
+    UNION ALL SELECT backend_xmin FROM pg_stat_activity WHERE pid != pg_backend_pid() AND usesysid IS NOT NULL
+        AND coalesce(datname = current_database(), true)
+    UNION ALL SELECT xmin FROM pg_replication_slots
+    UNION ALL SELECT transaction FROM pg_prepared_xacts
+) held (oldest) WHERE age(oldest) >= age(%s::xid)
+"""
+
+
+def make_blocks(connection: Connection, numbers: range) -> None:
+    """Makes those blocks for these sightings that do not exist yet."""
+    for block in sorted({number // BLOCK for number in numbers}):
+        if connection.execute("INSERT INTO blocks VALUES (%s) ON CONFLICT DO NOTHING", [block]).rowcount:
+            first = block * BLOCK
+            connection.execute(BLOCK_TABLE.format(name=f"sightings_{block}", first=first, end=first + BLOCK))
+
+
+def top_k(
+    connection: Connection, vector: np.ndarray, count: int, condition: str, values: Sequence[object]
+) -> dict[int, float]:
+    """Scores the best sightings that meet the condition, by number and best first. Each round doubles the cells."""
+    query = HalfVector(vector)
+    watched = max(count, WATCHED)
+    cells = connection.value("SELECT ARRAY(SELECT id FROM cells ORDER BY centre <#> %b)", query)
+    select = f"SELECT embedding <#> %b, number FROM sightings WHERE cell = ANY(%s) AND {condition}"
+    best: list[tuple[float, int]] = []
+    end = max(LEAST_CELLS, round(FIRST_SHARE * len(cells)))
+    probed = [UNSORTED, *cells[:end]]
+    while True:
+        arguments = [query, probed, *values, max(watched, LEAST_ROWS)]
+        found = connection.execute(f"{select} ORDER BY 1, 2 LIMIT %s", arguments).fetchall()
+        best = sorted([*best, *found])[:watched]
+        is_settled = len(found) >= LEAST_ROWS and len(set(best) & set(found)) <= NEGLIGIBLE * watched
+        if is_settled or end >= len(cells):
+            return {number: -distance for distance, number in best[:count]}
+        probed = cells[end : 2 * end]
+        end *= 2
+
+
+def sort_new(database: Database) -> None:
+    """Divides each block into cells anew, if it has many new sightings, or is full and has any."""
+    with database.reading() as connection:
+        query = (
+            "SELECT number / %s AS block FROM sightings WHERE cell = %s GROUP BY 1"
+            " HAVING count(*) >= %s OR max(number) / %s < (SELECT next / %s FROM header)"
+        )
+        due = connection.column(query, BLOCK, UNSORTED, MOST_UNSORTED, BLOCK, BLOCK)
+    for block in due:
+        with database.session() as connection:
+            connection.take_lock(SORTING)
+            _sort(database, connection, block)
+            connection.execute("SELECT pg_advisory_unlock(%s::int, %s::int)", [LOCK_SPACE, SORTING])
+
+
+def _sort(database: Database, connection: Connection, block: int) -> None:
+    table = f"sightings_{block}"
+    if not connection.value(f"SELECT EXISTS (SELECT FROM {table} WHERE cell = %s)", UNSORTED):
+        return  # another indexer was first
+    rows = connection.cursor(binary=True).stream(f"SELECT number, embedding FROM {table}")
+    numbers, vectors = zip(*sorted((number, vector.to_numpy()) for number, vector in rows), strict=True)
+    cells = _first_cell(block) + k_means(vectors, math.ceil(len(vectors) / CELL_SIZE))
+    with database.writing():
+        query = f"UPDATE {table} SET cell = new FROM unnest(%s::bigint[], %s::int[]) u (own, new) WHERE number = own"
+        connection.execute(query, [list(numbers), cells.tolist()])
+        _find_centres(connection, block)
+    with suppress(StoreError):  # searches are then only slower, until the block's next turn
+        _rewrite_block(connection, block)
+
+
+def _first_cell(block: int) -> int:
+    return 1 + block * math.ceil(BLOCK / CELL_SIZE)
+
+
+def k_means(vectors: Sequence[np.ndarray], count: int) -> np.ndarray:
+    """Gives each vector one of `count` cells. Only a few vectors are held in fp32 at once."""
+    chosen = np.random.default_rng(0).choice(len(vectors), count, replace=False)
+    centres = np.array([vectors[row] for row in chosen], np.float32)
+    cells = np.zeros(len(vectors), int)
+    for _ in range(ITERATIONS):
+        sums = np.zeros_like(centres)
+        halves = np.square(centres).sum(1) / 2  # the nearest centre c to x has the highest x·c - |c|²/2
+        for start in range(0, len(vectors), ROWS_AT_ONCE):
+            part = np.array(vectors[start : start + ROWS_AT_ONCE], np.float32)
+            nearest = cells[start : start + ROWS_AT_ONCE] = (part @ centres.T - halves).argmax(1)
+            for cell, vector in zip(nearest, part, strict=True):
+                sums[cell] += vector
+        sizes = np.bincount(cells, minlength=count)
+        centres[sizes > 0] = sums[sizes > 0] / sizes[sizes > 0, None]
+    return cells
+
+
+def _find_centres(connection: Connection, block: int) -> None:
+    """Sets each centre to the mean of its cell, so that it owes nothing to a sighting that has been erased."""
+    connection.execute("DELETE FROM cells WHERE id >= %s AND id < %s", [_first_cell(block), _first_cell(block + 1)])
+    means = f"SELECT cell, avg(embedding) FROM sightings_{block} WHERE cell != %s GROUP BY cell"
+    connection.execute(f"INSERT INTO cells {means}", [UNSORTED])
+
+
+def remove_sightings(connection: Connection, condition: str, *values: object) -> list[int]:
+    """Deletes the sightings that meet the condition, and marks their blocks for `scrub`. Gives the file of each."""
+    removed = connection.execute(f"DELETE FROM sightings WHERE {condition} RETURNING number, file", values).fetchall()
+    blocks = list({number // BLOCK for number, _ in removed})
+    connection.execute("UPDATE blocks SET changed = (SELECT revision FROM header) WHERE block = ANY(%s)", [blocks])
+    connection.execute("UPDATE header SET items = items - %s", [len(removed)])
+    return [file for _, file in removed]
+
+
+def scrub(database: Database) -> None:
+    """Rewrites the tables that held erased rows, since a deleted row stays in its page even after a vacuum.
+
+    It is marked as done only at the end, so a later command finishes one that was interrupted.
+    """
+    with database.session() as connection:
+        with database.writing():
+            erased = connection.value("SELECT erased FROM header")
+            blocks = connection.execute("SELECT block, changed FROM blocks WHERE changed > scrubbed").fetchall()
+            for block, _ in blocks:
+                _find_centres(connection, block)
+            connection.execute("DELETE FROM folders WHERE NOT EXISTS (SELECT FROM files WHERE folder = folders.id)")
+            transaction = connection.value("SELECT pg_current_xact_id()::xid::text")
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while connection.value(OLDER_TRANSACTIONS, transaction):
+            if time.monotonic() > deadline:
+                raise StoreError(f"An older transaction on {database}, such as a backup, still holds the erased rows")
+            time.sleep(0.05)
+        for block, changed in blocks:
+            _rewrite_block(connection, block)
+            connection.execute("UPDATE blocks SET scrubbed = %s WHERE block = %s", [changed, block])
+        for table in ("cells", "files", "folders"):
+            _rewrite(connection, table, f"{table}_pkey")
+        connection.execute("UPDATE header SET scrubbed = greatest(scrubbed, %s)", [erased])
+
+
+def _rewrite_block(connection: Connection, block: int) -> None:
+    _rewrite(connection, f"sightings_{block}", f"sightings_{block}_by_cell")  # each cell's rows then lie side by side
+    connection.execute(f"ANALYZE sightings_{block}")
+
+
+def _rewrite(connection: Connection, table: str, index: str) -> None:
+    """Writes a table's living rows into new files. It does not wait long for its turn, as searches queue behind it."""
+    try:
+        with connection.transaction():
+            connection.execute(f"SET LOCAL lock_timeout = '{REWRITE_WAIT}s'; CLUSTER {table} USING {index}")
+    except psycopg.errors.LockNotAvailable:
+        raise StoreError("A long transaction, such as a backup, is using the database's tables") from None
