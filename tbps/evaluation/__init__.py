@@ -1,1 +1,1 @@
-"""The evaluator and its metrics."""
+"""Scores models on a split or on whole frames, and reports on runs and compares them."""

@@ -57,23 +57,21 @@ def write_report(
     history: list[EpochLine],
     evaluation: Summary | None,
     image_root: Path,
-    epoch: int | None,
+    epoch: int | None = None,  # unused, and goes once training no longer passes it
     *,
-    about: Mapping[str, str] | None = None,
-    step: int | None = None,
-    steps: Sequence[StepLine] = (),
-    group_names: Sequence[str] = (),
+    about: Mapping[str, str],
+    step: int | None,
+    steps: Sequence[StepLine],
+    group_names: Sequence[str],
 ) -> None:
-    """Writes the page. `evaluation` is of the model of this `epoch` and `step`, and `settings` are its training's.
+    """Writes the page. `evaluation` is of the model of this `step`, and `settings` are its training's.
 
     `about` is listed at the top. `steps` are the lines of steps.jsonl, and `group_names` name their rates.
     """
     from jinja2 import Environment, PackageLoader
 
-    facts = dict(about or ({} if epoch is None else {"Model": f"epoch {epoch}"}))
-    title = Path(facts.get("Run") or facts.get("Model") or "tbps").absolute().name
-    if step is None:
-        step = next((line["step"] for line in history if line["epoch"] == epoch), None)
+    facts = dict(about)
+    title = Path(facts.get("Run") or facts["Model"]).absolute().name
     charts = training_charts(history, steps, group_names, step)
     if evaluation:
         result = evaluation["result"]

@@ -240,7 +240,6 @@ def _report_on(scored: ScoredSplit, checkpoint: Checkpoint | None, annotations: 
         read_metrics(folder) if own_logs else history,
         scored.summary(),
         scored.split.image_root,
-        result.get("epoch"),
         about=about,
         step=result.get("step"),
         steps=read_steps(folder) if own_logs else [],

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from tbps.models.checkpoint import Checkpoint
 
 ExportFormat = Literal["bundle", "transformers", "onnx"]
-FORMATS = get_args(ExportFormat)
 
 
 def load_model(path: PathLike | None = None, /, **settings: Unpack[ModelKeywords]) -> "TorchEncoder | OnnxEncoder":
@@ -48,9 +47,7 @@ def open_model(
     """
     folder = find_export(path) if path else None
     if path and folder and (info := ExportInfo.read(folder)).format == "onnx":
-        export = OnnxEncoder(folder, info, settings)
-        export.origin = {"model_path": recorded_place(path, folder)}
-        return export
+        return OnnxEncoder(folder, info, settings, {"model_path": recorded_place(path, folder)})
 
     from tbps.inference.pytorch import TorchEncoder
     from tbps.models.checkpoint import open_checkpoint
@@ -58,9 +55,7 @@ def open_model(
     settings = {**(defaults or {}), **settings}
     load_named_plugins(settings)  # a plug-in's method may be the one that knows the file
     if not path:
-        encoder = TorchEncoder.build(None, settings)
-        encoder.origin = {"backbone": encoder.backbone_place()}
-        return encoder
+        return TorchEncoder.build(None, settings)
     checkpoint = checkpoint or open_checkpoint(str(folder or path))
     encoder = TorchEncoder.build(checkpoint, settings, lazily=lazily)
     encoder.origin = {"model_path": recorded_place(path, checkpoint.path)}
@@ -121,8 +116,8 @@ def export_model(
     `path` is anything that `load_model` opens with PyTorch, or None with an untuned `backbone=`.
     """
     out = Path(out)
-    if format not in FORMATS:
-        raise UserError(f"There is no --format {format!r}. Choose one of: {', '.join(FORMATS)}.")
+    if format not in get_args(ExportFormat):
+        raise UserError(f"There is no --format {format!r}. Choose one of: {', '.join(get_args(ExportFormat))}.")
     if int8 and format != "onnx":
         raise UserError("--int8 is for ONNX Runtime. Add --format onnx.")
     if out.is_file() or (out.is_dir() and any(path.name != UNFINISHED for path in out.iterdir())):

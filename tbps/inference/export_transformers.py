@@ -2,7 +2,6 @@
 
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 import numpy as np
 import tokenizers
@@ -17,9 +16,6 @@ from tbps.models.pretrained import PartsRecord, PretrainedParts, quiet_transform
 from tbps.models.tokenizer import DROPPED_PUNCTUATION
 from tbps.models.towers import KINDS, ImageTower, TextTower
 from tbps.utils.errors import UserError
-
-if TYPE_CHECKING:
-    from transformers import BaseImageProcessor, PreTrainedTokenizerFast
 
 SCORING_METHODS = ("image_features", "text_features", "index_image", "index_text", "score")
 HUB_CAPTIONS = "training_captions.npy"  # their features, for `--hub_weight`
@@ -92,7 +88,7 @@ def _square_positions(model: Model) -> Tensor:
     return torch.cat([tower.embeddings.position_embedding.weight[: tower.first_patch], square.flatten(1).T])
 
 
-def _image_processor(library: ModuleType, model: Model) -> "BaseImageProcessor":
+def _image_processor(library: ModuleType, model: Model) -> object:
     kind = model.image_model.kind
     height, width = model.settings.image_size
     mean, deviation = model.inputs.statistics
@@ -105,7 +101,7 @@ def _image_processor(library: ModuleType, model: Model) -> "BaseImageProcessor":
     return getattr(library, f"{PROCESSORS[kind]}ImageProcessor")(**options)
 
 
-def _tokenizer(library: ModuleType, model: Model) -> "PreTrainedTokenizerFast":
+def _tokenizer(library: ModuleType, model: Model) -> object:
     """Builds a tokenizer that has our cleaning, and our start and end tokens, as steps of its own."""
     ours = model.inputs.tokenizer
     backend = tokenizers.Tokenizer.from_str(ours.state["pieces"])

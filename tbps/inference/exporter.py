@@ -4,6 +4,7 @@ import re
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
 from safetensors import SafetensorError
 
@@ -17,6 +18,7 @@ from tbps.inference.pytorch import TorchEncoder
 from tbps.models.checkpoint import Checkpoint, open_checkpoint, selection, write_bundle_weights
 from tbps.models.export_format import DESCRIPTION, DIGESTS, UNFINISHED, ExportInfo, Origin
 from tbps.models.hubness import NEAREST
+from tbps.models.pretrained import PartsRecord
 from tbps.utils.directory import PathLike, makedir, write_text
 from tbps.utils.errors import UserError, first_line
 from tbps.utils.results import Result
@@ -114,7 +116,7 @@ def _write_files(
         info.write(folder)
 
     if form == "transformers":
-        write_transformers_folder(encoder.model, encoder.public_parts(), folder)
+        write_transformers_folder(encoder.model, cast(PartsRecord, info.parts), folder)
     elif form == "bundle":
         write_bundle_weights(encoder.model, folder)
         complete()
@@ -124,7 +126,7 @@ def _write_files(
         info = info.model_copy(update={"format": "onnx", "int8": int8})
         write_graphs(encoder.model, folder, int8)
         complete()
-        check_graphs(encoder, OnnxEncoder(folder, ExportInfo.read(folder), {}))
+        check_graphs(encoder, OnnxEncoder(folder, ExportInfo.read(folder), {}, {}))
     write_text(folder / "README.md", model_card(info, form, _results(checkpoint)))
 
 

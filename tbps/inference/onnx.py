@@ -38,11 +38,11 @@ class OnnxEncoder(BaseEncoder[np.ndarray]):
     Each graph is opened when it is first needed, so that a search never loads the image tower.
     """
 
-    def __init__(self, folder: Path, info: ExportInfo, flags: Mapping[str, object]) -> None:
+    def __init__(self, folder: Path, info: ExportInfo, flags: Mapping[str, object], origin: dict[str, str]) -> None:
         require("An ONNX export", "onnxruntime")
         self.folder = folder
         self.info = info
-        self.origin = {}
+        self.origin = origin
         self.image_size = info.preparation.image_size
         self.resample = Image.Resampling(info.preparation.resample)
         self.max_length = info.preparation.length

@@ -20,7 +20,6 @@ from tbps.inference.encoder import Arrays, BaseEncoder, EmbeddedFiles, ModelReco
 from tbps.models.checkpoint import Checkpoint, open_checkpoint, write_bundle_weights
 from tbps.models.export_format import DIGESTS, ExportInfo, Origin, Preparation, is_hub_id
 from tbps.models.model import Model, in_fp32
-from tbps.models.pretrained import PartsRecord
 from tbps.settings import ABOUT, scoring_settings
 from tbps.settings.resolved import given_values
 from tbps.utils.devices import CPU, PRECISIONS, autocast, choose_devices, compute_dtype, device_of, send, to_device
@@ -50,11 +49,11 @@ RECORDED_SETTINGS = {
 class TorchEncoder(BaseEncoder[Tensor]):
     """A `Model` made ready for use. Its features are tensors."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, origin: dict[str, str] | None = None) -> None:
         settings = self.settings = model.settings
         self.model = model.eval()
         self.device = device_of(model)
-        self.origin = {}
+        self.origin = origin or {}
         self.image_size = settings.image_size
         self.resample = model.inputs.resample
         self.max_length = model.inputs.length
@@ -78,18 +77,16 @@ class TorchEncoder(BaseEncoder[Tensor]):
             if settings.tokenizer and "tokenizer" in (checkpoint.parts or {}):
                 log.warning("%s holds its own tokenizer, so --tokenizer has no effect", checkpoint.path)
             model = checkpoint.build_model(given_values(settings), scoring=True, lazily=lazily)
+            origin = {}  # `open_model` knows the name that it was asked for by
         else:
             model = Model(settings)
+            repository = split_revision(settings.backbone)[0]
+            commit = model.parts.get("revisions", {}).get(repository)
+            origin = {"backbone": f"{repository}@{commit}" if commit else str(Path(settings.backbone).resolve())}
         model.move_to(device)
         if settings.compile:
             model.compile_blocks()
-        return cls(model)
-
-    def backbone_place(self) -> str:
-        """Gives the backbone's hub id with its commit, or else its absolute path."""
-        repository = split_revision(self.settings.backbone)[0]
-        commit = self.model.parts.get("revisions", {}).get(repository)
-        return f"{repository}@{commit}" if commit else str(Path(self.settings.backbone).resolve())
+        return cls(model, origin)
 
     @torch.no_grad()
     def image_batch(self, pixels: ArrayLike) -> Features:
@@ -189,6 +186,9 @@ class TorchEncoder(BaseEncoder[Tensor]):
         }
         for name in ("backbone", "language_model"):
             settings[name] = _public_name(settings[name], self.model.parts.get("revisions", {}))
+        parts = self.model.parts.copy()
+        if "config" in parts:
+            parts["config"] = json.dumps(json.loads(parts["config"], object_hook=_without_path))
         preparation = {
             "image_size": self.image_size,
             "resample": int(self.resample),
@@ -201,19 +201,12 @@ class TorchEncoder(BaseEncoder[Tensor]):
             versions={name: value for name, value in environment(self.device).items() if name != "device"},
             origin=origin,
             settings=settings,
-            parts=dict(self.public_parts()),
+            parts=dict(parts),
             fingerprint=record.fingerprint,
             tokenizer_digest=record.tokenizer or "",
             preparation=Preparation.model_validate(preparation),
             width=record.shapes["embedding"][0],
         )
-
-    def public_parts(self) -> PartsRecord:
-        """Gives the model's `parts` without the path that its backbone was read from."""
-        parts = self.model.parts.copy()
-        if "config" in parts:
-            parts["config"] = json.dumps(json.loads(parts["config"], object_hook=_without_path))
-        return parts
 
 
 Encoder = TorchEncoder  # RENAMED

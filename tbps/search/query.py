@@ -59,10 +59,6 @@ class Blend(NamedTuple):
     text_weight: np.float32
     examples: np.ndarray
 
-    def direction(self, text: np.ndarray | None) -> np.ndarray:
-        """Gives the one vector that yields those scores, where the sentence's score is a dot product too."""
-        return self.examples if text is None else self.examples + self.text_weight * text
-
 
 def blend(
     text: np.ndarray | None, likes: Sequence[np.ndarray], unlikes: Sequence[np.ndarray], sample: np.ndarray

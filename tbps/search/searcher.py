@@ -35,8 +35,6 @@ log = logging.getLogger(__name__)
 SAMPLED_ROWS = 2048  # of the index, to weigh a query's examples against its sentence
 UNKNOWN_SENTENCE = "The model knows no word of the sentence, so it cannot search by it. Use other words."
 
-Example = Exemplar  # until the commands and the server use the new name
-
 
 class Searcher:
     """Ranks by one dot product. A `reranker`, or else the model's own full score, then orders the `shortlist` best.
@@ -136,7 +134,9 @@ class Searcher:
         likes = [self._embedding(example) for example in query.like]
         unlikes = [self._embedding(example) for example in query.unlike]
         weights = blend(sentence, likes, unlikes, self.store.sample(SAMPLED_ROWS)) if likes or unlikes else None
-        direction = weights.direction(sentence) if weights else np.asarray(sentence)
+        direction = np.asarray(sentence)
+        if weights:
+            direction = weights.examples if sentence is None else weights.examples + weights.text_weight * sentence
 
         # 3. Fetch the sightings that lie furthest in that direction. Only a sentence has second stages.
         stages = []

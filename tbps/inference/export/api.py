@@ -1,1 +1,1 @@
-from tbps.inference.api import FORMATS, export_model  # noqa: F401  MOVED
+from tbps.inference.api import export_model  # noqa: F401  MOVED
