@@ -44,11 +44,7 @@ def load_named_plugins(flags: Mapping[str, object]) -> None:
 
 def load_method_file(name: str) -> None:
     """Imports one of the files that were found in tbps/methods. They need PyTorch, so this waits until one is used."""
-    import_module(_method_module(name))
-
-
-def _method_module(name: str) -> str:
-    return ".".join([*METHODS_FOLDER.parts[-2:], name])
+    import_module(f"tbps.methods.{name}")
 
 
 @cache
@@ -56,7 +52,7 @@ def _installed() -> list[str]:
     """Lists the entry points, and the files dropped into tbps/methods that may bring settings or losses."""
     dropped = [METHODS_FOLDER / f"{name}.py" for name in METHODS if name not in BUILT_IN_METHODS]
     return [
-        *(_method_module(file.stem) for file in dropped if file.is_file() and b"register_" in file.read_bytes()),
+        *(f"tbps.methods.{file.stem}" for file in dropped if file.is_file() and b"register_" in file.read_bytes()),
         *(point.module for point in entry_points(group=ENTRY_POINT_GROUP)),
     ]
 

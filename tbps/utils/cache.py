@@ -50,23 +50,20 @@ def tidy_cache() -> None:
             folder.chmod(0o700)
             for path in folder.glob("[0-9a-f]" * 32):
                 with suppress(OSError), FileLock(path.with_suffix(".lock"), timeout=0):  # unless it is being made
-                    if not _is_needed(path.with_suffix(".sources")):
-                        _delete(path)
+                    _delete_unless_needed(path)
 
 
-def _delete(entry: Path) -> None:
+def _delete_unless_needed(entry: Path) -> None:
+    sources = entry.with_suffix(".sources")
+    with suppress(OSError, ValueError):
+        is_recent = time.time() - sources.stat().st_mtime < KEPT_SECONDS
+        if is_recent and all(Path(source).exists() for source in json.loads(sources.read_text())):
+            return
     if entry.is_dir():
         shutil.rmtree(entry)
     else:
         entry.unlink()
-    entry.with_suffix(".sources").unlink(missing_ok=True)
-
-
-def _is_needed(sources: Path) -> bool:
-    with suppress(OSError, ValueError):
-        is_recent = time.time() - sources.stat().st_mtime < KEPT_SECONDS
-        return is_recent and all(Path(source).exists() for source in json.loads(sources.read_text()))
-    return False
+    sources.unlink(missing_ok=True)
 
 
 @cache

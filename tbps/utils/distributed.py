@@ -22,7 +22,7 @@ def launched() -> bool:
 
 def join(gpus: list[int]) -> None:
     """Joins the launch, unless the program has already made a process group. Tensors on the CPU travel by gloo."""
-    if launched() and dist.is_initialized() and "cpu" not in dist.get_backend_config():
+    if _joined() and "cpu" not in dist.get_backend_config():
         raise UserError('tbps also sends tensors on the CPU. Call init_process_group("cpu:gloo,cuda:nccl").')
     if launched() and not dist.is_initialized():
         if gpus:

@@ -1,13 +1,12 @@
 """The search page's JSON API: what it takes and gives, and its routes."""
 
-import asyncio
-from collections.abc import Callable
+from asyncio import shield, wait_for, wrap_future
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from fastapi import FastAPI, Request, Response
 from fastapi import Query as InUrl
@@ -37,7 +36,6 @@ CHECKERS = 16
 CHECK_SECONDS = 20
 PICTURE_SIZES = {"small": (256, 512), "large": (1600, 1600), "frame": (1600, 1600)}
 
-T = TypeVar("T")
 JsonObject = dict[str, object]
 Size = Literal["small", "large", "frame"]
 Key = Annotated[str, Field(pattern=r"^[0-9]{1,19}(/[0-9a-f]+)?$")]  # a number, or NUMBER/TOKEN
@@ -119,7 +117,7 @@ def _unreadable(match: Match) -> str:
 
 
 class MediaWorkers:
-    """Makes pictures and clips within bounded memory, and without holding up a search.
+    """The threads that make pictures and clips, within bounded memory, and without holding up a search.
 
     A file is first touched in one pool of threads, and only then decoded in another. A file on a drive that has
     stopped answering thus holds one thread of the first, however often it is asked for.
@@ -127,8 +125,8 @@ class MediaWorkers:
 
     def __init__(self) -> None:
         self._checkers = ThreadPoolExecutor(CHECKERS)
-        self._decoders = ThreadPoolExecutor(DECODERS)
-        self._cutter = ThreadPoolExecutor(1)
+        self.decoders = ThreadPoolExecutor(DECODERS)
+        self.cutter = ThreadPoolExecutor(1)  # a clip takes so long that no picture may wait for it
         self._checking: dict[tuple[str, object], Future[str]] = {}
 
     async def problem(self, match: Match) -> str:
@@ -138,17 +136,9 @@ class MediaWorkers:
             check = self._checking[key] = self._checkers.submit(_unreadable, match)
             check.add_done_callback(lambda _: self._checking.pop(key))
         try:
-            return await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(check)), CHECK_SECONDS)
+            return await wait_for(shield(wrap_future(check)), CHECK_SECONDS)
         except TimeoutError:
             return "does not answer"
-
-    async def decode(self, work: Callable[[], T]) -> T:
-        """Does `work`, which opens pictures, in its turn."""
-        return await asyncio.wrap_future(self._decoders.submit(work))
-
-    async def cut(self, work: Callable[[], T]) -> T:
-        """Does `work`, which cuts a clip, in a thread of its own. It takes so long that no picture may wait for it."""
-        return await asyncio.wrap_future(self._cutter.submit(work))
 
 
 def _find(index: Searcher, key: str) -> Match:
@@ -239,7 +229,7 @@ def create_app(index: Searcher, auth: Middleware | None = None) -> FastAPI:
     @app.post("/api/search")
     async def search_by_photo(asked: Annotated[SearchRequest, InUrl()], request: Request) -> JsonObject:
         content = await read_body(request)
-        photo = await workers.decode(lambda: decode_image(content))
+        photo = await wrap_future(workers.decoders.submit(decode_image, content))
         return await run_in_threadpool(_search, index, asked, photo)
 
     @app.get("/api/sightings/{number}/{token}")
@@ -259,7 +249,7 @@ def create_app(index: Searcher, auth: Middleware | None = None) -> FastAPI:
 
         match = await readable(number, token)
         try:
-            content = await workers.decode(picture)
+            content = await wrap_future(workers.decoders.submit(picture))
         except (UnreadableImage, UnreadableVideo):
             raise HttpError(404, f"Image {number} can no longer be read. Bring the index up to date.") from None
         return Response(content, media_type="image/jpeg")
@@ -267,7 +257,8 @@ def create_app(index: Searcher, auth: Middleware | None = None) -> FastAPI:
     @app.get("/api/clips/{number}/{token}")
     async def clip(number: int, token: str) -> Response:
         match = await readable(number, token)
-        return Response(await workers.cut(lambda: clip_of(match, index.store.get(number))), media_type="video/mp4")
+        cutting = workers.cutter.submit(lambda: clip_of(match, index.store.get(number)))
+        return Response(await wrap_future(cutting), media_type="video/mp4")
 
     @app.post("/api/save/{form}")
     async def save(form: Literal["csv", "sheet"], request: Request) -> Response:
@@ -281,7 +272,7 @@ def create_app(index: Searcher, auth: Middleware | None = None) -> FastAPI:
         headers = {"Left-Out": str(len(chosen.matches) - len(matches))}
         if form == "csv":
             return Response(matches_csv(matches), 200, headers, "text/csv")
-        return Response(await workers.decode(lambda: contact_sheet(matches)), 200, headers, "image/png")
+        return Response(await wrap_future(workers.decoders.submit(contact_sheet, matches)), 200, headers, "image/png")
 
     app.mount("/", StaticFiles(directory=Path(__file__).parent / "page", html=True))
     return app
