@@ -74,8 +74,8 @@ def index(
     folder: str, out: str, watch: bool, time_zone: list[str] | None, clock_offset: list[str] | None, **settings: Any
 ) -> None:
     from tbps.footage.clocks import Clocks
-    from tbps.search.indexing.indexer import Indexer
-    from tbps.search.stores.opening import shown_place
+    from tbps.search.indexing import Indexer
+    from tbps.search.stores import shown_place
 
     names = ("drop_missing", "new_model", "detect", "detector", "detection_threshold", "fps")
     options = {name: settings.pop(name) for name in names}
@@ -144,8 +144,8 @@ def search(
     **settings: Unpack[ModelKeywords],
 ) -> None:
     from tbps.search import saving
-    from tbps.search.filters import Filter
     from tbps.search.query import Query, check_query
+    from tbps.search.records import Filter
 
     # All is checked before the model is loaded.
     if (queries and text is not None) or (not queries and text is None and not like):
@@ -278,7 +278,7 @@ def _printable(text: str) -> str:
 )
 def clip(index: str, number: str, out: str) -> None:
     from tbps.search.clips import write_clip
-    from tbps.search.stores.opening import open_store
+    from tbps.search.stores import open_store
     from tbps.search.stores.store import find_match
 
     if not (digits := number.removeprefix("#")).isdecimal():
@@ -345,7 +345,7 @@ def _ask_for_password() -> str:
     log=None,
 )
 def forget(index: str, targets: list[str], before: str | None, **_: object) -> None:
-    from tbps.search.stores.opening import shown_place
+    from tbps.search.stores import shown_place
 
     erased = tbps.forget(index, *targets, before=before)
     place = shown_place(index)

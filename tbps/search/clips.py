@@ -45,7 +45,7 @@ def write_clip(store: Store, match: Match, out: Path) -> None:
     if out.exists():
         raise UserError(f"{out} exists already. Choose another name for the clip.")
     check_writable(out, "The clip")
-    write_bytes(out, clip_of(match, store.get(match.number)))
+    write_bytes(out, clip_of(match, store.track_of(match.number)))
 
 
 def clip_of(match: Match, track: Sequence[Match]) -> bytes:

@@ -83,7 +83,7 @@ def test_from_a_sentence_to_the_frame_with_its_box(browser, footage):
         assert yellow_box(frame) == pytest.approx(matches[0].box, abs=3)
         assert {colour_of(one) for one in page.pictures("#sightings img", 3)} == {page.cards(4)[0]}
         assert f"This frame: {matches[0].taken:%Y-%m-%d %H:%M:%S}" in page.all("#span")[0].text
-        other = next(one for one in footage.store.get(matches[0].number) if one.number != matches[0].number)
+        other = next(one for one in footage.store.track_of(matches[0].number) if one.number != matches[0].number)
         page.click('#sightings [aria-pressed="false"]')
         assert page.all("#caption")[0].text == f"Rank 1, another sighting, number {other.number}"
         # The last person's picture is gone in the same moment as their caption.

@@ -50,7 +50,7 @@ def serve_index(
             )
         auth = auth_middleware(Path(users), audit_log, port) if users else None
         index = open_index()
-        kind = "sightings" if index.store.about().detection else "images"
+        kind = "sightings" if index.store.info().detection else "images"
         url_host = f"[{host}]" if ":" in host else host
         print(f"Searching {len(index):,} {kind} at http://{url_host}:{port}/", flush=True)
         if not is_local:

@@ -20,10 +20,9 @@ from starlette.middleware import Middleware
 from tbps.datasets.images import as_jpeg, decode_image
 from tbps.footage.clocks import local_time, parse_time
 from tbps.search.clips import clip_of, frame_at
-from tbps.search.filters import Filter
 from tbps.search.pictures import file_problem, read_picture
 from tbps.search.query import Exemplar, Query
-from tbps.search.records import Match, nobody_fits
+from tbps.search.records import Filter, Match, nobody_fits
 from tbps.search.saving import SHEET_IMAGES, Ranked, contact_sheet, describe_query, matches_csv, shown_name
 from tbps.search.searcher import Searcher
 from tbps.search.server.security import HttpError, add_security, read_body
@@ -211,7 +210,7 @@ def create_app(index: Searcher, auth: Middleware | None = None) -> FastAPI:
             "user": getattr(request.state, "user", None),
             "zone": datetime.now().astimezone().tzname(),
             "images": len(index),
-            "footage": bool(index.store.about().detection),
+            "footage": bool(index.store.info().detection),
             "folders": index.store.cameras(),
             "max_query_length": limits.QUERY_CHARACTERS,
             "max_top_k": limits.SERVED_TOP_K,
@@ -234,7 +233,7 @@ def create_app(index: Searcher, auth: Middleware | None = None) -> FastAPI:
 
     @app.get("/api/sightings/{number}/{token}")
     def sightings(number: int, token: str) -> list[JsonObject]:
-        return [_sighting_json(one) for one in index.store.get(_find(index, f"{number}/{token}").number)]
+        return [_sighting_json(one) for one in index.store.track_of(_find(index, f"{number}/{token}").number)]
 
     @app.get("/api/images/{number}")
     async def image(number: int, size: Size = "small") -> Response:
@@ -244,7 +243,7 @@ def create_app(index: Searcher, auth: Middleware | None = None) -> FastAPI:
     async def unchanging_image(number: int, token: str, size: Size = "small", at: str = "") -> Response:
         def picture() -> bytes:
             if at and size == "frame" and match.track is not None:
-                return as_jpeg(frame_at(parse_time(at)[0], match, index.store.get(number)))
+                return as_jpeg(frame_at(parse_time(at)[0], match, index.store.track_of(number)))
             return as_jpeg(read_picture(match, PICTURE_SIZES[size], whole_frame=size == "frame"))
 
         match = await readable(number, token)
@@ -257,7 +256,7 @@ def create_app(index: Searcher, auth: Middleware | None = None) -> FastAPI:
     @app.get("/api/clips/{number}/{token}")
     async def clip(number: int, token: str) -> Response:
         match = await readable(number, token)
-        cutting = workers.cutter.submit(lambda: clip_of(match, index.store.get(number)))
+        cutting = workers.cutter.submit(lambda: clip_of(match, index.store.track_of(number)))
         return Response(await wrap_future(cutting), media_type="video/mp4")
 
     @app.post("/api/save/{form}")
