@@ -6,7 +6,7 @@ import io
 import json
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -168,18 +168,17 @@ def _rows(crops: Crops, job: CaptionJob, captioner: str) -> Iterator[TextRow]:
 
 def write_rows(out: Path, rows: Iterator[TextRow]) -> None:
     """Writes at least one row, whole or not at all. The rows all have the same keys."""
-    writers = {".jsonl": _write_lines, ".json": _write_list, ".csv": _write_csv, ".parquet": _write_parquet}
     with atomic_file(out) as file:
-        writers[out.suffix.lower()](file, rows)
-
-
-def _write_lines(file: IO[bytes], rows: Iterable[TextRow]) -> None:
-    file.writelines(f"{json.dumps(row)}\n".encode() for row in rows)
-
-
-def _write_list(file: IO[bytes], rows: Iterable[TextRow]) -> None:
-    file.writelines(f"{',' if number else '['}\n{json.dumps(row)}".encode() for number, row in enumerate(rows))
-    file.write(b"\n]\n")
+        match out.suffix.lower():
+            case ".jsonl":
+                file.writelines(f"{json.dumps(row)}\n".encode() for row in rows)
+            case ".json":
+                file.writelines(f"{',' if n else '['}\n{json.dumps(row)}".encode() for n, row in enumerate(rows))
+                file.write(b"\n]\n")
+            case ".csv":
+                _write_csv(file, rows)
+            case _:
+                _write_parquet(file, rows)
 
 
 def _write_csv(file: IO[bytes], rows: Iterator[TextRow]) -> None:

@@ -7,10 +7,11 @@ measured in body heights, which makes them the same near the camera and far from
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
-from typing import NamedTuple, NotRequired, Self, TypedDict
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from PIL import Image
+from pydantic import Field, InstanceOf, PlainSerializer, PlainValidator, TypeAdapter
 
 from tbps.datasets.images import clothes_histogram
 from tbps.footage.detection import Detection, as_box, box_area, box_intersection, box_iou
@@ -34,52 +35,42 @@ MOSTLY_OCCLUDED = 0.4
 EDGE = 2  # pixels
 MOST_WAYPOINTS = 240
 
+Size = tuple[int, int]  # a frame's width and height
+StoredArray = Annotated[np.ndarray, PlainValidator(lambda values: np.array(values)), PlainSerializer(np.ndarray.tolist)]
 
-class TrackletState(TypedDict):
-    """A `Tracklet` as an index stores it, without its pixels. The earliest indexes lack the last four keys."""
 
-    sightings: list[tuple[Box | None, FrameRef | None, float]]
-    start: float
-    end: float
+class _Candidate(NamedTuple):
+    """A sighting that a track may keep."""
+
     box: Box
-    colours: list[float] | None
-    velocity: list[float] | None
-    doubtful: bool
-    unwanted: bool
-    continues: NotRequired[int | None]
-    height: NotRequired[float]
-    weak_box: NotRequired[Box | None]
-    way: NotRequired[list[Waypoint]]  # the trajectory
-
-
-class _RatedSighting(NamedTuple):
-    sighting: Sighting
+    frame_ref: FrameRef
     quality: float
 
 
 @dataclass(eq=False)
 class Tracklet:
-    """A track that is still open. Only a few good sightings of it are kept."""
+    """A track that is still open. Only a few good sightings of it are kept. An index stores all but its `crops`."""
 
+    sightings: list[_Candidate]  # in the order of time
     start: float
     end: float
     box: Box  # the latest
-    colours: np.ndarray | None
-    sightings: list[_RatedSighting] = field(default_factory=list)  # in the order of time
-    velocity: np.ndarray | None = None  # pixels a second
+    colours: StoredArray | None  # those of an unwanted person are not stored, nor is their trajectory
+    velocity: StoredArray | None = None  # pixels a second
     doubtful: bool = False  # see `Tracker`
     unwanted: bool = False
     continues: int | None = None
     height: float = 0.0  # smoothed, since one box may take in a second person, or lose a part of its own
     weak_box: Box | None = None  # its first, until it has left that or has been detected with confidence
-    trajectory: list[Waypoint] = field(default_factory=list)
+    trajectory: Annotated[list[Waypoint], Field(alias="way")] = field(default_factory=list)
+    crops: Annotated[dict[FrameRef, InstanceOf[Image.Image]], Field(exclude=True)] = field(default_factory=dict)
 
     @property
     def is_confirmed(self) -> bool:
         """Whether it is taken for a whole person, and not for a piece of someone or a thing."""
         return not self.doubtful and not self.weak_box
 
-    def costs(self, people: np.ndarray, colours: np.ndarray, time: float, size: tuple[int, int]) -> np.ndarray:
+    def costs(self, people: np.ndarray, colours: np.ndarray, time: float, size: Size) -> np.ndarray:
         """How unlikely each detection is to be this track's person, as a negative log-likelihood."""
         box = np.array(self.box)
         heights = people[:, 3] - people[:, 1]
@@ -115,15 +106,17 @@ class Tracklet:
         self.end = time
         self.doubtful = False
 
-    def add_sighting(self, sighting: Sighting, quality: float, most: int) -> None:
+    def add_sighting(self, ref: FrameRef, crop: Image.Image, quality: float, most: int) -> None:
         """Keeps a sighting. If there are then too many, the one that adds least is dropped: one near a better one."""
-        self.sightings.append(_RatedSighting(sighting, quality))
+        self.sightings.append(_Candidate(self.box, ref, quality))
+        self.crops[ref] = crop
         if len(self.sightings) > most:
             ranked = sorted(self.sightings, key=lambda one: -one.quality)
-            times = np.array([one.sighting.time for one in ranked])
+            times = np.array([one.frame_ref.time for one in ranked])
             worth = [ranked[n].quality * np.abs(times[:n] - times[n]).min() ** 0.5 for n in range(1, len(ranked))]
             least = ranked[1 + int(np.argmin(worth))]
-            self.sightings = [one for one in self.sightings if one is not least]
+            self.sightings.remove(least)
+            self.crops.pop(least.frame_ref, None)
 
     def add_waypoint(self, time: float) -> None:
         """Adds the latest box to the trajectory. A long one loses the point that its neighbours imply best."""
@@ -136,51 +129,16 @@ class Tracklet:
 
     def as_track(self) -> Track:
         """Closes the track. Each sighting gets the waypoints nearest to it, so they go when it is erased."""
-        times = [one.sighting.time for one in self.sightings]
+        times = [one.frame_ref.time for one in self.sightings]
         nearest = np.abs(np.array(self.trajectory).reshape(-1, 5)[:, :1] - times).argmin(1)
         sightings = tuple(
-            replace(one.sighting, trajectory=tuple(compress(self.trajectory, nearest == number)))
-            for number, one in enumerate(self.sightings)
+            Sighting(box, ref, self.crops.get(ref), tuple(compress(self.trajectory, nearest == number)))
+            for number, (box, ref, _) in enumerate(self.sightings)
         )
         return Track(sightings, self.start, self.end, self.continues, self.unwanted)
 
-    def state(self) -> TrackletState:
-        """What is stored of it. Nothing of an unwanted person's colours or trajectory is."""
-        return {
-            "sightings": [(sighting.box, sighting.frame_ref, quality) for sighting, quality in self.sightings],
-            "start": self.start,
-            "end": self.end,
-            "box": self.box,
-            "colours": None if self.colours is None or self.unwanted else self.colours.tolist(),
-            "velocity": None if self.velocity is None else self.velocity.tolist(),
-            "doubtful": self.doubtful,
-            "unwanted": self.unwanted,
-            "continues": self.continues,
-            "height": self.height,
-            "weak_box": self.weak_box,
-            "way": [] if self.unwanted else list(self.trajectory),
-        }
 
-    @classmethod
-    def from_state(cls, state: TrackletState) -> Self:
-        """Reads a `state`, whose tuples JSON has turned into lists."""
-        return cls(
-            sightings=[
-                _RatedSighting(Sighting(box and as_box(box), ref and FrameRef(*ref)), quality)
-                for box, ref, quality in state["sightings"]
-            ],
-            start=state["start"],
-            end=state["end"],
-            box=as_box(state["box"]),
-            colours=np.array(state["colours"]) if state["colours"] else None,
-            velocity=np.array(state["velocity"]) if state["velocity"] else None,
-            doubtful=state["doubtful"],
-            unwanted=state["unwanted"],
-            continues=state.get("continues"),
-            height=state.get("height", 0.0),
-            weak_box=state.get("weak_box"),
-            trajectory=[(time, *as_box(box)) for time, *box in state.get("way", [])],
-        )
+_STORED = TypeAdapter(list[Tracklet])
 
 
 class Tracker:
@@ -216,12 +174,12 @@ class Tracker:
             else:
                 typicality = 0.5
                 doubtful = bool(at_edge or occlusion > MOSTLY_OCCLUDED)
-                tracklet = Tracklet(ref.time, ref.time, box, colours[number], doubtful=doubtful, weak_box=box)
+                tracklet = Tracklet([], ref.time, ref.time, box, colours[number], doubtful=doubtful, weak_box=box)
                 self._open.append(tracklet)
             if tracklet.weak_box and (row[4] >= self._high_confidence or _are_apart(tracklet.weak_box, box)):
                 tracklet.weak_box = None
             quality = _crop_quality(row, occlusion, at_edge) * typicality
-            tracklet.add_sighting(Sighting(box, ref, crops[number]), quality, self._sightings_each)
+            tracklet.add_sighting(ref, crops[number], quality, self._sightings_each)
             tracklet.add_waypoint(ref.time)
             tracklet.unwanted |= bool(unwanted[number])
         return self._as_tracks(ended)
@@ -230,38 +188,34 @@ class Tracker:
         """Gives the tracks that are still open after the last frame."""
         return self._as_tracks(self._open)
 
-    def state(self) -> list[TrackletState]:
+    def state(self) -> list[object]:
         """The open tracks, in a form that JSON can hold."""
-        return [tracklet.state() for tracklet in self._open]
+        return _as_state(self._open)
 
-    def restore(self, state: list[TrackletState], time: float) -> None:
+    def restore(self, state: list[object], time: float) -> None:
         """Goes on from a `state`, which was taken after the frame at this time."""
-        self._open = [Tracklet.from_state(one) for one in state]
+        self._open = _STORED.validate_python(state)
         self._previous_time = time
 
-    def carry_over(
-        self, state: list[TrackletState], length: float, number_of: Callable[[Sighting], int | None]
-    ) -> None:
+    def carry_over(self, state: list[object], length: float, number_of: Callable[[Sighting], int | None]) -> None:
         """Expects those who were in sight at the end of the recorder's previous file, which had this `length`.
 
         `number_of` gives the number of the track that one of that file's sightings belongs to. If it has none any
         more, the person has been forgotten.
         """
-        for tracklet in map(Tracklet.from_state, state):
+        for tracklet in _STORED.validate_python(state):
             if tracklet.sightings and tracklet.is_confirmed:
-                tracklet.continues = number_of(tracklet.sightings[-1].sighting)
+                tracklet.continues = number_of(Sighting(*tracklet.sightings[-1][:2]))
                 tracklet.unwanted |= tracklet.continues is None
                 self._open.append(replace(tracklet, sightings=[], trajectory=[], end=tracklet.end - length))
         self._previous_time = max((tracklet.end for tracklet in self._open), default=0.0)
 
-    def _is_lost(self, tracklet: Tracklet, time: float, size: tuple[int, int]) -> bool:
+    def _is_lost(self, tracklet: Tracklet, time: float, size: Size) -> bool:
         """Whether a track has ended. Whoever was in the previous frame gets a chance, however long ago that was."""
         patience = LEFT_SECONDS if _touched_edges(np.array(tracklet.box), size).any() else LOST_SECONDS
         return tracklet.end < min(self._previous_time, time - patience)
 
-    def _match(
-        self, people: np.ndarray, colours: np.ndarray, time: float, size: tuple[int, int]
-    ) -> dict[int, Tracklet]:
+    def _match(self, people: np.ndarray, colours: np.ndarray, time: float, size: Size) -> dict[int, Tracklet]:
         """Finds the open track of each detection that continues one, by the Hungarian method."""
         from scipy.optimize import linear_sum_assignment
 
@@ -279,12 +233,17 @@ class Tracker:
 WalkTracker = Tracker  # RENAMED
 
 
-def with_unwanted(state: list[TrackletState], sightings: Collection[Sighting]) -> list[TrackletState]:
+def with_unwanted(state: list[object], sightings: Collection[Sighting]) -> list[object]:
     """Takes the colours and the trajectory of the people who have these sightings out of a `Tracker`'s state."""
-    tracklets = [Tracklet.from_state(one) for one in state]
+    tracklets = _STORED.validate_python(state)
     for tracklet in tracklets:
-        tracklet.unwanted |= any(one.sighting in sightings for one in tracklet.sightings)
-    return [tracklet.state() for tracklet in tracklets]
+        tracklet.unwanted |= any(Sighting(box, ref) in sightings for box, ref, _ in tracklet.sightings)
+    return _as_state(tracklets)
+
+
+def _as_state(tracklets: list[Tracklet]) -> list[object]:
+    kept = [replace(one, colours=None, trajectory=[]) if one.unwanted else one for one in tracklets]
+    return _STORED.dump_python(kept, by_alias=True)
 
 
 def hellinger(histograms: np.ndarray, other: np.ndarray | None) -> np.ndarray | float:
@@ -309,7 +268,7 @@ def _occlusions(people: np.ndarray) -> np.ndarray:
     return shared.max(1, initial=0) / box_area(people)
 
 
-def _touched_edges(boxes: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def _touched_edges(boxes: np.ndarray, size: Size) -> np.ndarray:
     """Whether each box touches the frame's left, top, right and bottom."""
     return np.abs(boxes[..., :4] - (0, 0, *size)) <= EDGE
 
