@@ -17,14 +17,14 @@ from tbps.datasets.layout import CROP_TABLE
 from tbps.evaluation.compare import paired_difference
 from tbps.footage.cropping import crop
 from tbps.models.checkpoint import open_checkpoint
-from tbps.models.placement import gpus_among, training_devices
 from tbps.models.run_folder import BEST, LAST
 from tbps.settings import Flags, Settings
 from tbps.settings.scopes import MACHINE
 from tbps.training.api import training_settings
 from tbps.training.launch import run_training
-from tbps.training.trainer import Callbacks
+from tbps.training.step import training_devices
 from tbps.utils import distributed, limits
+from tbps.utils.devices import gpus_among
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UserError
 from tbps.utils.jobs import Job
@@ -107,7 +107,7 @@ class Adaptation:
         crops = find_crops(self.out / CROPS if self.detect else self.source)
         if not _is_labelled(self.out):
             self._label(crops, settings)
-        run_training(self._settings(crops.root), Callbacks())
+        run_training(self._settings(crops.root))
         return Adapted.of_run(self.out)
 
     def _settings(self, images: Path) -> Settings:
@@ -175,7 +175,7 @@ def distil_into(out: Path, source: Path, flags: Flags) -> None:
             if distributed.is_writer():
                 tracks = [CropTrack("", [name]) for name in crops.names]
                 write_rows(out / LABELS, _label_rows(tracks, [], {}, MODEL_LABELLED))
-    run_training(settings, Callbacks())
+    run_training(settings)
 
 
 def _run_flags(recipe: str, out: Path, images: Path) -> dict[str, object]:

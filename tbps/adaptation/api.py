@@ -85,9 +85,8 @@ def caption(
 
     from tbps.adaptation.captioners import ENCODER_SETTINGS, load_captioner
     from tbps.adaptation.labelling import caption_job, describe_crops, write_captions
-    from tbps.models.placement import gpus_among
     from tbps.utils import distributed
-    from tbps.utils.devices import choose_devices
+    from tbps.utils.devices import choose_devices, gpus_among
 
     job = caption_job(out)
     distributed.join(gpus_among(choose_devices(given.device, given.gpus)[:1]))

@@ -14,7 +14,7 @@ from PIL import Image
 
 from tbps import Index
 from tbps.footage import scanning
-from tbps.search.indexing.indexer import Indexer
+from tbps.search.indexing import Indexer
 from tests.videos import (
     box_of,
     colour_of,
