@@ -15,7 +15,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -73,8 +73,11 @@ def forget_in(store: Store, targets: Sequence[int | PathLike], before: float | N
         with store.changing():
             plans = [_Plan(part) for part in store.parts()] if targets else []
             for target in targets:
-                _add_target(plans, target)
-            originals = _Originals.of(plans)
+                if not isinstance(target, os.PathLike) and str(target).removeprefix("#").isdecimal():
+                    _add_number(plans, target)
+                else:
+                    _add_path(plans, str(target))
+            originals = _Originals(plans)
             for plan in plans:
                 plan.add_copies(originals)
             erased = [plan.carry_out() for plan in plans]
@@ -90,65 +93,54 @@ def forget_in(store: Store, targets: Sequence[int | PathLike], before: float | N
     return Forgotten(sum(count for count, _ in erased), sorted(names))
 
 
-def _add_target(plans: list["_Plan"], target: int | PathLike) -> None:
-    """Notes a target in the plan that has it. One that is ambiguous or unknown is refused, unless it was erased."""
+def _add_number(plans: list["_Plan"], target: int | str) -> None:
+    """Notes a match's track in the plan that has it. An unknown number is refused, unless it was erased earlier."""
+    if isinstance(target, str) and target.isdecimal() and any((plan.root / target).exists() for plan in plans):
+        raise UserError(f'{target} is both a number and a folder. Write "#{target}", or {target}/ for the folder.')
+    number = int(str(target).removeprefix("#"))
+    holders = [plan for plan in plans if plan.add_track(number)]
+    if not holders and not any(number in plan.earlier.numbers for plan in plans):
+        raise UserError(
+            f"{plans[0].store} has no item {number}, so nothing was erased. A file that is indexed again gets new "
+            "numbers: search again to see whether that person is still there."
+        )
+
+
+def _add_path(plans: list["_Plan"], path: str) -> None:
+    """Notes a file or folder in the plan that has it. An unknown one is refused, unless it was erased earlier."""
     store = plans[0].store
-    text = str(target)
-    if not isinstance(target, os.PathLike) and text.removeprefix("#").isdecimal():
-        number = int(text.removeprefix("#"))
-        if isinstance(target, str) and text.isdecimal() and any((plan.root / text).exists() for plan in plans):
-            raise UserError(f'{text} is both a number and a folder. Write "#{text}", or {text}/ for the folder.')
-        holders = [plan for plan in plans if plan.add_track(number)]
-        if not holders and not any(number in plan.earlier.numbers for plan in plans):
-            raise UserError(
-                f"{store} has no item {number}, so nothing was erased. A file that is indexed again gets new "
-                "numbers: search again to see whether that person is still there."
-            )
-        return
-    names = {plan: relative_name(plan.root, text) for plan in plans}  # b"" stands for a whole indexed folder
+    names = {plan: relative_name(plan.root, path) for plan in plans}  # b"" stands for a whole indexed folder
     if len(plans) == 1 and not names[plans[0]]:
-        raise UserError(f"{text} is the whole indexed folder. Name the files or folders in it, or delete {store}.")
-    if not (names := {plan: name for plan, name in names.items() if name or Path(text).resolve() == plan.root}):
-        raise UserError(f"{text} is none of the indexed folders. Give the whole path of one.")
-    holders = [plan for plan, name in names.items() if plan.add_path(name)]
+        raise UserError(f"{path} is the whole indexed folder. Name the files or folders in it, or delete {store}.")
+    if not (names := {plan: name for plan, name in names.items() if name or Path(path).resolve() == plan.root}):
+        raise UserError(f"{path} is none of the indexed folders. Give the whole path of one.")
+    holders = [plan.info.images for plan, name in names.items() if plan.add_files(name)]
     if len(holders) > 1:
-        places = " or ".join(plan.info.images for plan in holders)
-        raise UserError(f"{text} could lie in {places}. Give the whole path, or a match's number.")
+        raise UserError(f"{path} could lie in {' or '.join(holders)}. Give the whole path, or a match's number.")
     if not holders and not any(plan.earlier.mentions(name) for plan, name in names.items()):
-        raise UserError(f"{store} holds no file or folder {text}. Give a path that `tbps search` printed.")
+        raise UserError(f"{store} holds no file or folder {path}. Give a path that `tbps search` printed.")
 
 
-@dataclass
 class _Originals:
     """What the targets' copies are known by. A copy may lie in another indexed folder than its original."""
 
-    sizes: set[int] = field(default_factory=set)  # of all the files concerned. Only others of these sizes are compared
-    files: set[int] = field(default_factory=set)  # the digests of the files that go as a whole
-    sightings: set[tuple[int, Sighting]] = field(default_factory=set)  # each with its file's digest
-    crops: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)  # the embedding and the hashes of each
-
-    @classmethod
-    def of(cls, plans: list["_Plan"]) -> "_Originals":
-        originals = cls()
+    def __init__(self, plans: list["_Plan"]) -> None:
+        self.sizes: set[int] = set()  # of all the files concerned. Only others of these sizes are compared
+        self.files = {content for plan in plans for content in plan.files.values() if content}  # their digests
+        self.sightings: set[tuple[int, Sighting]] = set()  # each with its file's digest
+        self.crops: list[tuple[np.ndarray, np.ndarray]] = []  # the embedding and the hashes of each
         for plan in plans:
             files = {match.file for match in plan.matches.values()}
             digests = {file: _digest_of(plan.info, file.name, file.digest) for file in files}
-            originals.sizes |= {file.size for file in (*files, *plan.store.files_named(plan.files))}
-            originals.sizes |= {path.stat().st_size for path in map(plan.info.path_of, plan.files) if path.is_file()}
-            originals.files |= set(filter(None, plan.files.values()))
+            self.sizes |= {file.size for file in (*files, *plan.store.files_named(plan.files))}
+            self.sizes |= {path.stat().st_size for path in map(plan.info.path_of, plan.files) if path.is_file()}
             for match in plan.matches.values():
                 if content := digests[match.file]:
-                    originals.sightings.add((content, match.sighting))
-            if not plan.info.detection:
-                folders = tuple(name + b"/" for name in plan.folders)  # a search for each of theirs would take too long
-                named = plan.store.sightings_in([name for name in plan.files if not name.startswith(folders)])
-                for crop in (*plan.matches.values(), *named):
-                    if picture := _crop_picture(crop):
-                        embedding = plan.store.features([crop.number])["embedding"][0]
-                        originals.crops.append(
-                            (embedding, hash_rows(perceptual_hash(picture) + mirrored_hash(picture)))
-                        )
-        return originals
+                    self.sightings.add((content, match.sighting))
+            for crop in plan.named_crops():
+                if picture := _crop_picture(crop):
+                    hashes = hash_rows(perceptual_hash(picture) + mirrored_hash(picture))
+                    self.crops.append((plan.store.features([crop.number])["embedding"][0], hashes))
 
 
 class _Plan:
@@ -169,7 +161,7 @@ class _Plan:
         self.matches |= {match.number: match for match in track}
         return bool(track)
 
-    def add_path(self, name: bytes) -> bool:
+    def add_files(self, name: bytes) -> bool:
         """Adds this file or those below this folder, be they indexed or only on the disk. Says if there are any."""
         files = {file.name: file.digest for file in self.store.files(name)}
         path = self.info.path_of(name)
@@ -179,6 +171,12 @@ class _Plan:
         if name and files and name not in files:
             self.folders.append(name)
         return bool(files)
+
+    def named_crops(self) -> list[Match]:
+        """Lists the crops that were named one by one. Seeking the copies of a whole folder's would take too long."""
+        folders = tuple(name + b"/" for name in self.folders)
+        names = [name for name in self.files if not name.startswith(folders)]
+        return [] if self.info.detection else [*self.matches.values(), *self.store.sightings_in(names)]
 
     def add_copies(self, originals: _Originals) -> None:
         """Adds the same files and the same sightings under other names, and the crops that were saved again."""

@@ -76,6 +76,7 @@ class Update:
         return changes
 
     def _check(self, listing: "Listing", changes: Changes) -> None:
+        """Refuses too many files, a file that cannot be indexed, and another model or detector than the index's."""
         if listing.present > limits.INDEX_IMAGES:
             limit = f"{limits.INDEX_IMAGES:,}"
             raise UserError(f"{self.source} has more images than the limit of {limit}. Index it in parts.")
@@ -222,6 +223,7 @@ def _follow_moves(store: Store, listing: "Listing") -> None:
 
 
 def _moved(info: IndexInfo, earlier: File, found: FoundFile, content: int) -> File:
+    """Gives the record of a file under its new name."""
     file = _timed(info, replace(earlier, **found._asdict(), digest=content))
     if file.time_source == GUESS != earlier.time_source and found.name != earlier.name:  # the old name had its time
         return replace(file, taken=earlier.taken, time_source=earlier.time_source)
@@ -241,6 +243,7 @@ def _timed(info: IndexInfo, file: File) -> File:
 
 
 def _apply_clocks(store: Store) -> None:
+    """Reads every file's time again, if the cameras' clocks have been set since."""
     if not (info := store.info()).clocks_applied:
         files = iter(progress(store.files(), "Reading the files' times"))
         while part := list(islice(files, FILES_AT_ONCE)):

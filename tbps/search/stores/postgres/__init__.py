@@ -113,7 +113,7 @@ class PostgresStore(Store):
                 following = "SELECT number FROM sightings WHERE number >= one ORDER BY number LIMIT 1"
                 places = np.linspace(first, last, count).astype(int).tolist()
                 numbers = connection.column(f"SELECT DISTINCT ({following}) FROM unnest(%s::bigint[]) one", places)
-            return _read_features(connection, numbers, only_embedding=True)["embedding"]
+            return _read_features(connection, numbers)["embedding"]
 
     def cameras(self) -> list[str]:
         with self.database.reading() as connection:
@@ -143,6 +143,7 @@ class PostgresStore(Store):
             return [ErasureRow(*row) for row in connection.execute(query)]
 
     def _translated(self, condition: str) -> str:
+        """Turns a condition of `Store` into psycopg's form, and limits it to this source."""
         return f"{self._mine} AND " + condition.replace("IN ?", "= ANY(?)").replace("?", "%s")
 
     def _files(self, condition: str, *values: object) -> list[File]:
@@ -327,11 +328,10 @@ def _packed(features: Arrays, info: IndexInfo) -> Iterator[tuple[HalfVector, byt
         yield HalfVector(embedding), b"".join(array[row].tobytes() for array in others) or None
 
 
-def _read_features(connection: Connection, numbers: Sequence[int], *, only_embedding: bool = False) -> Arrays:
+def _read_features(connection: Connection, numbers: Sequence[int]) -> Arrays:
     """Reverses `_packed` for these sightings. Those that are gone get zeros."""
     shapes = _shared_info(connection).model.shapes
-    others = [] if only_embedding else sorted(shapes.keys() - {"embedding"})
-    features = {name: np.zeros((len(numbers), *shapes[name]), np.float32) for name in ("embedding", *others)}
+    features = {name: np.zeros((len(numbers), *shape), np.float32) for name, shape in shapes.items()}
     query = "SELECT number, embedding, other_features FROM sightings WHERE number = ANY(%s)"
     found = {number: packed for number, *packed in connection.execute(query, [list(map(int, numbers))], binary=True)}
     for row, number in enumerate(numbers):
@@ -339,7 +339,7 @@ def _read_features(connection: Connection, numbers: Sequence[int], *, only_embed
             embedding, packed = found[number]
             features["embedding"][row] = embedding.to_numpy()
             rest = np.frombuffer(packed or b"", "<f4")
-            for name in others:
+            for name in sorted(shapes.keys() - {"embedding"}):
                 values, rest = np.split(rest, [math.prod(shapes[name])])
                 features[name][row] = values.reshape(shapes[name])
     return features
