@@ -26,26 +26,6 @@ FIRST_SIX = np.arange(60) / 10  # seconds, in which red and blue pass
 NAME = "gate/gate_20260301_140000.ts"
 
 
-@pytest.fixture
-def update(tbps, trained, blobs):
-    """Indexes `clips`, as footage unless that is told otherwise."""
-    return lambda **flags: tbps("index", "clips", **{"model_path": trained("cmpm"), "out": "index"} | flags)
-
-
-@pytest.fixture
-def crops(data, update):
-    shutil.copytree(data / "imgs", "clips")
-    update()
-    return Index("index")
-
-
-@pytest.fixture
-def recording():
-    """The bytes of a finished recording, whose folder is still empty."""
-    Path("clips/gate").mkdir(parents=True)
-    return write_video("whole.ts", bf="2").read_bytes()
-
-
 def people():
     index = Index("index")
     return sorted(colour_of(index.picture(match)) for match in index.search("a person", 99))

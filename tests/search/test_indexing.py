@@ -23,19 +23,6 @@ from tests.videos import Blobs, box_of, colour_of, everything_in, scene, scene_a
 FIRST_SIX = np.arange(60) / 10  # seconds, in which red and blue pass
 
 
-@pytest.fixture
-def update(tbps, trained, blobs):
-    """Indexes `clips`, as footage unless that is told otherwise."""
-    return lambda **flags: tbps("index", "clips", **{"model_path": trained("cmpm"), "out": "index"} | flags)
-
-
-@pytest.fixture
-def crops(data, update):
-    shutil.copytree(data / "imgs", "clips")
-    update()
-    return Index("index")
-
-
 def people():
     index = Index("index")
     return sorted(colour_of(index.picture(match)) for match in index.search("a person", 99))

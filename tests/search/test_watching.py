@@ -22,13 +22,6 @@ NAME = "gate/gate_20260301_140000.ts"
 
 
 @pytest.fixture
-def recording():
-    """The bytes of a finished recording, whose folder is still empty."""
-    Path("clips/gate").mkdir(parents=True)
-    return write_video("whole.ts", bf="2").read_bytes()
-
-
-@pytest.fixture
 def update(tbps, trained, blobs):
     return lambda source="clips", out="index": tbps("index", source, detect=True, model_path=trained("cmpm"), out=out)
 
