@@ -21,13 +21,17 @@ from tbps.search.records import Entry, File, Filter, IndexInfo
 from tbps.search.stores import create_store, open_store
 from tbps.search.stores.store import Store
 
-SIZES, BLOCK, FIRST_SECOND = (100_000, 1_000_000), 50_000, 1_700_000_000
-QUERIES, BEST = 40, 20
+SIZES = (100_000, 1_000_000)
+BLOCK = 50_000
+FIRST_SECOND = 1_700_000_000
+QUERIES = 40
+BEST = 20
 
 
 def made_vectors(real: np.ndarray, count: int, generator: np.random.Generator) -> np.ndarray:
     """Each is a real one with a part of another, so that they keep the real mean and covariance, and none is a copy."""
-    mean, (first, second) = real.mean(0), generator.integers(len(real), size=(2, count))
+    mean = real.mean(0)
+    first, second = generator.integers(len(real), size=(2, count))
     angle = generator.uniform(0.3, np.pi / 4, (count, 1)).astype(np.float32)
     vectors = mean + np.cos(angle) * (real[first] - mean) + np.sin(angle) * (real[second] - mean)
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
@@ -43,7 +47,8 @@ def _database(folder: Path) -> Iterator[str]:
 
 
 def _race(exact: Store, database: Store, queries: np.ndarray, where: Filter) -> dict[str, float]:
-    times, shares = (list[float](), list[float]()), []
+    times = (list[float](), list[float]())
+    shares = []
     for query in [queries[-1], *queries]:
         found = []
         for store, own in zip((exact, database), times, strict=True):
@@ -57,14 +62,19 @@ def _race(exact: Store, database: Store, queries: np.ndarray, where: Filter) -> 
 
 def database_search(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     """Median seconds for the best 20. The items come from ten cameras in turn, one each second."""
-    real, generator, results = np.load(flags["features"]), np.random.default_rng(0), dict[str, Any]()
-    images, sentences = real["images"], generator.permutation(real["sentences"])[:QUERIES]
+    real = np.load(flags["features"])
+    generator = np.random.default_rng(0)
+    results = dict[str, Any]()
+    images = real["images"]
+    sentences = generator.permutation(real["sentences"])[:QUERIES]
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as data, _database(Path(data)) as url:
         info = IndexInfo(folder, ModelRecord({}, "", "", {"embedding": [images.shape[1]]}, {}))
-        places, loading = (f"{folder}/index", url), 0.0
+        places = (f"{folder}/index", url)
+        loading = 0.0
         stores = [create_store(place, Path(folder), info) for place in places]
         for start in range(0, SIZES[-1], BLOCK):
-            numbers, vectors = range(start, start + BLOCK), made_vectors(images, BLOCK, generator)
+            numbers = range(start, start + BLOCK)
+            vectors = made_vectors(images, BLOCK, generator)
             entries = [Entry(File(b"camera_%d/%d.jpg" % (n % 10, n), n, 1, 1, n, FIRST_SECOND + n)) for n in numbers]
             for store in stores:
                 started = time.perf_counter()

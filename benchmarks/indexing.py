@@ -16,14 +16,19 @@ from tbps.search.records import Entry, File, IndexInfo
 from tbps.search.searcher import Searcher
 from tbps.search.stores.folder import FolderStore
 
-ITEMS, BLOCK, FIRST_SECOND = 1_000_000, 50_000, 1_700_000_000
+ITEMS = 1_000_000
+BLOCK = 50_000
+FIRST_SECOND = 1_700_000_000
 
 
 class _RandomModel:
-    shortlist, rescores, checks_outfits = 0, False, False
+    shortlist = 0
+    rescores = False
+    checks_outfits = False
 
     def __init__(self, width: int) -> None:
-        self.width, self.generator = width, np.random.default_rng(0)
+        self.width = width
+        self.generator = np.random.default_rng(0)
 
     def rows(self, count: int) -> Arrays:
         return {"embedding": self.generator.random((count, self.width), np.float32)}
@@ -51,7 +56,8 @@ def search(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
                 names = {n: b"camera_%d/%d.jpg" % (n % 10, n) for n in range(start, start + BLOCK)}
                 files = [File(name, 1, 1, 1, 1, FIRST_SECOND + number, "tag") for number, name in names.items()]
                 store.add([Entry(file) for file in files], model.rows(BLOCK))
-        index, halfway = Searcher(store, model, lambda: model), datetime.fromtimestamp(FIRST_SECOND + ITEMS / 2, UTC)
+        index = Searcher(store, model, lambda: model)
+        halfway = datetime.fromtimestamp(FIRST_SECOND + ITEMS / 2, UTC)
 
         def median(**query: Any) -> float:
             return statistics.median([seconds(lambda: index.search("red", **query)) for _ in range(11)][2:])
