@@ -46,28 +46,33 @@ def find_layout(image_dir: str, anno_dir: str) -> Layout:
         return found
     children = {child.name.lower(): child for child in given.iterdir()}
     nested = [children[source.name.lower()] for source in sources if source.name.lower() in children]
-    folders = [given, *nested, *([given.parent] if given.name.lower() in ("imgs", "images") else [])]
-    ignored: list[Path] = []
-    if Path(anno_dir).is_file():
-        files = {Path(anno_dir).absolute(): ""}
-    elif anno_dir and not Path(anno_dir).exists():  # a pattern, such as "labels/*.json"
-        matched = [Path(name).absolute() for name in sorted(glob.glob(anno_dir))]  # noqa: PTH207
-        files = _by_split(matched) or dict.fromkeys(matched, "")
-    else:
-        files = _annotation_files([Path(anno_dir).absolute()] if anno_dir else folders, sources)
-        ignored = [path for path in _tables(next(iter(files)).parent, ANY_TABLE) if path not in files]
+    above = [given.parent] if given.name.lower() in ("imgs", "images") else []
+    folders = [given, *nested, *above]  # any of them may be the data set's own
+    files, ignored = _find_files(anno_dir, folders, sources)
 
-    # A public set is known by its file's name, or else by its folder's. That folder is the one that holds the file.
     first = next(iter(files))
     source = next((source for source in sources if first.name.lower() in map(str.lower, source.annotation_files)), None)
     named = [folder for folder in nested if not source or folder.name.lower() == source.name.lower()]
     holders = [folder for folder in folders if folder in (first.parent, first.parent.parent)]
     folder = max(holders, key=lambda path: len(path.parts)) if holders else (named or folders[-1:])[0]
-    if folder == given and named and not (given / "imgs").is_dir():
+    if folder == given and named and not (given / "imgs").is_dir():  # the file lies beside the set's folder
         folder = named[0]
+    # Without its official file, a public set is known by its folder's name, or by a file that has no splits.
     source = source or next((source for source in sources if source.name.lower() == folder.name.lower()), None)
     source = source or next((source for source in sources if first.name.lower() == source.unsplit_file), None)
     return Layout(folder, files, source, ignored)
+
+
+def _find_files(anno_dir: str, folders: list[Path], sources: list[Source]) -> tuple[dict[Path, str], list[Path]]:
+    """Gives the annotation files with their splits, and the other tables that were passed over."""
+    place = Path(anno_dir).absolute()
+    if place.is_file():
+        return {place: ""}, []
+    if not place.exists():  # a pattern, such as "labels/*.json"
+        matched = [Path(name).absolute() for name in sorted(glob.glob(anno_dir))]  # noqa: PTH207
+        return _by_split(matched) or dict.fromkeys(matched, ""), []
+    files = _annotation_files([place] if anno_dir else folders, sources)
+    return files, [path for path in _tables(next(iter(files)).parent, ANY_TABLE) if path not in files]
 
 
 def _market_layout(given: Path, anno_dir: str) -> Layout | None:

@@ -19,8 +19,11 @@ from tbps.utils.errors import UserError, first_line
 NAME = "Market-1501"
 UNOFFICIAL_MARKET = f"{NAME} (unofficial)"
 LABEL_FILE = "market_attribute.mat"
-TRAIN, QUERY, GALLERY = "bounding_box_train", "query", "bounding_box_test"
-DISTRACTOR, JUNK = "0000", "-1"
+TRAIN = "bounding_box_train"
+QUERY = "query"
+GALLERY = "bounding_box_test"
+DISTRACTOR = "0000"
+JUNK = "-1"
 # The people and the pictures of each part. Junk takes no part in any score, so it is not counted.
 OFFICIAL = {TRAIN: (751, 12936), QUERY: (750, 3368), GALLERY: (750, 13115), "distractors": (1, 2798)}
 SIGHTING = r"(?:^|/)(?P<frame>[0-9]{4}_c[0-9]s[0-9]_[0-9]{6})_[0-9]{2}\.[^/]*$"

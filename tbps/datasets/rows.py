@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import NoneType
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -46,6 +47,15 @@ ROWS = pa.schema(
         "number": pa.int32(),  # within its file
     }
 )
+RULES = [  # the kind of each fault, and its message
+    ("bad_record", f"has no image path. Each record needs {NEEDED}."),
+    ("bad_record", "has a caption that is not text. Give one string, or a list of strings."),
+    ("no_caption", "({path}) has no caption. Write one, or remove the record."),
+    ("bad_record", "({path}) has a caption of {longest:,} characters. Shorten it to the limit of {limit:,}."),
+    ("bad_record", "({path}) has the unknown split {split!r}. Use train, val or test."),
+    ("bad_record", "({path}) has an id that is neither text nor a number. Give it one of those."),
+    ("empty_caption", "has an empty caption, which is left out."),
+]
 
 
 def check_rows(raw: RawRows, file_split: str, *, needs_captions: bool = True) -> tuple[pa.RecordBatch, list[Fault]]:
@@ -53,61 +63,43 @@ def check_rows(raw: RawRows, file_split: str, *, needs_captions: bool = True) ->
 
     `file_split` is for the rows that name no split. A row whose only fault is an "empty_caption" counts as sound.
     """
-    count = len(raw.numbers)
-    paths = _first_text(raw, raw.roles["image"])
-    has_no_path = _matches(paths, r"^$|\x00")
-    paths = tidy_paths(paths)
-    identity_cells = _column(raw, raw.roles["id"][0]) if raw.roles["id"] else pa.nulls(count)
+    written_paths = _first_text(raw, raw.roles["image"])
+    paths = tidy_paths(written_paths)
+    identities = _column(raw, raw.roles["id"][0]) if raw.roles["id"] else pa.nulls(len(raw.numbers))
     split_names = _first_text(raw, raw.roles["split"])
     splits = _split_codes(split_names, file_split)
-    captions, caption_rows = _captions(raw, raw.roles["caption"])
-    given, given_rows = _captions(raw, [PARAPHRASE_COLUMN])
-    paraphrases = _beside(caption_rows, given, given_rows)
-
-    def per_row(rows: np.ndarray) -> np.ndarray:
-        return np.bincount(rows, minlength=count)
-
-    lengths = _lengths(captions)
-    is_filled = lengths > 0
-    counts = per_row(caption_rows[is_filled])
-    longest = np.zeros(count, np.int64)
-    np.maximum.at(longest, caption_rows[is_filled], np.maximum(lengths, _lengths(paraphrases))[is_filled])
-    not_text = "has a caption that is not text. Give one string, or a list of strings."
-    too_long = f"has a caption of {{longest:,}} characters. Shorten it to the limit of {limits.CAPTION_CHARACTERS:,}."
-    rules = [  # the rows that break each, its kind of fault, and its message
-        (has_no_path, "bad_record", f"has no image path. Each record needs {NEEDED}."),
-        (per_row(caption_rows[captions.is_null()]), "bad_record", not_text),
-        ((counts == 0) & needs_captions, "no_caption", "({path}) has no caption. Write one, or remove the record."),
-        (per_row(given_rows[given.is_null()]), "bad_record", not_text),
-        (longest > limits.CAPTION_CHARACTERS, "bad_record", "({path}) " + too_long),
-        (splits < 0, "bad_record", "({path}) has the unknown split {split!r}. Use train, val or test."),
-        (
-            _are_nested(identity_cells),
-            "bad_record",
-            "({path}) has an id that is neither text nor a number. Give it one of those.",
-        ),
-        (per_row(caption_rows[~is_filled]), "empty_caption", "has an empty caption, which is left out."),
-    ]
-    breaks = np.array([rows for rows, _, _ in rules], bool)  # [rules, rows]
+    captions = _read_captions(raw)
+    is_broken = np.array(  # [rules, rows], in the order of `RULES`
+        [
+            _matches(written_paths, r"^$|\x00"),
+            captions.are_not_text,
+            (captions.longest == 0) & needs_captions,
+            captions.longest > limits.CAPTION_CHARACTERS,
+            splits < 0,
+            _are_nested(identities),
+            captions.has_a_blank,
+        ]
+    )
     faults = []
-    for row in np.flatnonzero(breaks.any(0)).tolist():
-        _, kind, message = rules[breaks[:, row].argmax()]
-        values = {"path": PackedStrings(paths)[row], "split": PackedStrings(split_names)[row], "longest": longest[row]}
-        faults.append(Fault(kind, f"{raw.place(row)} {message.format(**values)}"))
+    for row in np.flatnonzero(is_broken.any(0)).tolist():
+        kind, message = RULES[is_broken[:, row].argmax()]
+        path = PackedStrings(paths)[row]
+        split = PackedStrings(split_names)[row]
+        message = message.format(path=path, split=split, longest=captions.longest[row], limit=limits.CAPTION_CHARACTERS)
+        faults.append(Fault(kind, f"{raw.place(row)} {message}"))
 
-    offsets = np.append(0, np.cumsum(counts)).astype(np.int32)
     columns = {
         "path": paths,
-        "identity": _rewritten(_as_text(identity_cells), r"\.0$", identity_text),
+        "identity": _rewritten(_as_text(identities), r"\.0$", identity_text),
         "split": splits,
-        "captions": pa.ListArray.from_arrays(offsets, captions.filter(is_filled)),
-        "paraphrases": pa.ListArray.from_arrays(offsets, paraphrases.filter(is_filled)),
-        "has_paraphrases": per_row(given_rows) > 0,
+        "captions": captions.texts,
+        "paraphrases": captions.paraphrases,
+        "has_paraphrases": captions.has_paraphrases,
         "model_labelled": pc.starts_with(_first_text(raw, [SOURCE_COLUMN]), "model", ignore_case=True),
         "number": np.asarray(raw.numbers, np.int32),
     }
     rows = pa.record_batch(columns, schema=ROWS)
-    return rows.filter(~breaks[:-1].any(0)) if faults else rows, faults
+    return rows.filter(~is_broken[:-1].any(0)) if faults else rows, faults
 
 
 def as_records(rows: pa.RecordBatch) -> Iterator[Record]:
@@ -187,7 +179,42 @@ def _are_nested(cells: Cells) -> np.ndarray:
     return np.array([isinstance(cell, list | dict) for cell in cells])
 
 
-def _captions(raw: RawRows, keys: list[str]) -> tuple[pa.Array, np.ndarray]:
+class _Captions(NamedTuple):
+    """The captions of some rows, with an entry for each row in every field."""
+
+    texts: pa.Array  # lists, without the blank captions
+    paraphrases: pa.Array
+    has_paraphrases: np.ndarray
+    longest: np.ndarray  # in characters; 0 for a row with no caption
+    has_a_blank: np.ndarray
+    are_not_text: np.ndarray
+
+
+def _read_captions(raw: RawRows) -> _Captions:
+    count = len(raw.numbers)
+    texts, rows = _flat_texts(raw, raw.roles["caption"])
+    given, given_rows = _flat_texts(raw, [PARAPHRASE_COLUMN])
+    paraphrases = _beside(rows, given, given_rows)
+    lengths = _lengths(texts)
+    is_filled = lengths > 0
+    longest = np.zeros(count, np.int64)
+    np.maximum.at(longest, rows[is_filled], np.maximum(lengths, _lengths(paraphrases))[is_filled])
+    offsets = rows[is_filled].searchsorted(np.arange(count + 1)).astype(np.int32)
+
+    def is_among(some_rows: np.ndarray) -> np.ndarray:
+        return np.bincount(some_rows, minlength=count) > 0
+
+    return _Captions(
+        texts=pa.ListArray.from_arrays(offsets, texts.filter(is_filled)),
+        paraphrases=pa.ListArray.from_arrays(offsets, paraphrases.filter(is_filled)),
+        has_paraphrases=is_among(given_rows),
+        longest=longest,
+        has_a_blank=is_among(rows[~is_filled]),
+        are_not_text=is_among(rows[texts.is_null()]) | is_among(given_rows[given.is_null()]),
+    )
+
+
+def _flat_texts(raw: RawRows, keys: list[str]) -> tuple[pa.Array, np.ndarray]:
     """Gives the captions in these columns, blank ones included, and the row of each. One that is not text is null."""
     own_names = [key for key in OWN_NAMES["caption"] if key in keys]
     keys = own_names if len(own_names) == len(keys) else keys
@@ -204,7 +231,7 @@ def _captions(raw: RawRows, keys: list[str]) -> tuple[pa.Array, np.ndarray]:
 
 
 def _unfolded(cells: Cells, may_spell_lists: bool) -> tuple[pa.Array, np.ndarray]:
-    """Does what `_captions` does, for one column. An empty cell holds no caption."""
+    """Gives the texts in one column, and the row of each. A cell holds a text, a list of them, or nothing."""
     rows = np.arange(len(cells))
     if isinstance(cells, pa.Array) and _is_list_of_text(cells.type):
         return _as_text(cells.flatten()), np.repeat(rows, pc.list_value_length(cells).fill_null(0))
