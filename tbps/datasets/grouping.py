@@ -17,9 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tbps.datasets import Fault
-from tbps.datasets.columns import (
-    named_roles,
-)
+from tbps.datasets.columns import named_roles
 from tbps.datasets.formats import AnnotationFile, are_large
 from tbps.datasets.layout import Layout
 from tbps.datasets.records import (

@@ -24,15 +24,7 @@ from tbps.datasets.columns import (
     cell_text,
     identity_text,
 )
-from tbps.datasets.records import (
-    BYTES,
-    SPLIT_CODES,
-    PackedStrings,
-    Record,
-    as_utf8,
-    from_bytes,
-    to_bytes,
-)
+from tbps.datasets.records import BYTES, SPLIT_CODES, PackedStrings, Record, as_utf8, from_bytes, to_bytes
 from tbps.utils import limits
 
 ROWS = pa.schema(

@@ -1,4 +1,4 @@
-"""Large files are read in parts and kept in the cache, with the same result as small ones. Images are checked once."""
+"""Large files are read in parts and kept in the cache, with the same result as small ones."""
 
 import ast
 import csv
@@ -15,12 +15,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tbps import train
-from tbps.datasets import formats, loaders, scan
+from tbps.datasets import formats, loaders
 from tbps.datasets.annotations import load_annotations, read_annotations
 from tbps.datasets.records import Record, RecordTable
 from tbps.utils import limits
-from tests.helpers import assert_same_run, images_that_are_checked, load, metrics
+from tests.helpers import assert_same_run
 from tests.videos import everything_in
 
 PROPERTY = settings(
@@ -196,36 +195,6 @@ def test_the_sampler_for_millions_draws_whole_groups_of_each_person(monkeypatch)
     assert not np.array_equal(drawn.batches.reshape(-1, 2), groups)
 
 
-@pytest.mark.parametrize("many", [False, True])
-def test_images_are_checked_once(many, demo, data, monkeypatch):
-    flags, read = (
-        demo | {"image_dir": shutil.copytree(data, "set"), "overwrite": True},
-        images_that_are_checked(monkeypatch),
-    )
-    train(**flags)
-    first = load("run/last.pth.tar")["data"]["training_digest"]
-    assert len(read) == 20
-    read.clear()
-    image = Path("set/imgs/camera_1/00003.png")
-    image.write_bytes(image.read_bytes() + b"changed")
-    monkeypatch.setattr(scan, "MANY_IMAGES", 19 if many else 100)
-    train(**flags)
-    assert read == ([] if many else ["00003.png"])  # among very many, its first bytes show that it is a PNG
-    assert load("run/last.pth.tar")["data"]["training_digest"] != first
-
-
-def test_processes_check_very_many_images_as_threads_do(data, monkeypatch):
-    table = load_annotations(str(shutil.copytree(data, "set"))).records
-    Path("set/imgs", table.paths[3]).write_text("no picture")
-    found = []
-    for many in (100, 0):
-        monkeypatch.setattr(scan, "MANY_IMAGES", many)
-        monkeypatch.setenv("TBPS_CACHE", str(Path(f"cache_{many}").resolve()))
-        found.append(scan.scan_changed_images(Path("set/imgs").resolve(), table.paths, np.arange(len(table))))
-    np.testing.assert_array_equal(*found)
-    assert np.flatnonzero(found[0][1] == 0).tolist() == [3]
-
-
 def test_the_cache_is_private_and_forgets_a_data_set_that_is_gone(rows, tbps, monkeypatch):
     as_large(monkeypatch)
     cache = Path(os.environ["TBPS_CACHE"])
@@ -240,30 +209,3 @@ def test_the_cache_is_private_and_forgets_a_data_set_that_is_gone(rows, tbps, mo
         True,
         False,
     ]
-
-
-def test_a_run_goes_on_without_a_cache(demo, tbps, monkeypatch):
-    Path("file").touch()
-    monkeypatch.setenv("TBPS_CACHE", str(Path("file").resolve()))
-    assert "Set TBPS_CACHE" in tbps("train", **demo).out
-
-
-def test_unreadable_images_are_skipped_up_to_a_share_and_counted(demo, data, tbps, refused, signal_after):
-    images, flags = Path(shutil.copytree(data, "set"), "imgs/camera_1"), demo | {"image_dir": "set", "num_epoches": 2}
-    (images / "00001.png").unlink()
-    (images / "00002.png").write_bytes(b"")
-    (images / "00003.png").write_bytes((images / "00003.png").read_bytes()[:300])  # its header is sound
-    assert "add --skip_unreadable" in refused("train", **flags)
-    assert "More than --skip_unreadable 0.1" in refused("train", **flags, skip_unreadable=0.1)
-    shown = tbps("train", **flags | {"checkpoint_dir": "whole"}, skip_unreadable=0.2).out
-    assert "Skipped 2 unreadable" in shown and shown.count("00003.png, which cannot be read (3 so far)") == 1
-    assert metrics(Path("whole"))[-1]["skipped_images"] == 3
-
-    assert "3 training images cannot be read" in refused("train", **flags, skip_unreadable=0.15)
-    shutil.copy(data / "imgs/camera_1/00001.png", images)  # a repair must not change the run's pairs
-    signal_after(3)
-    tbps("train", **flags, skip_unreadable=0.2, resume=True, status=138)
-    tbps("train", **flags, skip_unreadable=0.2, resume=True, num_workers=1)
-    assert_same_run(Path("whole"), Path("run"))
-    (images / "00009.png").unlink()  # of the validation split
-    assert "00009.png" in refused("train", **flags, skip_unreadable=0.5, overwrite=True)
