@@ -187,8 +187,7 @@ class RecordReader:
 
         has_paraphrases = sum_by_image(rows["has_paraphrases"].to_numpy()) > 0
         by_image = np.argsort(by_pair(image_of_rank[ranks]), kind="stable").astype(np.int32)
-        texts = ["captions", "paraphrases"] if has_paraphrases.any() else ["captions"]
-        by_text = order_pairs(by_pair(ranks), *(_flattened(rows[name]) for name in texts))
+        texts = [_flattened(rows["captions"]), *([_flattened(rows["paraphrases"])] if has_paraphrases.any() else [])]
         kept_pairs = counts[is_kept].sum()
         return _Grouping(
             first_rows=first_rows,
@@ -201,7 +200,7 @@ class RecordReader:
             has_paraphrases=has_paraphrases,
             caption_counts=sum_by_image(counts),
             sorted_images=image_of_rank,
-            sorted_pairs=inverse(by_image)[by_text[:kept_pairs]],
+            sorted_pairs=inverse(by_image)[order_pairs(by_pair(ranks), *texts)[:kept_pairs]],
         )
 
     def _check_together(

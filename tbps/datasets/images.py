@@ -3,7 +3,7 @@
 import io
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
-from tbps.datasets import Fault
 from tbps.utils import limits
 from tbps.utils.errors import UnreadableImage, first_line
 
@@ -131,12 +130,6 @@ def has_sound_header(path: str, content: bytes) -> bool:
     with suppress(UnreadableImage), _opened(Path(path), io.BytesIO(content)):
         return True
     return False
-
-
-def image_faults(root: Path, paths: Sequence[str]) -> list[Fault]:  # TEMPORARY
-    from tbps.datasets.scan import scan_images
-
-    return scan_images(root, paths).faults()
 
 
 # A picture's perceptual hash is 32 bytes that hardly change when it is saved again or resized. They cannot show a face.

@@ -109,7 +109,8 @@ class PackedStrings(Sequence[str]):
 
     def ranks(self) -> tuple[np.ndarray, np.ndarray]:
         """Gives each string's place among the distinct ones in sorted order, and the first row of each of those."""
-        ranks = pc.rank(self.array(), tiebreaker="dense").to_numpy().astype(np.int32) - 1
+        # Hashing first would be quicker where strings repeat, but takes five times the memory where they do not.
+        ranks = pc.rank(self.array().combine_chunks(), tiebreaker="dense").to_numpy().astype(np.int32) - 1
         first_rows = np.full(ranks.max(initial=-1) + 1, len(ranks), np.int32)
         np.minimum.at(first_rows, ranks, np.arange(len(ranks), dtype=np.int32))
         return ranks, first_rows
@@ -244,5 +245,6 @@ def number_identities(
 
 def order_pairs(images: np.ndarray, *texts: PackedStrings) -> np.ndarray:
     """Gives the order of the pairs by their image's number, and then by their texts."""
+    pa.default_memory_pool().release_unused()  # this sort is the peak of memory, since it reads all the texts
     keys = pa.table({"image": images} | {str(number): one.array() for number, one in enumerate(texts)})
     return pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names]).to_numpy().astype(np.int32)

@@ -211,15 +211,14 @@ def _flat_texts(raw: RawRows, keys: list[str]) -> tuple[pa.Array, np.ndarray]:
     own_names = [key for key in OWN_NAMES["caption"] if key in keys]
     keys = own_names if len(own_names) == len(keys) else keys
     add_up = len(keys) > 1 and keys != own_names  # "caption 1" and "caption 2" do, but "caption" yields to "captions"
-    texts = to_bytes([])
-    rows = np.empty(0, np.int64)
-    for key in keys:
+    texts, rows = _unfolded(_column(raw, keys[0]) if keys else pa.nulls(0), may_spell_lists=not add_up)
+    for key in keys[1:]:
         more_texts, more_rows = _unfolded(_column(raw, key), may_spell_lists=not add_up)
         is_used = add_up | ~np.isin(more_rows, rows)
-        texts = pa.concat_arrays([texts, more_texts.filter(is_used)])
         rows = np.append(rows, more_rows[is_used])
-    order = np.argsort(rows, kind="stable")
-    return pc.replace_substring(texts.take(order), "\N{NO-BREAK SPACE}", " "), rows[order]
+        texts = pa.concat_arrays([texts, more_texts.filter(is_used)]).take(np.argsort(rows, kind="stable"))
+        rows.sort()
+    return pc.replace_substring(texts, "\N{NO-BREAK SPACE}", " "), rows
 
 
 def _unfolded(cells: Cells, may_spell_lists: bool) -> tuple[pa.Array, np.ndarray]:

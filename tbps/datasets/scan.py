@@ -45,7 +45,6 @@ UNREADABLE = 0  # stands for the digest of a file that cannot be read
 # Past this number, a run judges a JPEG or PNG by its first bytes, and takes no perceptual hashes.
 MANY_IMAGES = 500_000
 SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
-HASHED_SIZE = (256, 256)  # is enough for a perceptual hash
 FILES_A_THREAD = 256  # at a time
 FILES_A_PROCESS = 2048
 CACHE_VERSION = 1
@@ -205,20 +204,17 @@ def content_digests(root: Path, paths: Sequence[str]) -> np.ndarray:
     return scan_images(root, paths, trust_signatures=True).digests
 
 
-def hash_and_mirrored_hash(image: Image.Image) -> bytes:
-    """Gives the perceptual hash of a picture, and then that of its mirror image."""
-    return perceptual_hash(image) + mirrored_hash(image)
-
-
-def hash_table(scan: Scan[bytes], each: int) -> np.ndarray:
-    """Gives the perceptual hashes of a scan, [files * each, 32]. Those of an unreadable file are zeros."""
-    return hash_rows(b"".join(hashes or bytes(each * PERCEPTUAL_HASH_BYTES) for hashes in scan.features))
-
-
 def perceptual_hashes(root: Path, paths: Sequence[str], *, mirrored: bool = False) -> np.ndarray:
-    """Gives the `hash_table` of these files. If `mirrored`, each one's row is followed by its mirror image's."""
-    describe = hash_and_mirrored_hash if mirrored else perceptual_hash
-    return hash_table(scan_images(root, paths, describe=describe, enough=HASHED_SIZE), 1 + mirrored)
+    """Gives each picture's perceptual hash, [files, 32], or zeros for one that cannot be read.
+
+    If `mirrored`, each row is followed by that of the picture's mirror image.
+    """
+
+    def describe(image: Image.Image) -> bytes:
+        return perceptual_hash(image) + (mirrored_hash(image) if mirrored else b"")
+
+    scan = scan_images(root, paths, describe=describe, enough=(256, 256))
+    return hash_rows(b"".join(hashes or bytes((1 + mirrored) * PERCEPTUAL_HASH_BYTES) for hashes in scan.features))
 
 
 # A run's scan, which the cache remembers
