@@ -46,14 +46,6 @@ class Annotations:
     market: Labels | None = None  # if this is Market-1501
     are_tracks: bool = False  # its ids are those that `tbps crop` gave, so one person may have several
 
-    def __post_init__(self) -> None:  # TEMPORARY, until training/data.py hands over no list
-        if isinstance(self.records, list):
-            object.__setattr__(self, "records", RecordTable.of(self.records))
-
-    @property
-    def table(self) -> RecordTable:  # TEMPORARY
-        return self.records
-
     @property
     def name(self) -> str:
         """The data set's name, which as a rule is its folder's."""

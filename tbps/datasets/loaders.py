@@ -60,12 +60,11 @@ class EpochSampler(Sampler[list[tuple[int, int]]]):
         """Makes the identities that have the same entry in `groups` count as one, from the next `set_epoch` on."""
         self.labels = groups[self._identities]
 
-    def set_epoch(self, epoch: int, first_batch: int = 0, *, feature_pass: bool = False, survey: bool = False) -> None:
+    def set_epoch(self, epoch: int, first_batch: int = 0, *, feature_pass: bool = False) -> None:
         """Draws the batches of this epoch, and skips those before `first_batch`.
 
         A `feature_pass` gets a plain shuffle that holds every pair: the last batch is filled up with the first pairs.
         """
-        feature_pass |= survey  # TEMPORARY
         self._epoch_seed = derive(self.seed, "survey" if feature_pass else "epoch", epoch)
         self._first_batch = first_batch
         generator = np.random.default_rng(self._epoch_seed)

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from tbps.datasets import Fault
-from tbps.datasets.attributes import ATTRIBUTES, OTHER, Person, fixed_sentence, training_sentence
 from tbps.datasets.records import PackedStrings, Record
 from tbps.datasets.scan import digest
+from tbps.datasets.sentences import ATTRIBUTES, OTHER, Person, fixed_sentence, training_sentence
 from tbps.utils.errors import UserError, first_line
 
 NAME = "Market-1501"

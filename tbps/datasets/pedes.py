@@ -11,8 +11,8 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 from tbps.datasets.annotations import Annotations, load_annotations
-from tbps.datasets.attributes import numbered
 from tbps.datasets.images import load_image
+from tbps.datasets.sentences import numbered
 from tbps.datasets.splits import hold_out
 from tbps.datasets.transforms import resize
 from tbps.datasets.vocabulary import build_vocabulary, read_vocabulary

@@ -124,7 +124,3 @@ def draw_figure(person: Figure, skin: tuple[int, ...], generator: random.Random)
     if kind == "handbag":
         box(20, 126, 42, 156, COLOURS[bag_colour])
     return image.reduce(2).point(lambda value: min(255, round(value * light)))
-
-
-Person = Figure  # TEMPORARY
-_draw = draw_figure  # TEMPORARY

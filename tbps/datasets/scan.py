@@ -322,11 +322,7 @@ class SeenImages:
 
     digests: np.ndarray
     complete: bool  # False if one of those models does not say what it was trained on
-    looks: np.ndarray = field(default_factory=lambda: hash_rows(b""))  # of those that were decoded, each once
-
-    @property
-    def perceptual_hashes(self) -> np.ndarray:  # TEMPORARY, until it is the field's name
-        return self.looks
+    perceptual_hashes: np.ndarray = field(default_factory=lambda: hash_rows(b""))  # of those decoded, each once
 
     @classmethod
     def none(cls, *, complete: bool = True) -> Self:

@@ -48,8 +48,8 @@ def register_dataset(
 def known_sources() -> list[Source]:
     """Lists the public data sets, and those that plug-ins have registered."""
     modules = [import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
-    built_in = {one.name: one for module in modules for one in vars(module).values() if isinstance(one, Source)}
-    return [*built_in.values(), *_registered.values()]
+    built_in = [one for module in modules for one in vars(module).values() if isinstance(one, Source)]
+    return [*built_in, *_registered.values()]
 
 
 def plugin_readers() -> list[Reader]:

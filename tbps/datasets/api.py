@@ -1,1 +1,0 @@
-from tbps.datasets.sample import sample  # noqa: F401  MOVED

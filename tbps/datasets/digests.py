@@ -1,1 +1,0 @@
-from tbps.datasets.scan import ImageTable, SeenImages, content_digests, digest, read_digests, write_digests  # noqa: F401  MOVED

@@ -1,1 +1,0 @@
-from tbps.training.checking import Audit  # noqa: F401  MOVED

@@ -1,1 +1,0 @@
-from tbps.datasets.annotations import Frames, TrueBox, read_frames  # noqa: F401  MOVED

@@ -1,1 +1,0 @@
-from tbps.datasets import check_paths  # noqa: F401  MOVED

@@ -1,1 +1,0 @@
-from tbps.datasets.records import SPLIT_CODES, RecordTable  # noqa: F401  MOVED

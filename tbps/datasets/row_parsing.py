@@ -1,1 +1,0 @@
-from tbps.datasets.columns import identity_text  # noqa: F401  MOVED

@@ -1,1 +1,0 @@
-from tbps.datasets.loaders import EpochSampler  # noqa: F401  MOVED

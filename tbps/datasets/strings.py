@@ -1,1 +1,0 @@
-from tbps.datasets.records import PackedStrings  # noqa: F401  MOVED

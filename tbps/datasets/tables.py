@@ -1,1 +1,0 @@
-from tbps.datasets.formats import read_rows  # noqa: F401  MOVED

@@ -1,1 +1,0 @@
-from tbps.training.checking import CheckedImages, check_run_images  # noqa: F401  MOVED

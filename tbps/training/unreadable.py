@@ -1,1 +1,0 @@
-from tbps.training.checking import UnreadableImages  # noqa: F401  MOVED
