@@ -9,7 +9,6 @@ import logging
 import shutil
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -41,42 +40,6 @@ CACHE_VERSION = 3
 MOST_FAULTS = 1000  # of large files; reading stops after so many
 
 
-@dataclass(frozen=True)
-class _Grouping:
-    """How the rows make up records. The strings stay in the files' order, and only these numbers are sorted."""
-
-    first_rows: np.ndarray  # of each image
-    caption_rows: np.ndarray  # places among all the rows' captions
-    name_rows: np.ndarray  # a row of each identity
-    has_ids: np.ndarray  # a single bool. Without ids, the paths stand for them
-    identities: np.ndarray  # from here on, see `RecordTable`
-    splits: np.ndarray
-    model_labelled: np.ndarray
-    has_paraphrases: np.ndarray
-    caption_counts: np.ndarray
-    sorted_images: np.ndarray
-    sorted_pairs: np.ndarray
-
-    def records(self, rows: pa.Table) -> RecordTable:
-        """Makes the records of these rows, without copying a string."""
-        return RecordTable(
-            PackedStrings(rows["path"], self.first_rows),
-            PackedStrings(rows["identity" if self.has_ids else "path"], self.name_rows),
-            self.identities,
-            self.splits,
-            self.model_labelled,
-            self.has_paraphrases,
-            self.caption_counts,
-            _flattened(rows["captions"], self.caption_rows),
-            _flattened(rows["paraphrases"], self.caption_rows),
-            sorted_order=(self.sorted_images, self.sorted_pairs),
-        )
-
-
-def _flattened(lists: pa.ChunkedArray, order: np.ndarray | None = None) -> PackedStrings:
-    return PackedStrings(pc.list_flatten(lists), order)
-
-
 class RecordReader:
     """Reads the files of a data set. What is wrong with a row goes to `faults`, and the row is left out."""
 
@@ -97,7 +60,7 @@ class RecordReader:
         if self._most_faults:
             return self._read_through_cache()
         rows = pa.Table.from_batches(list(self._checked_rows()), ROWS)
-        return self._group(rows).records(rows) if len(rows) else RecordTable.of([])
+        return _records(rows, self._group(rows)) if len(rows) else RecordTable.of([])
 
     def _read_through_cache(self) -> RecordTable:
         files = self.layout.files
@@ -121,7 +84,7 @@ class RecordReader:
                     writer.write_batch(batch)
             if not len(_cached_rows(folder)):
                 return RecordTable.of([])
-            for name, array in vars(self._group(_cached_rows(folder))).items():
+            for name, array in self._group(_cached_rows(folder)).items():
                 np.save(folder / name, array)
             pa.default_memory_pool().release_unused()
             stamp = self._stamp()
@@ -165,8 +128,11 @@ class RecordReader:
                     raise UserError(f"{path} brings the captions past the limit of {limits.PAIRS:,}. Use fewer.")
                 yield batch
 
-    def _group(self, rows: pa.Table) -> _Grouping:
-        """Groups the rows by image, in the order in which the images first appear."""
+    def _group(self, rows: pa.Table) -> dict[str, np.ndarray]:
+        """Groups the rows by image, in the order in which the images first appear, and gives what `_records` needs.
+
+        The strings stay in the files' order. Only numbers are sorted.
+        """
         paths = PackedStrings(rows["path"])
         ranks, first_of_rank = ranked = paths.ranks()
         has_ids = pc.max(pc.binary_length(rows["identity"])).as_py() > 0
@@ -187,21 +153,22 @@ class RecordReader:
 
         has_paraphrases = sum_by_image(rows["has_paraphrases"].to_numpy()) > 0
         by_image = np.argsort(by_pair(image_of_rank[ranks]), kind="stable").astype(np.int32)
-        texts = [_flattened(rows["captions"]), *([_flattened(rows["paraphrases"])] if has_paraphrases.any() else [])]
+        columns = ["captions", "paraphrases"] if has_paraphrases.any() else ["captions"]
+        texts = [PackedStrings(pc.list_flatten(rows[column])) for column in columns]
         kept_pairs = counts[is_kept].sum()
-        return _Grouping(
-            first_rows=first_rows,
-            caption_rows=by_image[:kept_pairs],
-            name_rows=np.asarray(names.rows),
-            has_ids=np.array(has_ids),
-            identities=people[first_rows],
-            splits=rows["split"].to_numpy()[first_rows],
-            model_labelled=sum_by_image(rows["model_labelled"].to_numpy()) > 0,
-            has_paraphrases=has_paraphrases,
-            caption_counts=sum_by_image(counts),
-            sorted_images=image_of_rank,
-            sorted_pairs=inverse(by_image)[order_pairs(by_pair(ranks), *texts)[:kept_pairs]],
-        )
+        return {
+            "path_rows": first_rows,
+            "name_rows": np.asarray(names.rows),
+            "has_ids": np.array(has_ids),  # without ids, the paths stand for them
+            "caption_rows": by_image[:kept_pairs],  # places among all the rows' captions
+            "identities": people[first_rows],
+            "splits": rows["split"].to_numpy()[first_rows],
+            "model_labelled": sum_by_image(rows["model_labelled"].to_numpy()) > 0,
+            "has_paraphrases": has_paraphrases,
+            "caption_counts": sum_by_image(counts),
+            "sorted_images": image_of_rank,
+            "sorted_pairs": inverse(by_image)[order_pairs(by_pair(ranks), *texts)[:kept_pairs]],
+        }
 
     def _check_together(
         self, rows: pa.Table, names: PackedStrings, people: np.ndarray, first: np.ndarray
@@ -244,11 +211,24 @@ class RecordReader:
         return is_kept
 
 
+def _records(rows: pa.Table, groups: dict[str, np.ndarray], stamp: str = "") -> RecordTable:
+    """Makes the records of the grouped rows, without copying a string."""
+    return RecordTable(
+        PackedStrings(rows["path"], groups["path_rows"]),
+        PackedStrings(rows["identity" if groups["has_ids"] else "path"], groups["name_rows"]),
+        **{key: groups[key] for key in ("identities", "splits", "model_labelled", "has_paraphrases", "caption_counts")},
+        captions=PackedStrings(pc.list_flatten(rows["captions"]), groups["caption_rows"]),
+        paraphrases=PackedStrings(pc.list_flatten(rows["paraphrases"]), groups["caption_rows"]),
+        stamp=stamp,
+        sorted_order=(groups["sorted_images"], groups["sorted_pairs"]),
+    )
+
+
 def _cached_rows(folder: Path) -> pa.Table:
     return pa.ipc.open_file(pa.memory_map(str(folder / "rows.arrow"))).read_all()
 
 
 def _cached_records(folder: Path, stamp: str) -> RecordTable:
     """Maps a cache entry into memory. It is read from the disk as it is used, and processes share it."""
-    grouping = _Grouping(**{path.stem: np.asarray(np.load(path, "r")) for path in folder.glob("*.npy")})
-    return replace(grouping.records(_cached_rows(folder)), stamp=stamp)
+    groups = {path.stem: np.asarray(np.load(path, "r")) for path in folder.glob("*.npy")}
+    return _records(_cached_rows(folder), groups, stamp)

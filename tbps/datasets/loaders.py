@@ -7,7 +7,7 @@ import signal
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 import torch
@@ -153,14 +153,6 @@ class ImageFiles(Dataset):
         return to_pixels(resize(load_image(self.root / self.paths[index]), self.size, self.resample))
 
 
-class ReadableBatch(TypedDict):
-    """A batch of `ReadableImages`."""
-
-    numbers: list[int]  # of the readable files
-    pixels: torch.Tensor | None  # of those, if there are any
-    errors: list[str]  # of the others
-
-
 class ReadableImages(ImageFiles):
     """Serves files like `ImageFiles`, but one that cannot be read is reported in its batch and stops nothing."""
 
@@ -171,8 +163,8 @@ class ReadableImages(ImageFiles):
             return index, str(error)
 
     @staticmethod
-    def collate(samples: list[tuple[int, torch.Tensor | str]]) -> ReadableBatch:
-        """Joins the samples into a batch."""
+    def collate(samples: list[tuple[int, torch.Tensor | str]]) -> dict[str, object]:
+        """Gives the readable files' `numbers` and `pixels`, and the others' `errors`."""
         readable = {index: pixels for index, pixels in samples if isinstance(pixels, torch.Tensor)}
         return {
             "numbers": list(readable),

@@ -182,7 +182,7 @@ class RecordTable(Sequence[Record]):
             has_paraphrases=self.has_paraphrases[rows],
             caption_counts=counts,
             captions=self.captions.take(pairs),
-            paraphrases=self.paraphrases.take(pairs) if self.has_paraphrases.any() else blanks(len(pairs)),
+            paraphrases=self.paraphrases.take(pairs),
             sorted_order=None,
         )
 
@@ -226,11 +226,6 @@ class RecordTable(Sequence[Record]):
 
 def _chained(first: pa.ChunkedArray, second: pa.ChunkedArray) -> PackedStrings:
     return PackedStrings(pa.concat_arrays(first.chunks + second.chunks))
-
-
-def blanks(count: int) -> PackedStrings:
-    """Gives so many empty strings, in next to no memory."""
-    return PackedStrings([""], np.broadcast_to(np.int32(0), count))
 
 
 def number_identities(

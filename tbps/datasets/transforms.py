@@ -69,18 +69,14 @@ def _tbps_clip_pool(size: Sequence[int]) -> Callable[[torch.Tensor], torch.Tenso
     return transforms.RandomChoice(
         [
             transforms.Compose([torch.Tensor.contiguous, v2.ColorJitter(0.1, 0.1, 0.1)]),  # twice as fast in planes
-            _in_pillow(transforms.RandomRotation(15)),
+            # Pillow rotates an 8-bit image ten times as fast as the tensor version, which works in floats.
+            transforms.Compose([functional.to_pil_image, transforms.RandomRotation(15), to_pixels]),
             partial(random_resized_crop, size=size, least_area=0.9),
             transforms.RandomGrayscale(0.1),
             transforms.RandomHorizontalFlip(),
             transforms.RandomErasing(scale=(0.1, 0.2)),
         ]
     )
-
-
-def _in_pillow(transform: Callable[[Image.Image], Image.Image]) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Runs a transform in Pillow, which rotates ten times as fast as PyTorch, which needs floats for it."""
-    return transforms.Compose([functional.to_pil_image, transform, to_pixels])
 
 
 def augment_caption(caption: str, paraphrase: str, back_translation: float, word_dropout: float) -> str:
