@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 from tbps.datasets import Fault
 from tbps.datasets.records import PackedStrings, Record
 from tbps.datasets.scan import digest
-from tbps.datasets.sentences import ATTRIBUTES, OTHER, Person, fixed_sentence, training_sentence
+from tbps.datasets.sentences import fixed_sentence, training_sentence
+from tbps.datasets.words import ATTRIBUTES, OTHER, Person
 from tbps.utils.errors import UserError, first_line
 
 NAME = "Market-1501"

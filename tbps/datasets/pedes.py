@@ -12,10 +12,10 @@ from torch.utils.data import Dataset
 
 from tbps.datasets.annotations import Annotations, load_annotations
 from tbps.datasets.images import load_image
-from tbps.datasets.sentences import numbered
 from tbps.datasets.splits import hold_out
 from tbps.datasets.transforms import resize
 from tbps.datasets.vocabulary import build_vocabulary, read_vocabulary
+from tbps.datasets.words import numbered
 from tbps.settings import Settings
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UnreadableImage
