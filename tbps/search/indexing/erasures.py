@@ -1,13 +1,7 @@
 """An erasure is what an index keeps of the forgotten, so that it can recognise them in the files of later updates.
 
 `forget` leaves them (forgetting.py), and each update screens its files for them (adding.py). They hold digests, boxes
-and perceptual hashes, but no name, no picture and no features. There are five kinds:
-
-    ErasedFile        keeps out a whole file or folder, by its name or its bytes
-    ErasedCrop        keeps out a crop, also when it has been saved again, resized or mirrored
-    ErasedFrame       keeps out a whole video that has this very frame
-    ErasedBox         keeps out whoever is in this box of this very picture or frame
-    ErasedAppearance  does the same, also in a copy that has been encoded again, scaled or trimmed
+and perceptual hashes, but no name, no picture and no features. `Erasure` lists the five kinds.
 
 A box is enough to keep out a whole track: the tracker marks each track that has such a box as `unwanted`.
 """
@@ -46,12 +40,16 @@ NO_ORIGIN = Origin()  # of the erasures of a file that was forgotten as a whole
 
 @dataclass(frozen=True)
 class ErasedFile:
+    """Keeps out a whole file or folder, by its name or its bytes."""
+
     name: int | None = None  # a digest of a file's name, or the `folder_digest` of a folder's
     content: int | None = None  # a digest of the file's bytes
 
 
 @dataclass(frozen=True)
 class ErasedCrop:
+    """Keeps out a crop, also when it has been saved again, resized or mirrored."""
+
     pixels: int | None = None  # its `pixel_checksum`
     phash: bytes | None = None  # its `perceptual_hash`
     origin: Origin = NO_ORIGIN
@@ -59,12 +57,16 @@ class ErasedCrop:
 
 @dataclass(frozen=True)
 class ErasedFrame:
+    """Keeps out a whole video that has this very frame."""
+
     frame: int
     pixels: int | None  # the frame's checksum
 
 
 @dataclass(frozen=True)
 class ErasedBox:
+    """Keeps out whoever is in this box of this very picture or frame."""
+
     box: Box
     frame: int | None  # None in a still picture
     pixels: int | None  # the checksum of the frame, or of the picture if it could be read
@@ -73,6 +75,8 @@ class ErasedBox:
 
 @dataclass(frozen=True, kw_only=True)
 class ErasedAppearance(ErasedBox):
+    """Keeps out whoever is in this box, also in a copy that has been encoded again, scaled or trimmed."""
+
     region: list[float]  # the box, in shares of the picture's width and height
     phash: bytes  # the `perceptual_hash` of what the box shows
     whole_video: bool = False  # their video was forgotten as a whole, so all of a file that shows this stays out
