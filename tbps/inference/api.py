@@ -91,17 +91,6 @@ def load_recorded(
     return open_model(place, settings, defaults=None if anew else recorded, lazily=lazily)
 
 
-def load_for_update(
-    record: ModelRecord, own_copy: Path | None, settings: ModelKeywords, *, anew: bool
-) -> "TorchEncoder | OnnxEncoder":
-    """The model that `settings` name, or else the index's. `anew`, that is whatever lies now where it came from."""
-    if not settings.get("model_path") and not settings.get("backbone"):
-        return load_recorded(record, None if anew else own_copy, settings, anew=anew)
-    if settings.get("backbone") and not anew:  # it keeps its size and positions
-        return load_recorded(record, settings["backbone"], settings)
-    return load_model(**settings)
-
-
 def export_model(
     path: PathLike | None = None,
     /,

@@ -154,9 +154,6 @@ class OnnxEncoder(BaseEncoder[np.ndarray]):
         return {"image_size": list(self.image_size), "flip_test": settings["flip_test"], **positions}
 
 
-OnnxModel = OnnxEncoder  # RENAMED
-
-
 def session_options() -> "SessionOptions":
     """Gives the options of a session of ONNX Runtime. As PyTorch does, it keeps to OMP_NUM_THREADS."""
     import onnxruntime

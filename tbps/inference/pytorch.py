@@ -17,7 +17,7 @@ from torch.utils.data import default_collate
 from tbps.datasets.loaders import ReadableImages, batches_of, make_loader
 from tbps.datasets.scan import SeenImages, write_digests
 from tbps.inference.encoder import Arrays, BaseEncoder, EmbeddedFiles, ModelRecord, as_arrays
-from tbps.models.checkpoint import Checkpoint, open_checkpoint, write_bundle_weights
+from tbps.models.checkpoint import Checkpoint, write_bundle_weights
 from tbps.models.export_format import DIGESTS, ExportInfo, Origin, Preparation, is_hub_id
 from tbps.models.model import Model, in_fp32
 from tbps.settings import ABOUT, scoring_settings
@@ -207,14 +207,6 @@ class TorchEncoder(BaseEncoder[Tensor]):
             preparation=Preparation.model_validate(preparation),
             width=record.shapes["embedding"][0],
         )
-
-
-Encoder = TorchEncoder  # RENAMED
-
-
-def open_encoder(path: str, flags: Mapping[str, object]) -> TorchEncoder:
-    """Until training uses `open_model`."""
-    return TorchEncoder.build(open_checkpoint(path) if path else None, flags)
 
 
 def as_tensors(features: Mapping[str, ArrayLike]) -> Features:

@@ -111,9 +111,6 @@ class ExportInfo(BaseModel):
         return self.parts | {"tokenizer": tokenizer}
 
 
-Description = ExportInfo  # until models/checkpoint uses the new name
-
-
 def is_hub_id(name: str) -> bool:
     """Tells whether `name` has the form OWNER/NAME, and cannot be meant as a path."""
     form = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+(@[\w./-]+)?", name)

@@ -7,8 +7,7 @@ import numpy as np
 from PIL import Image
 
 from tbps.inference.language.negation import understand
-from tbps.search.filters import Filter
-from tbps.search.records import Match
+from tbps.search.records import Filter, Match
 from tbps.utils import limits
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UserError

@@ -20,11 +20,10 @@ from tbps.inference.language.description import Description, Phrases
 from tbps.inference.language.negation import Understood
 from tbps.inference.reranking import RESCORED_AT_ONCE, Candidates, Reranker, Stage, second_stages
 from tbps.search.clips import write_clip
-from tbps.search.filters import Filter
 from tbps.search.indexing.models import phrases_of
 from tbps.search.pictures import read_picture
 from tbps.search.query import Answer, Blend, Exemplar, Order, Query, blend, check_query
-from tbps.search.records import Match, nobody_fits
+from tbps.search.records import Filter, Match, nobody_fits
 from tbps.search.stores.store import Store, find_match
 from tbps.search.visits import with_visits
 from tbps.utils.directory import PathLike
@@ -58,7 +57,7 @@ class Searcher:
         self.reranker = reranker
         self.shortlist = shortlist
         self._open_model = open_model
-        self._record = store.about().model  # of `self.model`
+        self._record = store.info().model  # of `self.model`
         self._phrases: Phrases | None = None
         self._busy = threading.Lock()  # one query already uses every core
 
@@ -109,17 +108,17 @@ class Searcher:
         check_query(query.text, top_k, likes=len(query.like), unlikes=len(query.unlike))
         with self._busy:
             while True:
-                if not self._record.is_same_as(record := self.store.about().model):
+                if not self._record.is_same_as(record := self.store.info().model):
                     self.model = self._open_model()
                     self._record = record
                     self._phrases = None
                 try:
                     answer = self._answer(query, top_k)
                 except ValueError:  # as when the vectors have just become another model's
-                    if self._record.is_same_as(self.store.about().model):
+                    if self._record.is_same_as(self.store.info().model):
                         raise
                 else:
-                    if self._record.is_same_as(self.store.about().model):
+                    if self._record.is_same_as(self.store.info().model):
                         return answer
 
     def _answer(self, query: Query, top_k: int) -> Answer:

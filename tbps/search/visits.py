@@ -20,7 +20,7 @@ def with_visits(store: Store, matches: list[Match]) -> list[Match]:
     if len(matches) < 2 or not matches[0].box:
         return matches
     best = matches[:MOST_MATCHES]
-    tracks = [[one.number for one in store.get(match.number) or [match]] for match in best]
+    tracks = [[one.number for one in store.track_of(match.number) or [match]] for match in best]
     embeddings = store.features(list(chain(*tracks)))["embedding"]
     ends = np.cumsum([len(track) for track in tracks])
     means = np.array([rows.mean(0) for rows in np.split(embeddings, ends[:-1])])

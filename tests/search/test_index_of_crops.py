@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from tbps import Index, load_model
-from tbps.search.stores.folder_store import FolderStore
+from tbps.search.stores.folder import FolderStore
 from tests.videos import everything_in, vectors_of
 
 

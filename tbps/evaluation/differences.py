@@ -1,1 +1,0 @@
-from tbps.evaluation.compare import paired_difference  # noqa: F401  MOVED

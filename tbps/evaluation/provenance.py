@@ -1,1 +1,0 @@
-from tbps.evaluation.split import SplitContent  # noqa: F401  MOVED

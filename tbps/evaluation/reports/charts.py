@@ -1,1 +1,0 @@
-from tbps.evaluation.report import Chart, draw  # noqa: F401  MOVED

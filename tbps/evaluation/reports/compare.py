@@ -1,1 +1,0 @@
-from tbps.evaluation.compare import render  # noqa: F401  MOVED

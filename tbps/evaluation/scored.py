@@ -1,1 +1,0 @@
-from tbps.evaluation.evaluator import ScoredSplit  # noqa: F401  MOVED

@@ -1,1 +1,0 @@
-from tbps.inference.api import export_model  # noqa: F401  MOVED
