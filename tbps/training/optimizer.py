@@ -66,21 +66,24 @@ class WeightAverage:
             if initial_share and name.startswith(TOWERS)  # a head starts at random
         }
         self.parameters = {name: parameter for name, parameter in trainable.items() if decay or name in self.initial}
-        self.values = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
+        # Without a decay, the average follows from the present weights. It is then made only to be scored or saved.
+        self.moving = {name: parameter.detach().clone() for name, parameter in self.parameters.items() if decay}
 
-    @torch.no_grad()
+    def _mixed(self, name: str) -> Tensor:
+        weight = self.parameters[name].detach()
+        return weight.lerp(self.initial[name], self.initial_share) if name in self.initial else weight
+
     def update(self, step: int) -> None:
         """Moves the average toward the weights, after an update."""
         self.refitted = {}
         decay = min(self.decay, (1 + step) / (10 + step))  # a young average forgets the initial weights fast
-        for name, parameter in self.parameters.items():
-            mixed = parameter.lerp(self.initial[name], self.initial_share) if name in self.initial else parameter
-            self.values[name].lerp_(mixed, 1 - decay)
+        for name, average in self.moving.items():
+            average.lerp_(self._mixed(name), 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Gives the model the scored weights until the block ends."""
-        scored = self.values | self.refitted
+        scored = (self.moving or {name: self._mixed(name) for name in self.parameters}) | self.refitted
         own = self.model.state_dict(keep_vars=True)
         trained = {name: own[name].data for name in scored}
         for name, value in scored.items():
@@ -97,14 +100,14 @@ class WeightAverage:
         self.refitted = {name: torch.empty_like(own[name]).copy_(value) for name, value in tensors.items()}
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The averaged parameters, by name."""
-        return self.values
+        """Gives the averaged parameters by name. New ones go to the CPU, since a run also saves when a GPU is full."""
+        return self.moving or {name: self._mixed(name).cpu() for name in self.parameters}
 
-    def load_state_dict(self, state_dict: dict[str, Tensor], initial: dict[str, Tensor] | None = None) -> None:
+    def load_state_dict(self, state_dict: dict[str, Tensor], initial: dict[str, Tensor]) -> None:
         """Restores the average, and the `initial` weights of the run."""
-        for name, value in self.values.items():
+        for name, value in self.moving.items():
             value.copy_(state_dict[name])
-        for name, value in (initial or {}).items():
+        for name, value in initial.items():
             self.initial[name].copy_(value)
 
 
