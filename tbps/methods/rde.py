@@ -30,6 +30,9 @@ log = logging.getLogger(__name__)
 
 
 SELECTED_SHARE = 0.3
+# As RDE's checkpoints spell them. They also hold the image head's `linear` and each head's `bns.1`, unused.
+HEADS = {"visul_emb_layer": ("image_selection", "fc"), "texual_emb_layer": ("text_selection", "linear")}
+WITHIN_HEADS = {"mlp.layers.0": "mlp.0", "mlp.bns.0": "mlp.1", "mlp.layers.1": "mlp.3"}
 
 
 class NoisyInputs(Inputs):
@@ -101,7 +104,18 @@ class Rde(DualEncoder):
 
     @classmethod
     def import_checkpoint(cls, content: Plain) -> ImportedModel | None:
-        return _imported(content)
+        """Converts a checkpoint of RDE's code, which has IRRA's towers and two token heads."""
+        old = irra.saved_tensors(content)
+        if not any(key.startswith(tuple(HEADS)) for key in old):
+            return None
+        heads: dict[str, Tensor] = {}
+        for head, (ours, shortcut) in HEADS.items():
+            for theirs, layer in (WITHIN_HEADS | {shortcut: "linear"}).items():
+                prefix = f"{head}.{theirs}."
+                heads |= {key.replace(prefix, f"{ours}.{layer}."): old[key] for key in old if key.startswith(prefix)}
+        towers = irra.convert(old, "RDE", "rde")
+        # Scoring replaces no words, and a new run collects its own.
+        return replace(towers, weights=towers.weights | heads, parts=towers.parts | {"word_ids": []})
 
     def build(self, parts: PretrainedParts) -> None:
         super().build(parts)
@@ -171,23 +185,3 @@ class Rde(DualEncoder):
 def _joined(whole: Tensor, selected: Tensor) -> Features:
     """Joins both into one vector, whose dot product is the mean of the two cosines."""
     return {"embedding": torch.cat([F.normalize(whole, dim=-1), F.normalize(selected, dim=-1)], dim=-1) / 2**0.5}
-
-
-# The spelling is RDE's. It also saves the image head's `linear` and each head's `bns.1`, which it never uses.
-HEADS = {"visul_emb_layer": ("image_selection", "fc"), "texual_emb_layer": ("text_selection", "linear")}
-WITHIN_HEADS = {"mlp.layers.0": "mlp.0", "mlp.bns.0": "mlp.1", "mlp.layers.1": "mlp.3"}
-
-
-def _imported(content: Plain) -> ImportedModel | None:
-    """Converts a checkpoint of RDE's code, which has IRRA's towers and two token heads. Gives None for another."""
-    old = irra.saved_tensors(content)
-    if not any(key.startswith(tuple(HEADS)) for key in old):
-        return None
-    heads: dict[str, Tensor] = {}
-    for head, (ours, shortcut) in HEADS.items():
-        for theirs, layer in (WITHIN_HEADS | {shortcut: "linear"}).items():
-            prefix = f"{head}.{theirs}."
-            heads |= {f"{ours}.{layer}.{key.removeprefix(prefix)}": old[key] for key in old if key.startswith(prefix)}
-    towers = irra.convert(old, "RDE", "rde")
-    # Scoring replaces no words, and a new run collects its own.
-    return replace(towers, weights=towers.weights | heads, parts=towers.parts | {"word_ids": []})

@@ -58,8 +58,8 @@ class Student(DualEncoder):
         targets.copy_(F.normalize(torch.stack(distributed.gather_objects(sums)).sum(0), dim=1))
 
     def forward(self, batch: Features, seed: int = 0) -> Features:
-        features = self.image_features(self.normalise(batch["pixels"]), seed)
-        return features | (self.text_features(batch) if self.settings.losses.keys() - {"imitation"} else {})
+        needs_captions = self.settings.losses.keys() - {"imitation"}
+        return super().forward(batch, seed) if needs_captions else self.forward_images(batch, seed)
 
     def loss(self, name: str, batch: Batch) -> Tensor:
         if name != "imitation":

@@ -69,8 +69,8 @@ class Tracks(DualEncoder):
         return features_with_parts(self.image_model, images)
 
     def forward(self, batch: Features, seed: int = 0) -> Features:
-        features = self.image_features(self.normalise(batch["pixels"]), seed)
-        return features | (self.text_features(batch) if self.settings.losses.keys() - WITHOUT_CAPTIONS else {})
+        needs_captions = self.settings.losses.keys() - WITHOUT_CAPTIONS
+        return super().forward(batch, seed) if needs_captions else self.forward_images(batch, seed)
 
     @torch.no_grad()
     def pair_weights(self, survey: FeaturePass, epoch: int, data_set: str) -> None:

@@ -189,15 +189,10 @@ class Checkpoint:
         if self.imported:  # its tokenizer may have to be fetched, but it holds all the weights
             settings = settings.replace(pretrained=False, model_path="")
         model = Model(settings, parts=self.parts)
-        self.restore(model, scoring=scoring, lazily=lazily)
-        return model
-
-    def restore(self, model: Model, *, scoring: bool, lazily: bool = False) -> None:
-        """Loads the weights into a model of the same kind. The losses' parameters are loaded where they fit."""
         own = model.state_dict()
         fitting = _fitting(self.scored_weights if scoring else self.weights, own)
         unfilled = [key for key in own if key not in fitting and not key.endswith("num_batches_tracked")]
-        if needed := [key for key in unfilled if not key.startswith("objective.")]:
+        if needed := [key for key in unfilled if not key.startswith("objective.")]:  # the losses' may start afresh
             raise UserError(
                 f"{self.path} has no weights that fit {needed[0]} ({len(needed)} tensors in all). "
                 "Use the losses and the text model that it was trained with."
@@ -205,6 +200,7 @@ class Checkpoint:
         model.load_state_dict(fitting, strict=False, assign=lazily and not self.imported)
         if unfilled and not scoring:
             log.warning("%s has nothing that fits %s, which starts afresh", self.path, ", ".join(unfilled))
+        return model
 
     def initialise(self, model: Model) -> None:
         """Loads the weights that a new run starts from: the branches must fit, and the heads may."""

@@ -180,7 +180,7 @@ class Model(nn.Module):
 
     def forward(self, batch: Features, seed: int = 0) -> Features:
         """Computes what the losses need of each pair. Rows are joined across devices, so shapes must not vary."""
-        return self.image_features(self.normalise(batch["pixels"]), seed) | self.text_features(batch)
+        return self.forward_images(batch, seed) | self.text_features(batch)
 
     def logit_scale(self, settings: Settings) -> float | Tensor:
         """The factor from cosines to `Batch.logits`."""
@@ -250,14 +250,15 @@ class Model(nn.Module):
         return {"image_positions": "selected"} if is_selected else {}
 
     def __call__(self, *inputs: object, images_only: bool = False, **options: object) -> Features:
-        """Runs `forward` in the chosen precision, or `_images_forward` for a `FeaturePass` that asks for it."""
-        run: Callable[..., Features] = self._images_forward if images_only else super().__call__
+        """Runs `forward` in the chosen precision, or `forward_images` for a `FeaturePass` that asks for it."""
+        run: Callable[..., Features] = self.forward_images if images_only else super().__call__
         # DataParallel's threads inherit that autocast is on, but not its dtype.
         device = self.get_buffer("pixel_mean").device
         with autocast(self.settings.precision, device) if torch.is_autocast_enabled(device.type) else nullcontext():
             return run(*inputs, **options)
 
-    def _images_forward(self, batch: Features, seed: int) -> Features:
+    def forward_images(self, batch: Features, seed: int = 0) -> Features:
+        """Computes the `image_features` of a batch's `pixels`."""
         return self.image_features(self.normalise(batch["pixels"]), seed)
 
     def move_to(self, device: torch.device) -> None:

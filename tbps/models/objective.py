@@ -91,35 +91,28 @@ class Objective(nn.Module):
         return getattr(self, f"loss_{name}", registered_losses()[name])(batch)
 
 
-@register_loss("cmpm")
-def _cmpm(batch: Batch) -> Tensor:
-    return losses.cmpm(*batch.pair, batch.labels)
+# The losses that only hand parts of the batch to their formula in `tbps.losses`
+register_loss("cmpm")(lambda batch: losses.cmpm(*batch.pair, batch.labels))
+register_loss("cmpc")(lambda batch: losses.cmpc(*batch.pair, batch.labels, batch.objective.W))
+register_loss("infonce", options=SoftmaxOptions)(lambda batch: losses.infonce(batch.logits))
+register_loss("identity_nce", options=SoftmaxOptions)(lambda batch: losses.identity_nce(batch.logits, batch.labels))
+register_loss("sdm", options=SoftmaxOptions)(lambda batch: losses.sdm(batch.logits, batch.labels))
+register_loss("r_itc", options=SoftmaxOptions)(lambda batch: losses.r_itc(batch.logits, batch.labels))
+register_loss("c_itc")(lambda batch: losses.c_itc(*batch.pair))
+register_loss("tal", options=TripletOptions)(lambda batch: batch.triplet_alignment(batch.cosines).sum())
+register_loss("constraints_images")(lambda batch: losses.identity_spread(batch.features["image"], batch.labels))
+register_loss("constraints_text")(lambda batch: losses.identity_spread(batch.features["text"], batch.labels))
 
 
-@register_loss("cmpc")
-def _cmpc(batch: Batch) -> Tensor:
-    return losses.cmpc(*batch.pair, batch.labels, batch.objective.W)
+@register_loss("image_nce", options=ImageContrastOptions)
+def _image_nce(batch: Batch) -> Tensor:
+    return losses.image_nce(batch.features["image"], batch.labels, batch.settings.view_temperature)
 
 
 @register_loss("id")
 def _id(batch: Batch) -> Tensor:
     """IRRA's identity loss: one linear classifier names the identity from the image, and from the caption."""
     return F.cross_entropy(batch.objective.classifier(torch.cat(batch.pair)), batch.labels.repeat(2))
-
-
-@register_loss("infonce", options=SoftmaxOptions)
-def _infonce(batch: Batch) -> Tensor:
-    return losses.infonce(batch.logits)
-
-
-@register_loss("identity_nce", options=SoftmaxOptions)
-def _identity_nce(batch: Batch) -> Tensor:
-    return losses.identity_nce(batch.logits, batch.labels)
-
-
-@register_loss("image_nce", options=ImageContrastOptions)
-def _image_nce(batch: Batch) -> Tensor:
-    return losses.image_nce(batch.features["image"], batch.labels, batch.settings.view_temperature)
 
 
 @register_loss("centre_nce", options=ImageContrastOptions)
@@ -140,16 +133,6 @@ class CentreLoss(nn.Module):
             means = F.normalize(losses.identity_targets(labels) @ F.normalize(features.detach(), dim=1), dim=1)
             self.centres[labels] = F.normalize(self.centres[labels] + means, dim=1)
         return loss
-
-
-@register_loss("sdm", options=SoftmaxOptions)
-def _sdm(batch: Batch) -> Tensor:
-    return losses.sdm(batch.logits, batch.labels)
-
-
-@register_loss("r_itc", options=SoftmaxOptions)
-def _r_itc(batch: Batch) -> Tensor:
-    return losses.r_itc(batch.logits, batch.labels)
 
 
 @register_loss("binding", options=SoftmaxOptions)
@@ -173,23 +156,3 @@ def _with_swapped_text(model: "Model", arguments: tuple[Features, ...], features
     read = model.text_features(text)["text"]
     swapped = read.new_zeros(len(is_read), read.shape[1]).index_copy(0, rows, read)
     return features | {"swapped_text": swapped, "is_swapped": batch["is_swapped"]}
-
-
-@register_loss("c_itc")
-def _c_itc(batch: Batch) -> Tensor:
-    return losses.c_itc(*batch.pair)
-
-
-@register_loss("tal", options=TripletOptions)
-def _tal(batch: Batch) -> Tensor:
-    return batch.triplet_alignment(batch.cosines).sum()
-
-
-@register_loss("constraints_images")
-def _constraints_images(batch: Batch) -> Tensor:
-    return losses.identity_spread(batch.features["image"], batch.labels)
-
-
-@register_loss("constraints_text")
-def _constraints_text(batch: Batch) -> Tensor:
-    return losses.identity_spread(batch.features["text"], batch.labels)

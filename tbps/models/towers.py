@@ -289,20 +289,20 @@ class TextTower(Tower):
             return self._each_sentence_once(tokens, lengths)
         if self.causal and not details:
             tokens = without_padding(tokens, lengths)
-        lengths = send(lengths, tokens.device)
-        places = lengths - 1 if self.causal else torch.full_like(lengths, tokens.shape[1] - 1)
         x = self._lower(self.embeddings(input_ids=tokens), self.causal, hidden)
+        return self._pooled(x, send(lengths, tokens.device), details)
+
+    def _pooled(self, x: Tensor, lengths: Tensor, details: bool) -> TowerOutput:
+        places = lengths - 1 if self.causal else torch.full_like(lengths, self.positions - 1)
         return self._pool_at(x, places, self.causal, self.head, details)
 
     def _each_sentence_once(self, tokens: Tensor, lengths: Tensor) -> TowerOutput:
         """Encodes each distinct sentence of the batch once, from the remembered output of the frozen blocks."""
         distinct, inverse = torch.cat([tokens, lengths[:, None]], dim=1).unique(dim=0, return_inverse=True)
-        tokens = distinct[:, :-1]
         lengths = distinct[:, -1]
-        x = torch.cat([self._frozen_output(sentence) for sentence in tokens])
+        x = torch.cat([self._frozen_output(sentence) for sentence in distinct[:, :-1]])
         x = self._lower(without_padding(x, lengths) if self.causal else x, self.causal, None, self.remembered_blocks)
-        places = lengths - 1 if self.causal else torch.full_like(lengths, tokens.shape[1] - 1)
-        pooled = self._pool_at(x, places, self.causal, self.head, False).pooled.index_select(0, inverse)
+        pooled = self._pooled(x, lengths, False).pooled.index_select(0, inverse)
         return TowerOutput(pooled, pooled[:, None][:, :0], pooled[:, :0])
 
     def _frozen_output(self, sentence: Tensor) -> Tensor:

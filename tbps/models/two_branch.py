@@ -121,7 +121,14 @@ class Cnn(nn.Module):
         weights, revisions = _read_weights(name)
         name = name or "torchvision's MobileNetV2"
         own = self.state_dict()
-        filled, left = remap(weights, own)
+        filled: dict[str, Tensor] = {}
+        left = []
+        for key, tensor in weights.items():  # a plain network's tensor fills its namesake in every branch
+            targets = [one for prefix in BRANCH_PREFIXES if (one := prefix + str(key).removeprefix("module.")) in own]
+            if targets and isinstance(tensor, Tensor):
+                filled.update(dict.fromkeys(targets, tensor))
+            else:
+                left.append(str(key))
         if not filled:
             hint = "--resume or --init_from" if "network" in weights else f"weights of {settings.image_model}"
             raise UserError(f"--model_path {name} fills no tensor of {settings.image_model}. Give it {hint}.")
@@ -131,23 +138,9 @@ class Cnn(nn.Module):
                 "Name its architecture with --image_model."
             )
         self.load_state_dict(filled, strict=False)
-        log.info(
-            "Filled %d of the CNN's %d tensors from %s. Keys left: %s", len(filled), len(own), name, left or "none"
-        )
+        unused = ", ".join(left) or "none"
+        log.info("Filled %d of the CNN's %d tensors from %s. Keys left: %s", len(filled), len(own), name, unused)
         return revisions
-
-
-def remap(weights: dict[str, Tensor], own: dict[str, Tensor]) -> tuple[dict[str, Tensor], str]:
-    """Gives each tensor of a plain network to its namesake in every branch. Also returns the keys that fill nothing."""
-    filled = {}
-    left = []
-    for key, tensor in weights.items():
-        targets = [name for prefix in BRANCH_PREFIXES if (name := prefix + str(key).removeprefix("module.")) in own]
-        if targets and isinstance(tensor, Tensor):
-            filled.update(dict.fromkeys(targets, tensor))
-        else:
-            left.append(str(key))
-    return filled, ", ".join(left)
 
 
 def _read_weights(name: str) -> tuple[dict[str, Tensor], dict[str, str]]:

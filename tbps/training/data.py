@@ -142,7 +142,10 @@ def describe_data(
     images = data.images.table
     trained = images.contents_of("train")
     with distributed.shared_errors():
-        before = _seen_before(settings, resumed)
+        if resumed:
+            before = legacy.seen_by_resumed(resumed)
+        else:
+            before = open_checkpoint(settings.init_from).seen_images if settings.init_from else SeenImages.none()
     sightings = sighting_digests(data.annotations.table_of("train").paths)
     before = before.including(sightings[sightings != 0])
     seen = before.including(trained, _new_hashes(data, before))
@@ -187,12 +190,6 @@ def _new_hashes(data: TrainingData, before: SeenImages) -> np.ndarray | None:
     with distributed.shared_errors():
         hashes = perceptual_hashes(data.annotations.image_root, paths.take(rows)) if distributed.is_writer() else None
     return next(found for found in distributed.gather_objects(hashes) if found is not None)
-
-
-def _seen_before(settings: Settings, resumed: Checkpoint | None) -> SeenImages:
-    if resumed:
-        return legacy.seen_by_resumed(resumed)
-    return open_checkpoint(settings.init_from).seen_images if settings.init_from else SeenImages.none()
 
 
 def log_plan(settings: Settings, data: TrainingData) -> None:

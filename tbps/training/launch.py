@@ -128,7 +128,12 @@ def prepare_run(settings: Settings, resumed: Checkpoint | None = None, data: Tra
 def build_trainer(run: PreparedRun, devices: list[torch.device], callbacks: Callbacks | None = None) -> Trainer:
     """Builds the model, its loader and its evaluator, ready to train from the start or from the checkpoint."""
     record, seen = describe_data(run.settings, run.data, run.resumed, run.started_from, devices[0])
-    model = _starting_model(run)
+    torch.manual_seed(run.settings.seed)
+    sized = run.settings.replace(num_classes=run.settings.num_classes or run.pairs.num_identities)
+    if run.resumed:
+        model = run.resumed.build_model(given_values(sized), scoring=False)
+    else:
+        model = new_model(sized, run.pairs.captions)
     log_size(model)
     settings = run.settings.replace(image_positions=model.settings.image_positions)  # the run stores what `auto` meant
     model.prepare_dataset(run.pairs)
@@ -202,14 +207,6 @@ def _with_sample(settings: Settings) -> Settings:
         if distributed.is_writer() and not (folder / "reid_raw.json").exists():
             write_sample(folder)
     return settings.replace(image_dir=str(folder))
-
-
-def _starting_model(run: PreparedRun) -> Model:
-    torch.manual_seed(run.settings.seed)
-    sized = run.settings.replace(num_classes=run.settings.num_classes or run.pairs.num_identities)
-    if run.resumed:
-        return run.resumed.build_model(given_values(sized), scoring=False)
-    return new_model(sized, run.pairs.captions)
 
 
 def new_model(settings: Settings, captions: Sequence[str] | None) -> Model:

@@ -28,7 +28,6 @@ from tbps.models.run_folder import (
 )
 from tbps.settings import Settings
 from tbps.settings.resolved import recipe_text
-from tbps.utils import distributed
 from tbps.utils.directory import atomic_file, copy_file, write_text
 from tbps.utils.errors import UserError
 from tbps.utils.results import EpochLine, RunRecord, StepLine
@@ -59,10 +58,9 @@ class History:
 
     def add_step(self, line: StepLine) -> None:
         """Records one step. It is written at once if the files are in use already."""
-        if distributed.is_writer():
-            self._steps.append(line)
-            if self._started:
-                self._write_steps()
+        self._steps.append(line)
+        if self._started:
+            self._write_steps()
 
     def write(self) -> None:
         """Brings the files and TensorBoard up to date."""

@@ -6,6 +6,7 @@
 import itertools
 import json
 import logging
+import math
 import os
 import re
 import tempfile
@@ -69,10 +70,14 @@ def read_sweep(path: Path, flags: Flags) -> Sweep:
         if not isinstance(table, dict):
             raise UserError(f"In {path}, {key} must be a table. Write [{key}] on a line of its own.")
 
+    seeds = content.get("seeds", [0, 1, 2])
+    if not isinstance(seeds, list) or set(map(type, seeds)) != {int} or len(set(seeds)) < len(seeds):
+        raise UserError(f"In {path}, seeds must be a list of different whole numbers, such as [0, 1, 2].")
+
     shared = _beside(path, {key: content[key] for key in ("recipe", "plugin") if key in content})
     shared = _merged(_merged(shared, _beside(path, tables["settings"])), flags)
     variants: dict[str, Flags] = {}
-    for name, changes in _variants(path, tables["variants"], tables["grid"]):
+    for name, changes in _variants(path, tables["variants"], tables["grid"], len(seeds)):
         if not FOLDER_NAME.fullmatch(name) or name.lower() in map(str.lower, variants):
             raise UserError(f"In {path}, the variant {name!r} cannot have a folder of its own. Rename it.")
         variants[name] = _merged(shared, _beside(path, changes))
@@ -81,16 +86,7 @@ def read_sweep(path: Path, flags: Flags) -> Sweep:
         if overridden := [key for key in changes if key in flags and key != "plugin"]:
             log.warning("The variant %s keeps its own %s, whatever the flag says", name, overridden[0])
 
-    seeds = content.get("seeds", [0, 1, 2])
-    if not isinstance(seeds, list) or set(map(type, seeds)) != {int} or len(set(seeds)) < len(seeds):
-        raise UserError(f"In {path}, seeds must be a list of different whole numbers, such as [0, 1, 2].")
-    if len(seeds) * len(variants) > limits.SWEEP_RUNS:
-        raise _too_many(path)
     return Sweep(variants, seeds, tables["test"])
-
-
-def _too_many(path: Path) -> UserError:
-    return UserError(f"{path} asks for more than the limit of {limits.SWEEP_RUNS:,} runs. Divide it.")
 
 
 def _beside(path: Path, values: Flags) -> Flags:
@@ -108,7 +104,7 @@ def _merged(base: Flags, changes: Flags) -> Flags:
     return {**base, **changes, **({"plugin": plugins} if plugins else {})}
 
 
-def _variants(path: Path, named: Flags, grid: Flags) -> list[tuple[str, Flags]]:
+def _variants(path: Path, named: Flags, grid: Flags, seeds: int) -> list[tuple[str, Flags]]:
     """Crosses each named variant with each combination of the grid's values."""
     for name, changes in named.items():
         if not isinstance(changes, dict):
@@ -120,11 +116,10 @@ def _variants(path: Path, named: Flags, grid: Flags) -> list[tuple[str, Flags]]:
     for key, values in grid.items():
         if not isinstance(values, list) or not values:
             raise UserError(f"In {path}, the grid's {key} must be a list of values, such as [1, 2].")
-    points = list(itertools.islice(itertools.product(*grid.values()), limits.SWEEP_RUNS + 1))
-    if len(points) > limits.SWEEP_RUNS:
-        raise _too_many(path)
+    if seeds * max(1, len(named)) * math.prod(map(len, grid.values())) > limits.SWEEP_RUNS:
+        raise UserError(f"{path} asks for more than the limit of {limits.SWEEP_RUNS:,} runs. Divide it.")
     found = []
-    for (name, changes), values in itertools.product((named or {"": {}}).items(), points):
+    for (name, changes), values in itertools.product((named or {"": {}}).items(), itertools.product(*grid.values())):
         point = dict(zip(grid, values, strict=True))
         words = [re.sub(r"[^\w.=+-]+", "-", f"{key}={as_typed(key, value)}") for key, value in point.items()]
         found.append((",".join(filter(None, [name, *words])) or "default", changes | point))

@@ -125,7 +125,9 @@ class Trainer:
                 if distributed.largest(int(seconds))[0] > LONG_EPOCH_SECONDS:
                     self._save(LAST)
                 if self.model.refit_images and self.epoch + 1 == self.settings.num_epoches:
-                    self._refit_heads()
+                    with self.average.applied():
+                        heads = refitted_heads(self.model, self.pairs, self.settings)
+                    self.average.set_refitted(heads)
                 self._finish_epoch(self._validate())
 
     def close(self) -> None:
@@ -220,7 +222,7 @@ class Trainer:
 
     def _after_step(self, line: StepLine) -> None:
         """Records, logs and saves, as often as each is due."""
-        if self.step % max(1, self.steps_per_epoch // CURVE_POINTS) == 0:
+        if self.step % max(1, self.steps_per_epoch // CURVE_POINTS) == 0 and distributed.is_writer():
             self.history.add_step(line)
         if self.current.batches_done % LOG_STEPS == 0:
             log.info("Epoch %d, step %d: %s", self.epoch, self.step, _named(self.current.losses))
@@ -277,11 +279,6 @@ class Trainer:
             return "Nothing was trained yet, so the earlier run is still in its folder."
         self._save(LAST)
         return f"The run is saved at step {self.step}: the same command with --resume goes on from there."
-
-    def _refit_heads(self) -> None:
-        with self.average.applied():
-            heads = refitted_heads(self.model, self.pairs, self.settings)
-        self.average.set_refitted(heads)
 
     def _validate(self) -> ScoredSplit | None:
         if self.evaluator is None:
