@@ -91,9 +91,7 @@ class Objective(nn.Module):
         return getattr(self, f"loss_{name}", registered_losses()[name])(batch)
 
 
-# The losses that only hand parts of the batch to their formula in `tbps.losses`
-register_loss("cmpm")(lambda batch: losses.cmpm(*batch.pair, batch.labels))
-register_loss("cmpc")(lambda batch: losses.cmpc(*batch.pair, batch.labels, batch.objective.W))
+# Losses that only hand parts of the batch to their formula in `tbps.losses`
 register_loss("infonce", options=SoftmaxOptions)(lambda batch: losses.infonce(batch.logits))
 register_loss("identity_nce", options=SoftmaxOptions)(lambda batch: losses.identity_nce(batch.logits, batch.labels))
 register_loss("sdm", options=SoftmaxOptions)(lambda batch: losses.sdm(batch.logits, batch.labels))
@@ -102,6 +100,16 @@ register_loss("c_itc")(lambda batch: losses.c_itc(*batch.pair))
 register_loss("tal", options=TripletOptions)(lambda batch: batch.triplet_alignment(batch.cosines).sum())
 register_loss("constraints_images")(lambda batch: losses.identity_spread(batch.features["image"], batch.labels))
 register_loss("constraints_text")(lambda batch: losses.identity_spread(batch.features["text"], batch.labels))
+
+
+@register_loss("cmpm")
+def _cmpm(batch: Batch) -> Tensor:
+    return losses.cmpm(*batch.pair, batch.labels)
+
+
+@register_loss("cmpc")
+def _cmpc(batch: Batch) -> Tensor:
+    return losses.cmpc(*batch.pair, batch.labels, batch.objective.W)
 
 
 @register_loss("image_nce", options=ImageContrastOptions)
