@@ -46,3 +46,5 @@ if __name__ == "__main__":
     for method in ("nafs", "rde"):
         for stop_after in (3, 3, 0):
             train(tiny.flags_for(method, models, data, checkpoint_dir=out / f"{method} resumed"), stop_after)
+    damaged = {"recipe": "demo", "image_dir": out / "damaged", "batch_size": 8, "checkpoint_dir": out / "stopped"}
+    (out / f"status {distributed.rank()}").write_text(str(main(["train", *as_flags(damaged)])))

@@ -37,6 +37,7 @@ def people(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", CHANGES)  # the other methods have files of their own
 def test_a_method_learns_to_well_above_chance(method, people, tbps, models):
     # In a random BERT, dropout would drown the little that the start token, which NAFS reads, knows of the words.

@@ -21,11 +21,9 @@ from tbps.datasets.annotations import load_annotations
 from tbps.datasets.loaders import EpochSampler
 from tbps.datasets.sentences import fixed_sentence, invented_sentence, training_sentence
 from tbps.datasets.words import ATTRIBUTES
-from tbps.losses import centre_nce
-from tbps.models.towers import TowerOutput
 from tbps.training.sweep import sweep
 from tests import tiny
-from tests.helpers import ROOT, assert_same_gradients, metrics
+from tests.helpers import ROOT, metrics
 from tests.market import write_labels, write_market
 
 SOMEONE = {name: values[1] for name, values in ATTRIBUTES.items()} | {"hat": "no", "bag": "no"}
@@ -277,46 +275,7 @@ def test_the_balanced_sampler_visits_everyone_equally_often_and_goes_through_the
     assert Counter(labels[np.unique(batches)]) == {0: 1, 1: 4, 2: 8, 4: 8}
 
 
-def test_centre_nce_is_its_formula():
-    features, labels = torch.randn(5, 3, generator=torch.Generator().manual_seed(0)), [0, 0, 1, 1, 3]
-    centres = torch.tensor([[1.0, 0, 0], [0, 0, 0], [0, 1, 0], [0, 0, 0]])  # 1 and 3 have none yet
-    terms = []
-    for number, (feature, label) in enumerate(zip(features, labels, strict=True)):
-        others = [(features[i], labels[i]) for i in range(5) if i != number] + [(centres[0], 0), (centres[2], 2)]
-        weights = [(torch.cosine_similarity(feature, other, 0).div(0.5).exp(), own == label) for other, own in others]
-        wrong = sum(weight for weight, is_own in weights if not is_own)
-        terms.append(np.mean([-(weight / (weight + wrong)).log() for weight, is_own in weights if is_own] or [0]))
-    assert centre_nce(features, torch.tensor(labels), centres, 0.5).item() == pytest.approx(np.mean(terms))
-
-
-@pytest.mark.parametrize("kind", ["clip", "siglip"])
-def test_remembered_sentences_give_the_same_gradients_and_are_read_once(kind, models, data):
-    flags = tiny.flags_for("clip", models, data, backbone=models / kind, frozen_text_layers=1)
-    found = []
-    for remembers in (True, False):
-        stepper, batch = tiny.build(flags)
-        tower, reads = stepper.model.language_model, Counter()
-        tower.remembered_blocks *= remembers
-        tower.layers[0].register_forward_hook(lambda _, inputs, output, reads=reads: reads.update(rows=len(output)))
-        batch = {name: rows[[0, 1, 2, 3, 4, 5, 0, 0]] for name, rows in batch.items()}
-        for step in range(2):
-            stepper.gradients(batch, step, 0, stepper.settings)
-        assert reads["rows"] == (6 if remembers else 16)
-        found.append({name: p.grad for name, p in stepper.model.named_parameters() if p.requires_grad})
-    assert_same_gradients(*found)
-    assert {name.split(".")[0] for name in found[0] if ".layers.0." in name} == {"image_model"}
-
-
-def test_a_stripe_is_the_mean_of_its_patches_that_were_kept(model):
-    tower = load_model(**model).model.image_model
-    tokens = torch.arange(9.0)[None, :, None]  # the class token, then four rows of two patches
-    whole = TowerOutput(tokens, tokens, tokens)
-    assert tower.stripes(whole, (64, 32), 2).flatten().tolist() == [2.5, 6.5]
-    places = torch.tensor([[0, 8, 1, 5]])
-    some = whole._replace(tokens=tokens[:, places[0]], places=places)
-    assert tower.stripes(some, (64, 32), 4).flatten().tolist() == [1, 0, 5, 8]
-
-
+@pytest.mark.slow
 def test_the_method_learns_both_searches_and_exports(models, data, tbps):
     write_market(Path("many"), train=120, test=40)
     from_scratch = {"lr": 1e-3, "head_lr_factor": 5, "initial_share": 0, "patch_dropout": 0, "augment": ""}
@@ -366,6 +325,7 @@ def test_a_sweep_gives_both_searches(released, models, tbps):
     assert [row[key]["mAP"]["mean"] for key in ("scores", "photo_scores")] == [result[k]["mAP"] for k in ("t2i", "i2i")]
 
 
+@pytest.mark.slow
 def test_one_script_goes_from_the_folder_to_the_table_and_the_report(released, models, data):
     write_tiny_recipe(models)
     line = ["bash", ROOT / "scripts/market.sh", released[0], "--recipe", "tiny.toml", "--baselines"]

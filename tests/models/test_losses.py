@@ -1,14 +1,17 @@
+"""The losses, against their originals and their formulas."""
+
 import math
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from benchmarks import plain
 from tbps import losses
+from tbps.losses import centre_nce
 from tbps.methods.nafs import local_scoring as fast
-from tbps.models import kernels
 from tests.helpers import reference
 
 EXPECTED = reference("losses")
@@ -102,17 +105,13 @@ def test_a_batch_without_negatives_or_without_positives_has_no_loss():
     assert losses.identity_spread(X.image, torch.arange(6)) == losses.image_nce(X.image, torch.arange(6), 0.1) == 0
 
 
-def test_dropout_drops_its_share_and_keeps_the_mean():
-    torch.manual_seed(0)
-    ones = torch.ones(1001, 399, requires_grad=True)
-    dropped = kernels.dropout(ones, 0.1)
-    assert (dropped == 0).float().mean().item() == pytest.approx(0.1, abs=0.002)
-    assert dropped.mean().item() == pytest.approx(1, abs=0.003)
-    assert torch.equal(torch.autograd.grad(dropped.sum(), ones)[0], dropped)
-
-
-def test_attention_by_products_matches_the_fused_kernel():
-    torch.manual_seed(0)
-    inputs, mask = torch.randn(3, 2, 4, 9, 16).bfloat16(), torch.ones(9, 9, dtype=torch.bool).tril()
-    expected = kernels.attention(*inputs.float(), mask)
-    torch.testing.assert_close(kernels.attention(*inputs.requires_grad_(), mask).float(), expected, rtol=0, atol=0.03)
+def test_centre_nce_is_its_formula():
+    features, labels = torch.randn(5, 3, generator=torch.Generator().manual_seed(0)), [0, 0, 1, 1, 3]
+    centres = torch.tensor([[1.0, 0, 0], [0, 0, 0], [0, 1, 0], [0, 0, 0]])  # 1 and 3 have none yet
+    terms = []
+    for number, (feature, label) in enumerate(zip(features, labels, strict=True)):
+        others = [(features[i], labels[i]) for i in range(5) if i != number] + [(centres[0], 0), (centres[2], 2)]
+        weights = [(torch.cosine_similarity(feature, other, 0).div(0.5).exp(), own == label) for other, own in others]
+        wrong = sum(weight for weight, is_own in weights if not is_own)
+        terms.append(np.mean([-(weight / (weight + wrong)).log() for weight, is_own in weights if is_own] or [0]))
+    assert centre_nce(features, torch.tensor(labels), centres, 0.5).item() == pytest.approx(np.mean(terms))

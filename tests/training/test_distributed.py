@@ -5,8 +5,10 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
-from tests.helpers import TORCHRUN, as_flags, assert_same_gradients, assert_same_run, load, metrics, run_python
+from tests.helpers import TORCHRUN, assert_same_gradients, assert_same_run, load, metrics, run_python
 from tests.on_two_processes import caption
+
+pytestmark = pytest.mark.slow  # they share one launch of torchrun
 
 
 @pytest.fixture(scope="module")
@@ -24,8 +26,11 @@ def uneven(data, tmp_path_factory):
 @pytest.fixture(scope="module")
 def out(models, uneven, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
+    image = shutil.copytree(uneven, folder / "damaged") / "imgs/camera_2/00004.png"
+    image.write_bytes(image.read_bytes()[:200])
     done = run_python(*TORCHRUN, 2, "-m", "tests.on_two_processes", models, uneven, folder)
     assert done.returncode == 0, done.stderr[-6000:]
+    (folder / "stderr").write_text(done.stderr)
     return folder
 
 
@@ -64,10 +69,6 @@ def test_two_processes_write_the_captions_that_one_does(out, models, uneven):
     assert (out / "two.jsonl").read_text() == (out / "one.jsonl").read_text()
 
 
-def test_a_bad_image_on_one_process_saves_and_ends_both(demo, data, tmp_path):
-    image = shutil.copytree(data, tmp_path / "copy") / "imgs/camera_2/00004.png"
-    image.write_bytes(image.read_bytes()[:200])
-    done = run_python(
-        *TORCHRUN, 2, "train.py", *as_flags(demo | {"image_dir": tmp_path / "copy", "checkpoint_dir": tmp_path})
-    )
-    assert done.returncode != 0 and "00004.png" in done.stderr and (tmp_path / "last.pth.tar").exists()
+def test_a_bad_image_on_one_process_saves_and_ends_both(out):
+    assert [(out / f"status {rank}").read_text() for rank in (0, 1)] == ["2", "2"]
+    assert "00004.png" in (out / "stderr").read_text() and (out / "stopped/last.pth.tar").exists()

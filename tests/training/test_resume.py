@@ -1,6 +1,5 @@
 import json
 import os
-import resource
 import shutil
 import signal
 import subprocess
@@ -14,9 +13,11 @@ import torch
 from tbps.datasets import pedes
 from tbps.datasets.sample import write_sample
 from tests import tiny
+from tests.disk import full_disk
 from tests.helpers import ROOT, as_flags, assert_same_run, command, forked, load, metrics
 
 
+@pytest.mark.slow
 def test_a_run_killed_three_times_ends_as_if_it_had_not_been(tbps, tmp_path):
     write_sample(tmp_path / "data", 60)  # 42 steps an epoch
     flags = {"recipe": "demo", "image_dir": "data", "batch_size": 4, "num_epoches": 3, "ckpt_steps": 5}
@@ -114,12 +115,9 @@ def test_a_requeued_command_may_still_name_its_pretrained_weights(tbps, signal_a
 
 def test_a_full_disk_leaves_the_earlier_checkpoint_whole(tbps, refused, demo):
     tbps("train", **demo)
-    before, limits = Path("run/last.pth.tar").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
-    try:
+    before = Path("run/last.pth.tar").read_bytes()
+    with full_disk(len(before) // 2):
         message = refused("train", **demo | {"num_epoches": 2}, resume=True)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "Cannot write" in message and Path("run/last.pth.tar").read_bytes() == before
     assert len(metrics(Path("run"))) == 1 and not list(Path("run").rglob("*.partial"))
 

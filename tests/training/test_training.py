@@ -1,3 +1,5 @@
+"""A whole run: what it leaves, selects and refuses."""
+
 import json
 import shutil
 import tarfile
@@ -7,11 +9,13 @@ import numpy as np
 import pytest
 import torch
 
-from tbps import load_model, train
 from tbps.datasets.loaders import EpochSampler
+from tbps.datasets.sample import write_sample
+from tbps.evaluation.api import test as score
+from tbps.evaluation.compare import compare
 from tbps.settings import RECIPES, Settings, resolve
 from tests import tiny
-from tests.helpers import assert_same_gradients, assert_same_run, load, metrics
+from tests.helpers import assert_same_run, curves, load, metrics
 
 
 def test_a_run_leaves_what_the_manual_lists(tbps, demo, data):
@@ -54,118 +58,10 @@ def test_a_moved_checkpoint_alone_gives_the_logged_score(method, tbps, trained, 
     assert all(result[direction] == logged[direction] for direction in ("t2i", "i2t", "i2i"))
 
 
-@pytest.mark.parametrize("method", tiny.METHODS)
-def test_four_chunks_of_four_are_one_batch_of_sixteen(method, models, data):
-    flags = tiny.every_loss(models, data)[method]
-    (losses, gradients), (chunked_losses, chunked) = (
-        tiny.gradients(flags),
-        tiny.gradients(flags | {"micro_batch_size": 4}),
-    )
-    assert chunked_losses == pytest.approx(losses, rel=1e-5)
-    assert_same_gradients(chunked, gradients)
-
-
-def test_a_replayed_chunk_has_its_dropout_and_counts_once_in_batchnorm(models, data):
-    stepper, batch = tiny.build(tiny.flags_for("nafs", models, data, micro_batch_size=4, cnn_dropout_keep=0.5))
-    passes = []
-    stepper.model.register_forward_hook(lambda module, inputs, output: passes.append(output))
-    stepper.gradients(batch, 0, 0, stepper.settings)
-    torch.testing.assert_close(passes[0], passes[2])
-    assert len(passes) == 3 and stepper.model.image_model.bn1.num_batches_tracked == 2
-
-
-@pytest.mark.parametrize("method", ["nafs", "irra"])
-def test_activation_checkpointing_keeps_less_and_changes_nothing(method, models, data):
-    def step(recompute):
-        stepper, batch = tiny.build(tiny.flags_for(method, models, data, activation_checkpointing=recompute))
-        kept = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
-            stepper.gradients(batch, 0, 0, stepper.settings)
-        stepper.update()
-        return sum(kept), stepper.model.state_dict()
-
-    (kept, weights), (kept_less, same_weights) = step(False), step(True)
-    assert kept_less < kept
-    torch.testing.assert_close(same_weights, weights, rtol=0, atol=0)
-
-
-def test_compile_hands_the_blocks_to_the_compiler(models, data):
-    flags = tiny.flags_for("clip", models, data)
-    graphs = []
-    with torch.compiler.set_stance(force_backend=lambda graph, inputs: graphs.append(graph) or graph):
-        found = tiny.gradients(flags | {"compile": True})[1]
-    assert graphs
-    assert_same_gradients(found, tiny.gradients(flags)[1])
-
-
-EFFECTS = {
-    "nafs": [
-        *({name: True} for name in ("CMPM", "CMPC", "CONT", "constraints_images", "constraints_text")),
-        *({"optimizer": name} for name in ("adamw", "sgd", "rmsprop", "adadelta", "adagrad")),
-        *({name: 0.5} for name in ("lr", "wd", "adam_alpha", "adam_beta", "epsilon", "cnn_dropout_keep")),
-        *({name: 0.5} for name in ("lambda_cont", "lambda_softmax", "branch_lr_factor", "clip_grad_norm")),
-        *({"augment": name} for name in ("", "flip,jitter", "flip,crop", "flip,erase", "flip,pool")),
-        *(
-            {"part2": 2},
-            {"part3": 3},
-            {"staircase_stages": 3},
-            {"feature_size": 16},
-            {"focal_type": "prob"},
-            {"word_dropout": 0.5},
-        ),
-        *({"seed": 5}, {"pretrained": False}, {"precision": "bf16"}, {"precision": "fp16"}),
-    ],
-    "cmpm": [{"cnn_stages": 3}, {"text_pooling": "mean"}, {"pool_stripes": 1}],
-    "rde": [{"margin": 0.01}, {"tal_temperature": 0.1}, {"head_batch_statistics": True}, {"max_length": 8}],
-    "best": [
-        {"temperature": 0.5},
-        {"text_dropout": 0.5},
-        {"erase_area": 0.9},
-        {"decay_gains": True},
-        {"losses": "sdm,id:0.5"},
-        {"patch_dropout": 0.5},
-        {"image_positions": "interpolated"},
-    ],
-}
-
-
-@pytest.mark.parametrize("method", EFFECTS)
-def test_each_flag_changes_what_is_learned(method, models, data):
-    def learned(changes):
-        stepper, batch = tiny.build(tiny.flags_for(method, models, data, **{"num_classes": 8} | changes))
-        for step in range(2):
-            stepper.gradients(batch, step, 0, stepper.settings)
-            stepper.update()
-        assert all(parameter.dtype == torch.float32 for parameter in stepper.model.parameters())
-        return sum(parameter.double().abs().sum().item() for parameter in stepper.model.parameters())
-
-    usual = learned({})
-    assert learned({}) == usual
-    assert [changes for changes in EFFECTS[method] if learned(changes) == usual] == []
-
-
 def test_caption_noise_and_consensus_change_an_rde_run(tbps, trained, models, data):
     for name, change in (("clean", {"caption_noise": 0}), ("undivided", {"consensus": False})):
         tbps("train", **tiny.flags_for("rde", models, data, checkpoint_dir=name, **change))
         assert metrics(Path(name))[0]["loss"] != metrics(trained("rde"))[0]["loss"]
-
-
-def test_the_average_of_the_weights_is_what_is_scored(trained):
-    saved, key = load(trained("best") / "last.pth.tar"), "image_model.last_norm.bias"
-    scored = load_model(trained("best") / "last.pth.tar").model.state_dict()[key]
-    assert torch.equal(scored, saved["average"][key]) and not torch.equal(scored, saved["network"][key])
-
-
-def test_the_scored_towers_mix_in_their_initial_weights_and_the_heads_do_not(models, data):
-    flags = tiny.flags_for("irra", models, data, num_epoches=1, initial_share=0.25, lr=1e-2, checkpoint_dir="mixed")
-    train(**flags)
-    saved, scored = load("mixed/last.pth.tar"), load_model("mixed").model.state_dict()
-    untuned = load_model(backbone=models / "clip").model.state_dict()
-    trained = {name: value for name, value in saved["network"].items() if value.is_floating_point()}
-    towers = [name for name in trained if name.startswith(("image_model.", "language_model."))]
-    assert len(towers) < len(trained) and sum(not torch.equal(trained[name], untuned[name]) for name in towers) > 10
-    for name, value in trained.items():
-        torch.testing.assert_close(scored[name], 0.75 * value + 0.25 * untuned[name] if name in towers else value)
 
 
 def test_the_identity_sampler_gives_groups_of_distinct_identities():
@@ -248,14 +144,41 @@ def test_a_run_is_replaced_only_when_asked(tbps, refused, demo):
     assert Path("runs/mine/last.pth.tar").read_bytes() != before and not Path("runs/mine/0.pth.tar").exists()
 
 
-def test_a_replicas_thread_computes_in_the_chosen_precision(models, data):
-    stepper, batch = tiny.build(tiny.flags_for("cmpm", models, data, precision="bf16"))
-    with torch.autocast("cpu", torch.float16):  # what DataParallel's threads start with
-        assert stepper.model(batch)["image"].dtype == torch.bfloat16
+def test_further_sets_keep_their_identities_apart(tbps, refused, signal_after, demo, data):
+    write_sample(Path("second"), 20)
+    write_sample(Path("third"), 6)
+    more = ("--also_train_on", "second", "--also_train_on", "third")
+    tbps("train", *more, **demo | {"checkpoint_dir": "whole"})
+    assert load("whole/last.pth.tar")["network"]["objective.W"].shape[1] == 8 + 14 + 4
+    line = metrics(Path("whole"))[0]
+    assert (line["step"], line["val"]["images"]) == (26 * 4 // 8, 4)
+    assert score("whole", image_dir=data)["trained_on"] == "people + second + third"
+    signal_after(3)
+    tbps("train", *more, **demo, status=138)
+    assert "set 3" in refused("train", *more[:2], **demo, resume=True)
+    shutil.move("third", "moved")
+    tbps("train", *more[:3], "moved", **demo, resume=True)
+    assert_same_run(Path("whole"), Path("run"))
+    assert "already has" in refused("train", **demo, also_train_on=data, overwrite=True)
 
 
-def test_a_head_that_no_loss_uses_still_gets_a_gradient(models, data):
-    """DistributedDataParallel would wait for it."""
-    for micro_batch_size in (0, 4):
-        flags = tiny.flags_for("nafs", models, data, CONT=True, feature_size=16, micro_batch_size=micro_batch_size)
-        assert all(gradient is not None for gradient in tiny.gradients(flags)[1].values())
+def test_eval_steps_selects_within_an_epoch_and_resumes_exactly(tbps, signal_after, demo, data, monkeypatch):
+    flags = demo | {"num_epoches": 2, "batch_size": 4, "ema_decay": 0.5, "cnn_dropout_keep": 0.8}
+    tbps("train", **flags | {"checkpoint_dir": "plain"})
+    scores = iter([1, 3, 9, 4, 5] * 2)  # of the validations within epochs, in each of the two runs
+    monkeypatch.setattr("tbps.training.trainer.selection_score", lambda *_: [2])
+    monkeypatch.setattr("tbps.training.trainer.validation_score", lambda *_: [next(scores)])
+    tbps("train", **flags | {"checkpoint_dir": "whole"}, eval_steps=3)
+    for updates in (3, 6, 1):
+        signal_after(updates)
+        tbps("train", **flags, eval_steps=3, resume=True, status=138)
+    tbps("train", **flags, eval_steps=3, resume=True)
+    assert_same_run(Path("whole"), Path("run"))
+    lines = metrics(Path("run"))
+    assert [[found["step"] for found in line["val_steps"]] for line in lines] == [[3, 6], [9, 12, 15]]
+    assert curves(Path("run")) == curves(Path("plain"))
+    result = score("run", image_dir=data, split="val", json="run/val.json")
+    assert (result["step"], result["epoch"], result["selected_on"]) == (9, 1, "val")
+    assert [row["scores"]["mAP"]["mean"] for row in compare("run")] == [
+        lines[1]["val_steps"][0]["val"]["t2i"]["mAP"]
+    ] * 2

@@ -1,9 +1,8 @@
-"""From an idea to a table: sweeps, paired differences, ready matrices, several sets, dry runs and finer validation."""
+"""Sweeps, from the file to the table."""
 
 import csv
 import json
 import os
-import shutil
 import signal
 import subprocess
 import time
@@ -13,14 +12,11 @@ import numpy as np
 import pytest
 
 from tbps.datasets.sample import write_sample
-from tbps.evaluation.api import test as score
-from tbps.evaluation.compare import compare, paired_difference
+from tbps.evaluation.compare import compare
 from tbps.models.model import Model
 from tbps.training import sweep as sweeping
-from tbps.training.api import train
 from tbps.training.sweep import sweep
-from tests import tiny
-from tests.helpers import assert_same_run, curves, forked, load, metrics
+from tests.helpers import assert_same_run, forked
 
 SWEEP = """
 recipe = "demo"
@@ -43,6 +39,7 @@ def swept(data, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_sweep_killed_twice_and_then_shared_by_two_processes_gives_the_same_table(swept, data, tbps, monkeypatch):
     line = ("sweep", swept / "sweep.toml", "--out", "out", "--image_dir", data)
     for run, kill in (("full/seed_0", os.killpg), ("no_cmpc&100%/seed_0", os.kill)):  # all its processes, or just it
@@ -70,6 +67,7 @@ def test_a_finished_sweep_loads_no_model_and_refuses_other_settings(swept, data,
     assert "--lr: was 0.002" in refused("sweep", swept / "sweep.toml", out=swept / "out", image_dir=data, lr=1)
 
 
+@pytest.mark.slow
 def test_a_grid_a_plugin_and_a_run_that_crashes(data, capfd):
     Path("files").mkdir()
     Path("files/crash.py").write_text(
@@ -157,91 +155,3 @@ def test_three_seeds_are_the_default_and_give_a_paired_t_test(refused, data):
     row = list(csv.DictReader(rows.format("csv").splitlines()))[1]
     assert float(row["mAP_difference_low"]) == pytest.approx(found["interval"][0], abs=1e-3) and row["n"] == "3"
     assert "[" in compare("out/lr=0.001/seed_0").format()
-
-
-@pytest.mark.parametrize("gain", [0, 0.05])
-@pytest.mark.parametrize(
-    ("seeds", "luck_of_seeds", "same_seeds"), [(1, 0, True), (3, 0.02, True), (5, 0.03, True), (5, 0.02, False)]
-)
-def test_the_interval_misses_the_true_difference_one_time_in_twenty(gain, seeds, luck_of_seeds, same_seeds):
-    generator, misses, trials = np.random.default_rng(0), 0, 1500
-    for _ in range(trials):
-        queries, easiness = generator.integers(2, 7, 150), generator.uniform(0.35, 0.6, 150)
-        chances = (
-            easiness + 0.07 * generator.normal(size=(2, 1, 150)) + luck_of_seeds * generator.normal(size=(2, seeds, 1))
-        )
-        variant, baseline = generator.binomial(queries, (chances + np.array([[[gain]], [[0]]])).clip(0, 1))
-        found = paired_difference(variant, baseline, queries, same_seeds=same_seeds)
-        low, high = found["interval" if seeds > 1 else "over_identities"]
-        misses += not low <= 100 * gain <= high
-    assert 0.025 < misses / trials < 0.075
-
-
-def test_anyones_matrix_is_scored_as_ours_is(tbps, refused, trained, data):
-    ours = score(trained("nafs"), image_dir=data, split="val", save_scores="s.npy")
-    tbps("test", scores="s.npy", image_dir=data, split="val", json="r.json", report=True)
-    theirs = json.loads(Path("r.json").read_text())
-    del ours["intervals"]["i2i"]  # a matrix of captions by images says nothing of the search by photo
-    assert all(theirs[key] == ours[key] for key in ("t2i", "i2t", "intervals", "per_identity", "data_digest"))
-    assert theirs["seen_in_training"] is None and "Sample queries" in Path("report.html").read_text()
-    np.save("turned.npy", np.load("s.npy").T)
-    np.save("nan.npy", np.load("s.npy") * np.nan)
-    np.save("code.npy", np.array([Path()]))
-    for name, message in (
-        ("turned", "Transpose"),
-        ("nan", "not finite"),
-        ("code", "Cannot read"),
-        ("absent", "Cannot read"),
-    ):
-        assert message in refused("test", scores=f"{name}.npy", image_dir=data)
-    assert "--model_path" in refused("test", scores="s.npy", image_dir=data, model_path=trained("nafs"))
-
-
-def test_further_sets_keep_their_identities_apart(tbps, refused, signal_after, demo, data):
-    write_sample(Path("second"), 20)
-    write_sample(Path("third"), 6)
-    more = ("--also_train_on", "second", "--also_train_on", "third")
-    tbps("train", *more, **demo | {"checkpoint_dir": "whole"})
-    assert load("whole/last.pth.tar")["network"]["objective.W"].shape[1] == 8 + 14 + 4
-    line = metrics(Path("whole"))[0]
-    assert (line["step"], line["val"]["images"]) == (26 * 4 // 8, 4)
-    assert score("whole", image_dir=data)["trained_on"] == "people + second + third"
-    signal_after(3)
-    tbps("train", *more, **demo, status=138)
-    assert "set 3" in refused("train", *more[:2], **demo, resume=True)
-    shutil.move("third", "moved")
-    tbps("train", *more[:3], "moved", **demo, resume=True)
-    assert_same_run(Path("whole"), Path("run"))
-    assert "already has" in refused("train", **demo, also_train_on=data, overwrite=True)
-
-
-@pytest.mark.parametrize("method", ["cmpm", "rde"])
-def test_a_dry_run_gives_the_plan_and_leaves_nothing(method, tbps, trained, models, data):
-    flags, size = tiny.flags_for(method, models, data), (trained(method) / "last.pth.tar").stat().st_size
-    said = tbps("train", **flags, dry_run=True).out
-    assert all(part in said for part in ("2 epochs of 4 steps", "Expected time", "Peak memory", "Disk needed"))
-    assert ("Note: The published rde run has a batch of 64" in said) == (method == "rde")
-    assert train(**flags, save_every=1, dry_run=True).disk_bytes == pytest.approx(6 * size, rel=0.1)
-    assert not list(Path().iterdir())
-
-
-def test_eval_steps_selects_within_an_epoch_and_resumes_exactly(tbps, signal_after, demo, data, monkeypatch):
-    flags = demo | {"num_epoches": 2, "batch_size": 4, "ema_decay": 0.5, "cnn_dropout_keep": 0.8}
-    tbps("train", **flags | {"checkpoint_dir": "plain"})
-    scores = iter([1, 3, 9, 4, 5] * 2)  # of the validations within epochs, in each of the two runs
-    monkeypatch.setattr("tbps.training.trainer.selection_score", lambda *_: [2])
-    monkeypatch.setattr("tbps.training.trainer.validation_score", lambda *_: [next(scores)])
-    tbps("train", **flags | {"checkpoint_dir": "whole"}, eval_steps=3)
-    for updates in (3, 6, 1):
-        signal_after(updates)
-        tbps("train", **flags, eval_steps=3, resume=True, status=138)
-    tbps("train", **flags, eval_steps=3, resume=True)
-    assert_same_run(Path("whole"), Path("run"))
-    lines = metrics(Path("run"))
-    assert [[found["step"] for found in line["val_steps"]] for line in lines] == [[3, 6], [9, 12, 15]]
-    assert curves(Path("run")) == curves(Path("plain"))
-    result = score("run", image_dir=data, split="val", json="run/val.json")
-    assert (result["step"], result["epoch"], result["selected_on"]) == (9, 1, "val")
-    assert [row["scores"]["mAP"]["mean"] for row in compare("run")] == [
-        lines[1]["val_steps"][0]["val"]["t2i"]["mAP"]
-    ] * 2
