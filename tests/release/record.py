@@ -265,7 +265,7 @@ def record_indexes():
         with put_back(f"indexes/{name}"):
             record_answers(name, f"indexes/{name}", f"indexes/{name}.json")
 
-    as_if_large = patch.multiple("tbps.search.stores.postgres.cells", MOST_UNSORTED=8, CELL_SIZE=4)
+    as_if_large = patch.multiple("tbps.search.stores.postgres.blocks", MOST_UNSORTED=8, CELL_SIZE=4)
     with contextmanager(running_server)() as server, patch("socket.gethostname", lambda: "recorder"):
         for name, build in {"crops": build_crops, "footage": build_footage}.items():
             url = server.new_database()
