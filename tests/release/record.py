@@ -28,10 +28,10 @@ os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES=
 import numpy as np
 import torch
 from PIL import Image, ImageOps
-from tbps.models.cnn import _tiny_resnet
 
 import tbps
 from tbps.cli import main
+from tbps.models.two_branch import _tiny_resnet
 from tbps.settings import resolve
 from tests import tiny
 from tests.database import running_server
