@@ -57,7 +57,6 @@ def write_report(
     history: list[EpochLine],
     evaluation: Summary | None,
     image_root: Path,
-    epoch: int | None = None,  # unused, and goes once training no longer passes it
     *,
     about: Mapping[str, str],
     step: int | None,

@@ -279,7 +279,6 @@ def _report(trainer: Trainer, image_root: Path) -> None:
         history,
         best["evaluation"],
         image_root,
-        best["epoch"],
         about=about | {"Model": f"{place_in_run}, {SELECTIONS[settings.select_on]}"},
         step=best["step"],
         steps=read_steps(logs),

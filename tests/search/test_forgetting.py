@@ -17,7 +17,7 @@ from tbps.search.indexing import erasures
 from tbps.search.records import ErasureRow
 from tbps.search.stores.folder import FolderStore
 from tests import videos as footage
-from tests.training.test_lost_work import full_disk
+from tests.disk import full_disk
 from tests.videos import colour_of, everything_in, remux, scene_at, vectors_of, write_video
 
 FIRST_SIX = np.arange(60) / 10  # seconds, in which red and blue pass
