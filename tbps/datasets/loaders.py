@@ -18,8 +18,8 @@ from tbps.datasets.images import load_image
 from tbps.datasets.transforms import resize, to_pixels
 from tbps.utils import distributed
 from tbps.utils.errors import UnreadableImage, UserError
+from tbps.utils.process import STOP_SIGNALS
 from tbps.utils.seeds import derive
-from tbps.utils.signals import STOP_SIGNALS
 
 MANY_PAIRS = 2_000_000  # past this number, the identities of a batch are drawn by arrays alone
 MOST_WORKERS = 16

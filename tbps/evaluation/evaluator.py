@@ -19,11 +19,11 @@ from tbps.inference.encoder import BaseEncoder, chunks
 from tbps.inference.pytorch import TorchEncoder, as_tensors
 from tbps.inference.reranking import second_stages
 from tbps.utils import distributed
-from tbps.utils.devices import CPU, to_device
+from tbps.utils.devices import CPU, environment, to_device
 from tbps.utils.directory import atomic_file
 from tbps.utils.errors import UserError
 from tbps.utils.logs import progress
-from tbps.utils.process import environment, package_version
+from tbps.utils.process import package_version
 from tbps.utils.results import MODEL_LABELLED, Example, Result, Summary
 from tbps.utils.tensors import Features, concatenate, take
 

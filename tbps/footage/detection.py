@@ -156,6 +156,3 @@ def box_iou(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
     """The intersection over union of each pair, [boxes, others]."""
     shared = box_intersection(boxes, others)
     return shared / (box_area(boxes)[:, None] + box_area(others) - shared)
-
-
-overlaps = box_iou  # RENAMED

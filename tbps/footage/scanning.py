@@ -19,7 +19,6 @@ from tbps.footage.video import Video, read_frame
 from tbps.utils.logs import progress
 
 SEGMENT_SECONDS = 10  # of work, which is the most that an interruption loses
-STRETCH_SECONDS = SEGMENT_SECONDS  # RENAMED
 SHORTEST_SEGMENT = 1  # seconds of video
 LONGEST_STILL = 30  # seconds of video. A frame then counts as changed, so that a segment can end
 STILL_CELL = 8  # a frame is unchanged if no cell of 8x8 pixels
@@ -91,9 +90,6 @@ def sample_frames(video: Video, fps: float, after: FrameRef | None = None) -> It
                 yield video.picture(frame)
 
 
-sampled = sample_frames  # RENAMED
-
-
 def scan_frames(
     frames: Frames, detector: Detector, tracker: Tracker, screen: Screen | None = None
 ) -> Iterator[Segment]:
@@ -106,7 +102,7 @@ def scan_frames(
     for segment in _short_segments(frames, detector, tracker, screen):
         if segment.progress:
             held.append(segment)
-        if len(held) > 1 and (not segment.progress or time.monotonic() - since >= STRETCH_SECONDS):
+        if len(held) > 1 and (not segment.progress or time.monotonic() - since >= SEGMENT_SECONDS):
             yield _joined(held[:-1])
             del held[:-1]
             since = time.monotonic()

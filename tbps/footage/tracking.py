@@ -230,9 +230,6 @@ class Tracker:
         return [one.as_track() for one in tracklets if one.sightings and (self._keeps_unconfirmed or one.is_confirmed)]
 
 
-WalkTracker = Tracker  # RENAMED
-
-
 def with_unwanted(state: list[object], sightings: Collection[Sighting]) -> list[object]:
     """Takes the colours and the trajectory of the people who have these sightings out of a `Tracker`'s state."""
     tracklets = _STORED.validate_python(state)

@@ -20,9 +20,6 @@ class FrameRef(NamedTuple):
     as_played: bool = False  # otherwise its boxes belong to the frame as it is stored, only turned upright
 
 
-Mark = FrameRef  # RENAMED
-
-
 @dataclass(frozen=True)
 class Sighting:
     """One person in one picture."""
@@ -31,9 +28,6 @@ class Sighting:
     frame_ref: FrameRef | None = None  # None in a still picture
     crop: Image.Image | None = field(default=None, compare=False)  # only on the way to an encoder
     trajectory: tuple[Waypoint, ...] = field(default=(), compare=False)  # the part of its track that is nearest to it
-
-    mark = property(lambda self: self.frame_ref)  # RENAMED
-    way = property(lambda self: self.trajectory)  # RENAMED
 
     def as_text(self) -> str | None:
         """The JSON that an index keeps of it."""

@@ -134,8 +134,6 @@ class Video:
         self._open()
         return None
 
-    mark_before = frame_before  # RENAMED
-
     def is_only_turned(self) -> bool:
         """Whether a player does nothing to its frames but turn them upright."""
         first = next(self.frames())

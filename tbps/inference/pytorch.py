@@ -22,9 +22,18 @@ from tbps.models.export_format import DIGESTS, ExportInfo, Origin, Preparation, 
 from tbps.models.model import Model, in_fp32
 from tbps.settings import ABOUT, scoring_settings
 from tbps.settings.resolved import given_values
-from tbps.utils.devices import CPU, PRECISIONS, autocast, choose_devices, compute_dtype, device_of, send, to_device
+from tbps.utils.devices import (
+    CPU,
+    PRECISIONS,
+    autocast,
+    choose_devices,
+    compute_dtype,
+    device_of,
+    environment,
+    send,
+    to_device,
+)
 from tbps.utils.downloads import split_revision
-from tbps.utils.process import environment
 from tbps.utils.tensors import Features, concatenate
 
 log = logging.getLogger(__name__)

@@ -22,8 +22,8 @@ from tbps.settings import Settings
 from tbps.settings.resolved import describe_settings
 from tbps.training.checking import CheckedImages, check_run_images
 from tbps.utils import distributed
+from tbps.utils.devices import environment
 from tbps.utils.errors import UserError
-from tbps.utils.process import environment
 from tbps.utils.results import MODEL_LABELLED
 
 log = logging.getLogger(__name__)

@@ -2,12 +2,14 @@
 
 import logging
 import os
+import platform
 from collections.abc import Iterable, Sequence
 
 import torch
 
 from tbps.utils import distributed
 from tbps.utils.errors import UserError, first_line
+from tbps.utils.process import package_version
 from tbps.utils.tensors import Features
 
 log = logging.getLogger(__name__)
@@ -179,3 +181,10 @@ def to_device(features: Features, device: torch.device, *, keep: Iterable[str] =
 def on_host(features: Features, name: str) -> torch.Tensor:
     """Returns the CPU's copy of an input that decides a shape. Reading it back from a GPU would wait for its work."""
     return features.get(HOST_PREFIX + name, features[name]).cpu()
+
+
+def environment(device: torch.device) -> dict[str, str]:
+    """Returns the versions of tbps, PyTorch and transformers, and the name of this PyTorch device."""
+    name = torch.cuda.get_device_properties(device).name if device.type == "cuda" else platform.machine()
+    versions = {package: package_version(package) for package in ("tbps", "torch", "transformers")}
+    return versions | {"device": f"{device.type} ({name})"}

@@ -1,19 +1,14 @@
-"""This process: the versions and the hardware that it runs on, its rank, its garbage and its stop signals."""
+"""This process: the versions that it runs with, its rank, its garbage and its stop signals."""
 
 import atexit
 import gc
 import os
-import platform
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    import torch
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 
@@ -27,17 +22,8 @@ def package_version(name: str) -> str:
         return package_version("tbps-search") if name == "tbps" else "not installed"
 
 
-def environment(device: "torch.device") -> dict[str, str]:
-    """Returns the versions of tbps, PyTorch and transformers, and the name of this PyTorch device."""
-    import torch
-
-    name = torch.cuda.get_device_properties(device).name if device.type == "cuda" else platform.machine()
-    versions = {package: package_version(package) for package in ("tbps", "torch", "transformers")}
-    return versions | {"device": f"{device.type} ({name})"}
-
-
 def describe_environment(found: dict[str, str]) -> str:
-    """Puts what `environment` returned into one line."""
+    """Puts a result's `environment` into one line."""
     return ", ".join(f"{name} {value}" for name, value in found.items())
 
 

@@ -14,7 +14,7 @@ from tests.videos import (
 
 
 def test_crop_writes_a_data_set_that_trains_once_it_has_captions(clips, tbps, refused, blobs, monkeypatch):
-    monkeypatch.setattr(scanning, "STRETCH_SECONDS", 0)
+    monkeypatch.setattr(scanning, "SEGMENT_SECONDS", 0)
     assert "14 crops of 5 people" in tbps("crop", clips, out="whole").out
     blobs.seen, blobs.stop_after = 0, 17
     tbps("crop", clips, out="set", status=130)
@@ -35,7 +35,7 @@ def test_crop_writes_a_data_set_that_trains_once_it_has_captions(clips, tbps, re
 
 
 def test_crop_starts_a_video_again_if_it_has_changed_meanwhile(blobs, tbps, refused, monkeypatch):
-    monkeypatch.setattr(scanning, "STRETCH_SECONDS", 0)
+    monkeypatch.setattr(scanning, "SEGMENT_SECONDS", 0)
     blobs.stop_after = 15
     tbps("crop", write_video("a.mp4"), out="set", status=130)
     blobs.stop_after = None

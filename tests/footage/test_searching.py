@@ -99,7 +99,7 @@ def test_without_detect_videos_are_passed_over_with_a_hint(clips, tbps, refused,
 def test_an_interruption_within_a_video_loses_little(indexed, tbps, trained, blobs, clips, monkeypatch):
     expected, whole = found(tbps, "red", every_sighting=True), blobs.seen
     shutil.rmtree("index")
-    monkeypatch.setattr(scanning, "STRETCH_SECONDS", 0)
+    monkeypatch.setattr(scanning, "SEGMENT_SECONDS", 0)
     blobs.seen, blobs.stop_after = 0, 21
     tbps("index", clips, detect=True, model_path=trained("cmpm"), out="index", status=130)
     assert people(within="gate") == ["blue", "red"]

@@ -49,7 +49,7 @@ def test_frames_are_sampled_by_their_own_times():
 
 @pytest.mark.parametrize("batch_size", [1, 4])
 def test_a_scan_goes_on_from_any_segment_to_the_same_tracks(batch_size, monkeypatch):
-    monkeypatch.setattr(scanning, "STRETCH_SECONDS", 0)
+    monkeypatch.setattr(scanning, "SEGMENT_SECONDS", 0)
 
     def plain(tracks):
         return [(t, [one.crop.tobytes() for one in t.sightings]) for t in tracks]

@@ -19,9 +19,9 @@ from tbps.cli import HEAVY_PACKAGES
 from tbps.inference import exporter
 from tbps.utils.errors import EXTRAS
 from tests import tiny
+from tests.disk import full_disk
 from tests.footage.test_detectors import write_detector
 from tests.helpers import ROOT, run_python
-from tests.training.test_lost_work import full_disk
 from tests.videos import write_video
 
 TEXTS = ["A person in a RED jacket; no bag!", "blue", "a  shirt (green)", "white " * 150, "skirt.", "dark hair", "a"]

@@ -57,7 +57,7 @@ def test_a_longer_file_of_the_same_name_is_read_anew_if_it_is_another_recording(
 
 
 def test_a_watcher_that_is_killed_at_random_ends_with_the_people_of_one_run(trained, update, monkeypatch):
-    monkeypatch.setattr(scanning, "STRETCH_SECONDS", 0)
+    monkeypatch.setattr(scanning, "SEGMENT_SECONDS", 0)
     monkeypatch.setattr(indexing, "PAUSE_SECONDS", (0.01, 0.01))
     generator, arguments = random.Random(0), ("clips", "--watch", "--detect", "--model_path", trained("cmpm"))
     files = {  # red and blue walk on from one into the other

@@ -130,12 +130,6 @@ class Store(Protocol):
         found = self._sightings("number = ?", number) if 0 <= number < 2**63 else []
         return self._sightings("track = ?", found[0].track) if found and found[0].track is not None else found
 
-    def about(self) -> IndexInfo:  # RENAMED to info
-        return self.info()
-
-    def get(self, number: int) -> list[Match]:  # RENAMED to track_of
-        return self.track_of(number)
-
 
 def sighting_of(store: Store, number: int) -> Match | None:
     """Finds the sighting with this number."""

@@ -1,1 +1,0 @@
-# MOVED: this folder goes with its two files

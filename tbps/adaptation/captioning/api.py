@@ -1,1 +1,0 @@
-from tbps.adaptation.api import caption  # noqa: F401  MOVED

@@ -1,1 +1,0 @@
-from tbps.adaptation import CAPTIONS_EACH, DEFAULT_CAPTIONER  # noqa: F401  MOVED

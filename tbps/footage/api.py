@@ -1,1 +1,0 @@
-from tbps.footage.cropping import crop  # noqa: F401  MOVED

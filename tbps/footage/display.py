@@ -1,1 +1,0 @@
-from tbps.footage.video import THREADS  # noqa: F401  MOVED

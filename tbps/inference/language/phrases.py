@@ -1,1 +1,0 @@
-from tbps.inference.language.description import Phrases  # noqa: F401  MOVED

@@ -1,1 +1,0 @@
-from tbps.search.records import Filter  # noqa: F401  MOVED

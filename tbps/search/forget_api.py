@@ -1,1 +1,0 @@
-from tbps.search.api import forget  # noqa: F401  MOVED

@@ -1,1 +1,0 @@
-from tbps.search.indexing import Indexer  # noqa: F401  MOVED

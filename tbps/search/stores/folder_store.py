@@ -1,1 +1,0 @@
-from tbps.search.stores.folder import FolderStore  # noqa: F401  MOVED

@@ -1,1 +1,0 @@
-from tbps.settings.resolved import changed_settings  # noqa: F401  MOVED

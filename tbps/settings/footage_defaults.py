@@ -1,1 +1,0 @@
-from tbps.settings.scopes import CROPS_EACH, DEFAULT_DETECTOR, DEFAULT_FPS  # noqa: F401  MOVED

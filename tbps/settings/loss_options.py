@@ -1,1 +1,0 @@
-from tbps.settings.options import ImageContrastOptions, SoftmaxOptions, TripletOptions  # noqa: F401  MOVED

@@ -1,1 +1,0 @@
-from tbps.settings.options import AttributeOptions, CmpmOptions, CrossEncoderOptions, IrraOptions, NafsOptions, NamOptions, RdeOptions, StudentOptions  # noqa: F401  MOVED

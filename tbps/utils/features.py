@@ -1,1 +1,0 @@
-from tbps.utils.tensors import Features, concatenate, take  # noqa: F401  MOVED

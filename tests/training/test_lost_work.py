@@ -1,1 +1,0 @@
-from tests.disk import full_disk  # noqa: F401  MOVED
