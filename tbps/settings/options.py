@@ -5,35 +5,12 @@ from typing import Literal
 from tbps.settings.core import CoreSettings
 from tbps.settings.registry import ENTRIES, Condition, Options, add_settings, parts_of, setting_group, when, with_loss
 
-loss = setting_group("losses")
-
 
 def _uses_temperature(settings: CoreSettings) -> object:
     if settings.method == "tbps_clip":  # it learns its own
         return False
     any_plugin = any(ENTRIES[part].from_plugin for part in parts_of(settings) if part in ENTRIES)
     return any_plugin or with_loss("infonce", "identity_nce", "sdm", "r_itc", "binding", "keeping")(settings)
-
-
-class SoftmaxOptions(Options):
-    """For the losses that take a softmax over a batch's cosines."""
-
-    temperature: float = loss(0.02, "divides the cosines in the softmax losses", gt=0, used=_uses_temperature)
-
-
-class ImageContrastOptions(Options):
-    """For the losses that compare images with each other."""
-
-    view_temperature: float = loss(
-        0.1, "divides the cosines between images", gt=0, used=with_loss("ss", "image_nce", "centre_nce")
-    )
-
-
-class TripletOptions(Options):
-    """For RDE's triplet alignment loss."""
-
-    margin: float = loss(0.1, "margin of the triplet alignment loss", ge=0, used=with_loss("tal"))
-    tal_temperature: float = loss(0.015, "temperature of the triplet alignment loss", gt=0, used=with_loss("tal"))
 
 
 def _builds_on(method: str) -> Condition:
@@ -47,6 +24,11 @@ def _builds_on(method: str) -> Condition:
     return used
 
 
+def _has_plain_resnet(settings: CoreSettings) -> object:
+    return _builds_on("cmpm")(settings) and settings.image_model.startswith("resnet")
+
+
+loss = setting_group("losses")
 nafs = setting_group("method nafs", used=with_loss("cont"))
 cmpm = setting_group("method cmpm", shape=True, used=_builds_on("cmpm"))
 irra = setting_group("method irra", used=with_loss("mlm"))
@@ -57,31 +39,29 @@ student = setting_group("method student", used=_builds_on("student"))
 rde = setting_group("method rde", used=_builds_on("rde"))
 
 
-def _has_plain_resnet(settings: CoreSettings) -> object:
-    return _builds_on("cmpm")(settings) and settings.image_model.startswith("resnet")
+class BuiltInOptions(Options):
+    """The settings of the losses, and then those of each method."""
 
+    temperature: float = loss(0.02, "divides the cosines in the softmax losses", gt=0, used=_uses_temperature)
+    view_temperature: float = loss(
+        0.1, "divides the cosines between images", gt=0, used=with_loss("ss", "image_nce", "centre_nce")
+    )
+    margin: float = loss(0.1, "margin of the triplet alignment loss", ge=0, used=with_loss("tal"))
+    tal_temperature: float = loss(0.015, "temperature of the triplet alignment loss", gt=0, used=with_loss("tal"))
 
-class CrossEncoderOptions(Options):
-    """The second stage that reads words and patches together."""
-
+    # The second stage that reads words and patches together.
     matcher_layers: int = cross_encoder(2, "blocks of the cross-encoder", ge=1, shape=True)
     matcher_width: int = cross_encoder(256, "their width", ge=32, multiple_of=32, shape=True)
     matcher_weight: float = cross_encoder(0.005, "weight of its logit, beside the first stage's score", gt=0)
     train_towers: bool = cross_encoder(False, "train the first stage too")
 
-
-class AttributeOptions(Options):
-    """The heads of a model that learns attributes, and how it scores a sentence."""
-
+    # The heads of a model that learns attributes, and how it scores a sentence.
     refit_images: int = attributes(
         0, "after the last epoch, fit the heads to the scored tower, on this many images of each person", ge=0
     )
     cosine_weight: float = attributes(15.0, "weight of the towers' cosine, beside the attributes' log-likelihood", gt=0)
 
-
-class NafsOptions(Options):
-    """NAFS's stripes and its local score."""
-
+    # NAFS's stripes and its local score.
     part2: int = nafs(3, "number of patch stripes", ge=1, shape=True)
     part3: int = nafs(2, "number of region stripes", ge=1, shape=True)
     staircase_stages: int = nafs(4, "ResNet stages to keep", ge=3, le=4, shape=True, used=_builds_on("nafs"))
@@ -91,40 +71,26 @@ class NafsOptions(Options):
         0.2, "weight of the local loss, in which each image picks its captions, and not also the other way round", ge=0
     )
 
-
-class CmpmOptions(Options):
-    """How the baseline pools each branch."""
-
+    # How the baseline pools each branch.
     cnn_stages: int = cmpm(4, "ResNet stages to keep", ge=1, le=4, used=_has_plain_resnet)
     text_pooling: Literal["max", "mean"] = cmpm("max", "how a caption's tokens become one feature")
     pool_stripes: int = cmpm(1, "horizontal bands that are pooled separately", ge=1)
     lstm_size: int = cmpm(512, "width of word vectors and LSTM directions", ge=1, used=when("language_model", "bilstm"))
 
-
-class IrraOptions(Options):
-    """IRRA's masked word prediction."""
-
+    # IRRA's masked word prediction.
     masked_retrieval: bool = irra(True, "the retrieval losses see the masked caption, as in the published run")
 
-
-class RdeOptions(Options):
-    """RDE's handling of noisy pairs."""
-
+    # RDE's handling of noisy pairs.
     consensus: bool = rde(True, "divide clean from noisy pairs before each epoch")
     head_batch_statistics: bool = rde(False, "the heads train BatchNorm's statistics, unlike the published run")
 
-
-class NamOptions(Options):
-    """Noise-aware masking."""
-
+    # Noise-aware masking.
     masked_share: float = nam(0.15, "share of a training caption's tokens that are masked, on average", ge=0, lt=1)
 
-
-class StudentOptions(Options):
-    """The size of a distilled image tower."""
-
+    # The size of a distilled image tower.
     student_layers: int = student(8, "how many of the teacher's blocks it keeps", ge=1, shape=True)
 
 
-for options in Options.__subclasses__():  # those above, in their order
-    add_settings(options)
+add_settings(BuiltInOptions)
+SoftmaxOptions = ImageContrastOptions = TripletOptions = CrossEncoderOptions = AttributeOptions = BuiltInOptions
+NafsOptions = CmpmOptions = IrraOptions = RdeOptions = NamOptions = StudentOptions = BuiltInOptions

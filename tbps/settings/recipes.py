@@ -22,8 +22,6 @@ FORMAT_VERSION = 2
 FOLDER = Path(__file__).parents[1] / "recipes"
 RECIPES = sorted(path.stem for path in FOLDER.glob("*.toml"))
 RULES_TABLE = "built-in"  # no setting can have this name
-NAFS_LOSS_FLAGS = ("CMPM", "CMPC", "CONT")
-RECIPE_APPLIED = {"recipe_applied": True}  # pydantic's context for values that already hold their recipe's
 
 
 @dataclass(frozen=True)
@@ -104,7 +102,7 @@ def overlay(base: Mapping[str, object], changes: Mapping[str, object]) -> Flags:
     NAFS's loss flags become `losses`, a new schedule replaces the old one whole, and plug-ins add up.
     """
     changes = dict(changes)
-    if named := [flag.lower() for flag in NAFS_LOSS_FLAGS if changes.pop(flag, False)]:
+    if named := [flag.lower() for flag in ("CMPM", "CMPC", "CONT") if changes.pop(flag, False)]:
         if "losses" in changes:
             raise UserError("--losses and --CMPM, --CMPC or --CONT both choose the losses. Give one or the other.")
         changes["losses"] = named
@@ -118,7 +116,7 @@ def overlay(base: Mapping[str, object], changes: Mapping[str, object]) -> Flags:
 def checked(kind: type[S], values: Mapping[str, object]) -> S:
     """Turns `values` into settings, or raises a `UserError` that names the first bad one."""
     try:
-        return kind.model_validate(dict(values), context=RECIPE_APPLIED)
+        return kind.model_validate(dict(values))
     except ValidationError as error:
         fault = error.errors()[0]
         reason = fault["msg"].removeprefix("Value error, ")

@@ -6,14 +6,13 @@ from pathlib import Path, PureWindowsPath
 from typing import Self
 
 import tomli_w
-from pydantic import PrivateAttr, ValidationInfo, model_validator
+from pydantic import PrivateAttr
 
 from tbps.settings.core import WITH_MILESTONES, CoreSettings
 from tbps.settings.legacy import may_come_from
 from tbps.settings.plugins import load_named_plugins
 from tbps.settings.recipes import (
     FORMAT_VERSION,
-    RECIPE_APPLIED,
     RECIPES,
     checked,
     method_recipe,
@@ -35,13 +34,6 @@ class Settings(CoreSettings):
     # `resolve` made the settings from these flags, laid over this base.
     _flags: dict[str, object] = PrivateAttr({})
     _base: dict[str, object] = PrivateAttr({})
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_recipe(cls, values: dict[str, object], info: ValidationInfo) -> dict[str, object]:
-        if values.get("recipe") and info.context != RECIPE_APPLIED:
-            return stretched_overlay(read_recipe(str(values["recipe"])), values)
-        return values
 
     def replace(self, **changes: object) -> Self:
         """Returns a copy with other values, which are not checked."""

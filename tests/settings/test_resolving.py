@@ -15,8 +15,7 @@ from tbps.settings.resolved import inherited_settings
 from tests.helpers import ROOT, load
 
 
-def test_settings_with_a_recipe_means_that_recipe():
-    assert Settings(recipe="best", num_epoches=3).stored() == resolve({"recipe": "best", "num_epoches": 3}).stored()
+def test_an_unknown_setting_is_refused():
     with pytest.raises(ValueError, match="no setting 'colour'"):
         Settings(colour=1)
 
