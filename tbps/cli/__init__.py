@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tbps.cli import models, search  # noqa: F401  importing each declares its commands
 from tbps.cli.parser import COMMANDS, Command, Parser, build_parser
-from tbps.settings import Flags, read_recipe
+from tbps.settings import read_recipe
 from tbps.settings.plugins import load_named_plugins
 from tbps.settings.recipes import method_recipe
 from tbps.utils.errors import Interrupted, UserError, is_lost_worker, is_out_of_memory
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     own_flags: list[str] = []
     try:
-        parser = build_parser(recipe=_read_early(arguments))
+        parser = _parser_for(arguments)
         name, options = parser.parse_command(arguments)
         own_flags = parser.flags_of(name)
         _prepare(COMMANDS[name])
@@ -62,8 +62,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
 
 
-def _read_early(arguments: Sequence[str] | None) -> Flags:
-    """Loads the plug-ins, whose flags the parser has to know, and returns the values of the recipe."""
+def _parser_for(arguments: Sequence[str] | None) -> Parser:
+    """Builds the parser, once the plug-ins are loaded whose flags it has to know."""
     early = Parser(prog="tbps", add_help=False)
     early.add_argument("--plugin", action="append", default=[])
     early.add_argument("--recipe")
@@ -78,7 +78,7 @@ def _read_early(arguments: Sequence[str] | None) -> Flags:
 
             for variant in read_sweep(Path(file), {}).variants.values():
                 load_named_plugins(variant)
-    return recipe
+    return build_parser(every_flag="--help-all" in others, recipe=recipe)
 
 
 def _prepare(command: Command) -> None:

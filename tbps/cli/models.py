@@ -2,16 +2,14 @@
 
 import shlex
 import sys
-from argparse import SUPPRESS
 from collections import Counter
 from json import dumps
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any
 
 import tbps
 from tbps.adaptation import CAPTIONS_EACH, DEFAULT_CAPTIONER
-from tbps.cli.parser import HelpAll, Parser, argument, command, setting_flags, switch
+from tbps.cli.parser import Parser, argument, command, setting_flags, switch
 from tbps.settings import ABOUT, RECIPES, scopes
-from tbps.settings.keywords import TrainKeywords
 from tbps.settings.registry import PLUGIN_SETTINGS
 from tbps.utils.directory import write_json
 from tbps.utils.process import is_first_process
@@ -32,9 +30,7 @@ SCORING_HELP = {
     "gpus": "the GPU to use, such as 1",
 }
 RESUMABLE_OUT = argument("--out", "DIR", "a new folder, or that of an interrupted run", required=True)
-PER_TRACK = argument(
-    "--per_track", "N", f"crops of each track (default: {scopes.CROPS_EACH})", type=int, default=scopes.CROPS_EACH
-)
+PER_TRACK = argument("--per_track", "N", "crops of each track", type=int, default=scopes.CROPS_EACH)
 DETECT = switch("--detect", "the files are whole frames and videos: find the people")
 DETECTOR = argument("--detector", "ID", f"an ONNX file, a hub id or a folder (default: {scopes.DEFAULT_DETECTOR})")
 DETECTION_THRESHOLD = argument(
@@ -46,41 +42,41 @@ DETECTION_THRESHOLD = argument(
 FPS = argument("--fps", "X", f"frames to look at a second (default: {scopes.DEFAULT_FPS:g})", type=float)
 
 
-def _training_settings() -> list[str]:
-    return [name for name, about in ABOUT.items() if about.flag and name != "plugin"]
-
-
-def _add_training_flags(parser: Parser) -> None:
+def _training_flags(parser: Parser, *, hidden: bool = False) -> None:
     """Adds a flag for every setting. The help shows only the common ones and the plug-ins', unless it is --help-all."""
-    names = _training_settings()
+    names = [name for name, about in ABOUT.items() if about.flag and name != "plugin"]
     shown = [name for name in names if parser.every_flag or ABOUT[name].common or name in PLUGIN_SETTINGS]
-    parser.add_settings(shown, defaults=parser.recipe)
+    parser.add_settings(shown, defaults=parser.recipe, hidden=hidden)
     parser.add_settings([name for name in names if name not in shown], hidden=True)
+
+
+def plugin_flags(parser: Parser) -> None:
+    """Adds a flag for each setting of the plug-ins that have been loaded."""
+    parser.add_settings(sorted(PLUGIN_SETTINGS))
 
 
 @command(
     "train a model",
     switch("--dry_run", "take a few steps, and estimate time, memory and disk"),
-    argument("--help-all", help="show this help with every flag, and exit", action=HelpAll, nargs=0, default=SUPPRESS),
-    _add_training_flags,
+    lambda parser: parser.add_argument("--help-all", action="help", help="show this help with every flag, and exit"),
+    _training_flags,
     usage="tbps train [--recipe NAME] [flags]",
     epilog=f"Recipes: {', '.join(RECIPES)}. A flag --X that takes no value is turned off by --no_X.",
 )
-def train(dry_run: bool, **settings: Unpack[TrainKeywords]) -> None:
-    if not dry_run:
-        tbps.train(**settings)
-    elif (plan := tbps.train(**settings, dry_run=True)) and is_first_process():
-        print(f"\n{plan}")
+def train(**options: Any) -> None:
+    outcome = tbps.train(**options)
+    if options["dry_run"] and is_first_process():
+        print(f"\n{outcome}")
 
 
 @command(
     "train and test each variant with each seed",
     argument("file", "FILE.toml", "the recipe, the seeds, and the variants or a grid"),
     argument("--out", "DIR", "each run goes into DIR/<variant>/seed_N", required=True),
-    lambda parser: parser.add_settings(_training_settings(), hidden=True),
+    lambda parser: _training_flags(parser, hidden=True),
     epilog="It also takes the flags of `tbps train`, which override the file's [settings].",
 )
-def sweep(file: str, out: str, **settings: Unpack[TrainKeywords]) -> int:
+def sweep(file: str, out: str, **settings: Any) -> int:
     outcome = tbps.sweep(file, out, **settings)
     if outcome.finished:
         print()
@@ -94,13 +90,14 @@ def sweep(file: str, out: str, **settings: Unpack[TrainKeywords]) -> int:
 
 @command(
     "score a model on a split",
-    argument("--split", help="default: test", choices=("val", "test"), default="test"),
+    argument("--split", choices=("val", "test"), default="test"),
     argument("--epoch_start", "N", "score each <epoch>.pth.tar of a folder from N on", type=int),
     argument("--json", "FILE", "write the result; `compare` reads those in a run's folder"),
     argument("--save_scores", "FILE.npy", "write the plain scores, captions by images"),
     argument("--report", "FILE", "write a report (default: in the run's folder)", nargs="?", const=""),
     argument("--scores", "FILE.npy", "score this matrix of captions by images, and not a model"),
-    setting_flags((*scopes.SCORING, *scopes.TEST_DATA), SCORING_HELP, of_plugins=True),
+    setting_flags((*scopes.SCORING, *scopes.TEST_DATA), SCORING_HELP),
+    plugin_flags,
     lambda parser: parser.add_settings((*scopes.NAFS_SHAPE, *scopes.NAFS_TRAINING_FLAGS), hidden=True),
     switch("--detect", "the images are whole frames, annotated with boxes"),
     DETECTOR,
@@ -120,10 +117,8 @@ def test(report: str | None, **options: Any) -> None:
     argument("--plot", "FILE.png", "draw the runs' curves together; also .pdf or .svg"),
     log="warnings",
 )
-def compare(
-    runs: list[str], format: str, baseline: str | None, split: str | None, plot: str | None, **_: object
-) -> None:
-    _print_table(tbps.compare(*runs, baseline=baseline, split=split, plot=plot), format)
+def compare(runs: list[str], format: str, plugin: object = None, **options: Any) -> None:
+    _print_table(tbps.compare(*runs, **options), format)
 
 
 def _print_table(rows: "Comparison", style: str) -> None:
@@ -141,7 +136,7 @@ def _print_table(rows: "Comparison", style: str) -> None:
     "write a model in a form to hand on, with its model card",
     argument("model", "MODEL", "a checkpoint, a run's folder or a bundle", nargs="?"),
     argument("--out", "DIR", "a new or empty folder", required=True),
-    argument("--format", help="default: bundle", choices=("bundle", "transformers", "onnx"), default="bundle"),
+    argument("--format", choices=("bundle", "transformers", "onnx"), default="bundle"),
     switch("--int8", "with onnx: smaller, and faster on a CPU"),
     setting_flags(
         ("backbone", "language_model", "tokenizer", "image_size", "image_positions", "flip_test", "CMPM"),
@@ -161,14 +156,11 @@ def export(model: str | None, out: str, **options: Any) -> None:
 @command(
     "write a generated data set in CUHK-PEDES's layout",
     argument("folder", "DIR"),
-    argument("--identities", "N", "how many people to draw (default: 300)", type=int),
+    argument("--identities", "N", "how many people to draw", type=int, default=300),
     log=None,
 )
-def sample(folder: str, identities: int | None, **_: object) -> None:
-    from tbps.datasets.sample import DEFAULT_IDENTITIES
-
-    count = DEFAULT_IDENTITIES if identities is None else identities
-    print(f"Wrote {count} people to {tbps.sample(folder, count)}")
+def sample(folder: str, identities: int, **_: object) -> None:
+    print(f"Wrote {identities} people to {tbps.sample(folder, identities)}")
 
 
 @command(
@@ -215,7 +207,7 @@ def _audit_text(audit: "Audit") -> str:
     FPS,
 )
 def crop(folder: str, out: str, **options: Any) -> None:
-    written = tbps.crop(folder, out, **{name: value for name, value in options.items() if value is not None})
+    written = tbps.crop(folder, out, **options)
     for message in written.messages:
         print(message, file=sys.stderr)
     print(f"Wrote {written.crops:,} crops of {written.people:,} people or tracks. Describe them in {written.table}.")
@@ -228,11 +220,10 @@ def crop(folder: str, out: str, **options: Any) -> None:
     argument(
         "--captioner",
         "ID",
-        "an image-to-text model; or a CLIP or SigLIP model or a run, to compose captions from attributes "
-        f"(default: {DEFAULT_CAPTIONER})",
+        "an image-to-text model; or a CLIP or SigLIP model or a run, to compose captions from attributes",
         default=DEFAULT_CAPTIONER,
     ),
-    argument("--per_image", "N", f"captions to ask for (default: {CAPTIONS_EACH})", type=int, default=CAPTIONS_EACH),
+    argument("--per_image", "N", "captions to ask for", type=int, default=CAPTIONS_EACH),
     setting_flags(
         scopes.CAPTION,
         SCORING_HELP | {"batch_size": "how many images to describe at once", "seed": "seed of the wording"},
@@ -295,5 +286,5 @@ def adapt(folder: str, out: str, **options: Any) -> None:
         recipe="small",
     ),
 )
-def distil(folder: str, out: str, **settings: Unpack[TrainKeywords]) -> None:
+def distil(folder: str, out: str, **settings: Any) -> None:
     tbps.distil(folder, out, **settings)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
-from tbps.settings import ABOUT, read_recipe
-from tbps.settings.registry import FIELDS, PLUGIN_SETTINGS
+from tbps.settings import ABOUT, Flags, read_recipe
+from tbps.settings.registry import FIELDS
 from tbps.settings.resolved import as_typed
 from tbps.utils.errors import UserError, did_you_mean
 from tbps.utils.process import package_version
@@ -27,7 +27,7 @@ class Command(NamedTuple):
     summary: str
     arguments: Sequence[Arguments]
     log: Log
-    texts: Mapping[str, str]  # argparse's `usage` and `epilog`
+    texts: Mapping[str, Any]  # argparse's `usage` and `epilog`
 
 
 COMMANDS: dict[str, Command] = {}
@@ -48,9 +48,16 @@ def command(
     return declare
 
 
-def argument(name: str, metavar: str | None = None, help: str | None = None, **options: Any) -> Arguments:
+def argument(name: str, metavar: str | None = None, help: str = "", **options: Any) -> Arguments:
     """Declares a positional argument, or a flag that takes a value. The `options` are argparse's."""
+    if options.get("default") not in (None, [], argparse.SUPPRESS):
+        help = f"{help} (default: %(default)s)" if help else "default: %(default)s"
     return lambda parser: parser.add_argument(name, metavar=metavar, help=help, **options)
+
+
+def repeatable(name: str, metavar: str, help: str) -> Arguments:
+    """Declares a flag that gives a list of all its values."""
+    return argument(name, metavar, f"{help}; may be repeated", action="append", default=[])
 
 
 def switch(name: str, help: str) -> Arguments:
@@ -58,19 +65,9 @@ def switch(name: str, help: str) -> Arguments:
     return lambda parser: parser.add_argument(name, action="store_true", help=help)
 
 
-def setting_flags(
-    names: Sequence[str], texts: Mapping[str, str] | None = None, *, recipe: str = "", of_plugins: bool = False
-) -> Arguments:
-    """Declares a flag for each of these settings, and with `of_plugins` for those of the loaded plug-ins too.
-
-    `texts` replace the settings' own descriptions. The help shows the values of a `recipe` as the defaults.
-    """
-
-    def add(parser: Parser) -> None:
-        more = sorted(PLUGIN_SETTINGS) if of_plugins else []
-        parser.add_settings([*names, *more], texts=texts, defaults=read_recipe(recipe) if recipe else None)
-
-    return add
+def setting_flags(names: Iterable[str], texts: Mapping[str, str] = {}, *, recipe: str = "") -> Arguments:
+    """Declares a flag for each of these settings. The help shows the values of a `recipe` as the defaults."""
+    return lambda parser: parser.add_settings(names, texts, read_recipe(recipe) if recipe else None)
 
 
 def setting_help(name: str) -> str:
@@ -94,18 +91,10 @@ class _StoreLast(argparse.Action):
         setattr(namespace, self.dest, values)
 
 
-class HelpAll(argparse.Action):
-    """Shows the help of `train` with every flag, and exits."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        assert isinstance(parser, Parser)
-        build_parser(every_flag=True, recipe=parser.recipe).parse_args(["train", "--help"])
-
-
 class Parser(argparse.ArgumentParser):
     """An argument parser whose errors are `UserError`s, and that makes flags from declared settings."""
 
-    def __init__(self, *, every_flag: bool = False, recipe: Mapping[str, object] | None = None, **options: Any) -> None:
+    def __init__(self, *, every_flag: bool = False, recipe: Flags | None = None, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
         self.every_flag = every_flag  # both are as in `build_parser`
         self.recipe = recipe or {}
@@ -115,16 +104,11 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
     def add_settings(
-        self,
-        names: Iterable[str],
-        *,
-        hidden: bool = False,
-        texts: Mapping[str, str] | None = None,
-        defaults: Mapping[str, object] | None = None,
+        self, names: Iterable[str], texts: Mapping[str, str] = {}, defaults: Flags | None = None, hidden: bool = False
     ) -> None:
         """Adds a flag for each setting. It stays out of the parsed namespace unless it is given.
 
-        With `defaults`, which are a recipe's values, the help shows each setting's default.
+        `texts` replace the settings' own descriptions. With `defaults`, a recipe's values, the help shows each default.
         """
         groups: dict[str, argparse._ArgumentGroup] = {}
         for name in names:
@@ -133,7 +117,7 @@ class Parser(argparse.ArgumentParser):
             title = ABOUT[name].group
             if title not in groups:
                 groups[title] = self.add_argument_group(title)
-            text = (texts or {}).get(name) or setting_help(name)
+            text = texts.get(name) or setting_help(name)
             default = (defaults or {}).get(name, FIELDS[name].default)
             if defaults is not None and (name in defaults or (default and "default" not in text)):
                 text += f" (default: {as_typed(name, default)})"
@@ -170,7 +154,7 @@ class Parser(argparse.ArgumentParser):
         return name, options
 
 
-def build_parser(*, every_flag: bool = False, recipe: Mapping[str, object] | None = None) -> Parser:
+def build_parser(*, every_flag: bool = False, recipe: Flags | None = None) -> Parser:
     """Builds the parser of every command, with the flags of the plug-ins that have been loaded.
 
     `every_flag` makes the help of `train` list them all. It takes them all in any case. That help shows the defaults
@@ -184,10 +168,9 @@ def build_parser(*, every_flag: bool = False, recipe: Mapping[str, object] | Non
             name,
             help=declared.summary,
             description=f"{declared.summary[0].upper()}{declared.summary[1:]}.",
-            usage=declared.texts.get("usage"),
-            epilog=declared.texts.get("epilog"),
             every_flag=every_flag,
             recipe=recipe,
+            **declared.texts,
         )
         for add in declared.arguments:
             add(parser.commands[name])

@@ -4,18 +4,17 @@ They import what they need only when they run, so that --help waits for none of 
 """
 
 import sys
-from argparse import SUPPRESS
+from argparse import SUPPRESS, Namespace
 from datetime import datetime
 from getpass import getpass
 from json import dumps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import tbps
-from tbps.cli.models import DETECT, DETECTION_THRESHOLD, DETECTOR, FPS, SCORING_HELP
-from tbps.cli.parser import argument, command, setting_flags, switch
+from tbps.cli.models import DETECT, DETECTION_THRESHOLD, DETECTOR, FPS, SCORING_HELP, plugin_flags
+from tbps.cli.parser import argument, command, repeatable, setting_flags, switch
 from tbps.settings import scopes
-from tbps.settings.keywords import ModelKeywords
 from tbps.utils import limits
 from tbps.utils.directory import check_writable, read_text, write_bytes
 from tbps.utils.errors import UserError, require
@@ -53,26 +52,17 @@ INDEX_MODEL = setting_flags(
     DETECT,
     switch("--watch", "keep running, and take new and growing files as they come"),
     switch("--new_model", "encode the whole index again with another model"),
-    argument(
-        "--time_zone",
-        "[CAMERA=]ZONE",
-        "the zone of the cameras' clocks, such as Europe/Berlin, or of one camera's folder; may be repeated",
-        action="append",
+    repeatable(
+        "--time_zone", "[CAMERA=]ZONE", "the zone of the clocks, such as Europe/Berlin, or of one camera's folder"
     ),
-    argument(
-        "--clock_offset",
-        "[CAMERA=]SECONDS",
-        "seconds to add to the cameras' times, or to one camera's; may be repeated",
-        action="append",
-    ),
-    setting_flags(scopes.SCORING, SCORING_HELP, of_plugins=True),
+    repeatable("--clock_offset", "[CAMERA=]SECONDS", "seconds to add to the cameras' times, or to one camera's"),
+    setting_flags(scopes.SCORING, SCORING_HELP),
+    plugin_flags,
     DETECTOR,
     DETECTION_THRESHOLD,
     FPS,
 )
-def index(
-    folder: str, out: str, watch: bool, time_zone: list[str] | None, clock_offset: list[str] | None, **settings: Any
-) -> None:
+def index(folder: str, out: str, watch: bool, time_zone: list[str], clock_offset: list[str], **settings: Any) -> None:
     from tbps.footage.clocks import Clocks
     from tbps.search.indexing import Indexer
     from tbps.search.stores import shown_place
@@ -83,7 +73,7 @@ def index(
     if watch and options["drop_missing"]:
         raise UserError("With --watch, --drop_missing would empty the index when a drive fails. Run it once without.")
     clocks = Clocks.parse(time_zone, clock_offset)
-    indexer = Indexer(Path(folder), out, **options, clocks=clocks, settings=cast(ModelKeywords, settings))
+    indexer = Indexer(Path(folder), out, **options, clocks=clocks, settings=cast(Any, settings))
     place = shown_place(out)
     if watch:
         indexer.watch(
@@ -113,9 +103,9 @@ def _done(changes: "Changes") -> str:
     INDEX_MODEL,
     argument("text", help="a sentence that describes the person", nargs="?"),
     argument("--queries", "FILE", "search for each line of this file"),
-    argument("--top_k", "K", "how many to list (default: 10)", type=int, default=10),
-    argument("--like", "PHOTO_OR_NUMBER", "an example; may be repeated", action="append", default=[]),
-    argument("--unlike", "NUMBER", "a wrong match; may be repeated", action="append", default=[]),
+    argument("--top_k", "K", "how many to list", type=int, default=10),
+    repeatable("--like", "PHOTO_OR_NUMBER", "an example"),
+    repeatable("--unlike", "NUMBER", "a wrong match"),
     argument("--within", "SUBPATH", "only this subfolder, such as a camera's, or this file"),
     argument("--after", "TIME", 'only from this time on, such as "2026-03-01 14:00"'),
     argument("--before", "TIME", "only before this time"),
@@ -123,70 +113,53 @@ def _done(changes: "Changes") -> str:
     switch("--json", "print the matches as a JSON list"),
     argument("--csv", "FILE", "save the matches as a table"),
     argument("--sheet", "FILE.png", "save the matches as a contact sheet"),
-    argument("--order", help="of the list (default: score)", choices=("score", "time"), default="score"),
+    argument("--order", help="of the list", choices=("score", "time"), default="score"),
     log="warnings",
 )
-def search(
-    index: str,
-    text: str | None,
-    queries: str | None,
-    top_k: int,
-    like: list[str],
-    unlike: list[str],
-    within: str | None,
-    after: str | None,
-    before: str | None,
-    every_sighting: bool,
-    json: bool,
-    csv: str | None,
-    sheet: str | None,
-    order: Literal["score", "time"],
-    **settings: Unpack[ModelKeywords],
-) -> None:
+def search(text: str | None, queries: str | None, like: list[str], unlike: list[str], **options: Any) -> None:
     from tbps.search import saving
     from tbps.search.query import Query, check_query
     from tbps.search.records import Filter
 
+    args = Namespace(**options)
     # All is checked before the model is loaded.
     if (queries and text is not None) or (not queries and text is None and not like):
         raise UserError(
             "Give either a sentence to search for, or a file of them with --queries, or a photo with --like."
         )
-    if queries and sheet:
+    if queries and args.sheet:
         raise UserError("--sheet shows the matches of one sentence. Drop it, or drop --queries.")
     texts = _read_queries(Path(queries)) if queries else [text or ""]
-    check_query(texts[0], top_k, likes=len(like), unlikes=len(unlike))
-    query = Query(
-        "", [*map(_example, like)], [*map(_example, unlike)], Filter.parse(within, after, before), every_sighting
-    )
-    sheet_format = saving.sheet_format(Path(sheet)) if sheet else ""
-    for flag, file in (("--csv", csv), ("--sheet", sheet)):
+    check_query(texts[0], args.top_k, likes=len(like), unlikes=len(unlike))
+    filters = {"within": args.within, "after": args.after, "before": args.before}
+    query = Query("", [*map(_example, like)], [*map(_example, unlike)], Filter.parse(**filters), args.every_sighting)
+    sheet_format = saving.sheet_format(Path(args.sheet)) if args.sheet else ""
+    for flag, file in (("--csv", args.csv), ("--sheet", args.sheet)):
         if file:
             check_writable(file, flag)
 
-    opened = tbps.Index(index, lazily=True, **settings)
+    opened = tbps.Index(args.index, lazily=True, **{name: options[name] for name in options if name in scopes.MODEL})
     answers = []
     rankings = []
     for text in texts:
-        answers.append(answer := opened.answer(query._replace(text=text), top_k))
+        answers.append(answer := opened.answer(query._replace(text=text), args.top_k))
         _print_warnings(answer)
-        title = saving.describe_query(text, like, unlike, within=within, after=after, before=before)
-        rankings.append(saving.ranked(title, answer, order))
+        rankings.append(saving.ranked(saving.describe_query(text, like, unlike, **filters), answer, args.order))
 
     found = [one for ranking in rankings for one in ranking]
-    if csv:
-        write_bytes(csv, saving.matches_csv(found))
-    if sheet and found:
-        write_bytes(sheet, saving.contact_sheet(found, sheet_format))
-    elif sheet:
-        print(f"warning: There are no matches, so {sheet} was not written.", file=sys.stderr)
+    if args.csv:
+        write_bytes(args.csv, saving.matches_csv(found))
+    if args.sheet and found:
+        write_bytes(args.sheet, saving.contact_sheet(found, sheet_format))
+    elif args.sheet:
+        print(f"warning: There are no matches, so {args.sheet} was not written.", file=sys.stderr)
 
     for text, answer, ranking in zip(texts, answers, rankings, strict=True):
-        _print_notes(text if queries else "", answer, as_json=json)
-        if not json:
-            lines = _lines(ranking, with_camera=order == "time")
+        _print_notes(text if queries else "", answer, as_json=args.json)
+        if not args.json:
+            lines = _lines(ranking, with_camera=args.order == "time")
             print(f"{_printable(text)}\n{lines}\n" if queries else lines, end="", flush=True)
-    if json:
+    if args.json:
         listed = [{"query": text, "matches": _as_json(own)} for text, own in zip(texts, rankings, strict=True)]
         print(dumps(listed if queries else listed[0]["matches"], indent=2))
 
@@ -294,18 +267,14 @@ def clip(index: str, number: str, out: str) -> None:
     INDEX,
     SHORTLIST,
     INDEX_MODEL,
-    argument("--host", help="default: 127.0.0.1; any other needs --users", default="127.0.0.1"),
-    argument("--port", help="default: 8000; 0 takes any free one", type=int, default=8000),
+    argument("--host", help="one that other machines can reach needs --users", default="127.0.0.1"),
+    argument("--port", help="0 takes any free one", type=int, default=8000),
     argument("--users", "FILE", "ask for a login, by this file of `tbps users`"),
     argument("--audit_log", "FILE", "who asked for what (default: audit.jsonl beside --users)"),
     log="warnings",
 )
-def serve(
-    index: str, host: str, port: int, users: str | None, audit_log: str | None, **settings: Unpack[ModelKeywords]
-) -> None:
-    from tbps.search.server import serve_index
-
-    serve_index(lambda: tbps.Index(index, **settings), host, port, users, audit_log)
+def serve(**options: Any) -> None:
+    tbps.serve(**options)
 
 
 @command(

@@ -1,36 +1,29 @@
 """Serves the search page: takes a port, and answers on it. The libraries of the extra are imported only then."""
 
 import socket
-from collections.abc import Callable
 from ipaddress import ip_address
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
+from tbps.search.api import Index
+from tbps.settings.scopes import check_keywords
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UserError, require
 
-if TYPE_CHECKING:
-    from tbps.search.api import Index
-
 
 def serve(
-    index: "Index | PathLike",
+    index: Index | PathLike,
     host: str = "127.0.0.1",
     port: int = 8000,
     *,
     users: PathLike | None = None,
     audit_log: PathLike | None = None,
+    **settings: Any,
 ) -> None:
-    """Serves the search page until it is interrupted, as `tbps serve` does. `index` is an open one, or its place."""
-    from tbps.search.api import Index
+    """Serves the search page until it is interrupted, as `tbps serve` does. All is checked before a model is loaded.
 
-    serve_index(lambda: index if isinstance(index, Index) else Index(index), host, port, users, audit_log)
-
-
-def serve_index(
-    open_index: Callable[[], "Index"], host: str, port: int, users: PathLike | None, audit_log: PathLike | None
-) -> None:
-    """Prints the page's address, and answers until it is interrupted. All is checked before a model is loaded."""
+    `index` is an open one, or else its place, and then the other keywords go to `Index`.
+    """
     require("`tbps serve`", "fastapi", "uvicorn")
 
     import uvicorn
@@ -38,6 +31,8 @@ def serve_index(
     from tbps.search.server.app import create_app
     from tbps.search.server.security import auth_middleware
 
+    if isinstance(index, Index):
+        check_keywords("serve", settings, ())
     if audit_log and not users:
         raise UserError("--audit_log records who asked, so it needs --users.")
     with _listen(host, port) as listener:
@@ -49,7 +44,7 @@ def serve_index(
                 "and give --users users.json."
             )
         auth = auth_middleware(Path(users), audit_log, port) if users else None
-        index = open_index()
+        index = index if isinstance(index, Index) else Index(index, **settings)
         kind = "sightings" if index.store.info().detection else "images"
         url_host = f"[{host}]" if ":" in host else host
         print(f"Searching {len(index):,} {kind} at http://{url_host}:{port}/", flush=True)
