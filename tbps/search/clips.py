@@ -12,7 +12,7 @@ from PIL import Image
 
 from tbps.footage.clocks import local_time
 from tbps.footage.detection import as_box
-from tbps.footage.tracks import Box, FrameRef
+from tbps.footage.tracks import Box
 from tbps.footage.video import THREADS, Video
 from tbps.search.pictures import check_file, draw_box
 from tbps.search.records import Match
@@ -96,8 +96,10 @@ def _frames(track: Sequence[Match], first: float, last: float) -> Iterator[tuple
             continue
         check_file(own[0])
         refs = [match.sighting.frame_ref for match in own if match.sighting.frame_ref]
+        start = first - began  # in this file
+        nearest = min(refs, key=lambda ref: abs(ref.time - start))
         with Video(Path(path)) as video:
-            for frame in video.frames(_start(video, refs, first - began)):
+            for frame in video.frames(nearest if nearest.time <= start else video.frame_before(nearest, start)):
                 if (time := began + frame.time) > last + TICK:
                     break
                 if time >= max(first - TICK, latest + 0.9 / MOST_FPS):
@@ -108,11 +110,6 @@ def _frames(track: Sequence[Match], first: float, last: float) -> Iterator[tuple
                     if box := _box_at(time, steps, own):
                         draw_box(image, box, image.width / width)
                     yield time, image
-
-
-def _start(video: Video, refs: Sequence[FrameRef], time: float) -> FrameRef | None:
-    nearest = min(refs, key=lambda ref: abs(ref.time - time))
-    return nearest if nearest.time <= time else video.frame_before(nearest, time)
 
 
 def _box_at(time: float, steps: np.ndarray, sightings: Sequence[Match]) -> Box | None:

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO, Any, TextIO
 
@@ -113,20 +113,14 @@ def atomic_file(path: PathLike) -> Iterator[IO[bytes]]:
         ) from None
 
 
-@contextmanager
-def exclusive(folder: Path, *, wait: bool = True) -> Iterator[None]:
-    """Keeps a second command from writing to `folder` meanwhile."""
+def exclusive(folder: Path, *, wait: bool = True) -> AbstractContextManager[object]:
+    """Keeps a second command from writing to `folder`, until the end of the `with` block."""
     from filelock import FileLock, Timeout
 
-    lock = FileLock(folder / ".lock", timeout=LOCK_SECONDS if wait else 0)
     try:
-        lock.acquire()
+        return FileLock(folder / ".lock").acquire(LOCK_SECONDS if wait else 0)
     except Timeout:
         raise UserError(f"Another process is writing to {folder}. Wait for it, or choose another folder.") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def as_text(cell: str) -> str:

@@ -3,7 +3,7 @@
 import atexit
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -129,6 +129,13 @@ def shared_errors() -> Iterator[None]:
         failure = error
     if failure := next(filter(None, gather_objects(failure)), None):
         raise failure
+
+
+def on_writer(work: Callable[[], T]) -> T:
+    """Does the work on the writer alone, while the others wait. Every process gets its result, or its `UserError`."""
+    with shared_errors():
+        results = [work()] if is_writer() else []
+    return gather_objects(results)[0][0]
 
 
 class _Gather(torch.autograd.Function):

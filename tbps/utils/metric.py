@@ -1,5 +1,6 @@
 """The losses and metrics, under NAFS's import path."""
 
+# ruff: noqa: F401
 from tbps.evaluation.metrics import retrieval_metrics
 from tbps.evaluation.table import rerank, visual_neighbours
 from tbps.losses import (
@@ -18,23 +19,3 @@ from tbps.losses import (
     triplet_alignment,
 )
 from tbps.methods.nafs.local_scoring import local_score
-
-__all__ = [
-    "c_itc",
-    "cmpc",
-    "cmpm",
-    "cosines",
-    "identity_nce",
-    "identity_spread",
-    "image_nce",
-    "infonce",
-    "local_score",
-    "n_itc",
-    "projection_matching",
-    "r_itc",
-    "rerank",
-    "retrieval_metrics",
-    "sdm",
-    "triplet_alignment",
-    "visual_neighbours",
-]

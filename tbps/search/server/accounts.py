@@ -84,18 +84,12 @@ class Accounts:
         return hashed
 
 
-class AuditLog:
-    """A file with a line of JSON for each request. It is opened for each line, so it can be rotated at any time."""
-
-    def __init__(self, file: Path) -> None:
-        self.file = file
-
-    def write(self, **event: object) -> None:
-        """Appends a line. A request is only answered once this has returned."""
-        now = datetime.now().astimezone().isoformat(timespec="seconds")
-        line = json.dumps({"time": now, **event, "format_version": AUDIT_FORMAT}) + "\n"
-        try:
-            with open(self.file, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.write(line.encode())
-        except OSError as error:
-            raise UserError(f"Nothing is served while the audit log cannot be written: {error}.") from None
+def write_audit(log: Path, **event: object) -> None:
+    """Appends a line of JSON, before a request is answered. The log is opened each time, so it can be rotated."""
+    now = datetime.now().astimezone().isoformat(timespec="seconds")
+    line = json.dumps({"time": now, **event, "format_version": AUDIT_FORMAT}) + "\n"
+    try:
+        with open(log, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            file.write(line.encode())
+    except OSError as error:
+        raise UserError(f"Nothing is served while the audit log cannot be written: {error}.") from None

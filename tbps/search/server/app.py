@@ -157,7 +157,6 @@ def _search(index: Searcher, asked: SearchRequest, photo: Image.Image | None) ->
         like.append(photo)
         like_names.append("a photo")
     unlike = [_find(index, key) for key in asked.unlike]
-    unlike_names = [key.partition("/")[0] for key in asked.unlike]
     filters = {"within": asked.within, "after": asked.after, "before": asked.before}
     query = Query(asked.q, like, unlike, Filter.parse(**filters), asked.every_sighting)
     end = min(asked.offset + asked.top_k, limits.SERVED_MATCHES)
@@ -165,7 +164,7 @@ def _search(index: Searcher, asked: SearchRequest, photo: Image.Image | None) ->
     matches, warnings, understood = index.answer(query, end + 1)  # one more tells whether there is a next page
     return {
         "query": asked.q,
-        "title": describe_query(asked.q, like_names, unlike_names, **filters),
+        "title": describe_query(asked.q, like_names, [match.number for match in unlike], **filters),
         "nobody_fits": nobody_fits(matches[:end]) or None,
         "understood": understood or None,
         "results": [_match_json(match, query.filter) for match in matches[asked.offset : end]],

@@ -8,6 +8,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
 from string import Template
@@ -25,8 +26,8 @@ from tbps.utils import limits
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UserError, did_you_mean, require
 
-if TYPE_CHECKING:  # only a server with a login needs their libraries
-    from tbps.search.server.accounts import Accounts, AuditLog
+if TYPE_CHECKING:  # only a server with a login needs its library
+    from tbps.search.server.accounts import Accounts
 
 log = logging.getLogger(__name__)
 
@@ -138,7 +139,7 @@ class AuthMiddleware:
     The signed cookie holds only a random key, so a logout or a restart really ends a session.
     """
 
-    def __init__(self, app: ASGIApp, accounts: "Accounts", audit: "AuditLog", cookie: str) -> None:
+    def __init__(self, app: ASGIApp, accounts: "Accounts", audit: Callable[..., None], cookie: str) -> None:
         from starlette.middleware.sessions import SessionMiddleware
 
         self._app = app
@@ -182,7 +183,7 @@ class AuthMiddleware:
             return _login_page(401, search=request.url.query) if is_page else error_response(401, "Log in first.")
 
         def audit(**details: object) -> None:
-            self._audit.write(user=session.user, address=address, request=f"{request.method} {path}", **details)
+            self._audit(user=session.user, address=address, request=f"{request.method} {path}", **details)
 
         if (request.method, path) == ("POST", "/logout"):
             del self._sessions[key]
@@ -209,7 +210,7 @@ class AuthMiddleware:
         checked = self._verifier.submit(self._accounts.verify, name, fields.get("password", ""))
         hashed = await asyncio.wrap_future(checked)
         user = name if name in self._accounts.hashes() else None  # any other may be a password in the wrong field
-        self._audit.write(user=user, address=address, request="POST /login", admitted=bool(hashed))
+        self._audit(user=user, address=address, request="POST /login", admitted=bool(hashed))
         if not hashed:
             return _login_page(401, "The name or the password is wrong.", search)
         self._guesses = [one for one in self._guesses if one is not guess]
@@ -230,13 +231,13 @@ def auth_middleware(users: Path, audit_log: PathLike | None, port: int) -> Middl
     """Checks a login's files, and makes its middleware. Ports share cookies, so the port names this one."""
     require("A login", "argon2", "itsdangerous")
 
-    from tbps.search.server.accounts import Accounts, AuditLog
+    from tbps.search.server.accounts import Accounts, write_audit
 
     accounts = Accounts(users)
-    audit = AuditLog(Path(audit_log or users.with_name("audit.jsonl")))
+    audit_log = Path(audit_log or users.with_name("audit.jsonl"))
     if not accounts.hashes():
         raise UserError(f"{users} lets nobody in. Run `tbps users {users} add NAME`.")
-    if audit.file.exists() and audit.file.samefile(users):
+    if audit_log.exists() and audit_log.samefile(users):
         raise UserError(f"The audit log would be written into {users}. Give another --audit_log.")
-    audit.write(started=port)
-    return Middleware(AuthMiddleware, accounts, audit, f"tbps_{port}")
+    write_audit(audit_log, started=port)
+    return Middleware(AuthMiddleware, accounts, partial(write_audit, audit_log), f"tbps_{port}")
