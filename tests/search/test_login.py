@@ -14,10 +14,11 @@ from pathlib import Path
 
 import httpx
 import pytest
+from argon2 import PasswordHasher
 from fastapi.testclient import TestClient
 
 from tbps import Index, load_model
-from tbps.search.server import security
+from tbps.search.server import accounts, security
 from tbps.search.server.app import create_app
 from tbps.search.server.security import auth_middleware
 from tests.browser import serving
@@ -35,6 +36,8 @@ ONLY_ON_THIS_MACHINE = """{
 
 @pytest.fixture
 def users(tbps, monkeypatch):
+    monkeypatch.setattr(accounts, "_hasher", PasswordHasher(time_cost=1, memory_cost=64))  # test_page has the real one
+
     def change(action, name, password="", **options):
         monkeypatch.setattr("sys.stdin", io.StringIO(password + "\r\n"))
         return tbps("users", "users.json", action, name, **options)

@@ -50,11 +50,21 @@ def browser(opened):
     return opened
 
 
+@pytest.fixture(scope="module")
+def indexed(trained, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("page")
+    write_video(folder / "clips/gate/a.mp4", started="2026-03-01T14:02:10Z")
+    write_video(folder / "clips/yard/b.mp4", who=["blue"])
+    model = load_model(trained("cmpm"))
+    Index.build(folder / "clips", folder / "index", model, detect=True, detector=Blobs())
+    return folder / "index", model
+
+
 @pytest.fixture
-def footage(trained):
-    write_video("clips/gate/a.mp4", started="2026-03-01T14:02:10Z")
-    write_video("clips/yard/b.mp4", who=["blue"])
-    return Index.build("clips", "index", load_model(trained("cmpm")), detect=True, detector=Blobs())
+def footage(indexed):
+    """A copy of the index, which the test may change."""
+    folder, model = indexed
+    return Index(shutil.copytree(folder, "index"), model)
 
 
 def write_crops(*colours):

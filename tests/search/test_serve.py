@@ -1,6 +1,7 @@
+import os
 import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 from types import SimpleNamespace
 
 import httpx
@@ -11,7 +12,7 @@ from selenium.webdriver.support.ui import WebDriverWait
 
 from tbps import Index, UserError, load_model, serve
 from tests.browser import chromium, needs_browser
-from tests.helpers import ROOT, command
+from tests.helpers import forked
 from tests.tiny import WORDS
 
 ODD_NAME = "Côté <b>1.PNG"
@@ -23,15 +24,18 @@ def served(trained, data, tmp_path_factory):
     crops = shutil.copytree(data / "imgs", folder / "crops")
     (crops / "camera_1/00001.png").rename(crops / ODD_NAME)
     index = Index.build(crops, folder / "index", load_model(trained("nafs")))
-    line = command("-m", "tbps", "serve", folder / "index", "--port", 0)
-    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, cwd=ROOT) as server:
-        try:
-            url = server.stdout.readline().split()[-1]
-            assert url.startswith("http://127.0.0.1:")
-            with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
-                yield SimpleNamespace(url=url, get=client.get, index=index)
-        finally:
-            server.terminate()
+    reader, writer = os.pipe()
+    with os.fdopen(writer, "w") as pipe, redirect_stdout(pipe):
+        server = forked("serve", folder / "index", "--port", 0)
+    try:
+        with os.fdopen(reader) as printed:
+            url = printed.readline().split()[-1]
+        assert url.startswith("http://127.0.0.1:")
+        with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
+            yield SimpleNamespace(url=url, get=client.get, index=index)
+    finally:
+        server.terminate()
+        server.join()
 
 
 def test_twenty_requests_at_once_each_get_their_own_answer(served):
@@ -46,6 +50,8 @@ def test_twenty_requests_at_once_each_get_their_own_answer(served):
 def test_python_serves_an_open_index_and_names_a_busy_port(served, monkeypatch, capsys):
     with pytest.raises(UserError, match="Cannot listen"):
         serve("nowhere", port=httpx.URL(served.url).port)
+    with pytest.raises(UserError, match="serve does not take user"):
+        serve(served.index, port=0, user="users.json")
     answers = []
 
     def run(server, sockets):
