@@ -21,7 +21,7 @@ SCORING = (
     *("flip_test", *MACHINE, "num_workers", "focal_type", "lambda_softmax", "cosine_weight", "shortlist"),
     *("matcher_weight", "look_alikes", "check_outfits", "CMPM", "CMPC", "CONT"),
 )
-MODEL = (*SCORING, "plugin", "losses", "micro_batch_size", "compile", "pixel_statistics")  # in Python
+MODEL = (*SCORING, "losses", "micro_batch_size", "compile", "pixel_statistics", "plugin")  # in Python
 TEST_DATA = ("image_dir", "anno_dir", "columns", "checkpoint_dir", "log_dir", "reranking", "rerank_weight")
 NAFS_SHAPE = ("feature_size", "part2", "part3")  # `test` checks them against the checkpoint
 NAFS_TRAINING_FLAGS = (  # NAFS's scripts pass these to its test.py too
