@@ -6,11 +6,10 @@ import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -52,7 +51,7 @@ class TimedFrame(NamedTuple):
     decoded: "VideoFrame"
 
 
-class Video:
+class Video(ExitStack):
     """An open video file, to use in a `with` block."""
 
     _container: Any  # PyAV's. Its annotations allow None in too many places where an open file has a value
@@ -60,10 +59,9 @@ class Video:
 
     def __init__(self, path: Path) -> None:
         require("Reading videos", "av")
+        super().__init__()
         self.path = path
         self.length = 0.0  # in seconds, of what `frames` has given so far
-        self._opened = ExitStack()
-        self._errors = _DecodeErrors()
         self._filters: Filters | None = None  # the first frame that is converted decides them
         self._stream_ends: dict[int, float] = {}  # how far each stream's timestamps have come
         self._open()
@@ -81,12 +79,6 @@ class Video:
         # Dahua's timestamps are the camera's clock, in seconds since 1970 as if its zone were UTC.
         self.frame_clock = self._start if self._format == "dhav" else None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._opened.close()
-
     def frames(self, start: FrameRef | None = None) -> Iterator[TimedFrame]:
         """Gives every frame, or those from `start` on."""
         if self.length:
@@ -99,39 +91,30 @@ class Video:
 
     def picture(self, frame: TimedFrame, *, as_played: bool = True) -> tuple[Image.Image, FrameRef]:
         """Converts a frame to the picture that a player shows, or else only turns it upright."""
-        import av
-
         filters = self._player_filters(frame) if as_played else _turning_filters(frame.decoded)
-        try:
-            pixels = _pixels(frame.decoded)
-            image = Image.fromarray(_filtered(frame.decoded, filters) if filters else pixels)
-        except av.FFmpegError as error:
-            raise self._unreadable(f"its colours cannot be converted ({_reason(error)})") from None
+        pixels = self._pixels(frame.decoded)
+        image = Image.fromarray(self._pixels(frame.decoded, filters) if filters else pixels)
         return image, FrameRef(frame.number, frame.time, frame.decoded.pts, _checksum(pixels), as_played)
 
     def frame_before(self, ref: FrameRef, time: float) -> FrameRef | None:
         """Finds the last frame at or before `time`, by counting back from the later `ref`. None if no seek finds it."""
-        import av
-
         if ref.timestamp is None:
             return None
         time_base = self._stream.time_base
         wanted = ref.timestamp - round((ref.time - time) / time_base)
-        for margin in SEEK_MARGINS:
-            with suppress(av.FFmpegError):
-                found = None
-                later: list[int] = []  # the timestamps from there up to `ref`
-                for decoded in self._seek(wanted, margin):
-                    if decoded.pts is None or decoded.pts > ref.timestamp:
-                        break
-                    if decoded.pts <= wanted:
-                        found = decoded
-                        own_time = round(ref.time - float((ref.timestamp - decoded.pts) * time_base), 6)
-                    else:
-                        later.append(decoded.pts)
-                if found and later[-1:] == [ref.timestamp] and len(later) <= ref.frame:
-                    return FrameRef(ref.frame - len(later), own_time, found.pts, _checksum(_pixels(found)))
-        self._open()
+        for frames in self._seeks(wanted):
+            found = None
+            later: list[int] = []  # the timestamps from there up to `ref`
+            for decoded in frames:
+                if decoded.pts is None or decoded.pts > ref.timestamp:
+                    break
+                if decoded.pts <= wanted:
+                    found = decoded
+                    own_time = round(ref.time - float((ref.timestamp - decoded.pts) * time_base), 6)
+                else:
+                    later.append(decoded.pts)
+            if found and later[-1:] == [ref.timestamp] and len(later) <= ref.frame:
+                return FrameRef(ref.frame - len(later), own_time, found.pts, _checksum(self._pixels(found)))
         return None
 
     def is_only_turned(self) -> bool:
@@ -144,12 +127,12 @@ class Video:
         from av.stream import Disposition
 
         reasons = []
-        if self._errors.fatal:
-            reasons.append(f"it cannot be read past {timecode(self.length)} ({self._errors.fatal})")
+        if self._fatal_error:
+            reasons.append(f"it cannot be read past {timecode(self.length)} ({self._fatal_error})")
         elif self.duration and self._is_shorter_than(self.duration):
             reasons.append(f"it ends at {timecode(self.length)}, but claims a length of {timecode(self.duration)}")
-        if self._errors.bad_packets:
-            reasons.append(f"{self._errors.bad_packets:,} of its frames cannot be decoded")
+        if self._bad_packets:
+            reasons.append(f"{self._bad_packets:,} of its frames cannot be decoded")
         streams = [one for one in self._container.streams.video if Disposition.attached_pic not in one.disposition]
         if len(streams) > 1:
             reasons.append(
@@ -171,11 +154,13 @@ class Video:
         """Opens the file at its start, which is the one place that every format can return to."""
         import av
 
-        self._opened.close()
+        self.close()
+        self._bad_packets = 0
+        self._fatal_error = ""  # why the rest of the file cannot be read
         try:
-            file = self._opened.enter_context(self.path.open("rb"))
+            file = self.enter_context(self.path.open("rb"))
             container = av.open(file, "r", container_options={"format_whitelist": FORMATS}, metadata_errors="replace")
-            self._container = self._opened.enter_context(container)
+            self._container = self.enter_context(container)
         except (OSError, av.FFmpegError) as error:
             raise self._unreadable(_reason(error)) from None
         self._stream = self._container.streams.best("video")
@@ -186,7 +171,7 @@ class Video:
         self._stream.codec_context.thread_count = THREADS
 
     def _unreadable(self, reason: str) -> UnreadableVideo:
-        self._opened.close()
+        self.close()
         return UnreadableVideo(f"Cannot read the video {self.path}: {reason}. Replace the file, or leave it out.")
 
     def _decode(self) -> Iterator["VideoFrame"]:
@@ -204,43 +189,43 @@ class Video:
                 try:
                     yield from packet.decode() if index == self._stream.index else ()
                 except av.FFmpegError:
-                    self._errors.bad_packets += 1
+                    self._bad_packets += 1
         except (OSError, av.FFmpegError) as error:
             # Multipart MJPEG ends with a boundary, which FFmpeg takes for the start of a damaged frame.
             if self._format != "mpjpeg" or self._container.size - bytes_read > 200:
-                self._errors.fatal = _reason(error)
+                self._fatal_error = _reason(error)
 
-    def _seek(self, timestamp: int, margin: float) -> Iterator["VideoFrame"]:
-        """Decodes from the key frame that lies `margin` seconds before a timestamp."""
-        self._container.seek(timestamp - round(margin / self._stream.time_base), stream=self._stream)
-        return self._decode()
+    def _seeks(self, timestamp: int) -> Iterator[Iterator["VideoFrame"]]:
+        """Decodes from ever earlier key frames before a timestamp. After the last, the file is back at its start."""
+        import av
+
+        for margin in SEEK_MARGINS:
+            with suppress(av.FFmpegError):
+                self._container.seek(timestamp - round(margin / self._stream.time_base), stream=self._stream)
+                yield self._decode()
+        self._open()
 
     def _all_frames(self) -> Iterator[TimedFrame]:
         decoded = self._decode()
         if (first := next(decoded, None)) is None:
-            raise self._unreadable(self._errors.fatal or "none of its frames can be decoded")
+            raise self._unreadable(self._fatal_error or "none of its frames can be decoded")
         delay = (first.time or 0) - self._start  # as when the sound begins earlier
         is_plausible = len(self._container.streams) > 1 and 0 < delay < (self.duration or 0)
         return self._with_times(TimedFrame(0, round(delay, 6) if is_plausible else 0.0, first), decoded)
 
     def _frames_from(self, ref: FrameRef) -> Iterator[TimedFrame] | None:
-        """Seeks to a frame. If no seek finds it, the file is opened again, to be counted from its start."""
-        import av
-
+        """Seeks to a frame. If no seek finds it, the frames have to be counted from the start."""
         if ref.timestamp is None:
             return None
         too_late = ref.timestamp + round(1 / self._stream.time_base)
-        for margin in SEEK_MARGINS:
-            with suppress(av.FFmpegError):
-                decoded = self._seek(ref.timestamp, margin)
-                for candidate in decoded:
-                    if candidate.pts == ref.timestamp and _checksum(_pixels(candidate)) == ref.checksum:
-                        self._errors = _DecodeErrors()  # a seek can land in the middle of a packet
-                        return self._with_times(TimedFrame(ref.frame, ref.time, candidate), decoded)
-                    if candidate.pts is None or candidate.pts > too_late:
-                        break
-        self._errors = _DecodeErrors()
-        self._open()
+        for decoded in self._seeks(ref.timestamp):
+            for candidate in decoded:
+                if candidate.pts == ref.timestamp and _checksum(self._pixels(candidate)) == ref.checksum:
+                    self._bad_packets = 0  # a seek can land in the middle of a packet
+                    self._fatal_error = ""
+                    return self._with_times(TimedFrame(ref.frame, ref.time, candidate), decoded)
+                if candidate.pts is None or candidate.pts > too_late:
+                    break
         return None
 
     def _with_times(self, frame: TimedFrame, later: Iterator["VideoFrame"]) -> Iterator[TimedFrame]:
@@ -271,11 +256,19 @@ class Video:
             self._filters = _display_filters(frame.decoded, float(self._stream.sample_aspect_ratio or 1))
         return self._filters
 
+    def _pixels(self, decoded: "VideoFrame", filters: Filters = ()) -> np.ndarray:
+        """The frame's RGB pixels after these filters, [height, width, 3]."""
+        import av
 
-@dataclass
-class _DecodeErrors:
-    bad_packets: int = 0
-    fatal: str = ""  # why the rest of the file cannot be read
+        try:
+            if not filters:
+                return decoded.to_ndarray(format="rgb24", threads=THREADS)
+            with _filtering:
+                graph = _filter_graph(filters, decoded.width, decoded.height, decoded.format.name)
+                graph.push(decoded)
+                return graph.pull().to_ndarray()
+        except av.FFmpegError as error:
+            raise self._unreadable(f"its colours cannot be converted ({_reason(error)})") from None
 
 
 def is_video(name: str) -> bool:
@@ -319,10 +312,6 @@ def _reason(error: Exception) -> str:
     return getattr(error, "strerror", None) or first_line(error)
 
 
-def _pixels(decoded: "VideoFrame") -> np.ndarray:
-    return decoded.to_ndarray(format="rgb24", threads=THREADS)
-
-
 def _checksum(pixels: np.ndarray) -> int:
     return zlib.crc32(pixels.tobytes())
 
@@ -353,14 +342,6 @@ def _flips(a: float, b: float, c: float, d: float) -> Filters:
     across, down = (c, b) if is_turned else (a, d)
     steps = {("transpose", "cclock_flip"): is_turned, ("hflip", ""): across < 0, ("vflip", ""): down < 0}
     return (("format", "rgb24"), *(step for step in steps if steps[step])) if any(steps.values()) else ()
-
-
-def _filtered(frame: "VideoFrame", filters: Filters) -> np.ndarray:
-    """The frame's RGB pixels after these filters, [height, width, 3]."""
-    with _filtering:
-        graph = _filter_graph(filters, frame.width, frame.height, frame.format.name)
-        graph.push(frame)
-        return graph.pull().to_ndarray()
 
 
 @lru_cache(maxsize=8)  # the table for HDR takes over a second to make
