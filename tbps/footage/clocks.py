@@ -9,13 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 from zoneinfo import ZoneInfo, available_timezones
 
 from PIL import ExifTags
 
 from tbps.datasets.images import read_exif
-from tbps.footage.names import lies_within, time_in_path, unix_time_in
+from tbps.footage.names import time_in_path, unix_time_in
 from tbps.footage.video import Video
 from tbps.utils.errors import UnreadableImage, UserError, did_you_mean
 
@@ -30,6 +30,7 @@ EXIF_TIMES = (
     (ExifTags.Base.DateTime, ExifTags.Base.OffsetTime),
 )
 
+T = TypeVar("T")
 # One value, or `CAMERA=VALUE`, or several of those, or a mapping from camera to value.
 PerCamera = str | float | Sequence[str] | Mapping[str, str | float]
 
@@ -69,16 +70,16 @@ class Clocks:
     def taken(self, root: Path, name: str, video: Video | None = None, length: float = 0.0) -> Taken:
         """Finds the time of the file `name` below `root`. A video is given open, with its `length` in seconds."""
         path = root / name
-        camera = _camera(name, self.time_zone)
-        zone = _zone(self.time_zone[camera]) if camera in self.time_zone else None
+        zone = _zone(_value_for(name, self.time_zone, "local"))
         written = path.stat().st_mtime - length  # a recorder writes until the end
         seconds, source = _recorded(path, video, length, zone, written) or Taken(written, GUESS)
-        return Taken(seconds + self.clock_offset.get(_camera(name, self.clock_offset), 0), source)
+        return Taken(seconds + _value_for(name, self.clock_offset, 0.0), source)
 
 
-def _camera(name: str, cameras: Mapping[str, object]) -> str:
-    """Picks the camera with the longest name among those that a file lies within."""
-    return max((camera for camera in cameras if lies_within(name, camera)), key=len, default="")
+def _value_for(name: str, values: Mapping[str, T], default: T) -> T:
+    """Looks up a file's camera: the one with the longest name among those that it lies within, at any depth."""
+    cameras = [camera for camera in values if f"/{camera}/" in f"/{name}/"]
+    return values.get(max(cameras, key=len, default=""), default)
 
 
 def _by_camera(given: PerCamera | None) -> dict[str, str]:

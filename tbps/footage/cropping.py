@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict
 
 from tbps.datasets.images import as_jpeg, load_image
 from tbps.datasets.layout import CROP_TABLE
@@ -17,7 +17,6 @@ from tbps.footage.scanning import Segment, scan_pictures, scan_video
 from tbps.footage.tracking import Tracker
 from tbps.footage.tracks import Track
 from tbps.footage.video import Video, damage_message, is_video
-from tbps.settings.keywords import MachineKeywords
 from tbps.settings.scopes import CROPS_EACH, MACHINE, check_keywords
 from tbps.utils import limits
 from tbps.utils.directory import PathLike, csv_bytes, exclusive, makedir, write_bytes
@@ -58,21 +57,30 @@ def crop(
     detector: Detector | PathLike | None = None,
     detection_threshold: float | None = None,
     fps: float | None = None,
-    **settings: Unpack[MachineKeywords],
+    **settings: Any,
 ) -> Cropped:
     """Writes the people in a folder of pictures and videos as a data set, as `tbps crop` does."""
     if not 1 <= per_track <= limits.CROPS_A_TRACK:
         raise UserError(f"--per_track is {per_track}. Give a number from 1 to {limits.CROPS_A_TRACK:,}.")
     check_keywords("crop", settings, MACHINE)
-    check_source(Path(footage))
-    job = _crop_job(Path(out))
-    check_has_files(Path(footage), videos=True)
+    footage = Path(footage)
+    out = Path(out)
+    check_source(footage)
+    job = _crop_job(out)
+    check_has_files(footage, videos=True)
     detection = load_detection(detector, detection_threshold, fps, settings)
     makedir(out)
-    with exclusive(job.out):
-        job.check_out_folder(job.out / CROP_TABLE)  # another process may have finished it meanwhile
-        job.begin({**detection.record(), "per_track": per_track, "source": str(Path(footage).resolve())})
-        return _write_data_set(job, Path(footage).absolute(), detection, per_track)
+    with exclusive(out):
+        job.check_out_folder(out / CROP_TABLE)  # another process may have finished it meanwhile
+        job.begin({**detection.record(), "per_track": per_track, "source": str(footage.resolve())})
+        messages = _crop_files(job, footage.absolute(), detection, per_track)
+        rows = [row for _, step in job.records() for row in step["rows"]]
+        if rows:
+            write_bytes(out / CROP_TABLE, csv_bytes([HEADER, *rows]))
+        job.delete()
+    if not rows:
+        raise UserError(" ".join([f"Nobody was found in {footage.absolute()}, so nothing was written.", *messages[:3]]))
+    return Cropped(out / CROP_TABLE, len({identity for _, _, identity, *_ in rows}), len(rows), messages)
 
 
 def _crop_job(out: Path) -> Job[CropStep]:
@@ -87,7 +95,8 @@ def _crop_job(out: Path) -> Job[CropStep]:
     return job
 
 
-def _write_data_set(job: Job[CropStep], source: Path, detection: Detection, per_track: int) -> Cropped:
+def _crop_files(job: Job[CropStep], source: Path, detection: Detection, per_track: int) -> list[str]:
+    """Crops what the job still lacks. It gives the messages about files that were damaged or passed over."""
     root = source if source.is_dir() else source.parent
     passed_over = Counter[str]()
     messages: list[str] = []
@@ -95,22 +104,8 @@ def _write_data_set(job: Job[CropStep], source: Path, detection: Detection, per_
     found = find_files(source, root, True, passed_over, messages)
     files = sorted(file for file in found if not (root.resolve() / os.fsdecode(file.name)).is_relative_to(own))
 
-    steps = _crop_files(job, root, files, detection, per_track)
-    rows = [row for step in steps for row in step["rows"]]
-    messages += filter(None, [*(step["problem"] for step in steps), describe_kinds(passed_over)])
-    if rows:
-        write_bytes(job.out / CROP_TABLE, csv_bytes([HEADER, *rows]))
-    job.delete()
-    if not rows:
-        raise UserError(" ".join([f"Nobody was found in {source}, so nothing was written.", *messages[:3]]))
-    return Cropped(job.out / CROP_TABLE, len({identity for _, _, identity, *_ in rows}), len(rows), messages)
-
-
-def _crop_files(
-    job: Job[CropStep], root: Path, files: list[FoundFile], detection: Detection, per_track: int
-) -> list[CropStep]:
-    """Crops what is still to do, and gives all the steps, with those from before an interruption."""
     steps = _valid_steps(job, files)
+    messages += [step["problem"] for step in steps]
     reached = {tuple(step["file"]): step["progress"] for step in steps}
     people = max((identity for step in steps for _, _, identity, *_ in step["rows"]), default=0)
     for file in progress(files, "Cropping"):
@@ -122,9 +117,9 @@ def _crop_files(
             for track in segment.tracks:
                 people += 1
                 rows += _save_crops(job.out, file, people, track)
-            steps.append({"file": key, "progress": segment.progress, "rows": rows, "problem": problem})
-            job.add(steps[-1])
-    return steps
+            job.add({"file": key, "progress": segment.progress, "rows": rows, "problem": problem})
+            messages.append(problem)
+    return list(filter(None, [*messages, describe_kinds(passed_over)]))
 
 
 def _key(file: FoundFile) -> tuple[str, int, int]:

@@ -11,15 +11,7 @@ from tbps.datasets.images import SUFFIXES, UNREAD_SUFFIXES
 from tbps.footage.video import is_video
 from tbps.utils.errors import UserError
 
-SYSTEM_FOLDERS = {
-    "@eadir",
-    "@recycle",
-    "#recycle",
-    "#snapshot",
-    "$recycle.bin",
-    "__macosx",
-    "system volume information",
-}
+SYSTEM_NAMES = {"@eadir", "@recycle", "#recycle", "#snapshot", "$recycle.bin", "__macosx", "system volume information"}
 
 
 class FoundFile(NamedTuple):
@@ -104,7 +96,7 @@ def _below(top: Path, passed_over: Counter[str], unreadable: list[str]) -> Itera
 
 
 def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name.lower() in SYSTEM_FOLDERS
+    return name.startswith(".") or name.lower() in SYSTEM_NAMES
 
 
 def _reason_to_pass_over(path: Path, videos: bool) -> str:

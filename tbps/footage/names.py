@@ -84,8 +84,3 @@ def camera_folder(name: bytes) -> bytes:
 def camera_of(name: bytes) -> str:
     """The name of a file's `camera_folder`, or "" for a file that lies in none."""
     return camera_folder(name).rpartition(b"/")[2].decode(errors="replace")
-
-
-def lies_within(name: str, folder: str) -> bool:
-    """Whether a file is below a folder of this name, at any depth, or has that name itself."""
-    return f"/{folder}/" in f"/{name}/"

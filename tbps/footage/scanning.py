@@ -95,34 +95,29 @@ def scan_frames(
 ) -> Iterator[Segment]:
     """Finds the tracks in frames from any source, and gives them after every `SEGMENT_SECONDS` of work.
 
-    The latest short segment is held back, since the last frame of a file that is being written is only half there.
+    A segment ends before a changed frame, so a resumed scan finds what an unbroken one does. The latest is held back,
+    since the last frame of a file that is being written is only half there.
     """
-    held: list[Segment] = []
+    held: list[Segment] = []  # short ones, which are joined when they are given
     since = time.monotonic()
-    for segment in _short_segments(frames, detector, tracker, screen):
-        if segment.progress:
-            held.append(segment)
-        if len(held) > 1 and (not segment.progress or time.monotonic() - since >= SEGMENT_SECONDS):
-            yield _joined(held[:-1])
-            del held[:-1]
-            since = time.monotonic()
-    yield _joined([*held, segment])
-
-
-def _short_segments(frames: Frames, detector: Detector, tracker: Tracker, screen: Screen | None) -> Iterator[Segment]:
-    """Tracks the people. A segment ends before a changed frame, so a resumed scan finds what an unbroken one does."""
     ended: list[Track] = []
     last = None
     start = -math.inf  # of the present segment
     for picture, ref, people, has_changed in _detections(frames, detector):
         if has_changed and last and last.time >= start + SHORTEST_SEGMENT:
-            yield Segment(ended, json.dumps({"last": last, "tracks": tracker.state()}))
+            held.append(Segment(ended, json.dumps({"last": last, "tracks": tracker.state()})))
             ended = []
             start = last.time
+            if len(held) > 1 and time.monotonic() - since >= SEGMENT_SECONDS:
+                yield _joined(held[:-1])
+                del held[:-1]
+                since = time.monotonic()
         unwanted = screen(picture, ref, people) if screen else [False] * len(people)
         ended += tracker.update(picture, ref, people, unwanted)
         last = ref
-    yield Segment(ended + tracker.finish(), None)
+    if len(held) > 1:
+        yield _joined(held[:-1])
+    yield _joined([*held[-1:], Segment(ended + tracker.finish(), None)])
 
 
 def _detections(frames: Frames, detector: Detector) -> Iterator[tuple[Image.Image, FrameRef, np.ndarray, bool]]:

@@ -176,10 +176,12 @@ class Tracker:
                 doubtful = bool(at_edge or occlusion > MOSTLY_OCCLUDED)
                 tracklet = Tracklet([], ref.time, ref.time, box, colours[number], doubtful=doubtful, weak_box=box)
                 self._open.append(tracklet)
-            if tracklet.weak_box and (row[4] >= self._high_confidence or _are_apart(tracklet.weak_box, box)):
+            has_left = tracklet.weak_box and not box_iou(np.array([tracklet.weak_box]), np.array([box])).any()
+            if has_left or row[4] >= self._high_confidence:
                 tracklet.weak_box = None
-            quality = _crop_quality(row, occlusion, at_edge) * typicality
-            tracklet.add_sighting(ref, crops[number], quality, self._sightings_each)
+            # A good crop is large, surely a person, free of other people, and not cut off by the frame.
+            quality = float(row[4] * (row[3] - row[1]) ** 0.5 * (1 - 0.9 * occlusion) * (0.3 if at_edge else 1))
+            tracklet.add_sighting(ref, crops[number], quality * typicality, self._sightings_each)
             tracklet.add_waypoint(ref.time)
             tracklet.unwanted |= bool(unwanted[number])
         return self._as_tracks(ended)
@@ -253,11 +255,6 @@ def _student_t(deviations: np.ndarray) -> np.ndarray:
     return 4 * np.log1p(np.square(deviations) / 6)
 
 
-def _crop_quality(row: np.ndarray, occlusion: float, at_edge: bool | np.bool_) -> float:
-    """Rates a detection. A good one is large, surely a person, free of other people, and not cut off by the frame."""
-    return float(row[4] * (row[3] - row[1]) ** 0.5 * (1 - 0.9 * occlusion) * (0.3 if at_edge else 1))
-
-
 def _occlusions(people: np.ndarray) -> np.ndarray:
     """The largest share of each box that one other box covers."""
     shared = box_intersection(people, people)
@@ -268,10 +265,6 @@ def _occlusions(people: np.ndarray) -> np.ndarray:
 def _touched_edges(boxes: np.ndarray, size: Size) -> np.ndarray:
     """Whether each box touches the frame's left, top, right and bottom."""
     return np.abs(boxes[..., :4] - (0, 0, *size)) <= EDGE
-
-
-def _are_apart(box: Box, other: Box) -> bool:
-    return not box_iou(np.array([box]), np.array([other])).any()
 
 
 def _centres(boxes: np.ndarray) -> np.ndarray:

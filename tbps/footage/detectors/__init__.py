@@ -3,19 +3,16 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 from tbps.footage.detection import Detection, Detector, LoadableDetector, check_detection_flags
 from tbps.footage.detectors.onnx import OnnxDetector
-from tbps.settings.keywords import MachineKeywords
 from tbps.settings.scopes import DEFAULT_DETECTOR, DEFAULT_FPS, MACHINE, check_keywords
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UserError
 
 
-def load_detector(
-    name: PathLike = DEFAULT_DETECTOR, threshold: float | None = None, **settings: Unpack[MachineKeywords]
-) -> Detector:
+def load_detector(name: PathLike = DEFAULT_DETECTOR, threshold: float | None = None, **settings: Any) -> Detector:
     """Opens a person detector by its hub id, folder or ONNX file. `device`, `gpus` and `precision` are keywords."""
     check_detection_flags(None, threshold)
     machine = check_keywords("load_detector", settings, MACHINE)

@@ -1,6 +1,8 @@
 """A person detector from the hub: any model that transformers opens for object detection."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -91,23 +93,17 @@ def _fold_frozen_norms(model: nn.Module, inputs: dict[str, Tensor]) -> None:
 
     One small picture is run through the model to see which convolution feeds which norm.
     """
-    latest: list[tuple[nn.Module, Tensor]] = []  # the last convolution that ran, with its output
-    feeding: dict[nn.Module, nn.Module] = {}  # each norm's convolution
-
-    def note_convolution(module: nn.Module, _: object, output: Tensor) -> None:
-        latest[:] = [(module, output)]
-
-    def note_norm(module: nn.Module, arguments: tuple[Tensor, ...], _: Tensor) -> None:
-        feeding.update((module, convolution) for convolution, output in latest if arguments[0] is output)
-
-    norms = {name: module for name, module in model.named_modules() if "FrozenBatchNorm2d" in type(module).__name__}
-    hooks = [module.register_forward_hook(note_norm) for module in norms.values()]
-    hooks += [one.register_forward_hook(note_convolution) for one in model.modules() if type(one) is nn.Conv2d]
-    if norms:
+    names = {module: name for name, module in model.named_modules() if "FrozenBatchNorm2d" in type(module).__name__}
+    if not names:
+        return
+    calls = []  # in the order of running: each a module, its arguments and its output
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if module in names or type(module) is nn.Conv2d:
+                hooks.enter_context(module.register_forward_hook(lambda *call: calls.append(call)))
         model(**inputs)
-    for hook in hooks:
-        hook.remove()
-    for name, norm in norms.items():
+    feeding = {later: one for (one, _, output), (later, arguments, _) in pairwise(calls) if arguments[0] is output}
+    for norm, name in names.items():
         if isinstance(convolution := feeding.get(norm), nn.Conv2d):
             # The norm is x * scale + shift, so its values at 0 and 1 give both, whatever its epsilon is.
             shift, at_one = (norm(torch.full((1, convolution.out_channels, 1, 1), x).double()) for x in (0.0, 1.0))

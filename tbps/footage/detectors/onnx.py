@@ -13,7 +13,7 @@ from tbps.settings import Settings
 from tbps.utils.errors import UserError, first_line, is_out_of_memory, require
 
 STRIDES = (8, 16, 32)
-USUAL_SIDE = 640  # for a file that takes any size
+USUAL_SHAPE = (1, 3, 640, 640)  # for a file that takes any size
 GREY = 114  # pads a picture, as in these models' training
 THRESHOLD = 0.3
 NMS_IOU = 0.45
@@ -43,16 +43,18 @@ class OnnxDetector(LoadableDetector):
         try:
             self._session = onnxruntime.InferenceSession(path, session_options(), [provider])
             (self._input,) = self._session.get_inputs()
-            batch, _, height, width = (side if isinstance(side, int) else 0 for side in self._input.shape)
-            self._batch = batch or 1
-            self._size = (width or USUAL_SIDE, height or USUAL_SIDE)
-            blank = self._run(np.full((*self._size[::-1], 3), GREY))
+            sides = zip(self._input.shape, USUAL_SHAPE, strict=True)
+            self._batch, _, height, width = (side if isinstance(side, int) and side else usual for side, usual in sides)
+            self._size = (width, height)
+            blank = self._run(np.full((height, width, 3), GREY))
         except Exception as error:  # ONNX Runtime's errors share no class
             if is_out_of_memory(error):
                 raise MemoryError from None
             raise self._no_detector(f"it cannot be run on one picture ({first_line(error)})") from None
         self.largest_side = round(max(self._size) / LEAST_SCALE)
-        self._cells = _cells(self._size)
+        self._metadata = self._session.get_modelmeta().custom_metadata_map
+        # The column, the row and the stride of each cell of the feature maps, [cells, 3]
+        self._cells = np.array([(x, y, one) for one in STRIDES for y, x in np.ndindex(height // one, width // one)])
         self._layout = self._layout_of(blank)
         self._classes = self.person_classes(self._labels())
 
@@ -74,20 +76,17 @@ class OnnxDetector(LoadableDetector):
         if rows == 3 * len(self._cells) and columns > 5:
             return "yolov5"
         if columns == len(self._cells) and rows > 4:
-            if (task := self._metadata("task") or "detect") != "detect":
+            if (task := self._metadata.get("task") or "detect") != "detect":
                 raise self._no_detector(f"it was exported for the task {task}")
             return "ultralytics"
         if columns == 6:
             return "end to end"
         raise self._no_detector(f"its output has the shape {[1, *blank.shape]}")
 
-    def _metadata(self, key: str) -> str:
-        return self._session.get_modelmeta().custom_metadata_map.get(key, "")
-
     def _labels(self) -> dict[int, object]:
         """Reads the classes' names. In a file that has none, a person is the first class, as in COCO."""
         try:
-            names = ast.literal_eval(self._metadata("names"))
+            names = ast.literal_eval(self._metadata.get("names", ""))
         except (ValueError, SyntaxError):
             return {0: "person"}
         return names if isinstance(names, dict) else dict(enumerate(names))
@@ -122,9 +121,3 @@ class OnnxDetector(LoadableDetector):
             centres = (centres + places) * strides
             sizes = np.exp(sizes) * strides
         return np.column_stack([centres - sizes / 2, centres + sizes / 2, confidence])
-
-
-def _cells(size: tuple[int, int]) -> np.ndarray:
-    """Lists the column, the row and the stride of each cell of the feature maps, [cells, 3]."""
-    width, height = size
-    return np.array([(x, y, one) for one in STRIDES for y in range(height // one) for x in range(width // one)])
