@@ -105,7 +105,7 @@ class Adaptation:
             if self.detect and distributed.is_writer() and not (self.out / CROPS / CROP_TABLE).exists():
                 self._crop()
         crops = find_crops(self.out / CROPS if self.detect else self.source)
-        if not _is_labelled(self.out):
+        if not distributed.gather_objects((self.out / LABELS).exists())[0]:  # every process takes the writer's answer
             self._label(crops, settings)
         run_training(self._settings(crops.root))
         return Adapted.of_run(self.out)
@@ -169,12 +169,11 @@ def distil_into(out: Path, source: Path, flags: Flags) -> None:
         raise UserError(f"{source} has more crops than the limit of {limits.DISTILLED_CROPS:,}. Give a part of it.")
     settings = training_settings(flags | _run_flags("small", out, crops.root))
     _begin_job(out, settings, {"command": "distil", "source": str(source.resolve()), "init_from": settings.init_from})
-    if not _is_labelled(out):
-        _warn(crops.messages)
-        with distributed.shared_errors():
-            if distributed.is_writer():
-                tracks = [CropTrack("", [name]) for name in crops.names]
-                write_rows(out / LABELS, _label_rows(tracks, [], {}, MODEL_LABELLED))
+    with distributed.shared_errors():
+        if distributed.is_writer() and not (out / LABELS).exists():
+            _warn(crops.messages)
+            tracks = [CropTrack("", [name]) for name in crops.names]
+            write_rows(out / LABELS, _label_rows(tracks, [], {}, MODEL_LABELLED))
     run_training(settings)
 
 
@@ -190,11 +189,6 @@ def _begin_job(out: Path, settings: Settings, options: Mapping[str, object]) -> 
             job = Job[None](out, out / DATA)
             job.check_out_folder()
             job.begin(options)
-
-
-def _is_labelled(out: Path) -> bool:
-    """Whether the data set has been written. Every process takes the writer's answer."""
-    return distributed.gather_objects((out / LABELS).exists())[0]
 
 
 def _label_rows(

@@ -3,13 +3,12 @@
 import os
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any
 
-from tbps.adaptation import CAPTIONS_EACH, DEFAULT_CAPTIONER, Captioner
+from tbps.adaptation import CAPTIONS_EACH, DEFAULT_CAPTIONER
 from tbps.adaptation.crops import find_crops
 from tbps.datasets.layout import awaits_captions
 from tbps.footage.files import check_source
-from tbps.settings.keywords import CaptionKeywords, TrainKeywords
 from tbps.settings.scopes import ADAPT, CAPTION, CROPS_EACH, DISTIL, check_keywords
 from tbps.utils import limits
 from tbps.utils.directory import PathLike, check_writable, exclusive, makedir
@@ -17,6 +16,7 @@ from tbps.utils.errors import UserError
 
 if TYPE_CHECKING:
     from tbps.adaptation.adapting import Adapted
+    from tbps.adaptation.captioners import Captioner
     from tbps.adaptation.labelling import Captioned
     from tbps.training.api import Run
 
@@ -32,7 +32,7 @@ def adapt(
     track_folders: bool = False,
     per_track: int = CROPS_EACH,
     captioner: PathLike | None = None,
-    **settings: Unpack[TrainKeywords],
+    **settings: Any,
 ) -> "Adapted":
     """Makes a model better on the cameras of some footage or crops, as `tbps adapt` does. It needs no labels.
 
@@ -51,7 +51,7 @@ def adapt(
     return Adaptation(Path(source), Path(out), detect, detector, track_folders, per_track, named, flags).run()
 
 
-def distil(source: PathLike, out: PathLike, **settings: Unpack[TrainKeywords]) -> "Run":
+def distil(source: PathLike, out: PathLike, **settings: Any) -> "Run":
     """Trains a quick image tower for the model `init_from`, on a folder of crops, as `tbps distil` does."""
     flags = {name: value for name, value in settings.items() if value is not None}
     check_keywords("distil", flags, DISTIL)
@@ -67,9 +67,9 @@ def caption(
     folder: PathLike,
     out: PathLike,
     *,
-    captioner: Captioner | PathLike = DEFAULT_CAPTIONER,
+    captioner: "Captioner | PathLike" = DEFAULT_CAPTIONER,
     per_image: int = CAPTIONS_EACH,
-    **settings: Unpack[CaptionKeywords],
+    **settings: Any,
 ) -> "Captioned":
     """Describes the crops below a folder, as `tbps caption` does. After an interruption, the same call goes on.
 

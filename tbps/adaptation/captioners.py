@@ -1,18 +1,17 @@
-"""The two kinds of captioner, and the tidying of their answers."""
+"""What a captioner is, the two kinds that tbps has, and the tidying of their answers."""
 
 import random
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from PIL import Image
 from scipy.special import softmax
 
-from tbps.adaptation import Captioner
 from tbps.datasets.sentences import Seen, caption_from
 from tbps.datasets.words import PARTS, Part
 from tbps.inference.api import open_model
@@ -29,6 +28,16 @@ from tbps.utils.errors import UserError, is_out_of_memory, require
 
 # These do not concern a generative model.
 ENCODER_SETTINGS = ("image_size", "image_positions", "flip_test", "tokenizer")
+
+
+class Captioner(Protocol):
+    """Anything that describes images."""
+
+    name: str  # stands in the file, so it names no folder of this machine
+    batch_size: int
+
+    def describe(self, images: Sequence[Image.Image], count: int, seed: int) -> list[list[str]]:
+        """For each image, up to `count` captions. The same seed gives the same ones."""
 
 
 def load_captioner(name: str, settings: Mapping[str, object]) -> Captioner:
@@ -99,15 +108,12 @@ class GenerativeCaptioner:
         fix = "Give --captioner the hub id or folder of an image-to-text model or a CLIP or SigLIP model, or a run."
         if "smolvlm" in name.lower():
             require(name, "num2words")
+        dtype = weights_dtype(precision, device)
         with fetching(name, fix), quiet_transformers() as library:
             options = {"revision": revision, "trust_remote_code": False}
             self.processor = library.AutoProcessor.from_pretrained(repository, **options)
             self.model, loaded = library.AutoModelForImageTextToText.from_pretrained(
-                repository,
-                output_loading_info=True,
-                dtype=weights_dtype(precision, device),
-                use_kernels=False,
-                **options,
+                repository, output_loading_info=True, dtype=dtype, use_kernels=False, **options
             )
         if missing := sorted(loaded["missing_keys"]):
             raise UserError(f"{name} has no weights for {missing[0]}, so it is not a trained captioner. {fix}")

@@ -21,6 +21,9 @@ from tbps.utils.errors import UserError
 from tbps.utils.results import LEAST_IDENTITIES
 
 ORIGIN_COLUMNS = HEADER[3:]  # the file, frame, time and box that a crop came from
+HELD_OUT_SHARE = 0.2
+MOST_HELD_OUT = 200
+CROPS_OF_A_HELD_OUT_TRACK = 3  # one to write the caption from, and the others to be found by it
 
 
 @dataclass
@@ -76,11 +79,6 @@ def _apply_table(crops: Crops, table: Path) -> None:
 
 def _can_stand_in_a_table(name: str) -> bool:
     return name.isprintable() and name == name.strip() and "\\" not in name
-
-
-HELD_OUT_SHARE = 0.2
-MOST_HELD_OUT = 200
-CROPS_OF_A_HELD_OUT_TRACK = 3  # one to write the caption from, and the others to be found by it
 
 
 class CropTrack(NamedTuple):

@@ -2,7 +2,6 @@
 
 import codecs
 import csv
-import io
 import json
 import logging
 import time
@@ -15,8 +14,7 @@ from typing import IO, NamedTuple
 
 from PIL import Image
 
-from tbps.adaptation import Captioner
-from tbps.adaptation.captioners import usable
+from tbps.adaptation.captioners import Captioner, usable
 from tbps.adaptation.crops import Crops
 from tbps.datasets.columns import SOURCE_COLUMN
 from tbps.datasets.images import load_image
@@ -182,16 +180,13 @@ def write_rows(out: Path, rows: Iterator[TextRow]) -> None:
 
 
 def _write_csv(file: IO[bytes], rows: Iterator[TextRow]) -> None:
-    file.write(codecs.BOM_UTF8)  # or Excel would not take it for UTF-8
-    text = io.TextIOWrapper(file, "utf-8", newline="")  # type: ignore[type-var]
     first = next(rows)
-    writer = csv.DictWriter(text, first)
+    writer = csv.DictWriter(codecs.getwriter("utf-8-sig")(file), first)  # Excel needs the byte-order mark
     writer.writeheader()
     for row in chain([first], rows):
         # An apostrophe would change a path. A leading "./" keeps it from being a formula, and names the same file.
         path = row["image"] if as_text(row["image"]) == row["image"] else f"./{row['image']}"
         writer.writerow({key: as_text(value) for key, value in row.items()} | {"image": path})
-    text.detach()
 
 
 def _write_parquet(file: IO[bytes], rows: Iterator[TextRow]) -> None:

@@ -83,9 +83,6 @@ class _Part(NamedTuple):
     agreeing: np.ndarray
     rivals: np.ndarray
 
-    def direction(self) -> np.ndarray:
-        return self.agreeing.mean(0) - self.rivals.mean(0)
-
     def margin(self, embeddings: np.ndarray) -> np.ndarray:
         """By how much the best rival wins in each picture, or 0."""
         return np.maximum((embeddings @ self.rivals.T).max(1) - (embeddings @ self.agreeing.T).max(1), 0)
@@ -107,7 +104,7 @@ class Description:
         self.understood = understood._replace(unwanted=tuple(honoured), left_out=left_out)
         self.away = np.zeros_like(self.vector)  # from what is ruled out
         for part in honoured.values():
-            self.away += NEGATION_WEIGHT / length**0.5 / len(honoured) * part.direction()
+            self.away += NEGATION_WEIGHT / length**0.5 / len(honoured) * (part.agreeing.mean(0) - part.rivals.mean(0))
 
         claims = {claim.question: claim for claim in claims_of(understood.wanted)}
         self._parts = [*filter(None, map(self._claimed, claims.values())), *honoured.values()]
