@@ -15,6 +15,8 @@ COLOURS = {"red": (220, 30, 30), "blue": (30, 30, 220), "green": (20, 200, 20), 
 # Each walker's first and last second, left side at second 0, pixels a second, and top. Red and blue pass each other.
 WALKERS = {"red": (0, 5, 10, 50, 10), "blue": (0, 5, 280, -50, 70), "green": (8, 11, -280, 45, 40)}
 SHORT = np.arange(20) / 10  # the frames' times in a video of two seconds
+IS_FIGURE = [255 * (abs(level - ground) > 50) for ground in GROUND for level in range(256)]  # for `Image.point`
+ENCODED = {}  # the bytes of each video that has been written, since many tests ask for the same one
 
 
 def box_of(name, seconds):
@@ -44,6 +46,11 @@ def write_video(path, times=None, *, who=WALKERS, codec="mpeg4", turn=0, started
     The video begins at the scene's second `since`.
     """
     Path(path).parent.mkdir(parents=True, exist_ok=True)
+    walks = [(name, WALKERS[name]) for name in who]
+    key = repr((Path(path).suffix, times is None or list(times), walks, codec, turn, started, since, size, options))
+    if key in ENCODED:
+        Path(path).write_bytes(ENCODED[key])
+        return Path(path)
     with av.open(str(path), "w") as container:
         container.metadata.update({"creation_time": started} if started else {})
         stream = container.add_stream(codec, 10 if times is None else 100, {"g": "12", "qmax": "3", **options})
@@ -59,6 +66,7 @@ def write_video(path, times=None, *, who=WALKERS, codec="mpeg4", turn=0, started
             frame.pts, frame.time_base = round(seconds * rate), Fraction(1, rate)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    ENCODED[key] = Path(path).read_bytes()
     return Path(path)
 
 
@@ -114,7 +122,7 @@ class Blobs:
         self.seen += len(pictures)
         if self.stop_after is not None and self.seen > self.stop_after:
             raise KeyboardInterrupt
-        masks = (np.abs(np.asarray(picture, int) - GROUND).max(2) > 50 for picture in pictures)
+        masks = (np.asarray(picture.point(IS_FIGURE).convert("L")) > 0 for picture in pictures)
         return [
             np.array([(x.start, y.start, x.stop, y.stop, 1) for y, x in ndimage.find_objects(ndimage.label(mask)[0])])
             for mask in masks

@@ -6,6 +6,7 @@ import os
 import shutil
 import sqlite3
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -35,8 +36,8 @@ def found(tbps, *arguments, **flags):
     return json.loads(tbps("search", "index", *arguments, json=True, **{"top_k": 99} | flags).out)
 
 
-def people(**query):
-    index = Index("index")
+def people(index=None, **query):
+    index = Index("index") if index is None else index
     return sorted(colour_of(index.picture(match)) for match in index.search("a person", 99, **query))
 
 
@@ -59,11 +60,12 @@ def test_a_match_says_who_where_and_when(indexed, tbps):
 
 
 def test_filters_apply_before_ranking(indexed, tbps, refused):
-    assert people(within="gate") == people(within=Path("clips/gate/a.mp4").resolve()) == ["blue", "green", "red"]
-    assert people(within="yard\\") == people(after="2026-03-02T00:00Z") == ["blue", "white"]
-    assert people(within="gate", after="2026-03-01 14:02:16+00:00") == ["green"]
+    seen = partial(people, Index("index"))
+    assert seen(within="gate") == seen(within=Path("clips/gate/a.mp4").resolve()) == ["blue", "green", "red"]
+    assert seen(within="yard\\") == seen(after="2026-03-02T00:00Z") == ["blue", "white"]
+    assert seen(within="gate", after="2026-03-01 14:02:16+00:00") == ["green"]
     # No sighting lies within this tenth of a second, but two tracks span it.
-    assert people(after="2026-03-01T14:02:12.2Z", before="2026-03-01T14:02:12.3Z") == ["blue", "red"]
+    assert seen(after="2026-03-01T14:02:12.2Z", before="2026-03-01T14:02:12.3Z") == ["blue", "red"]
     assert len(found(tbps, "red", within="yard", top_k=2)) == 2
     assert "passes the filters" in tbps("search", "index", "red", within="gate 2").err
     assert "Did you mean yard" in refused("search", "index", "red", within="yart")
@@ -78,12 +80,11 @@ def test_later_runs_need_only_the_folder_and_decode_nothing_twice(indexed, tbps,
     assert not blobs.seen and found(tbps, "red") == before
     write_video("clips/gate/a.mp4", who=["green"])
     assert "1 files scanned with 1 people" in tbps("index", "clips/gate/a.mp4", out="index").out
-    assert people() == ["blue", "green", "white"]
+    index = Index("index")
+    assert people(index) == ["blue", "green", "white"]
     (new,) = found(tbps, "red", within="gate")
     assert new["number"] > max(match["number"] for match in before)
-    assert Path("index/embedding.f32").stat().st_size == 11 * len(
-        vectors_of(Index("index"), [Index("index").match(new["number"])])[0]
-    )
+    assert Path("index/embedding.f32").stat().st_size == 11 * len(vectors_of(index, [index.match(new["number"])])[0])
     assert "made with --fps 2" in refused("index", clips, out="index", fps=5)
 
 
@@ -133,7 +134,8 @@ def test_results_go_to_a_table_and_a_sheet(indexed, tbps):
     ]
     with Image.open("found.png") as sheet:
         shown = [colour_of(sheet.crop((8 + 158 * n, 32, 88 + 158 * n, 256))) for n in range(5)]
-    assert shown == [colour_of(Index("index").picture(match["number"])) for match in matches]
+    index = Index("index")
+    assert shown == [colour_of(index.picture(match["number"])) for match in matches]
 
 
 def test_a_forgotten_track_is_gone_for_good(indexed, tbps, refused, clips):
