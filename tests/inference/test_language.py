@@ -68,6 +68,9 @@ class Careless:
     def record(self):
         return ModelRecord({"backbone": "careless"}, "careless", "", {"embedding": [3 * len(self.WORDS) + 3]}, {})
 
+    def cuts(self, text):
+        return False
+
     def cut_warning(self, text):
         return None
 
