@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.common import ROOT, seconds
 from tbps.inference.encoder import ModelRecord
 from tbps.search.indexing.forgetting import forget_in
-from tbps.search.records import Entry, File, Filter, IndexInfo
+from tbps.search.records import A_CROP, File, Filter, IndexInfo
 from tbps.search.stores import create_store, open_store
 from tbps.search.stores.store import Store
 
@@ -75,11 +75,11 @@ def database_search(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
         for start in range(0, SIZES[-1], BLOCK):
             numbers = range(start, start + BLOCK)
             vectors = made_vectors(images, BLOCK, generator)
-            entries = [Entry(File(b"camera_%d/%d.jpg" % (n % 10, n), n, 1, 1, n, FIRST_SECOND + n)) for n in numbers]
+            files = {File(b"camera_%d/%d.jpg" % (n % 10, n), n, 1, 1, n, FIRST_SECOND + n): A_CROP for n in numbers}
             for store in stores:
                 started = time.perf_counter()
                 with store.changing():
-                    store.add(entries, {"embedding": vectors})
+                    store.add(files, {"embedding": vectors})
             loading += time.perf_counter() - started
             if (size := start + BLOCK) in SIZES:
                 exact, database = map(open_store, places)

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.common import in_own_process, peak_gigabytes, seconds
 from tbps.inference.encoder import Arrays, EmbeddedFiles, ModelRecord
 from tbps.search.indexing import Indexer
-from tbps.search.records import Entry, File, IndexInfo
+from tbps.search.records import A_CROP, File, IndexInfo
 from tbps.search.searcher import Searcher
 from tbps.search.stores.folder import FolderStore
 
@@ -55,7 +55,7 @@ def search(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
             for start in range(0, ITEMS, BLOCK):
                 names = {n: b"camera_%d/%d.jpg" % (n % 10, n) for n in range(start, start + BLOCK)}
                 files = [File(name, 1, 1, 1, 1, FIRST_SECOND + number, "tag") for number, name in names.items()]
-                store.add([Entry(file) for file in files], model.rows(BLOCK))
+                store.add(dict.fromkeys(files, A_CROP), model.rows(BLOCK))
         index = Searcher(store, model, lambda: model)
         halfway = datetime.fromtimestamp(FIRST_SECOND + ITEMS / 2, UTC)
 

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Unpack
+from typing import Any
 
 from tbps.footage.clocks import Clocks, PerCamera, parse_cut_off
 from tbps.footage.detection import Detector
@@ -18,7 +18,7 @@ from tbps.search.indexing.models import check_model
 from tbps.search.searcher import Searcher
 from tbps.search.stores import open_store
 from tbps.search.stores.store import Store
-from tbps.settings.keywords import ModelKeywords
+from tbps.settings import Flags
 from tbps.settings.scopes import MACHINE, check_keywords
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UserError
@@ -42,7 +42,7 @@ class Index(Searcher):
         *,
         reranker: Reranker | BaseEncoder | None = None,
         lazily: bool = False,
-        **settings: Unpack[ModelKeywords],
+        **settings: Any,
     ) -> None:
         store = open_store(folder)
         shortlist = settings.pop("shortlist", None)
@@ -71,7 +71,7 @@ class Index(Searcher):
         fps: float | None = None,
         time_zone: PerCamera | None = None,
         clock_offset: PerCamera | None = None,
-        **settings: Unpack[ModelKeywords],
+        **settings: Any,
     ) -> "Index":
         """Makes or updates the index `folder` of the files in `images`, and opens it.
 
@@ -86,11 +86,11 @@ class Index(Searcher):
         if update.model.loaded:
             return cls(folder, update.model.loaded)
         on_machine = {name: value for name, value in settings.items() if name in MACHINE}
-        return cls(folder, **on_machine)  # type: ignore[arg-type]
+        return cls(folder, **on_machine)
 
 
 def _checked_model(
-    store: Store, model: BaseEncoder | PathLike | None, settings: ModelKeywords, lazily: bool = False
+    store: Store, model: BaseEncoder | PathLike | None, settings: Flags, lazily: bool = False
 ) -> BaseEncoder:
     """Opens the model that is named, or else the index's, and refuses it unless it gives the index's features."""
     model = model or settings.get("model_path") or settings.get("backbone") or None

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -81,11 +81,8 @@ class File:
         return self.progress is not None and KEPT not in json.loads(self.progress)
 
 
-class Entry(NamedTuple):
-    """The tracks that were found in a file, or in one more segment of a video."""
-
-    file: File
-    tracks: Sequence[Track] = (Track((Sighting(),)),)  # a crop is one sighting of one person
+TracksByFile = Mapping[File, Sequence[Track]]  # those that were found in each file, or in one more segment of a video
+A_CROP = (Track((Sighting(),)),)  # the tracks of a crop: one sighting of one person
 
 
 class ErasureRow(NamedTuple):
@@ -183,9 +180,8 @@ class Match:
     @property
     def token(self) -> str:
         """A digest of its picture. Another index, made in the same folder, may give its number to someone else."""
-        ref = (
-            self.sighting.frame_ref
-        )  # the frame's checksum comes first, since a recording's digest changes as it grows
+        # The frame's checksum comes first, since a recording's digest changes as it grows.
+        ref = self.sighting.frame_ref
         content = (ref and ref.checksum) or self.file.digest or (self.file.name, self.file.size, self.file.modified)
         return hashlib.sha256(repr((content, self.box, self.frame)).encode()).hexdigest()[:16]
 

@@ -22,8 +22,13 @@ def crops(data, update):
     return Index("index")
 
 
+@pytest.fixture(scope="session")
+def whole_recording(tmp_path_factory):
+    return write_video(tmp_path_factory.mktemp("recording") / "whole.ts", bf="2").read_bytes()
+
+
 @pytest.fixture
-def recording():
+def recording(whole_recording):
     """The bytes of a finished recording, whose folder is still empty."""
     Path("clips/gate").mkdir(parents=True)
-    return write_video("whole.ts", bf="2").read_bytes()
+    return whole_recording

@@ -47,39 +47,44 @@ def test_a_crop_that_was_saved_again_before_it_was_forgotten_goes_too(crops, upd
 
 
 COPIES = {
-    "remuxed": lambda: remux("original.mp4", "clips/b.mkv"),
-    "scaled": lambda: write_video("clips/b.mp4", FIRST_SIX, size=(480, 240)),
-    "encoded again": lambda: write_video("clips/b.mp4", FIRST_SIX, codec="libx264", qmax="30"),
-    "trimmed": lambda: write_video("clips/b.mp4", FIRST_SIX[:50], since=0.7),
-    "grown": lambda: write_video("clips/b.mp4", np.arange(75) / 10),
+    "remuxed": lambda original, path: remux(original, path.with_suffix(".mkv")),
+    "scaled": lambda _, path: write_video(path, FIRST_SIX, size=(480, 240)),
+    "encoded again": lambda _, path: write_video(path, FIRST_SIX, codec="libx264", qmax="30"),
+    "trimmed": lambda _, path: write_video(path, FIRST_SIX[:50], since=0.7),
+    "grown": lambda _, path: write_video(path, np.arange(75) / 10),
 }
+
+
+@pytest.fixture(scope="module")
+def videos(tmp_path_factory):
+    """One video, and each kind of copy of it."""
+    original = write_video(tmp_path_factory.mktemp("videos") / "a.mp4", FIRST_SIX)
+    copies = {kind: make(original, tmp_path_factory.mktemp("copy") / "b.mp4") for kind, make in COPIES.items()}
+    return {"original": original, **copies}
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "renamed"])
 @pytest.mark.parametrize("copy", COPIES)
-def test_a_forgotten_track_stays_out_of_any_copy(copy, name, update):
-    shutil.copy(write_video("clips/a.mp4", FIRST_SIX), "original.mp4")
+def test_a_forgotten_track_stays_out_of_any_copy(copy, name, videos, update):
+    shutil.copytree(videos["original"].parent, "clips")
     update(detect=True)
     forget_red()
     Path("clips/a.mp4").unlink()
-    if name == "a.mp4":
-        COPIES[copy]().rename("clips/a.mp4")
-    else:
-        COPIES[copy]()
+    shutil.copy(videos[copy], "clips/a.mp4" if name == "a.mp4" else "clips")
     assert "1 people who were forgotten" in update().err and people() == ["blue"]
 
 
 @pytest.mark.parametrize("is_indexed", [True, False])
 @pytest.mark.parametrize("copy", ["remuxed", "grown"])
-def test_a_forgotten_video_stays_out_under_another_name(copy, is_indexed, update):
+def test_a_forgotten_video_stays_out_under_another_name(copy, is_indexed, videos, update):
     write_video("clips/other.mp4", who=["green"])
     update(detect=True)
-    shutil.copy(write_video("clips/a.mp4", FIRST_SIX), "original.mp4")
+    shutil.copy(videos["original"], "clips")
     if is_indexed:
         update()
     forget("index", "a.mp4")
     Path("clips/a.mp4").unlink()
-    name = COPIES[copy]().name
+    name = Path(shutil.copy(videos[copy], "clips")).name
     for _ in range(2):
         assert f"{name}: it has frames of a video that was forgotten" in update().err and people() == ["green"]
 

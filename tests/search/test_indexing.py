@@ -16,7 +16,7 @@ from tbps.footage.scanning import scan_frames
 from tbps.footage.tracking import Tracker
 from tbps.footage.tracks import FrameRef
 from tbps.search.indexing.adding import Adder, Changes
-from tbps.search.records import Entry, File, IndexInfo
+from tbps.search.records import File, IndexInfo
 from tbps.search.stores.folder import FolderStore
 from tests.videos import Blobs, box_of, colour_of, everything_in, scene, scene_at, vectors_of, write_video
 
@@ -61,7 +61,7 @@ def test_a_new_model_detects_nobody_again_and_an_interruption_keeps_the_old(upda
     forget_red()
     before, blobs.seen, scores = by_number(Index("index")), 0, Index("index").search("red")
     with monkeypatch.context() as patch:
-        patch.setattr("tbps.search.stores.catalogue.Catalogue.remove_files", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(FolderStore, "_remove_files", Mock(side_effect=KeyboardInterrupt))
         update(model_path=trained("nafs"), new_model=True, status=130)
     assert Index("index").search("red") == scores and not list(Path("index").glob("*.1*"))
     update(model_path=trained("nafs"), new_model=True)
@@ -115,7 +115,7 @@ def test_frames_can_come_from_a_generator(trained):
     frames = ((scene_at(step / 2), FrameRef(step, step / 2)) for step in range(24))
     with store.changing():
         for tracks, _ in scan_frames(frames, detection.detector, Tracker(detection)):
-            Adder(store, lambda: model, Changes()).add_tracks([Entry(File(b"live", 0, 0, 0, 0, 1e9, "frames"), tracks)])
+            Adder(store, lambda: model, Changes()).add_tracks({File(b"live", 0, 0, 0, 0, 1e9, "frames"): tracks})
     first, *others = Index("index", model).search(like=scene_at(9).crop(box_of("green", 9)))
     assert (first.start, first.end, first.seen_from.timestamp(), len(others)) == (8, 11, 1e9 + 8, 2)
 

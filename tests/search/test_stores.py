@@ -15,7 +15,7 @@ from PIL import Image
 
 from tbps import Index, UserError, forget, load_model
 from tbps.inference.encoder import ModelRecord
-from tbps.search.records import Entry, File, Filter, IndexInfo
+from tbps.search.records import A_CROP, File, Filter, IndexInfo
 from tbps.search.server.app import create_app
 from tbps.search.stores import create_store, open_store
 from tbps.search.stores.postgres import Database, PostgresStore, blocks
@@ -86,10 +86,8 @@ def filled(place, count):
     )
     with store.changing():
         for rows in np.array_split(np.arange(count), 7):
-            entries = [
-                Entry(File(b"cam%d/%d.jpg" % (n % 4, n), 1 + n, 0, 0, n, 1e9 + n, "name")) for n in rows.tolist()
-            ]
-            store.add(entries, {"embedding": vectors[rows]})
+            files = [File(b"cam%d/%d.jpg" % (n % 4, n), 1 + n, 0, 0, n, 1e9 + n, "name") for n in rows.tolist()]
+            store.add(dict.fromkeys(files, A_CROP), {"embedding": vectors[rows]})
     return open_store(place), vectors
 
 
@@ -271,7 +269,7 @@ def test_a_backup_holds_up_no_indexer_and_forget_rewrites_one_block(url, server,
     files = "SELECT relfilenode FROM pg_class WHERE relname ~ '^sightings_[0-9]+$' ORDER BY relname"
     with psycopg.connect(url) as backup, (part := store.parts()[0]).changing():
         backup.execute("LOCK TABLE tbps.sightings IN ACCESS SHARE MODE")
-        part.add([Entry(File(b"%d.jpg" % n, 1, 0, 0, 0, 1e9)) for n in range(700)], {"embedding": vectors[:700]})
+        part.add({File(b"%d.jpg" % n, 1, 0, 0, 0, 1e9): A_CROP for n in range(700)}, {"embedding": vectors[:700]})
         assert store.nearest(vectors[900], 1, Filter())[0].number == 900
     before = server.sql(files, url)
     forget(url, 1400)

@@ -3,14 +3,11 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache
 from pathlib import Path
-from typing import NoReturn
-
-import numpy as np
-from PIL import Image
+from typing import Any, NoReturn
 
 from tbps.footage.clocks import Clocks
 from tbps.footage.detection import Detection, DetectionRecord, Detector, check_detection_flags
@@ -22,7 +19,7 @@ from tbps.search.indexing.models import IndexModel
 from tbps.search.indexing.updating import Update, check_detection, root_of
 from tbps.search.records import IndexInfo
 from tbps.search.stores import create_store, store_to_update
-from tbps.settings.keywords import ModelKeywords
+from tbps.settings import Flags
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UserError
 
@@ -45,7 +42,7 @@ class Indexer:
     detection_threshold: float | None = None
     fps: float | None = None
     clocks: Clocks = field(default_factory=Clocks)
-    settings: ModelKeywords = field(default_factory=lambda: ModelKeywords())
+    settings: Flags = field(default_factory=dict)
 
     def update(self) -> Changes:
         """Brings the index up to date."""
@@ -121,30 +118,18 @@ class Indexer:
 
 
 class _LazyDetector:
-    """The `Detector` that an index has recorded. It is loaded only once a file needs it."""
+    """Stands for the `Detector` that an index has recorded, which is loaded only once a file needs it."""
 
-    def __init__(self, recorded: DetectionRecord, settings: ModelKeywords) -> None:
+    def __init__(self, recorded: DetectionRecord, settings: Flags) -> None:
         self.name = recorded["detector"]
         self.threshold = recorded["detection_threshold"]
         self._is_an_object = "is_an_object" in recorded
-        self._settings = settings
+        self._load = cache(lambda: load_detection(self.name, self.threshold, None, settings).detector)
 
-    @cached_property
-    def _detector(self) -> Detector:
+    def __getattr__(self, member: str) -> Any:
         if self._is_an_object:
             raise UserError(
                 f"The index was made in Python, with a detector of your own called {self.name!r}. "
                 "To add to it, give that object to Index.build as `detector`."
             )
-        return load_detection(self.name, self.threshold, None, self._settings).detector
-
-    @property
-    def batch_size(self) -> int:
-        return self._detector.batch_size
-
-    @property
-    def largest_side(self) -> float:
-        return getattr(self._detector, "largest_side", np.inf)
-
-    def detect(self, pictures: Sequence[Image.Image]) -> list[np.ndarray]:
-        return self._detector.detect(pictures)
+        return getattr(self._load(), member)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -26,9 +27,9 @@ from tbps.footage.scanning import scan_pictures, scan_video
 from tbps.footage.tracking import Tracker
 from tbps.footage.tracks import Track
 from tbps.footage.video import Video, is_video
-from tbps.inference.encoder import Arrays, BaseEncoder
+from tbps.inference.encoder import Arrays, BaseEncoder, chunks
 from tbps.search.indexing.erasures import ErasedFile, Erasures, ForgottenVideo, Screening, to_row
-from tbps.search.records import KEPT, Entry, File
+from tbps.search.records import A_CROP, KEPT, File, TracksByFile
 from tbps.search.stores.store import Store
 from tbps.utils.errors import UnreadableImage, UnreadableVideo
 
@@ -65,23 +66,19 @@ class Changes:
         return list(filter(None, [*self.unreadable, *self.held_back, describe_kinds(self.passed_over)]))
 
 
+@dataclass
 class Adder:
-    """Adds the files of one update, and notes the outcome in `changes`. `on_files` is told how many more are done."""
+    """Adds the files of one update, and notes the outcome in `changes`."""
 
-    def __init__(
-        self,
-        store: Store,
-        encoder: Callable[[], BaseEncoder],
-        changes: Changes,
-        on_files: Callable[[int], object] = lambda _: None,
-    ) -> None:
-        self.store = store
-        self.encoder = encoder
-        self.changes = changes
-        self.on_files = on_files
-        self.info = store.info()
+    store: Store
+    encoder: Callable[[], BaseEncoder]
+    changes: Changes
+    on_files: Callable[[int], object] = lambda _: None  # is told how many more are done
+
+    def __post_init__(self) -> None:
+        self.info = self.store.info()
         self.root = Path(self.info.images)
-        self.erasures = Erasures(store.erasures())
+        self.erasures = Erasures(self.store.erasures())
         self.kept_from = self.info.kept_from or -math.inf
 
     def _record(self, found: FoundFile) -> File | None:
@@ -110,23 +107,23 @@ class Adder:
 
     def _hold_back(self, file: File, reason: str) -> None:
         """Stores the file with no sightings, so that it is not read again until it changes."""
-        self.store.add([Entry(replace(file, problem=reason, is_held_back=True, progress=None), ())], {})
+        self.store.add({replace(file, problem=reason, is_held_back=True, progress=None): ()}, {})
 
     def _erase(self, file: FoundFile | File, *erasures: ErasedFile) -> None:
         """Removes whatever has been stored of the file so far, also its name."""
         self.store.erase([file.name], erasures=map(to_row, erasures))
         self.store.scrub()
 
-    def _unexpired(self, entry: Entry) -> Entry:
+    def _unexpired(self, file: File, tracks: Sequence[Track]) -> list[Track]:
         """Leaves out the sightings that `forget --before` has ruled out. The file stays, so it is not read again."""
-        start = self.kept_from - entry.file.taken
-        tracks = []
-        for track in entry.tracks:
+        start = self.kept_from - file.taken
+        kept = []
+        for track in tracks:
             if sightings := tuple(sighting for sighting in track.sightings if sighting.time >= start):
-                tracks.append(replace(track, sightings=sightings))
+                kept.append(replace(track, sightings=sightings))
             else:
                 self.changes.passed_over["people from before the time that was given to `forget`"] += 1
-        return Entry(entry.file, tracks)
+        return kept
 
     # Crops
 
@@ -165,34 +162,34 @@ class Adder:
         return True
 
     def _store_crops(self, found: list[FoundFile], features: Arrays) -> None:
-        entries = {row: self._unexpired(Entry(file)) for row, file in enumerate(map(self._record, found)) if file}
-        if entries:
-            rows = [row for row, entry in entries.items() if entry.tracks]
-            self.store.add(list(entries.values()), {name: array[rows] for name, array in features.items()})
-            self.changes.encoded += len(entries)
+        records = list(map(self._record, found))
+        if files := {file: self._unexpired(file, A_CROP) for file in records if file}:
+            rows = [row for row, file in enumerate(records) if file and files[file]]
+            self.store.add(files, {name: array[rows] for name, array in features.items()})
+            self.changes.encoded += len(files)
 
     # Footage
 
     def add_footage(self, files: Sequence[FoundFile], detection: Detection) -> None:
         """Finds, encodes and stores the people in pictures, by the batch, and then in videos, one after another."""
         pictures = [file for file in files if not is_video(os.fsdecode(file.name))]
-        size = detection.detector.batch_size if pictures else 1  # asking for it may load the detector
-        for start in range(0, len(pictures), size):
-            self._add_pictures(pictures[start : start + size], detection)
-            self.on_files(len(pictures[start : start + size]))
+        if pictures:  # asking for the batch size may load the detector
+            for batch in chunks(pictures, detection.detector.batch_size):
+                self._add_pictures(batch, detection)
+                self.on_files(len(batch))
         for found in files:
             if is_video(os.fsdecode(found.name)):
                 self._add_video(found, detection)
                 self.on_files(1)
 
-    def add_tracks(self, entries: Sequence[Entry]) -> None:
+    def add_tracks(self, files: TracksByFile) -> None:
         """Encodes the crops of these tracks, and stores them."""
-        entries = list(map(self._unexpired, entries))
-        tracks = [track for entry in entries for track in entry.tracks]
+        files = {file: self._unexpired(file, tracks) for file, tracks in files.items()}
+        tracks = list(chain(*files.values()))
         crops = _crops_of(tracks)
-        self.store.add(entries, self.encoder().embed_images(crops) if crops else {})
+        self.store.add(files, self.encoder().embed_images(crops) if crops else {})
         self.changes.people = (self.changes.people or 0) + sum(track.continues is None for track in tracks)
-        self.changes.encoded += sum(not entry.file.is_unfinished for entry in entries)
+        self.changes.encoded += sum(not file.is_unfinished for file in files)
 
     def _wanted(self, tracks: Sequence[Track]) -> list[Track]:
         """Leaves out the tracks in which a screening has found someone."""
@@ -207,7 +204,7 @@ class Adder:
                 pictures[file] = load_image(self.info.path_of(file.name))
             except UnreadableImage as error:
                 self.changes.unreadable.append(str(error))
-        entries = []
+        wanted = {}
         for file, people in zip(pictures, scan_pictures(list(pictures.values()), detection.detector), strict=True):
             screening = Screening(self.erasures, file.name, file.digest)
             try:
@@ -222,8 +219,9 @@ class Adder:
             elif people and not tracks:  # it shows only the forgotten, and the same bytes are not scanned again
                 self._erase(file, ErasedFile(content=file.digest))
             else:
-                entries.append(Entry(file, tracks))
-        self.add_tracks(entries)
+                wanted[file] = tracks
+        if wanted:
+            self.add_tracks(wanted)
 
     def _add_video(self, found: FoundFile, detection: Detection) -> None:
         try:
@@ -249,7 +247,7 @@ class Adder:
         file = self._timed(file, video, video.duration or 0)
         if video.duration and file.taken + video.duration < self.kept_from and not resumed:
             self.changes.passed_over["videos from before the time that was given to `forget`"] += 1
-            self.store.add([Entry(file, ())], {})
+            self.store.add({file: ()}, {})
             return
         tracker = Tracker(detection)
         if not resumed:
@@ -262,7 +260,7 @@ class Adder:
             unstored += self._wanted(tracks)
             shows_forgotten |= any(track.unwanted for track in tracks)
             if progress and (resumed or screening.is_settled):  # until then, the file may have to be held back
-                self.add_tracks([Entry(replace(file, progress=progress), unstored)])
+                self.add_tracks({replace(file, progress=progress): unstored})
                 stored_progress = progress
                 unstored = []
 
@@ -278,12 +276,13 @@ class Adder:
                 # If the file grows, its scan goes on from there. The unstored tracks, which its end cut off, then go.
                 kept = max((match.number for match in self.store.sightings_in([file.name])), default=-1)
                 file = replace(file, progress=json.dumps(json.loads(stored_progress) | {KEPT: kept}))
-            self.add_tracks([Entry(file, unstored)])
+            self.add_tracks({file: unstored})
 
     def _carry_over(self, tracker: Tracker, file: File) -> None:
         """Lets the tracks of the recorder's previous file go on in this one."""
         series = series_of(os.fsdecode(file.name))
-        for earlier in self.store.files_ending(file.taken - FILE_GAP, file.taken + FILE_GAP):
+        ends_with_people = "ending IS NOT NULL AND taken + length BETWEEN ? AND ?"
+        for earlier in self.store.files_where(ends_with_people, file.taken - FILE_GAP, file.taken + FILE_GAP):
             if earlier.ending and earlier.length and series_of(os.fsdecode(earlier.name)) == series:
                 tracks = {match.sighting: match.track for match in self.store.sightings_in([earlier.name])}
                 tracker.carry_over(json.loads(earlier.ending), earlier.length, tracks.get)

@@ -9,33 +9,23 @@ A box is enough to keep out a whole track: the tracker marks each track that has
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from tbps.datasets.images import are_copies, are_dressed_alike, hash_rows, matches_hash, mirrored_hash, perceptual_hash
 from tbps.datasets.scan import digest
-from tbps.footage.detection import as_box, box_iou
-from tbps.footage.tracks import Box, FrameRef
+from tbps.footage.detection import box_iou
+from tbps.footage.tracks import FrameRef
 from tbps.search.records import ErasureRow
 
 SAME_BOX = 0.5  # intersection over union
 FRAME_TOLERANCE = 1.6  # a small part of a video changes more than a picture does when it is encoded again
 
 
-class Origin(NamedTuple):
-    """Whom an erasure was taken from, if they were forgotten on their own. They are expected in that file again."""
-
-    name: int | None = None  # a digest of the file's name
-    content: int | None = None  # a digest of its bytes
-    person: int | None = None  # see `Match.person`
-    number: int | None = None  # of the match, in the one erasure that stands for it
-
-
-NO_ORIGIN = Origin()  # of the erasures of a file that was forgotten as a whole
+# The fields of each kind are the columns of an `ErasureRow` that it fills.
 
 
 @dataclass(frozen=True)
@@ -47,15 +37,6 @@ class ErasedFile:
 
 
 @dataclass(frozen=True)
-class ErasedCrop:
-    """Keeps out a crop, also when it has been saved again, resized or mirrored."""
-
-    pixels: int | None = None  # its `pixel_checksum`
-    phash: bytes | None = None  # its `perceptual_hash`
-    origin: Origin = NO_ORIGIN
-
-
-@dataclass(frozen=True)
 class ErasedFrame:
     """Keeps out a whole video that has this very frame."""
 
@@ -63,57 +44,63 @@ class ErasedFrame:
     pixels: int | None  # the frame's checksum
 
 
+@dataclass(frozen=True, kw_only=True)
+class OfPerson:
+    """Says where someone was who was forgotten on their own. They are expected in that file again.
+
+    All of these are None in the erasures of a file that was forgotten as a whole.
+    """
+
+    name: int | None = None  # a digest of the file's name
+    content: int | None = None  # a digest of its bytes
+    person: int | None = None  # see `Match.person`
+    number: int | None = None  # of the match, in the one erasure that stands for it
+
+
 @dataclass(frozen=True)
-class ErasedBox:
+class ErasedCrop(OfPerson):
+    """Keeps out a crop, also when it has been saved again, resized or mirrored."""
+
+    pixels: int | None = None  # its `pixel_checksum`
+    look: bytes | None = None  # its `perceptual_hash`
+
+
+@dataclass(frozen=True)
+class ErasedBox(OfPerson):
     """Keeps out whoever is in this box of this very picture or frame."""
 
-    box: Box
+    box: list[int]
     frame: int | None  # None in a still picture
     pixels: int | None  # the checksum of the frame, or of the picture if it could be read
-    origin: Origin = NO_ORIGIN
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ErasedAppearance(ErasedBox):
     """Keeps out whoever is in this box, also in a copy that has been encoded again, scaled or trimmed."""
 
     region: list[float]  # the box, in shares of the picture's width and height
-    phash: bytes  # the `perceptual_hash` of what the box shows
-    whole_video: bool = False  # their video was forgotten as a whole, so all of a file that shows this stays out
+    look: bytes  # the `perceptual_hash` of what the box shows
+    whole_file: bool = False  # their video was forgotten as a whole, so all of a file that shows this stays out
 
 
-Erasure = ErasedFile | ErasedCrop | ErasedFrame | ErasedBox | ErasedAppearance
+Erasure = ErasedFile | ErasedFrame | ErasedCrop | ErasedBox | ErasedAppearance
 
 
 def to_row(erasure: Erasure) -> ErasureRow:
     """Gives an erasure's stored form."""
-    match erasure:
-        case ErasedFile(name, content):
-            return ErasureRow(name, content, whole_file=True)
-        case ErasedCrop(pixels, phash, origin):
-            return ErasureRow(pixels=pixels, look=phash, whole_file=True, **origin._asdict())
-        case ErasedFrame(frame, pixels):
-            return ErasureRow(frame=frame, pixels=pixels, whole_file=True)
-        case ErasedBox(box, frame, pixels, origin):
-            row = ErasureRow(box=list(box), frame=frame, pixels=pixels, **origin._asdict())
-            if isinstance(erasure, ErasedAppearance):
-                return row._replace(region=erasure.region, look=erasure.phash, whole_file=erasure.whole_video)
-            return row
+    return ErasureRow(whole_file=not isinstance(erasure, ErasedBox))._replace(**vars(erasure))
 
 
 def from_row(row: ErasureRow) -> Erasure:
     """Reverses `to_row`. A row does not state its kind, so this goes by which of its columns are filled."""
-    origin = Origin(row.name, row.content, row.person, row.number)
+    kind: type[Erasure] = ErasedCrop
     if row.box:
-        in_box = (as_box(row.box), row.frame, row.pixels, origin)
-        if row.region and row.look:
-            return ErasedAppearance(*in_box, region=row.region, phash=row.look, whole_video=bool(row.whole_file))
-        return ErasedBox(*in_box)
-    if row.frame is not None:
-        return ErasedFrame(row.frame, row.pixels)
-    if row.pixels is None and row.look is None and row.number is None:
-        return ErasedFile(row.name, row.content)
-    return ErasedCrop(row.pixels, row.look, origin)
+        kind = ErasedAppearance if row.region and row.look else ErasedBox
+    elif row.frame is not None:
+        kind = ErasedFrame
+    elif row.pixels is None and row.look is None and row.number is None:
+        kind = ErasedFile
+    return kind(**{field.name: getattr(row, field.name) for field in fields(kind)})
 
 
 def pixel_checksum(picture: Image.Image) -> int:
@@ -136,15 +123,15 @@ class Erasures:
         boxes = [erasure for erasure in erasures if isinstance(erasure, ErasedBox)]  # with the appearances
         self.are_any = bool(erasures)
         self.paths = {file.name for file in files}
-        self.contents = ({file.content for file in files} | {crop.origin.content for crop in crops}) - {None}
+        self.contents = ({file.content for file in files} | {crop.content for crop in crops}) - {None}
         self.frames = {erasure for erasure in erasures if isinstance(erasure, ErasedFrame)}
         self.crop_hashes = _hashes_of(crops)
         self.appearances = [erasure for erasure in boxes if isinstance(erasure, ErasedAppearance)]
         self.regions = np.array([erasure.region for erasure in self.appearances]).reshape(-1, 4)
-        self.numbers = {erasure.origin.number for erasure in crops + boxes}
+        self.numbers = {erasure.number for erasure in crops + boxes}
         self.by_origin = defaultdict[int | None, list[ErasedCrop | ErasedBox]](list)  # by its name, and by its content
         for erasure in crops + boxes:
-            for key in {erasure.origin.name, erasure.origin.content} - {None}:
+            for key in {erasure.name, erasure.content} - {None}:
                 self.by_origin[key].append(erasure)
         self.by_frame_checksum = defaultdict[int | None, list[ErasedBox]](list)
         for erasure in boxes:
@@ -167,7 +154,7 @@ class Erasures:
     def after_renaming(self, old: bytes, new: bytes) -> list[ErasureRow]:
         """Gives new erasures, so that whoever was forgotten in a file of footage is expected under its new name too."""
         boxes = [box for box in self.by_origin.get(digest(old), []) if isinstance(box, ErasedBox) and new != old]
-        return [to_row(replace(box, origin=box.origin._replace(name=digest(new)))) for box in boxes]
+        return [to_row(replace(box, name=digest(new))) for box in boxes]
 
 
 class ForgottenVideo(Exception):
@@ -201,7 +188,7 @@ class Screening:
         is_forgotten = np.zeros(len(people), bool)
         found = [*self._found_by_pixels(picture, ref, people), *self._found_by_appearance(picture, people)]
         for erasure, is_in_box in found:
-            if isinstance(erasure, ErasedAppearance) and erasure.whole_video:
+            if isinstance(erasure, ErasedAppearance) and erasure.whole_file:
                 raise ForgottenVideo
             is_forgotten |= is_in_box
             self._missing = [other for other in self._missing if _person(other) != _person(erasure)]
@@ -213,7 +200,7 @@ class Screening:
         """Gives the erasures of this very picture or frame that have someone in their box, and which detections do."""
         own = [erasure for erasure in self._own if isinstance(erasure, ErasedBox)]
         frame = ref.frame if ref else None
-        erasures = [erasure for erasure in own if erasure.origin.content == self._content and erasure.frame == frame]
+        erasures = [erasure for erasure in own if erasure.content == self._content and erasure.frame == frame]
         if ref:
             erasures += self._known.by_frame_checksum.get(ref.checksum, [])
         else:
@@ -228,7 +215,7 @@ class Screening:
         is_in_box = box_iou(boxes, people) >= SAME_BOX  # [erasures, people]
         for row in np.flatnonzero(is_in_box.any(1)):
             erasure = self._known.appearances[row]
-            if matches_hash(erasure.phash, picture.crop(tuple(boxes[row].round())), FRAME_TOLERANCE):
+            if matches_hash(erasure.look, picture.crop(tuple(boxes[row].round())), FRAME_TOLERANCE):
                 yield erasure, is_in_box[row]
 
     @property
@@ -240,7 +227,7 @@ class Screening:
         """Says whether any of these crops could show someone who was expected and not found."""
         if self.is_settled or not crops:
             return False
-        with_hash = [one for one in self._missing if isinstance(one, ErasedCrop | ErasedAppearance) and one.phash]
+        with_hash = [one for one in self._missing if isinstance(one, ErasedCrop | ErasedAppearance) and one.look]
         if set(map(_person, self._missing)) != set(map(_person, with_hash)):
             return True  # there is no hash of one of them, so anyone could be them
         hashes = _hashes_of(with_hash)
@@ -248,9 +235,9 @@ class Screening:
 
 
 def _hashes_of(erasures: Iterable[ErasedCrop | ErasedAppearance]) -> np.ndarray:
-    return hash_rows(b"".join(erasure.phash for erasure in erasures if erasure.phash))
+    return hash_rows(b"".join(erasure.look for erasure in erasures if erasure.look))
 
 
 def _person(erasure: ErasedCrop | ErasedBox) -> tuple[int | None, int | None]:
     """Gives a key that all the erasures of one person in one file share."""
-    return erasure.origin.content, erasure.origin.person
+    return erasure.content, erasure.person

@@ -39,7 +39,6 @@ from tbps.search.indexing.erasures import (
     ErasedFrame,
     Erasure,
     Erasures,
-    Origin,
     folder_digest,
     pixel_checksum,
     to_row,
@@ -180,7 +179,7 @@ class _Plan:
 
     def add_copies(self, originals: _Originals) -> None:
         """Adds the same files and the same sightings under other names, and the crops that were saved again."""
-        candidates = self.store.files_of_size(originals.sizes)
+        candidates = self.store.files_where("size IN ?", list(originals.sizes))
         digests = {file.name: _digest_of(self.info, file.name, file.digest) for file in candidates}
         self.files = {name: content for name, content in digests.items() if content in originals.files} | self.files
         with_sightings = {content for content, _ in originals.sightings}
@@ -262,16 +261,15 @@ def _erasures_of_track(info: IndexInfo, track: list[Match]) -> Iterator[Erasure]
         shown = [ErasedCrop(pixel_checksum(picture), perceptual_hash(picture))]
     # A file that shows nothing may have changed, so its bytes on the disk cannot stand in for a missing digest.
     content = _digest_of(info, file.name, file.digest) if shown else file.digest
-    origin = Origin(digest(file.name), content, track[0].person)
-    for erasure in shown:
-        yield replace(erasure, origin=origin)
-    for match in track:  # these need only the index
-        yield _erasure_of_sighting(match, origin._replace(number=match.number))
+    for erasure in [*shown, *map(_erasure_of_sighting, track)]:  # the latter need only the index
+        yield replace(erasure, name=digest(file.name), content=content, person=track[0].person)
 
 
-def _erasure_of_sighting(match: Match, origin: Origin) -> Erasure:
+def _erasure_of_sighting(match: Match) -> ErasedBox | ErasedCrop:
+    if not match.box:
+        return ErasedCrop(number=match.number)
     ref = match.sighting.frame_ref
-    return ErasedBox(match.box, match.frame, ref and ref.checksum, origin) if match.box else ErasedCrop(origin=origin)
+    return ErasedBox(list(match.box), match.frame, ref and ref.checksum, number=match.number)
 
 
 def _erasures_of_file(info: IndexInfo, name: bytes, content: int | None, matches: list[Match]) -> Iterator[Erasure]:
@@ -280,7 +278,7 @@ def _erasures_of_file(info: IndexInfo, name: bytes, content: int | None, matches
     yield ErasedFile(digest(name), content)
     with suppress(UnreadableImage, UnreadableVideo):
         if not is_video(path.name) and not info.detection:  # a crop
-            yield ErasedCrop(phash=perceptual_hash(load_image(path)))
+            yield ErasedCrop(look=perceptual_hash(load_image(path)))
         elif not is_video(path.name):  # a still picture
             for match in matches:
                 yield from _appearances(info, [match])
@@ -299,11 +297,11 @@ def _erasures_of_video(info: IndexInfo, matches: list[Match]) -> Iterator[Erasur
     still = [track for track in _tracks(matches) if not _has_moved(track)]
     step = max(math.ceil(len(moving) / TRACKS_A_VIDEO), 1)
     for track in moving[::step]:
-        yield from (replace(erasure, whole_video=True) for erasure in _appearances(info, track))
+        yield from (replace(erasure, whole_file=True) for erasure in _appearances(info, track))
     for track in still[:TRACKS_A_VIDEO]:
         yield from _appearances(info, track)
     for match in matches:
-        yield _erasure_of_sighting(match, Origin())
+        yield replace(_erasure_of_sighting(match), number=None)
 
 
 def _has_moved(track: list[Match]) -> bool:
@@ -346,13 +344,11 @@ def _appearances_in_video(track: list[Match], seconds: float) -> Iterator[Erased
                 picture, own_ref = video.picture(frame, as_played=ref.as_played)
                 box = as_box([np.interp(frame.time, times, side) for side in sides])
                 erasure = _appearance(picture, box, frame.number, own_ref.checksum)
-                at_sighting = at_sighting or erasure
-                if are_dressed_alike(
-                    hash_rows(at_sighting.phash), hash_rows(erasure.phash)
-                ).all():  # or the box has lost them
+                at_sighting = at_sighting or erasure.look
+                if are_dressed_alike(hash_rows(at_sighting), hash_rows(erasure.look)).all():  # or the box has lost them
                     yield erasure
 
 
 def _appearance(picture: Image.Image, box: Box, frame: int | None, pixels: int) -> ErasedAppearance:
     region = (np.array(box) / np.tile(picture.size, 2)).tolist()
-    return ErasedAppearance(box, frame, pixels, region=region, phash=perceptual_hash(picture.crop(box)))
+    return ErasedAppearance(list(box), frame, pixels, region, perceptual_hash(picture.crop(box)))

@@ -5,17 +5,15 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import cast
 
 from tbps.inference.api import load_model, load_recorded
-from tbps.inference.encoder import BaseEncoder, ModelRecord
+from tbps.inference.encoder import BaseEncoder, ModelRecord, chunks
 from tbps.inference.language.description import Phrases
 from tbps.search.indexing.adding import Changes
 from tbps.search.pictures import file_problem, read_picture
 from tbps.search.records import Match
 from tbps.search.stores.store import FeatureBatches, SaveModel, Store
-from tbps.settings import overlay, validate
-from tbps.settings.keywords import ModelKeywords
+from tbps.settings import Flags, overlay, validate
 from tbps.utils.downloads import split_revision
 from tbps.utils.errors import UnreadableImage, UnreadableVideo, UserError
 from tbps.utils.logs import progress
@@ -31,7 +29,7 @@ class IndexModel:
     `anew`, it need not be the one that the index was made with.
     """
 
-    def __init__(self, given: BaseEncoder | None, store: Store | None, settings: ModelKeywords, *, anew: bool) -> None:
+    def __init__(self, given: BaseEncoder | None, store: Store | None, settings: Flags, *, anew: bool) -> None:
         self.loaded = given
         self._store = store
         self._settings = settings
@@ -54,7 +52,7 @@ class IndexModel:
     def replaced_by_own(self, store: Store) -> "IndexModel":
         """Gives whichever model the index has now, on the same device."""
         kept = {name: value for name, value in self._settings.items() if name in LEAVE_FEATURES_ALONE}
-        return IndexModel(None, store, cast(ModelKeywords, kept), anew=False)
+        return IndexModel(None, store, kept, anew=False)
 
     def saver(self) -> SaveModel | None:
         """Gives the function that saves the index's copy. One commit on the hub cannot change, so it needs none."""
@@ -65,7 +63,7 @@ def _is_on_hub(record: ModelRecord) -> bool:
     return any(not Path(place).is_absolute() for place in record.origin.values())
 
 
-def _load(store: Store | None, settings: ModelKeywords, *, anew: bool) -> BaseEncoder:
+def _load(store: Store | None, settings: Flags, *, anew: bool) -> BaseEncoder:
     """Loads the model that the flags name, or else the index's. `anew`, that is whatever lies where it came from."""
     backbone = settings.get("backbone")
     if store and backbone and not anew:  # it keeps its size and positions
@@ -75,7 +73,7 @@ def _load(store: Store | None, settings: ModelKeywords, *, anew: bool) -> BaseEn
     return load_model(**settings)
 
 
-def _is_recorded(store: Store, settings: ModelKeywords) -> bool:
+def _is_recorded(store: Store, settings: Flags) -> bool:
     """Says whether the flags just repeat what the index was made with, and it can open that model by itself."""
     record = store.info().model
     copy = store.own_model()
@@ -157,9 +155,9 @@ def _encode_crops(model: BaseEncoder, root: Path, matches: list[Match], errors: 
 
 
 def _encode_sightings(model: BaseEncoder, matches: list[Match], errors: list[str]) -> FeatureBatches:
-    for start in range(0, len(matches), PICTURES_AT_ONCE):
+    for part in chunks(matches, PICTURES_AT_ONCE):
         crops = {}
-        for match in matches[start : start + PICTURES_AT_ONCE]:
+        for match in part:
             try:
                 crops[match.number] = read_picture(match)
             except (UnreadableImage, UnreadableVideo) as error:

@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from tbps.footage.clocks import GUESS, Clocks
 from tbps.footage.detection import Detection
@@ -263,66 +264,56 @@ def _listed(present: Iterable[FoundFile]) -> Iterator["Listing"]:
 class Listing:
     """Pairs a folder's files with an index's, in a temporary database, so that memory does not grow with their number.
 
-    `present` has the folder's files. `was` is the name under which the index has the same bytes, and `is_other` says
-    that its record must change. `known` has the index's files that are not paired yet, and in the end the lost ones.
-    `unsure` has the digests of the present files that may be among those.
+    `present` has the folder's files. `was` is the name under which the index has the same bytes. Only a file whose
+    record differs from the index's gets a `digest`. `known` has the index's files that are not paired yet, and in the
+    end the lost ones.
     """
 
     FOUND = "name, size, modified, stamp"
 
     def __init__(self, database: sqlite3.Connection, present: Iterable[FoundFile]) -> None:
         self._run = database.execute
-        self._run_many = database.executemany
         by_name = "PRIMARY KEY (name)) WITHOUT ROWID"
-        self._run(f"CREATE TABLE present ({self.FOUND}, was, is_other DEFAULT 0, is_done DEFAULT 0, {by_name}")
+        self._run(f"CREATE TABLE present ({self.FOUND}, digest, is_done, was, {by_name}")
         self._run(f"CREATE TABLE known ({self.FOUND}, digest, is_done, {by_name}")
-        self._run("CREATE TABLE unsure (name, modified, size, digest)")
-        self._run_many(f"INSERT INTO present ({self.FOUND}) VALUES (?, ?, ?, ?)", present)
+        database.executemany(f"INSERT INTO present ({self.FOUND}) VALUES (?, ?, ?, ?)", present)
         self.present = self._count("present")
         self.known = 0
 
     def _count(self, selection: str) -> int:
         return self._run(f"SELECT count(*) FROM {selection}").fetchone()[0]
 
+    def _in_parts(self, query: str, size: int = FILES_AT_ONCE) -> Iterator[list[Any]]:
+        rows = self._run(query)
+        while part := rows.fetchmany(size):
+            yield part
+
     def compare(self, known: Iterable[File], digest_of: Callable[[bytes], int | None]) -> None:
         """Pairs the files by their records, or else by their bytes. `digest_of` gives None to prevent the latter."""
-        # A file that was held back is looked at again when anything about it changes.
-        rows = (
-            (
-                file.name,
-                file.size,
-                file.modified,
-                file.stamp,
-                0 if file.is_held_back else file.digest,
-                not file.is_unfinished,
-            )
-            for file in known
-        )
-        self._run_many("INSERT INTO known VALUES (?, ?, ?, ?, ?, ?)", rows)
+        for file in known:
+            digest = 0 if file.is_held_back else file.digest  # it is looked at again when anything about it changes
+            row = (file.name, file.size, file.modified, file.stamp, digest, not file.is_unfinished)
+            self._run("INSERT INTO known VALUES (?, ?, ?, ?, ?, ?)", row)
         self.known = self._count("known")
         is_same = f"({self.FOUND}) = (present.name, present.size, present.modified, present.stamp)"
         self._run(f"UPDATE present SET (was, is_done) = (SELECT name, is_done FROM known WHERE {is_same})")
         self._run("DELETE FROM known WHERE name IN (SELECT was FROM present)")
         self._run("CREATE INDEX known_by_digest ON known (digest)")
-        query = "SELECT name, modified, size FROM present WHERE was IS NULL AND size IN (SELECT size FROM known)"
-        self._run_many(
-            "INSERT INTO unsure VALUES (?, ?, ?, ?)", ((*row, digest_of(row[0])) for row in self._run(query))
-        )
+        for (name,) in self._run("SELECT name FROM present WHERE was IS NULL AND size IN (SELECT size FROM known)"):
+            self._run("UPDATE present SET digest = ? WHERE name = ?", (digest_of(name), name))
         # Format 1 kept no digests, so there the time has to do.
         self._pair("name = ?1 AND size = ?3 AND (digest = ?4 OR (digest IS NULL AND modified = ?2))")
         self._pair("digest = ?4 AND size = ?3")
 
     def _pair(self, condition: str) -> None:
-        for file in self._run("SELECT * FROM unsure WHERE digest IS NOT NULL ORDER BY name"):
-            is_free = self._run("SELECT was IS NULL FROM present WHERE name = ?", file[:1]).fetchone()[0]
-            if is_free and (same := self._run(f"SELECT name, is_done FROM known WHERE {condition}", file).fetchone()):
-                self._run("UPDATE present SET was = ?, is_done = ?, is_other = 1 WHERE name = ?", (*same, file[0]))
+        for file in self._run("SELECT name, modified, size, digest FROM present WHERE digest NOTNULL AND was IS NULL"):
+            if same := self._run(f"SELECT name, is_done FROM known WHERE {condition}", file).fetchone():
+                self._run("UPDATE present SET was = ?, is_done = ? WHERE name = ?", (*same, file[0]))
                 self.keep(same[0])
 
     def lost(self) -> Iterator[list[bytes]]:
         """Lists in parts the names in the index whose bytes are no longer in the folder."""
-        rows = self._run("SELECT name FROM known")
-        while part := rows.fetchmany(FILES_AT_ONCE):
+        for part in self._in_parts("SELECT name FROM known"):
             yield [name for (name,) in part]
 
     def grown(self) -> list[bytes]:
@@ -340,12 +331,11 @@ class Listing:
 
     def moves(self) -> Iterator[dict[bytes, tuple[FoundFile, int]]]:
         """Lists in parts the files that were renamed, copied or touched, with their digests, by their indexed names."""
-        moved = "FROM present WHERE is_other AND was != name"
+        moved = "FROM present WHERE was != name"
         is_chained = f"(was IN (SELECT name {moved}) OR name IN (SELECT was {moved}))"  # these have to be in one part
-        query = "SELECT was, name, p.size, p.modified, stamp, digest FROM unsure JOIN present p USING (name)"
-        for condition, size in ((is_chained, self.present), (f"NOT {is_chained}", FILES_AT_ONCE)):
-            rows = self._run(f"{query} WHERE is_other AND {condition}")
-            while part := rows.fetchmany(size or 1):
+        query = f"SELECT was, {self.FOUND}, digest FROM present WHERE was NOTNULL AND digest NOTNULL"
+        for condition, size in ((is_chained, self.present or 1), (f"NOT {is_chained}", FILES_AT_ONCE)):
+            for part in self._in_parts(f"{query} AND {condition}", size):
                 yield {was: (FoundFile(*file), content) for was, *file, content in part}
 
     def read_again(self, name: bytes) -> None:
@@ -358,6 +348,5 @@ class Listing:
 
     def to_do(self) -> Iterator[list[FoundFile]]:
         """Lists in parts the files that are new, changed or unfinished, in the order of their names."""
-        rows = self._run(f"SELECT {self.FOUND} FROM present WHERE is_done IS NOT 1 ORDER BY name")
-        while part := rows.fetchmany(FILES_AT_ONCE):
+        for part in self._in_parts(f"SELECT {self.FOUND} FROM present WHERE is_done IS NOT 1 ORDER BY name"):
             yield [FoundFile(*row) for row in part]

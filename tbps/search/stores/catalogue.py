@@ -4,18 +4,17 @@ import json
 import os
 import sqlite3
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tbps.footage.names import camera_folder, camera_of
 from tbps.search.records import CatalogueHeader, Filter, IndexInfo
 from tbps.search.stores import legacy
-from tbps.search.stores.store import StoreError, below, exactly, relative_name, unknown_place
+from tbps.search.stores.store import Sql, StoreError, below, exactly, relative_name, unknown_place
 from tbps.utils.directory import atomic_file
 from tbps.utils.errors import UserError
 
@@ -39,6 +38,8 @@ SCHEMA = (
 # A cross join makes SQLite go through the files first, and so in the order of their names.
 BY_NAME = "files CROSS JOIN sightings ON file = id"
 FILTER_TABLE = [("row", "<i8"), ("file", "<i8"), ("person", "<i8"), ("time", "<f8"), ("start", "<f8"), ("end", "<f8")]
+FILTER_TIMES = "taken + coalesce(time, 0), taken + coalesce(start, 0), taken + coalesce(end, 0)"
+FILTER_QUERY = f"SELECT row, file, coalesce(track, number), {FILTER_TIMES} FROM {BY_NAME} ORDER BY name"
 LISTED_FOLDERS = 2000  # that are looked at for cameras
 
 
@@ -88,25 +89,25 @@ def transaction(folder: Path, *, writing: bool = False) -> Iterator["Catalogue"]
             database.execute("COMMIT")
 
 
-class Catalogue:
+class Catalogue(Sql):
     """An open transaction, with the header and the counters as they were at its start."""
 
     def __init__(self, folder: Path, database: sqlite3.Connection, header: CatalogueHeader) -> None:
         self.folder = folder
         self.database = database
         self.header = header
+        self.edition = header["edition"]
         self.next_number, self.rows, self.revision = self.run("SELECT * FROM counters").fetchone()
+        self.filter_file = folder / f".filters_{header['id']}_{self.revision}"
 
     def run(self, query: str, *values: object) -> sqlite3.Cursor:
         """Runs a query, in which `name IN ?` takes a list of names, and any other `IN ?` a list of numbers."""
         query = query.replace("name IN ?", "name IN (SELECT from_hex(value) FROM json_each(?))")
         query = query.replace("IN ?", "IN (SELECT value FROM json_each(?))")
-        bound = [json.dumps(value, default=bytes.hex) if isinstance(value, list) else value for value in values]
-        return self.database.execute(query, bound)
+        return self.database.execute(query, _bound(values))
 
-    def column(self, query: str, *values: object) -> list[Any]:
-        """Runs a query that gives one column."""
-        return [value for (value,) in self.run(query, *values)]
+    def run_many(self, query: str, rows: Iterable[Sequence[object]]) -> None:
+        self.database.executemany(query, map(_bound, rows))
 
     def write_header(self, info: IndexInfo, edition: int) -> None:
         """Replaces the header, which also notes where the index is now."""
@@ -131,22 +132,15 @@ class Catalogue:
         found = set()
         after = b""
         for _ in range(LISTED_FOLDERS):
-            if not (names := self.column(query, after)):
+            if not (name := self.value(query, after)):
                 break
-            found.add(camera_of(names[0]))
-            _, after = below(camera_folder(names[0]))
+            found.add(camera_of(name))
+            _, after = below(camera_folder(name))
         return sorted(found)
 
-    def remove_sightings(self, condition: str, value: object) -> None:
-        """Removes the sightings that meet the condition. Their rows become vacant."""
-        self.run(f"INSERT INTO vacant SELECT row FROM sightings WHERE {condition}", value)
-        self.run(f"DELETE FROM sightings WHERE {condition}", value)
 
-    def remove_files(self, condition: str, value: object) -> int:
-        """Removes the files that meet the condition with their sightings, and counts them."""
-        files = self.column(f"SELECT id FROM files WHERE {condition}", value)
-        self.remove_sightings("file IN ?", files)
-        return self.run("DELETE FROM files WHERE id IN ?", files).rowcount
+def _bound(values: Sequence[object]) -> list[object]:
+    return [json.dumps(value, default=bytes.hex) if isinstance(value, list) else value for value in values]
 
 
 class FilterTable:
@@ -157,29 +151,19 @@ class FilterTable:
 
     def __init__(self, catalogue: Catalogue) -> None:
         try:
-            self._table = np.asarray(np.memmap(self._path(catalogue), FILTER_TABLE, "r"))
+            self._table = np.asarray(np.memmap(catalogue.filter_file, FILTER_TABLE, "r"))
         except (OSError, ValueError):  # there is none, or it is empty
-            self._table = np.fromiter(self._query(catalogue), FILTER_TABLE)
+            self._table = np.fromiter(catalogue.run(FILTER_QUERY), FILTER_TABLE)
         self._last_inner = (b"", self._table)  # the inner folder that was last asked for, and its part of the table
 
     @staticmethod
-    def _path(catalogue: Catalogue) -> Path:
-        return catalogue.folder / f".filters_{catalogue.header['id']}_{catalogue.revision}"
-
-    @staticmethod
-    def _query(catalogue: Catalogue) -> sqlite3.Cursor:
-        times = ", ".join(f"taken + coalesce({column}, 0)" for column in ("time", "start", "end"))
-        return catalogue.run(f"SELECT row, file, coalesce(track, number), {times} FROM {BY_NAME} ORDER BY name")
-
-    @classmethod
-    def save(cls, catalogue: Catalogue) -> None:
+    def save(catalogue: Catalogue) -> None:
         """Writes the array, unless that has been done since the catalogue's last change, and deletes earlier ones."""
-        path = cls._path(catalogue)
-        for earlier in set(catalogue.folder.glob(".*filters_*")) - {path}:
+        for earlier in set(catalogue.folder.glob(".*filters_*")) - {catalogue.filter_file}:
             earlier.unlink()
-        if not path.exists():
-            with atomic_file(path) as file:
-                rows = cls._query(catalogue)
+        if not catalogue.filter_file.exists():
+            with atomic_file(catalogue.filter_file) as file:
+                rows = catalogue.run(FILTER_QUERY)
                 while part := rows.fetchmany(20_000):
                     file.write(np.array(part, FILTER_TABLE).tobytes())
 

@@ -1,16 +1,20 @@
-"""The `Store` protocol, behind which an index lies in a folder or in PostgreSQL, and what the two have in common."""
+"""A `Store` keeps an index, in a folder or in PostgreSQL. Both have the SQL tables files, sightings and erasures."""
 
+import json
 import os
+import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from tbps.footage.clocks import local_time
+from tbps.footage.tracks import Sighting
 from tbps.inference.encoder import Arrays
-from tbps.search.records import Entry, ErasureRow, File, Filter, IndexInfo, Match
+from tbps.search.records import KEPT, ErasureRow, File, Filter, IndexInfo, Match, TracksByFile
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UserError, did_you_mean
 
@@ -25,8 +29,36 @@ class StoreError(UserError):
     """The store cannot be read or written."""
 
 
-class Store(Protocol):
+class Sql(Protocol):
+    """Runs queries on either database. Each `?` takes a value, and `IN ?` a list."""
+
+    def run(self, query: str, *values: object) -> Iterable[Any]:
+        """Runs a query, and gives its rows."""
+
+    def run_many(self, query: str, rows: Iterable[Sequence[object]]) -> None:
+        """Runs a query once for each row of values."""
+
+    def column(self, query: str, *values: object) -> list[Any]:
+        """Runs a query, and gives the first value of each row."""
+        return [row[0] for row in self.run(query, *values)]
+
+    def value(self, query: str, *values: object) -> Any:
+        """Runs a query, and gives the first value of its first row, or None."""
+        return next(iter(self.column(query, *values)), None)
+
+
+Transaction = TypeVar("Transaction", bound=Sql)
+
+
+class Store(Protocol[Transaction]):
     """Keeps an index. Each call sees it as it is at that moment, and each change is whole or absent."""
+
+    # Each store supplies these pieces of SQL, and the methods that have no body.
+    _mine: str  # the condition for a file or an erasure to belong to this part of the index
+    _source_sql: str  # a file's key in `_sources`
+    _end_sql: str  # the end of a sighting's track
+    _seen_sql: str  # a sighting's time by the clock
+    _add_erasure: str  # inserts an `ErasureRow`
 
     def info(self) -> IndexInfo:
         """Says how the index was made. The paths say where things are now."""
@@ -36,9 +68,6 @@ class Store(Protocol):
 
     def count(self) -> int:
         """Counts the sightings."""
-
-    def nearest(self, vector: np.ndarray, count: int, where: Filter) -> list[Match]:
-        """Finds the sightings that pass the filter and have the highest dot products with `vector`, best first."""
 
     def features(self, numbers: Sequence[int]) -> Arrays:
         """Gives a row for each of these sightings. One that has gone meanwhile gets zeros."""
@@ -52,83 +81,144 @@ class Store(Protocol):
     def own_model(self) -> Path | None:
         """Gives the folder with the index's own copy of its model, if it keeps one."""
 
-    def erasures(self) -> list[ErasureRow]:
-        """Lists what it keeps of all that has been forgotten."""
-
-    def _files(self, condition: str, *values: object) -> list[File]:
-        """Lists the files that meet an SQL condition. Each `?` takes a value, and `IN ?` a list."""
-
-    def _sightings(self, condition: str, value: object) -> list[Match]:
-        """Lists the sightings that meet such a condition, in the order of their numbers."""
-
     def changing(self) -> AbstractContextManager[None]:
-        """Keeps other writers away. The next seven methods are called within it."""
+        """Keeps other writers away. All changes are made within it."""
 
     def set_info(self, info: IndexInfo, save_model: SaveModel | None = None) -> None:
         """Replaces the info, and with `save_model` also the index's copy of its model."""
 
-    def add(self, entries: Sequence[Entry], features: Arrays) -> None:
+    def add(self, files: TracksByFile, features: Arrays) -> None:
         """Adds files with a row of `features` for each sighting. A video that is there already gains the tracks."""
-
-    def replace_files(self, files: Mapping[bytes, File], without: Collection[int] = ()) -> None:
-        """Gives these files new records, and perhaps new names. Their sightings stay, `without` these numbers."""
 
     def replace_features(self, info: IndexInfo, batches: FeatureBatches, save_model: SaveModel | None) -> None:
         """Changes to another model once all batches have come, and removes each file of which they lack a sighting."""
 
-    def erase(
-        self, names: Collection[bytes], numbers: Collection[int] = (), erasures: Iterable[ErasureRow] = ()
-    ) -> None:
-        """Removes these files and sightings, and adds the erasures. Traces may stay on the disk until `scrub`."""
-
-    def expire(self, before: float) -> tuple[int, set[bytes]]:
-        """Erases the sightings before this time, and trackers' states of them. Gives their count and their files."""
-
     def scrub(self) -> None:
         """Overwrites whatever is left of erased sightings."""
 
-    # A store need not write the rest.
+    def _reading(self) -> AbstractContextManager[Transaction]:
+        """Opens a transaction that sees the index as it was at its start."""
+
+    def _writing(self, *, erasing: bool = False) -> AbstractContextManager[Transaction]:
+        """Opens a transaction for changes. After `erasing`, a `scrub` is due."""
+
+    def _sources(self, sql: Transaction) -> Mapping[int, tuple[Path, str]]:
+        """Says where each indexed folder is now, and gives its `Match.site`."""
+
+    def _top_k(self, sql: Transaction, vector: np.ndarray, count: int, where: Filter) -> dict[int, float]:
+        """Gives the scores for `nearest`, by number and best first."""
+
+    def _put_files(self, sql: Transaction, files: Mapping[bytes, File]) -> object:
+        """Adds the files, or replaces those of these names, which they may swap."""
+
+    def _remove_sightings(self, sql: Transaction, condition: str, value: object) -> list[int]:
+        """Removes the sightings that meet the condition, and gives the id of each one's file."""
+
+    # Reading
 
     def parts(self) -> Sequence["Store"]:
         """Gives a store for each indexed folder. A database may have several, each with its own info and names."""
         return [self]
 
-    def repair(self) -> int:
-        """Removes the files whose features have been lost, and counts them."""
-        return 0
+    def files_where(self, condition: str, *values: object) -> list[File]:
+        """Lists the files that meet an SQL condition on the fields of `File`."""
+        query = f"SELECT {FILE_COLUMNS} FROM files WHERE {self._mine} AND {condition}"
+        with self._reading() as sql:
+            return [File(*row) for row in sql.run(query, *values)]
 
     def files(self, within: bytes = b"", *, with_problem: bool = False) -> Iterator[File]:
         """Lists the file of that name or those below that folder, by name. The index may be changed meanwhile."""
         condition = "name >= ? AND name < ?" + (" AND problem != ''" if with_problem else "")
         for first, end in (exactly(within), below(within)):
-            while part := self._files(f"{condition} ORDER BY name LIMIT ?", first, end, FILES_AT_ONCE):
+            while part := self.files_where(f"{condition} ORDER BY name LIMIT ?", first, end, FILES_AT_ONCE):
                 yield from part
                 _, first = exactly(part[-1].name)
 
     def files_named(self, names: Collection[bytes]) -> list[File]:
         """Lists those of these files that the index has."""
-        return self._files("name IN ?", list(names))
-
-    def files_of_size(self, sizes: Collection[int]) -> list[File]:
-        """Lists the files that have any of these sizes."""
-        return self._files("size IN ?", list(sizes))
-
-    def files_ending(self, after: float, before: float) -> list[File]:
-        """Lists the videos that end between these times with someone in sight."""
-        return self._files("ending IS NOT NULL AND taken + length BETWEEN ? AND ?", after, before)
+        return self.files_where("name IN ?", list(names))
 
     def guessed_file(self) -> bytes | None:
         """Names one file whose time is a guess."""
-        return next((file.name for file in self._files("time_source = 'guess' LIMIT 1")), None)
+        return next((file.name for file in self.files_where("time_source = 'guess' LIMIT 1")), None)
+
+    def nearest(self, vector: np.ndarray, count: int, where: Filter) -> list[Match]:
+        """Finds the sightings that pass the filter and have the highest dot products with `vector`, best first."""
+        with self._reading() as sql:
+            scores = self._top_k(sql, vector, count, where)
+            found = {match.number: match for match in self._matches(sql, "number IN ?", list(scores))}
+        return [replace(found[number], score=score) for number, score in scores.items()]
 
     def sightings_in(self, names: Collection[bytes]) -> list[Match]:
         """Lists every sighting in these files."""
-        return self._sightings("name IN ?", list(names))
+        with self._reading() as sql:
+            return self._matches(sql, "name IN ?", list(names))
 
     def track_of(self, number: int) -> list[Match]:
         """Lists the sighting with this number, if there is one, and the others of its track, in the order of time."""
-        found = self._sightings("number = ?", number) if 0 <= number < 2**63 else []
-        return self._sightings("track = ?", found[0].track) if found and found[0].track is not None else found
+        with self._reading() as sql:
+            found = self._matches(sql, "number = ?", number) if 0 <= number < 2**63 else []
+            return self._matches(sql, "track = ?", found[0].track) if found and found[0].track is not None else found
+
+    def _matches(self, sql: Transaction, condition: str, value: object) -> list[Match]:
+        """Reads the sightings that meet the condition, in the order of their numbers."""
+        both = f"FROM sightings JOIN files ON file = id WHERE {self._mine}"
+        columns = f"number, track, place, start, {self._end_sql}, {self._source_sql}, {FILE_COLUMNS}"
+        rows = sorted(sql.run(f"SELECT {columns} {both} AND {condition}", value))
+        tracks = list({track for _, track, *_ in rows} - {None})
+        query = f"SELECT track, min(taken + start), max(taken + {self._end_sql}) {both} AND track IN ? GROUP BY track"
+        spans = sql.run(query, tracks) if tracks else []
+        seen = {track: (local_time(first), local_time(last)) for track, first, last in spans}
+        sources = self._sources(sql)
+        matches = []
+        for number, track, place, start, end, source, *record in rows:
+            file = File(*record)
+            root, site = sources[source]
+            path = str(root / os.fsdecode(file.name))
+            seen_from, seen_to = seen.get(track, (None, None))
+            times = (start, end, seen_from, seen_to)
+            matches.append(Match(path, 0.0, number, file, Sighting.from_text(place), track, *times, site))
+        return matches
+
+    def erasures(self) -> list[ErasureRow]:
+        """Lists what it keeps of all that has been forgotten. Those of other parts count by content, not by name."""
+        query = f"SELECT CASE WHEN {self._mine} THEN name END, {', '.join(ErasureRow._fields[1:])} FROM erasures"
+        with self._reading() as sql:  # SQLite keeps a list as JSON
+            return [ErasureRow._make(json.loads(v) if isinstance(v, str) else v for v in row) for row in sql.run(query)]
+
+    # Changing
+
+    def repair(self) -> int:
+        """Removes the files whose features have been lost, and counts them. Only a folder can lose any."""
+        return 0
+
+    def replace_files(self, files: Mapping[bytes, File], without: Collection[int] = ()) -> None:
+        """Gives these files new records, and perhaps new names. Their sightings stay, `without` these numbers."""
+        with self._writing() as sql:
+            self._remove_sightings(sql, "number IN ?", list(without))
+            self._put_files(sql, files)
+
+    def erase(self, names: Iterable[bytes], numbers: Iterable[int] = (), erasures: Iterable[ErasureRow] = ()) -> None:
+        """Removes these files and sightings, and adds the erasures. Traces may stay on the disk until `scrub`."""
+        with self._writing(erasing=True) as sql:
+            self._remove_files(sql, f"{self._mine} AND name IN ?", list(names))
+            self._remove_sightings(sql, "number IN ?", list(numbers))
+            sql.run_many(self._add_erasure, erasures)
+
+    def expire(self, before: float) -> tuple[int, set[bytes]]:
+        """Erases the sightings before this time, and trackers' states of them. Gives their count and their files."""
+        with self._writing(erasing=True) as sql:
+            files = self._remove_sightings(sql, f"{self._seen_sql} < ?", before)
+            sql.run("UPDATE files SET ending = NULL WHERE ending IS NOT NULL AND taken + length < ?", before)
+            sql.run("UPDATE files SET progress = NULL WHERE progress LIKE ? AND taken < ?", f'%"{KEPT}":%', before)
+            return len(files), set(sql.column("SELECT name FROM files WHERE id IN ?", list(set(files))))
+
+    def _remove_files(self, sql: Transaction, condition: str, *values: object) -> int:
+        """Removes the files that meet the condition with their sightings, and counts them."""
+        files = sql.column(f"SELECT id FROM files WHERE {condition}", *values)
+        self._remove_sightings(sql, "file IN ?", files)
+        sql.run("DELETE FROM files WHERE id IN ?", files)
+        return len(files)
 
 
 def sighting_of(store: Store, number: int) -> Match | None:
@@ -156,15 +246,28 @@ class SightingRow(NamedTuple):
     end: float | None = None
 
 
-def numbered(entries: Sequence[Entry], number: int) -> Iterator[tuple[File, SightingRow]]:
-    """Numbers the entries' sightings from this number on. A new track takes the number of its first sighting."""
-    for file, tracks in entries:
+def numbered(files: TracksByFile, number: int) -> Iterator[tuple[File, SightingRow]]:
+    """Numbers the files' sightings from this number on. A new track takes the number of its first sighting."""
+    for file, tracks in files.items():
         for track in tracks:
             first = number if track.continues is None else track.continues
             for sighting in track.sightings:
                 in_video = (first, sighting.time, track.start, track.end) if sighting.frame_ref else ()
                 yield file, SightingRow(number, sighting.as_text(), *in_video)
                 number += 1
+
+
+def write_folder(folder: Path, fill: SaveModel) -> None:
+    """Makes or replaces a model's folder, which takes its name only once it is whole."""
+    partial = folder.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        partial.mkdir()
+        fill(partial)
+        shutil.rmtree(folder, ignore_errors=True)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def below(folder: bytes) -> tuple[bytes, bytes]:

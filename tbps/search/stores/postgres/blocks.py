@@ -50,14 +50,14 @@ SELECT count(*) FROM (
         AND coalesce(datname = current_database(), true)
     UNION ALL SELECT xmin FROM pg_replication_slots
     UNION ALL SELECT transaction FROM pg_prepared_xacts
-) held (oldest) WHERE age(oldest) >= age(%s::xid)
+) held (oldest) WHERE age(oldest) >= age(?::xid)
 """
 
 
 def make_blocks(connection: Connection, numbers: range) -> None:
     """Makes those blocks for these sightings that do not exist yet."""
     for block in sorted({number // BLOCK for number in numbers}):
-        if connection.execute("INSERT INTO blocks VALUES (%s) ON CONFLICT DO NOTHING", [block]).rowcount:
+        if connection.run("INSERT INTO blocks VALUES (?) ON CONFLICT DO NOTHING", block).rowcount:
             first = block * BLOCK
             connection.execute(BLOCK_TABLE.format(name=f"sightings_{block}", first=first, end=first + BLOCK))
 
@@ -69,13 +69,12 @@ def top_k(
     query = HalfVector(vector)
     watched = max(count, WATCHED)
     cells = connection.value("SELECT ARRAY(SELECT id FROM cells ORDER BY centre <#> %b)", query)
-    select = f"SELECT embedding <#> %b, number FROM sightings WHERE cell = ANY(%s) AND {condition}"
+    select = f"SELECT embedding <#> %b, number FROM sightings WHERE cell IN ? AND {condition} ORDER BY 1, 2 LIMIT ?"
     best: list[tuple[float, int]] = []
     end = max(LEAST_CELLS, round(FIRST_SHARE * len(cells)))
     probed = [UNSORTED, *cells[:end]]
     while True:
-        arguments = [query, probed, *values, max(watched, LEAST_ROWS)]
-        found = connection.execute(f"{select} ORDER BY 1, 2 LIMIT %s", arguments).fetchall()
+        found = connection.run(select, query, probed, *values, max(watched, LEAST_ROWS)).fetchall()
         best = sorted([*best, *found])[:watched]
         is_settled = len(found) >= LEAST_ROWS and len(set(best) & set(found)) <= NEGLIGIBLE * watched
         if is_settled or end >= len(cells):
@@ -88,27 +87,27 @@ def sort_new(database: Database) -> None:
     """Divides each block into cells anew, if it has many new sightings, or is full and has any."""
     with database.reading() as connection:
         query = (
-            "SELECT number / %s AS block FROM sightings WHERE cell = %s GROUP BY 1"
-            " HAVING count(*) >= %s OR max(number) / %s < (SELECT next / %s FROM header)"
+            "SELECT number / ? AS block FROM sightings WHERE cell = ? GROUP BY 1"
+            " HAVING count(*) >= ? OR max(number) / ? < (SELECT next / ? FROM header)"
         )
         due = connection.column(query, BLOCK, UNSORTED, MOST_UNSORTED, BLOCK, BLOCK)
     for block in due:
         with database.session() as connection:
             connection.take_lock(SORTING)
             _sort(database, connection, block)
-            connection.execute("SELECT pg_advisory_unlock(%s::int, %s::int)", [LOCK_SPACE, SORTING])
+            connection.run("SELECT pg_advisory_unlock(?::int, ?::int)", LOCK_SPACE, SORTING)
 
 
 def _sort(database: Database, connection: Connection, block: int) -> None:
     table = f"sightings_{block}"
-    if not connection.value(f"SELECT EXISTS (SELECT FROM {table} WHERE cell = %s)", UNSORTED):
+    if not connection.value(f"SELECT EXISTS (SELECT FROM {table} WHERE cell = ?)", UNSORTED):
         return  # another indexer was first
     rows = connection.cursor(binary=True).stream(f"SELECT number, embedding FROM {table}")
     numbers, vectors = zip(*sorted((number, vector.to_numpy()) for number, vector in rows), strict=True)
     cells = _first_cell(block) + k_means(vectors, math.ceil(len(vectors) / CELL_SIZE))
     with database.writing():
-        query = f"UPDATE {table} SET cell = new FROM unnest(%s::bigint[], %s::int[]) u (own, new) WHERE number = own"
-        connection.execute(query, [list(numbers), cells.tolist()])
+        query = f"UPDATE {table} SET cell = new FROM unnest(?::bigint[], ?::int[]) u (own, new) WHERE number = own"
+        connection.run(query, list(numbers), cells.tolist())
         _find_centres(connection, block)
     with suppress(StoreError):  # searches are then only slower, until the block's next turn
         _rewrite_block(connection, block)
@@ -138,18 +137,9 @@ def k_means(vectors: Sequence[np.ndarray], count: int) -> np.ndarray:
 
 def _find_centres(connection: Connection, block: int) -> None:
     """Sets each centre to the mean of its cell, so that it owes nothing to a sighting that has been erased."""
-    connection.execute("DELETE FROM cells WHERE id >= %s AND id < %s", [_first_cell(block), _first_cell(block + 1)])
-    means = f"SELECT cell, avg(embedding) FROM sightings_{block} WHERE cell != %s GROUP BY cell"
-    connection.execute(f"INSERT INTO cells {means}", [UNSORTED])
-
-
-def remove_sightings(connection: Connection, condition: str, *values: object) -> list[int]:
-    """Deletes the sightings that meet the condition, and marks their blocks for `scrub`. Gives the file of each."""
-    removed = connection.execute(f"DELETE FROM sightings WHERE {condition} RETURNING number, file", values).fetchall()
-    blocks = list({number // BLOCK for number, _ in removed})
-    connection.execute("UPDATE blocks SET changed = (SELECT revision FROM header) WHERE block = ANY(%s)", [blocks])
-    connection.execute("UPDATE header SET items = items - %s", [len(removed)])
-    return [file for _, file in removed]
+    connection.run("DELETE FROM cells WHERE id >= ? AND id < ?", _first_cell(block), _first_cell(block + 1))
+    means = f"SELECT cell, avg(embedding) FROM sightings_{block} WHERE cell != ? GROUP BY cell"
+    connection.run(f"INSERT INTO cells {means}", UNSORTED)
 
 
 def scrub(database: Database) -> None:
@@ -160,10 +150,10 @@ def scrub(database: Database) -> None:
     with database.session() as connection:
         with database.writing():
             erased = connection.value("SELECT erased FROM header")
-            blocks = connection.execute("SELECT block, changed FROM blocks WHERE changed > scrubbed").fetchall()
+            blocks = connection.run("SELECT block, changed FROM blocks WHERE changed > scrubbed").fetchall()
             for block, _ in blocks:
                 _find_centres(connection, block)
-            connection.execute("DELETE FROM folders WHERE NOT EXISTS (SELECT FROM files WHERE folder = folders.id)")
+            connection.run("DELETE FROM folders WHERE NOT EXISTS (SELECT FROM files WHERE folder = folders.id)")
             transaction = connection.value("SELECT pg_current_xact_id()::xid::text")
         deadline = time.monotonic() + PATIENCE_SECONDS
         while connection.value(OLDER_TRANSACTIONS, transaction):
@@ -172,15 +162,15 @@ def scrub(database: Database) -> None:
             time.sleep(0.05)
         for block, changed in blocks:
             _rewrite_block(connection, block)
-            connection.execute("UPDATE blocks SET scrubbed = %s WHERE block = %s", [changed, block])
+            connection.run("UPDATE blocks SET scrubbed = ? WHERE block = ?", changed, block)
         for table in ("cells", "files", "folders"):
             _rewrite(connection, table, f"{table}_pkey")
-        connection.execute("UPDATE header SET scrubbed = greatest(scrubbed, %s)", [erased])
+        connection.run("UPDATE header SET scrubbed = greatest(scrubbed, ?)", erased)
 
 
 def _rewrite_block(connection: Connection, block: int) -> None:
     _rewrite(connection, f"sightings_{block}", f"sightings_{block}_by_cell")  # each cell's rows then lie side by side
-    connection.execute(f"ANALYZE sightings_{block}")
+    connection.run(f"ANALYZE sightings_{block}")
 
 
 def _rewrite(connection: Connection, table: str, index: str) -> None:

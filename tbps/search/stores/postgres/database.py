@@ -6,7 +6,7 @@ import re
 import threading
 import uuid
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
@@ -16,7 +16,7 @@ from pgvector.psycopg import register_vector
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from tbps.search.records import IndexInfo
-from tbps.search.stores.store import StoreError
+from tbps.search.stores.store import Sql, StoreError
 from tbps.utils.errors import UserError, first_line
 
 FORMAT_VERSION = 1
@@ -64,23 +64,21 @@ SESSION = (
 )
 
 
-class Connection(psycopg.Connection[tuple[Any, ...]]):
-    """Psycopg's connection, with short forms for small results and for locks."""
+class Connection(psycopg.Connection[tuple[Any, ...]], Sql):
+    """Psycopg's connection, which also takes locks. In a query, `%b` is a `?` whose value is sent in binary."""
 
-    def column(self, query: str, *values: object) -> list[Any]:
-        """Runs a query, and gives the first value of each row."""
-        return [row[0] for row in self.execute(query, values)]
+    def run(self, query: str, *values: object) -> psycopg.Cursor[Any]:
+        return self.execute(query.replace("IN ?", "= ANY(?)").replace("?", "%s"), values)
 
-    def value(self, query: str, *values: object) -> Any:
-        """Runs a query, and gives the first value of its first row, or None."""
-        return next(iter(self.column(query, *values)), None)
+    def run_many(self, query: str, rows: Iterable[Sequence[object]]) -> None:
+        self.cursor().executemany(query.replace("?", "%s"), rows)
 
     def take_lock(self, key: int, seconds: int = 0, *, shared: bool = False) -> None:
         """Takes an advisory lock until the session ends. With 0 seconds, it waits however long that takes."""
         with self.transaction():
-            self.execute("SELECT set_config('lock_timeout', %s, true)", [f"{seconds}s"])
+            self.run("SELECT set_config('lock_timeout', ?, true)", f"{seconds}s")
             function = "pg_advisory_lock_shared" if shared else "pg_advisory_lock"
-            self.execute(f"SELECT {function}(%s::int, %s::int)", [LOCK_SPACE, key])
+            self.run(f"SELECT {function}(?::int, ?::int)", LOCK_SPACE, key)
 
 
 class Database:
@@ -188,8 +186,8 @@ class Database:
                 ) from None
             with connection.transaction():
                 connection.execute(TABLES)
-                query = "INSERT INTO header (format_version, id, about) VALUES (%s, %s, %s)"
-                connection.execute(query, [FORMAT_VERSION, uuid.uuid4().hex, json.dumps(asdict(info))])
+                query = "INSERT INTO header (format_version, id, about) VALUES (?, ?, ?)"
+                connection.run(query, FORMAT_VERSION, uuid.uuid4().hex, json.dumps(asdict(info)))
 
 
 def _conninfo(url: str) -> str:

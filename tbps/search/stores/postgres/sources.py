@@ -11,48 +11,48 @@ from tbps.search.stores.store import relative_name, unknown_place
 from tbps.utils.errors import UserError
 
 COMPARED_FILES = 30
+HAS_FILES = "EXISTS (SELECT FROM folders WHERE source = sources.id)"
 
 
-def roots_of(connection: Connection) -> dict[int, Path]:
-    """Gives each source's folder, by its id."""
-    rows = connection.execute("SELECT id, root FROM sources ORDER BY id")
-    return {source: Path(os.fsdecode(root)) for source, root in rows}
-
-
-def sites_of(connection: Connection) -> dict[int, str]:
-    """Names each source by its folder, if several have files. Each of them may have a camera of the same name."""
-    query = "SELECT id, root FROM sources WHERE EXISTS (SELECT FROM folders WHERE source = sources.id)"
-    sites = {source: Path(root.decode(errors="replace")).name for source, root in connection.execute(query)}
-    return sites if len(sites) > 1 else {}
+def sources_of(connection: Connection) -> dict[int, tuple[Path, str]]:
+    """Gives each source's folder and site. If several have files, a site tells their cameras apart."""
+    rows = connection.run(f"SELECT id, root, {HAS_FILES} FROM sources ORDER BY id").fetchall()
+    are_several = sum(has_files for *_, has_files in rows) > 1
+    sources = {}
+    for source, root, has_files in rows:
+        site = Path(root.decode(errors="replace")).name if has_files and are_several else ""
+        sources[source] = (Path(os.fsdecode(root)), site)
+    return sources
 
 
 def cameras_of(connection: Connection) -> list[str]:
     """Lists the cameras of all sources, named as by `Match.camera`."""
-    sites = sites_of(connection)
-    rows = connection.execute("SELECT DISTINCT source, camera FROM folders")
-    return sorted({f"{sites.get(source, '')}/{camera}".strip("/") for source, camera in rows} - {""})
+    sites = {source: site for source, (_, site) in sources_of(connection).items()}
+    rows = connection.run("SELECT DISTINCT source, camera FROM folders")
+    return sorted({f"{sites[source]}/{camera}".strip("/") for source, camera in rows} - {""})
 
 
 def condition_within(connection: Connection, given: str) -> tuple[str, list[object]]:
     """Turns a filter's `within` into a condition on the sightings, with the values of its placeholders."""
-    roots = roots_of(connection)
-    site, _, rest = given.partition("/")
-    named = {source: roots[source] for source, name in sites_of(connection).items() if name == site}
+    sources = sources_of(connection)
+    first, _, rest = given.partition("/")
+    named = [source for source, (_, site) in sources.items() if site and site == first]
     top_folders = []
     inner_folders = []
     files = []
-    for source, root in (named or roots).items():
+    for source in named or sources:
+        root, _ = sources[source]
         name = relative_name(root, root / rest if named else given)
-        query = "SELECT id, position(%s IN '/' || name || '/') FROM folders WHERE source = %s"
-        positions = connection.execute(query, [b"/" + name + b"/", source]).fetchall()
+        query = "SELECT id, position(? IN '/' || name || '/') FROM folders WHERE source = ?"
+        positions = connection.run(query, b"/" + name + b"/", source).fetchall()
         top_folders += [folder for folder, position in positions if position == 1 or not name]
         inner_folders += [folder for folder, position in positions if position > 1]
-        files += connection.column("SELECT id FROM files WHERE source = %s AND name = %s", source, name)
+        files += connection.column("SELECT id FROM files WHERE source = ? AND name = ?", source, name)
     if files:
-        return "(folder = ANY(%s) OR file = ANY(%s))", [top_folders, files]
+        return "(folder IN ? OR file IN ?)", [top_folders, files]
     if not top_folders and not inner_folders:
         raise unknown_place(given, cameras_of(connection))
-    return "folder = ANY(%s)", [top_folders or inner_folders]
+    return "folder IN ?", [top_folders or inner_folders]
 
 
 def source_for(database: Database, given: Path) -> tuple[int, Path]:
@@ -66,19 +66,16 @@ def source_for(database: Database, given: Path) -> tuple[int, Path]:
         if found := _on_this_machine(connection, host, folder, given):  # another process has just added it
             return found
         if source := _seen_elsewhere(connection, host, folder):
-            query = "UPDATE sources SET host = %s, root = %s WHERE id = %s"
-            connection.execute(query, [host, os.fsencode(folder), source])
+            connection.run("UPDATE sources SET host = ?, root = ? WHERE id = ?", host, os.fsencode(folder), source)
             return source, folder
-        query = "INSERT INTO sources (host, root) VALUES (%s, %s) RETURNING id"
+        query = "INSERT INTO sources (host, root) VALUES (?, ?) RETURNING id"
         return connection.value(query, host, os.fsencode(folder)), folder
 
 
 def _on_this_machine(connection: Connection, host: str, folder: Path, given: Path) -> tuple[int, Path] | None:
-    roots = roots_of(connection)
     found = None
-    query = "SELECT id, EXISTS (SELECT FROM files WHERE source = sources.id) FROM sources WHERE host = %s"
-    for source, has_files in connection.execute(query, [host]).fetchall():
-        root = roots[source]
+    for source, stored, has_files in connection.run(f"SELECT id, root, {HAS_FILES} FROM sources WHERE host = ?", host):
+        root = Path(os.fsdecode(stored))
         if has_files and given.is_file() and folder.is_relative_to(root):
             return source, root
         if has_files and _are_nested(root, folder):
@@ -93,9 +90,8 @@ def _seen_elsewhere(connection: Connection, host: str, folder: Path) -> int | No
 
     A folder with copies of only some of them is not that source, or its update would drop the others.
     """
-    roots = roots_of(connection)
-    for source, its_host in connection.execute("SELECT id, host FROM sources").fetchall():
-        root = roots[source]
+    for source, stored, its_host in connection.run("SELECT id, root, host FROM sources").fetchall():
+        root = Path(os.fsdecode(stored))
         if its_host == host and root.is_dir():
             continue
         if _share_in(folder, connection, source) > (0.5 if its_host == host else 0.9):
@@ -107,8 +103,8 @@ def _seen_elsewhere(connection: Connection, host: str, folder: Path) -> int | No
 
 def _share_in(folder: Path, connection: Connection, source: int) -> float:
     """Estimates which share of the source's files the folder has, from some that their digests draw at random."""
-    query = "SELECT name, size, digest FROM files WHERE source = %s ORDER BY digest LIMIT %s"
-    files = connection.execute(query, [source, COMPARED_FILES]).fetchall()
+    query = "SELECT name, size, digest FROM files WHERE source = ? ORDER BY digest LIMIT ?"
+    files = connection.run(query, source, COMPARED_FILES).fetchall()
     found = 0
     for name, size, digest in files:
         with suppress(OSError):
