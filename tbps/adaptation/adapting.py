@@ -101,11 +101,10 @@ class Adaptation:
         options = {name: getattr(self, name) for name in ("detect", "track_folders", "per_track", "captioner")}
         options |= {name: getattr(settings, name) for name in ("init_from", "validate_on")}
         _begin_job(self.out, settings, options | {"source": str(self.source.resolve())})
-        with distributed.shared_errors():
-            if self.detect and distributed.is_writer() and not (self.out / CROPS / CROP_TABLE).exists():
-                self._crop()
+        if self.detect and not distributed.on_writer((self.out / CROPS / CROP_TABLE).exists):
+            distributed.on_writer(self._crop)
         crops = find_crops(self.out / CROPS if self.detect else self.source)
-        if not distributed.gather_objects((self.out / LABELS).exists())[0]:  # every process takes the writer's answer
+        if not distributed.on_writer((self.out / LABELS).exists):
             self._label(crops, settings)
         run_training(self._settings(crops.root))
         return Adapted.of_run(self.out)
@@ -147,9 +146,7 @@ class Adaptation:
             flags = settings.model_dump(include={*MACHINE, *(() if self.captioner else ("image_size",))})
             captioner = load_captioner(self.captioner or settings.init_from or settings.backbone, flags)
             source += f" by {captioner.name}"
-            with distributed.shared_errors():
-                if distributed.is_writer():
-                    job.begin({"captioner": captioner.name})
+            distributed.on_writer(lambda: job.begin({"captioner": captioner.name}))
             describe_crops(first_crops, captioner, job, 1, seed=0)
         with distributed.shared_errors():
             if distributed.is_writer():
@@ -169,11 +166,10 @@ def distil_into(out: Path, source: Path, flags: Flags) -> None:
         raise UserError(f"{source} has more crops than the limit of {limits.DISTILLED_CROPS:,}. Give a part of it.")
     settings = training_settings(flags | _run_flags("small", out, crops.root))
     _begin_job(out, settings, {"command": "distil", "source": str(source.resolve()), "init_from": settings.init_from})
-    with distributed.shared_errors():
-        if distributed.is_writer() and not (out / LABELS).exists():
-            _warn(crops.messages)
-            tracks = [CropTrack("", [name]) for name in crops.names]
-            write_rows(out / LABELS, _label_rows(tracks, [], {}, MODEL_LABELLED))
+    if not distributed.on_writer((out / LABELS).exists):
+        _warn(crops.messages)
+        tracks = [CropTrack("", [name]) for name in crops.names]
+        distributed.on_writer(lambda: write_rows(out / LABELS, _label_rows(tracks, [], {}, MODEL_LABELLED)))
     run_training(settings)
 
 
@@ -184,11 +180,9 @@ def _run_flags(recipe: str, out: Path, images: Path) -> dict[str, object]:
 def _begin_job(out: Path, settings: Settings, options: Mapping[str, object]) -> None:
     """Joins the other processes, and refuses a folder that holds anything but this command's earlier work."""
     distributed.join(gpus_among(training_devices(settings)))
-    with distributed.shared_errors():
-        if distributed.is_writer():
-            job = Job[None](out, out / DATA)
-            job.check_out_folder()
-            job.begin(options)
+    job = Job[None](out, out / DATA)
+    distributed.on_writer(job.check_out_folder)
+    distributed.on_writer(lambda: job.begin(options))
 
 
 def _label_rows(

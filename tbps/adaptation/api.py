@@ -100,9 +100,7 @@ def caption(
                 options = {"folder": str(crops.root.resolve()), "captioner": model.name, "per_image": per_image}
                 job.begin(options | given.model_dump(mode="json", include={"seed", *ENCODER_SETTINGS}))
         describe_crops(crops, model, job, per_image, given.seed)
-        with distributed.shared_errors():
-            result = write_captions(crops, job, model.name) if distributed.is_writer() else None
-    return next(filter(None, distributed.gather_objects(result)))
+        return distributed.on_writer(lambda: write_captions(crops, job, model.name))
 
 
 def _check_table(out: Path) -> None:
