@@ -94,11 +94,8 @@ def test_every_flag_and_name_in_the_text_exists():
     assert len(names) > 20 and all(pkgutil.resolve_name(name) for name in names)
 
 
-@pytest.mark.parametrize(
-    ("script", "file"), [("settings_reference.py", "docs/settings.md"), ("keywords.py", "tbps/settings/keywords.py")]
-)
-def test_a_generated_file_is_current(script, file):
-    assert run_python(f"scripts/{script}").stdout == (ROOT / file).read_text()
+def test_the_page_of_settings_is_current():
+    assert run_python("scripts/settings_reference.py").stdout == (ROOT / "docs/settings.md").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -25,7 +25,6 @@ from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
 from tbps.models.towers import ImageTower
 from tbps.settings import Settings, register_method
-from tbps.settings.options import AttributeOptions
 from tbps.utils.errors import UserError
 from tbps.utils.tensors import Features
 
@@ -108,7 +107,7 @@ def _classification(logits: tuple[Tensor, ...], labels: Tensor, smoothing: float
     return torch.stack(terms).mean()
 
 
-@register_method("attributes", options=AttributeOptions)
+@register_method("attributes")
 class AttributeModel(DualEncoder):
     """Two towers, with heads on the image tower and a reader beside the text tower."""
 

@@ -9,7 +9,6 @@ from tbps.models.dual_encoder import DualEncoder
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
 from tbps.settings import register_method
-from tbps.settings.options import CrossEncoderOptions
 from tbps.utils.devices import on_host
 from tbps.utils.tensors import Features
 
@@ -44,7 +43,7 @@ def _narrowing(wide: int, narrow: int) -> nn.Module:
     return nn.Sequential(nn.LayerNorm(wide), nn.Linear(wide, narrow), nn.LayerNorm(narrow))
 
 
-@register_method("cross_encoder", options=CrossEncoderOptions)
+@register_method("cross_encoder")
 class CrossEncoder(DualEncoder):
     """The towers rank everyone, and the matcher then orders the `shortlist` best."""
 

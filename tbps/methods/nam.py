@@ -7,7 +7,6 @@ from torch import Tensor
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.pretrained import PretrainedParts
 from tbps.settings import register_method
-from tbps.settings.options import NamOptions
 from tbps.utils.devices import on_host
 from tbps.utils.errors import UserError
 from tbps.utils.tensors import Features
@@ -20,7 +19,7 @@ def masking_chances(words: Tensor, patches: Tensor, is_word: Tensor, share: floa
     return (noise - mean + share).clamp(0, 1) * is_word
 
 
-@register_method("nam", options=NamOptions)
+@register_method("nam")
 class NoiseAwareMasking(DualEncoder):
     """Differs from `DualEncoder` in training only. Nothing predicts the masked words."""
 

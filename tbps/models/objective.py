@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from tbps import losses
 from tbps.models.inputs import SWAPPED
 from tbps.settings import Settings, register_loss
-from tbps.settings.options import ImageContrastOptions, SoftmaxOptions, TripletOptions
 from tbps.settings.registry import registered_losses
 from tbps.utils.devices import HOST_PREFIX, on_host, send
 from tbps.utils.tensors import Features
@@ -92,12 +91,12 @@ class Objective(nn.Module):
 
 
 # Losses that only hand parts of the batch to their formula in `tbps.losses`
-register_loss("infonce", options=SoftmaxOptions)(lambda batch: losses.infonce(batch.logits))
-register_loss("identity_nce", options=SoftmaxOptions)(lambda batch: losses.identity_nce(batch.logits, batch.labels))
-register_loss("sdm", options=SoftmaxOptions)(lambda batch: losses.sdm(batch.logits, batch.labels))
-register_loss("r_itc", options=SoftmaxOptions)(lambda batch: losses.r_itc(batch.logits, batch.labels))
+register_loss("infonce")(lambda batch: losses.infonce(batch.logits))
+register_loss("identity_nce")(lambda batch: losses.identity_nce(batch.logits, batch.labels))
+register_loss("sdm")(lambda batch: losses.sdm(batch.logits, batch.labels))
+register_loss("r_itc")(lambda batch: losses.r_itc(batch.logits, batch.labels))
 register_loss("c_itc")(lambda batch: losses.c_itc(*batch.pair))
-register_loss("tal", options=TripletOptions)(lambda batch: batch.triplet_alignment(batch.cosines).sum())
+register_loss("tal")(lambda batch: batch.triplet_alignment(batch.cosines).sum())
 register_loss("constraints_images")(lambda batch: losses.identity_spread(batch.features["image"], batch.labels))
 register_loss("constraints_text")(lambda batch: losses.identity_spread(batch.features["text"], batch.labels))
 
@@ -112,7 +111,7 @@ def _cmpc(batch: Batch) -> Tensor:
     return losses.cmpc(*batch.pair, batch.labels, batch.objective.W)
 
 
-@register_loss("image_nce", options=ImageContrastOptions)
+@register_loss("image_nce")
 def _image_nce(batch: Batch) -> Tensor:
     return losses.image_nce(batch.features["image"], batch.labels, batch.settings.view_temperature)
 
@@ -123,7 +122,7 @@ def _id(batch: Batch) -> Tensor:
     return F.cross_entropy(batch.objective.classifier(torch.cat(batch.pair)), batch.labels.repeat(2))
 
 
-@register_loss("centre_nce", options=ImageContrastOptions)
+@register_loss("centre_nce")
 class CentreLoss(nn.Module):
     """Keeps a moving centre for each identity (Xiao et al., 2017). Unlike a classifier, it is right after one visit."""
 
@@ -143,7 +142,7 @@ class CentreLoss(nn.Module):
         return loss
 
 
-@register_loss("binding", options=SoftmaxOptions)
+@register_loss("binding")
 def _binding(batch: Batch) -> Tensor:
     return losses.binding(*batch.pair, batch.features["swapped_text"], batch.features["is_swapped"], batch.scale)
 

@@ -53,7 +53,7 @@ def public_names():
     from tbps.models.model import Model
 
     names = [f"tbps:{name}" for name in tbps.__all__]
-    names += [f"tbps.utils.metric:{name}" for name in import_module("tbps.utils.metric").__all__]
+    names += [f"tbps.utils.metric:{name}" for name in vars(import_module("tbps.utils.metric")) if name[0] != "_"]
     names += _defined_in("tbps.losses", inspect.isfunction)
     for module in pkgutil.iter_modules(import_module("tbps.methods").__path__, "tbps.methods."):
         names += _defined_in(module.name, lambda value: inspect.isclass(value) and issubclass(value, Model))
