@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from tbps.datasets import check_paths
 from tbps.models.run_folder import numbered_checkpoints
@@ -35,9 +35,9 @@ class TestOptions(TestKeywords, total=False):
 
 
 @overload
-def test(path: PathLike | None = None, /, *, epoch_start: None = None, **options: Unpack[TestOptions]) -> Result: ...
+def test(path: PathLike | None = None, /, *, epoch_start: None = None, **options: Any) -> Result: ...
 @overload
-def test(path: PathLike | None = None, /, *, epoch_start: int, **options: Unpack[TestOptions]) -> Results: ...
+def test(path: PathLike | None = None, /, *, epoch_start: int, **options: Any) -> Results: ...
 def test(
     path: PathLike | None = None,
     /,
@@ -51,7 +51,7 @@ def test(
     detect: bool = False,
     detector: "Detector | PathLike | None" = None,
     detection_threshold: float | None = None,
-    **keywords: Unpack[TestKeywords],
+    **keywords: Any,
 ) -> Results:
     """Scores a checkpoint, a run's folder or an untuned `backbone=` on one split, as `tbps test` does.
 
