@@ -82,10 +82,7 @@ class Comparison(list[ComparisonRow]):
             return json.dumps(self, indent=2)
         if style == "latex":
             return _latex(self)
-        table = _table(self)
-        if style == "csv":
-            table = [cells + numbers for cells, numbers in zip(table, _numeric_columns(self), strict=True)]
-        return render(table, style)
+        return _csv(self) if style == "csv" else render(_table(self), style)
 
     def __str__(self) -> str:
         return self.format()
@@ -181,10 +178,10 @@ def _differing(settings: Sequence[Mapping[str, object]]) -> list[dict[str, str]]
 def _baselines(groups: Sequence[SeedGroup], name: str) -> list[SeedGroup]:
     """Finds the rows that `--baseline` names, by their own name or by a run's."""
 
-    def names(group: SeedGroup) -> list[str]:
-        return [group.name, *(run.name for run in group.runs)]
+    def names(group: SeedGroup) -> set[str]:
+        return {group.name, *(run.name for run in group.runs)}
 
-    found = [group for group in groups if {name, str(Path(name))} & set(names(group))]
+    found = [group for group in groups if {name, str(Path(name))} & names(group)]
     found = found or [group for group in groups if Path(group.name).name == name]
     if len({group.name for group in found}) != 1 and not all(name in names(group) for group in found or groups):
         known = list(dict.fromkeys(group.name for group in groups))
@@ -207,15 +204,13 @@ def _difference(group: SeedGroup, bases: Sequence[SeedGroup]) -> dict[str, Diffe
     same_seeds = [run.seed for run in group.runs] == [run.seed for run in base.runs]
     by_identity = all("per_identity" in result for result in (*group.results, *base.results))
 
-    def sums(results: list[Result], metric: str) -> np.ndarray:
+    def sums(own: SeedGroup, metric: str) -> np.ndarray:
         # The first release kept only totals. They count as one identity, which leaves the interval over seeds.
-        return np.array([r["per_identity"][metric] if by_identity else [r["t2i"][metric] / 100] for r in results])
+        return np.array([r["per_identity"][metric] if by_identity else [r["t2i"][metric] / 100] for r in own.results])
 
     queries = np.array(group.results[0]["per_identity"]["queries"] if by_identity else [1])
     return {
-        metric: paired_difference(
-            sums(group.results, metric), sums(base.results, metric), queries, same_seeds=same_seeds
-        )
+        metric: paired_difference(sums(group, metric), sums(base, metric), queries, same_seeds=same_seeds)
         for metric in METRICS
     }
 
@@ -266,10 +261,6 @@ def _interval(mean: float, components: list[tuple[float, int]]) -> list[float] |
     return interval if 1e-9 < half_width < 100 else None
 
 
-class _Number(str):
-    """A cell that a spreadsheet should read as a number."""
-
-
 def _score_cell(score: MeanScore | None) -> str:
     if not score:
         return ""
@@ -301,41 +292,43 @@ def _table(rows: Sequence[ComparisonRow]) -> list[list[str]]:
     return table
 
 
-def _numeric_columns(rows: Sequence[ComparisonRow]) -> list[list[str]]:
-    """Gives a header and rows with one number in each cell, for a spreadsheet."""
+def _numbers(row: ComparisonRow) -> dict[str, float | None]:
+    """Gives a row's scores and differences as single numbers, by their columns' names."""
+    found: dict[str, float | None] = {}
+    for metric in HEADERS:
+        score = row["scores"].get(metric)
+        found[f"{metric}_mean"] = score["mean"] if score else None
+        found[f"{metric}_std"] = score["std"] if score else None
+        if "difference" in row:
+            difference = row["difference"][metric] if row["difference"] else None
+            interval = (difference and difference["interval"]) or (None, None)
+            found[f"{metric}_difference"] = difference["mean"] if difference else None
+            found[f"{metric}_difference_low"], found[f"{metric}_difference_high"] = interval
+    return found
 
-    def numbers(row: ComparisonRow) -> dict[str, float | None]:
-        found: dict[str, float | None] = {}
-        for metric in HEADERS:
-            score = row["scores"].get(metric)
-            found[f"{metric}_mean"] = score["mean"] if score else None
-            found[f"{metric}_std"] = score["std"] if score else None
-            if "difference" in row:
-                difference = row["difference"][metric] if row["difference"] else None
-                interval = (difference and difference["interval"]) or (None, None)
-                found[f"{metric}_difference"] = difference["mean"] if difference else None
-                found[f"{metric}_difference_low"], found[f"{metric}_difference_high"] = interval
-        return found
 
-    cells: list[list[str]] = [[_Number("" if x is None else f"{x:.4f}") for x in numbers(row).values()] for row in rows]
-    return [list(numbers(rows[0])), *cells]
+def _csv(rows: Sequence[ComparisonRow]) -> str:
+    """Lays out the table for a spreadsheet, followed by columns with one number in each cell."""
+    numbers = [["" if value is None else f"{value:.4f}" for value in _numbers(row).values()] for row in rows]
+    text = io.StringIO()
+    for cells, more in zip(_table(rows), [list(_numbers(rows[0])), *numbers], strict=True):
+        csv.writer(text, lineterminator="\n").writerow([*map(as_text, cells), *more])
+    return text.getvalue().removesuffix("\n")
 
 
 def render(table: list[list[str]], style: str) -> str:
-    """Lays out a header and its rows as `text`, `markdown` or `csv`."""
-    if style == "csv":
-        text = io.StringIO()
-        cells = [[cell if isinstance(cell, _Number) else as_text(cell) for cell in row] for row in table]
-        csv.writer(text, lineterminator="\n").writerows(cells)
-        return text.getvalue().removesuffix("\n")
-    table = [[_printable(cell) for cell in row] for row in table]
-    if style == "markdown":
-        table = [[re.sub(r"([\\`*|<>&~]|\](?=\()|\b_|_\b)", r"\\\1", cell) for cell in row] for row in table]
-    return tabulate(table, "firstrow", "github" if style == "markdown" else "simple", disable_numparse=True)
+    """Lays out a header and its rows as `text` or `markdown`."""
+    cells = [[as_markdown(cell) if style == "markdown" else _printable(cell) for cell in row] for row in table]
+    return tabulate(cells, "firstrow", "github" if style == "markdown" else "simple", disable_numparse=True)
 
 
-def _printable(cell: str) -> str:
-    return cell if cell.isprintable() else ascii(cell)
+def as_markdown(text: str) -> str:
+    """Escapes a user's name for something, so that Markdown shows it as it is."""
+    return re.sub(r"([\\`*|<>&~]|\](?=\()|\b_|_\b)", r"\\\1", _printable(text))
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else ascii(text)
 
 
 def _escaped(text: str) -> str:

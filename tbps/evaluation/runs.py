@@ -4,7 +4,6 @@ import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -22,18 +21,32 @@ SEED_FOLDER = re.compile(r"seed_\d+")
 NO_RESULT = cast(Result, {})
 
 
-@dataclass(frozen=True)
 class RunLog:
-    """What a comparison needs of one run."""
+    """What a comparison needs of a run's log folder. Reading it imports no plug-in."""
 
-    name: str  # its folder
-    settings: dict[str, object]  # those that are compared, and that had an effect
-    idle_settings: dict[str, object]  # those that should have had no effect
-    results: dict[tuple[str, str], Result]  # by what was scored, and how the model was selected
-    variant: str  # where it was found below a folder: its path from there, without `seed_N`
-    seed: int
-    history: list[EpochLine]
-    training_digest: str  # the first release recorded none
+    def __init__(self, folder: Path, variant: str = "") -> None:
+        has_logs = (folder / SETTINGS).is_file() and (folder / METRICS).is_file()
+        self.history = run_folder.read_metrics(folder) if has_logs else []
+        if not self.history:
+            raise UserError(
+                f"{folder} has no {SETTINGS} and {METRICS}, and no run below it. "
+                "Give the log folder of a run that has finished an epoch."
+            )
+        settings = run_folder.read_settings(folder)
+        record = run_folder.read_record(folder)
+        self.name = str(folder)
+        self.variant = variant  # where it was found below a folder: its path from there, without `seed_N`
+        self.seed = settings.seed
+        self.losses = [line["loss"] for line in self.history]  # two runs with the same are copies
+        self.training_digest = record["training_digest"] if record else ""  # the first release recorded none
+        self.results = _results(folder, settings, self.history, record)
+
+        values = {name: value for name, value in settings.stored().items() if name not in ABOUT or ABOUT[name].compared}
+        if Path(settings.image_dir).parts[-2:] == (folder.name, "sample"):
+            values["image_dir"] = "generated sample"
+        # The idle settings are those that should have had no effect.
+        self.idle_settings = {name: values[name] for name in values if name in ABOUT and not ABOUT[name].used(settings)}
+        self.settings = {name: values[name] for name in values if name not in self.idle_settings}
 
 
 class SeedGroup(NamedTuple):
@@ -71,9 +84,9 @@ def find_runs(folders: Sequence[Path]) -> list[RunLog]:
             parts = path.relative_to(folder).parts
             parts = parts[:-1] if SEED_FOLDER.fullmatch(parts[-1]) else parts
             prefix = [str(folder)] if len(folders) > 1 else []
-            runs.append(read_run(path, variant="/".join([*prefix, *parts]) or folder.resolve().name))
+            runs.append(RunLog(path, "/".join([*prefix, *parts]) or folder.resolve().name))
         if not below:
-            runs.append(read_run(folder))
+            runs.append(RunLog(folder))
     return runs
 
 
@@ -84,32 +97,6 @@ def _runs_below(folder: Path) -> list[Path]:
 
 def _natural_order(path: Path) -> list[int | str]:
     return [int(part) if number % 2 else part for number, part in enumerate(re.split(r"([0-9]+)", path.as_posix()))]
-
-
-def read_run(folder: Path, *, variant: str = "") -> RunLog:
-    """Reads a run's log folder. It imports no plug-in."""
-    has_logs = (folder / SETTINGS).is_file() and (folder / METRICS).is_file()
-    if not has_logs or not (lines := run_folder.read_metrics(folder)):
-        raise UserError(
-            f"{folder} has no {SETTINGS} and {METRICS}, and no run below it. "
-            "Give the log folder of a run that has finished an epoch."
-        )
-    settings = run_folder.read_settings(folder)
-    record = run_folder.read_record(folder)
-    values = {name: value for name, value in settings.stored().items() if name not in ABOUT or ABOUT[name].compared}
-    if Path(settings.image_dir).parts[-2:] == (folder.name, "sample"):
-        values["image_dir"] = "generated sample"
-    idle = {name: value for name, value in values.items() if name in ABOUT and not ABOUT[name].used(settings)}
-    return RunLog(
-        name=str(folder),
-        settings={name: value for name, value in values.items() if name not in idle},
-        results=_results(folder, settings, lines, record),
-        idle_settings=idle,
-        variant=variant,
-        seed=settings.seed,
-        history=lines,
-        training_digest=record["training_digest"] if record else "",
-    )
 
 
 def _results(
@@ -173,14 +160,10 @@ def group_runs(runs: Sequence[RunLog]) -> list[SeedGroup]:
             scoring = [result.get(key) for key in ("data_digest", "scored_with", "captions", "images")]
             key = [run.variant, settings, run.training_digest, scored_on, checkpoint, scoring]
             group = groups.setdefault(json.dumps(key, sort_keys=True), SeedGroup(scored_on, checkpoint, [], []))
-            if original := next((other for other in group.runs if _is_copy(run, other)), None):
+            if original := next((other for other in group.runs if other.losses == run.losses), None):
                 log.warning("%s repeats %s exactly, so it is counted once (%s)", run.name, original.name, scored_on)
             else:
                 group.runs.append(run)
                 group.results.append(result)
     order = {run.name: number for number, run in enumerate(runs)}
     return sorted(groups.values(), key=lambda group: min(order[run.name] for run in group.runs))
-
-
-def _is_copy(run: RunLog, other: RunLog) -> bool:
-    return bool(run.history) and [line["loss"] for line in run.history] == [line["loss"] for line in other.history]

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Unpack, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from tbps.inference.encoder import ModelRecord
 from tbps.inference.onnx import OnnxEncoder
 from tbps.models.export_format import DESCRIPTION, UNFINISHED, ExportInfo, find_export, is_hub_id, recorded_place
-from tbps.settings.keywords import ModelKeywords
 from tbps.settings.legacy import OLD_INDEX_DEFAULTS
 from tbps.settings.plugins import load_named_plugins
 from tbps.settings.scopes import check_keywords
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 ExportFormat = Literal["bundle", "transformers", "onnx"]
 
 
-def load_model(path: PathLike | None = None, /, **settings: Unpack[ModelKeywords]) -> "TorchEncoder | OnnxEncoder":
+def load_model(path: PathLike | None = None, /, **settings: Any) -> "TorchEncoder | OnnxEncoder":
     """Opens a model for use. Any flag of `tbps index` that concerns the model is a keyword.
 
     `path` is a checkpoint, a run's folder, or an export's folder or hub id. Without it, `backbone=` names a model to
@@ -54,12 +53,9 @@ def open_model(
 
     settings = {**(defaults or {}), **settings}
     load_named_plugins(settings)  # a plug-in's method may be the one that knows the file
-    if not path:
-        return TorchEncoder.build(None, settings)
-    checkpoint = checkpoint or open_checkpoint(str(folder or path))
-    encoder = TorchEncoder.build(checkpoint, settings, lazily=lazily)
-    encoder.origin = {"model_path": recorded_place(path, checkpoint.path)}
-    return encoder
+    if path and not checkpoint:
+        checkpoint = open_checkpoint(str(folder or path))
+    return TorchEncoder.build(checkpoint, settings, str(path), lazily=lazily)
 
 
 def load_recorded(
@@ -98,7 +94,7 @@ def export_model(
     *,
     format: ExportFormat = "bundle",
     int8: bool = False,
-    **settings: Unpack[ModelKeywords],
+    **settings: Any,
 ) -> Path:
     """Writes a model into the new folder `out`, with its model card, as `tbps export` does.
 

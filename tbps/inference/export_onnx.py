@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from tbps.inference.onnx import IMAGE_GRAPH, TEXT_GRAPH, OnnxEncoder
 from tbps.inference.pytorch import TorchEncoder
+from tbps.models.export_format import ExportInfo
 from tbps.models.model import Model
 from tbps.utils.errors import UserError, first_line, is_out_of_memory
 
@@ -44,8 +45,9 @@ class _TextGraph(_ImageGraph):
         return self.model.index_text(self.model.text_features({"tokens": tokens, "length": length}))["embedding"]
 
 
-def write_graphs(model: Model, folder: Path, int8: bool) -> None:
-    """Writes both graphs. Their batch size is free, and their weights lie in files beside them."""
+def write_onnx(encoder: TorchEncoder, info: ExportInfo, folder: Path) -> None:
+    """Writes both graphs and the description. The batch size is free, and the weights lie in files of their own."""
+    model = encoder.model
     if model.rescores:  # the graphs give embeddings, so they cannot stand for more than their dot product
         hint = ", or export only its global score with --CMPM" if "cont" in model.settings.losses else ""
         raise UserError(
@@ -73,9 +75,11 @@ def write_graphs(model: Model, folder: Path, int8: bool) -> None:
             )
         assert program
         ClearMetadataAndDocStringPass()(program.model)  # each node records its source, with this machine's paths
-        if int8:
+        if info.int8:
             quantise(program.model)
         ir.save(program.model, folder / file, external_data=f"{file}.data")
+    info.write(folder)
+    _check(encoder, OnnxEncoder(folder, ExportInfo.read(folder), {}, {}))
 
 
 @contextmanager
@@ -98,18 +102,16 @@ def _quietly(method: str) -> Iterator[None]:
             logger.setLevel(level)
 
 
-def check_graphs(encoder: TorchEncoder, exported: OnnxEncoder) -> None:
+def _check(encoder: TorchEncoder, exported: OnnxEncoder) -> None:
     """Refuses an export that differs from its model, as that of a plug-in with inputs of its own would."""
     generator = np.random.default_rng(0)
     images = [Image.fromarray(generator.integers(256, size=(8, 3, 3), dtype=np.uint8)) for _ in range(2)]
-    pairs = {
-        "image": (encoder.encode_images(images), exported.encode_images(images)),
-        "text": (encoder.encode_texts(PROBES), exported.encode_texts(PROBES)),
-    }
-    for side, (ours, theirs) in pairs.items():
-        expected = ours["embedding"].numpy()
-        cosine = (expected * theirs["embedding"]).sum(1).min()
-        difference = np.abs(expected - theirs["embedding"]).max()
+    for side, ours, theirs in (
+        ("image", encoder.embed_images(images), exported.embed_images(images)),
+        ("text", encoder.embed_texts(PROBES), exported.embed_texts(PROBES)),
+    ):
+        cosine = (ours["embedding"] * theirs["embedding"]).sum(1).min()
+        difference = np.abs(ours["embedding"] - theirs["embedding"]).max()
         if exported.info.int8 and not cosine >= LEAST_INT8_COSINE:
             raise UserError(f"In int8, this model's {side} features keep a cosine of only {cosine:.3f}. Drop --int8.")
         if not exported.info.int8 and not difference <= TOLERANCE:

@@ -22,8 +22,8 @@ HUB_CAPTIONS = "training_captions.npy"  # their features, for `--hub_weight`
 PROCESSORS = {"clip": "CLIP", "siglip": "Siglip", "siglip2": "Siglip2"}
 
 
-def _refuse_unless_towers(model: Model) -> None:
-    """Refuses a model that scores by more than its two towers, since transformers has only those."""
+def write_transformers_folder(model: Model, parts: PartsRecord, folder: Path) -> None:
+    """Writes the model and its processor. `parts` are the model's, without this machine's paths."""
     if getattr(model.image_model, "kind", "") == "open_clip":
         raise UserError("transformers cannot run a backbone of open_clip. Use --format bundle or onnx.")
     if not all(getattr(type(model), name) is getattr(DualEncoder, name) for name in SCORING_METHODS):
@@ -31,11 +31,6 @@ def _refuse_unless_towers(model: Model) -> None:
             f"The method {model.settings.method} does not score by a CLIP or SigLIP model's cosine alone, so "
             "transformers cannot run it. Use --format bundle."
         )
-
-
-def write_transformers_folder(model: Model, parts: PartsRecord, folder: Path) -> None:
-    """Writes the model and its processor. `parts` are the model's, without this machine's paths."""
-    _refuse_unless_towers(model)
     backbone = PretrainedParts(model.settings, parts).transformer(KINDS)
     # Towers share their modules with the model that they are made from, so loading them fills it.
     image_weights = model.image_model.state_dict()

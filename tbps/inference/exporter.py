@@ -1,6 +1,5 @@
 """Writes a model as a bundle, for ONNX Runtime or for transformers, together with its model card."""
 
-import re
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,14 +8,14 @@ from typing import cast
 from safetensors import SafetensorError
 
 from tbps.datasets.scan import SeenImages, write_digests
+from tbps.evaluation.compare import as_markdown
 from tbps.evaluation.results import SELECTIONS, how_scored, seen_warning, split_title, validations, with_interval
 from tbps.evaluation.runs import run_folder_of, saved_results
 from tbps.inference.api import open_model
 from tbps.inference.export_transformers import HUB_CAPTIONS, write_transformers_folder
-from tbps.inference.onnx import OnnxEncoder
 from tbps.inference.pytorch import TorchEncoder
 from tbps.models.checkpoint import Checkpoint, open_checkpoint, selection, write_bundle_weights
-from tbps.models.export_format import DESCRIPTION, DIGESTS, UNFINISHED, ExportInfo, Origin
+from tbps.models.export_format import DESCRIPTION, DIGESTS, UNFINISHED, ExportInfo, Provenance
 from tbps.models.hubness import NEAREST
 from tbps.models.pretrained import PartsRecord
 from tbps.utils.directory import PathLike, makedir, write_text
@@ -108,32 +107,28 @@ def _write_files(
     path = checkpoint.path if checkpoint else None
     encoder = open_model(path, {**flags, "device": "cpu", **precision}, checkpoint=checkpoint)
     assert isinstance(encoder, TorchEncoder)  # an ONNX export does not open as a checkpoint
-    info = encoder.export_info(encoder.record(), _origin(checkpoint))
-
-    def complete() -> None:
+    info = encoder.export_info(encoder.record(), _provenance(checkpoint))
+    if form != "transformers":
         seen = checkpoint.seen_images if checkpoint else SeenImages.none()
         write_digests(folder / DIGESTS, seen, checkpoint.images if checkpoint else None)
-        info.write(folder)
 
     if form == "transformers":
         write_transformers_folder(encoder.model, cast(PartsRecord, info.parts), folder)
     elif form == "bundle":
         write_bundle_weights(encoder.model, folder)
-        complete()
+        info.write(folder)
     else:
-        from tbps.inference.export_onnx import check_graphs, write_graphs  # it needs an extra
+        from tbps.inference.export_onnx import write_onnx  # it needs an extra
 
         info = info.model_copy(update={"format": "onnx", "int8": int8})
-        write_graphs(encoder.model, folder, int8)
-        complete()
-        check_graphs(encoder, OnnxEncoder(folder, ExportInfo.read(folder), {}, {}))
+        write_onnx(encoder, info, folder)
     write_text(folder / "README.md", model_card(info, form, _results(checkpoint)))
 
 
-def _origin(checkpoint: Checkpoint | None) -> Origin:
+def _provenance(checkpoint: Checkpoint | None) -> Provenance:
     if not checkpoint:
-        return Origin.without_training("untuned")
-    return Origin(
+        return Provenance(selected_on="untuned", seen_completely=True)
+    return Provenance(
         written_by=checkpoint.written_by,
         trained_on=checkpoint.data.get("name"),
         selected_on=selection(checkpoint),
@@ -160,8 +155,8 @@ def _results(checkpoint: Checkpoint | None) -> list[Result]:
 def model_card(info: ExportInfo, form: str, results: Sequence[Result]) -> str:
     """Gives the README.md of an export in this `form`. `results` are those of the model that it was made from."""
     origin = info.origin
-    trained = f"Trained by {origin.written_by} with the method `{_escaped(info.settings['method'])}`"
-    trained += f", on {_escaped(origin.trained_on)}." if origin.trained_on else ", on data that its file does not name."
+    data = as_markdown(origin.trained_on or "data that its file does not name")
+    trained = f"Trained by {origin.written_by} with the method `{as_markdown(info.settings['method'])}`, on {data}."
     sections = [
         "---\ntags:\n- text-based-person-search\n- tbps\n---",
         "# A model for text-based person search",
@@ -180,18 +175,13 @@ def model_card(info: ExportInfo, form: str, results: Sequence[Result]) -> str:
     return "\n\n".join(sections) + "\n"
 
 
-def _escaped(text: str) -> str:
-    """Escapes a user's name for something, so that Markdown shows it as it is."""
-    return re.sub(r"([\\`*|<>&~\[\]]|\b_|_\b)", r"\\\1", text if text.isprintable() else ascii(text))
-
-
 def _base_models(info: ExportInfo) -> str:
     settings = info.settings
     names = [settings["backbone"] or settings["language_model"], *info.parts.get("revisions", {})]
     lines = []
     for name in dict.fromkeys(name.partition("@")[0] for name in names if name != "bilstm"):
         licence = next((licence for prefix, licence in LICENCES.items() if name.startswith(prefix)), None)
-        lines.append(f"- {_escaped(name)}: {f'{licence} licence' if licence else 'see its own page for its licence'}")
+        lines.append(f"- {as_markdown(name)}: {licence or 'see its own page for its'} licence")
     if not settings["backbone"] and not any(name.startswith("timm/") for name in names):
         pretrained = "any pretrained weights have a licence of their own"
         lines.append(f"- {settings['image_model']}: {pretrained if settings['pretrained'] else 'from random weights'}")
@@ -209,7 +199,7 @@ def _scores(info: ExportInfo, results: Sequence[Result]) -> str:
         if warning := seen_warning(result):
             where += f" ({warning})"
         scores = " | ".join(with_interval(result, "t2i", metric) for metric in ("rank1", "mAP"))
-        lines.append(f"| {_escaped(where)} | {scores} | {_escaped(how_scored(result))} |")
+        lines.append(f"| {as_markdown(where)} | {scores} | {as_markdown(how_scored(result))} |")
     note = " They are the original model's, from before it was quantised to int8." if info.int8 else ""
     return "\n".join([f"Text to image, in percent, with 95% intervals.{note} {selected}", "", *lines])
 

@@ -72,12 +72,11 @@ class OnnxEncoder(BaseEncoder[np.ndarray]):
         return self._run(IMAGE_GRAPH, pixels=as_array(pixels))
 
     def text_batch(self, texts: Sequence[str]) -> Arrays:
-        tokens, lengths = zip(*map(self._tokens, texts), strict=True)
+        preparation = self.info.preparation
+        encoded = map(self.tokenizer.encode, map(clean_caption, texts) if preparation.drops_punctuation else texts)
+        padded = [self.tokenizer.padded(ids, self.max_length, keep_end=preparation.keeps_end_token) for ids in encoded]
+        tokens, lengths = zip(*padded, strict=True)
         return self._run(TEXT_GRAPH, tokens=np.array(tokens, np.int64), length=np.array(lengths, np.int64))
-
-    def _tokens(self, text: str) -> tuple[list[int], int]:
-        ids = self.tokenizer.encode(clean_caption(text) if self.info.preparation.drops_punctuation else text)
-        return self.tokenizer.padded(ids, self.max_length, keep_end=self.info.preparation.keeps_end_token)
 
     def _run(self, graph: str, **inputs: np.ndarray) -> Arrays:
         try:

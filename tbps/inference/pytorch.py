@@ -18,21 +18,12 @@ from tbps.datasets.loaders import ReadableImages, batches_of, make_loader
 from tbps.datasets.scan import SeenImages, write_digests
 from tbps.inference.encoder import Arrays, BaseEncoder, EmbeddedFiles, ModelRecord, as_arrays
 from tbps.models.checkpoint import Checkpoint, write_bundle_weights
-from tbps.models.export_format import DIGESTS, ExportInfo, Origin, Preparation, is_hub_id
+from tbps.models.export_format import DIGESTS, ExportInfo, Preparation, Provenance, is_hub_id, recorded_place
 from tbps.models.model import Model, in_fp32
 from tbps.settings import ABOUT, scoring_settings
 from tbps.settings.resolved import given_values
-from tbps.utils.devices import (
-    CPU,
-    PRECISIONS,
-    autocast,
-    choose_devices,
-    compute_dtype,
-    device_of,
-    environment,
-    send,
-    to_device,
-)
+from tbps.utils import devices
+from tbps.utils.devices import CPU, autocast, send, to_device
 from tbps.utils.downloads import split_revision
 from tbps.utils.tensors import Features, concatenate
 
@@ -61,7 +52,7 @@ class TorchEncoder(BaseEncoder[Tensor]):
     def __init__(self, model: Model, origin: dict[str, str] | None = None) -> None:
         settings = self.settings = model.settings
         self.model = model.eval()
-        self.device = device_of(model)
+        self.device = devices.device_of(model)
         self.origin = origin or {}
         self.image_size = settings.image_size
         self.resample = model.inputs.resample
@@ -78,15 +69,15 @@ class TorchEncoder(BaseEncoder[Tensor]):
             self.batch_size = GPU_BATCH if self.device.type == "cuda" else min(CPU_BATCH, settings.batch_size)
 
     @classmethod
-    def build(cls, checkpoint: Checkpoint | None, flags: Mapping[str, object], *, lazily: bool = False) -> Self:
+    def build(cls, checkpoint: Checkpoint | None, flags: Mapping[str, object], name: str, *, lazily: bool) -> Self:
         """Builds the checkpoint's model, or else the untuned backbone, on the device that the `flags` choose."""
         settings = scoring_settings(flags, checkpoint.settings if checkpoint else None)
-        device = choose_devices(settings.device, settings.gpus)[0]
+        device = devices.choose_devices(settings.device, settings.gpus)[0]
         if checkpoint:
             if settings.tokenizer and "tokenizer" in (checkpoint.parts or {}):
                 log.warning("%s holds its own tokenizer, so --tokenizer has no effect", checkpoint.path)
             model = checkpoint.build_model(given_values(settings), scoring=True, lazily=lazily)
-            origin = {}  # `open_model` knows the name that it was asked for by
+            origin = {"model_path": recorded_place(name, checkpoint.path)}  # `name` may be a hub id
         else:
             model = Model(settings)
             repository = split_revision(settings.backbone)[0]
@@ -153,7 +144,7 @@ class TorchEncoder(BaseEncoder[Tensor]):
             "image_size": list(self.image_size),
             "max_length": self.max_length,
             "flip_test": self.settings.flip_test,
-            "precision": PRECISIONS[compute_dtype(self.settings.precision, self.device)],
+            "precision": devices.PRECISIONS[devices.compute_dtype(self.settings.precision, self.device)],
             **self.model.position_options(),
             **self.model.scoring_options(),
         }
@@ -183,9 +174,9 @@ class TorchEncoder(BaseEncoder[Tensor]):
         """Writes a bundle that says nothing of its training."""
         write_bundle_weights(self.model, folder)
         write_digests(folder / DIGESTS, SeenImages.none(complete=False), None)
-        self.export_info(record, Origin.without_training("unknown")).write(folder)
+        self.export_info(record, Provenance()).write(folder)
 
-    def export_info(self, record: ModelRecord, origin: Origin) -> ExportInfo:
+    def export_info(self, record: ModelRecord, origin: Provenance) -> ExportInfo:
         """Describes the model as a bundle, with nothing of the machine that it was trained on."""
         # The free settings are those that say where the data lay, and how the machine was used.
         settings = {
@@ -195,9 +186,9 @@ class TorchEncoder(BaseEncoder[Tensor]):
         }
         for name in ("backbone", "language_model"):
             settings[name] = _public_name(settings[name], self.model.parts.get("revisions", {}))
-        parts = self.model.parts.copy()
+        parts = dict(self.model.parts)
         if "config" in parts:
-            parts["config"] = json.dumps(json.loads(parts["config"], object_hook=_without_path))
+            parts["config"] = json.dumps(json.loads(self.model.parts["config"], object_hook=_without_path))
         preparation = {
             "image_size": self.image_size,
             "resample": int(self.resample),
@@ -207,10 +198,10 @@ class TorchEncoder(BaseEncoder[Tensor]):
         }
         return ExportInfo(
             format="bundle",
-            versions={name: value for name, value in environment(self.device).items() if name != "device"},
+            versions={name: value for name, value in devices.environment(self.device).items() if name != "device"},
             origin=origin,
             settings=settings,
-            parts=dict(parts),
+            parts=parts,
             fingerprint=record.fingerprint,
             tokenizer_digest=record.tokenizer or "",
             preparation=Preparation.model_validate(preparation),

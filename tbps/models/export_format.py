@@ -20,27 +20,15 @@ DIGESTS = "training_digests.npz"
 UNFINISHED = "unfinished"  # an export is written into this folder within its own, which the next attempt clears
 
 
-class Origin(BaseModel):
-    """Where an exported model came from."""
+class Provenance(BaseModel):
+    """Where an exported model came from. The defaults are for a model whose training is not known."""
 
-    written_by: str  # the code base that trained it
-    trained_on: str | None
-    selected_on: str
-    epoch: int | None
-    made_splits: list[str]  # which splits its run had to make
-    seen_completely: bool  # whether `DIGESTS` lists every image that it was trained on
-
-    @classmethod
-    def without_training(cls, selected_on: Literal["untuned", "unknown"]) -> Self:
-        """Gives the origin of a model that was never trained, or whose training is not known."""
-        return cls(
-            written_by="tbps",
-            trained_on=None,
-            selected_on=selected_on,
-            epoch=None,
-            made_splits=[],
-            seen_completely=selected_on == "untuned",
-        )
+    written_by: str = "tbps"  # the code base that trained it
+    trained_on: str | None = None
+    selected_on: str = "unknown"
+    epoch: int | None = None
+    made_splits: list[str] = []  # which splits its run had to make
+    seen_completely: bool = False  # whether `DIGESTS` lists every image that it was trained on
 
 
 class Preparation(BaseModel):
@@ -59,7 +47,7 @@ class ExportInfo(BaseModel):
     format_version: int = FORMAT_VERSION
     format: Literal["bundle", "onnx"]
     versions: dict[str, str]
-    origin: Origin
+    origin: Provenance
     settings: Flags
     parts: Plain  # a `PartsRecord`, whose tokenizer's vocabulary is in `TOKENIZER`
     fingerprint: str  # that of the model which it was made from

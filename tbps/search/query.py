@@ -75,7 +75,5 @@ def blend(
     weights = [weight / spread(mean) for mean, weight in means]
     text_weight = 0 if text is None else 1 / spread(text)
     total = text_weight + sum(map(abs, weights))  # a score is then a weighted mean of cosines
-    examples = np.zeros(sample.shape[1], np.float32)
-    for (mean, _), weight in zip(means, weights, strict=True):
-        examples += weight / total * mean
+    examples = np.sum([weight / total * mean for (mean, _), weight in zip(means, weights, strict=True)], 0)
     return Blend(np.float32(text_weight / total), examples)
