@@ -73,7 +73,7 @@ def evaluation_cost(images: int, reranking: bool, local: bool) -> dict[str, floa
 
     labels = np.arange(CUHK_CAPTIONS) % 1000, np.arange(images) % 1000
     before = peak_gigabytes()
-    table = ScoreTable(score, batches.__getitem__, [len(batch["embedding"]) for batch in batches], gallery)
+    table = ScoreTable(score, lambda rows: batches[rows[0] // 16], range(CUHK_CAPTIONS), 16, gallery)
     taken = seconds(lambda: table.rank(*labels, 1.0 if reranking else None))
     return {"seconds": taken, "gb_beyond_features": peak_gigabytes() - before}
 

@@ -1,7 +1,7 @@
 """Evaluates a model, or a ready matrix, on a split: the result, the saved scores, and the report's examples."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import cached_property
 from pathlib import Path
@@ -59,11 +59,11 @@ class Evaluator:
         if isinstance(encoder, TorchEncoder):
             encoder.model.eval()
         gallery, distractors = self._encode_images()
-        captions = chunks([self.split.captions[pair] for pair in self.split.caption_order], encoder.batch_size)
         table = ScoreTable(
             score=lambda texts, images: torch.as_tensor(encoder.score(texts, images)),
-            encode_batch=lambda number: as_tensors(encoder.text_batch(captions[number])),
-            batch_sizes=[len(batch) for batch in captions],
+            encode_batch=lambda captions: as_tensors(encoder.text_batch(captions)),
+            captions=[self.split.captions[pair] for pair in self.split.caption_order],
+            batch_size=encoder.batch_size,
             images=gallery,
             stages=second_stages(encoder),
         )
@@ -149,9 +149,7 @@ class ScoredSplit:
         if split.model_labelled:
             result["caption_source"] = MODEL_LABELLED
         if content:
-            result["data_digest"] = content.digest
-            result["seen_in_training"] = content.seen
-            result["per_identity"] = content.per_identity(rankings["t2i"])
+            content.add_to(result, rankings["t2i"])
 
     def save_scores(self, path: Path) -> None:
         """Writes the scores as a .npy file, captions by images, both in annotation order."""
@@ -169,9 +167,10 @@ class ScoredSplit:
     def summary(self) -> Summary:
         """Gives what a report shows, as plain data."""
         first = self._first_ranks
-        failures = self._one_for_each_person(row for row in np.argsort(-first, kind="stable") if first[row] > 1)
+        worst = np.argsort(-first, kind="stable")
+        failures = self._one_for_each_person(worst[first[worst] > 1])
         drawn = np.random.default_rng(0).permutation(len(first))
-        samples = self._one_for_each_person(row for row in drawn if row not in failures)
+        samples = self._one_for_each_person(drawn[~np.isin(drawn, failures)])
         return {
             "result": self.result,
             "cmc": [100 * float((first <= rank).mean()) for rank in range(1, min(CMC_RANKS, self.table.width) + 1)],
@@ -180,18 +179,15 @@ class ScoredSplit:
             "failure_count": int((first > 1).sum()),
         }
 
-    def _one_for_each_person(self, rows: Iterable[int]) -> list[int]:
-        chosen: dict[int, int] = {}
-        for row in rows:
-            chosen.setdefault(self._caption_labels[row], row)
-            if len(chosen) == EXAMPLES:
-                break
-        return list(chosen.values())
+    def _one_for_each_person(self, rows: np.ndarray) -> list[int]:
+        firsts = np.unique(self._caption_labels[rows], return_index=True)[1]
+        return rows[np.sort(firsts)[:EXAMPLES]].tolist()
 
     def _example(self, row: int) -> Example:
         split = self.split
         pair = split.caption_order[row]
-        scores = self.table.row(row).numpy()
+        text = self.table.caption(row)
+        scores = self.table.final_scores(text)[0].numpy()
         right = self._image_labels == self._caption_labels[row]
         example: Example = {
             "caption": split.captions[pair],
@@ -205,7 +201,7 @@ class ScoredSplit:
         }
         if isinstance(self.encoder, TorchEncoder):
             column = int(np.flatnonzero(split.image_order == split.image_of_pair[pair])[0])
-            text = to_device(self.table.caption(row), self.encoder.device)
+            text = to_device(text, self.encoder.device)
             image = take(self.table.images, slice(column, column + 1))
             example["attention"] = self.encoder.model.explain(example["caption"], text, image)
             example["bands"] = self.encoder.model.explained_bands()
@@ -243,9 +239,9 @@ def evaluate_matrix(path: Path, split: EvalSplit, content: SplitContent) -> Scor
         return torch.from_numpy(block.astype(np.result_type(block.dtype, np.float32)))
 
     # The table takes each caption's row number, and each image's column number, for its features.
-    rows = torch.from_numpy(split.caption_order).split(256)
     columns = {"embedding": torch.from_numpy(split.image_order)}
-    table = ScoreTable(look_up, lambda number: {"embedding": rows[number]}, [len(batch) for batch in rows], columns)
+    rows = split.caption_order.tolist()
+    table = ScoreTable(look_up, lambda batch: {"embedding": torch.tensor(batch)}, rows, 256, columns)
     scored = ScoredSplit(split, table, content)
     scored.result["environment"] = environment(CPU)
     return scored

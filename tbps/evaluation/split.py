@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from tbps.datasets.scan import SeenImages, perceptual_hashes
 from tbps.datasets.sentences import fixed_sentence
 from tbps.datasets.words import Person
 from tbps.evaluation.metrics import Ranking, query_metrics
-from tbps.utils.results import SeenInTraining
+from tbps.utils.results import Result, SeenInTraining
 
 
 @dataclass(frozen=True)
@@ -71,10 +71,8 @@ class EvalSplit:
 def eval_split(annotations: Annotations, split: str) -> EvalSplit:
     """Makes a query of every caption, and of every image. Market-1501 has its own rules for both."""
     pairs = PairDataset(annotations.image_root, None, split, 0, annotations=annotations)
-    if annotations.market:
-        return _market_split(annotations, annotations.market, pairs)
     every = np.ones(len(pairs.paths), bool)
-    return EvalSplit(
+    plain = EvalSplit(
         name=split,
         image_root=pairs.image_root,
         paths=pairs.paths,
@@ -85,14 +83,15 @@ def eval_split(annotations: Annotations, split: str) -> EvalSplit:
         photos=PhotoSearch(pairs.image_labels, np.arange(len(every)), every, every),
         model_labelled=pairs.model_labelled,
     )
+    return _by_markets_rules(plain, annotations, annotations.market) if annotations.market else plain
 
 
-def _market_split(annotations: Annotations, labels: market.Labels, pairs: PairDataset) -> EvalSplit:
+def _by_markets_rules(split: EvalSplit, annotations: Annotations, labels: market.Labels) -> EvalSplit:
     """Makes one query of each category. Held-out training people have no `query` folder, so all their images ask."""
-    is_test = pairs.split == "test"
+    is_test = split.name == "test"
     table = annotations.records
     sentence_of = {identity: fixed_sentence(person) for identity, person in labels.attributes.items()}
-    people = [str(person) for person in pairs.image_labels.tolist()]
+    people = [str(person) for person in split.image_labels.tolist()]
     sentences, first_image, categories = np.unique(
         [sentence_of[person] for person in people], return_index=True, return_inverse=True
     )
@@ -101,18 +100,16 @@ def _market_split(annotations: Annotations, labels: market.Labels, pairs: PairDa
     seen = [sentence_of[name] for name in table.names.take(np.flatnonzero(trained_on)) if name in sentence_of]
 
     distractors = labels.distractors if is_test else []
-    paths = [*pairs.paths, *distractors]
+    paths = [*split.paths, *distractors]
     is_query = np.array([market.is_query(path) or not is_test for path in paths])
     photos = PhotoSearch(
-        people=np.concatenate([pairs.image_labels, np.full(len(distractors), -1)]),
+        people=np.concatenate([split.image_labels, np.full(len(distractors), -1)]),
         views=np.array([market.camera(path) for path in paths]),
         is_query=is_query,
         in_gallery=~is_query if is_test else is_query,
     )
-    return EvalSplit(
-        name=pairs.split,
-        image_root=pairs.image_root,
-        paths=pairs.paths,
+    return replace(
+        split,
         image_labels=categories,
         captions=sentences.tolist(),
         labels=np.arange(len(sentences)),
@@ -127,18 +124,20 @@ def _market_split(annotations: Annotations, labels: market.Labels, pairs: PairDa
 class Identities:
     """The people of a split, each known by a list of facts that does not depend on names or paths."""
 
-    def __init__(self, facts: Mapping[int, Sequence[object]]) -> None:
+    def __init__(self, facts: Mapping[int, Sequence[object]], seen: SeenInTraining | None) -> None:
         keys = {label: hashlib.sha256(json.dumps(sorted(own)).encode()).digest() for label, own in facts.items()}
-        self.digest = hashlib.sha256(b"".join(sorted(keys.values()))).hexdigest()[:16]
+        self._digest = hashlib.sha256(b"".join(sorted(keys.values()))).hexdigest()[:16]
         # Two results with the same digest then list their identities in the same order.
         self._place = {label: place for place, label in enumerate(sorted(keys, key=keys.__getitem__))}
+        self._seen = seen
 
-    def per_identity(self, captions: Ranking) -> dict[str, list[float]]:
-        """Gives each identity's number of queries, and its sum of each metric."""
+    def add_to(self, result: Result, captions: Ranking) -> None:
+        """Notes in the result what was scored, and each identity's number of queries and sum of each metric."""
         places = [self._place[label] for label in captions.identities.tolist()]
         metrics = query_metrics(captions.ranked)
         sums = {name: np.bincount(places, values).round(8).tolist() for name, values in metrics.items()}
-        return {"queries": np.bincount(places).tolist(), **sums}
+        result |= {"data_digest": self._digest, "seen_in_training": self._seen}
+        result["per_identity"] = {"queries": np.bincount(places).tolist(), **sums}
 
 
 class SplitContent(Identities):
@@ -153,7 +152,6 @@ class SplitContent(Identities):
             people[int(label)].append((int(contents[image]), caption))
         for image in np.setdiff1d(np.arange(len(contents)), split.image_of_pair):  # a category has one sentence
             people[int(split.image_labels[image])].append((int(contents[image]), ""))
-        super().__init__(people)
 
         paths = PackedStrings(split.paths)
         sightings = market.sighting_digests(paths)
@@ -161,7 +159,6 @@ class SplitContent(Identities):
         if len(seen.perceptual_hashes):  # a copy may have been saved again, resized or mirrored
             hashes = perceptual_hashes(split.image_root, paths, mirrored=True)
             trained_on[pairs_of_copies(hashes, seen.perceptual_hashes)[0] // 2] = True  # two rows an image
-        self.seen: SeenInTraining | None = None
-        if seen.complete or trained_on.any():
-            shown = split.photos.people[np.flatnonzero(trained_on)]
-            self.seen = {"images": len(shown), "identities": len(set(shown))}
+        shown = split.photos.people[np.flatnonzero(trained_on)]
+        can_tell = seen.complete or len(shown) > 0
+        super().__init__(people, {"images": len(shown), "identities": len(set(shown))} if can_tell else None)

@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,27 +33,27 @@ class ScoreTable:
     def __init__(
         self,
         score: Callable[[Features, Features], Tensor],
-        encode_batch: Callable[[int], Features],
-        batch_sizes: Sequence[int],
+        encode_batch: Callable[[Sequence[Any]], Features],
+        captions: Sequence[object],
+        batch_size: int,
         images: Features,
         stages: Sequence[Stage] = (),
     ) -> None:
-        """`encode_batch` gives the features of the captions' n-th batch. It is called only where they are needed.
+        """`encode_batch` gives the features of `batch_size` of the `captions`. It is called only where they are needed.
 
         The second `stages` are for text to image alone. If one of them rescores a shortlist, all else is ranked by the
         embeddings, as in a search.
         """
         self.images = images
         self.width = len(images["embedding"])
-        self.height = sum(batch_sizes)
+        self.height = len(captions)
         self._score = score
         self._encode_batch = encode_batch
         self._stages = [stage for stage in stages if stage.shortlist]  # for every image, `score` is quicker
         self._is_shortlisted = any(stage.replaces_scores for stage in self._stages)
-        batches_a_group = max(1, min(256, BLOCK_SCORES // self.width) // batch_sizes[0])
-        self._batches_of = chunks(range(len(batch_sizes)), batches_a_group)
-        ends = accumulate(map(sum, chunks(batch_sizes, batches_a_group)))
-        self.spans = [slice(*span) for span in pairwise([0, *ends])]  # the rows of each group
+        self._group_size = batch_size * max(1, min(256, BLOCK_SCORES // self.width) // batch_size)
+        self._batches_of = [chunks(group, batch_size) for group in chunks(captions, self._group_size)]
+        self.spans = chunks(range(self.height), self._group_size)  # the rows of each group
         self._mine = distributed.my_share(range(len(self.spans)))
         self._features: dict[int, Features] = {}
         self._scores: dict[int, Tensor] = {}
@@ -93,25 +93,20 @@ class ScoreTable:
         """Gives the final scores of one group of captions against every image."""
         if group in self._scores:
             return self._scores[group]
-        scores = self._final_scores(self._texts(group))
+        scores = self.final_scores(self._texts(group))
         if self.height * self.width <= KEPT_SCORES:
             self._scores[group] = scores
         return scores
 
-    def row(self, row: int) -> Tensor:
-        """Gives one caption's final scores against every image."""
-        return self._final_scores(self.caption(row))[0]
-
     def caption(self, row: int) -> Features:
         """Gives the features of one caption."""
-        group = next(number for number, span in enumerate(self.spans) if row < span.stop)
-        place = row - self.spans[group].start
+        group, place = divmod(row, self._group_size)
         return take(self._texts(group), slice(place, place + 1))
 
     def _texts(self, group: int) -> Features:
         if group in self._features:
             return self._features[group]
-        features = concatenate([self._encode_batch(number) for number in self._batches_of[group]])
+        features = concatenate([self._encode_batch(batch) for batch in self._batches_of[group]])
         if group in self._mine:
             self._features[group] = features
         return features
@@ -121,7 +116,8 @@ class ScoreTable:
             return (texts["embedding"] @ images["embedding"].T).cpu()
         return self._score(texts, images)
 
-    def _final_scores(self, texts: Features) -> Tensor:
+    def final_scores(self, texts: Features) -> Tensor:
+        """Scores these captions against every image, through the second stages."""
         scores = self._first_stage(texts, self.images)
         for number, row in enumerate(scores.numpy() if self._stages else ()):
             rerank_in_place(row, self._stages, take(texts, slice(number, number + 1)), self.images)

@@ -63,11 +63,11 @@ def test_a_table_in_blocks_ranks_as_the_whole_matrix(kept, monkeypatch):
     torch.manual_seed(0)
     texts, images = torch.randn(50, 8), torch.randn(31, 8)
     text_ids, image_ids = torch.arange(50) % 9, torch.arange(31) % 9
-    batches = [{"embedding": part} for part in texts.split(4)]
-    sizes = [len(batch["embedding"]) for batch in batches]
-    scores = table.ScoreTable(
-        lambda a, b: a["embedding"] @ b["embedding"].T, batches.__getitem__, sizes, {"embedding": images}
-    )
+
+    def score(some_texts, some_images):
+        return some_texts["embedding"] @ some_images["embedding"].T
+
+    scores = table.ScoreTable(score, lambda rows: {"embedding": rows}, texts, 4, {"embedding": images})
     ranked = scores.rank(text_ids.numpy(), image_ids.numpy())
     assert metrics.summarise(ranked["t2i"].ranked) == pytest.approx(
         plain.metrics(texts @ images.T, text_ids, image_ids)

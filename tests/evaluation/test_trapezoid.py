@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tbps import compare, load_model, train
+from tbps import test as score
 from tbps.datasets.annotations import load_annotations
 from tbps.evaluation.metrics import Gallery, trapezoid_map
 from tbps.evaluation.results import describe
@@ -75,8 +76,8 @@ def test_both_of_markets_protocols_record_and_print_it(tbps, models):
     )
 
 
-def test_other_data_sets_have_none(demo):
-    assert "mAP_trapezoid" not in train(**demo).test()
+def test_other_data_sets_have_none(trained, data):
+    assert "mAP_trapezoid" not in score(trained("cmpm"), image_dir=data)
 
 
 def test_an_older_result_without_it_is_shown_and_compared(demo):
