@@ -10,12 +10,11 @@ from tbps.models.kernels import without_padding
 from tbps.models.pretrained import PretrainedParts
 from tbps.models.two_branch import Bert, BiLstm, Cnn, TwoBranch, real_positions
 from tbps.settings import register_method
-from tbps.settings.options import CmpmOptions
 from tbps.utils.devices import on_host
 from tbps.utils.tensors import Features
 
 
-@register_method("cmpm", options=CmpmOptions)
+@register_method("cmpm")
 class Cmpm(TwoBranch):
     """Pools each branch, and projects it linearly."""
 

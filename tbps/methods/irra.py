@@ -15,7 +15,6 @@ from tbps.models.model import ImportedModel
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PartsRecord, PretrainedParts
 from tbps.settings import ABOUT, register_method, resolve
-from tbps.settings.options import IrraOptions
 from tbps.utils.devices import on_host, send
 from tbps.utils.directory import Plain
 from tbps.utils.errors import UserError
@@ -83,7 +82,7 @@ def _initialise_mlp(first: nn.Linear, last: nn.Linear) -> None:
     nn.init.normal_(last.weight, std=(8 * first.in_features) ** -0.5)  # 1/64
 
 
-@register_method("irra", options=IrraOptions)
+@register_method("irra")
 class Irra(DualEncoder):
     """With the loss `mlm`, training also predicts masked words. Scoring uses the towers alone."""
 

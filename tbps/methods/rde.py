@@ -20,7 +20,6 @@ from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
 from tbps.models.towers import TowerOutput
 from tbps.settings import Settings, register_method
-from tbps.settings.options import RdeOptions
 from tbps.utils.directory import Plain
 from tbps.utils.errors import UserError, require
 from tbps.utils.seeds import derive
@@ -87,7 +86,7 @@ def clean_pairs(pair_losses: Tensor, long_fit: bool, seed: int) -> Tensor:
     return torch.from_numpy(posterior > threshold)
 
 
-@register_method("rde", options=RdeOptions)
+@register_method("rde")
 class Rde(DualEncoder):
     """Scores by the mean of two cosines: the towers' own, and that of the selected tokens."""
 

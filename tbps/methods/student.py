@@ -14,13 +14,12 @@ from tbps.models.dual_encoder import DualEncoder
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
 from tbps.settings import Settings, register_method
-from tbps.settings.options import StudentOptions
 from tbps.utils import distributed
 from tbps.utils.errors import UserError
 from tbps.utils.tensors import Features
 
 
-@register_method("student", options=StudentOptions)
+@register_method("student")
 class Student(DualEncoder):
     """Imitates its teacher, which is the model in `--init_from`, or else the untuned backbone."""
 

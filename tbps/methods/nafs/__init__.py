@@ -24,7 +24,6 @@ from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
 from tbps.models.two_branch import Bert, Cnn, TwoBranch
 from tbps.settings import Settings, register_method
-from tbps.settings.options import NafsOptions
 from tbps.utils.devices import on_host
 from tbps.utils.directory import Plain
 from tbps.utils.errors import UserError
@@ -54,7 +53,7 @@ def _global_head(inputs: int, width: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(inputs, width), norm)
 
 
-@register_method("nafs", options=NafsOptions)
+@register_method("nafs")
 class Nafs(TwoBranch):
     """Matches an image and a caption as wholes and unit by unit. Without the loss `cont`, it matches only wholes."""
 
@@ -70,7 +69,7 @@ class Nafs(TwoBranch):
 
     @classmethod
     def import_checkpoint(cls, content: Plain) -> ImportedModel | None:
-        return ImportedModel("NAFS", *importer.convert(content)) if importer.is_nafs_file(content) else None
+        return importer.convert(content)
 
     def build(self, parts: PretrainedParts) -> None:
         settings = self.settings
@@ -188,11 +187,8 @@ class Nafs(TwoBranch):
         return bands
 
     def scoring_options(self) -> dict[str, object]:
-        local: dict[str, object] = {
-            "focal_type": self.settings.focal_type,
-            "lambda_softmax": self.settings.lambda_softmax,
-        }
-        return super().scoring_options() | {"local_score": self.local} | (local if self.local else {})
+        local = self.settings.model_dump(include={"focal_type", "lambda_softmax"}) if self.local else {}
+        return super().scoring_options() | {"local_score": self.local} | local
 
 
 def _numbered(words: list[str]) -> list[str]:

@@ -4,6 +4,7 @@ import re
 
 from torch import Tensor
 
+from tbps.models.model import ImportedModel
 from tbps.utils.directory import Plain
 
 PREFIXES = {
@@ -22,15 +23,12 @@ PREFIXES = {
 STRIPE_LISTS = {"": ("stripe_heads", 0), "_query": ("image_queries", 1), "_value": ("image_values", 1)}
 
 
-def is_nafs_file(content: Plain) -> bool:
-    """Whether `content` has the keys that NAFS's own training saves."""
+def convert(content: Plain) -> ImportedModel | None:
+    """Gives the weights under our names, and the settings that their shapes imply. Another file gives None."""
     network = content.get("network")
-    return isinstance(network, dict) and any(str(key).endswith("local_fc_text_key.weight") for key in network)
-
-
-def convert(content: Plain) -> tuple[dict[str, Tensor], dict[str, str | int]]:
-    """Gives the weights under our names, and the settings that their shapes imply."""
-    old = {key.removeprefix("module."): tensor for key, tensor in content["network"].items()}
+    if not isinstance(network, dict) or not any(str(key).endswith("local_fc_text_key.weight") for key in network):
+        return None
+    old = {key.removeprefix("module."): tensor for key, tensor in network.items()}
     part2, part3 = (sum(bool(re.fullmatch(rf"fc_p{n}_list\.\d+\.weight", key)) for key in old) for n in (2, 3))
     weights = {}
     for key, tensor in old.items():
@@ -48,7 +46,7 @@ def convert(content: Plain) -> tuple[dict[str, Tensor], dict[str, str | int]]:
     if isinstance(content.get("W"), Tensor):
         weights["objective.W"] = content["W"].detach()
     units, width = old["local_bottleneck_text_key.weight"].shape
-    return weights, {
+    settings = {
         "method": "nafs",
         "image_model": "resnet50" if "image_model.layer1.0.conv3.weight" in old else "resnet18",
         "feature_size": width,
@@ -56,3 +54,4 @@ def convert(content: Plain) -> tuple[dict[str, Tensor], dict[str, str | int]]:
         "part2": part2,
         "part3": part3,
     }
+    return ImportedModel("NAFS", weights, settings)
