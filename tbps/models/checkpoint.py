@@ -1,5 +1,6 @@
 """Checkpoints: what they hold, and the one place that reads and writes them. docs/files.md describes the format."""
 
+import json
 import logging
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -148,7 +149,7 @@ class Checkpoint:
     @property
     def made_splits(self) -> MadeSplits:
         """The splits that the run had to make, by image path. Only format 1 holds paths: see `images`."""
-        return legacy.splits_by_path(self.data)
+        return json.loads(self.data.get("made_splits", "{}"))
 
     @property
     def images(self) -> ImageTable | None:

@@ -1,34 +1,22 @@
 """All that allows for the runs and checkpoints of earlier releases. `settings.legacy` does so for their settings."""
 
-import json
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tbps.datasets.annotations import Annotations
 from tbps.datasets.records import RecordTable
 from tbps.datasets.scan import SeenImages
-from tbps.datasets.splits import MadeSplits
 from tbps.utils.directory import Plain
 
 if TYPE_CHECKING:
-    from tbps.models.checkpoint import Checkpoint, DataRecord
+    from tbps.models.checkpoint import Checkpoint
 
 
 def in_current_format(content: Plain) -> Plain:
     """Adds what a checkpoint of an earlier format lacks."""
-    if content["format_version"] == 1:
-        content = content | {"group_names": [], "initial": {}}
-        if best := content["best"]:
-            step = next(line["step"] for line in content["history"] if line["epoch"] == best["epoch"])
-            content["best"] = best | {"step": step}
-    if content["format_version"] < 4:
-        content = content | {"refitted": {}}
-    return content
-
-
-def splits_by_path(data: "DataRecord") -> MadeSplits:
-    """Reads the splits that a run had to make from format 1, which lists them by path. Later ones have digests."""
-    return json.loads(data.get("made_splits", "{}"))
+    if content["format_version"] == 1 and (best := content["best"]):
+        best["step"] = next(line["step"] for line in content["history"] if line["epoch"] == best["epoch"])
+    return {"group_names": [], "initial": {}, "refitted": {}} | content
 
 
 def seen_by_resumed(resumed: "Checkpoint") -> SeenImages:
