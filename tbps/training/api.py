@@ -3,20 +3,22 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from tbps.datasets import check_paths
-from tbps.evaluation.api import TestOptions, test
+from tbps.evaluation.api import test
 from tbps.models.run_folder import BEST, DATA_PLACE, LAST, METRICS, read_metrics, refuse_to_replace, run_folders
 from tbps.settings import Flags, Settings, resolve, validate
-from tbps.settings.keywords import ModelKeywords, TrainKeywords
-from tbps.settings.plugins import load_plugins, plugin_names
+from tbps.settings.plugins import load_named_plugins
 from tbps.settings.resolved import inherited_settings
 from tbps.utils.directory import PathLike, read_json
 from tbps.utils.errors import UserError, require
 from tbps.utils.results import EpochLine, Result, StepLine
 
 if TYPE_CHECKING:
+    from tbps.inference.onnx import OnnxEncoder
+    from tbps.inference.pytorch import TorchEncoder
+    from tbps.models.checkpoint import Checkpoint
     from tbps.training.dry_run import Plan
 
 PLACE_SETTINGS = ("recipe", "checkpoint_dir", "log_dir", "nsave", "resume", "overwrite", "model_path", "init_from")
@@ -55,11 +57,11 @@ class Run:
         """The settings that it was trained with."""
         return validate(self._checkpoint().settings)
 
-    def test(self, **options: Unpack[TestOptions]) -> Result:
+    def test(self, **options: Any) -> Result:
         """Scores the selected model, as `tbps.test` does. The data is the run's own, unless `image_dir` is given."""
         return test(self.folder, **options if "image_dir" in options else self._own_data() | options)
 
-    def _own_data(self) -> TestOptions:
+    def _own_data(self) -> Flags:
         checkpoint = self._checkpoint()
         noted = read_json(self.folder / DATA_PLACE) if (self.folder / DATA_PLACE).is_file() else checkpoint.data
         places: list[Any] = [noted, checkpoint.settings]  # the absolute paths, and those that were typed
@@ -74,7 +76,7 @@ class Run:
                 }
         raise UserError(f"The data of {self.folder} is no longer where it was. Give its place as image_dir.")
 
-    def model(self, **settings: Unpack[ModelKeywords]) -> "TorchEncoder | OnnxEncoder":
+    def model(self, **settings: Any) -> "TorchEncoder | OnnxEncoder":
         """Loads the selected model, as `tbps.load_model` gives it."""
         from tbps.inference.api import load_model
 
@@ -88,17 +90,17 @@ def train(
     dry_run: Literal[False] = False,
     on_step: OnStep = None,
     on_epoch: OnEpoch = None,
-    **settings: Unpack[TrainKeywords],
+    **settings: Any,
 ) -> Run: ...
 @overload
-def train(recipe: PathLike | None = None, *, dry_run: Literal[True], **settings: Unpack[TrainKeywords]) -> "Plan": ...
+def train(recipe: PathLike | None = None, *, dry_run: Literal[True], **settings: Any) -> "Plan": ...
 def train(
     recipe: PathLike | None = None,
     *,
     dry_run: bool = False,
     on_step: OnStep = None,
     on_epoch: OnEpoch = None,
-    **settings: Unpack[TrainKeywords],
+    **settings: Any,
 ) -> "Run | Plan":
     """Trains a model, as `tbps train` does. Any of that command's flags is a keyword.
 
@@ -121,9 +123,8 @@ def train(
         return estimate(resolved, started)
 
     from tbps.training.launch import run_training
-    from tbps.training.trainer import Callbacks
 
-    run_training(resolved, Callbacks(on_step, on_epoch))
+    run_training(resolved, on_step, on_epoch)
     return Run(*run_folders(resolved))
 
 
@@ -135,14 +136,8 @@ def training_settings(flags: Flags) -> Settings:
     from tbps.models.checkpoint import open_checkpoint
     from tbps.training.resume import checkpoint_to_resume
 
-    load_plugins(plugin_names(flags.get("plugin", [])))
+    load_named_plugins(flags)
     place = validate({name: value for name, value in flags.items() if name in PLACE_SETTINGS})
     gone = place.resume and not Path(place.init_from).exists()  # a run that has started no longer needs it
     source = (checkpoint_to_resume(place) if gone else None) or open_checkpoint(place.init_from)
     return inherited_settings(flags, source.settings)
-
-
-if TYPE_CHECKING:
-    from tbps.inference.onnx import OnnxEncoder
-    from tbps.inference.pytorch import TorchEncoder
-    from tbps.models.checkpoint import Checkpoint

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 
 from tbps.datasets.annotations import Annotations, describe_counts, load_annotations, log_annotations
+from tbps.datasets.loaders import EpochSampler
 from tbps.datasets.market import sighting_digests
+from tbps.datasets.pedes import PairDataset
 from tbps.datasets.records import SPLIT_CODES, RecordTable
 from tbps.datasets.scan import MANY_IMAGES, SeenImages, digest, perceptual_hashes
 from tbps.datasets.splits import apply_splits, hold_out
@@ -46,9 +48,28 @@ class TrainingData:
     fingerprints: dict[str, str]  # of the annotations of each split in use
 
 
-def read_training_data(settings: Settings, resumed: Checkpoint | None = None) -> TrainingData:
+@dataclass(frozen=True)
+class PreparedRun:
+    """A run whose settings are final and whose data has been checked. It has no model yet."""
+
+    settings: Settings
+    data: TrainingData
+    pairs: PairDataset
+    sampler: EpochSampler
+    resumed: Checkpoint | None
+    started_from: str  # the --model_path of the run's first command
+
+
+def read_training_data(settings: Settings, resumed: Checkpoint | None) -> TrainingData:
     """Reads the annotations, makes the missing splits, and checks the images that the run will open."""
-    annotations, made = _with_splits(settings, resumed)
+    annotations = load_annotations(settings.image_dir, settings.anno_dir, columns=settings.columns).sorted()
+    if resumed:
+        annotations = legacy.without_inferred_splits(annotations, resumed)
+    if settings.validate_on:  # nobody has to be held out
+        made = annotations.records[:0]
+        annotations = apply_splits(annotations, {}, "train")
+    else:
+        annotations, made = hold_out(annotations, settings)
     other = _validation_set(settings, annotations) if settings.validate_on else None
     scored_split = _scored_split(settings, other or annotations)
     splits = {"train": annotations} | ({scored_split: other or annotations} if scored_split else {})
@@ -69,15 +90,6 @@ def read_training_data(settings: Settings, resumed: Checkpoint | None = None) ->
     return TrainingData(
         annotations, further_sets, made, made_splits, validation, scored_split, images, name, fingerprints
     )
-
-
-def _with_splits(settings: Settings, resumed: Checkpoint | None) -> tuple[Annotations, RecordTable]:
-    annotations = load_annotations(settings.image_dir, settings.anno_dir, columns=settings.columns).sorted()
-    if resumed:
-        annotations = legacy.without_inferred_splits(annotations, resumed)
-    if settings.validate_on:  # nobody has to be held out
-        return apply_splits(annotations, {}, "train"), annotations.records[:0]
-    return hold_out(annotations, settings)
 
 
 def _training_name(annotations: Annotations) -> str:
@@ -181,15 +193,12 @@ def _new_hashes(data: TrainingData, before: SeenImages) -> np.ndarray | None:
     """Computes the perceptual hashes of the training images that are new to the model, on one process for all."""
     paths = data.annotations.table_of("train").paths
     contents = data.images.table.contents_of("train")
-    rows = (
-        np.flatnonzero(~np.isin(contents, before.digests)) if len(before.perceptual_hashes) else np.arange(len(paths))
-    )
+    hashed = before.digests if len(before.perceptual_hashes) else contents[:0]
+    rows = np.flatnonzero(~np.isin(contents, hashed))
     if len(rows) > MANY_IMAGES:
         log.warning("So many images are known only by their bytes: a test will not notice a resized copy of one")
         return None
-    with distributed.shared_errors():
-        hashes = perceptual_hashes(data.annotations.image_root, paths.take(rows)) if distributed.is_writer() else None
-    return next(found for found in distributed.gather_objects(hashes) if found is not None)
+    return distributed.on_writer(lambda: perceptual_hashes(data.annotations.image_root, paths.take(rows)))
 
 
 def log_plan(settings: Settings, data: TrainingData) -> None:

@@ -17,7 +17,7 @@ import torch
 from tbps.evaluation.evaluator import Evaluator
 from tbps.evaluation.split import eval_split
 from tbps.inference.pytorch import TorchEncoder
-from tbps.models.run_folder import LAST, earlier_run, make_run_folders, run_folders
+from tbps.models.run_folder import LAST, earlier_run, run_folders
 from tbps.settings import Settings
 from tbps.training.data import TrainingData, log_plan
 from tbps.training.launch import build_trainer, departures, prepare_run, start_processes
@@ -82,9 +82,10 @@ def dry_run(settings: Settings, started: float) -> Plan:
         notes.append(f"{folder} holds an earlier run. These figures are for a whole new one")
     with tempfile.TemporaryDirectory(prefix=".dry_run_", dir=nearest) as scratch:  # on the run's own disk
         trial = settings.replace(checkpoint_dir=scratch, log_dir=scratch, tensorboard=False, overwrite=False)
-        run = prepare_run(trial.replace(model_path="") if _names_a_checkpoint(settings) else trial)
+        if settings.resume and (settings.model_path.endswith(".tar") or Path(settings.model_path, LAST).is_file()):
+            trial = trial.replace(model_path="")  # it names a checkpoint, and not pretrained weights
+        run = prepare_run(trial)
         log_plan(run.settings, run.data)
-        make_run_folders(run.settings)
         with closing(build_trainer(run, devices)) as trainer:
             start_up = time.perf_counter() - started
             first, step = _time_steps(trainer)
@@ -115,10 +116,6 @@ def dry_run(settings: Settings, started: float) -> Plan:
         disk_bytes=disk,
         notes=notes,
     )
-
-
-def _names_a_checkpoint(settings: Settings) -> bool:
-    return settings.resume and (settings.model_path.endswith(".tar") or Path(settings.model_path, LAST).is_file())
 
 
 def _seconds(work: Callable[[], object]) -> float:

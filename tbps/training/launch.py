@@ -3,13 +3,12 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from tbps.datasets.loaders import EpochSampler, make_loader
+from tbps.datasets.loaders import EpochSampler
 from tbps.datasets.pedes import PairDataset
 from tbps.datasets.sample import write_sample
 from tbps.evaluation.evaluator import Evaluator
@@ -20,23 +19,16 @@ from tbps.inference.pytorch import TorchEncoder
 from tbps.models.checkpoint import Checkpoint, open_checkpoint
 from tbps.models.model import Model, method_class
 from tbps.models.pretrained import PartsRecord
-from tbps.models.run_folder import (
-    BEST,
-    REPORT,
-    make_run_folders,
-    read_steps,
-    refuse_to_replace,
-    run_folders,
-)
+from tbps.models.run_folder import BEST, REPORT, make_run_folders, read_steps, refuse_to_replace, run_folders
 from tbps.settings import Settings, read_recipe
 from tbps.settings.registry import ENTRIES, missing_plugin
 from tbps.settings.resolved import given_values, resumed_settings
-from tbps.training.data import TrainingData, describe_data, log_plan, read_training_data
-from tbps.training.optimizer import group_names
+from tbps.training.api import OnEpoch, OnStep
+from tbps.training.data import PreparedRun, TrainingData, describe_data, log_plan, read_training_data
 from tbps.training.resume import checkpoint_to_resume, refuse_other_logs, take_over_run
 from tbps.training.scored_features import starting_features
 from tbps.training.step import count_chunks, place, training_devices
-from tbps.training.trainer import Callbacks, Trainer
+from tbps.training.trainer import Trainer
 from tbps.utils import distributed
 from tbps.utils.devices import compute_dtype, gpus_among
 from tbps.utils.directory import exclusive
@@ -52,19 +44,7 @@ COUNTED_CAPTIONS = 2000  # a sample, to estimate how many training captions are 
 PUBLISHED_GPUS = {"nafs": None, "clip": 1, "irra": 1, "rde": 1, "tbps_clip": 4, "tbps_clip_simplified": 4}
 
 
-@dataclass(frozen=True)
-class PreparedRun:
-    """A run whose settings are final and whose data has been checked. It has no model yet."""
-
-    settings: Settings
-    data: TrainingData
-    pairs: PairDataset
-    sampler: EpochSampler
-    resumed: Checkpoint | None
-    started_from: str  # the --model_path of the run's first command
-
-
-def run_training(settings: Settings, callbacks: Callbacks | None = None) -> None:
+def run_training(settings: Settings, on_step: OnStep = None, on_epoch: OnEpoch = None) -> None:
     """Trains with resolved settings, or goes on with the run in their folder."""
     devices = start_processes(settings)
     logs = run_folders(settings)[1]
@@ -84,17 +64,15 @@ def run_training(settings: Settings, callbacks: Callbacks | None = None) -> None
         log_plan(run.settings, run.data)
         take_over_run(resumed, run.settings, run.data.fingerprints)
 
-        trainer = build_trainer(run, devices, callbacks)
+        trainer = build_trainer(run, devices)
         if resumed:
             log.info("Resuming %s at epoch %d, step %d", resumed.path, trainer.epoch, trainer.step)
         else:
             trainer.model.start_run(partial(starting_features, run.pairs, run.settings, devices[0]))
         image_root = run.data.validation.image_root
         del run, resumed  # they are large, and the trainer has its own copy of what it needs
-        trainer.run()
-        with distributed.shared_errors():
-            if distributed.is_writer():
-                _report(trainer, image_root)
+        trainer.run(on_step, on_epoch)
+        distributed.on_writer(lambda: _report(trainer, image_root))
 
 
 def start_processes(settings: Settings) -> list[torch.device]:
@@ -114,8 +92,16 @@ def prepare_run(settings: Settings, resumed: Checkpoint | None = None, data: Tra
     if resumed:
         settings = _settings_to_go_on_with(settings, resumed)
     _check_method(settings)
-    settings = _with_sample(settings)
-    data = data or read_training_data(settings, resumed)
+    if settings.generate_sample and not settings.image_dir:
+        sample = run_folders(settings)[0] / "sample"
+        with distributed.shared_errors():
+            if distributed.is_writer() and not (sample / "reid_raw.json").exists():
+                write_sample(sample)
+        settings = settings.replace(image_dir=str(sample))
+    if data:  # it was checked for that run's method
+        method_class(settings.method).check_data(settings, data.annotations)
+    else:
+        data = read_training_data(settings, resumed)
     pairs = PairDataset(settings.image_dir, None, "train", settings.max_length, annotations=data.annotations)
     pairs.skips_unreadable = settings.skip_unreadable > 0
     pairs.shuffle_captions(settings.caption_noise, derive(settings.seed, "noise"))
@@ -125,8 +111,8 @@ def prepare_run(settings: Settings, resumed: Checkpoint | None = None, data: Tra
     return PreparedRun(settings, data, pairs, sampler, resumed, started_from)
 
 
-def build_trainer(run: PreparedRun, devices: list[torch.device], callbacks: Callbacks | None = None) -> Trainer:
-    """Builds the model, its loader and its evaluator, ready to train from the start or from the checkpoint."""
+def build_trainer(run: PreparedRun, devices: list[torch.device]) -> Trainer:
+    """Builds the model and its evaluator, ready to train from the start or from the checkpoint."""
     record, seen = describe_data(run.settings, run.data, run.resumed, run.started_from, devices[0])
     torch.manual_seed(run.settings.seed)
     sized = run.settings.replace(num_classes=run.settings.num_classes or run.pairs.num_identities)
@@ -135,20 +121,18 @@ def build_trainer(run: PreparedRun, devices: list[torch.device], callbacks: Call
     else:
         model = new_model(sized, run.pairs.captions)
     log_size(model)
-    settings = run.settings.replace(image_positions=model.settings.image_positions)  # the run stores what `auto` meant
     model.prepare_dataset(run.pairs)
-    loader = make_loader(run.pairs, settings.num_workers, device=devices[0], persistent=True, batch_sampler=run.sampler)
     network = place(model, devices)
     evaluator = None
     if run.data.scored_split:
         split = eval_split(run.data.validation, run.data.scored_split)
         content = SplitContent(split, run.data.images.scored, seen)
-        evaluator = Evaluator(TorchEncoder(model), split, settings.num_workers, content)
+        evaluator = Evaluator(TorchEncoder(model), split, run.settings.num_workers, content)
     model.train()
-    trainer = Trainer(settings, network, loader, evaluator, run.data, record, run.resumed, callbacks or Callbacks())
+    trainer = Trainer(run, network, evaluator, record)
 
     _log_cut_captions(model, run.pairs)
-    for note in departures(settings, len(devices) * distributed.world_size()):
+    for note in departures(run.settings, len(devices) * distributed.world_size()):
         log.info("%s", note)
     log.info("Versions: %s", describe_environment(record["environment"]))
     log.info(
@@ -196,17 +180,6 @@ def _check_method(settings: Settings) -> None:
     for part in settings.plugin_parts():
         if part not in ENTRIES:
             raise missing_plugin(part)
-
-
-def _with_sample(settings: Settings) -> Settings:
-    """Draws a data set into the run's folder if the settings ask for one, and makes it their data."""
-    if settings.image_dir or not settings.generate_sample:
-        return settings
-    folder = run_folders(settings)[0] / "sample"
-    with distributed.shared_errors():
-        if distributed.is_writer() and not (folder / "reid_raw.json").exists():
-            write_sample(folder)
-    return settings.replace(image_dir=str(folder))
 
 
 def new_model(settings: Settings, captions: Sequence[str] | None) -> Model:
@@ -266,7 +239,7 @@ def _report(trainer: Trainer, image_root: Path) -> None:
     if not (best := trainer.best):
         return
     settings = trainer.settings
-    history = trainer.history.lines
+    history = trainer.history
     checkpoints, logs = run_folders(settings)
     place_in_run = position(best["epoch"], best["step"], all(line["step"] != best["step"] for line in history))
     log.info("Best model: %s (%s, %s)", checkpoints / BEST, place_in_run, SELECTIONS[settings.select_on])
@@ -282,6 +255,6 @@ def _report(trainer: Trainer, image_root: Path) -> None:
         about=about | {"Model": f"{place_in_run}, {SELECTIONS[settings.select_on]}"},
         step=best["step"],
         steps=read_steps(logs),
-        group_names=group_names(trainer.model, trainer.optimizer),
+        group_names=trainer.group_names,
     )
     log.info("Report: %s", logs / REPORT)

@@ -8,24 +8,10 @@ from typing import TYPE_CHECKING
 import torch
 
 from tbps.datasets.records import SPLIT_CODES, RecordTable
+from tbps.models import run_folder
 from tbps.models.checkpoint import Best, DataRecord, TrainingState, write_checkpoint
 from tbps.models.model import Model
-from tbps.models.run_folder import (
-    BEST,
-    DATA_PLACE,
-    METRICS,
-    RECORD,
-    RECORD_VERSION,
-    SETTINGS,
-    SPLITS,
-    STEPS,
-    TENSORBOARD,
-    delete_replaced_run,
-    earlier_run,
-    read_steps,
-    run_folders,
-    set_earlier_run_aside,
-)
+from tbps.models.run_folder import BEST, DATA_PLACE, METRICS, RECORD, SETTINGS, SPLITS, STEPS, TENSORBOARD
 from tbps.settings import Settings
 from tbps.settings.resolved import recipe_text
 from tbps.utils.directory import atomic_file, copy_file, write_text
@@ -39,103 +25,31 @@ NEXT = Path(".next.pth.tar")  # a whole checkpoint, on its way to its name
 START = Path(".start.pth.tar")  # the model that the run started with, which is the best until another beats it
 
 
-class History:
-    """Keeps a run's curves: a line an epoch in metrics.jsonl, finer ones in steps.jsonl, and both in TensorBoard.
-
-    The checkpoint holds the epochs' lines, and metrics.jsonl is written anew from those, so none is torn or doubled.
-    No file is touched before the first `write`.
-    """
-
-    def __init__(self, folder: Path, lines: list[EpochLine], tensorboard: bool, first_step: int) -> None:
-        self.folder = folder
-        self.lines = lines
-        self.tensorboard = tensorboard
-        self._first_step = first_step  # where the run starts or resumes
-        self._steps: list[StepLine] = []  # not yet written
-        self._started = False
-        self._on_board = len(lines)  # how many of the lines TensorBoard has
-        self._board: SummaryWriter | None = None
-
-    def add_step(self, line: StepLine) -> None:
-        """Records one step. It is written at once if the files are in use already."""
-        self._steps.append(line)
-        if self._started:
-            self._write_steps()
-
-    def write(self) -> None:
-        """Brings the files and TensorBoard up to date."""
-        if not self._started:
-            self._start()
-        self._write_steps()
-        if self.lines:
-            write_text(self.folder / METRICS, _json_lines(self.lines))
-        for line in self.lines[self._on_board :]:
-            self._plot("lr", dict(enumerate(line["lr"])), line["step"])
-            self._plot("loss", line["loss"], line["step"])
-            validations = [(one["step"], one["val"]) for one in line.get("val_steps", [])]
-            for step, result in [*validations, (line["step"], line["val"])]:
-                if result:
-                    self._plot(result["split"], result["t2i"], step)
-        self._on_board = len(self.lines)
-        if self._board:
-            self._board.flush()
-
-    def _start(self) -> None:
-        """Forgets the steps that an earlier process took after its last checkpoint: they are taken again."""
-        self._started = True
-        kept = [line for line in read_steps(self.folder) if line["step"] <= self._first_step]
-        write_text(self.folder / STEPS, _json_lines(kept))
-        if self.tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            purged = self._first_step + 1 if self._first_step else None
-            self._board = SummaryWriter(self.folder / TENSORBOARD, purge_step=purged)
-
-    def _write_steps(self) -> None:
-        try:
-            with (self.folder / STEPS).open("a") as file:
-                file.write(_json_lines(self._steps))
-        except OSError:  # a full disk must not cost the steps since the last checkpoint; saving will report it
-            return
-        for line in self._steps:
-            self._plot("step_lr", dict(enumerate(line["lr"])), line["step"])
-            self._plot("step_loss", line["loss"], line["step"])
-            others = {"gradient_norm": line["gradient_norm"], "pairs_per_second": line["pairs_per_second"]}
-            self._plot("step", others, line["step"])
-        self._steps.clear()
-
-    def _plot(self, title: str, values: Mapping[str, float | None] | Mapping[int, float], step: int) -> None:
-        for name, value in values.items():
-            if self._board and value is not None:
-                self._board.add_scalar(f"{title}/{name}", value, step)
-
-    def close(self) -> None:
-        """Closes TensorBoard's file."""
-        if self._board:
-            self._board.close()
-
-
-def _json_lines(lines: Iterable[object]) -> str:
-    return "".join(json.dumps(line) + "\n" for line in lines)
-
-
 class RunWriter:
-    """Writes a run's checkpoints, and the files that describe it.
+    """Writes a run's checkpoints, the files that describe it, and its curves.
+
+    The checkpoint holds the epochs' `history`. metrics.jsonl is written anew from it, so no line is torn or doubled.
 
     With `--overwrite`, the earlier run stays as it is until the new one has a checkpoint. It then waits in `replaced/`
     until the new one has a best model.
     """
 
-    def __init__(self, settings: Settings, data: DataRecord, history: History, made_splits: RecordTable) -> None:
+    def __init__(
+        self, settings: Settings, data: DataRecord, made_splits: RecordTable, history: list[EpochLine], first_step: int
+    ) -> None:
         self.settings = settings
         self.data = data
-        self.history = history
         self.made_splits = made_splits
-        self.checkpoints, self.logs = run_folders(settings)
-        self.replacing = settings.overwrite and bool(earlier_run(settings))
+        self.checkpoints, self.logs = run_folder.run_folders(settings)
+        self.replacing = settings.overwrite and bool(run_folder.earlier_run(settings))
         self._has_start = False
+        self._first_step = first_step  # where the run starts or resumes
+        self._history = history  # the trainer adds to it
+        self._on_board = len(history)  # how many of those lines TensorBoard has
+        self._steps: list[StepLine] = []  # not yet written
+        self._board: SummaryWriter | None = None
 
-    def start(self, step: int, best: Best | None) -> None:
+    def start(self, best: Best | None) -> None:
         """Writes what describes the run, unless that would replace an earlier run's files."""
         if self.replacing:
             return
@@ -143,8 +57,16 @@ class RunWriter:
         places = {"image_dir": self.settings.image_dir, "anno_dir": self.settings.anno_dir}
         absolute = {name: place and str(Path(place).absolute()) for name, place in places.items()}
         write_text(self.checkpoints / DATA_PLACE, json.dumps(absolute))
-        if self.made_splits and not (step and (self.logs / SPLITS).exists()):
+        if self.made_splits and not (self._first_step and (self.logs / SPLITS).exists()):
             self._write_splits()
+        # The steps that an earlier process took after its last checkpoint are taken again.
+        kept = [line for line in run_folder.read_steps(self.logs) if line["step"] <= self._first_step]
+        write_text(self.logs / STEPS, _json_lines(kept))
+        if self.settings.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            purged = self._first_step + 1 if self._first_step else None
+            self._board = SummaryWriter(self.logs / TENSORBOARD, purge_step=purged)
         self._write_progress(best)
 
     def _write_splits(self) -> None:
@@ -167,7 +89,7 @@ class RunWriter:
         try:
             write_checkpoint(staged, model, self.settings, self.data, state)
             if self.replacing:
-                set_earlier_run_aside(self.settings)
+                run_folder.set_earlier_run_aside(self.settings)
             if self._has_start:
                 (self.checkpoints / START).replace(self.checkpoints / BEST)
                 self._has_start = False
@@ -178,20 +100,22 @@ class RunWriter:
             staged.unlink(missing_ok=True)
         if self.replacing:
             self.replacing = False
-            self.start(state.step, state.best)
+            self.start(state.best)
         else:
             self._write_progress(state.best)
         if BEST in files or (state.history and state.best):
-            delete_replaced_run(self.settings)
+            run_folder.delete_replaced_run(self.settings)
 
     def close(self) -> None:
-        """Deletes what never got its name."""
+        """Deletes what never got its name, and closes TensorBoard's file."""
         (self.checkpoints / START).unlink(missing_ok=True)
+        if self._board:
+            self._board.close()
 
     def _write_progress(self, best: Best | None) -> None:
         evaluation = best and best["evaluation"]
         record = RunRecord(
-            format_version=RECORD_VERSION,
+            format_version=run_folder.RECORD_VERSION,
             run_id=self.data["run_id"],
             trained_on=self.data["name"],
             training_digest=self.data["training_digest"],
@@ -200,7 +124,46 @@ class RunWriter:
             selected_step=best["step"] if best else None,
         )
         write_text(self.logs / RECORD, json.dumps(record) + "\n")
-        self.history.write()
+        self._write_steps()
+        if self._history:
+            write_text(self.logs / METRICS, _json_lines(self._history))
+        for line in self._history[self._on_board :]:
+            self._plot("lr", dict(enumerate(line["lr"])), line["step"])
+            self._plot("loss", line["loss"], line["step"])
+            for validated in (*line.get("val_steps", []), line):
+                if result := validated["val"]:
+                    self._plot(result["split"], result["t2i"], validated["step"])
+        self._on_board = len(self._history)
+        if self._board:
+            self._board.flush()
+
+    def add_step(self, line: StepLine) -> None:
+        """Records one step in steps.jsonl, as soon as that file is this run's."""
+        self._steps.append(line)
+        if not self.replacing:
+            self._write_steps()
+
+    def _write_steps(self) -> None:
+        try:
+            with (self.logs / STEPS).open("a") as file:
+                file.write(_json_lines(self._steps))
+        except OSError:  # a full disk must not cost the steps since the last checkpoint; saving will report it
+            return
+        for line in self._steps:
+            self._plot("step_lr", dict(enumerate(line["lr"])), line["step"])
+            self._plot("step_loss", line["loss"], line["step"])
+            others = {"gradient_norm": line["gradient_norm"], "pairs_per_second": line["pairs_per_second"]}
+            self._plot("step", others, line["step"])
+        self._steps.clear()
+
+    def _plot(self, title: str, values: Mapping[str, float | None] | Mapping[int, float], step: int) -> None:
+        for name, value in values.items():
+            if self._board and value is not None:
+                self._board.add_scalar(f"{title}/{name}", value, step)
+
+
+def _json_lines(lines: Iterable[object]) -> str:
+    return "".join(json.dumps(line) + "\n" for line in lines)
 
 
 def _refuse_broken_weights(model: Model, step: int) -> None:

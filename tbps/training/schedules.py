@@ -91,18 +91,13 @@ def _per_step(settings: Settings, steps_per_epoch: int, floor: float) -> Curve:
     return lambda step: max(ramp(settings, step, warmup) * shape(step), floor if step > warmup else 0)
 
 
-def rewind(optimizer: Optimizer) -> list[float]:
-    """Puts each group back to its base rate, which a restored optimizer has left, and returns those rates."""
-    for group in optimizer.param_groups:
-        group["lr"] = group.setdefault("initial_lr", group["lr"])
-    return [group["lr"] for group in optimizer.param_groups]
-
-
 def scheduler_for(optimizer: Optimizer, settings: Settings, steps_per_epoch: int, epoch: int, step: int) -> LRScheduler:
     """Builds the rate's scheduler, as it stands at this epoch and step."""
+    for group in optimizer.param_groups:  # a restored optimizer has left its base rates
+        group["lr"] = group.setdefault("initial_lr", group["lr"])
     if settings.scheduler == "plateau":
         return RateOnPlateau(optimizer, settings)
-    base_rates = rewind(optimizer)
+    base_rates = [group["lr"] for group in optimizer.param_groups]
     floor = settings.end_lr / (base_rates[0] or 1)
     if settings.scheduler in PER_STEP:
         if not steps_per_epoch:
@@ -134,7 +129,6 @@ class RateOnPlateau(LRScheduler):
         self.best: float | None = None
         self.scale = 1.0
         self.bad_epochs = self.cooling = 0
-        rewind(optimizer)
         super().__init__(optimizer)
 
     def get_lr(self) -> list[float | Tensor]:

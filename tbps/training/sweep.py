@@ -1,24 +1,23 @@
 """`tbps.sweep`: trains and tests each variant with each seed."""
 
-import json
 import logging
 import os
+import pickle
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Unpack
+from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
 from tbps.datasets.sources import plugin_readers
 from tbps.evaluation.compare import Comparison, compare
 from tbps.settings import validate
-from tbps.settings.keywords import TrainKeywords
 from tbps.settings.plugins import load_plugins
 from tbps.settings.registry import ENTRIES
 from tbps.training.sweep_plan import ERROR, SweepRun, plan_sweep
@@ -35,9 +34,9 @@ class SweepOutcome:
     """What became of a sweep's runs, which are named like `no_mlm/seed_0`."""
 
     folder: Path
-    finished: list[str] = field(default_factory=list)  # by this call, or earlier
-    failed: dict[str, str] = field(default_factory=dict)  # each with the cause
-    elsewhere: list[str] = field(default_factory=list)  # another process is still at work on these
+    finished: list[str]  # by this call, or earlier
+    failed: dict[str, str]  # each with the cause
+    elsewhere: list[str]  # another process is still at work on these
 
     def compare(
         self, *, baseline: str | None = None, split: str | None = None, plot: PathLike | None = None
@@ -46,24 +45,21 @@ class SweepOutcome:
         return compare(self.folder, baseline=baseline, split=split, plot=plot)
 
 
-def sweep(
-    file: PathLike, out: PathLike, *, in_process: bool = False, **settings: Unpack[TrainKeywords]
-) -> SweepOutcome:
+def sweep(file: PathLike, out: PathLike, *, in_process: bool = False, **settings: Any) -> SweepOutcome:
     """Trains and tests every run that the TOML `file` describes, as `tbps sweep` does. Settings are keywords.
 
     Each run has a process of its own, so that a crash ends only that one, and each GPU takes one run at a time. With
     `in_process`, or if a plug-in is defined in the calling script, they run one after another in this process.
     """
-    runs = plan_sweep(Path(file), Path(out), dict(settings))
-    outcome = SweepOutcome(Path(out))
+    runs = plan_sweep(Path(file), Path(out), settings)
+    failed: dict[str, str] = {}
     if in_process or "__main__" in _plugin_modules():
-        for run, claim in _claimed(runs, outcome):
-            _run_here(run, claim, outcome)
+        _run_here(runs, failed)
     else:
-        _run_in_processes(runs, outcome)
-    outcome.finished = [run.name for run in runs if run.is_finished()]
-    outcome.elsewhere = [name for name in outcome.elsewhere if name not in outcome.finished]
-    return outcome
+        _run_in_processes(runs, failed)
+    finished = [run.name for run in runs if run.is_finished()]
+    elsewhere = [run.name for run in runs if run.name not in finished and run.name not in failed]
+    return SweepOutcome(Path(out), finished, failed, elsewhere)
 
 
 def _plugin_modules() -> list[str]:
@@ -71,85 +67,82 @@ def _plugin_modules() -> list[str]:
     return sorted({value.__module__ for value in (*registered, *plugin_readers())})
 
 
-def _claimed(runs: list[SweepRun], outcome: SweepOutcome) -> Iterator[tuple[SweepRun, BaseFileLock]]:
+def _claimed(runs: list[SweepRun], failed: dict[str, str]) -> Iterator[tuple[SweepRun, BaseFileLock]]:
     """Yields each unfinished run that no other process has taken, with its lock. A lock ends with its process."""
     taken: list[SweepRun] = []
     for attempt in (runs, taken):  # a second look, in case the process that had a run has died since
-        outcome.elsewhere = []
-        for run in list(attempt):
-            if run.is_finished():
-                continue
+        for run in [run for run in attempt if not run.is_finished()]:
             makedir(run.folder)
             claim = FileLock(run.folder / ".claim", timeout=0)
             try:
                 claim.acquire()
             except Timeout:
                 taken.append(run)
-                outcome.elsewhere.append(run.name)
                 continue
-            if run.is_finished() or (attempt is taken and (run.folder / ERROR).exists()):
+            if run.is_finished():
                 claim.release()
-                if not run.is_finished():
-                    _fail(run, outcome, "")
+            elif attempt is taken and (run.folder / ERROR).exists():
+                claim.release()
+                _fail(run, failed, "")
             else:
                 log.info("Sweep: %s", run.name)
                 yield run, claim
 
 
-def _fail(run: SweepRun, outcome: SweepOutcome, otherwise: str) -> None:
+def _fail(run: SweepRun, failed: dict[str, str], otherwise: str) -> None:
     error = run.folder / ERROR
-    outcome.failed[run.name] = read_text(error).strip().splitlines()[-1] if error.is_file() else otherwise
-    log.warning("%s failed: %s", run.name, outcome.failed[run.name])
+    failed[run.name] = read_text(error).strip().splitlines()[-1] if error.is_file() else otherwise
+    log.warning("%s failed: %s", run.name, failed[run.name])
 
 
-def _run_here(run: SweepRun, claim: BaseFileLock, outcome: SweepOutcome) -> None:
-    try:
-        run.run()
-    except Interrupted:
-        raise
-    except Exception as error:  # a plug-in can raise anything, and the other runs go on
-        _fail(run, outcome, str(error))
-    finally:
-        claim.release()
+def _run_here(runs: list[SweepRun], failed: dict[str, str]) -> None:
+    for run, claim in _claimed(runs, failed):
+        try:
+            run.run()
+        except Interrupted:
+            raise
+        except Exception as error:  # a plug-in can raise anything, and the other runs go on
+            _fail(run, failed, str(error))
+        finally:
+            claim.release()
 
 
 def _slots(runs: list[SweepRun]) -> list[dict[str, object]]:
     """Gives one slot for each run that can train at the same time: the settings that give that run its GPU."""
-    waiting = [run for run in runs if not run.is_finished()]
-    wishes = {json.dumps([run.flags.get("device", "auto"), run.flags.get("gpus", [])]) for run in waiting}
-    if len(wishes) != 1 or waiting[0].flags.get("device", "auto") not in ("auto", "cuda"):
+    wishes = [(run.flags.get("device", "auto"), run.flags.get("gpus", [])) for run in runs if not run.is_finished()]
+    if not wishes or wishes[0][0] not in ("auto", "cuda") or any(wish != wishes[0] for wish in wishes):
         return [{}]
 
     import torch
 
     from tbps.utils.devices import gpu_indices
 
-    gpus = gpu_indices(validate({"gpus": waiting[0].flags.get("gpus", [])}).gpus) if torch.cuda.is_available() else []
+    gpus = gpu_indices(validate({"gpus": wishes[0][1]}).gpus) if torch.cuda.is_available() else []
     return [{"device": f"cuda:{gpu}", "gpus": []} for gpu in gpus] if len(gpus) > 1 else [{}]
 
 
-def _start(run: SweepRun, more: dict[str, object], at_once: int) -> subprocess.Popen[str]:
+def _start(run: SweepRun, more: dict[str, object], at_once: int) -> subprocess.Popen[bytes]:
     """Starts a process that runs `work`, and sends it its job."""
-    shown = at_once == 1 and log.isEnabledFor(logging.INFO)  # each run's train.log has it in any case
-    package_folder = str(
-        Path(__file__).parents[__name__.count(".")]
-    )  # it comes before any namesake in the user's folder
-    code = f"import sys; sys.path.insert(0, {package_folder!r}); from {__name__} import work; sys.exit(work())"
+    package_folder = Path(__file__).parents[__name__.count(".")]  # it comes before any namesake in the user's folder
+    path = [str(package_folder), *map(str, sys.path)]
+    code = f"import sys; sys.path[:] = {path!r}; from {__name__} import work; sys.exit(work())"
     environment = os.environ | {"LOCAL_WORLD_SIZE": str(at_once)}  # the loaders then share the cores
     (run.folder / ERROR).unlink(missing_ok=True)
-    output = None if shown else subprocess.DEVNULL
+    # Each run's train.log has its output in any case.
+    output = None if at_once == 1 and log.isEnabledFor(logging.INFO) else subprocess.DEVNULL
     process = subprocess.Popen(
-        [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment, text=True
+        [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment
     )
-    job = {"run": vars(run), "more": more, "modules": _plugin_modules(), "path": sys.path}
-    print(json.dumps(job, default=str), file=process.stdin, flush=True)
+    assert process.stdin
+    pickle.dump((run, more, _plugin_modules()), process.stdin)
+    process.stdin.flush()
     return process
 
 
-def _run_in_processes(runs: list[SweepRun], outcome: SweepOutcome) -> None:
+def _run_in_processes(runs: list[SweepRun], failed: dict[str, str]) -> None:
     slots = _slots(runs)
-    waiting = _claimed(runs, outcome)
-    running: dict[int, tuple[SweepRun, BaseFileLock, subprocess.Popen[str]]] = {}
+    waiting = _claimed(runs, failed)
+    running: dict[int, tuple[SweepRun, BaseFileLock, subprocess.Popen[bytes]]] = {}
     with deferred_signals() as signals, ExitStack() as held:
         stopping = False
         while True:
@@ -171,7 +164,7 @@ def _run_in_processes(runs: list[SweepRun], outcome: SweepOutcome) -> None:
                     process.communicate()
                     claim.release()
                     if process.returncode and not signals:
-                        _fail(run, outcome, f"its process ended with status {process.returncode}")
+                        _fail(run, failed, f"its process ended with status {process.returncode}")
     if signals:
         raise Interrupted("The sweep is stopped. The same command goes on from where each run was saved.", signals[0])
 
@@ -186,13 +179,12 @@ def _exit_with_the_sweep() -> None:
 def work() -> int:
     """Runs the job that the sweep sends to standard input, in a process of its own, and returns the exit status."""
     collect_garbage_rarely()
-    job = json.loads(sys.stdin.readline())
+    run, more, plugins = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_exit_with_the_sweep, daemon=True).start()
-    sys.path.extend(folder for folder in job["path"] if folder not in sys.path)
     start_logging()
     try:
-        load_plugins(job["modules"])
-        SweepRun(**job["run"] | {"folder": Path(job["run"]["folder"])}).run(**job["more"])
+        load_plugins(plugins)
+        run.run(**more)
     except Interrupted as stop:
         return stop.exit_status
     except KeyboardInterrupt:

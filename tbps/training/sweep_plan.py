@@ -1,6 +1,6 @@
 """Reads a sweep's file, lists its runs, and checks all of them before the first one trains.
 
-`--help` imports this module, so training is imported only where it is used.
+`--help` imports this module, so whatever needs PyTorch is imported only where it is used.
 """
 
 import itertools
@@ -16,12 +16,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tbps.datasets import check_paths
 from tbps.models.run_folder import METRICS, SETTINGS, read_metrics, read_record, read_settings
 from tbps.settings import Flags, Settings, overlay, validate
 from tbps.settings.plugins import plugin_names
 from tbps.settings.recipes import RECIPES, read_toml
 from tbps.settings.resolved import as_typed, changed_settings, resumed_settings
+from tbps.training.api import train, training_settings
 from tbps.utils import limits
 from tbps.utils.directory import read_json, write_text
 from tbps.utils.errors import Interrupted, UserError, did_you_mean
@@ -104,7 +104,7 @@ def _merged(base: Flags, changes: Flags) -> Flags:
     return {**base, **changes, **({"plugin": plugins} if plugins else {})}
 
 
-def _variants(path: Path, named: Flags, grid: Flags, seeds: int) -> list[tuple[str, Flags]]:
+def _variants(path: Path, named: Flags, grid: Flags, seeds: int) -> Iterator[tuple[str, Flags]]:
     """Crosses each named variant with each combination of the grid's values."""
     for name, changes in named.items():
         if not isinstance(changes, dict):
@@ -118,12 +118,10 @@ def _variants(path: Path, named: Flags, grid: Flags, seeds: int) -> list[tuple[s
             raise UserError(f"In {path}, the grid's {key} must be a list of values, such as [1, 2].")
     if seeds * max(1, len(named)) * math.prod(map(len, grid.values())) > limits.SWEEP_RUNS:
         raise UserError(f"{path} asks for more than the limit of {limits.SWEEP_RUNS:,} runs. Divide it.")
-    found = []
     for (name, changes), values in itertools.product((named or {"": {}}).items(), itertools.product(*grid.values())):
         point = dict(zip(grid, values, strict=True))
         words = [re.sub(r"[^\w.=+-]+", "-", f"{key}={as_typed(key, value)}") for key, value in point.items()]
-        found.append((",".join(filter(None, [name, *words])) or "default", changes | point))
-    return found
+        yield ",".join(filter(None, [name, *words])) or "default", changes | point
 
 
 @dataclass(frozen=True)
@@ -152,8 +150,6 @@ class SweepRun:
 
     def run(self, **more: object) -> None:
         """Trains or resumes, and then tests. A failure is written to error.txt, and raised."""
-        from tbps.training.api import train
-
         (self.folder / ERROR).unlink(missing_ok=True)
         try:
             flags: Flags = {**self.flags, **more}
@@ -179,13 +175,13 @@ def plan_sweep(file: Path, out: Path, flags: Flags) -> list[SweepRun]:
         folder = out / variant / f"seed_{seed}"
         with _naming(variant):
             own, settings = _run_settings(values | {"seed": seed}, folder)
-            _check_test(sweep.test)
         runs.append(SweepRun(f"{variant}/seed_{seed}", folder, own, sweep.test, settings.num_epoches))
         if not runs[-1].is_finished():
             unfinished.setdefault(variant, settings)
+    tested_on = _test_settings(sweep.test)  # the variants have loaded their plug-ins by now
     log.info("Sweep: %d runs, of which %d are finished", len(runs), sum(run.is_finished() for run in runs))
     if unfinished:
-        _preflight(unfinished, sweep.test)
+        _preflight(unfinished, tested_on, sweep.test.get("split", "test"))
     return runs
 
 
@@ -202,8 +198,6 @@ def _run_settings(flags: Flags, folder: Path) -> tuple[Flags, Settings]:
 
     A new seed keeps the values of an earlier one, so that it is the same experiment even if a default has changed.
     """
-    from tbps.training.api import training_settings
-
     place = {"checkpoint_dir": folder, "resume": True}
     settings = training_settings(flags | place)
     if (folder / SETTINGS).is_file():
@@ -216,12 +210,11 @@ def _run_settings(flags: Flags, folder: Path) -> tuple[Flags, Settings]:
     return flags, settings
 
 
-def _check_test(options: Flags) -> None:
+def _test_settings(options: Flags) -> Settings:
+    """Checks the table `[test]`, and gives the settings in it."""
     if options.get("split", "test") not in ("val", "test"):
         raise UserError("In [test], split must be val or test.")
-    given = validate(overlay({}, {name: value for name, value in options.items() if name not in ("split", "report")}))
-    if given.image_dir:
-        check_paths(given.image_dir, given.anno_dir)
+    return validate(overlay({}, {name: value for name, value in options.items() if name not in ("split", "report")}))
 
 
 def _with_earlier_run(settings: Settings, folder: Path) -> Settings:
@@ -241,27 +234,21 @@ def _with_earlier_run(settings: Settings, folder: Path) -> Settings:
     return settings
 
 
-def _preflight(variants: dict[str, Settings], test: Flags) -> None:
-    """Raises the `UserError` that training a variant, or testing it with these options, would start with."""
+def _preflight(variants: dict[str, Settings], test: Settings, split: str) -> None:
+    """Raises the `UserError` that training a variant, or testing it on this split, would start with."""
     from tbps.datasets.annotations import load_annotations
     from tbps.training.data import TrainingData
     from tbps.training.launch import check_model, prepare_run
 
+    other_set = load_annotations(test.image_dir, test.anno_dir, columns=test.columns) if test.image_dir else None
     last_read: dict[str, TrainingData] = {}
     with tempfile.TemporaryDirectory() as scratch:  # for a drawn data set
         for variant, settings in variants.items():
             with _naming(variant):
-                if settings.image_dir or not settings.generate_sample:
-                    check_paths(settings.image_dir, settings.anno_dir)
                 key = settings.model_dump_json(include=DATA_SETTINGS)
                 run = prepare_run(settings.replace(checkpoint_dir=scratch), data=last_read.get(key))
                 last_read = {key: run.data}
-                tested = run.data.annotations
-                if "image_dir" in test:
-                    place = validate(
-                        {name: test[name] for name in ("image_dir", "anno_dir", "columns") if name in test}
-                    )
-                    tested = load_annotations(place.image_dir, place.anno_dir, columns=place.columns)
+                tested = other_set or run.data.annotations
                 if not tested.has(""):  # a set without splits is tested whole
-                    tested.table_of(test.get("split", "test"))
+                    tested.table_of(split)
                 check_model(run)

@@ -5,32 +5,31 @@ import math
 import signal
 import time
 import warnings
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from copy import deepcopy
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch.utils.data import DataLoader
 
-from tbps.datasets.loaders import EpochSampler, batches_of, stop_workers
-from tbps.datasets.pedes import PairDataset
+from tbps.datasets.loaders import batches_of, make_loader, stop_workers
 from tbps.evaluation.evaluator import Evaluator, ScoredSplit
 from tbps.evaluation.results import describe, selection_score, validation_score
-from tbps.models.checkpoint import Checkpoint, DataRecord, EpochState, TrainingState
+from tbps.models.checkpoint import DataRecord, EpochState, TrainingState
 from tbps.models.model import Model
-from tbps.models.run_folder import BEST, LAST, run_folders
-from tbps.settings import PER_STEP, Settings
+from tbps.models.run_folder import BEST, LAST
+from tbps.settings import PER_STEP
+from tbps.training.api import OnEpoch, OnStep
 from tbps.training.checking import UnreadableImages
-from tbps.training.data import TrainingData
+from tbps.training.data import PreparedRun
 from tbps.training.optimizer import WeightAverage, group_names, optimizer_for
-from tbps.training.saving import History, RunWriter
+from tbps.training.saving import RunWriter
 from tbps.training.schedules import RateOnPlateau, SettingOnPlateau, scheduler_for
 from tbps.training.scored_features import refitted_heads
 from tbps.training.step import Network, Stepper
 from tbps.utils import distributed
+from tbps.utils.devices import device_of
 from tbps.utils.errors import Interrupted, UnreadableImage, UserError, is_lost_worker, is_out_of_memory
 from tbps.utils.logs import in_notebook, progress
 from tbps.utils.process import deferred_signals
@@ -44,57 +43,40 @@ CURVE_POINTS = 100  # steps.jsonl gets about this many lines an epoch, or one fo
 LONG_EPOCH_SECONDS = 300
 
 
-@dataclass(frozen=True)
-class Callbacks:
-    """The caller's own code, which runs on the process that writes."""
-
-    on_step: Callable[[StepLine], object] | None = None  # after each update
-    on_epoch: Callable[[EpochLine], object] | None = None  # once each epoch is saved
-
-
 class Trainer:
     """Trains, validates after each epoch, and saves checkpoints."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        network: Network,
-        loader: DataLoader,
-        evaluator: Evaluator | None,
-        data: TrainingData,
-        record: DataRecord,
-        resumed: Checkpoint | None,
-        callbacks: Callbacks,
-    ) -> None:
-        """Stands at the run's first step, or at the one that `resumed` was saved at."""
-        self.settings = settings
-        self.callbacks = callbacks
+    def __init__(self, run: PreparedRun, network: Network, evaluator: Evaluator | None, record: DataRecord) -> None:
+        """Stands at the run's first step, or at the one that it was saved at."""
+        self.model: Model = network.module
+        # The run stores what `auto` meant.
+        self.settings = settings = run.settings.replace(image_positions=self.model.settings.image_positions)
         self.signals: list[int] = []  # those that ask the run to stop
         self._updating = False  # the weights and the counters disagree, so the run cannot be saved
 
         # The data
-        self.loader = loader
-        self.pairs = cast(PairDataset, loader.dataset)
-        self.sampler = cast(EpochSampler, loader.batch_sampler)
+        self.pairs = run.pairs
+        self.sampler = run.sampler
+        self.loader = make_loader(
+            run.pairs, settings.num_workers, device=device_of(self.model), persistent=True, batch_sampler=run.sampler
+        )
         self.steps_per_epoch = len(self.sampler)
         self.record = record
         self.unreadable = UnreadableImages(self.pairs, settings.skip_unreadable, record)
         self.waited = 0.0  # seconds of this epoch, for data
 
         # How far the run has come
-        saved = resumed.training if resumed else None
-        self.epoch = resumed.epoch + 1 if resumed else settings.start_epoch
+        saved = run.resumed.training if run.resumed else None
+        self.epoch = run.resumed.epoch + 1 if run.resumed else settings.start_epoch
         self.step = saved.step if saved else self.epoch * self.steps_per_epoch
         self.current = saved.current if saved else EpochState()
         self.best = saved.best if saved else None
-        self.history = History(
-            run_folders(settings)[1], saved.history if saved else [], settings.tensorboard, self.step
-        )
-        self.writer = RunWriter(settings, record, self.history, data.made)
+        self.history = saved.history if saved else []
+        self.writer = RunWriter(settings, record, run.data.made, self.history, self.step)
 
         # What an update changes
-        self.model: Model = network.module
-        self.optimizer = optimizer_for(self.model, resumed)
+        self.optimizer = optimizer_for(self.model, run.resumed)
+        self.group_names = group_names(self.model, self.optimizer)
         self.stepper = Stepper(network, self.optimizer, settings)
         self.scheduler = scheduler_for(self.optimizer, settings, self.steps_per_epoch, self.epoch, self.step)
         self.average = WeightAverage(self.model, settings.ema_decay, settings.initial_share if settings.backbone else 0)
@@ -104,22 +86,20 @@ class Trainer:
 
         # Validation
         self.evaluator = evaluator
-        self.validated_on = data.validation.title(data.scored_split) if settings.validate_on else ""
+        self.validated_on = run.data.validation.title(run.data.scored_split) if settings.validate_on else ""
         is_pretrained = settings.init_from or (self.model.scores_untrained and settings.pretrained)
         self.validates_its_start = bool(is_pretrained and evaluator and settings.select_on != "last")
 
-    def run(self) -> None:
+    def run(self, on_step: OnStep = None, on_epoch: OnEpoch = None) -> None:
         """Trains to the last epoch. A stop signal saves the run and raises `Interrupted`."""
         if self.epoch >= self.settings.num_epoches:
             log.info("The run is already finished. Raise --num_epoches to train on")
         with deferred_signals() as self.signals, closing(self), self._saved_on_failure():
-            with distributed.shared_errors():
-                if distributed.is_writer():
-                    self.writer.start(self.step, self.best)
+            distributed.on_writer(lambda: self.writer.start(self.best))
             if self.validates_its_start and not self.step and not self.best:
                 self._validate_start()
             while self.epoch < self.settings.num_epoches:
-                seconds = self._train_epoch()
+                seconds = self._train_epoch(on_step)
                 # Refitting and validation cannot be interrupted, and a cluster may kill the job before they end. So a
                 # long epoch is saved first.
                 if distributed.largest(int(seconds))[0] > LONG_EPOCH_SECONDS:
@@ -129,13 +109,14 @@ class Trainer:
                         heads = refitted_heads(self.model, self.pairs, self.settings)
                     self.average.set_refitted(heads)
                 self._finish_epoch(self._validate())
+                if on_epoch and distributed.is_writer():
+                    on_epoch(deepcopy(self.history[-1]))
 
     def close(self) -> None:
         """Ends the loaders' workers, and closes the run's files."""
         stop_workers(self.loader)
         if self.evaluator:
             self.evaluator.close()
-        self.history.close()
         if distributed.is_writer():
             self.writer.close()
 
@@ -160,7 +141,7 @@ class Trainer:
                 saved = f"It is saved at step {self.step}"
             raise UserError(f"{cause}. {saved}. {fix}, and go on with --resume.") from None
 
-    def _train_epoch(self) -> float:
+    def _train_epoch(self, on_step: OnStep) -> float:
         """Takes the epoch's remaining steps, and returns how many seconds that took."""
         started = time.perf_counter()
         self.waited = 0.0
@@ -183,7 +164,7 @@ class Trainer:
                 line = self.take_step(batch, since)
                 bar.set_postfix(loss=f"{current.losses['total']:.3f}", refresh=False)
                 bar.update()
-                self._after_step(line)
+                self._after_step(line, on_step)
                 since = time.perf_counter()
         seconds = time.perf_counter() - started
         waiting = 100 * self.waited / seconds
@@ -220,16 +201,16 @@ class Trainer:
             pairs_per_second=round(settings.batch_size / (time.perf_counter() - since), 2),
         )
 
-    def _after_step(self, line: StepLine) -> None:
+    def _after_step(self, line: StepLine, on_step: OnStep) -> None:
         """Records, logs and saves, as often as each is due."""
         if self.step % max(1, self.steps_per_epoch // CURVE_POINTS) == 0 and distributed.is_writer():
-            self.history.add_step(line)
+            self.writer.add_step(line)
         if self.current.batches_done % LOG_STEPS == 0:
             log.info("Epoch %d, step %d: %s", self.epoch, self.step, _named(self.current.losses))
         if self.step % self.settings.ckpt_steps == 0:
             self._save(LAST)
-        if self.callbacks.on_step and distributed.is_writer():
-            self.callbacks.on_step(deepcopy(line))
+        if on_step and distributed.is_writer():
+            on_step(deepcopy(line))
 
     def _rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
@@ -301,9 +282,7 @@ class Trainer:
         if evaluation := self._validate():
             self._select(validation_score(self.settings, evaluation.result), evaluation)
             self.record["before_training"] = evaluation.result
-        with distributed.shared_errors():
-            if distributed.is_writer():
-                self.writer.keep_start(self.model, self.state())
+        distributed.on_writer(lambda: self.writer.keep_start(self.model, self.state()))
 
     def _validation_is_due(self) -> bool:
         """Whether `--eval_steps` is due. Asked before a step, it is the same in a resumed run as in an unbroken one."""
@@ -354,15 +333,13 @@ class Trainer:
             self._step_scheduler(watched[settings.plateau_metric])
         elif settings.scheduler not in PER_STEP:
             self._step_scheduler()
-        self.history.lines.append(line)
+        self.history.append(line)
         self.epoch += 1
         self.current = EpochState()
         # last.pth.tar is written after the others. If the run is killed in between, it resumes from the earlier
         # last.pth.tar, and writes the others again.
         self._save(*files, LAST)
         self._updating = False
-        if self.callbacks.on_epoch and distributed.is_writer():
-            self.callbacks.on_epoch(deepcopy(line))
 
     def state(self) -> TrainingState:
         """Collects everything but the weights that the run needs in order to go on from here."""
@@ -371,7 +348,7 @@ class Trainer:
             step=self.step,
             current=self.current,
             best=self.best,
-            history=self.history.lines,
+            history=self.history,
             average=self.average.state_dict(),
             initial=self.average.initial,
             refitted=self.average.refitted,
@@ -379,7 +356,7 @@ class Trainer:
             scheduler=self.scheduler.state_dict(),
             adapted=self.adapted.state_dict() if self.adapted else None,
             scaler=self.stepper.scaler.state_dict(),
-            group_names=group_names(self.model, self.optimizer),
+            group_names=self.group_names,
         )
 
     def _restore(self, saved: TrainingState) -> None:
@@ -393,9 +370,7 @@ class Trainer:
             self.scheduler.load_state_dict(saved.scheduler)
 
     def _save(self, *files: Path) -> None:
-        with distributed.shared_errors():
-            if distributed.is_writer():
-                self.writer.save(files, self.model, self.state())
+        distributed.on_writer(lambda: self.writer.save(files, self.model, self.state()))
 
 
 def _brief(result: Result) -> Result:

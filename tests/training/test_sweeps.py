@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -42,9 +43,15 @@ def swept(data, tmp_path_factory):
 @pytest.mark.slow
 def test_a_sweep_killed_twice_and_then_shared_by_two_processes_gives_the_same_table(swept, data, tbps, monkeypatch):
     line = ("sweep", swept / "sweep.toml", "--out", "out", "--image_dir", data)
-    for run, kill in (("full/seed_0", os.killpg), ("no_cmpc&100%/seed_0", os.kill)):  # all its processes, or just it
-        process = forked(*line)
-        while process.is_alive() and not Path("out", run, "last.pth.tar").exists():
+    shutil.copytree(swept / "out/full", "out/full")  # each run that is left to do costs a new Python
+    last = Path("out/no_cmpc&100%/seed_0/last.pth.tar")
+
+    def saved_at():
+        return last.exists() and last.stat().st_mtime_ns
+
+    for kill in (os.killpg, os.kill):  # all its processes, or just it
+        before, process = saved_at(), forked(*line)
+        while process.is_alive() and saved_at() == before:
             time.sleep(0.005)
         kill(process.pid, signal.SIGKILL)
         process.join()
@@ -113,6 +120,14 @@ def test_a_failed_run_is_named_and_a_longer_sweep_goes_on(data):
 def test_every_variant_is_checked_before_the_first_trains(text, message, refused, data):
     Path("s.toml").write_text(f'recipe = "demo"\n{text}')
     assert message in refused("sweep", "s.toml", out="out", image_dir=data)
+    assert not Path("out").exists()
+
+
+def test_each_variants_method_checks_the_data_that_they_share(refused, models, data):
+    shared = f"[settings]\nbackbone = '{models / 'siglip'}'\nimage_size = '64x32'\nbatch_size = 8\nselect_on = 'val'"
+    variants = "[variants.a]\nrecipe = 'best'\n[variants.b]\nrecipe = 'market'"
+    Path("s.toml").write_text(f"{shared}\n{variants}")
+    assert "variant b: --method attributes learns from" in refused("sweep", "s.toml", out="out", image_dir=data)
     assert not Path("out").exists()
 
 
