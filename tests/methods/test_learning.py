@@ -1,10 +1,12 @@
 """Every method learns: from random weights, it finds drawn people whom it never saw."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 import pytest
 
+from tbps.datasets import pedes
 from tbps.datasets.sample import write_sample
 from tests import tiny
 
@@ -19,14 +21,14 @@ TOWERS = {
 }
 CHANGES = {
     "nafs": {"branch_lr_factor": 1, "num_epoches": 4, "staircase_stages": 3, "language_model": "bert"},
-    "cmpm": {"num_epoches": 3, "batch_size": 16},
-    "clip": TOWERS,
+    "cmpm": {"num_epoches": 2, "batch_size": 16},
+    "clip": TOWERS | {"num_epoches": 4},
     "irra": TOWERS | {"temperature": 0.1, "masked_retrieval": False, "lr": 1e-3},
     "rde": TOWERS
     | {"caption_noise": 0, "tal_temperature": 0.1, "image_size": "48x16", "batch_size": 32, "num_epoches": 10},
-    "tbps_clip": TOWERS | {"word_dropout": 0},
+    "tbps_clip": TOWERS | {"word_dropout": 0, "num_epoches": 5},
     "best": TOWERS | {"frozen_layers": 0, "lr": 1e-3, "word_dropout": 0, "layer_decay": 1, "initial_share": 0},
-    "nam": TOWERS | {"lr": 1e-3, "layer_decay": 1, "initial_share": 0, "num_epoches": 8},
+    "nam": TOWERS | {"lr": 1e-3, "layer_decay": 1, "initial_share": 0},
 }
 
 
@@ -39,7 +41,8 @@ def people(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", CHANGES)  # the other methods have files of their own
-def test_a_method_learns_to_well_above_chance(method, people, tbps, models):
+def test_a_method_learns_to_well_above_chance(method, people, tbps, models, monkeypatch):
+    monkeypatch.setattr(pedes, "load_image", cache(pedes.load_image))  # every epoch would decode each picture twice
     # In a random BERT, dropout would drown the little that the start token, which NAFS reads, knows of the words.
     tiny.write_bert("bert", hidden_dropout_prob=0, attention_probs_dropout_prob=0, initializer_range=0.1)
     backbone = {"backbone": models / "siglip"} if "head_lr_factor" in CHANGES[method] else {}
