@@ -85,10 +85,6 @@ class BaseEncoder(ABC, Generic[Array]):
         """Computes the `unstored` features of these images."""
         return {}
 
-    def cut_warning(self, text: str) -> str | None:
-        """Gives a message if the sentence is longer than the model reads."""
-        return f"The model reads {self.max_length} tokens, so the query's end was cut off." if self.cuts(text) else None
-
     def pixels(self, image: Image.Image | PathLike) -> np.ndarray:
         """Stretches one image to the model's input size, [3, H, W] uint8."""
         opened = as_seen(image) if isinstance(image, Image.Image) else load_image(Path(image))

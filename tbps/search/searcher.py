@@ -215,7 +215,9 @@ class Searcher:
         return sorted(best, key=lambda match: -match.score) + rest
 
     def _warnings(self, query: Query, understood: Understood, matches: list[Match]) -> list[str]:
-        found = [self.model.cut_warning(understood.wanted)]
+        found = []
+        if self.model.cuts(understood.wanted):
+            found.append(f"The model reads {self.model.max_length} tokens, so the query's end was cut off.")
         found += [f'The search cannot honour "{part}", and so ignores it.' for part in understood.left_out]
         if words := self.model.unknown_words(understood.wanted):
             found.append(f"The model does not know these words, so they cannot guide it: {', '.join(words[:10])}.")
@@ -227,7 +229,7 @@ class Searcher:
         if not matches:
             cause = "Nothing in the index passes the filters." if query.filter != Filter() else "Nobody else is left."
             found.append(cause if len(self) else "The index is empty.")
-        return list(filter(None, found))
+        return found
 
 
 def _distinct(found: list[Match], query: Query) -> list[Match]:
