@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, overload
 
 from tbps.datasets import check_paths
 from tbps.models.run_folder import numbered_checkpoints
-from tbps.settings.keywords import TestKeywords
 from tbps.settings.scopes import NAFS_TRAINING_FLAGS, TEST, check_keywords
 from tbps.utils.directory import PathLike, check_writable
 from tbps.utils.errors import UserError
@@ -19,19 +18,6 @@ log = logging.getLogger(__name__)
 
 Results = Result | list[Result]
 DATA_SETTINGS = ("image_dir", "anno_dir", "columns", "log_dir")  # these do not concern the model
-
-
-class TestOptions(TestKeywords, total=False):
-    """The keywords of `test`."""
-
-    split: str
-    scores: PathLike | None
-    json: PathLike | None
-    save_scores: PathLike | None
-    report: PathLike | bool | None
-    detect: bool
-    detector: "Detector | PathLike | None"
-    detection_threshold: float | None
 
 
 @overload
