@@ -2,8 +2,8 @@
 
     layout       finds the annotation files and the images' folder
     formats      reads a file into cells, and `columns` says which of them hold the image, caption, id and split
-    rows         checks each row, and puts the sound ones into an Arrow table
-    grouping     groups the rows into `records`, one for each image, and caches those of large files
+    rows         checks each row
+    grouping     groups the sound rows into `records`, one for each image, and caches those of large files
     annotations  is the result: a whole data set, to which `splits` adds the splits that it lacks
     pedes        serves one split as (image, caption, label) pairs, which `transforms` augments
     loaders      puts the pairs into batches

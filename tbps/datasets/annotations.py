@@ -22,8 +22,8 @@ from tbps.datasets.formats import AnnotationFile
 from tbps.datasets.grouping import RecordReader
 from tbps.datasets.layout import Layout, find_image_root, find_layout
 from tbps.datasets.market import UNOFFICIAL_MARKET, Labels, read_market
-from tbps.datasets.records import SPLIT_CODES, PackedStrings, Record, RecordTable, as_utf8
-from tbps.datasets.rows import as_records, check_rows
+from tbps.datasets.records import SPLIT_CODES, PackedStrings, Record, RecordTable
+from tbps.datasets.rows import check_rows
 from tbps.datasets.sources import Source, known_sources
 from tbps.utils.cache import tidy_cache
 from tbps.utils.errors import UserError
@@ -162,7 +162,7 @@ def read_annotations(
 
     reader = RecordReader(layout, columns or {}, faults)
     records = reader.read()
-    root = find_image_root(image_dir, layout, records)
+    root = find_image_root(image_dir, layout, records.paths)
     if not records.stamp and not all(map(str.isascii, records.paths)):
         paths = PackedStrings(_as_on_disk(root, path) for path in records.paths)
         records = replace(records, paths=paths, sorted_order=None)
@@ -203,8 +203,8 @@ def _suspect_identities(records: RecordTable) -> Iterator[Fault]:
     sizes = np.bincount(records.identities)
     if not len(shared := np.flatnonzero(sizes > 1)):
         return
-    names = pc.ascii_lower(as_utf8(records.names.take(shared).array()))
-    is_placeholder = pc.is_in(names, pa.array(PLACEHOLDER_IDS, pa.large_string())).to_numpy()
+    names = pc.ascii_lower(records.names.take(shared).array().view(pa.large_string()))
+    is_placeholder = np.asarray(pc.is_in(names, pa.array(PLACEHOLDER_IDS, pa.large_string())))
     for identity in shared[is_placeholder | (sizes[shared] > max(4 * np.median(sizes), len(records) / 10))]:
         yield Fault(
             "placeholder_id",
@@ -243,9 +243,9 @@ class Frames:
     name: str
     image_root: Path
     notes: list[str]
-    paths: list[str] = field(default_factory=list)
-    boxes: dict[str, dict[str, TrueBox]] = field(default_factory=dict)  # by identity, and then by frame
-    queries: list[tuple[str, str]] = field(default_factory=list)  # identity and caption
+    paths: list[str]
+    boxes: dict[str, dict[str, TrueBox]]  # by identity, and then by frame
+    queries: list[tuple[str, str]]  # identity and caption
 
 
 def read_frames(image_dir: str, anno_dir: str, split: str, columns: Mapping[str, str] | None = None) -> Frames:
@@ -260,27 +260,24 @@ def read_frames(image_dir: str, anno_dir: str, split: str, columns: Mapping[str,
             raise UserError(f"{place} has no split, though other rows have one. Fill it in.")
         rows = [row for row in rows if row[1].split == split]
 
-    records = [record for _, record, _ in rows]
-    frames = Frames(layout.folder.resolve().name, find_image_root(image_dir, layout, records), notes)
+    boxes: dict[str, dict[str, TrueBox]] = {}
     for place, record, box in rows:
-        if box and record.identity and frames.boxes.setdefault(record.identity, {}).setdefault(record.path, box) != box:
+        if box and record.identity and boxes.setdefault(record.identity, {}).setdefault(record.path, box) != box:
             raise UserError(f"{place} gives person {record.identity} a second box in {record.path}. Keep one.")
-    frames.paths = sorted({record.path for record in records})
-    frames.queries = sorted({(record.identity, caption) for record in records for caption in record.captions})
-    if not frames.queries:
+    paths = sorted({record.path for _, record, _ in rows})
+    queries = sorted({(record.identity, caption) for _, record, _ in rows for caption in record.captions})
+    if not queries:
         raise UserError(f"The {split} split of {', '.join(map(str, layout.files))} has no captions. Add some.")
-    return frames
+    return Frames(layout.folder.resolve().name, find_image_root(image_dir, layout, paths), notes, paths, boxes, queries)
 
 
 def _frame_rows(file: AnnotationFile, file_split: str) -> Iterator[tuple[str, Record, TrueBox | None]]:
     """Yields each row's place in the file, its record and its box. The first fault is raised."""
     for raw in file.parts():
-        rows, faults = check_rows(raw, file_split, needs_captions=False)
-        file.faults += [fault for fault in faults if fault.kind != "empty_caption"]
-        if file.faults:
-            break
+        records, _, faults = check_rows(raw, file_split, needs_captions=False)
+        raise_first([fault for fault in faults if fault.kind != "empty_caption"][:1])
         box_columns = {key: raw.texts(key) for key in BOX_COLUMNS if key in raw.columns}
-        for row, record in enumerate(as_records(rows)):
+        for row, record in enumerate(records):
             place = raw.place(row)
             box = _box(place, {key: cells[row] for key, cells in box_columns.items()})
             if record.captions and not box:
@@ -288,7 +285,6 @@ def _frame_rows(file: AnnotationFile, file_split: str) -> Iterator[tuple[str, Re
             if record.captions and not record.identity:
                 raise UserError(f"{place} has a caption but no id. Fill it in.")
             yield place, record, box
-    raise_first(file.faults[:1])
 
 
 def _box(place: str, row: dict[str, str]) -> TrueBox | None:

@@ -7,8 +7,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
+from tbps.datasets import SPLITS
 from tbps.utils.errors import UserError
 
 Row = dict[str, Any]  # a row as a file has it, by its columns' keys
@@ -34,15 +36,8 @@ OTHER_NAMES = {
     "split": ("subset|set|partition|phase|splitname|datasplit",),
 }
 NUMBERED_CAPTION = re.compile(r"(caption|description|text|sentence)\d+")
-SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
+SPLIT_NAMES = {split: split for split in SPLITS}
+SPLIT_NAMES |= {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 
 
 @dataclass
@@ -51,10 +46,13 @@ class RawRows:
 
     path: Path
     label: str  # what a row of this file is called, such as "line"
-    numbers: Sequence[int]  # of the rows, within the file
+    numbers: np.ndarray  # of the rows, within the file
     headers: dict[str, str]  # each key's header, as it was typed
     columns: Mapping[str, Cells]
     roles: Roles = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
 
     def place(self, row: int) -> str:
         """Names a row for a message, as in "a.csv, line 3"."""
@@ -62,7 +60,7 @@ class RawRows:
 
     def cells(self, key: str) -> Cells:
         """Gives one column. It is blank if these rows lack it."""
-        return self.columns[key] if key in self.columns else pa.nulls(len(self.numbers))
+        return self.columns[key] if key in self.columns else pa.nulls(len(self))
 
     def texts(self, key: str) -> list[str]:
         """Gives one column as text."""

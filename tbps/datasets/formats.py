@@ -12,6 +12,7 @@ from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import TextIO
 
+import numpy as np
 import pyarrow as pa
 from pydantic_core import from_json
 
@@ -53,16 +54,18 @@ JsonRow = tuple[int, object]  # a row's number, and what should be a dict
 
 @dataclass
 class AnnotationFile:
-    """One file to read. Reading goes on past a faulty row, which is added to `faults`."""
+    """One file to read. With a list of `faults`, reading goes on past a faulty row, which is added to it."""
 
     path: Path
     named: Roles = field(default_factory=dict)  # by `--columns`
     also: Collection[str] = ()  # the keys of further columns that are needed
-    faults: list[Fault] = field(default_factory=list)
+    faults: list[Fault] | None = None
     notes: list[str] = field(default_factory=list)  # how it was read
 
     def report(self, message: str) -> None:
-        """Notes a faulty row."""
+        """Notes a faulty row, or raises it."""
+        if self.faults is None:
+            raise UserError(message) from None
         self.faults.append(Fault("bad_record", message))
 
     def parts(self) -> Iterator[RawRows]:
@@ -75,27 +78,22 @@ class AnnotationFile:
                 raw.headers = headers = headers | raw.headers
                 raw.roles = roles = choose_columns(raw, self.named)
                 self.notes.append(f"{self.path.name}: {describe_columns(raw, self.also)}")
-            if raw.numbers:
+            if raw:
                 yield raw
 
     def parts_from_plugin(self, read: Reader) -> list[RawRows]:
         """Gives the rows that a plug-in reads. Their keys must be the roles' own names."""
         raw = _from_dicts(self, "row", list(enumerate(read(self.path), 1)))
         raw.roles = {role: [key for key in keys if key in raw.headers] for role, keys in OWN_NAMES.items()}
-        return [raw] if raw.numbers else []
+        return [raw] if raw else []
 
 
 def read_rows(path: Path, *, also: Collection[str] = ()) -> Iterator[tuple[str, Row]]:
     """Yields each row unchecked, with its place in the file. Its keys are the roles, and those in `also`."""
-    file = AnnotationFile(path, also=also)
-    for raw in file.parts():
-        if file.faults:
-            break
+    for raw in AnnotationFile(path, also=also).parts():
         keys = {role: keys[0] for role, keys in raw.roles.items() if keys} | {x: x for x in also if x in raw.columns}
         for row, cells in enumerate(zip(*(as_list(raw.cells(key)) for key in keys.values()), strict=True)):
             yield raw.place(row), dict(zip(keys, cells, strict=True))
-    if file.faults:
-        raise UserError(file.faults[0].message)
 
 
 def are_large(paths: Collection[Path]) -> bool:
@@ -178,7 +176,7 @@ def _from_sheet(file: AnnotationFile, label: str, header: Sequence[str], rows: I
             kept[number] = cells
     headers = {key: cell.strip() for key, cell in zip(keys, header, strict=True) if key}
     columns = dict(zip(keys, zip(*kept.values(), strict=False), strict=False))
-    return RawRows(file.path, label, list(kept), headers, columns)
+    return RawRows(file.path, label, np.fromiter(kept, np.int32), headers, columns)
 
 
 def _read_csv(file: AnnotationFile, text: TextIO, at_once: int | None) -> Iterator[RawRows]:
@@ -265,7 +263,7 @@ def _read_workbook(file: AnnotationFile) -> Iterable[RawRows]:
             )
         for title, raw in found.items():
             raw.headers = {"split": "the sheets' names"} | raw.headers
-            raw.columns = {"split": [title] * len(raw.numbers), **raw.columns}
+            raw.columns = {"split": [title] * len(raw), **raw.columns}
     return found.values()
 
 
@@ -292,17 +290,18 @@ def _visible_sheets(path: Path) -> dict[str, list[list[str]]]:
 
 def _from_dicts(file: AnnotationFile, label: str, rows: Sequence[JsonRow]) -> RawRows:
     """Gathers rows that should each be a dict."""
+    dicts = [row for _, row in rows if isinstance(row, dict)]
     for number, row in rows:
         if not isinstance(row, dict):
             file.report(f"{file.path}, {label} {number} is not a record. Each needs {NEEDED}.")
-    dicts = [row for _, row in rows if isinstance(row, dict)]
+    numbers = np.array([number for number, row in rows if isinstance(row, dict)], np.int32)
     headers: dict[str, str] = {}
     columns: dict[str, list[object]] = {}
     for header in dict.fromkeys(chain.from_iterable(dicts)):
         headers.setdefault(key := column_key(str(header)), header)
         earlier = columns.get(key) or repeat(None)  # under another spelling
         columns[key] = [row.get(header, value) for row, value in zip(dicts, earlier, strict=False)]
-    return RawRows(file.path, label, [number for number, row in rows if isinstance(row, dict)], headers, columns)
+    return RawRows(file.path, label, numbers, headers, columns)
 
 
 def _json_decoder(file: AnnotationFile) -> json.JSONDecoder:
@@ -424,8 +423,9 @@ def _read_parquet(path: Path) -> Iterator[RawRows]:
         if "image" in keys and pa.types.is_struct(schema.field(keys.index("image")).type):
             raise UserError(f"{path} holds the images themselves. Save them as files, and give their paths instead.")
         headers = dict(zip(keys, schema.names, strict=True))
-        numbers = range(1, 1)
+        first = 1
         for batch in parquet.iter_batches(PARQUET_ROWS_AT_ONCE, use_threads=False):
             batch.validate(full=True)
-            numbers = range(numbers.stop, numbers.stop + len(batch))
+            numbers = np.arange(first, first + len(batch), dtype=np.int32)
+            first += len(batch)
             yield RawRows(path, "record", numbers, headers, dict(zip(keys, batch.columns, strict=True)))

@@ -10,7 +10,6 @@ from pathlib import Path
 from tbps.datasets import check_paths, market
 from tbps.datasets.columns import SPLIT_NAMES
 from tbps.datasets.formats import SUFFIXES, WORKBOOK_SUFFIXES, AnnotationFile
-from tbps.datasets.records import Record
 from tbps.datasets.sources import Source, known_sources
 from tbps.utils.errors import UserError
 
@@ -123,16 +122,15 @@ def _by_split(tables: list[Path]) -> dict[Path, str]:
 
 def _has_records(path: Path) -> bool:
     with suppress(UserError):
-        return any(AnnotationFile(path).parts())
+        return any(AnnotationFile(path, faults=[]).parts())
     return False
 
 
 def awaits_captions(path: Path) -> bool:
     """Says whether this is a table as `tbps crop` wrote it, in which no caption has been filled in."""
-    file = AnnotationFile(path)
-    captions = (text for raw in file.parts() for key in raw.roles["caption"] for text in raw.texts(key))
+    captions = (text for raw in AnnotationFile(path).parts() for key in raw.roles["caption"] for text in raw.texts(key))
     with suppress(UserError):
-        return path.name == CROP_TABLE and not any(captions) and not file.faults
+        return path.name == CROP_TABLE and not any(captions)
     return False
 
 
@@ -195,9 +193,9 @@ def _annotation_files(folders: list[Path], sources: list[Source]) -> dict[Path, 
     )
 
 
-def find_image_root(image_dir: str, layout: Layout, records: Sequence[Record]) -> Path:
+def find_image_root(image_dir: str, layout: Layout, paths: Sequence[str]) -> Path:
     """Finds the folder that the paths start from: the one under which most of a sample of them exist."""
     folders = (Path(image_dir).absolute(), layout.folder)
     roots = [root for folder in folders for root in (folder / "imgs", folder) if root.is_dir()]
-    sample = list(records[:: len(records) // 200 + 1])
-    return max(roots, key=lambda root: sum((root / record.path).exists() for record in sample))
+    sample = [paths[row] for row in range(0, len(paths), len(paths) // 200 + 1)]
+    return max(roots, key=lambda root: sum((root / path).exists() for path in sample))

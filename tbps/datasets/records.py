@@ -1,9 +1,11 @@
 """A data set's records, one for each image. They are held as columns, so that millions fit in little memory."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Any, NamedTuple, Self
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +16,9 @@ from tbps.datasets import SPLITS
 SPLIT_CODES = (*SPLITS, "")  # a split is stored as its place in this tuple
 STRINGS_AT_ONCE = 2**15  # that are Python objects at a time
 BYTES = pa.large_binary()  # holds all text, since half an emoji or a file name in another encoding is not valid UTF-8
+ABSOLUTE = "^(/|[A-Za-z]:/)"  # a path that starts from no other folder
+STRINGS = ("paths", "names", "captions", "paraphrases")  # of a table's columns
+FACTS = ("splits", "model_labelled", "has_paraphrases", "caption_counts")
 
 
 class Record(NamedTuple):
@@ -31,26 +36,9 @@ def to_bytes(strings: Iterable[str]) -> pa.Array:
     return pa.array([string.encode(errors="surrogatepass") for string in strings], BYTES)
 
 
-def from_bytes(text: bytes) -> str:
-    """Unpacks one string of such an array."""
-    return text.decode(errors="surrogatepass")
-
-
-def as_utf8(strings: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
-    """Relabels `BYTES` as text, for the Arrow functions that take nothing else."""
-    return pc.cast(strings, options=pc.CastOptions(pa.large_string(), allow_invalid_utf8=True))
-
-
-def prefixed(prefix: str, strings: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
-    """Puts `prefix` before each of the strings."""
-    start, separator = to_bytes([prefix, ""])
-    return pc.binary_join_element_wise(start, strings, separator)
-
-
-def under_folder(folder: str, paths: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
-    """Makes the relative paths start from `folder`."""
-    is_absolute = pc.match_substring_regex(paths, "^(/|[A-Za-z]:/)")
-    return pc.if_else(is_absolute, paths, prefixed(f"{folder}/", paths))
+def text_lengths(strings: pa.Array) -> np.ndarray:
+    """Counts the characters of each string of such an array. A null has none."""
+    return pc.utf8_length(strings.view(pa.large_string())).fill_null(0).to_numpy()
 
 
 def inverse(order: np.ndarray) -> np.ndarray:
@@ -66,59 +54,53 @@ class PackedStrings(Sequence[str]):
     Reading the items of a Python list writes their reference counts, so each loader worker would copy them all.
     """
 
-    def __init__(self, strings: Iterable[str] | pa.Array | pa.ChunkedArray, rows: np.ndarray | None = None) -> None:
+    def __init__(self, strings: Iterable[str] | pa.Array, rows: np.ndarray | None = None) -> None:
         """Holds the strings, or with `rows` just those of them, in that order."""
-        if not isinstance(strings, pa.ChunkedArray):
-            strings = pa.chunked_array([strings if isinstance(strings, pa.Array) else to_bytes(strings)])
-        self._strings: pa.ChunkedArray = strings
+        self.strings: pa.Array = strings if isinstance(strings, pa.Array) else to_bytes(strings)
         self.rows = rows
 
     def __len__(self) -> int:
-        return len(self._strings if self.rows is None else self.rows)
+        return len(self.strings if self.rows is None else self.rows)
 
     def __getitem__(self, index: int | np.integer) -> str:  # type: ignore[override]  # `take` is for several
         row = index if self.rows is None else self.rows[index]
-        return from_bytes(self._strings[int(row)].as_py())
+        return self.strings[int(row)].as_py().decode(errors="surrogatepass")
 
     def __iter__(self) -> Iterator[str]:
-        for part in self.parts():
-            yield from map(from_bytes, part.to_pylist())
+        return (text.decode(errors="surrogatepass") for part in self.parts() for text in part.to_pylist())
 
-    def parts(self) -> Iterator[pa.ChunkedArray]:
+    def parts(self) -> Iterator[pa.Array]:
         """Yields the strings as `BYTES`, some thousands at a time."""
         for start in range(0, len(self), STRINGS_AT_ONCE):
             yield self.take(np.arange(start, min(start + STRINGS_AT_ONCE, len(self)))).array()
 
     def take(self, rows: np.ndarray) -> Self:
         """Picks some of the strings. Nothing is copied but their numbers."""
-        return type(self)(self._strings, rows.astype(np.int32) if self.rows is None else self.rows[rows])
+        return type(self)(self.strings, rows.astype(np.int32) if self.rows is None else self.rows[rows])
 
-    def array(self) -> pa.ChunkedArray:
+    def array(self) -> pa.Array:
         """Gives all of the strings as `BYTES`, in their order."""
-        if self.rows is None:
-            return self._strings
-        if self._strings.num_chunks == 1:
-            return self._strings.take(self.rows)
-        # Arrow's own `take` would first copy all the chunks into one, however few strings are wanted.
-        order = np.argsort(self.rows)
-        wanted = self.rows[order]
-        starts = np.cumsum([0, *map(len, self._strings.chunks[:-1])])
-        by_chunk = zip(self._strings.chunks, starts, np.split(wanted, wanted.searchsorted(starts[1:])), strict=True)
-        found = pa.concat_arrays([chunk.take(rows - start) for chunk, start, rows in by_chunk])
-        return pa.chunked_array([found.take(inverse(order))])
+        return self.strings if self.rows is None else self.strings.take(self.rows)
+
+    def prefixed(self, prefix: str, unless: str = "") -> Self:
+        """Puts `prefix` before each of the strings, `unless` it matches that pattern."""
+        strings = self.array()
+        start, separator = to_bytes([prefix, ""])
+        joined = pc.binary_join_element_wise(start, strings, separator)
+        return type(self)(pc.if_else(pc.match_substring_regex(strings, unless), strings, joined) if unless else joined)
 
     def ranks(self) -> tuple[np.ndarray, np.ndarray]:
         """Gives each string's place among the distinct ones in sorted order, and the first row of each of those."""
         # Hashing first would be quicker where strings repeat, but takes five times the memory where they do not.
-        ranks = pc.rank(self.array().combine_chunks(), tiebreaker="dense").to_numpy().astype(np.int32) - 1
+        ranks = pc.rank(self.array(), tiebreaker="dense").to_numpy().astype(np.int32) - 1
         first_rows = np.full(ranks.max(initial=-1) + 1, len(ranks), np.int32)
         np.minimum.at(first_rows, ranks, np.arange(len(ranks), dtype=np.int32))
         return ranks, first_rows
 
 
 @dataclass(frozen=True, eq=False)
-class RecordTable(Sequence[Record]):
-    """Records as columns, which can be read like a list. The arrays, like `paths`, have an entry for each image."""
+class RecordTable:
+    """Records as columns, which can be iterated and sliced. The arrays, like `paths`, have an entry for each image."""
 
     paths: PackedStrings
     names: PackedStrings  # of the identities, each once, the shorter first, so that numbers go by value
@@ -128,7 +110,7 @@ class RecordTable(Sequence[Record]):
     has_paraphrases: np.ndarray
     caption_counts: np.ndarray
     captions: PackedStrings  # the first image's, then the second's, and so on
-    paraphrases: PackedStrings  # parallel to `captions`; "" where there is none
+    paraphrases: PackedStrings  # has the same `rows` as `captions`; "" where there is none
     stamp: str = ""  # a digest of the large files that the strings come from
     sorted_order: tuple[np.ndarray, np.ndarray] | None = None  # of the images and of the captions, if it is known
 
@@ -149,11 +131,8 @@ class RecordTable(Sequence[Record]):
     def __len__(self) -> int:
         return len(self.paths)
 
-    def __getitem__(self, index: int | slice) -> Any:
-        rows = range(len(self))[index]
-        if isinstance(rows, range):
-            return self.take(np.array(rows, int))
-        return next(iter(self.take(np.array([rows]))))
+    def __getitem__(self, rows: slice) -> Self:
+        return self.take(np.arange(*rows.indices(len(self))))
 
     def __iter__(self) -> Iterator[Record]:
         captions = iter(self.captions)
@@ -165,7 +144,7 @@ class RecordTable(Sequence[Record]):
             yield Record(path, identity, SPLIT_CODES[split], own, reworded if has_paraphrases else None)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sequence) and list(self) == list(other)
+        return isinstance(other, Iterable) and list(self) == list(other)
 
     def take(self, rows: np.ndarray, pairs: np.ndarray | None = None) -> Self:
         """Picks these images, with their captions. `pairs` gives those captions in another order."""
@@ -173,18 +152,11 @@ class RecordTable(Sequence[Record]):
         if pairs is None:
             shifts = np.cumsum(self.caption_counts, dtype=np.int32)[rows] - np.cumsum(counts, dtype=np.int32)
             pairs = np.repeat(shifts, counts) + np.arange(counts.sum(), dtype=np.int32)
-        return replace(
-            self,
-            paths=self.paths.take(rows),
-            identities=self.identities[rows],
-            splits=self.splits[rows],
-            model_labelled=self.model_labelled[rows],
-            has_paraphrases=self.has_paraphrases[rows],
-            caption_counts=counts,
-            captions=self.captions.take(pairs),
-            paraphrases=self.paraphrases.take(pairs),
-            sorted_order=None,
-        )
+        captions = self.captions.take(pairs)
+        paraphrases = PackedStrings(self.paraphrases.strings, captions.rows)
+        facts = {name: getattr(self, name)[rows] for name in ("identities", *FACTS)}
+        paths = self.paths.take(rows)
+        return replace(self, paths=paths, captions=captions, paraphrases=paraphrases, sorted_order=None, **facts)
 
     def where(self, chosen: np.ndarray) -> Self:
         """Picks the images for which `chosen` is true."""
@@ -205,27 +177,22 @@ class RecordTable(Sequence[Record]):
         if self.sorted_order:
             return self.take(*self.sorted_order)
         ranks, _ = self.paths.ranks()
-        texts = [self.captions, self.paraphrases] if self.has_paraphrases.any() else [self.captions]
-        return self.take(np.argsort(ranks, kind="stable"), order_pairs(np.repeat(ranks, self.caption_counts), *texts))
+        return self.take(np.argsort(ranks, kind="stable"), self.order_pairs(ranks))
+
+    def order_pairs(self, ranks: np.ndarray) -> np.ndarray:
+        """Gives the order of the pairs by these ranks of the records, and then by their texts."""
+        pa.default_memory_pool().release_unused()  # this sort is the peak of memory, since it reads all the texts
+        keys = {"rank": np.repeat(ranks, self.caption_counts), "caption": self.captions.array()}
+        if self.has_paraphrases.any():
+            keys["paraphrase"] = self.paraphrases.array()
+        return pc.sort_indices(pa.record_batch(keys), [(key, "ascending") for key in keys]).to_numpy().astype(np.int32)
 
     def joined(self, other: "RecordTable", folder: str, mark: str) -> "RecordTable":
         """Appends the other's records, with their paths starting from `folder`, and `mark` before their identities."""
-        people = self.names.take(self.identities).array()
-        other_people = prefixed(mark, other.names.take(other.identities).array())
-        return RecordTable(
-            _chained(self.paths.array(), under_folder(folder, other.paths.array())),
-            *number_identities(_chained(people, other_people)),
-            splits=np.append(self.splits, other.splits),
-            model_labelled=np.append(self.model_labelled, other.model_labelled),
-            has_paraphrases=np.append(self.has_paraphrases, other.has_paraphrases),
-            caption_counts=np.append(self.caption_counts, other.caption_counts),
-            captions=_chained(self.captions.array(), other.captions.array()),
-            paraphrases=_chained(self.paraphrases.array(), other.paraphrases.array()),
-        )
-
-
-def _chained(first: pa.ChunkedArray, second: pa.ChunkedArray) -> PackedStrings:
-    return PackedStrings(pa.concat_arrays(first.chunks + second.chunks))
+        other = replace(other, paths=other.paths.prefixed(f"{folder}/", ABSOLUTE), names=other.names.prefixed(mark))
+        both = concatenate([self, other])
+        names, identities = number_identities(both.names)
+        return replace(both, names=names, identities=identities)
 
 
 def number_identities(
@@ -233,13 +200,42 @@ def number_identities(
 ) -> tuple[PackedStrings, np.ndarray]:
     """Gives a table's `names`, and each text's place among them. `ranked` is `texts.ranks()`, if that is known."""
     ranks, first_rows = ranked or texts.ranks()
-    lengths = pc.utf8_length(as_utf8(texts.array())).to_numpy()[first_rows]
-    by_length = np.argsort(lengths, kind="stable")
+    by_length = np.argsort(text_lengths(texts.array())[first_rows], kind="stable")
     return texts.take(first_rows[by_length]), inverse(by_length)[ranks]
 
 
-def order_pairs(images: np.ndarray, *texts: PackedStrings) -> np.ndarray:
-    """Gives the order of the pairs by their image's number, and then by their texts."""
-    pa.default_memory_pool().release_unused()  # this sort is the peak of memory, since it reads all the texts
-    keys = pa.table({"image": images} | {str(number): one.array() for number, one in enumerate(texts)})
-    return pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names]).to_numpy().astype(np.int32)
+def concatenate(tables: Iterable[RecordTable], folder: Path | None = None) -> RecordTable:
+    """Chains tables. Each record gets its own entry in `names`. With a `folder`, the strings go into files there."""
+    parts = defaultdict(list)
+    for table in chain([RecordTable.of([])], tables):
+        table = replace(table, names=table.names.take(table.identities))
+        for name in FACTS:
+            parts[name].append(getattr(table, name))
+        for name in STRINGS:
+            if folder:
+                _append_strings(folder / name, getattr(table, name).array())
+            else:
+                parts[name].append(getattr(table, name).array())
+    strings = (mapped_strings(folder / name) if folder else pa.concat_arrays(parts[name]) for name in STRINGS)
+    paths, names, captions, paraphrases = map(PackedStrings, strings)
+    facts = {name: np.concatenate(parts[name]) for name in FACTS}
+    identities = np.arange(len(names), dtype=np.int32)
+    return RecordTable(paths, names, identities, captions=captions, paraphrases=paraphrases, **facts)
+
+
+def _append_strings(path: Path, strings: pa.Array) -> None:
+    """Extends an array on disk: one file has its bytes, and one its offsets.
+
+    Arrow's own files grow only by chunks, which are slow to sort and to pick from.
+    """
+    _, offsets, content = strings.buffers()
+    ends = np.frombuffer(offsets, np.int64)[strings.offset :][: len(strings) + 1]
+    with path.with_suffix(".bytes").open("ab") as texts, path.with_suffix(".offsets").open("ab") as places:
+        places.write((ends - ends[0] + texts.tell())[1 if places.tell() else 0 :].tobytes())
+        texts.write(content[ends[0] : ends[-1]])
+
+
+def mapped_strings(path: Path) -> pa.Array:
+    """Maps such an array into memory. It is read from the disk as it is used, and processes share it."""
+    offsets, content = (pa.memory_map(f"{path}.{part}").read_buffer() for part in ("offsets", "bytes"))
+    return pa.Array.from_buffers(BYTES, offsets.size // 8 - 1, [None, offsets, content or pa.py_buffer(b"")])

@@ -1,11 +1,11 @@
-"""The one check of a row. It turns cells of any kind into the columns of `ROWS`, many thousands at a time."""
+"""The one check of a row. It turns cells of any kind into a table of records, many thousands at a time."""
 
 import ast
 import posixpath
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from types import NoneType
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,21 +24,9 @@ from tbps.datasets.columns import (
     cell_text,
     identity_text,
 )
-from tbps.datasets.records import BYTES, SPLIT_CODES, PackedStrings, Record, as_utf8, from_bytes, to_bytes
+from tbps.datasets.records import BYTES, SPLIT_CODES, PackedStrings, RecordTable, text_lengths, to_bytes
 from tbps.utils import limits
 
-ROWS = pa.schema(
-    {
-        "path": BYTES,
-        "identity": BYTES,  # "" in a row without one
-        "split": pa.int8(),  # a place in `SPLIT_CODES`
-        "captions": pa.list_(BYTES),
-        "paraphrases": pa.list_(BYTES),  # parallel to `captions`; "" where there is none
-        "has_paraphrases": pa.bool_(),
-        "model_labelled": pa.bool_(),
-        "number": pa.int32(),  # within its file
-    }
-)
 RULES = [  # the kind of each fault, and its message
     ("bad_record", f"has no image path. Each record needs {NEEDED}."),
     ("bad_record", "has a caption that is not text. Give one string, or a list of strings."),
@@ -50,55 +38,54 @@ RULES = [  # the kind of each fault, and its message
 ]
 
 
-def check_rows(raw: RawRows, file_split: str, *, needs_captions: bool = True) -> tuple[pa.RecordBatch, list[Fault]]:
-    """Gives the sound rows with the columns of `ROWS`, and the first fault of each row that has any.
+def check_rows(
+    raw: RawRows, file_split: str, *, needs_captions: bool = True
+) -> tuple[RecordTable, np.ndarray, list[Fault]]:
+    """Gives a record for each row, says which are sound, and lists the first fault of each row that has any.
 
     `file_split` is for the rows that name no split. A row whose only fault is an "empty_caption" counts as sound.
     """
     written_paths = _first_text(raw, raw.roles["image"])
-    paths = tidy_paths(written_paths)
-    identities = _column(raw, raw.roles["id"][0]) if raw.roles["id"] else pa.nulls(len(raw.numbers))
+    identities = _column(raw, raw.roles["id"][0]) if raw.roles["id"] else pa.nulls(len(raw))
     split_names = _first_text(raw, raw.roles["split"])
-    splits = _split_codes(split_names, file_split)
-    captions = _read_captions(raw)
+    captions, caption_rows = _flat_texts(raw, raw.roles["caption"])
+    given, given_rows = _flat_texts(raw, [PARAPHRASE_COLUMN])
+    paraphrases = _beside(caption_rows, given, given_rows)
+    lengths = text_lengths(captions)
+    is_filled = lengths > 0
+    longest = np.zeros(len(raw), np.int64)
+    np.maximum.at(longest, caption_rows, np.maximum(lengths, text_lengths(paraphrases)) * is_filled)
+    count_by_row = partial(np.bincount, minlength=len(raw))
+    is_model_labelled = pc.starts_with(_first_text(raw, [SOURCE_COLUMN]), "model", ignore_case=True)
+    records = RecordTable(
+        paths=PackedStrings(tidy_paths(written_paths)),
+        names=PackedStrings(_rewritten(_as_text(identities), r"\.0$", identity_text)),
+        identities=np.arange(len(raw)),
+        splits=_split_codes(split_names, file_split),
+        model_labelled=np.asarray(is_model_labelled),
+        has_paraphrases=count_by_row(given_rows) > 0,
+        caption_counts=count_by_row(caption_rows[is_filled]).astype(np.int32),
+        captions=PackedStrings(_filtered(captions, is_filled)),
+        paraphrases=PackedStrings(_filtered(paraphrases, is_filled)),
+    )
+
     is_broken = np.array(  # [rules, rows], in the order of `RULES`
         [
             _matches(written_paths, r"^$|\x00"),
-            captions.are_not_text,
-            (captions.longest == 0) & needs_captions,
-            captions.longest > limits.CAPTION_CHARACTERS,
-            splits < 0,
+            count_by_row(np.append(caption_rows[captions.is_null()], given_rows[given.is_null()])) > 0,
+            (longest == 0) & needs_captions,
+            longest > limits.CAPTION_CHARACTERS,
+            records.splits < 0,
             _are_nested(identities),
-            captions.has_a_blank,
+            count_by_row(caption_rows[~is_filled]) > 0,
         ]
     )
     faults = []
     for row in np.flatnonzero(is_broken.any(0)).tolist():
         kind, message = RULES[is_broken[:, row].argmax()]
-        path = PackedStrings(paths)[row]
-        split = PackedStrings(split_names)[row]
-        message = message.format(path=path, split=split, longest=captions.longest[row], limit=limits.CAPTION_CHARACTERS)
-        faults.append(Fault(kind, f"{raw.place(row)} {message}"))
-
-    columns = {
-        "path": paths,
-        "identity": _rewritten(_as_text(identities), r"\.0$", identity_text),
-        "split": splits,
-        "captions": captions.texts,
-        "paraphrases": captions.paraphrases,
-        "has_paraphrases": captions.has_paraphrases,
-        "model_labelled": pc.starts_with(_first_text(raw, [SOURCE_COLUMN]), "model", ignore_case=True),
-        "number": np.asarray(raw.numbers, np.int32),
-    }
-    rows = pa.record_batch(columns, schema=ROWS)
-    return rows.filter(~is_broken[:-1].any(0)) if faults else rows, faults
-
-
-def as_records(rows: pa.RecordBatch) -> Iterator[Record]:
-    """Gives each of the checked rows as a record of its own."""
-    columns = (PackedStrings(rows["path"]), PackedStrings(rows["identity"]), rows["split"].to_numpy(), rows["captions"])
-    for path, identity, split, captions in zip(*columns, strict=True):
-        yield Record(path, identity, SPLIT_CODES[split], [*map(from_bytes, captions.as_py())])
+        facts = {"path": records.paths[row], "split": PackedStrings(split_names)[row], "longest": longest[row]}
+        faults.append(Fault(kind, f"{raw.place(row)} {message.format(**facts, limit=limits.CAPTION_CHARACTERS)}"))
+    return records, ~is_broken[:-1].any(0), faults
 
 
 # From cells to text. Arrow converts a column of one plain kind at once, and Python any other cell by cell.
@@ -134,16 +121,16 @@ def _as_text(cells: Cells) -> pa.Array:
 
 def _first_text(raw: RawRows, keys: list[str]) -> pa.Array:
     """Gives each row's first text among these columns, or ""."""
-    texts = _as_text(_column(raw, keys[0]) if keys else pa.nulls(len(raw.numbers)))
-    return pc.if_else(_lengths(texts) > 0, texts, _first_text(raw, keys[1:])) if keys[1:] else texts
+    texts = _as_text(_column(raw, keys[0]) if keys else pa.nulls(len(raw)))
+    return pc.if_else(text_lengths(texts) > 0, texts, _first_text(raw, keys[1:])) if keys[1:] else texts
 
 
-def _lengths(texts: pa.Array) -> np.ndarray:
-    return pc.utf8_length(as_utf8(texts)).fill_null(0).to_numpy()
+def _filtered(texts: pa.Array, is_kept: np.ndarray) -> pa.Array:
+    return texts if is_kept.all() else texts.filter(is_kept)  # which would copy them
 
 
 def _matches(texts: pa.Array, pattern: str) -> np.ndarray:
-    return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
+    return np.asarray(pc.match_substring_regex(texts, pattern).fill_null(False))
 
 
 def _rewritten(texts: pa.Array, pattern: str, rewrite: Callable[[str], str]) -> pa.Array:
@@ -161,49 +148,14 @@ def tidy_paths(paths: pa.Array) -> pa.Array:
 def _split_codes(names: pa.Array, file_split: str) -> np.ndarray:
     """Gives each split's place in `SPLIT_CODES`, or -1 for an unknown one."""
     known = {**SPLIT_NAMES, "": file_split}
-    places = pc.index_in(pc.ascii_lower(as_utf8(names)), pa.array(known)).fill_null(len(known)).to_numpy()
+    places = pc.index_in(pc.ascii_lower(names.view(pa.large_string())), pa.array(known)).fill_null(-1).to_numpy()
     return np.array([*map(SPLIT_CODES.index, known.values()), -1], np.int8)[places]
 
 
 def _are_nested(cells: Cells) -> np.ndarray:
     if isinstance(cells, pa.Array):
-        return cells.is_valid().to_numpy(zero_copy_only=False) & _is_list_of_text(cells.type)
+        return np.asarray(cells.is_valid()) & _is_list_of_text(cells.type)
     return np.array([isinstance(cell, list | dict) for cell in cells])
-
-
-class _Captions(NamedTuple):
-    """The captions of some rows, with an entry for each row in every field."""
-
-    texts: pa.Array  # lists, without the blank captions
-    paraphrases: pa.Array
-    has_paraphrases: np.ndarray
-    longest: np.ndarray  # in characters; 0 for a row with no caption
-    has_a_blank: np.ndarray
-    are_not_text: np.ndarray
-
-
-def _read_captions(raw: RawRows) -> _Captions:
-    count = len(raw.numbers)
-    texts, rows = _flat_texts(raw, raw.roles["caption"])
-    given, given_rows = _flat_texts(raw, [PARAPHRASE_COLUMN])
-    paraphrases = _beside(rows, given, given_rows)
-    lengths = _lengths(texts)
-    is_filled = lengths > 0
-    longest = np.zeros(count, np.int64)
-    np.maximum.at(longest, rows[is_filled], np.maximum(lengths, _lengths(paraphrases))[is_filled])
-    offsets = rows[is_filled].searchsorted(np.arange(count + 1)).astype(np.int32)
-
-    def is_among(some_rows: np.ndarray) -> np.ndarray:
-        return np.bincount(some_rows, minlength=count) > 0
-
-    return _Captions(
-        texts=pa.ListArray.from_arrays(offsets, texts.filter(is_filled)),
-        paraphrases=pa.ListArray.from_arrays(offsets, paraphrases.filter(is_filled)),
-        has_paraphrases=is_among(given_rows),
-        longest=longest,
-        has_a_blank=is_among(rows[~is_filled]),
-        are_not_text=is_among(rows[texts.is_null()]) | is_among(given_rows[given.is_null()]),
-    )
 
 
 def _flat_texts(raw: RawRows, keys: list[str]) -> tuple[pa.Array, np.ndarray]:
@@ -218,7 +170,7 @@ def _flat_texts(raw: RawRows, keys: list[str]) -> tuple[pa.Array, np.ndarray]:
         rows = np.append(rows, more_rows[is_used])
         texts = pa.concat_arrays([texts, more_texts.filter(is_used)]).take(np.argsort(rows, kind="stable"))
         rows.sort()
-    return pc.replace_substring(texts, "\N{NO-BREAK SPACE}", " "), rows
+    return _rewritten(texts, "\N{NO-BREAK SPACE}", lambda text: text.replace("\N{NO-BREAK SPACE}", " ")), rows
 
 
 def _unfolded(cells: Cells, may_spell_lists: bool) -> tuple[pa.Array, np.ndarray]:
@@ -230,7 +182,7 @@ def _unfolded(cells: Cells, may_spell_lists: bool) -> tuple[pa.Array, np.ndarray
         texts = _as_text(cells)
         if not _matches(texts, r"^\[['\"\]]").any():  # no cell spells a list
             is_filled = pc.binary_length(cells.cast(pa.large_string())).fill_null(0).to_numpy() > 0
-            return texts.filter(is_filled), rows[is_filled]
+            return _filtered(texts, is_filled), rows[is_filled]
     lists = [_as_captions(cell, may_spell_lists) if cell else [] for cell in as_list(cells)]
     values = [value for one in lists for value in one]
     is_text = pa.array([isinstance(value, str | None) for value in values], pa.bool_())
