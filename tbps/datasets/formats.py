@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import TextIO
@@ -50,6 +50,8 @@ IMAGE_NAME = r"\.(jpe?g|png|bmp|webp|tiff?|gif|avif)"
 
 SheetRow = tuple[int, list[str]]  # a row's number, and its cells
 JsonRow = tuple[int, object]  # a row's number, and what should be a dict
+
+_csv_reader = partial(csv.reader, skipinitialspace=True)
 
 
 @dataclass
@@ -127,15 +129,20 @@ def _read_text(file: AnnotationFile, suffix: str, at_once: int | None) -> Iterat
         if not (start := next(filter(None, map(str.strip, blocks)), "")):
             raise UserError(f"{file.path} is empty. Copy or download it again.")
         text.seek(0)
-        if suffix in (".csv", ".tsv") or (suffix not in SUFFIXES and start[0] not in "[{"):
-            yield from _read_csv(file, text, at_once)
-            return
         try:
-            yield from _read_json_objects(file, text, at_once) if start[0] == "{" else [_read_json_list(file, text)]
+            if suffix in (".csv", ".tsv") or (suffix not in SUFFIXES and start[0] not in "[{"):
+                yield from _read_csv(file, text, at_once)
+            elif start[0] == "{":
+                yield from _read_json_objects(file, text, at_once)
+            elif isinstance(rows := _json_decoder(file).decode(text.read()), list):
+                yield _from_dicts(file, "record", list(enumerate(rows, 1)))
+            else:
+                raise UserError(f"{file.path} must hold a list of records, each with {NEEDED}.")
+        except json.JSONDecodeError as error:
+            raise UserError(_malformed(file.path, error)) from None
         except RecursionError:
-            raise UserError(
-                f"{file.path} is nested too deeply to be a list of records. Check that it is the right file."
-            ) from None
+            fix = "Check that it is the right file."
+            raise UserError(f"{file.path} is nested too deeply to be a list of records. {fix}") from None
 
 
 def _header_keys(path: Path, header: Sequence[str]) -> list[str]:
@@ -186,7 +193,7 @@ def _read_csv(file: AnnotationFile, text: TextIO, at_once: int | None) -> Iterat
     """
     top = list(islice(text, TITLE_LINES))
     candidates = [
-        (number, delimiter, next(_csv_reader([line[: csv.field_size_limit()]], delimiter)))
+        (number, delimiter, next(_csv_reader([line[: csv.field_size_limit()]], delimiter=delimiter)))
         for number, line in enumerate(top, 1)
         for delimiter in DELIMITERS
     ]
@@ -197,10 +204,6 @@ def _read_csv(file: AnnotationFile, text: TextIO, at_once: int | None) -> Iterat
     yield _from_sheet(file, "line", header, islice(rows, at_once))
     for first in rows:
         yield _from_sheet(file, "line", header, islice(chain([first], rows), at_once))
-
-
-def _csv_reader(lines: Iterable[str], delimiter: str, *, strict: bool = False) -> Iterator[list[str]]:
-    return csv.reader(lines, delimiter=delimiter, strict=strict, skipinitialspace=True)
 
 
 def _csv_rows(file: AnnotationFile, lines: Iterator[str], delimiter: str, lines_above: int) -> Iterator[SheetRow]:
@@ -216,7 +219,7 @@ def _csv_rows(file: AnnotationFile, lines: Iterator[str], delimiter: str, lines_
             yield line
 
     source = noted()
-    strict = _csv_reader(source, delimiter, strict=True)
+    strict = _csv_reader(source, delimiter=delimiter, strict=True)
     spaces_after_a_quote = re.compile(rf'" +([{delimiter}\n]|$)')
     ends_an_image_name = re.compile(rf"{IMAGE_NAME} *[{delimiter}\n]", re.IGNORECASE)
     fix = 'Check its quotes: a value that starts with " must end with one, and inside it " is written as "".'
@@ -231,7 +234,7 @@ def _csv_rows(file: AnnotationFile, lines: Iterator[str], delimiter: str, lines_
             if "expected after" not in str(error) or not spaces_after_a_quote.search(row_lines[-1]):
                 file.report(f"{file.path}, line {lines_above + 1} cannot be read: {error}. {fix}")
                 continue
-            cells = next(_csv_reader(chain(row_lines.copy(), source), delimiter))
+            cells = next(_csv_reader(chain(row_lines.copy(), source), delimiter=delimiter))
         if len(row_lines) > 1 and any("\n" in x and delimiter in x and ends_an_image_name.search(x) for x in cells):
             file.report(f"{file.path}, line {lines_above + 1} opens a quote that swallows the next row. {fix}")
         else:
@@ -320,16 +323,6 @@ def _malformed(path: Path, error: json.JSONDecodeError, lines_above: int = 0) ->
         f"{path} is not valid JSON at line {lines_above + error.lineno}, column {error.colno}: {error.msg}. "
         "Correct it there, or download the file again."
     )
-
-
-def _read_json_list(file: AnnotationFile, text: TextIO) -> RawRows:
-    try:
-        rows = _json_decoder(file).decode(text.read())
-    except json.JSONDecodeError as error:
-        raise UserError(_malformed(file.path, error)) from None
-    if not isinstance(rows, list):
-        raise UserError(f"{file.path} must hold a list of records, each with {NEEDED}.")
-    return _from_dicts(file, "record", list(enumerate(rows, 1)))
 
 
 def _read_json_objects(file: AnnotationFile, text: TextIO, at_once: int | None) -> Iterator[RawRows]:

@@ -20,7 +20,6 @@ from tbps.datasets.columns import named_roles
 from tbps.datasets.formats import AnnotationFile, are_large
 from tbps.datasets.layout import Layout
 from tbps.datasets.records import (
-    ABSOLUTE,
     FACTS,
     SPLIT_CODES,
     STRINGS,
@@ -122,8 +121,7 @@ class RecordReader:
                     return
                 rows = rows.where(is_sound)
                 if folder := self.layout.image_prefix(path):
-                    paths = rows.paths.prefixed(f"{folder}/", ABSOLUTE)
-                    rows = replace(rows, paths=PackedStrings(tidy_paths(paths.array())))
+                    rows = replace(rows, paths=PackedStrings(tidy_paths(rows.paths.under(folder).array())))
                 self.are_tracks |= "source_box" in raw.headers
                 self._parts.append((count, f"{path}, {raw.label}", raw.numbers[is_sound]))
                 count += len(rows)

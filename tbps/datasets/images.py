@@ -27,12 +27,15 @@ UPRIGHT = {  # what undoes each EXIF orientation
     8: Image.Transpose.ROTATE_90,
 }
 
+# Pillow warns of odd tags in files that it reads well. Threads open images, so `catch_warnings` would not be safe.
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
+
 
 @contextmanager
 def _opened(path: Path, content: io.BytesIO | None = None) -> Iterator[Image.Image]:
     too_large = UnreadableImage(f"The image {path} exceeds the limit of {limits.IMAGE_PIXELS:,} pixels. Shrink it.")
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(content or path, formats=FORMATS) as image:
+        with Image.open(content or path, formats=FORMATS) as image:
             if image.width * image.height > limits.IMAGE_PIXELS:
                 raise too_large
             yield image
@@ -50,12 +53,12 @@ def _opened(path: Path, content: io.BytesIO | None = None) -> Iterator[Image.Ima
         raise UnreadableImage(f"Cannot read the image {path}: {reason}. Replace the file, or leave it out.") from None
 
 
-def load_image(path: Path, *, enough: tuple[int, int] | None = None) -> Image.Image:
-    """Decodes an image file, as a viewer would show it.
+def load_image(path: Path, *, enough: tuple[int, int] | None = None, content: io.BytesIO | None = None) -> Image.Image:
+    """Decodes an image file, or its `content`, as a viewer would show it.
 
     If a picture of the size `enough` will do, a large JPEG is decoded at a fraction of its own, which saves memory.
     """
-    with _opened(path) as image:
+    with _opened(path, content) as image:
         if enough:
             image.draft(None, (max(enough), max(enough)))
         image.load()
@@ -64,10 +67,7 @@ def load_image(path: Path, *, enough: tuple[int, int] | None = None) -> Image.Im
 
 def decode_image(content: bytes) -> Image.Image:
     """Decodes a photo that is held in memory, as `load_image` does a file."""
-    with _opened(Path("that was sent"), io.BytesIO(content)) as image:
-        image.draft(None, (limits.INPUT_SIDE // 2,) * 2)
-        image.load()
-        return as_seen(image)
+    return load_image(Path("that was sent"), enough=(limits.INPUT_SIDE // 2,) * 2, content=io.BytesIO(content))
 
 
 def read_exif(path: Path) -> dict[int, object]:

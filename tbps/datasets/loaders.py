@@ -25,6 +25,7 @@ MANY_PAIRS = 2_000_000  # past this number, the identities of a batch are drawn 
 MOST_WORKERS = 16
 
 
+@dataclass(eq=False)
 class EpochSampler(Sampler[list[tuple[int, int]]]):
     """Yields this process's share of each batch, as (pair, seed of its augmentation).
 
@@ -32,28 +33,23 @@ class EpochSampler(Sampler[list[tuple[int, int]]]):
     of its identities. If it is `balanced`, every identity comes equally often, however many pairs it has.
     """
 
-    def __init__(
-        self, labels: np.ndarray, batch_size: int, seed: int, pairs_per_identity: int = 0, *, balanced: bool = False
-    ) -> None:
-        identities = np.count_nonzero(np.bincount(labels))
-        if pairs_per_identity and identities < batch_size // pairs_per_identity:
-            raise UserError(
-                f"--batch_size {batch_size} needs {batch_size // pairs_per_identity} identities, "
-                f"but the training split has {identities}. Lower it."
-            )
-        if not pairs_per_identity and batch_size > len(labels):
-            raise UserError(
-                f"--batch_size {batch_size} is larger than the training split's {len(labels)} pairs. Lower it."
-            )
-        if batch_size % distributed.world_size():
-            raise UserError(
-                f"--batch_size {batch_size} is shared by {distributed.world_size()} processes. Make it a multiple."
-            )
-        self.labels = self._identities = labels
-        self.batch_size = batch_size
-        self.seed = seed
-        self.pairs_per_identity = pairs_per_identity
-        self.balanced = balanced
+    labels: np.ndarray
+    batch_size: int
+    seed: int
+    pairs_per_identity: int = 0
+    balanced: bool = False
+
+    def __post_init__(self) -> None:
+        size = f"--batch_size {self.batch_size}"
+        if self.pairs_per_identity:
+            needed = self.batch_size // self.pairs_per_identity
+            if (identities := np.count_nonzero(np.bincount(self.labels))) < needed:
+                raise UserError(f"{size} needs {needed} identities, but the training split has {identities}. Lower it.")
+        elif self.batch_size > len(self.labels):
+            raise UserError(f"{size} is larger than the training split's {len(self.labels)} pairs. Lower it.")
+        if self.batch_size % distributed.world_size():
+            raise UserError(f"{size} is shared by {distributed.world_size()} processes. Make it a multiple.")
+        self._identities = self.labels
         self.set_epoch(0)
 
     def regroup(self, groups: np.ndarray) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,6 @@ from tbps.datasets import SPLITS
 SPLIT_CODES = (*SPLITS, "")  # a split is stored as its place in this tuple
 STRINGS_AT_ONCE = 2**15  # that are Python objects at a time
 BYTES = pa.large_binary()  # holds all text, since half an emoji or a file name in another encoding is not valid UTF-8
-ABSOLUTE = "^(/|[A-Za-z]:/)"  # a path that starts from no other folder
 STRINGS = ("paths", "names", "captions", "paraphrases")  # of a table's columns
 FACTS = ("splits", "model_labelled", "has_paraphrases", "caption_counts")
 
@@ -82,12 +81,15 @@ class PackedStrings(Sequence[str]):
         """Gives all of the strings as `BYTES`, in their order."""
         return self.strings if self.rows is None else self.strings.take(self.rows)
 
-    def prefixed(self, prefix: str, unless: str = "") -> Self:
-        """Puts `prefix` before each of the strings, `unless` it matches that pattern."""
-        strings = self.array()
+    def prefixed(self, prefix: str) -> Self:
+        """Puts `prefix` before each of the strings."""
         start, separator = to_bytes([prefix, ""])
-        joined = pc.binary_join_element_wise(start, strings, separator)
-        return type(self)(pc.if_else(pc.match_substring_regex(strings, unless), strings, joined) if unless else joined)
+        return type(self)(pc.binary_join_element_wise(start, self.array(), separator))
+
+    def under(self, folder: str) -> Self:
+        """Makes the strings that are relative paths start from `folder`."""
+        is_absolute = pc.match_substring_regex(self.array(), "^(/|[A-Za-z]:/)")
+        return type(self)(pc.if_else(is_absolute, self.array(), self.prefixed(f"{folder}/").array()))
 
     def ranks(self) -> tuple[np.ndarray, np.ndarray]:
         """Gives each string's place among the distinct ones in sorted order, and the first row of each of those."""
@@ -189,8 +191,7 @@ class RecordTable:
 
     def joined(self, other: "RecordTable", folder: str, mark: str) -> "RecordTable":
         """Appends the other's records, with their paths starting from `folder`, and `mark` before their identities."""
-        other = replace(other, paths=other.paths.prefixed(f"{folder}/", ABSOLUTE), names=other.names.prefixed(mark))
-        both = concatenate([self, other])
+        both = concatenate([self, replace(other, paths=other.paths.under(folder), names=other.names.prefixed(mark))])
         names, identities = number_identities(both.names)
         return replace(both, names=names, identities=identities)
 
@@ -216,11 +217,10 @@ def concatenate(tables: Iterable[RecordTable], folder: Path | None = None) -> Re
                 _append_strings(folder / name, getattr(table, name).array())
             else:
                 parts[name].append(getattr(table, name).array())
-    strings = (mapped_strings(folder / name) if folder else pa.concat_arrays(parts[name]) for name in STRINGS)
-    paths, names, captions, paraphrases = map(PackedStrings, strings)
-    facts = {name: np.concatenate(parts[name]) for name in FACTS}
-    identities = np.arange(len(names), dtype=np.int32)
-    return RecordTable(paths, names, identities, captions=captions, paraphrases=paraphrases, **facts)
+    columns: dict[str, Any] = {name: np.concatenate(parts[name]) for name in FACTS}
+    for name in STRINGS:
+        columns[name] = PackedStrings(mapped_strings(folder / name) if folder else pa.concat_arrays(parts[name]))
+    return RecordTable(**columns, identities=np.arange(len(columns["paths"]), dtype=np.int32))
 
 
 def _append_strings(path: Path, strings: pa.Array) -> None:

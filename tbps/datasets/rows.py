@@ -85,7 +85,7 @@ def check_rows(
         kind, message = RULES[is_broken[:, row].argmax()]
         facts = {"path": records.paths[row], "split": PackedStrings(split_names)[row], "longest": longest[row]}
         faults.append(Fault(kind, f"{raw.place(row)} {message.format(**facts, limit=limits.CAPTION_CHARACTERS)}"))
-    return records, ~is_broken[:-1].any(0), faults
+    return records, is_broken[:-1].sum(0) == 0, faults
 
 
 # From cells to text. Arrow converts a column of one plain kind at once, and Python any other cell by cell.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from PIL import Image, ImageDraw
 
+from tbps.datasets.sentences import a_or_an
 from tbps.utils import limits
 from tbps.utils.directory import PathLike, makedir, write_json
 from tbps.utils.errors import UserError
@@ -66,19 +67,15 @@ def write_sample(folder: Path, identities: int = DEFAULT_IDENTITIES) -> None:
             path = f"camera_{camera + 1}/{identity:05}.png"
             makedir((folder / "imgs" / path).parent)
             draw_figure(person, skin, generator).save(folder / "imgs" / path)
-            records.append(
-                {"id": identity, "split": split, "file_path": path, "captions": _describe(person, generator)}
-            )
+            captions = _describe(person, generator)
+            records.append({"id": identity, "split": split, "file_path": path, "captions": captions})
     write_json(records, folder / "reid_raw.json")
 
 
 def _describe(person: Figure, generator: random.Random) -> list[str]:
-    def a(words: str) -> str:
-        return f"{'an' if words[0] in 'aeiou' else 'a'} {words}"
-
-    top = a(f"{person.top_colour} {person.top}")
+    top = a_or_an(f"{person.top_colour} {person.top}")
     bottom = f"{person.bottom_colour} {person.bottom}"
-    bottom = a(bottom) if person.bottom == "skirt" else bottom
+    bottom = a_or_an(bottom) if person.bottom == "skirt" else bottom
     kind, colour = person.bag
     bag = f"a {colour} {kind}" if kind else "no bag"
     captions = [

@@ -11,14 +11,13 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
 import numpy as np
-from PIL import Image
 
 from tbps.datasets import SPLITS, Fault
 from tbps.datasets.images import (
@@ -42,6 +41,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 UNREADABLE = 0  # stands for the digest of a file that cannot be read
+MISSING = (-1, 0)  # stands for the size and the time of change of a file that cannot be opened
 # Past this number, a run judges a JPEG or PNG by its first bytes, and takes no perceptual hashes.
 MANY_IMAGES = 500_000
 SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
@@ -77,12 +77,12 @@ class Scan(Generic[T]):
 
     root: Path
     facts: np.ndarray  # [3, files]: each one's size, time of change, and digest
-    features: list[T | None]  # what `describe` gave for each picture
+    features: dict[str, T]  # by path, what `describe` gave
     errors: dict[str, str]  # by path, why a file cannot be read
 
     @property
     def digests(self) -> np.ndarray:
-        """The digest of each file's bytes. Only a missing or empty file has `UNREADABLE`."""
+        """The digest of each file's bytes, or `UNREADABLE`."""
         return self.facts[2]
 
     def faults(self, *, each: bool = False, total: int = 0) -> list[Fault]:
@@ -129,30 +129,18 @@ def _names_by_case(folder: Path, modified: int) -> dict[str, str]:
     return {path.name.lower(): path.name for path in folder.iterdir()}
 
 
-def scan_images(
-    root: Path,
-    paths: Sequence[str],
-    *,
-    describe: Callable[[Image.Image], T] | None = None,
-    enough: tuple[int, int] | None = None,
-    trust_signatures: bool = False,
-) -> Scan[T]:
-    """Reads each file, takes its digest, and checks its header.
-
-    With `describe`, each picture is decoded and handed to that function; `enough` is that of `load_image`.
-    With `trust_signatures`, a file that starts like a JPEG or PNG is taken for one.
-    """
-    work = partial(_scan_part, describe=describe, enough=enough, trust_signatures=trust_signatures)
-    parts = list(_in_parts(work, root, paths, "Reading images"))
+def scan_images(root: Path, paths: Sequence[str], describe: Callable[[Path], T] | None = None) -> Scan[T]:
+    """Reads each file, takes its digest, and checks its header. `describe` takes the place of that check."""
+    parts = list(_in_parts(partial(_scan_part, describe=describe), root, paths, "Reading"))
     return Scan(
         root,
         np.hstack([np.empty((3, 0), np.int64), *(part.facts for part in parts)]),
-        [feature for part in parts for feature in part.features],
+        {path: feature for part in parts for path, feature in part.features.items()},
         {path: error for part in parts for path, error in part.errors.items()},
     )
 
 
-def _in_parts(work: Callable[[str, list[str]], T], root: Path, paths: Sequence[str], title: str) -> Iterator[T]:
+def _in_parts(work: Callable[[str, list[str]], T], root: Path, paths: Sequence[str], verb: str) -> Iterator[T]:
     """Shares out the files. Threads hide a network disk's delay, and processes are worth starting for very many."""
     from joblib import Parallel, delayed
 
@@ -163,35 +151,32 @@ def _in_parts(work: Callable[[str, list[str]], T], root: Path, paths: Sequence[s
     pool = Parallel(workers, "loky" if in_processes else "threading", return_as="generator")
     waiting = iter(paths)
     results = pool(delayed(work)(str(root), list(islice(waiting, size))) for _ in range(count))
-    return iter(progress(results, title, total=count))
+    return iter(progress(results, f"{verb} images", total=count))
 
 
 def _scan_part(
-    root: str,
-    paths: list[str],
-    describe: Callable[[Image.Image], T] | None = None,
-    enough: tuple[int, int] | None = None,
-    trust_signatures: bool = False,
+    root: str, paths: list[str], describe: Callable[[Path], T] | None = None, trust_signatures: bool = False
 ) -> Scan[T]:
+    """With `trust_signatures`, a file that starts like a JPEG or PNG is taken for one."""
     facts = []
-    features: list[T | None] = [None] * len(paths)
+    features = {}
     errors = {}
-    for row, path in enumerate(paths):
+    for path in paths:
         try:
             with open(os.path.join(root, path), "rb", buffering=0) as file:  # noqa: PTH118, PTH123 (twice as fast)
                 status = _size_and_change(os.fstat(file.fileno()))
                 content = file.read()
-            facts.append((*status, digest(content) if content else UNREADABLE))
         except OSError:
+            status = MISSING
             content = b""
-            facts.append((-1, 0, UNREADABLE))
         try:
             if describe:
-                features[row] = describe(load_image(Path(root, path), enough=enough))
+                features[path] = describe(Path(root, path))
             elif not (trust_signatures and content.startswith(SIGNATURES)) and not has_sound_header(path, content):
                 load_image(Path(root, path))  # which says what is wrong
         except UnreadableImage as error:
             errors[path] = str(error)
+        facts.append((*status, digest(content) if content and path not in errors else UNREADABLE))
     return Scan(Path(root), np.array(facts, np.int64).T, features, errors)
 
 
@@ -201,7 +186,7 @@ def _size_and_change(status: os.stat_result) -> tuple[int, int]:
 
 def content_digests(root: Path, paths: Sequence[str]) -> np.ndarray:
     """Gives the digest of each file's bytes."""
-    return scan_images(root, paths, trust_signatures=True).digests
+    return scan_images(root, paths, lambda path: None).digests
 
 
 def perceptual_hashes(root: Path, paths: Sequence[str], *, mirrored: bool = False) -> np.ndarray:
@@ -210,11 +195,12 @@ def perceptual_hashes(root: Path, paths: Sequence[str], *, mirrored: bool = Fals
     If `mirrored`, each row is followed by that of the picture's mirror image.
     """
 
-    def describe(image: Image.Image) -> bytes:
+    def describe(path: Path) -> bytes:
+        image = load_image(path, enough=(256, 256))
         return perceptual_hash(image) + (mirrored_hash(image) if mirrored else b"")
 
-    scan = scan_images(root, paths, describe=describe, enough=(256, 256))
-    return hash_rows(b"".join(hashes or bytes((1 + mirrored) * PERCEPTUAL_HASH_BYTES) for hashes in scan.features))
+    hashes = scan_images(root, paths, describe).features
+    return hash_rows(b"".join(hashes.get(path, bytes((1 + mirrored) * PERCEPTUAL_HASH_BYTES)) for path in paths))
 
 
 # A run's scan, which the cache remembers
@@ -235,13 +221,19 @@ def scan_changed_images(
         with suppress(OSError, ValueError, EOFError, zipfile.BadZipFile):  # without that file, everything is read
             earlier = np.load(file, "r")
         if earlier.size or known:
-            found[SIZE:CONTENT] = np.hstack([*_in_parts(_statuses, root, paths, "Listing images")])
-        is_remembered = _take_over(found, dict(enumerate(earlier))) if earlier.size else np.zeros(len(paths), bool)
+            found[SIZE:CONTENT] = np.hstack([*_in_parts(_statuses, root, paths, "Listing")])
         if known:
-            _take_over(found, {PATH: known.path, SIZE: known.size, CONTENT: known.content}, ~is_remembered)
-        unread = np.flatnonzero(found[CONTENT] == UNREADABLE)
+            _take_over(found, {PATH: known.path, SIZE: known.size, CONTENT: known.content})
+        if earlier.size:
+            _take_over(found, dict(enumerate(earlier)))
+        waiting = unread = np.flatnonzero(found[CONTENT] == UNREADABLE)
+        if len(unread) > FILES_A_PROCESS:
+            log.info("Checking %s images. This is done once", f"{len(unread):,}")
+        work = partial(_scan_part, trust_signatures=len(paths) > MANY_IMAGES)
         try:
-            _scan_into(found, unread, root, paths)
+            for part in _in_parts(work, root, paths.take(unread), "Checking"):
+                done, waiting = np.split(waiting, [len(part.digests)])
+                found[SIZE:, done] = part.facts
         finally:  # also after Ctrl-C
             if (found[CONTENT, unread] != UNREADABLE).any():
                 others = earlier[:, ~_look_up(found[PATH], earlier[PATH])[1]] if earlier.size else earlier
@@ -257,37 +249,17 @@ def _statuses(root: str, paths: list[str]) -> np.ndarray:
         try:
             facts.append(_size_and_change(os.stat(os.path.join(root, path))))  # noqa: PTH116, PTH118 (twice as fast)
         except OSError:
-            facts.append((-1, 0))
+            facts.append(MISSING)
     return np.array(facts, np.int64).T
 
 
-def _take_over(found: np.ndarray, earlier: dict[int, np.ndarray], among: np.ndarray | bool = True) -> np.ndarray:
-    """Takes over the digests in `earlier` whose other facts are still true. Gives whether it has each path."""
+def _take_over(found: np.ndarray, earlier: dict[int, np.ndarray]) -> None:
+    """Gives the files that `earlier` has their digests from there, or `UNREADABLE` if their other facts changed."""
     is_same_list = np.array_equal(earlier[PATH], found[PATH])
-    rows, is_there = (np.s_[:], np.ones(found.shape[1], bool)) if is_same_list else _look_up(earlier[PATH], found[PATH])
-    applies = is_there & among
+    rows, is_there = (np.s_[:], np.True_) if is_same_list else _look_up(earlier[PATH], found[PATH])
+    np.copyto(found[CONTENT], earlier[CONTENT][rows], where=is_there)
     for fact in earlier.keys() & {SIZE, CHANGED}:
-        applies &= earlier[fact][rows] == found[fact]
-    np.copyto(found[CONTENT], earlier[CONTENT][rows], where=applies)
-    return is_there
-
-
-def _scan_into(found: np.ndarray, rows: np.ndarray, root: Path, paths: "PackedStrings") -> None:
-    """Scans the files of these rows, and fills in their facts as they come."""
-    if not len(rows):
-        return
-    if len(rows) > FILES_A_PROCESS:
-        log.info("Checking %s images. This is done once", f"{len(rows):,}")
-    work = partial(_sound_facts, trust_signatures=len(paths) > MANY_IMAGES)
-    for facts in _in_parts(work, root, paths.take(rows), "Checking images"):
-        done, rows = np.split(rows, [facts.shape[1]])
-        found[SIZE:, done] = facts
-
-
-def _sound_facts(root: str, paths: list[str], trust_signatures: bool) -> np.ndarray:
-    scan: Scan[None] = _scan_part(root, paths, trust_signatures=trust_signatures)
-    scan.digests[[path in scan.errors for path in paths]] = UNREADABLE
-    return scan.facts
+        found[CONTENT, is_there & (earlier[fact][rows] != found[fact])] = UNREADABLE
 
 
 # What a checkpoint or an export stores, without naming any file
@@ -339,9 +311,9 @@ class SeenImages:
         is_new = np.ones(len(digests), bool)  # NumPy's `unique` takes several times as long for millions
         is_new[1:] = digests[1:] != digests[:-1]
         if hashes is None:
-            return type(self)(digests[is_new], self.complete, self.perceptual_hashes)
+            return replace(self, digests=digests[is_new])
         hashes = np.unique(np.concatenate([self.perceptual_hashes, hashes[hashes.any(1)]]), axis=0)
-        return type(self)(digests[is_new], self.complete, hashes)
+        return replace(self, digests=digests[is_new], perceptual_hashes=hashes)
 
 
 def write_digests(path: Path, seen: SeenImages, images: ImageTable | None) -> None:

@@ -116,10 +116,10 @@ def _sentence(stated: Person, generator: random.Random | None, *, invents: bool 
     person = _joined(choose(AGES[stated.get("age")]), choose(PEOPLE[stated.get("gender")]))
     top = garment(stated.get("top_colour"), TOPS[stated.get("sleeves")])
     bottom = garment(stated.get("bottom_colour"), BOTTOMS[stated["bottom"], stated.get("bottom_length")])
-    clothes = [_a(top), _a(bottom) if stated["bottom"] == "dress" else bottom]
+    clothes = [a_or_an(top), a_or_an(bottom) if stated["bottom"] == "dress" else bottom]
     hair = [_joined(stated.get("hair", ""), invented(INVENTED_COLOURS), "hair")] if "hair" in stated or invents else []
     things = [
-        _a(_joined(invented(INVENTED_COLOURS), choose(names))) if stated[name] == "yes" else f"no {choose(names)}"
+        a_or_an(_joined(invented(INVENTED_COLOURS), choose(names))) if stated[name] == "yes" else f"no {choose(names)}"
         for name, names in THINGS.items()
         if name in stated
     ]
@@ -133,7 +133,7 @@ def _sentence(stated: Person, generator: random.Random | None, *, invents: bool 
     return choose(PATTERNS + 2 * PRONOUN_PATTERNS if pronouns else PATTERNS).format(
         **pronouns,
         person=person,
-        a_person=_a(person),
+        a_person=a_or_an(person),
         clothes=_listed(clothes),
         with_hair=_listed(hair, " with {}"),
         and_has_things=_listed(things, ", and has {}"),
@@ -148,7 +148,7 @@ def caption_from(seen: Mapping[str, Seen], generator: random.Random) -> str:
 
     def item(*words: str) -> str:
         text = _reworded(generator.choice, *words)
-        return text if words[-1] in WITHOUT_ARTICLE else _a(text)
+        return text if words[-1] in WITHOUT_ARTICLE else a_or_an(text)
 
     def is_mentioned(part: Seen) -> bool:
         return any(part) and generator.random() >= LEFT_OUT
@@ -180,7 +180,8 @@ def _joined(*words: str) -> str:
     return " ".join(filter(None, words))
 
 
-def _a(words: str) -> str:
+def a_or_an(words: str) -> str:
+    """Puts "a" or "an" before the words."""
     return f"{'an' if words[0] in 'aeiou' else 'a'} {words}"
 
 

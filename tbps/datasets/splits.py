@@ -4,12 +4,12 @@ import hashlib
 import random
 from collections import defaultdict, deque
 from dataclasses import replace
-from itertools import islice
+from itertools import chain
 
 import numpy as np
 
 from tbps.datasets.annotations import Annotations
-from tbps.datasets.images import BANDS, LEVELS, clothes_histogram
+from tbps.datasets.images import BANDS, LEVELS, clothes_histogram, load_image
 from tbps.datasets.records import SPLIT_CODES, RecordTable
 from tbps.datasets.scan import scan_images
 from tbps.settings import Settings
@@ -138,8 +138,7 @@ def _cut_height(heights: np.ndarray) -> float:
 def _clothes(annotations: Annotations, people: list[np.ndarray]) -> list[np.ndarray]:
     """Gives each person's mean histogram. An unreadable image is passed over: the check of the images reports it."""
     paths = [sorted(annotations.records.paths[image] for image in images)[:IMAGES_EACH] for images in people]
-    every_path = [path for own in paths for path in own]
-    scan = scan_images(annotations.image_root, every_path, describe=clothes_histogram, enough=(64, 64))
-    histograms = iter(scan.features)
-    found = ([one for one in islice(histograms, len(own)) if one is not None] for own in paths)
+    root = annotations.image_root
+    scan = scan_images(root, [*chain(*paths)], lambda path: clothes_histogram(load_image(path, enough=(64, 64))))
+    found = ([scan.features[path] for path in own if path in scan.features] for own in paths)
     return [np.mean(own, 0) if own else np.zeros(BANDS * LEVELS**3) for own in found]

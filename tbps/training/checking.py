@@ -15,6 +15,7 @@ import numpy as np
 
 from tbps.datasets import Fault, check_paths, raise_first
 from tbps.datasets.annotations import Annotations, read_annotations
+from tbps.datasets.images import load_image
 from tbps.datasets.records import PackedStrings, Record
 from tbps.datasets.scan import MANY_IMAGES, UNREADABLE, ImageTable, Scan, path_digests, scan_changed_images, scan_images
 from tbps.settings import Settings, resolve
@@ -87,7 +88,9 @@ def _examine(annotations: Annotations, audit: Audit) -> None:
     audit.counts = {split: dict(zip(names, numbers, strict=True)) for split, numbers in annotations.counts().items()}
     records = list(annotations.records)
     paths = [*annotations.records.paths, *(annotations.market.distractors if annotations.market else [])]
-    scan = scan_images(annotations.image_root, paths, describe=lambda image: None)  # only decoding finds all damage
+    scan = scan_images(
+        annotations.image_root, paths, lambda path: load_image(path).size
+    )  # only decoding finds all damage
     audit.faults += scan.faults(each=True)
     audit.warnings += [*annotations.warnings, *_unofficial_counts(annotations), *_identical_images(records, scan)]
     if not annotations.market:  # there, people with the same attributes share a sentence
@@ -109,7 +112,7 @@ def _unofficial_counts(annotations: Annotations) -> Iterator[Fault]:
             yield Fault("unofficial_counts", f"{split} has {here}; the official {source.name} has {official}.")
 
 
-def _identical_images(records: list[Record], scan: Scan[None]) -> Iterator[Fault]:
+def _identical_images(records: list[Record], scan: Scan) -> Iterator[Fault]:
     by_content = defaultdict(list)
     for record, digest in zip(records, scan.digests[: len(records)], strict=True):
         if digest != UNREADABLE:
@@ -166,13 +169,16 @@ def check_run_images(
 
     Gives the annotations without the images that `--skip_unreadable` leaves out, and the digests.
     """
+    from tbps.utils.distributed import on_writer
+
     root = annotations.image_root
     own_split = scored_split if scored_split and not other else "train"
     is_recorded = annotations.records.is_in("train", own_split, *made_splits)
     records = annotations.records.where(is_recorded)
     path_keys = path_digests(records.paths)
     _refuse_if_mostly_missing(root, records.paths)
-    sizes, contents = _scan_for_all(root, records.paths, path_keys, resumed.images if resumed else None)
+    known = resumed.images if resumed else None
+    sizes, contents = on_writer(lambda: scan_changed_images(root, records.paths, path_keys, known))
 
     is_trained = records.is_in("train")
     is_bad = contents == UNREADABLE
@@ -191,7 +197,7 @@ def check_run_images(
     scored = contents[records.is_in(scored_split)] if scored_split and not other else contents[:0]
     if other:
         paths = other.table_of(scored_split).paths
-        _, scored = _scan_for_all(other.image_root, paths, path_digests(paths), None)
+        _, scored = on_writer(lambda: scan_changed_images(other.image_root, paths, path_digests(paths)))
         _refuse(other.image_root, paths, scored == UNREADABLE)
     table = ImageTable(path_keys, sizes, contents, np.array(records.splits))
     if is_skipped.any():
@@ -200,17 +206,6 @@ def check_run_images(
         is_kept[is_recorded] = ~is_skipped
         annotations = replace(annotations, records=annotations.records.where(is_kept))
     return annotations, CheckedImages(table, scored, path_keys[is_skipped])
-
-
-def _scan_for_all(
-    root: Path, paths: PackedStrings, path_keys: np.ndarray, known: ImageTable | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Has one process read the images for all of them."""
-    from tbps.utils import distributed
-
-    with distributed.shared_errors():
-        found = scan_changed_images(root, paths, path_keys, known) if distributed.is_writer() else None
-    return next(filter(None, distributed.gather_objects(found)))
 
 
 def _refuse_if_mostly_missing(root: Path, paths: PackedStrings) -> None:
@@ -233,23 +228,21 @@ def _refuse(root: Path, paths: PackedStrings, is_bad: np.ndarray, *, before: str
     raise UserError(f"The image {root / paths[rows[0]]} changed while it was being checked. Start again.")
 
 
+@dataclass
 class UnreadableImages:
     """Counts the training images that `--skip_unreadable` leaves out.
 
     Some were left out at the start. Others have a sound header, and fail only when a loader decodes them.
     """
 
-    def __init__(self, dataset: "PairDataset", share: float, data: "DataRecord") -> None:
-        self.dataset = dataset
-        self.share = share
-        self.data = data  # keeps the count, since the checkpoints hold it
-        self._at_start = len(data.get("skipped", ()))
-        self._later = set(data.get("unreadable", ()))
+    dataset: "PairDataset"
+    share: float
+    data: "DataRecord"  # keeps the count, since the checkpoints hold it
 
     @property
     def total(self) -> int:
         """How many there have been so far."""
-        return self._at_start + len(self._later)
+        return len(self.data["skipped"]) + len(self.data["unreadable"])
 
     def count(self, batch: "dict[str, Tensor]") -> str:
         """Takes note of those in a batch. Gives a message if they would be more than the share that is allowed."""
@@ -257,17 +250,16 @@ class UnreadableImages:
 
         if "unreadable" not in batch:
             return ""
-        own = set(batch.pop("unreadable").tolist()) - self._later - {-1}
+        own = {row for row in batch.pop("unreadable").tolist() if row >= 0 and row not in self.data["unreadable"]}
         if not distributed.largest(len(own))[0]:
             return ""
         found = sorted(set[int]().union(*distributed.gather_objects(own)))
         names = ", ".join(str(self.dataset.image_root / self.dataset.paths[image]) for image in found)
-        if self.total + len(found) > self.share * (self._at_start + len(self.dataset.paths)):
+        if self.total + len(found) > self.share * (len(self.data["skipped"]) + len(self.dataset.paths)):
             return (
                 f"With {names}, {self.total + len(found):,} training images cannot be read, which is more than "
                 f"--skip_unreadable {self.share:g} allows. Replace them, or raise that share."
             )
-        self._later.update(found)
-        self.data["unreadable"] = sorted(self._later)
+        self.data["unreadable"] = sorted([*self.data["unreadable"], *found])
         log.warning("Skipped %s, which cannot be read (%s so far)", names, f"{self.total:,}")
         return ""

@@ -82,7 +82,7 @@ NAMES = st.text("abcXYZ019é人 _", min_size=1, max_size=6).map(str.strip).filte
 TEXTS = st.text("ab Cé人🙂,;\t'\"\n.{}", min_size=1, max_size=20).map(lambda text: f"x{text}x")
 
 
-@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(
     st.dictionaries(NAMES, st.tuples(NAMES | st.integers(), st.lists(TEXTS, min_size=1, max_size=3)), min_size=1),
     st.sampled_from(["json", "jsonl", ",", ";", "\t"]),

@@ -3,12 +3,14 @@
 import io
 import json
 import struct
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
+from tbps.datasets import images
 from tbps.datasets.images import load_image
 from tests.datasets.files import lay_out
 
@@ -36,6 +38,12 @@ def test_a_tag_that_a_camera_got_wrong_does_not_stop_an_image_from_turning():
     entries = struct.pack("<HHII", 0x112, 3, 1, 6) + struct.pack("<HHI4s", 0x11A, 2, 3, b"72\0\0")
     Image.new("RGB", (16, 8)).save("a.jpg", exif=b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4))
     assert load_image(Path("a.jpg")).size == (8, 16)
+
+
+def test_loading_leaves_alone_the_warning_filters_which_all_threads_share(monkeypatch):
+    Image.new("RGB", (2, 2)).save("a.png")
+    monkeypatch.setattr(images, "as_seen", lambda image: warnings.filters)
+    assert load_image(Path("a.png")) is warnings.filters
 
 
 def test_a_colour_profile_is_applied_unless_it_is_srgb_or_damaged():

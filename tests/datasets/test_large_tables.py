@@ -27,6 +27,7 @@ PROPERTY = settings(
 )
 SOUND_PATHS = st.sampled_from(["a.png", "b/c.png", " é.png", "b\\d.png", "./e.png", "b//f.png", "/g.png", "10.png"])
 CAPTIONS = st.sampled_from(["red coat", ' Blue, "hat" ', "zoë\u00a0x", "['one', 'two']", "[sic] a", "b", "a"])
+SHORT = st.lists(st.sampled_from("\x00 019Aazé人\uffff🙂"), max_size=3).map("".join)
 
 
 def write(path, rows):
@@ -144,7 +145,7 @@ def test_an_empty_file_among_large_ones_gets_a_message(refused, demo, monkeypatc
 
 
 @PROPERTY
-@given(st.lists(st.tuples(st.text(max_size=3), st.lists(st.text(max_size=3), min_size=1), st.booleans()), max_size=9))
+@given(st.lists(st.tuples(SHORT, st.lists(SHORT, min_size=1), st.booleans()), max_size=9))
 def test_a_table_reads_and_sorts_like_its_list(values):
     records = [
         Record(f"{identity}\ud83d{number}", identity, "val", captions, captions[::-1] if reworded else None)
