@@ -101,8 +101,8 @@ class PackedStrings(Sequence[str]):
 
 
 @dataclass(frozen=True, eq=False)
-class RecordTable:
-    """Records as columns, which can be iterated and sliced. The arrays, like `paths`, have an entry for each image."""
+class RecordTable(Sequence[Record]):
+    """Records as columns, which can be read like a list. The arrays, like `paths`, have an entry for each image."""
 
     paths: PackedStrings
     names: PackedStrings  # of the identities, each once, the shorter first, so that numbers go by value
@@ -133,8 +133,9 @@ class RecordTable:
     def __len__(self) -> int:
         return len(self.paths)
 
-    def __getitem__(self, rows: slice) -> Self:
-        return self.take(np.arange(*rows.indices(len(self))))
+    def __getitem__(self, index: int | slice) -> Any:
+        rows = range(len(self))[index]
+        return self.take(np.array(rows, int)) if isinstance(rows, range) else next(iter(self.take(np.array([rows]))))
 
     def __iter__(self) -> Iterator[Record]:
         captions = iter(self.captions)
@@ -146,7 +147,7 @@ class RecordTable:
             yield Record(path, identity, SPLIT_CODES[split], own, reworded if has_paraphrases else None)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Iterable) and list(self) == list(other)
+        return isinstance(other, Sequence) and list(self) == list(other)
 
     def take(self, rows: np.ndarray, pairs: np.ndarray | None = None) -> Self:
         """Picks these images, with their captions. `pairs` gives those captions in another order."""
