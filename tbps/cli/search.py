@@ -9,7 +9,7 @@ from datetime import datetime
 from getpass import getpass
 from json import dumps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import tbps
 from tbps.cli.models import DETECT, DETECTION_THRESHOLD, DETECTOR, FPS, SCORING_HELP, plugin_flags
@@ -73,7 +73,7 @@ def index(folder: str, out: str, watch: bool, time_zone: list[str], clock_offset
     if watch and options["drop_missing"]:
         raise UserError("With --watch, --drop_missing would empty the index when a drive fails. Run it once without.")
     clocks = Clocks.parse(time_zone, clock_offset)
-    indexer = Indexer(Path(folder), out, **options, clocks=clocks, settings=cast(Any, settings))
+    indexer = Indexer(Path(folder), out, **options, clocks=clocks, settings=settings)
     place = shown_place(out)
     if watch:
         indexer.watch(

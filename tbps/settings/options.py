@@ -92,5 +92,3 @@ class BuiltInOptions(Options):
 
 
 add_settings(BuiltInOptions)
-SoftmaxOptions = ImageContrastOptions = TripletOptions = CrossEncoderOptions = AttributeOptions = BuiltInOptions
-NafsOptions = CmpmOptions = IrraOptions = RdeOptions = NamOptions = StudentOptions = BuiltInOptions
