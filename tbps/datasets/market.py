@@ -41,12 +41,7 @@ class Labels(NamedTuple):
 
     attributes: dict[str, Person]  # by identity
     distractors: list[str]  # the paths of the gallery's pictures that show none of the people
-    is_official: bool  # no picture is missing, and none was added
-
-    @property
-    def name(self) -> str:
-        """The name that its scores carry."""
-        return NAME if self.is_official else UNOFFICIAL_MARKET
+    name: str  # that its scores carry. It is the bare one only if no picture is missing, and none was added
 
 
 def is_market(folder: Path) -> bool:
@@ -95,7 +90,9 @@ def read_market(
     if differences:
         message = f"This is not the whole of {NAME}, so its scores are marked as unofficial: {'; '.join(differences)}."
         warnings.append(Fault("unofficial_counts", message))
-    return records, Labels(labelled["train"] | labelled["test"], distractors, not differences)
+    return records, Labels(
+        labelled["train"] | labelled["test"], distractors, UNOFFICIAL_MARKET if differences else NAME
+    )
 
 
 def _pictures(folder: Path, warnings: list[Fault]) -> list[tuple[str, str]]:

@@ -27,16 +27,6 @@ from tbps.datasets.columns import (
 from tbps.datasets.records import BYTES, SPLIT_CODES, PackedStrings, RecordTable, text_lengths, to_bytes
 from tbps.utils import limits
 
-RULES = [  # the kind of each fault, and its message
-    ("bad_record", f"has no image path. Each record needs {NEEDED}."),
-    ("bad_record", "has a caption that is not text. Give one string, or a list of strings."),
-    ("no_caption", "({path}) has no caption. Write one, or remove the record."),
-    ("bad_record", "({path}) has a caption of {longest:,} characters. Shorten it to the limit of {limit:,}."),
-    ("bad_record", "({path}) has the unknown split {split!r}. Use train, val or test."),
-    ("bad_record", "({path}) has an id that is neither text nor a number. Give it one of those."),
-    ("empty_caption", "has an empty caption, which is left out."),
-]
-
 
 def check_rows(
     raw: RawRows, file_split: str, *, needs_captions: bool = True
@@ -46,7 +36,7 @@ def check_rows(
     `file_split` is for the rows that name no split. A row whose only fault is an "empty_caption" counts as sound.
     """
     written_paths = _first_text(raw, raw.roles["image"])
-    identities = _column(raw, raw.roles["id"][0]) if raw.roles["id"] else pa.nulls(len(raw))
+    ids = _column(raw, raw.roles["id"][0]) if raw.roles["id"] else pa.nulls(len(raw))
     split_names = _first_text(raw, raw.roles["split"])
     captions, caption_rows = _flat_texts(raw, raw.roles["caption"])
     given, given_rows = _flat_texts(raw, [PARAPHRASE_COLUMN])
@@ -59,7 +49,7 @@ def check_rows(
     is_model_labelled = pc.starts_with(_first_text(raw, [SOURCE_COLUMN]), "model", ignore_case=True)
     records = RecordTable(
         paths=PackedStrings(tidy_paths(written_paths)),
-        names=PackedStrings(_rewritten(_as_text(identities), r"\.0$", identity_text)),
+        names=PackedStrings(_rewritten(_as_text(ids), r"\.0$", identity_text)),
         identities=np.arange(len(raw)),
         splits=_split_codes(split_names, file_split),
         model_labelled=np.asarray(is_model_labelled),
@@ -69,22 +59,24 @@ def check_rows(
         paraphrases=PackedStrings(_filtered(paraphrases, is_filled)),
     )
 
-    is_broken = np.array(  # [rules, rows], in the order of `RULES`
-        [
-            _matches(written_paths, r"^$|\x00"),
-            count_by_row(np.append(caption_rows[captions.is_null()], given_rows[given.is_null()])) > 0,
-            (longest == 0) & needs_captions,
-            longest > limits.CAPTION_CHARACTERS,
-            records.splits < 0,
-            _are_nested(identities),
-            count_by_row(caption_rows[~is_filled]) > 0,
-        ]
-    )
+    are_not_text = count_by_row(np.append(caption_rows[captions.is_null()], given_rows[given.is_null()])) > 0
+    are_too_long = longest > limits.CAPTION_CHARACTERS
+    shorten = f"Shorten it to the limit of {limits.CAPTION_CHARACTERS:,}."
+    rules = [  # the rows that break each, the kind of that fault, and its message
+        (_matches(written_paths, r"^$|\x00"), "no_path", f"has no image path. Each record needs {NEEDED}."),
+        (are_not_text, "bad_caption", "has a caption that is not text. Give one string, or a list of strings."),
+        ((longest == 0) & needs_captions, "no_caption", "({path}) has no caption. Write one, or remove the record."),
+        (are_too_long, "long_caption", "({path}) has a caption of {longest:,} characters. " + shorten),
+        (records.splits < 0, "bad_split", "({path}) has the unknown split {split!r}. Use train, val or test."),
+        (_are_nested(ids), "bad_id", "({path}) has an id that is neither text nor a number. Give it one of those."),
+        (count_by_row(caption_rows[~is_filled]) > 0, "empty_caption", "has an empty caption, which is left out."),
+    ]
+    is_broken = np.array([rows for rows, _, _ in rules])
     faults = []
     for row in np.flatnonzero(is_broken.any(0)).tolist():
-        kind, message = RULES[is_broken[:, row].argmax()]
-        facts = {"path": records.paths[row], "split": PackedStrings(split_names)[row], "longest": longest[row]}
-        faults.append(Fault(kind, f"{raw.place(row)} {message.format(**facts, limit=limits.CAPTION_CHARACTERS)}"))
+        _, kind, message = rules[is_broken[:, row].argmax()]
+        message = message.format(path=records.paths[row], split=PackedStrings(split_names)[row], longest=longest[row])
+        faults.append(Fault(kind, f"{raw.place(row)} {message}"))
     return records, is_broken[:-1].sum(0) == 0, faults
 
 
