@@ -25,7 +25,7 @@ STILL_CELL = 8  # a frame is unchanged if no cell of 8x8 pixels
 STILL_LEVELS = 6  # differs by more than 6 of 255
 
 Frames = Iterable[tuple[Image.Image, FrameRef]]
-# From a frame and its detections, [people, 5], to whether each of those is unwanted.
+# From a frame and its detections, [people, 5], to whether each of those is someone who has been forgotten.
 Screen = Callable[[Image.Image, FrameRef, np.ndarray], Sequence[bool]]
 
 
@@ -112,8 +112,8 @@ def scan_frames(
                 yield _joined(held[:-1])
                 del held[:-1]
                 since = time.monotonic()
-        unwanted = screen(picture, ref, people) if screen else [False] * len(people)
-        ended += tracker.update(picture, ref, people, unwanted)
+        forgotten = screen(picture, ref, people) if screen else [False] * len(people)
+        ended += tracker.update(picture, ref, people, forgotten)
         last = ref
     if len(held) > 1:
         yield _joined(held[:-1])

@@ -55,10 +55,10 @@ class Tracklet:
     start: float
     end: float
     box: Box  # the latest
-    colours: StoredArray | None  # those of an unwanted person are not stored, nor is their trajectory
+    colours: StoredArray | None  # those of a forgotten person are not stored, nor is their trajectory
     velocity: StoredArray | None = None  # pixels a second
     doubtful: bool = False  # see `Tracker`
-    unwanted: bool = False
+    forgotten: Annotated[bool, Field(alias="unwanted")] = False
     continues: int | None = None
     height: float = 0.0  # smoothed, since one box may take in a second person, or lose a part of its own
     weak_box: Box | None = None  # its first, until it has left that or has been detected with confidence
@@ -135,7 +135,7 @@ class Tracklet:
             Sighting(box, ref, self.crops.get(ref), tuple(compress(self.trajectory, nearest == number)))
             for number, (box, ref, _) in enumerate(self.sightings)
         )
-        return Track(sightings, self.start, self.end, self.continues, self.unwanted)
+        return Track(sightings, self.start, self.end, self.continues, self.forgotten)
 
 
 _STORED = TypeAdapter(list[Tracklet])
@@ -156,7 +156,7 @@ class Tracker:
         self._open: list[Tracklet] = []
         self._previous_time = 0.0
 
-    def update(self, picture: Image.Image, ref: FrameRef, people: np.ndarray, unwanted: Sequence[bool]) -> list[Track]:
+    def update(self, picture: Image.Image, ref: FrameRef, people: np.ndarray, forgotten: Sequence[bool]) -> list[Track]:
         """Takes the next frame's detections, [people, 5]. Gives the tracks that have ended."""
         ended = [one for one in self._open if self._is_lost(one, ref.time, picture.size)]
         self._open = [one for one in self._open if one not in ended]
@@ -183,7 +183,7 @@ class Tracker:
             quality = float(row[4] * (row[3] - row[1]) ** 0.5 * (1 - 0.9 * occlusion) * (0.3 if at_edge else 1))
             tracklet.add_sighting(ref, crops[number], quality * typicality, self._sightings_each)
             tracklet.add_waypoint(ref.time)
-            tracklet.unwanted |= bool(unwanted[number])
+            tracklet.forgotten |= bool(forgotten[number])
         return self._as_tracks(ended)
 
     def finish(self) -> list[Track]:
@@ -208,7 +208,7 @@ class Tracker:
         for tracklet in _STORED.validate_python(state):
             if tracklet.sightings and tracklet.is_confirmed:
                 tracklet.continues = number_of(Sighting(*tracklet.sightings[-1][:2]))
-                tracklet.unwanted |= tracklet.continues is None
+                tracklet.forgotten |= tracklet.continues is None
                 self._open.append(replace(tracklet, sightings=[], trajectory=[], end=tracklet.end - length))
         self._previous_time = max((tracklet.end for tracklet in self._open), default=0.0)
 
@@ -232,16 +232,16 @@ class Tracker:
         return [one.as_track() for one in tracklets if one.sightings and (self._keeps_unconfirmed or one.is_confirmed)]
 
 
-def with_unwanted(state: list[object], sightings: Collection[Sighting]) -> list[object]:
+def mark_forgotten(state: list[object], sightings: Collection[Sighting]) -> list[object]:
     """Takes the colours and the trajectory of the people who have these sightings out of a `Tracker`'s state."""
     tracklets = _STORED.validate_python(state)
     for tracklet in tracklets:
-        tracklet.unwanted |= any(Sighting(box, ref) in sightings for box, ref, _ in tracklet.sightings)
+        tracklet.forgotten |= any(Sighting(box, ref) in sightings for box, ref, _ in tracklet.sightings)
     return _as_state(tracklets)
 
 
 def _as_state(tracklets: list[Tracklet]) -> list[object]:
-    kept = [replace(one, colours=None, trajectory=[]) if one.unwanted else one for one in tracklets]
+    kept = [replace(one, colours=None, trajectory=[]) if one.forgotten else one for one in tracklets]
     return _STORED.dump_python(kept, by_alias=True)
 
 

@@ -53,4 +53,4 @@ class Track:
     start: float | None = None  # seconds into the video
     end: float | None = None
     continues: int | None = None  # the number of a track in the recorder's previous file
-    unwanted: bool = False  # one of its boxes was that of someone who has been forgotten
+    forgotten: bool = False  # one of its boxes was that of someone who has been forgotten

@@ -66,7 +66,7 @@ class Stage:
 
     rerank: Callable[[Candidates], np.ndarray]
     shortlist: int  # 0 stands for every image
-    grows: bool = False  # it takes all that a search has fetched, if that is more
+    takes_all_fetched: bool = False  # if a search has fetched more than the shortlist
     replaces_scores: bool = True  # or else it only mixes the earlier ones, and stays within their range
 
 
@@ -95,16 +95,16 @@ def second_stages(
 
     stages = []
     if reranker:
-        stages.append(Stage(reranker.rerank, shortlist or reranker.shortlist, grows=True))
+        stages.append(Stage(reranker.rerank, shortlist or reranker.shortlist, takes_all_fetched=True))
     elif model.unstored and in_index:  # a cross-encoder. Encoding pictures is slow, so its shortlist does not grow
         if has_outfit:
-            stages.append(Stage(full_score, OUTFIT_SHORTLIST, grows=True))
+            stages.append(Stage(full_score, OUTFIT_SHORTLIST, takes_all_fetched=True))
         stages.append(Stage(second_look, shortlist or model.shortlist or SECOND_LOOK_SHORTLIST))
     elif model.rescores:  # such as NAFS, with its local score
         default = FULL_SCORE_SHORTLIST if in_index else 0
-        stages.append(Stage(full_score, shortlist or model.shortlist or default, grows=True))
-    elif has_outfit:
-        stages.append(Stage(full_score, shortlist or OUTFIT_SHORTLIST, grows=True))
+        stages.append(Stage(full_score, shortlist or model.shortlist or default, takes_all_fetched=True))
+    elif has_outfit:  # this only repeats the dot product, to which a search then adds `Description.correction`
+        stages.append(Stage(full_score, shortlist or OUTFIT_SHORTLIST, takes_all_fetched=True))
     if model.look_alikes:
         stages.append(Stage(look_alikes, LOOK_ALIKES, replaces_scores=False))
     return stages

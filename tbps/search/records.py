@@ -19,7 +19,7 @@ from tbps.inference.encoder import ModelRecord
 from tbps.utils.directory import PathLike, Plain
 from tbps.utils.errors import UserError
 
-KEPT = "kept"  # in a finished scan's `progress`: the number of the last sighting that stays if the file grows
+LAST_STABLE = "kept"  # in a finished scan's `progress`: the number of the last sighting that stays if the file grows
 DETAILS = (
     *("taken", "time_source", "camera", "box", "frame", "time", "track", "start", "end", "seen_from", "seen_to"),
     "likely_same_as",
@@ -70,7 +70,9 @@ class File:
     taken: float  # seconds since 1970; for a video, of its start
     time_source: str = GUESS
     length: float | None = None  # of a video, in seconds
-    progress: str | None = None  # where `scan_video` can go on. If the scan is finished, it has `KEPT`
+    # Where `scan_video` can go on, as JSON. With `LAST_STABLE` in it, the scan is finished, and goes on if the file
+    # grows. Without that key, it was interrupted. With None, a changed file is scanned from its start.
+    progress: str | None = None
     ending: str | None = None  # the tracker's state after a video's last frame, if anyone was still in sight
     problem: str = ""  # why some or all of it was left out. Every update repeats this
     is_held_back: bool = False  # it may show someone who has been forgotten
@@ -78,7 +80,7 @@ class File:
     @property
     def is_unfinished(self) -> bool:
         """Whether its scan was interrupted."""
-        return self.progress is not None and KEPT not in json.loads(self.progress)
+        return self.progress is not None and LAST_STABLE not in json.loads(self.progress)
 
 
 TracksByFile = Mapping[File, Sequence[Track]]  # those that were found in each file, or in one more segment of a video
@@ -173,7 +175,7 @@ class Match:
         return camera_of(self.file.name) or os.fsencode(Path(self.path).parent.name).decode(errors="replace")
 
     @property
-    def person(self) -> int:
+    def track_key(self) -> int:
         """A number that all the sightings of one track share."""
         return self.number if self.track is None else self.track
 

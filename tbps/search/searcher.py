@@ -122,12 +122,12 @@ class Searcher:
                         return answer
 
     def _answer(self, query: Query, top_k: int) -> Answer:
-        # 1. Read the sentence: its vector, the way away from what it rules out, and its outfit.
+        # 1. Embed the sentence, and move its vector away from whatever it negates.
         described = self._read(query.text)
         warnings = [UNKNOWN_SENTENCE] if query.text.strip() and not described else []
         if not described and not query.like:
             return Answer([], warnings)
-        sentence = described.vector + described.away if described else None
+        sentence = described.vector + described.negation_offset if described else None
 
         # 2. Blend the sentence with the examples into one direction.
         likes = [self._embedding(example) for example in query.like]
@@ -176,13 +176,13 @@ class Searcher:
 
     def _nearest(self, query: Query, direction: np.ndarray, top_k: int, stages: list[Stage]) -> list[Match]:
         """Fetches enough sightings for the stages and for `top_k` matches, without the people in `query.unlike`."""
-        refused = {self.match(one).person for one in query.unlike if isinstance(one, int | np.integer | Match)}
-        is_rescored = any(stage.grows for stage in stages)  # then each sighting more costs time
+        refused = {self.match(one).track_key for one in query.unlike if isinstance(one, int | np.integer | Match)}
+        is_rescored = any(stage.takes_all_fetched for stage in stages)  # then each sighting more costs time
         least = top_k if is_rescored else SIGHTINGS_EACH * (top_k + len(refused))
         size = max([least, *(stage.shortlist for stage in stages)])
         while True:  # sightings of one track use up places, so more may be needed than matches
             found = self.store.nearest(direction, size, query.filter)
-            wanted = [match for match in found if match.person not in refused]
+            wanted = [match for match in found if match.track_key not in refused]
             if len(_distinct(wanted, query)) >= top_k or len(found) < size:
                 return wanted
             size *= 4
@@ -191,7 +191,7 @@ class Searcher:
         self, matches: list[Match], stage: Stage, described: Description, weights: Blend | None
     ) -> list[Match]:
         """Orders the stage's shortlist by its scores. The other matches stay behind it."""
-        best = matches if stage.grows else matches[: stage.shortlist]
+        best = matches if stage.takes_all_fetched else matches[: stage.shortlist]
         rest = matches[len(best) :]
         scored, vectors = [], []
         for part in chunks(best, RESCORED_AT_ONCE):
@@ -236,7 +236,7 @@ def _distinct(found: list[Match], query: Query) -> list[Match]:
     """Keeps the first sighting of each track, unless the query wants them all."""
     matches: dict[int, Match] = {}
     for match in found:
-        matches.setdefault(match.number if query.every_sighting else match.person, match)
+        matches.setdefault(match.number if query.every_sighting else match.track_key, match)
     return list(matches.values())
 
 

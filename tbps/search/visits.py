@@ -35,7 +35,7 @@ def grouped(matches: Sequence[Match], embeddings: np.ndarray, sample: np.ndarray
     centred = embeddings - sample.mean(0)
     centred /= np.linalg.norm(centred, axis=1, keepdims=True) + 1e-6
     likeness = np.where(_are_two_people(matches), -1, centred @ centred.T)
-    people = np.array([match.person for match in matches])
+    people = np.array([match.track_key for match in matches])
     likeness[people[:, None] == people] = 1
     leaders = np.arange(len(matches))  # each match's group, named by its best member
     for row in range(1, len(matches)):

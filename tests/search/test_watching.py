@@ -29,7 +29,7 @@ def update(tbps, trained, blobs):
 def people_in(folder):
     store, tracks = FolderStore(Path(folder)), {}
     for match in store.sightings_in([file.name for file in store.files()]):
-        tracks.setdefault(match.person, []).append((match.file.name, match.frame, match.box, match.start, match.end))
+        tracks.setdefault(match.track_key, []).append((match.file.name, match.frame, match.box, match.start, match.end))
     return sorted(tracks.values())
 
 

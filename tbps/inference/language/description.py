@@ -102,9 +102,10 @@ class Description:
         honoured = {phrase: part for phrase, part in ruled_out.items() if part}
         left_out = (*understood.left_out, *(f"not {phrase}" for phrase in ruled_out if phrase not in honoured))
         self.understood = understood._replace(unwanted=tuple(honoured), left_out=left_out)
-        self.away = np.zeros_like(self.vector)  # from what is ruled out
+        self.negation_offset = np.zeros_like(self.vector)  # points away from what is ruled out
         for part in honoured.values():
-            self.away += NEGATION_WEIGHT / length**0.5 / len(honoured) * (part.agreeing.mean(0) - part.rivals.mean(0))
+            direction = part.agreeing.mean(0) - part.rivals.mean(0)
+            self.negation_offset += NEGATION_WEIGHT / length**0.5 / len(honoured) * direction
 
         claims = {claim.question: claim for claim in claims_of(understood.wanted)}
         self._parts = [*filter(None, map(self._claimed, claims.values())), *honoured.values()]
@@ -147,7 +148,7 @@ class Description:
     def correction(self, embeddings: np.ndarray) -> np.ndarray:
         """What a search adds to the model's score of each picture, for the negations and for a swapped outfit."""
         swapped = 0 if self.outfit is None else np.minimum(embeddings @ self.outfit, 0)
-        return embeddings @ self.away + swapped
+        return embeddings @ self.negation_offset + swapped
 
     def verdicts(self, embeddings: np.ndarray) -> list[Verdict]:
         """Judges whether each picture fits. That depends on no other picture, so it is the same in any index."""

@@ -115,13 +115,15 @@ class Nafs(TwoBranch):
             tokens, lengths, text["sentences"].flatten(0, 1), on_host(text, "sentence_lengths").flatten()
         )
         whole = self.text_head(hidden[:, 0])
-        first = whole if whole.shape[-1] == hidden.shape[-1] else hidden[:, 0]
-        units = torch.cat([first[:, None], sentences.unflatten(0, (-1, 2)), hidden[:, 1:-1]], dim=1)  # [B, L + 1, D]
+        # The first unit is the global feature, or the start token's output if their widths differ.
+        caption_unit = whole if whole.shape[-1] == hidden.shape[-1] else hidden[:, 0]
+        units = torch.cat([caption_unit[:, None], sentences.unflatten(0, (-1, 2)), hidden[:, 1:-1]], dim=1)
         return {
             "text": whole,
-            "text_key": self.text_keys(units),
+            "text_key": self.text_keys(units),  # [B, L + 1, D]
             "text_value": self.text_values(units),
-            "text_length": (lengths + 3).clamp_max(units.shape[1]),
+            # As in NAFS's code, although `lengths` also counts the start token, which is no unit.
+            "text_length": (lengths + len(LEADING_UNITS)).clamp_max(units.shape[1]),
         }
 
     def _local_score(self, features: Features) -> Tensor:
@@ -181,7 +183,7 @@ class Nafs(TwoBranch):
     def explained_bands(self) -> dict[str, tuple[float, float]]:
         bands = {"whole image": (0.0, 1.0)}
         rows = math.ceil(self.settings.image_size[0] / 16)
-        for kind, count in zip(("patch", "region"), self.image_model.parts, strict=False):
+        for kind, count in zip(("patch", "region"), self.image_model.stripe_counts, strict=False):
             edges = [number * (rows // count) / rows for number in range(count)] + [1.0]
             bands |= {f"{kind} stripe {n + 1} of {count}": (edges[n], edges[n + 1]) for n in range(count)}
         return bands
@@ -222,9 +224,9 @@ class Staircase(Cnn):
             for module in self.get_submodule("layer4").modules():
                 if isinstance(module, nn.Conv2d):
                     module.stride = (1, 1)
-        self.parts = (settings.part2, settings.part3) if branches else ()
+        self.stripe_counts = (settings.part2, settings.part3) if branches else ()
         if branches:
-            if max(self.parts) > (rows := math.ceil(settings.training_size[0] / 16)):
+            if max(self.stripe_counts) > (rows := math.ceil(settings.training_size[0] / 16)):
                 raise UserError(
                     f"A training image has {rows} rows to cut at this size: lower --part2 and --part3 to that."
                 )
@@ -236,10 +238,12 @@ class Staircase(Cnn):
         low = self.run(images, *self.trunk)
         middle = self.run(low, self.middle)
         units = [pool(self.run(middle, self.top))]
-        if self.parts:
+        if self.stripe_counts:
             generator = torch.Generator().manual_seed(seed)
-            units += self._branch(low, self.parts[0], generator, f"branch2_{self.middle}", f"branch2_{self.top}")
-            units += self._branch(middle, self.parts[1], generator, f"branch3_{self.top}")
+            units += self._branch(
+                low, self.stripe_counts[0], generator, f"branch2_{self.middle}", f"branch2_{self.top}"
+            )
+            units += self._branch(middle, self.stripe_counts[1], generator, f"branch3_{self.top}")
         return torch.stack(units, dim=1)
 
     def _branch(self, x: Tensor, count: int, generator: torch.Generator, *stages: str) -> list[Tensor]:

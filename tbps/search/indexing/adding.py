@@ -29,7 +29,7 @@ from tbps.footage.tracks import Track
 from tbps.footage.video import Video, is_video
 from tbps.inference.encoder import Arrays, BaseEncoder, chunks
 from tbps.search.indexing.erasures import ErasedFile, Erasures, ForgottenVideo, Screening, to_row
-from tbps.search.records import A_CROP, KEPT, File, TracksByFile
+from tbps.search.records import A_CROP, LAST_STABLE, File, TracksByFile
 from tbps.search.stores.store import Store
 from tbps.utils.errors import UnreadableImage, UnreadableVideo
 
@@ -193,9 +193,9 @@ class Adder:
 
     def _wanted(self, tracks: Sequence[Track]) -> list[Track]:
         """Leaves out the tracks in which a screening has found someone."""
-        if unwanted := sum(track.unwanted for track in tracks):
-            self.changes.passed_over["people who were forgotten"] += unwanted
-        return [track for track in tracks if not track.unwanted]
+        if forgotten := sum(track.forgotten for track in tracks):
+            self.changes.passed_over["people who were forgotten"] += forgotten
+        return [track for track in tracks if not track.forgotten]
 
     def _add_pictures(self, found: Sequence[FoundFile], detection: Detection) -> None:
         pictures = {}
@@ -208,12 +208,12 @@ class Adder:
         for file, people in zip(pictures, scan_pictures(list(pictures.values()), detection.detector), strict=True):
             screening = Screening(self.erasures, file.name, file.digest)
             try:
-                are_unwanted = screening(pictures[file], None, np.array([one.box for one in people]).reshape(-1, 4))
+                are_forgotten = screening(pictures[file], None, np.array([one.box for one in people]).reshape(-1, 4))
             except ForgottenVideo:
                 self._hold_back(file, SAME_VIDEO)
                 continue
-            screened = zip(people, are_unwanted, strict=True)
-            tracks = self._wanted([Track((person,), unwanted=unwanted) for person, unwanted in screened])
+            screened = zip(people, are_forgotten, strict=True)
+            tracks = self._wanted([Track((person,), forgotten=forgotten) for person, forgotten in screened])
             if screening.is_in_doubt(_crops_of(tracks)):
                 self._hold_back(file, IN_DOUBT)
             elif people and not tracks:  # it shows only the forgotten, and the same bytes are not scanned again
@@ -258,7 +258,7 @@ class Adder:
         shows_forgotten = False
         for tracks, progress in scan_video(video, detection, tracker, resumed, screening):
             unstored += self._wanted(tracks)
-            shows_forgotten |= any(track.unwanted for track in tracks)
+            shows_forgotten |= any(track.forgotten for track in tracks)
             if progress and (resumed or screening.is_settled):  # until then, the file may have to be held back
                 self.add_tracks({replace(file, progress=progress): unstored})
                 stored_progress = progress
@@ -275,7 +275,7 @@ class Adder:
             if stored_progress and not shows_forgotten and file.taken >= self.kept_from:
                 # If the file grows, its scan goes on from there. The unstored tracks, which its end cut off, then go.
                 kept = max((match.number for match in self.store.sightings_in([file.name])), default=-1)
-                file = replace(file, progress=json.dumps(json.loads(stored_progress) | {KEPT: kept}))
+                file = replace(file, progress=json.dumps(json.loads(stored_progress) | {LAST_STABLE: kept}))
             self.add_tracks({file: unstored})
 
     def _carry_over(self, tracker: Tracker, file: File) -> None:

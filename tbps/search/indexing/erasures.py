@@ -3,7 +3,7 @@
 `forget` leaves them (forgetting.py), and each update screens its files for them (adding.py). They hold digests, boxes
 and perceptual hashes, but no name, no picture and no features. `Erasure` lists the five kinds.
 
-A box is enough to keep out a whole track: the tracker marks each track that has such a box as `unwanted`.
+A box is enough to keep out a whole track: the tracker marks each track that has such a box as `forgotten`.
 """
 
 import zlib
@@ -45,20 +45,20 @@ class ErasedFrame:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OfPerson:
-    """Says where someone was who was forgotten on their own. They are expected in that file again.
+class PersonOrigin:
+    """The file and the track of a person who was erased individually. A new scan of that file must find them.
 
     All of these are None in the erasures of a file that was forgotten as a whole.
     """
 
     name: int | None = None  # a digest of the file's name
     content: int | None = None  # a digest of its bytes
-    person: int | None = None  # see `Match.person`
+    person: int | None = None  # their track: see `Match.track_key`
     number: int | None = None  # of the match, in the one erasure that stands for it
 
 
 @dataclass(frozen=True)
-class ErasedCrop(OfPerson):
+class ErasedCrop(PersonOrigin):
     """Keeps out a crop, also when it has been saved again, resized or mirrored."""
 
     pixels: int | None = None  # its `pixel_checksum`
@@ -66,7 +66,7 @@ class ErasedCrop(OfPerson):
 
 
 @dataclass(frozen=True)
-class ErasedBox(OfPerson):
+class ErasedBox(PersonOrigin):
     """Keeps out whoever is in this box of this very picture or frame."""
 
     box: list[int]
@@ -87,7 +87,7 @@ Erasure = ErasedFile | ErasedFrame | ErasedCrop | ErasedBox | ErasedAppearance
 
 
 def to_row(erasure: Erasure) -> ErasureRow:
-    """Gives an erasure's stored form."""
+    """Gives an erasure's stored form. In that, `whole_file` is also true for every kind that has no box."""
     return ErasureRow(whole_file=not isinstance(erasure, ErasedBox))._replace(**vars(erasure))
 
 

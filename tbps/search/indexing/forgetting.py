@@ -4,7 +4,8 @@ A `forget` holds the index's lock throughout, and has four steps:
 
 1. Each target is checked and noted in a `_Plan`: a number as its whole track, and a path as its files.
 2. The plans take in the copies of those under other names.
-3. The erasures are taken from the files. One transaction then stores them, and removes the sightings.
+3. The erasures are taken from the files. For each indexed folder, one transaction stores them and removes the
+   sightings.
 4. The store is scrubbed, so that the sightings are nowhere on the disk. If that is cut short, the next command does it.
 """
 
@@ -28,7 +29,7 @@ from tbps.datasets.scan import digest
 from tbps.footage.detection import as_box, box_iou
 from tbps.footage.files import file_digest, find_files
 from tbps.footage.scanning import FrameChanges, sample_frames
-from tbps.footage.tracking import with_unwanted
+from tbps.footage.tracking import mark_forgotten
 from tbps.footage.tracks import Box, Sighting
 from tbps.footage.video import Video, is_video
 from tbps.search.indexing.erasures import (
@@ -203,18 +204,20 @@ class _Plan:
         erasures: list[Erasure] = [ErasedFile(folder_digest(name)) for name in self.folders]
         removed = set(self.files)
         for name in progress(sorted(names), "Erasing"):
-            unwanted = [match for match in in_file[name] if match.number in self.matches]
-            for track in _tracks(unwanted):
+            forgotten = [match for match in in_file[name] if match.number in self.matches]
+            for track in _tracks(forgotten):
                 erasures += _erasures_of_track(self.info, track)
-            if name in self.files:
+            if name in self.files:  # the whole file is forgotten
                 erasures += _erasures_of_file(self.info, name, self.files[name], in_file[name])
-            elif (file := unwanted[0].file).is_unfinished:
-                continue  # its scan goes on later, and is screened
-            elif len(unwanted) == len(in_file[name]):  # its name goes too, and the same bytes are not read again
+                continue
+            file = forgotten[0].file
+            if file.is_unfinished:  # its scan goes on later, and is screened then
+                continue
+            if len(forgotten) == len(in_file[name]):  # nobody else is in it, so its record goes too
                 removed.add(name)
                 erasures.append(ErasedFile(content=file.digest))
-            elif file.ending or file.progress:
-                self.store.replace_files({name: _without_tracker_state(file, unwanted)})
+            elif file.ending or file.progress:  # the record stays, with a tracker's state that has to be cleaned
+                self.store.replace_files({name: _without_tracker_state(file, forgotten)})
         self.store.erase(removed, self.matches, map(to_row, erasures))
 
         erased = self.matches | {match.number: match for name in removed for match in in_file[name]}
@@ -222,10 +225,10 @@ class _Plan:
         return len(erased), new | {match.file.name for match in erased.values()}
 
 
-def _without_tracker_state(file: File, unwanted: list[Match]) -> File:
+def _without_tracker_state(file: File, forgotten: list[Match]) -> File:
     """Takes these people's clothes out of a video's record. If it grows, it is screened from its start."""
-    sightings = {match.sighting for match in unwanted}
-    ending = file.ending and json.dumps(with_unwanted(json.loads(file.ending), sightings))
+    sightings = {match.sighting for match in forgotten}
+    ending = file.ending and json.dumps(mark_forgotten(json.loads(file.ending), sightings))
     return replace(file, ending=ending, progress=None)
 
 
@@ -244,7 +247,7 @@ def _crop_picture(crop: Match) -> Image.Image | None:
 def _tracks(matches: Iterable[Match]) -> list[list[Match]]:
     tracks = defaultdict[int, list[Match]](list)
     for match in matches:
-        tracks[match.person].append(match)
+        tracks[match.track_key].append(match)
     return list(tracks.values())
 
 
@@ -258,11 +261,11 @@ def _erasures_of_track(info: IndexInfo, track: list[Match]) -> Iterator[Erasure]
     if track[0].box:
         shown = _appearances(info, track)
     elif picture := _crop_picture(track[0]):
-        shown = [ErasedCrop(pixel_checksum(picture), perceptual_hash(picture))]
+        shown = [ErasedCrop(pixels=pixel_checksum(picture), look=perceptual_hash(picture))]
     # A file that shows nothing may have changed, so its bytes on the disk cannot stand in for a missing digest.
     content = _digest_of(info, file.name, file.digest) if shown else file.digest
     for erasure in [*shown, *map(_erasure_of_sighting, track)]:  # the latter need only the index
-        yield replace(erasure, name=digest(file.name), content=content, person=track[0].person)
+        yield replace(erasure, name=digest(file.name), content=content, person=track[0].track_key)
 
 
 def _erasure_of_sighting(match: Match) -> ErasedBox | ErasedCrop:

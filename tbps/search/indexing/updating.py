@@ -19,7 +19,7 @@ from tbps.footage.video import Video, damage_message, has_frames, is_video
 from tbps.search.indexing.adding import Adder, Changes
 from tbps.search.indexing.erasures import Erasures
 from tbps.search.indexing.models import IndexModel, change_model, check_model, phrases_of
-from tbps.search.records import KEPT, File, IndexInfo
+from tbps.search.records import LAST_STABLE, File, IndexInfo
 from tbps.search.stores import legacy
 from tbps.search.stores.store import FILES_AT_ONCE, Store, StoreError
 from tbps.utils import limits
@@ -175,7 +175,7 @@ def _reopen(store: Store, file: File) -> bool:
     if not file.progress:
         return False
     state = json.loads(file.progress)
-    kept = state.pop(KEPT, None)
+    kept = state.pop(LAST_STABLE, None)
     matches = store.sightings_in([file.name])
     cut_off = {match.number for match in matches if kept is not None and match.number > kept}
     refs = [match.sighting.frame_ref for match in matches if match.number not in cut_off and match.sighting.frame_ref]

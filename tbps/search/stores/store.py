@@ -14,7 +14,7 @@ import numpy as np
 from tbps.footage.clocks import local_time
 from tbps.footage.tracks import Sighting
 from tbps.inference.encoder import Arrays
-from tbps.search.records import KEPT, ErasureRow, File, Filter, IndexInfo, Match, TracksByFile
+from tbps.search.records import LAST_STABLE, ErasureRow, File, Filter, IndexInfo, Match, TracksByFile
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UserError, did_you_mean
 
@@ -210,7 +210,9 @@ class Store(Protocol[Transaction]):
         with self._writing(erasing=True) as sql:
             files = self._remove_sightings(sql, f"{self._seen_sql} < ?", before)
             sql.run("UPDATE files SET ending = NULL WHERE ending IS NOT NULL AND taken + length < ?", before)
-            sql.run("UPDATE files SET progress = NULL WHERE progress LIKE ? AND taken < ?", f'%"{KEPT}":%', before)
+            sql.run(
+                "UPDATE files SET progress = NULL WHERE progress LIKE ? AND taken < ?", f'%"{LAST_STABLE}":%', before
+            )
             return len(files), set(sql.column("SELECT name FROM files WHERE id IN ?", list(set(files))))
 
     def _remove_files(self, sql: Transaction, condition: str, *values: object) -> int:
