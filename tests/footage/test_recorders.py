@@ -80,6 +80,16 @@ def test_a_forgotten_walk_stays_out_of_the_recorders_next_file(build, tbps):
         assert sorted(walker["colours"] is None for walker in json.loads(file.ending)) == [False, True]
 
 
+def test_a_forgotten_walk_with_no_bystander_stays_out_of_the_next_files(build, tbps):
+    write_video("clips/ch1_20260301140000.mp4", SHORT, who=["red"])
+    tbps("forget", "index", build().search("red")[0].number)
+    for since in (2, 4):
+        write_video(f"clips/ch1_2026030114000{since}.mp4", SHORT, who=["red"], since=since)
+        index = build()
+        assert index.search("red") == []
+    assert {tracklet["colours"] for file in index.store.files() for tracklet in json.loads(file.ending)} == {None}
+
+
 def test_a_mistyped_camera_is_refused_before_anything_is_made(refused):
     write_video("clips/gate/a.mp4", SHORT)
     assert "no folder gaet" in refused("index", "clips", out="index", detect=True, clock_offset="gaet=5")

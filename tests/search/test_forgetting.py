@@ -157,10 +157,11 @@ def test_the_next_command_clears_what_a_kill_has_left(killed, crops, update, tbp
     assert killed == "update" or "erased already" in tbps("forget", "index", "camera_1").out
 
 
-def test_forget_on_a_full_disk_says_that_nobody_was_erased(crops, refused):
+@pytest.mark.parametrize("target", [[3], ["--before", "0.001h"]])
+def test_forget_on_a_full_disk_says_that_nobody_was_erased(target, crops, refused):
     before = crops.search("red", 99)
     with full_disk(100):
-        assert "Nobody was erased" in refused("forget", "index", 3)
+        assert "Nobody was erased" in refused("forget", "index", *target)
     assert Index("index").search("red", 99) == before
 
 

@@ -271,6 +271,8 @@ class Adder:
             self._hold_back(file, IN_DOUBT)
         elif shows_forgotten and not unstored and not self.store.sightings_in([file.name]):
             self._erase(file, ErasedFile(content=file.digest))  # the same bytes are not scanned again
+            if file.ending:  # their walk may go on in the recorder's next file
+                self.store.add({file: ()}, {})
         else:
             if stored_progress and not shows_forgotten and file.taken >= self.kept_from:
                 # If the file grows, its scan goes on from there. The unstored tracks, which its end cut off, then go.

@@ -80,12 +80,15 @@ def forget_in(store: Store, targets: Sequence[int | PathLike], before: float | N
             originals = _Originals(plans)
             for plan in plans:
                 plan.add_copies(originals)
-            erased = [plan.carry_out() for plan in plans]
-            outcome = "They are out of the index, but traces of them may be left on the disk. Repeat the command."
+            erased = []
+            for plan in plans:
+                erased.append(plan.carry_out())
+                outcome = "Some of them may still be in the index. Repeat the command."
             if before is not None:
                 info = store.info()
                 store.set_info(replace(info, kept_from=max(before, info.kept_from or before)))
                 erased.append(store.expire(before))
+            outcome = "They are out of the index, but traces of them may be left on the disk. Repeat the command."
             store.scrub()
     except (StoreError, OSError) as error:
         raise UserError(f"{str(error).rstrip('.')}. {outcome}") from None
@@ -213,9 +216,12 @@ class _Plan:
             file = forgotten[0].file
             if file.is_unfinished:  # its scan goes on later, and is screened then
                 continue
-            if len(forgotten) == len(in_file[name]):  # nobody else is in it, so its record goes too
-                removed.add(name)
+            is_empty = len(forgotten) == len(in_file[name])
+            if is_empty:
                 erasures.append(ErasedFile(content=file.digest))
+            # A walk that the file's end cuts off is kept out of the recorder's next file by this record's `ending`.
+            if is_empty and not file.ending:
+                removed.add(name)
             elif file.ending or file.progress:  # the record stays, with a tracker's state that has to be cleaned
                 self.store.replace_files({name: _without_tracker_state(file, forgotten)})
         self.store.erase(removed, self.matches, map(to_row, erasures))
