@@ -1,5 +1,6 @@
 """What both stores have to do, and then what only a database does."""
 
+import multiprocessing
 import os
 import shutil
 import signal
@@ -187,9 +188,13 @@ def indexer(folder, url, model):
 
 
 @pytest.mark.database
-def test_two_indexers_and_thirty_clients_lose_and_double_nothing(url, trained, small_blocks):
+def test_two_indexers_and_thirty_clients_lose_and_double_nothing(url, trained, small_blocks, monkeypatch):
     paths = [*write_camera("first", 4), *write_camera("gate", 300), *write_camera("yard", 300)]
     index = Index.build("first", url, load_model(trained("cmpm")))
+    # The indexers wait after their first batch until a client has seen it, or they might finish before any has asked.
+    overlapped = multiprocessing.Event()
+    add = PostgresStore.add
+    monkeypatch.setattr(PostgresStore, "add", lambda *arguments: (add(*arguments), overlapped.wait(60)))
     indexers = [indexer(name, url, trained("cmpm")) for name in ("gate", "yard")]
 
     def client(_):
@@ -199,6 +204,8 @@ def test_two_indexers_and_thirty_clients_lose_and_double_nothing(url, trained, s
             keys = [one["key"] for one in answer.json()["results"]]
             assert len(keys) == len(set(keys)) >= 4 and page.get(f"/api/images/{keys[0]}").status_code == 200
             counts.append(page.get("/api/index").json()["images"])
+            if counts[-1] > 4:
+                overlapped.set()
             time.sleep(0.5)
         return counts
 
