@@ -10,6 +10,8 @@ import transformers
 from PIL import Image, ImageDraw
 from scipy import ndimage
 
+from tbps import Index, forget
+
 SIZE, FIGURE, GROUND = (320, 160), (20, 56), (128, 128, 128)
 COLOURS = {"red": (220, 30, 30), "blue": (30, 30, 220), "green": (20, 200, 20), "white": (250, 250, 250)}
 # Each walker's first and last second, left side at second 0, pixels a second, and top. Red and blue pass each other.
@@ -146,3 +148,13 @@ def write_detector(folder, labels=("cat", "Person")):
     model.save_pretrained(folder)
     transformers.DetrImageProcessor(size={"shortest_edge": 64, "longest_edge": 128}).save_pretrained(folder)
     return Path(folder)
+
+
+def people():
+    index = Index("index")
+    return sorted(colour_of(index.picture(match)) for match in index.search("a person", 99))
+
+
+def forget_red():
+    index = Index("index")
+    forget("index", next(m.number for m in index.search("a person", 99) if colour_of(index.picture(m)) == "red"))

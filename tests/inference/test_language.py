@@ -71,9 +71,6 @@ class Careless:
     def cuts(self, text):
         return False
 
-    def cut_warning(self, text):
-        return None
-
     def unknown_words(self, text):
         return re.findall("sombrero", text)
 

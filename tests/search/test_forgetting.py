@@ -18,22 +18,12 @@ from tbps.search.records import ErasureRow
 from tbps.search.stores.folder import FolderStore
 from tests import videos as footage
 from tests.disk import full_disk
-from tests.videos import colour_of, everything_in, remux, scene_at, vectors_of, write_video
+from tests.videos import colour_of, everything_in, forget_red, people, remux, scene_at, vectors_of, write_video
 
 FIRST_SIX = np.arange(60) / 10  # seconds, in which red and blue pass
 
 
 NAME = "gate/gate_20260301_140000.ts"
-
-
-def people():
-    index = Index("index")
-    return sorted(colour_of(index.picture(match)) for match in index.search("a person", 99))
-
-
-def forget_red():
-    index = Index("index")
-    forget("index", next(m.number for m in index.search("a person", 99) if colour_of(index.picture(m)) == "red"))
 
 
 def test_a_crop_that_was_saved_again_before_it_was_forgotten_goes_too(crops, update):

@@ -18,19 +18,20 @@ from tbps.footage.tracks import FrameRef
 from tbps.search.indexing.adding import Adder, Changes
 from tbps.search.records import File, IndexInfo
 from tbps.search.stores.folder import FolderStore
-from tests.videos import Blobs, box_of, colour_of, everything_in, scene, scene_at, vectors_of, write_video
+from tests.videos import (
+    Blobs,
+    box_of,
+    colour_of,
+    everything_in,
+    forget_red,
+    people,
+    scene,
+    scene_at,
+    vectors_of,
+    write_video,
+)
 
 FIRST_SIX = np.arange(60) / 10  # seconds, in which red and blue pass
-
-
-def people():
-    index = Index("index")
-    return sorted(colour_of(index.picture(match)) for match in index.search("a person", 99))
-
-
-def forget_red():
-    index = Index("index")
-    forget("index", next(m.number for m in index.search("a person", 99) if colour_of(index.picture(m)) == "red"))
 
 
 def by_number(index):
