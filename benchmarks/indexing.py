@@ -22,6 +22,9 @@ FIRST_SECOND = 1_700_000_000
 
 
 class _RandomModel:
+    unstored = ()
+    look_alikes = False
+    is_student = False
     shortlist = 0
     rescores = False
     checks_outfits = False
