@@ -22,6 +22,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_the_python_examples_run(tmp_path):
     """In one process of their own, since they register plug-ins. Each page starts in an empty folder."""
     script = ["import os"]
@@ -35,6 +36,7 @@ def test_the_python_examples_run(tmp_path):
     assert len(script) > 3 and (tmp_path / "python/runs/demo/report.html").exists()
 
 
+@pytest.mark.slow
 def test_the_tutorials_commands_print_what_it_shows(tbps):
     """Numbers vary with the processor, and so do the matches. The words must not."""
 
