@@ -232,11 +232,17 @@ class Tracker:
         return [one.as_track() for one in tracklets if one.sightings and (self._keeps_unconfirmed or one.is_confirmed)]
 
 
-def mark_forgotten(state: list[object], sightings: Collection[Sighting]) -> list[object]:
-    """Takes the colours and the trajectory of the people who have these sightings out of a `Tracker`'s state."""
+def mark_forgotten(
+    state: list[object], sightings: Collection[Sighting] = (), tracks: Collection[int | None] = ()
+) -> list[object]:
+    """Marks the people in a `Tracker`'s state who have these sightings, or who continue the tracks of these numbers.
+
+    Their colours and their trajectory are removed.
+    """
     tracklets = _STORED.validate_python(state)
     for tracklet in tracklets:
         tracklet.forgotten |= any(Sighting(box, ref) in sightings for box, ref, _ in tracklet.sightings)
+        tracklet.forgotten |= tracklet.continues is not None and tracklet.continues in tracks
     return _as_state(tracklets)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tbps import Index, load_model
+from tbps.footage import scanning
 from tests.videos import SHORT, Blobs, box_of, colour_of, remux, write_video
 
 pytestmark = pytest.mark.usefixtures("in_berlin")
@@ -88,6 +89,18 @@ def test_a_forgotten_walk_with_no_bystander_stays_out_of_the_next_files(build, t
         index = build()
         assert index.search("red") == []
     assert {tracklet["colours"] for file in index.store.files() for tracklet in json.loads(file.ending)} == {None}
+
+
+def test_a_walk_that_is_forgotten_during_an_interrupted_scan_stays_out(build, tbps, trained, monkeypatch):
+    monkeypatch.setattr(scanning, "SEGMENT_SECONDS", 0)
+    write_video("clips/ch1_20260301140000.mp4", SHORT, who=["red"])
+    (walk,) = build().search("red")
+    write_video("clips/ch1_20260301140002.mp4", [n / 10 for n in range(30)], who=["red"], since=2)
+    with pytest.raises(KeyboardInterrupt):
+        Index.build("clips", "index", load_model(trained("cmpm")), detect=True, detector=Blobs(stop_after=5))
+    assert [file.is_unfinished for file in Index("index").store.files()] == [False, True]
+    tbps("forget", "index", walk.number)
+    assert build().search("red") == []
 
 
 def test_a_mistyped_camera_is_refused_before_anything_is_made(refused):

@@ -24,7 +24,7 @@ from tbps.footage.detection import Detection
 from tbps.footage.files import FoundFile, describe_kinds, file_digest
 from tbps.footage.names import series_of
 from tbps.footage.scanning import scan_pictures, scan_video
-from tbps.footage.tracking import Tracker
+from tbps.footage.tracking import Tracker, mark_forgotten
 from tbps.footage.tracks import Track
 from tbps.footage.video import Video, is_video
 from tbps.inference.encoder import Arrays, BaseEncoder, chunks
@@ -250,7 +250,10 @@ class Adder:
             self.store.add({file: ()}, {})
             return
         tracker = Tracker(detection)
-        if not resumed:
+        if resumed:  # a walk from the previous file may have been forgotten since the scan stopped
+            state = json.loads(resumed)
+            resumed = json.dumps(state | {"tracks": mark_forgotten(state["tracks"], tracks=self.erasures.numbers)})
+        else:
             self._carry_over(tracker, file)
         screening = Screening(self.erasures, file.name, file.digest)
         stored_progress = resumed
