@@ -135,8 +135,8 @@ class Match:
     seen_from: datetime | None = None  # of the track by the clock, which may go on across a recorder's files
     seen_to: datetime | None = None
     site: str = ""  # the name of its indexed folder, where a database has several
-    fits: bool = True  # False if the model finds that it does not fit the search's sentence
-    misfits: tuple[str, ...] = ()  # the parts of the sentence that it then does not fit, where they can be told
+    fits: bool | None = None  # whether it likely fits the search's sentence. None if the model cannot tell
+    misfits: tuple[str, ...] = ()  # the parts of the sentence that speak against it, if `fits` is False
     likely_same_as: int | None = None  # the number of a better match of its search that looks like the same person
 
     def __iter__(self) -> Iterator[Any]:
@@ -206,11 +206,13 @@ class Match:
         offset = f"{first:%z}"
         return f"{first:%Y-%m-%d %H:%M:%S}{until} {offset[:3]}:{offset[3:]} ({TIME_SOURCES[self.time_source]})"
 
+    def verdict(self) -> str:
+        """Words `fits`, as in "likely does not fit: red coat". Gives "" if the model cannot tell."""
+        return {True: "likely fits", False: f"likely does not fit: {'; '.join(self.misfits)}", None: ""}[self.fits]
+
     def misfit(self) -> str:
-        """Says what does not fit the sentence, such as "does not fit: red coat". Gives "" for a match that fits."""
-        if self.fits:
-            return ""
-        return f"does not fit: {'; '.join(self.misfits)}" if self.misfits else "does not fit"
+        """Gives the `verdict` only if it is against the match."""
+        return self.verdict().removeprefix("likely ") if self.fits is False else ""
 
     def likely_same(self) -> str:
         """Says which better match shows the same person, or gives ""."""
@@ -224,6 +226,6 @@ class Match:
 
 def nobody_fits(matches: Sequence[Match]) -> str:
     """Gives the warning to show above these matches if none of them fits, and otherwise ""."""
-    if not matches or any(match.fits for match in matches):
+    if not matches or any(match.fits is not False for match in matches):
         return ""
     return "None of these matches fits the description. They are only the closest."
