@@ -1,10 +1,10 @@
 """Cuts a track out of its recordings, with its box drawn, as an MP4 that any browser plays."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from fractions import Fraction
-from itertools import chain, groupby
+from itertools import chain, groupby, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -45,14 +45,17 @@ def write_clip(store: Store, match: Match, out: Path) -> None:
     if out.exists():
         raise UserError(f"{out} exists already. Choose another name for the clip.")
     check_writable(out, "The clip")
-    write_bytes(out, clip_of(match, store.track_of(match.number)))
+    content, _ = clip_of(match, store.track_of(match.number))
+    write_bytes(out, content)
 
 
-def clip_of(match: Match, track: Sequence[Match]) -> bytes:
-    """Encodes a match's clip. `track` is all its sightings, in the order of time."""
+def clip_of(
+    match: Match, track: Sequence[Match], is_dropped: Callable[[], bool] = lambda: False
+) -> tuple[bytes, float]:
+    """Encodes a match's clip, and gives its first frame's time. `track` is all its sightings, in the order of time."""
     import av
 
-    frames = _frames(track, *_span(match))
+    frames = takewhile(lambda _: not is_dropped(), _frames(track, *_span(match)))
     buffer = io.BytesIO()
     start, first = _first(frames, match)
     with av.open(buffer, "w", "mp4") as container:
@@ -68,7 +71,7 @@ def clip_of(match: Match, track: Sequence[Match]) -> bytes:
             frame.time_base = TICK
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
-    return buffer.getvalue()
+    return buffer.getvalue(), start
 
 
 def frame_at(time: float, match: Match, track: Sequence[Match]) -> Image.Image:

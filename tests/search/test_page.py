@@ -4,7 +4,9 @@ import base64
 import csv
 import io
 import shutil
+import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -18,6 +20,7 @@ from tbps import Index, forget, load_model
 from tbps.datasets.images import load_image
 from tbps.footage.clocks import parse_time
 from tbps.inference.language.description import Description, Verdict
+from tbps.search import clips
 from tbps.search.server import app
 from tbps.search.server.accounts import Accounts
 from tbps.search.server.security import auth_middleware
@@ -308,6 +311,28 @@ def test_log_in_search_play_group_choose_and_save(width, browser, footage):
         page.wait(lambda _: page.all("[name=password]"))
     assert {row["camera"] for row in csv.DictReader(Path("matches.csv").read_text().splitlines())} == {"gate", "yard"}
     assert '"GET /api/clips/' in Path("audit.jsonl").read_text()
+
+
+def test_an_abandoned_clip_is_cut_no_further(footage, monkeypatch):
+    begun, stopped = threading.Event(), threading.Event()
+
+    def endless(*_):
+        begun.set()
+        for number in range(3000):
+            try:
+                yield number / 10, scene_at(0)
+            except GeneratorExit:
+                return stopped.set()
+            time.sleep(0.01)
+
+    with serving(footage) as client:
+        path = f"/api/clips/0/{footage.match(0).token}"
+        with monkeypatch.context() as patch, socket.create_connection(("127.0.0.1", client.base_url.port)) as leaver:
+            patch.setattr(clips, "_frames", endless)
+            leaver.sendall(f"GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
+            assert begun.wait(30)
+        assert stopped.wait(20)
+        assert datetime.fromisoformat(client.get(path).headers["Clip-Start"]) == footage.match(0).seen_from
 
 
 def test_a_stalled_file_holds_up_nothing_else(footage, monkeypatch):

@@ -1,6 +1,6 @@
 """The search page's JSON API: what it takes and gives, and its routes."""
 
-from asyncio import shield, wait_for, wrap_future
+from asyncio import ensure_future, shield, wait_for, wrap_future
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -125,7 +125,7 @@ class MediaWorkers:
     def __init__(self) -> None:
         self._checkers = ThreadPoolExecutor(CHECKERS)
         self.decoders = ThreadPoolExecutor(DECODERS)
-        self.cutter = ThreadPoolExecutor(1)  # a clip takes so long that no picture may wait for it
+        self._cutter = ThreadPoolExecutor(1)  # a clip takes so long that no picture may wait for it
         self._checking: dict[tuple[str, object], Future[str]] = {}
 
     async def problem(self, match: Match) -> str:
@@ -138,6 +138,12 @@ class MediaWorkers:
             return await wait_for(shield(wrap_future(check)), CHECK_SECONDS)
         except TimeoutError:
             return "does not answer"
+
+    async def clip(self, match: Match, track: list[Match], request: Request) -> tuple[bytes, float]:
+        """Cuts a clip as `clip_of` does, but stops if the client leaves, since the next clip has to wait for it."""
+        await request.body()
+        leaving = ensure_future(request.receive())  # after the body, the only message is that the connection has ended
+        return await wrap_future(self._cutter.submit(clip_of, match, track, leaving.done))
 
 
 def _find(index: Searcher, key: str) -> Match:
@@ -253,10 +259,10 @@ def create_app(index: Searcher, auth: Middleware | None = None) -> FastAPI:
         return Response(content, media_type="image/jpeg")
 
     @app.get("/api/clips/{number}/{token}")
-    async def clip(number: int, token: str) -> Response:
+    async def clip(number: int, token: str, request: Request) -> Response:
         match = await readable(number, token)
-        cutting = workers.cutter.submit(lambda: clip_of(match, index.store.track_of(number)))
-        return Response(await wrap_future(cutting), media_type="video/mp4")
+        content, start = await workers.clip(match, await run_in_threadpool(index.store.track_of, number), request)
+        return Response(content, 200, {"Clip-Start": local_time(start).isoformat(timespec="milliseconds")}, "video/mp4")
 
     @app.post("/api/save/{form}")
     async def save(form: Literal["csv", "sheet"], request: Request) -> Response:
