@@ -29,6 +29,10 @@ class StoreError(UserError):
     """The store cannot be read or written."""
 
 
+class StoreAway(StoreError):
+    """Its server does not answer, and may be restarting."""
+
+
 class Sql(Protocol):
     """Runs queries on either database. Each `?` takes a value, and `IN ?` a list."""
 
@@ -187,6 +191,14 @@ class Store(Protocol[Transaction]):
             return [ErasureRow._make(json.loads(v) if isinstance(v, str) else v for v in row) for row in sql.run(query)]
 
     # Changing
+
+    def is_wanted(self) -> bool:
+        """Says whether a `forget` is waiting for the update that is `changing` the index."""
+        return False
+
+    def scrub_features(self) -> None:
+        """Overwrites at least the features of erased sightings, which may cost much less than `scrub`."""
+        self.scrub()
 
     def repair(self) -> int:
         """Removes the files whose features have been lost, and counts them. Only a folder can lose any."""
