@@ -1,6 +1,7 @@
 """Takes `tbps adapt` and `tbps distil` through their steps. Repeated, they pass over the steps that are finished."""
 
 import logging
+import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +40,7 @@ LABELS = DATA / "labels.jsonl"
 
 STARTING_METHODS = ("clip", "nam", "irra", "tbps_clip", "tracks")  # for sentences, all score by their towers' cosine
 UNDESCRIBED = "a person"
+LABELLING_OPTIONS = ("track_folders", "captioner", "init_from", "validate_on")  # the crops do not depend on these
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,11 @@ class Adaptation:
         """Writes the data set. A track's caption comes from its first crop."""
         _warn(crops.messages)
         tracks = find_tracks(crops, self.track_folders)
-        training, held_out = (tracks, []) if settings.validate_on else hold_out_tracks(tracks)
+        try:
+            training, held_out = (tracks, []) if settings.validate_on else hold_out_tracks(tracks)
+        except UserError:  # it asks for more footage, which the next call has to crop
+            shutil.rmtree(self.out / CROPS, ignore_errors=True)
+            raise
         if len(training) < (needed := settings.batch_size // settings.pairs_per_identity):
             raise UserError(f"A batch needs {needed} tracks, but {len(training)} are left. Lower --batch_size.")
         log.info("%s tracks to learn from, and %s held out", f"{len(training):,}", f"{len(held_out):,}")
@@ -152,6 +158,7 @@ class Adaptation:
             if distributed.is_writer():
                 captions = {one.name: one.captions[0] for one in descriptions(job, first_crops.names) if one.captions}
                 if held_out and not any(track.crops[0] in captions for track in held_out):
+                    job.delete()
                     raise UserError(
                         f"None of the held-out crops in {crops.root} could be described. Name another --captioner."
                     )
@@ -182,7 +189,7 @@ def _begin_job(out: Path, settings: Settings, options: Mapping[str, object]) -> 
     distributed.join(gpus_among(training_devices(settings)))
     job = Job[None](out, out / DATA)
     distributed.on_writer(job.check_out_folder)
-    distributed.on_writer(lambda: job.begin(options))
+    distributed.on_writer(lambda: job.begin(options, free=() if (out / LABELS).exists() else LABELLING_OPTIONS))
 
 
 def _label_rows(

@@ -124,8 +124,8 @@ def hold_out_tracks(tracks: list[CropTrack]) -> tuple[list[CropTrack], list[Crop
     if len(held_out) < LEAST_IDENTITIES:
         raise UserError(
             f"{count:,} tracks have several crops, and it takes about {LEAST_IDENTITIES / HELD_OUT_SHARE:.0f} to tell "
-            "whether training helps. Give more footage, or add --track_folders if each folder holds one track, or give "
-            "--validate_on some described pictures."
+            "whether training helps. Give more footage, or give --validate_on some described pictures. For crops with "
+            "a folder for each track, add --track_folders."
         )
     training = [track for number, track in enumerate(tracks) if number not in held_out]
     return training, [tracks[number].spread(CROPS_OF_A_HELD_OUT_TRACK) for number in sorted(held_out)]

@@ -246,11 +246,14 @@ def _report(trainer: Trainer, image_root: Path) -> None:
     if not best["step"]:
         log.warning("No epoch beat the model that the run started with, so that is still the best. Try a lower --lr")
     about = {"Run": str(checkpoints), "Recipe": settings.recipe or "none", "Trained on": trainer.record["name"]}
+    evaluation = best["evaluation"]
+    if evaluation and settings.recipe == "adapt" and not settings.validate_on:
+        evaluation = evaluation | {"samples": [], "failures": []}  # no crop may outlive the run's data/
     write_report(
         logs / REPORT,
         settings.stored(),
         history,
-        best["evaluation"],
+        evaluation,
         image_root,
         about=about | {"Model": f"{place_in_run}, {SELECTIONS[settings.select_on]}"},
         step=best["step"],

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -34,12 +34,12 @@ class Job(Generic[Record]):
         if self.out.is_file() or (not is_own and any(path.is_file() for path in self.out.rglob("[!.]*"))):
             raise UserError(f"--out {self.out} already holds something. Choose a new or empty folder.")
 
-    def begin(self, options: Mapping[str, object]) -> None:
-        """Notes the options. Once some work is finished, others are refused, since two kinds would be mixed."""
+    def begin(self, options: Mapping[str, object], free: Collection[str] = ()) -> None:
+        """Notes the options. Once some work is finished, only the `free` ones may change, or kinds would be mixed."""
         options = {"format_version": FORMAT_VERSION, **options}
         if self.options_file.is_file() and set(self.folder.glob("[!.]*")) != {self.options_file}:
             earlier = read_json(self.options_file)
-            if changed := [name for name in options if options[name] != earlier.get(name)]:
+            if changed := [name for name in options if name not in free and options[name] != earlier.get(name)]:
                 value = str(earlier.get(changed[0])) or "''"
                 raise UserError(f"{self.out} was begun with the {changed[0]} {value}. Repeat that, or change --out.")
         write_json(options, self.options_file)

@@ -42,6 +42,7 @@ def test_one_command_adapts_a_model_and_goes_on_after_an_interruption(crops, tra
     assert_same_run(Path("whole"), Path("cut"))
     assert str(outcome).replace("cut", "whole") in said and outcome.after >= outcome.before
     assert outcome.after == max(outcome.before, *(line["val"]["t2i"]["mAP"] for line in metrics(Path("cut"))))
+    assert "Scored with" in (report := Path("cut/report.html").read_text()) and "image/jpeg" not in report
     assert set(Run("cut").history[0]["loss"]) == {"total", "centre_nce", "keeping"}
 
     rows = [json.loads(line) for line in Path("cut/data/labels.jsonl").read_text().splitlines()]
@@ -68,11 +69,15 @@ def test_if_it_does_harm_the_user_is_told_and_keeps_the_starting_model(crops, tr
     torch.testing.assert_close(*(model.found["embedding"] @ model.found["embedding"].T for model in models))
 
 
-def test_an_untuned_model_learns_from_footage_and_from_captions(models, data, blobs):
-    for camera in ("gate", "yard"):
+def test_an_untuned_model_learns_from_footage_and_from_captions(models, data, blobs, refused):
+    flags = SMALL | {"backbone": models / "siglip", "image_size": "64x32", "num_epoches": 1, "detect": True}
+    for camera, tracks in (("gate", 3), ("yard", 6)):  # each piece of its advice is taken
         write_video(f"clips/{camera}/1.mp4")
-    flags = SMALL | {"backbone": models / "siglip", "image_size": "64x32", "validate_on": data, "num_epoches": 1}
-    adapt("clips", "run", detect=True, **flags)
+        assert f"{tracks} tracks have several crops" in refused("adapt", "clips", out="run", **flags)
+    refused("adapt", "clips", out="run", validate_on=data, captioner=Path("missing").absolute(), **flags)
+    blobs.seen = 0
+    adapt("clips", "run", validate_on=data, **flags)
+    assert not blobs.seen
     rows = [json.loads(line) for line in Path("run/data/labels.jsonl").read_text().splitlines()]
     assert len(rows) == 24 and len({row["id"].rpartition("/")[0] for row in rows}) == 2
     assert (
