@@ -13,6 +13,7 @@ from tbps.settings import read_recipe
 from tbps.settings.plugins import load_named_plugins
 from tbps.settings.recipes import method_recipe
 from tbps.utils.errors import Interrupted, UserError, is_lost_worker, is_out_of_memory
+from tbps.utils.logs import heartbeat, start_logging
 from tbps.utils.process import collect_garbage_rarely
 
 # The search-only installation leaves these out.
@@ -42,11 +43,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     own_flags: list[str] = []
     try:
-        parser = _parser_for(arguments)
-        name, options = parser.parse_command(arguments)
-        own_flags = parser.flags_of(name)
-        _prepare(COMMANDS[name])
-        return COMMANDS[name].run(**options) or 0
+        with heartbeat():
+            parser = _parser_for(arguments)
+            name, options = parser.parse_command(arguments)
+            own_flags = parser.flags_of(name)
+            _prepare(COMMANDS[name])
+            return COMMANDS[name].run(**options) or 0
     except BrokenPipeError:  # as in `tbps search ... | head`
         return 141
     except Interrupted as stop:
@@ -82,15 +84,12 @@ def _parser_for(arguments: Sequence[str] | None) -> Parser:
 
 
 def _prepare(command: Command) -> None:
-    """Tidies the cache, and starts the log. --help does not wait for the libraries that they need."""
+    """Tidies the cache, and starts the log. --help does not wait for the libraries that the cache needs."""
     from tbps.utils.cache import tidy_cache
 
     tidy_cache()
-    if command.log:
-        from tbps.utils.logs import start_logging
-
-        console = sys.stdout if command.log == "stdout" else sys.stderr
-        start_logging(console=console, level=logging.WARNING if command.log == "warnings" else logging.INFO)
+    console = sys.stdout if command.log == "stdout" else sys.stderr
+    start_logging(console=console, level=logging.WARNING if command.log == "warnings" else logging.INFO)
 
 
 def _explain(error: Exception, own_flags: Collection[str]) -> str | None:

@@ -2,13 +2,13 @@
 
 import shlex
 import sys
-from collections import Counter
 from json import dumps
 from typing import TYPE_CHECKING, Any
 
 import tbps
 from tbps.adaptation import CAPTIONS_EACH, DEFAULT_CAPTIONER
 from tbps.cli.parser import Parser, argument, command, setting_flags, switch
+from tbps.datasets import abridged
 from tbps.settings import ABOUT, RECIPES, scopes
 from tbps.settings.registry import PLUGIN_SETTINGS
 from tbps.utils.directory import write_json
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tbps.evaluation.compare import Comparison
     from tbps.training.checking import Audit
 
-LISTED_FINDINGS = 50  # of one kind, in the text of `check`
+LISTED_FAULTS = 50  # of one kind, in the text of `check`
 # What these settings mean on the commands that use a model, and do not train one.
 SCORING_HELP = {
     "model_path": "the model: a checkpoint, a run's folder for its best one, or an export's folder or hub id",
@@ -157,7 +157,7 @@ def export(model: str | None, out: str, **options: Any) -> None:
     "write a generated data set in CUHK-PEDES's layout",
     argument("folder", "DIR"),
     argument("--identities", "N", "how many people to draw", type=int, default=300),
-    log=None,
+    log="warnings",
 )
 def sample(folder: str, identities: int, **_: object) -> None:
     print(f"Wrote {identities} people to {tbps.sample(folder, identities)}")
@@ -184,15 +184,8 @@ def _audit_text(audit: "Audit") -> str:
     if audit.cut_captions:
         wording = "{tokenizer} cuts {captions:,} captions ({percent:.1f}%) at {max_length} tokens."
         lines.append(wording.format(**audit.cut_captions))
-    for title, findings in (("fault", audit.faults), ("warning", audit.warnings)):
-        seen: Counter[str] = Counter()
-        for kind, message in findings:
-            seen[kind] += 1
-            if seen[kind] <= LISTED_FINDINGS:
-                lines.append(f"{title}: {message}")
-        for kind, count in seen.items():
-            if count > LISTED_FINDINGS:
-                lines.append(f"{count - LISTED_FINDINGS:,} more of the kind {kind}: --json lists all.")
+    lines += [f"fault: {message}" for message in abridged(audit.faults, LISTED_FAULTS)]
+    lines += [f"warning: {message}" for message in abridged(audit.warnings)]
     return "\n".join([*lines, f"{len(audit.faults):,} faults, {len(audit.warnings):,} warnings."])
 
 

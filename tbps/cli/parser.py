@@ -14,8 +14,8 @@ from tbps.utils.process import package_version
 
 Arguments = Callable[["Parser"], object]  # adds one argument, or several, to a command's parser
 Handler = Callable[..., int | None]  # takes each argument as a keyword, and may return an exit status
-# Where the log goes. With "warnings", only those go to stderr. Both leave stdout to the command's result.
-Log = Literal["stdout", "stderr", "warnings"] | None
+# Where the log goes. With "warnings", only those and the progress go to stderr. Both leave stdout to the result.
+Log = Literal["stdout", "stderr", "warnings"]
 
 REPEATABLE = ("plugin", "also_train_on")
 

@@ -18,6 +18,7 @@ from tbps.settings import scopes
 from tbps.utils import limits
 from tbps.utils.directory import check_writable, read_text, write_bytes
 from tbps.utils.errors import UserError, require
+from tbps.utils.logs import stop_heartbeat
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -247,7 +248,7 @@ def _printable(text: str) -> str:
     argument("number", "NUMBER", "the match's number"),
     argument("--out", "FILE.mp4", "a new file", required=True),
     plugins=False,
-    log=None,
+    log="warnings",
 )
 def clip(index: str, number: str, out: str) -> None:
     from tbps.search.clips import write_clip
@@ -274,6 +275,7 @@ def clip(index: str, number: str, out: str) -> None:
     log="warnings",
 )
 def serve(**options: Any) -> None:
+    stop_heartbeat()
     tbps.serve(**options)
 
 
@@ -283,7 +285,7 @@ def serve(**options: Any) -> None:
     argument("action", help="add asks for a password, and also changes one", choices=("add", "remove")),
     argument("name", "NAME"),
     plugins=False,
-    log=None,
+    log="warnings",
 )
 def users(file: str, action: str, name: str) -> None:
     require("`tbps users`", "argon2")
@@ -311,7 +313,7 @@ def _ask_for_password() -> str:
     INDEX,
     argument("targets", "NUMBER_OR_PATH", "a match's number, a file or a folder", nargs="*"),
     argument("--before", "TIME", "erase everyone who was seen before a time, or longer ago than 30d or 48h"),
-    log=None,
+    log="warnings",
 )
 def forget(index: str, targets: list[str], before: str | None, **_: object) -> None:
     from tbps.search.stores import shown_place

@@ -12,6 +12,9 @@ This module holds what is needed before any large library is imported.
 """
 
 import glob
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +35,14 @@ def raise_first(faults: list[Fault]) -> None:
     if faults:
         more = f" `tbps check` lists this and {len(faults) - 1:,} more." if len(faults) > 1 else ""
         raise UserError(faults[0].message + more)
+
+
+def abridged(faults: list[Fault], examples: int = 3) -> Iterator[str]:
+    """Yields the first few messages of each kind, and says how many of that kind there are in all."""
+    for kind, count in Counter(fault.kind for fault in faults).items():
+        yield from islice((fault.message for fault in faults if fault.kind == kind), examples)
+        if count > examples:
+            yield f"There are {count:,} of the kind {kind}. `tbps check --json` lists them all."
 
 
 def check_paths(image_dir: str, anno_dir: str) -> None:

@@ -6,7 +6,6 @@ import logging
 import math
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tbps.datasets import Fault, raise_first
+from tbps.datasets import Fault, abridged, raise_first
 from tbps.datasets.columns import named_roles
 from tbps.datasets.formats import AnnotationFile
 from tbps.datasets.grouping import RecordReader
@@ -214,11 +213,10 @@ def _suspect_identities(records: RecordTable) -> Iterator[Fault]:
 
 
 def log_annotations(annotations: Annotations) -> None:
-    """Logs what was found, and the first warning of each kind."""
+    """Logs what was found, and the first warnings of each kind."""
     log.info("%s", annotations.describe())
-    for kind, count in Counter(warning.kind for warning in annotations.warnings).items():
-        first = next(warning.message for warning in annotations.warnings if warning.kind == kind)
-        log.warning("%s", first if count == 1 else f"{first} `tbps check` lists {count - 1:,} more.")
+    for message in abridged(annotations.warnings):
+        log.warning("%s", message)
 
 
 def training_captions(image_dir: str, anno_dir: str = "") -> list[str]:

@@ -82,7 +82,7 @@ def sample_frames(video: Video, fps: float, after: FrameRef | None = None) -> It
     done = period(after.time) if after else -1
     title = ascii(video.path.name)[1:-1]
     length = video.duration and round(video.duration)
-    with progress(None, title, total=length, logged=True, initial=max(0, int(done / fps)), unit="s") as bar:
+    with progress(None, title, total=length, initial=max(0, int(done / fps)), unit="s") as bar:
         for frame in video.frames(after):
             if period(frame.time) > done:
                 done = period(frame.time)

@@ -261,5 +261,6 @@ class UnreadableImages:
                 f"--skip_unreadable {self.share:g} allows. Replace them, or raise that share."
             )
         self.data["unreadable"] = sorted([*self.data["unreadable"], *found])
-        log.warning("Skipped %s, which cannot be read (%s so far)", names, f"{self.total:,}")
+        if len(self.data["unreadable"]) - len(found) < 3:  # after these examples, each epoch's line counts them
+            log.warning("Skipped %s, which cannot be read (%s so far)", names, f"{self.total:,}")
         return ""

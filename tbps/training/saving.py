@@ -46,11 +46,13 @@ class RunWriter:
         self._first_step = first_step  # where the run starts or resumes
         self._history = history  # the trainer adds to it
         self._on_board = len(history)  # how many of those lines TensorBoard has
+        self._groups: list[str] = []  # TensorBoard's name for each parameter group
         self._steps: list[StepLine] = []  # not yet written
         self._board: SummaryWriter | None = None
 
-    def start(self, best: Best | None) -> None:
-        """Writes what describes the run, unless that would replace an earlier run's files."""
+    def start(self, best: Best | None, groups: list[str]) -> None:
+        """Writes what describes the run, unless that would replace an earlier run's files. `groups` name its rates."""
+        self._groups = [f"{name} #{n}" if groups.count(name) > 1 else name for n, name in enumerate(groups)]
         if self.replacing:
             return
         write_text(self.logs / SETTINGS, recipe_text(self.settings))
@@ -100,7 +102,7 @@ class RunWriter:
             staged.unlink(missing_ok=True)
         if self.replacing:
             self.replacing = False
-            self.start(state.best)
+            self.start(state.best, state.group_names)
         else:
             self._write_progress(state.best)
         if BEST in files or (state.history and state.best):
@@ -128,7 +130,7 @@ class RunWriter:
         if self._history:
             write_text(self.logs / METRICS, _json_lines(self._history))
         for line in self._history[self._on_board :]:
-            self._plot("lr", dict(enumerate(line["lr"])), line["step"])
+            self._plot("lr", dict(zip(self._groups, line["lr"], strict=True)), line["step"])
             self._plot("loss", line["loss"], line["step"])
             for validated in (*line.get("val_steps", []), line):
                 if result := validated["val"]:
@@ -150,13 +152,13 @@ class RunWriter:
         except OSError:  # a full disk must not cost the steps since the last checkpoint; saving will report it
             return
         for line in self._steps:
-            self._plot("step_lr", dict(enumerate(line["lr"])), line["step"])
+            self._plot("step_lr", dict(zip(self._groups, line["lr"], strict=True)), line["step"])
             self._plot("step_loss", line["loss"], line["step"])
             others = {"gradient_norm": line["gradient_norm"], "pairs_per_second": line["pairs_per_second"]}
             self._plot("step", others, line["step"])
         self._steps.clear()
 
-    def _plot(self, title: str, values: Mapping[str, float | None] | Mapping[int, float], step: int) -> None:
+    def _plot(self, title: str, values: Mapping[str, float | None], step: int) -> None:
         for name, value in values.items():
             if self._board and value is not None:
                 self._board.add_scalar(f"{title}/{name}", value, step)

@@ -40,7 +40,7 @@ def scored_features(
     )
     encode: Callable[[Tensor], Features] = model.scored_image_features if mirrored else model.image_features
     with closing(batches_of(loader)) as batches:
-        for batch in progress(batches, title, total=len(loader), logged=True):
+        for batch in progress(batches, title, total=len(loader), unit="batches"):
             if not batch["numbers"]:
                 continue
             with autocast(settings.precision, encoder.device):

@@ -23,7 +23,7 @@ from tbps.settings.registry import ENTRIES
 from tbps.training.sweep_plan import ERROR, SweepRun, plan_sweep
 from tbps.utils.directory import PathLike, makedir, read_text
 from tbps.utils.errors import Interrupted, UserError
-from tbps.utils.logs import start_logging
+from tbps.utils.logs import heartbeat, progress, start_logging, stop_heartbeat
 from tbps.utils.process import collect_garbage_rarely, deferred_signals
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ def _claimed(runs: list[SweepRun], failed: dict[str, str]) -> Iterator[tuple[Swe
                 claim.release()
                 _fail(run, failed, "")
             else:
-                log.info("Sweep: %s", run.name)
+                log.info("Sweep: %s, run %d of %d", run.name, runs.index(run) + 1, len(runs))
                 yield run, claim
 
 
@@ -143,7 +143,10 @@ def _run_in_processes(runs: list[SweepRun], failed: dict[str, str]) -> None:
     slots = _slots(runs)
     waiting = _claimed(runs, failed)
     running: dict[int, tuple[SweepRun, BaseFileLock, subprocess.Popen[bytes]]] = {}
-    with deferred_signals() as signals, ExitStack() as held:
+    if len(slots) == 1:  # that run's own process reports
+        stop_heartbeat()
+    bar = progress(None, "Sweep", total=sum(not run.is_finished() for run in runs), unit="runs", disable=len(slots) < 2)
+    with deferred_signals() as signals, ExitStack() as held, bar:
         stopping = False
         while True:
             for slot, more in enumerate(slots):
@@ -162,6 +165,7 @@ def _run_in_processes(runs: list[SweepRun], failed: dict[str, str]) -> None:
                 if process.poll() is not None:
                     del running[slot]
                     process.communicate()
+                    bar.update()
                     claim.release()
                     if process.returncode and not signals:
                         _fail(run, failed, f"its process ended with status {process.returncode}")
@@ -183,8 +187,9 @@ def work() -> int:
     threading.Thread(target=_exit_with_the_sweep, daemon=True).start()
     start_logging()
     try:
-        load_plugins(plugins)
-        run.run(**more)
+        with heartbeat():
+            load_plugins(plugins)
+            run.run(**more)
     except Interrupted as stop:
         return stop.exit_status
     except KeyboardInterrupt:

@@ -15,7 +15,7 @@ import torch
 
 from tbps.datasets.loaders import batches_of, make_loader, stop_workers
 from tbps.evaluation.evaluator import Evaluator, ScoredSplit
-from tbps.evaluation.results import describe, selection_score, validation_score
+from tbps.evaluation.results import HEADERS, describe, selection_score, validation_score
 from tbps.models.checkpoint import DataRecord, EpochState, TrainingState
 from tbps.models.model import Model
 from tbps.models.run_folder import BEST, LAST
@@ -31,14 +31,13 @@ from tbps.training.step import Network, Stepper
 from tbps.utils import distributed
 from tbps.utils.devices import device_of
 from tbps.utils.errors import Interrupted, UnreadableImage, UserError, is_lost_worker, is_out_of_memory
-from tbps.utils.logs import in_notebook, progress
+from tbps.utils.logs import Progress, in_notebook, progress
 from tbps.utils.process import deferred_signals
 from tbps.utils.results import EpochLine, Result, StepLine
 from tbps.utils.tensors import Features
 
 log = logging.getLogger(__name__)
 
-LOG_STEPS = 100
 CURVE_POINTS = 100  # steps.jsonl gets about this many lines an epoch, or one for each step
 LONG_EPOCH_SECONDS = 300
 
@@ -95,7 +94,7 @@ class Trainer:
         if self.epoch >= self.settings.num_epoches:
             log.info("The run is already finished. Raise --num_epoches to train on")
         with deferred_signals() as self.signals, closing(self), self._saved_on_failure():
-            distributed.on_writer(lambda: self.writer.start(self.best))
+            distributed.on_writer(lambda: self.writer.start(self.best, self.group_names))
             if self.validates_its_start and not self.step and not self.best:
                 self._validate_start()
             while self.epoch < self.settings.num_epoches:
@@ -154,7 +153,8 @@ class Trainer:
         self.sampler.set_epoch(self.epoch, current.batches_done)
         self.stepper.network.train()
         total = len(self.sampler.batches)
-        bar = progress(None, f"Epoch {self.epoch}", total=total, initial=current.batches_done, leave=in_notebook())
+        first = current.batches_done
+        bar = progress(None, f"Epoch {self.epoch}", total=total, initial=first, unit="steps", leave=in_notebook())
         with bar, closing(self.batches()) as batches:
             since = time.perf_counter()
             for batch in batches:
@@ -162,16 +162,25 @@ class Trainer:
                     self._validate_within_epoch()
                     since = time.perf_counter()
                 line = self.take_step(batch, since)
+                bar.details = self._details(line, (time.perf_counter() - started) / (current.batches_done - first))
                 bar.set_postfix(loss=f"{current.losses['total']:.3f}", refresh=False)
                 bar.update()
                 self._after_step(line, on_step)
                 since = time.perf_counter()
         seconds = time.perf_counter() - started
-        waiting = 100 * self.waited / seconds
-        log.info(
-            "Epoch %d: %s; %.0f s, %.1f%% of it waiting for data", self.epoch, _named(current.losses), seconds, waiting
-        )
+        took = f"{seconds:.0f} s, {self.waited / seconds:.1%} of it waiting for data"
+        if skipped := self.unreadable.total:
+            took += f"; {skipped:,} unreadable images skipped"
+        log.info("Epoch %d: %s; learning rate %.3g; %s", self.epoch, _named(current.losses), current.rates[0], took)
         return seconds
+
+    def _details(self, line: StepLine, seconds_a_step: float) -> str:
+        """Gives the rest of a line of progress: the epoch's mean losses so far, the learning rate and the speed."""
+        steps_left = max(0, self.settings.num_epoches * self.steps_per_epoch - self.step)
+        return (
+            f" ({Progress.format_interval(steps_left * seconds_a_step)} in the run); {_named(self.current.losses)}; "
+            f"learning rate {line['lr'][0]:.3g}; {self.settings.batch_size / seconds_a_step:,.1f} pairs a second"
+        )
 
     def take_step(self, batch: Features, since: float) -> StepLine:
         """Makes one update. `since` is when the wait for this batch began, by `time.perf_counter`."""
@@ -205,8 +214,6 @@ class Trainer:
         """Records, logs and saves, as often as each is due."""
         if self.step % max(1, self.steps_per_epoch // CURVE_POINTS) == 0 and distributed.is_writer():
             self.writer.add_step(line)
-        if self.current.batches_done % LOG_STEPS == 0:
-            log.info("Epoch %d, step %d: %s", self.epoch, self.step, _named(self.current.losses))
         if self.step % self.settings.ckpt_steps == 0:
             self._save(LAST)
         if on_step and distributed.is_writer():
@@ -321,6 +328,10 @@ class Trainer:
             line["val_steps"] = self.current.validations
         self._updating = True
         files = [BEST] if self._select(selection_score(settings, line), evaluation) else []
+        if self.best and result and settings.select_on != "last":
+            score = f"{HEADERS[settings.select_metric]} {self.best['score'][0]:.2f}"
+            where = f"in epoch {self.best['epoch']}" if self.best["step"] else "before training"
+            log.info("Best so far: %s, %s", score, where)
         if settings.save_every and (self.epoch + 1) % settings.save_every == 0:
             files.append(Path(f"{self.epoch}.pth.tar"))
 

@@ -1,11 +1,15 @@
-"""The log and the progress bars."""
+"""The log, the progress bars, and the heartbeat that fills a command's silences."""
 
 import io
 import logging
+import os
 import sys
+import threading
+import time
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -14,13 +18,21 @@ from tbps.utils.process import is_first_process
 with warnings.catch_warnings(action="ignore"):  # that a notebook has no widgets; it then gets a bar in text
     from tqdm.auto import tqdm
 
-LOGGED_SECONDS = 10
+LOGGED_SECONDS = 20  # between two lines of progress
+SILENT_SECONDS = 25  # a log gets a line after this long, even if nothing has advanced
+BEAT_SECONDS = 0.5
+PROMPTS = ("getpass", "cmd", "pdb")  # while these modules wait for the user's typing, nothing is drawn
 HANDLER_NAME = "tbps"
 CHATTY = ("httpx", "httpcore", "huggingface_hub", "matplotlib", "filelock", "onnx_ir", "timm")
+
+progress_log = logging.getLogger("tbps.progress")
+_finished_work = threading.Event()
 
 
 class _Console(logging.StreamHandler):
     def emit(self, record: logging.LogRecord) -> None:
+        if record.name == progress_log.name and self.stream.isatty() and sys.stderr.isatty():
+            return  # the bar shows it
         with tqdm.external_write_mode(file=self.stream):
             super().emit(record)
 
@@ -66,6 +78,7 @@ def start_logging(file: Path | None = None, console: TextIO | None = None, level
         handler.addFilter(lambda record: record.levelno > logging.WARNING or not record.name.startswith(CHATTY))
         root.addHandler(handler)
     root.setLevel(level)
+    progress_log.setLevel(logging.INFO)
 
 
 @contextmanager
@@ -97,21 +110,89 @@ def in_notebook() -> bool:
     return "ipykernel" in sys.modules and not sys.stderr.isatty()
 
 
-class _LoggedProgress(tqdm):
-    """Logs a line now and then, in place of a bar that a pipe or a file cannot show."""
+class Progress(tqdm):
+    """A bar that also logs a line now and then, since a file cannot show a bar."""
 
-    def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        if msg is None and self.format_dict["elapsed"] >= LOGGED_SECONDS:  # closing it gives an empty message
-            logging.getLogger("tbps").info("%s", self)
+    details = ""  # ends that line
+    _logged_at = 0.0
+
+    def update(self, n: float | None = 1) -> None:
+        if super().update(n) and self.last_print_t - (self._logged_at or self.start_t) >= LOGGED_SECONDS:
+            self._logged_at = self.last_print_t
+            progress_log.info("%s", self.line())
+
+    def line(self) -> str:
+        """Puts the progress into words."""
+        unit = "done" if self.unit == "it" else self.unit
+        words = "{desc}: {n:,} of {total:,} {unit}, {remaining} left" if self.total else "{desc}: {n:,} {unit}"
+        return self.format_meter(**self.format_dict | {"bar_format": words, "unit": unit}) + self.details
 
 
-def progress(
-    items: Iterable[object] | None, title: str, *, leave: bool = False, logged: bool = False, **options: Any
-) -> tqdm:
-    """Shows a bar, where there is a terminal or a notebook for it. Elsewhere, progress may be `logged`."""
-    shown = is_first_process() and (in_notebook() or sys.stderr.isatty())
-    if logged and not shown:
-        line = "{desc}: {n_fmt} of {total_fmt} {unit}, {remaining} left"
-        options |= {"iterable": items, "mininterval": LOGGED_SECONDS, "miniters": 1, "bar_format": line}
-        return _LoggedProgress(desc=title, leave=False, file=io.StringIO(), **options)
-    return tqdm(items, title, leave=leave, dynamic_ncols=True, disable=not shown, **options)
+def progress(items: Iterable[object] | None, title: str, **options: Any) -> Progress:
+    """Logs the progress, and shows a bar where there is a terminal or a notebook for one."""
+    options = {"leave": False, "miniters": 1, "disable": not is_first_process(), "dynamic_ncols": True} | options
+    if not in_notebook() and not sys.stderr.isatty():
+        options |= {"file": io.StringIO(), "mininterval": LOGGED_SECONDS / 4}
+    return Progress(items, title, **options)
+
+
+class _Heartbeat(threading.Thread):
+    """Gives a sign of life whenever the terminal or the log has been silent."""
+
+    def __init__(self) -> None:
+        super().__init__(daemon=True)
+        self.started = time.monotonic()
+        self.written = dict.fromkeys((True, False), self.started)  # when a terminal, and when a file, last got text
+        self.drawn = ""
+
+    def draw(self, status: str) -> None:
+        """Replaces the status on the screen. It takes no lock, which a forked worker could inherit."""
+        if width := max(len(status), len(self.drawn)):
+            self.drawn = status
+            os.write(sys.stderr.fileno(), f"\r{status:{width}}\r".encode())
+
+    def write(self, stream: TextIO, text: str) -> int:
+        """Takes the status off the screen, and then writes."""
+        self.written[stream.isatty()] = time.monotonic()
+        self.draw("")
+        return type(stream).write(stream, text)
+
+    def run(self) -> None:
+        while is_first_process() and not _finished_work.wait(BEAT_SECONDS):
+            if sys._current_frames()[threading.main_thread().ident or 0].f_globals.get("__name__") in PROMPTS:
+                continue
+            now = time.monotonic()
+            status = f"Working, {tqdm.format_interval(now - self.started)} so far"
+            bar = min((bar for bar in tqdm._instances.copy() if hasattr(bar, "start_t")), default=None)  # the top one
+            if now - self.written[False] > SILENT_SECONDS:
+                self.written[False] = now
+                progress_log.info("%s", bar.line() if isinstance(bar, Progress) else status)
+            if sys.stderr.isatty() and now - self.written[True] > BEAT_SECONDS:
+                if bar is None:
+                    self.draw(status)
+                else:
+                    bar.refresh()
+
+
+@contextmanager
+def heartbeat() -> Iterator[None]:
+    """Keeps a command from falling silent, until the block ends or `stop_heartbeat` is called."""
+    beat = _Heartbeat()
+    streams = {sys.stdout, sys.stderr}
+    for stream in streams:
+        vars(stream)["write"] = partial(beat.write, stream)
+    _finished_work.clear()
+    beat.start()
+    try:
+        yield
+    finally:
+        stop_heartbeat()
+        beat.join()
+        beat.draw("")
+        for stream in streams:
+            vars(stream).pop("write", None)  # a command may run within another
+
+
+def stop_heartbeat() -> None:
+    """Says that the command only waits from now on, as a server does."""
+    _finished_work.set()

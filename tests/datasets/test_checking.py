@@ -40,6 +40,13 @@ def findings(tbps, status):
     return [[finding["kind"] for finding in found[part]] for part in ("faults", "warnings")]
 
 
+def test_warnings_of_one_kind_are_counted_with_three_examples(tbps):
+    names = [f"{n}.png" for n in range(7)]
+    lay_out({"a.json": [{"image": name, "caption": f"<b>{name}"} for name in names]}, names)
+    text = tbps("check", image_dir="set", recipe="demo").out
+    assert text.count("holds HTML markup") == 3 and "There are 7 of the kind markup_in_caption" in text
+
+
 def test_check_lists_every_fault(tbps):
     lay_out({"a.csv": 'image,caption,id\na.png,x,1,9\na.png,y,1,9\nb.png,u,\nc.png,v,\nd.png,w,1\ne,"z"z,1\nf,t,2\n'})
     assert findings(tbps, 2)[0] == ["bad_record"] * 5 + ["missing_images"] * 2

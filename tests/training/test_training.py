@@ -35,6 +35,13 @@ def test_a_run_leaves_what_the_manual_lists(tbps, demo, data):
 
     events = EventAccumulator("logs/tensorboard").Reload().Scalars("loss/total")
     assert [event.value for event in events] == pytest.approx([line["loss"]["total"] for line in lines])
+    events = EventAccumulator("logs/tensorboard").Reload().Scalars("lr/text")
+    assert [event.value for event in events] == pytest.approx([line["lr"][2] for line in lines])
+    log = Path("logs/train.log").read_text()
+    assert "learning rate 0.002; " in log
+    assert log.split("Best so far: ")[-1].startswith(
+        f"Rank-1 {best['val']['t2i']['rank1']:.2f}, in epoch {best['epoch']}"
+    )
     steps = [json.loads(line) for line in Path("logs/steps.jsonl").read_text().splitlines()]
     events = EventAccumulator("logs/tensorboard").Reload().Scalars("step/gradient_norm")
     assert [event.value for event in events] == pytest.approx([line["gradient_norm"] for line in steps])

@@ -22,6 +22,7 @@ from tbps.search.stores import create_store, store_to_update
 from tbps.settings import Flags
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UserError
+from tbps.utils.logs import stop_heartbeat
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,7 @@ class Indexer:
         """Keeps it up to date until the process is stopped. Only an error in the first update ends it."""
         update = self.prepare(may_be_empty=True)
         changes = update.run()
+        stop_heartbeat()
         log.info("Watching %s. Ctrl+C stops", self.source)
         previous: set[str] = set()  # the messages of the update before
         told: set[str] = set()

@@ -106,7 +106,7 @@ class Update:
     def _add(self, listing: "Listing", changes: Changes) -> None:
         to_do = listing.count_to_do()
         changes.unchanged = listing.present - to_do
-        with progress(None, "Indexing", logged=True, unit="files", total=to_do) as bar:
+        with progress(None, "Indexing", unit="files", total=to_do) as bar:
             adder = Adder(self.store, self.model.get, changes, bar.update)
             for files in listing.to_do():
                 if self.detection:
