@@ -1,5 +1,6 @@
 """Drawn figures who walk through generated videos, and detectors that need no download."""
 
+import re
 from fractions import Fraction
 from pathlib import Path
 
@@ -89,6 +90,18 @@ def remux(source, target, *, shift=lambda number: 0, sound=0, streams=1, tags=No
                 moved.pts, moved.dts = packet.pts + by, packet.dts + round(shift(-1) / packet.time_base)
                 copy.mux(moved)
     return Path(target)
+
+
+def write_fragments(init, pieces, **options):
+    """Cuts a video into an init segment and fragments of two seconds each, as HLS and DASH do."""
+    source = write_video("whole.mp4", np.arange(20 * len(pieces)) / 10, g="20", sc_threshold="1000000000", **options)
+    flags = {"movflags": "frag_keyframe+empty_moov+default_base_moof+skip_trailer"}
+    content = remux(
+        source, "fragmented.mp4", tags={"creation_time": "2026-01-01T00:00:00Z"}, options=flags
+    ).read_bytes()
+    for name, part in zip([init, *pieces], re.split(b"(?s)(?=....moof)", content), strict=True):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(part)
 
 
 def everything_in(folder):

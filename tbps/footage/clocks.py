@@ -73,6 +73,7 @@ class Clocks:
         zone = _zone(_value_for(name, self.time_zone, "local"))
         written = path.stat().st_mtime - length  # a recorder writes until the end
         seconds, source = _recorded(path, video, length, zone, written) or Taken(written, GUESS)
+        source = GUESS if video and video.is_rate_guessed else source  # its start may be known, but no later moment
         return Taken(seconds + _value_for(name, self.clock_offset, 0.0), source)
 
 

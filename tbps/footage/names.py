@@ -11,49 +11,63 @@ from dateutil import parser
 
 YEAR = r"(?:19[89]|20\d)\d"
 DATE = re.compile(
-    rf"(?<!\d)(?:(?P<year>{YEAR})(?P<between>[-_./ ]?)(?P<month>[01]\d)(?P=between)(?P<day>[0-3]\d)"
+    rf"(?<!\d)(?:(?P<year>{YEAR})(?P<between>[-_./ Y]?)(?P<month>[01]\d)(?:(?P=between)|M?)(?P<day>[0-3]\d)"
     rf"|(?:\d\d?[-_. ](?:\d\d?|[A-Za-z]{{3,9}})|[A-Za-z]{{3,9}}[-_. ]\d\d?)[-_., ]+{YEAR}(?!\d))"
 )
-ENDING = r"(?:[._]?\d{3})?(?!\d)(?P<ending>(?: ?[AP]M)?(?:Z\b| ?(?:GMT|UTC)(?:[+-]\d\d?(?::?\d\d)?)?|{offset})?)"
-ENDING = ENDING.replace("{offset}", r"[+-][01]\d:?(?:00|30|45)(?!\d)")
+HALF_OF_DAY = r"[-_\s]?(?i:[ap]\.?m(?![a-z])\.?)"
+ZONE = r"Z(?![A-Za-z])|[_ ]?(?:GMT|UTC)(?:[+-]\d\d?(?::?\d\d)?)?|[+-][01]\d:?(?:00|30|45)(?![\d:])"
+ENDING = rf"(?:\.\d+|_?\d{{3}})?(?!\d)(?P<half>{HALF_OF_DAY})?(?P<zone>{ZONE})?"
 SPELLED = r"(?<!\d)(?P<hour>\d\d?)[-_.:h/](?P<minute>\d\d)[-_.:m/](?P<second>\d\d)"
+PACKED = r"(?P<hour>\d\d)(?P<minute>\d\d)(?P<second>\d\d)"
+HOUR_FOLDER = r"[-_T/ D]?(?P<hour>\d\d)H?/(?P<minute>\d\d)"
 # What may follow a date, in the order of trust:
-FRIGATE = re.compile(r"/(?P<hour>\d\d)/[^/]+/(?P<minute>\d\d)\.(?P<second>\d\d)(?P<ending>)\.\w+$")  # always in UTC
+FRIGATE = re.compile(r"/(?P<hour>\d\d)/[^/]+/(?P<minute>\d\d)\.(?P<second>\d\d)\.\w+$")  # always in UTC
 TIMES = (
     re.compile(rf".*/[^/]*?{SPELLED.replace('/', '')}{ENDING}[^/]*$"),  # the date is a folder's
     re.compile(rf"(?:[-_T.,/ ]{{1,3}}| at ){SPELLED}{ENDING}"),
-    re.compile(rf"[-_T. ]{{0,3}}(?P<hour>\d\d)(?P<minute>\d\d)(?P<second>\d\d){ENDING}"),
-    re.compile(rf"(?:[-_T., ]{{1,3}}| at )(?P<hour>\d\d?)[-.:h](?P<minute>\d\d)(?P<second>){ENDING}"),
+    re.compile(rf"[-_T. ]{{0,3}}{PACKED}{ENDING}"),
+    re.compile(rf"(?:[-_T., ]{{1,3}}| at )(?P<hour>\d\d?)[-.:h](?P<minute>\d\d){ENDING}"),
+    re.compile(rf"{HOUR_FOLDER}[-_.M](?P<second>\d\d)(?:S\d{{0,3}})?\.\w+$"),  # Yi: 2026Y03M01D14H/00M00S60.mp4
+    re.compile(rf".*/(?!00){PACKED}\.\w+$"),  # Aqara: 20260301/140000.mp4
 )
+# These could also be running numbers, as in 20260301/000123.mp4 and Wyze's 20260301/14/00.mp4:
+UNSURE_TIMES = (re.compile(rf".*/[^/]*?(?<!\d){PACKED}(?!\d)[^/]*$"), re.compile(rf"{HOUR_FOLDER}\.\w+$"))
 UNIX_TIME = re.compile(r"(?<!\d)(1[4-9]\d{8})(?:\d{3})?(?!\d)")
 DATE_FOLDER = re.compile(rf"{YEAR}[\d\-_./]*")  # such as 2026-03-01/14 and 2026/03
-COUNTERS = re.compile(r"\d{4,}|(?<![^\W_T])\d\d(?:[-_.:]\d\d(?!\d))+")
+COUNTERS = re.compile(
+    rf"\d\d?(?:[-_.:]\d\d)+{HALF_OF_DAY}|\d{{4,}}|(?<![^\W_T])\d\d(?:[-_.:]\d\d(?!\d))+|\d\dH/\d\dM\d\dS\d*"
+)
 
 
 class NamedTime(NamedTuple):
     """A time that a path spells out."""
 
     readings: list[datetime]  # two where the day and the month could be either way round. Most have no zone
-    is_the_files: bool  # otherwise it is that of a folder, which may hold files from any time
+    is_the_files: bool  # otherwise it is that of a folder, which may hold files from any time, or it is unsure
 
 
 def time_in_path(path: str) -> NamedTime | None:
-    """Finds the last date that has a time after it, in a path with forward slashes."""
-    for date in reversed(list(DATE.finditer(path))):
+    """Finds the deepest date that has a time after it, in a path with forward slashes.
+
+    Of two in one name it takes the first, since the other is the recording's end.
+    """
+    for date in sorted(DATE.finditer(path), key=lambda date: path.count("/", date.end())):
         rest = path[date.end() :]
-        for pattern in (FRIGATE, *TIMES):
+        for pattern in (FRIGATE, *TIMES, *UNSURE_TIMES):
             if (found := pattern.match(rest)) and (readings := _readings(date, found)):
                 is_utc = pattern is FRIGATE or path[: date.start()].endswith("PXL_")  # Google's phones
                 readings = [one.replace(tzinfo=UTC) for one in readings] if is_utc else readings
-                return NamedTime(readings, "/" not in rest[found.end() :])
+                return NamedTime(readings, pattern not in UNSURE_TIMES and "/" not in rest[found.end() :])
     return None
 
 
 def _readings(date: re.Match[str], found: re.Match[str]) -> list[datetime]:
     """Lists what a date and the time that was `found` after it may mean."""
     day = "-".join(date.group("year", "month", "day")) if date["year"] else re.sub(r"[_., ]+", "-", date[0])
-    ending = re.sub("GMT|UTC", "" if re.search(r"\d", found["ending"]) else "Z", found["ending"])  # dateutil negates it
-    text = f"{day} {found['hour']}:{found['minute']}:{found['second'] or '00'} {ending}"
+    parts = {"second": "00", "half": "", "zone": ""} | {name: text for name, text in found.groupdict().items() if text}
+    half = re.sub(r"[\W_]", "", parts["half"])
+    zone = re.sub("_?(GMT|UTC)", "" if re.search(r"\d", parts["zone"]) else "Z", parts["zone"])  # dateutil negates it
+    text = f"{day} {parts['hour']}:{parts['minute']}:{parts['second']} {half} {zone}"
     readings = set()
     for day_first in (False,) if date["year"] else (False, True):
         with suppress(ValueError, OverflowError):
@@ -71,7 +85,7 @@ def series_of(name: str) -> str:
     """Takes the time or the running number out of a file's name. What is left is the same for one camera's files."""
     if not (date := DATE.search(name)):
         return re.sub(r"\d+(?=[^\d/]*\.\w+$)", "", name)
-    without_hour_folders = name[: date.end()] + re.sub(r"(?<=/)\d\d(?=/)", "", name[date.end() :])
+    without_hour_folders = name[: date.end()] + re.sub(r"(?<=/)\d\d(?=/|\.\w+$)", "", name[date.end() :])
     return COUNTERS.sub("", DATE.sub("", without_hour_folders))
 
 

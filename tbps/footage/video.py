@@ -1,11 +1,14 @@
 """Decodes a video into frames with their true times, as a player shows them, and finds any such frame again."""
 
+import io
 import math
+import re
 import threading
 import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from difflib import get_close_matches
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -24,11 +27,13 @@ if TYPE_CHECKING:
 
 SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".3gp", ".avi", ".mkv", ".webm", ".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".wmv"),
-    *(".asf", ".flv", ".dav", ".h264", ".264", ".h265", ".265", ".hevc", ".mjpeg", ".mjpg"),
+    *(".asf", ".flv", ".dav", ".h264", ".264", ".h265", ".265", ".hevc", ".mjpeg", ".mjpg", ".m4s", ".cmfv"),
 )
 # FFmpeg also opens playlists, which could name other files or hosts.
 FORMATS = "mov,avi,matroska,mpegts,mpeg,mpegvideo,asf,flv,dhav,h264,hevc,m4v,mjpeg,mpjpeg,jpeg_pipe"
 BROADCAST_FORMATS = ("mpegts", "mpeg")  # their timestamps may jump, and their length is only an estimate
+RAW_FORMATS = ("h264", "hevc", "m4v", "mjpeg", "mpjpeg", "jpeg_pipe")  # their frames have no timestamps
+FRAGMENT_BOXES = (b"styp", b"sidx", b"moof", b"emsg", b"prft")  # an MP4 that begins with one needs its init segment
 LONGEST_GAP = 10  # seconds. In those formats, FFmpeg plays on across a longer one as if it were not there
 LOOK_AHEAD = 16  # frames, to tell a few stray timestamps from a jump that lasts
 SEEK_MARGINS = (0, 3, 30)  # seconds. In some formats a seek lands after the key frame that is needed
@@ -72,10 +77,14 @@ class Video(ExitStack):
         self._start: float = (container.start_time or 0) / 1e6
         # FFmpeg shortens the duration of a truncated AVI file, but not its count of frames.
         ticks = stream.frames if self._format == "avi" and stream.frames else stream.duration
+        if ticks and "mp4" in self._format and not stream.frames:  # fragments state their end, and not their length
+            ticks = max(0, ticks - (stream.start_time or 0))
         self._stream_duration = float(ticks * stream.time_base) if ticks else None
         self.duration: float | None = self._stream_duration or (container.duration or 0) / 1e6 or None  # as it claims
         self.step = 1 / float(stream.guessed_rate or stream.average_rate or 25)  # the usual time between two frames
-        self.tags: dict[str, str] = {key.lower(): text for key, text in (stream.metadata | container.metadata).items()}
+        self.is_rate_guessed = self._format in RAW_FORMATS and not stream.codec_context.framerate
+        tags = {} if self._is_fragment else stream.metadata | container.metadata  # those tell of the whole recording
+        self.tags: dict[str, str] = {key.lower(): text for key, text in tags.items()}
         # Dahua's timestamps are the camera's clock, in seconds since 1970 as if its zone were UTC.
         self.frame_clock = self._start if self._format == "dhav" else None
 
@@ -92,6 +101,8 @@ class Video(ExitStack):
     def picture(self, frame: TimedFrame, *, as_played: bool = True) -> tuple[Image.Image, FrameRef]:
         """Converts a frame to the picture that a player shows, or else only turns it upright."""
         filters = self._player_filters(frame) if as_played else _turning_filters(frame.decoded)
+        if frame.decoded.interlaced_frame:  # one field is enough, and needs no neighbouring frame after a seek
+            filters = (("field", "top"), ("scale", f"iw:{frame.decoded.height}:threads={THREADS}"), *filters)
         pixels = self._pixels(frame.decoded)
         image = Image.fromarray(self._pixels(frame.decoded, filters) if filters else pixels)
         return image, FrameRef(frame.number, frame.time, frame.decoded.pts, _checksum(pixels), as_played)
@@ -159,7 +170,9 @@ class Video(ExitStack):
         self._fatal_error = ""  # why the rest of the file cannot be read
         try:
             file = self.enter_context(self.path.open("rb"))
-            container = av.open(file, "r", container_options={"format_whitelist": FORMATS}, metadata_errors="replace")
+            self._is_fragment = file.peek(8)[4:8] in FRAGMENT_BOXES
+            whole = io.BytesIO(self._init_segment() + file.read()) if self._is_fragment else file
+            container = av.open(whole, "r", container_options={"format_whitelist": FORMATS}, metadata_errors="replace")
             self._container = self.enter_context(container)
         except (OSError, av.FFmpegError) as error:
             raise self._unreadable(_reason(error)) from None
@@ -169,6 +182,13 @@ class Video(ExitStack):
         if self._stream.width * self._stream.height > limits.IMAGE_PIXELS:
             raise self._unreadable(f"its frames exceed the limit of {limits.IMAGE_PIXELS:,} pixels")
         self._stream.codec_context.thread_count = THREADS
+
+    def _init_segment(self) -> bytes:
+        """Reads the header of a fragment. Where a folder holds several streams, it is the one with the closest name."""
+        names = [path.name for path in self.path.parent.glob("*[iI][nN][iI][tT]*") if is_init_segment(path)]
+        if closest := get_close_matches(re.sub(r"\d+$", "", self.path.stem), names, n=1, cutoff=0):
+            return self.path.with_name(closest[0]).read_bytes()
+        raise self._unreadable("it is a fragment of an MP4, and no init segment, such as init.mp4, lies beside it")
 
     def _unreadable(self, reason: str) -> UnreadableVideo:
         self.close()
@@ -274,6 +294,14 @@ class Video(ExitStack):
 def is_video(name: str) -> bool:
     """Whether a file of this name is taken for a video."""
     return name.lower().endswith(SUFFIXES)
+
+
+def is_init_segment(path: Path) -> bool:
+    """Whether this is the header that HLS and DASH write beside the fragments of an MP4. It holds no frames."""
+    if "init" in path.name.lower() and path.is_file():
+        with suppress(OSError), path.open("rb") as file:
+            return b"mvex" in (start := file.read(2**16)) and b"mdat" not in start
+    return False
 
 
 def read_frame(path: Path, ref: FrameRef) -> Image.Image:

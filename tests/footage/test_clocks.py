@@ -41,6 +41,22 @@ def start_of(path, **clocks):
         "2026-03-01/13/gate/00.00.mp4",
         "export 2026-03-09 08.00.00/gate_2026-03-01 14h00.mp4",
         f"gate-{TWO_PM:.0f}.mp4",
+        "gate_20260301_140000-20260301_140200_ab12cd.mp4",
+        "NVR_ch1_main_20260301140000_20260301140200.mp4",
+        "Gate - 3-1-2026, 2.00.00pm - 3-1-2026, 2.05.00pm.mp4",
+        "Recording 2026-03-01 at 2.00.00\N{NARROW NO-BREAK SPACE}p.m..mp4",
+        "2026-03-01_02-00-00_PM.mp4",
+        "2026-03-01_14-00-00_amcrest.mp4",
+        "2026-03-01 14:00:00-14:30:00.mp4",
+        "2026-03-01T13-00-00.000000Z_gate.mp4",
+        "gate.20260301_130000Z_1.mp4",
+        "20260301_130000_UTC.mp4",
+        "2026_0301_140000_F.MP4",
+        "20260301/140000.mp4",
+        "2026/03/01/gate/140000.mp4",
+        "2026Y03M01D14H/00M00S60.mp4",
+        "2026-03-01/14/00-00.mp4",
+        f"2026030109/00M00S_{TWO_PM:.0f}.mp4",
     ],
 )
 def test_a_time_is_read_from_a_name(name):
@@ -52,6 +68,24 @@ def test_a_time_is_read_from_a_name(name):
 def test_with_no_time_of_its_own_a_video_is_guessed_to_end_when_it_was_written(name):
     os.utime(write_video(name, SHORT), (0, TWO_PM + 2))
     assert start_of(name) == (pytest.approx(TWO_PM), "guess")
+
+
+@pytest.mark.parametrize("name", ["20260301/14/00.mp4", "2026-03-01/140000-video.mp4"])
+def test_what_could_be_a_running_number_is_the_guess_for_a_copied_video(name):
+    os.utime(write_video(name, SHORT), (0, TWO_PM + 9 * 86400))
+    assert start_of(name) == (TWO_PM, "guess")
+
+
+@pytest.mark.parametrize(
+    ("suffix", "codec", "options", "source"),
+    [
+        ("mjpeg", "mjpeg", {}, "guess"),
+        ("hevc", "libx265", {"x265-params": "vui-timing-info=0:log-level=0:pools=none"}, "guess"),
+        ("h264", "libx264", {}, "name"),
+    ],
+)
+def test_the_times_in_a_raw_stream_that_states_no_rate_are_guesses(suffix, codec, options, source):
+    assert start_of(write_video(f"20260301_140000.{suffix}", SHORT[:2], codec=codec, **options)) == (TWO_PM, source)
 
 
 def test_the_best_tag_counts():
@@ -80,6 +114,9 @@ def test_dahuas_frames_hold_the_clock():
         ("ch01_20260301135958.mp4", "ch02_20260301140000.mp4", False),
         ("2026-03-01/001/dav/13/13.59.00-14.00.00.dav", "2026-03-02/001/dav/14/14.00.00-14.01.00.dav", True),
         ("2026-03-01/001/dav/13/13.59.00-14.00.00.dav", "2026-03-01/002/dav/14/14.00.00-14.01.00.dav", False),
+        ("2026Y03M01D13H/59M00S60.mp4", "2026Y03M01D14H/00M00S41.mp4", True),
+        ("20260301/13/59.mp4", "20260301/14/00.mp4", True),
+        ("Gate - 3-1-2026, 11.59.00am.mp4", "Gate - 3-1-2026, 12.00.00pm.mp4", True),
         ("cam1/GOPR0009.MP4", "cam1/GOPR0010.MP4", True),
         ("cam1/a.mp4", "cam2/a.mp4", False),
     ],

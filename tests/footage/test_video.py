@@ -15,7 +15,7 @@ from tbps import UserError
 from tbps.footage.tracks import FrameRef
 from tbps.footage.video import Video, read_frame
 from tests.footage.test_tracking import assert_the_walkers, tracks_of
-from tests.videos import SHORT, colour_of, remux, write_video
+from tests.videos import SHORT, SIZE, colour_of, remux, scene, write_fragments, write_video
 
 
 @pytest.mark.parametrize(
@@ -78,6 +78,37 @@ def test_a_mirrored_video_is_seen_as_it_is_played(matrix, turn):
 
 def test_pixels_that_are_not_square_are_stretched():
     assert_the_walkers(tracks_of(write_video("a.mp4", size=(240, 160), aspect="4/3")), slack=3)
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mp4", "libx264"), ("a.ts", "mpeg2video")])
+def test_an_interlaced_frame_is_not_combed(name, codec):
+    woven = np.array(scene({"red": (40, 20, 60, 76)}))
+    woven[1::2] = np.array(scene({"red": (48, 20, 68, 76)}))[1::2]
+    with av.open(name, "w") as container:
+        stream = container.add_stream(codec, 25, {"flags": "+ildct+ilme", "qmax": "3"}, width=SIZE[0], height=SIZE[1])
+        for _ in range(3):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(woven)))
+        container.mux(stream.encode())
+    with Video(Path(name)) as video:
+        picture, mark = video.picture(list(video.frames())[1])
+    legs = np.asarray(picture)[60:72].max(2) < 60
+    assert picture.size == SIZE and legs[:, 42:48].all() and not legs[:, 60:].any()
+    assert read_frame(Path(name), mark) == picture
+
+
+def test_a_fragment_is_read_with_its_own_init_segment_and_is_refused_without_one():
+    for stream, size in enumerate([SIZE, (160, 80)]):
+        pieces = [f"chunk-stream{stream}-{number:05}.m4s" for number in (1, 10, 11)]
+        write_fragments(f"init-stream{stream}.m4s", pieces, size=size)
+    for stream, size in enumerate([SIZE, (160, 80)]):
+        with Video(path := Path(f"chunk-stream{stream}-00011.m4s")) as video:
+            pictures = [video.picture(frame) for frame in video.frames()]
+            assert video.duration == pytest.approx(2, abs=0.1) and not video.damage()
+        picture, mark = pictures[15]
+        assert picture.size == size and mark.time == 1.5 and read_frame(path, mark) == picture
+    Path("alone").mkdir()
+    with pytest.raises(UserError, match="no init segment"):
+        Video(path.rename("alone/a.m4s"))
 
 
 @pytest.mark.parametrize("curve", ["smpte2084", "arib-std-b67"])
