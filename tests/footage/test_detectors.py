@@ -42,16 +42,16 @@ def write_detector(path, layout, names=None):
     return write_graph(path, nodes, constants, names)
 
 
-def write_graph(path, nodes, constants, names=None):
+def write_graph(path, nodes, constants, names=None, sides=(SIDE, SIDE), **metadata):
     graph = helper.make_graph(
         [helper.make_node(kind, inputs, [output]) for kind, inputs, output in nodes],
         "detector",
-        [helper.make_tensor_value_info("images", onnx.TensorProto.FLOAT, [1, 3, SIDE, SIDE])],
+        [helper.make_tensor_value_info("images", onnx.TensorProto.FLOAT, [1, 3, *sides])],
         [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)],
         [numpy_helper.from_array(np.ascontiguousarray(value), name) for name, value in constants.items()],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
-    helper.set_model_props(model, {"names": str(names)} if names else {})
+    helper.set_model_props(model, metadata | ({"names": str(names)} if names else {}))
     onnx.save(model, path)
     return path
 
@@ -64,6 +64,39 @@ def test_each_kind_of_export_gives_the_box_in_the_pictures_own_pixels(layout, na
     np.testing.assert_allclose(found, [[*(2 * side for side in BOX), 0.8]], atol=1e-4)
 
 
+def write_constant(path, rows, **options):
+    return write_graph(path, [("Identity", ["rows"], "y")], {"rows": np.array([rows], "f")}, **options)
+
+
+@pytest.mark.parametrize(
+    ("endings", "metadata"),
+    [
+        ([(0.8, 1), (0.9, 0)], {"head": "RTDETRDecoder"}),
+        ([(0.1, 0.8), (0.9, 0.1)], {"description": "Ultralytics rtdetr-l model"}),
+        ([(0.1, 0.8, 0), (0.9, 0.1, 0)], {"description": "Ultralytics RT-DETR-x model"}),
+    ],
+)
+def test_rt_detrs_boxes_are_shares_of_the_stretched_picture(endings, metadata):
+    rows = [(0.5, 0.75, 0.25, 0.5, *endings[0]), (0.1, 0.1, 0.1, 0.1, *endings[1])]
+    detector = load_detector(write_constant("a.onnx", rows, names={0: "cat", 1: "person"}, **metadata))
+    np.testing.assert_allclose(detector.detect([Image.new("RGB", (128, 96))])[0], [[48, 48, 80, 96, 0.8]], atol=1e-4)
+
+
+@pytest.mark.parametrize("strides", [(8, 16, 32), (4, 8, 16, 32), (8, 16, 32, 64)])
+@pytest.mark.parametrize("anchors", [1, 3])
+def test_a_dynamic_export_runs_at_its_stated_size_with_any_strides(strides, anchors):
+    rows = np.zeros((anchors * sum(128 * 256 // stride**2 for stride in strides), 6))
+    rows[0] = (28, 28, 16, 32, 1, 1)
+    file = write_constant("a.onnx", rows if anchors == 3 else rows.T, sides=("height", "width"), imgsz="[128, 256]")
+    assert load_detector(file).detect([Image.new("RGB", (256, 128))])[0].tolist() == [[*BOX, 1]]
+
+
+@pytest.mark.parametrize("device", ["cuda", "cuda:1", "mps"])
+def test_an_onnx_detector_leaves_the_gpu_to_the_search_model(device):
+    detector = load_detector(write_detector("a.onnx", "yolox"), device=device)
+    assert len(detector.detect([Image.new("RGB", (64, 64), "red")])[0]) == 1
+
+
 def test_a_file_that_is_no_detector_is_refused_before_anything_is_made(refused, data):
     Path("text.onnx").write_text("hello")
     Path("yolo.pt").write_bytes(b"PK\x03\x04\xff")
@@ -72,7 +105,9 @@ def test_a_file_that_is_no_detector_is_refused_before_anything_is_made(refused, 
         write_graph("other.onnx", [("Relu", ["images"], "y")], {}): "its output has the shape [1, 3, 64, 64]",
         write_detector("pets.onnx", "ultralytics", {0: "cat", 1: "dog"}): "has no class named person",
         "yolo.pt": "not an ONNX one",
-        "gone.onnx": "There is no file",
+        write_constant("shares.onnx", [(0.5, 0.5, 0.1, 0.1, 0.9, 0)]): "a layout that is not known",
+        write_constant("pose.onnx", [(9, 9, 20, 40, 0.9, 0)], task="pose"): "for the task pose",
+        "gone.onnx": "download a small one from https://",
     }
     for file, cause in files.items():
         assert cause in refused("index", data / "imgs", detect=True, detector=file, backbone="x/y", out="index")
