@@ -26,6 +26,8 @@ LARGEST_SIDE = 1280
 MOST_FPS = 15
 BOX_SECONDS = 0.25  # how long a box stays before and after the frames in which it is known
 TICK = Fraction(1, 1000)
+# Without tags, each player guesses the colours from the frame's size.
+COLOUR_TAGS = {"colorspace": "bt709", "color_primaries": "bt709", "color_trc": "bt709", "color_range": "tv"}
 
 
 def _span(match: Match) -> tuple[float, float]:
@@ -60,13 +62,15 @@ def clip_of(
     start, first = _first(frames, match)
     with av.open(buffer, "w", "mp4") as container:
         container.metadata["creation_time"] = datetime.fromtimestamp(start, UTC).isoformat()
-        stream = container.add_stream("libx264", MOST_FPS, {"preset": "veryfast", "crf": "21"})
+        stream = container.add_stream("libx264", MOST_FPS, {"preset": "veryfast", "crf": "21", **COLOUR_TAGS})
         stream.pix_fmt = "yuv420p"  # which needs even sides
         stream.width, stream.height = first.width // 2 * 2, first.height // 2 * 2
         stream.codec_context.time_base = TICK
         stream.codec_context.thread_count = THREADS
         for time, image in chain([(start, first)], frames):
-            frame = av.VideoFrame.from_image(image).reformat(stream.width, stream.height, "yuv420p", threads=THREADS)
+            frame = av.VideoFrame.from_image(image).reformat(
+                stream.width, stream.height, "yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG", threads=THREADS
+            )
             frame.pts = round((time - start) / TICK)
             frame.time_base = TICK
             container.mux(stream.encode(frame))

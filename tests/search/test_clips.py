@@ -17,7 +17,7 @@ from tbps.footage.video import Video
 from tbps.search import clips, saving
 from tbps.search.records import File, Match
 from tbps.search.visits import grouped
-from tests.videos import Blobs, box_of, colour_of, write_video, yellow_box
+from tests.videos import COLOURS, Blobs, box_of, colour_of, write_video, yellow_box
 
 
 @pytest.fixture
@@ -60,6 +60,12 @@ def test_a_clip_begins_before_the_person_and_follows_them(name, options, build, 
     frames = frames_of("out.mp4")
     assert len(frames) == 60 and frames[0][1].size == (320, 160)
     assert_follows("green", frames, 6)
+    with av.open("out.mp4") as container:
+        frame = list(container.decode(video=0))[30]
+    assert (frame.colorspace, frame.color_primaries, frame.color_trc, frame.color_range) == (1, 1, 1, 1)  # BT.709
+    left, top, _, _ = box_of("green", 9)
+    played = frame.to_image(src_colorspace="ITU709").getpixel((left + 10, top + 22))
+    assert played == pytest.approx(COLOURS["green"], abs=8)
 
 
 def test_a_clip_needs_only_the_frames_near_it():
