@@ -3,11 +3,15 @@
 import io
 import json
 import pickle
+import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
 from tbps.utils.errors import UserError, first_line
+
+# Thai, Lao, Burmese, Khmer, Japanese and Chinese have no spaces between words, so each character counts as one.
+UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
 
 
 def split_words(text: str) -> list[str]:
@@ -19,7 +23,7 @@ def split_words(text: str) -> list[str]:
 
 def build_vocabulary(captions: Iterable[str], min_word_count: int = 0) -> dict[str, int]:
     """Numbers the words that occur often enough, in alphabetical order."""
-    counts = Counter(word for caption in captions for word in split_words(caption))
+    counts = Counter(word for caption in captions for word in split_words(UNSPACED.sub(r" \g<0> ", caption)))
     if not (words := sorted(word for word, count in counts.items() if count >= min_word_count)):
         raise UserError(f"No word occurs --min_word_count {min_word_count} times in the training split. Lower it.")
     return {word: index for index, word in enumerate(words)}

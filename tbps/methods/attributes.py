@@ -146,7 +146,7 @@ class AttributeModel(DualEncoder):
         return (2 if name.startswith("reader.") else 1) * super().rate_factor(name)
 
     def image_features(self, images: Tensor, seed: int = 0) -> Features:
-        return features_with_parts(self.image_model, images)
+        return features_with_parts(self, images)
 
     def _read(self, tokens: Tensor) -> Tensor:
         return self.reader(self.language_model.embeddings.token_embedding(tokens).detach())

@@ -1,12 +1,10 @@
 """The CMPM/CMPC baseline (Zhang and Lu, ECCV 2018): one pooled feature and one projection a branch."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps.datasets.transforms import IMAGENET
-from tbps.models.inputs import Inputs
-from tbps.models.kernels import without_padding
+from tbps.models.kernels import band_means, without_padding
 from tbps.models.pretrained import PretrainedParts
 from tbps.models.two_branch import Bert, BiLstm, Cnn, TwoBranch, real_positions
 from tbps.settings import register_method
@@ -25,14 +23,15 @@ class Cmpm(TwoBranch):
             self.language_model = BiLstm(parts.tokenizer().size, settings.lstm_size)
         else:
             self.language_model = Bert(parts)
-        self.inputs = Inputs(settings, parts.tokenizer(), parts.text_length(), IMAGENET)
+        self.inputs = self.inputs_class(settings, parts.tokenizer(), parts.text_length(), IMAGENET)
         self.width = settings.feature_size
         self.image_projection = nn.Linear(self.image_model.width * settings.pool_stripes, self.width)
         self.text_projection = nn.Linear(self.language_model.width, self.width)
 
     def image_features(self, images: Tensor, seed: int = 0) -> Features:
-        pooled = F.adaptive_avg_pool2d(self.image_model(images), (self.settings.pool_stripes, 1)).flatten(1)
-        return {"image": self.image_projection(self.drop(pooled))}
+        maps = self.image_model(images).permute(0, 2, 3, 1)  # [B, rows, columns, width]
+        pooled = band_means(maps, self.settings.pool_stripes).mT.flatten(1)
+        return self.image_outputs(self.image_projection(self.drop(pooled)), maps.flatten(1, 2))
 
     def text_features(self, text: Features) -> Features:
         tokens = without_padding(text["tokens"], on_host(text, "length"))
@@ -42,4 +41,4 @@ class Cmpm(TwoBranch):
             pooled = hidden.masked_fill(padding, 0).sum(1) / text["length"][:, None]
         else:
             pooled = hidden.masked_fill(padding, -torch.inf).amax(1)
-        return {"text": self.text_projection(pooled)}
+        return self.text_outputs(self.text_projection(pooled), hidden, text["length"])

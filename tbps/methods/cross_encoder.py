@@ -66,12 +66,13 @@ class CrossEncoder(DualEncoder):
 
     def image_features(self, images: Tensor, seed: int = 0) -> Features:
         output = self.image_model(images, details=True)
-        return {"image": output.pooled, "patches": self.narrow_patches(output.tokens)}
+        return self.image_outputs(output.pooled, output.tokens) | {"patches": self.narrow_patches(output.tokens)}
 
     def text_features(self, text: Features) -> Features:
         output = self.language_model(text["tokens"], on_host(text, "length"), details=True)
         is_word = torch.arange(output.tokens.shape[1], device=output.tokens.device) < text["length"][:, None]
-        return {"text": output.pooled, "words": self.narrow_words(output.tokens) * is_word[..., None]}
+        words = self.narrow_words(output.tokens) * is_word[..., None]
+        return self.text_outputs(output.pooled, output.tokens, text["length"]) | {"words": words}
 
     def loss(self, name: str, batch: Batch) -> Tensor:
         """Each caption picks its image from the other people's that the towers like best, and each image likewise."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.inputs import Inputs
-from tbps.models.model import ImportedModel
+from tbps.models.model import ImportedModel, unused_tensors
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PartsRecord, PretrainedParts
 from tbps.settings import ABOUT, register_method, resolve
@@ -115,15 +115,18 @@ class Irra(DualEncoder):
     def forward(self, batch: Features, seed: int = 0) -> Features:
         if "mlm" not in self.settings.losses:
             return super().forward(batch, seed)
-        image = self.image_model(self.normalise(batch["pixels"]), details=True)
-        masked = self.language_model(batch["masked_tokens"], batch["length"], details=True)
+        is_extended = self.keeps_tokens or self.overrides("image_features") or self.overrides("text_features")
+        features = super().forward(batch | {"tokens": batch["masked_tokens"]}, seed) if is_extended else {}
+        words, patches = features.get("text_tokens"), features.get("image_tokens")
+        if words is None or patches is None:
+            image, patches, *_ = self.image_model(self.normalise(batch["pixels"]), details=True)
+            text, words, *_ = self.language_model(batch["masked_tokens"], batch["length"], details=True)
+            features = {"image": image, "text": text} | features
         pair, place = send((on_host(batch, "targets") != NO_TARGET).nonzero(), batch["targets"].device).unbind(1)
-        logits = self.word_head(self.reasoning(masked.tokens, image.tokens)[pair, place])
+        logits = self.word_head(self.reasoning(words, patches)[pair, place])
         errors = F.cross_entropy(logits.float(), batch["targets"][pair, place], reduction="none")
-        return {
-            "image": image.pooled,
-            "text": masked.pooled if self.settings.masked_retrieval else self.text_features(batch)["text"],
-            "word_error": errors.new_zeros(len(image.pooled)).index_add(0, pair, errors),
+        return (features if self.settings.masked_retrieval else features | self.text_features(batch)) | {
+            "word_error": errors.new_zeros(len(words)).index_add(0, pair, errors),
             "word_count": (batch["targets"] != NO_TARGET).sum(1),
         }
 
@@ -162,6 +165,13 @@ WITHIN_BLOCKS = {
     ".c_fc.": ".fc1.",
     ".c_proj.": ".fc2.",
 }
+# Every tensor of IRRA's own. Those after the towers' are used only in training.
+KNOWN_TENSOR = re.compile(
+    r"(visual\.)?transformer\.resblocks\.\d+\.(attn\.(in_proj_|out_proj\.)|(ln_[12]|mlp\.c_(fc|proj))\.)(weight|bias)"
+    r"|visual\.(class_embedding|conv1\.weight|positional_embedding|ln_(pre|post)\.(weight|bias)|proj)"
+    r"|token_embedding\.weight|positional_embedding|ln_final\.(weight|bias)|text_projection|logit_scale"
+    r"|(classifier\w*|cross_attn|cross_modal_transformer|ln_pre_[ti]|ln_post|mlm_head)\..*"
+)
 
 
 def saved_tensors(content: Plain) -> dict[str, Tensor]:
@@ -172,13 +182,22 @@ def saved_tensors(content: Plain) -> dict[str, Tensor]:
         for key, tensor in saved.items()
         if isinstance(tensor, Tensor)
     }
-    return tensors if {"visual.conv1.weight", "visual.proj", "text_projection"} <= tensors.keys() else {}
+    if not {"visual.conv1.weight", "visual.proj", "text_projection"} <= tensors.keys():
+        return {}
+    if not any("base_model." in str(key) for key in saved):  # its activation and its heads may not be IRRA's
+        raise UserError(
+            "This file has visual.proj, and not IRRA's base_model.visual.proj, so it looks like open_clip's. Put it "
+            "into a folder as open_clip_pytorch_model.bin, with its open_clip_config.json, and give that as --backbone."
+        )
+    return tensors
 
 
 def convert(old: dict[str, Tensor], written_by: str, recipe: str, **changes: object) -> ImportedModel:
     """Gives the towers under our names, with the settings of the `recipe` that such files were trained by."""
     if missing := [key for key in TOWER_NAMES if not any(name.startswith(key) for name in old)]:
         raise UserError(f"This looks like a checkpoint of {written_by}, but it lacks {missing[0]}. Use a whole one.")
+    if unknown := [key for key in old if not KNOWN_TENSOR.fullmatch(key)]:
+        raise unused_tensors(f"This checkpoint, which looks like {written_by}'s,", unknown)
     weights: dict[str, Tensor] = {}
     for key, tensor in old.items():
         if not (prefix := next((prefix for prefix in TOWER_NAMES if key.startswith(prefix)), "")):

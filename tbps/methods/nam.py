@@ -34,8 +34,9 @@ class NoiseAwareMasking(DualEncoder):
         if not self.training or not self.settings.masked_share:
             return super().forward(batch, seed)
         hidden: list[Tensor] = []
-        image = self.image_model(self.normalise(batch["pixels"]), hidden=hidden).pooled
-        return {"image": image} | self.text_features(batch | {"tokens": self._masked(batch, hidden[-1])})
+        image = self.image_model(self.normalise(batch["pixels"]), self.keeps_tokens, hidden=hidden)
+        own = self.forward_images(batch, seed) if self.overrides("image_features") else self.image_outputs(*image[:2])
+        return own | self.text_features(batch | {"tokens": self._masked(batch, hidden[-1])})
 
     @torch.no_grad()
     def _masked(self, batch: Features, image_tokens: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import re
 import warnings
 from dataclasses import replace
 from typing import Self
@@ -32,6 +33,7 @@ SELECTED_SHARE = 0.3
 # As RDE's checkpoints spell them. They also hold the image head's `linear` and each head's `bns.1`, unused.
 HEADS = {"visul_emb_layer": ("image_selection", "fc"), "texual_emb_layer": ("text_selection", "linear")}
 WITHIN_HEADS = {"mlp.layers.0": "mlp.0", "mlp.bns.0": "mlp.1", "mlp.layers.1": "mlp.3"}
+HEAD_TENSOR = re.compile(r"(visul|texual)_emb_layer\.(fc|linear|mlp\.(layers|bns)\.[01])\.\w+")
 
 
 class NoisyInputs(Inputs):
@@ -112,7 +114,7 @@ class Rde(DualEncoder):
             for theirs, layer in (WITHIN_HEADS | {shortcut: "linear"}).items():
                 prefix = f"{head}.{theirs}."
                 heads |= {key.replace(prefix, f"{ours}.{layer}."): old[key] for key in old if key.startswith(prefix)}
-        towers = irra.convert(old, "RDE", "rde")
+        towers = irra.convert({key: old[key] for key in old if not HEAD_TENSOR.fullmatch(key)}, "RDE", "rde")
         # Scoring replaces no words, and a new run collects its own.
         return replace(towers, weights=towers.weights | heads, parts=towers.parts | {"word_ids": []})
 
@@ -134,14 +136,14 @@ class Rde(DualEncoder):
         first = self.image_model.first_patch
         places = torch.arange(output.tokens.shape[1], device=images.device)
         selected = self.image_selection(output, places[None] >= first, int(SELECTED_SHARE * (len(places) - first)))
-        return {"image": output.pooled, "image_selected": selected}
+        return self.image_outputs(output.pooled, output.tokens) | {"image_selected": selected}
 
     def text_features(self, text: Features) -> Features:
         output = self.language_model(text["tokens"], text["length"], details=True)
         is_word = self.inputs.word_mask(text["length"], output.tokens.shape[1])
         count = int(SELECTED_SHARE * self.inputs.tokenizer.room(self.inputs.length))
         selected = self.text_selection(output, is_word, count)
-        return {"text": output.pooled, "text_selected": selected}
+        return self.text_outputs(output.pooled, output.tokens, text["length"]) | {"text_selected": selected}
 
     def _pair_losses(self, batch: Batch) -> Tensor:
         """Computes each pair's loss [B, 2]: by the global embeddings, and by the selected tokens'."""

@@ -78,7 +78,7 @@ class TbpsClip(DualEncoder):
             varies = self.training and self.settings.text_dropout
             features["teacher_text"] = (self.text_features(batch) if varies else features)["text"].detach()
         if "second_pixels" in batch:
-            features["second_image"] = self.image_model(self.normalise(batch["second_pixels"])).pooled
+            features["second_image"] = self.image_features(self.normalise(batch["second_pixels"]), seed)["image"]
         if "strong_a_pixels" in batch:
             pixels, draws = (  # [2 B, ...], with each image's two views side by side
                 torch.stack([batch[f"{view}_{part}"] for view in STRONG_VIEWS], 1).flatten(0, 1)

@@ -66,7 +66,7 @@ class Tracks(DualEncoder):
         dataset.label_cameras()
 
     def image_features(self, images: Tensor, seed: int = 0) -> Features:
-        return features_with_parts(self.image_model, images)
+        return features_with_parts(self, images)
 
     def forward(self, batch: Features, seed: int = 0) -> Features:
         needs_captions = self.settings.losses.keys() - WITHOUT_CAPTIONS

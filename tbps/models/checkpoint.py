@@ -14,7 +14,7 @@ from tbps.datasets.scan import ImageTable, SeenImages, read_digests
 from tbps.datasets.splits import MadeSplits
 from tbps.models import legacy
 from tbps.models.export_format import DIGESTS, WEIGHTS, ExportInfo, find_export
-from tbps.models.model import TOWERS, Model, method_class
+from tbps.models.model import TOWERS, Model, method_class, unused_tensors
 from tbps.models.pretrained import PartsRecord
 from tbps.models.run_folder import BEST, LAST, METRICS, read_metrics, read_record
 from tbps.settings import ABOUT, METHODS, Flags, Settings, overlay, validate
@@ -198,6 +198,11 @@ class Checkpoint:
                 f"{self.path} has no weights that fit {needed[0]} ({len(needed)} tensors in all). "
                 "Use the losses and the text model that it was trained with."
             )
+        unused = [key for key in self.weights if key not in own and not key.startswith("objective.")]
+        if settings.losses != self.settings_with({}).losses:  # as with --CMPM, which leaves NAFS's local parts out
+            unused = [key for key in unused if key.startswith(TOWERS) and "branch" not in key]
+        if unused:
+            raise unused_tensors(self.path, unused)
         model.load_state_dict(fitting, strict=False, assign=lazily and not self.imported)
         if unfilled and not scoring:
             log.warning("%s has nothing that fits %s, which starts afresh", self.path, ", ".join(unfilled))

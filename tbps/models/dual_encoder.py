@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, ClassVar
 from torch import Tensor
 
 from tbps.datasets.transforms import Statistics
-from tbps.models.inputs import Inputs
 from tbps.models.model import TOWERS, Model, ParameterGroup
 from tbps.models.open_clip_towers import OpenClipImageTower, OpenClipTextTower
 from tbps.models.pretrained import PretrainedParts
@@ -29,7 +28,6 @@ class DualEncoder(Model):
     default_recipe = "clip"
     scores_untrained = True
     reaches_into_towers: ClassVar[bool] = False  # it needs their layers, and so cannot use those of open_clip
-    inputs_class: ClassVar[type[Inputs]] = Inputs
     clip_statistics: ClassVar[Statistics] = CLIP_STATISTICS
 
     @classmethod
@@ -75,6 +73,7 @@ class DualEncoder(Model):
         if parts.is_open_clip():
             backbone = parts.open_clip()
             self.image_model = OpenClipImageTower(backbone, settings.activation_checkpointing)
+            self.image_model.check_sizes(settings.image_size, settings.training_size)
             self.language_model = OpenClipTextTower(backbone, settings.activation_checkpointing)
         else:
             backbone = parts.transformer(KINDS)
@@ -116,10 +115,16 @@ class DualEncoder(Model):
             self.language_model.remembered_blocks = min(frozen_layers, len(self.language_model.layers) - 1)
 
     def image_features(self, images: Tensor, seed: int = 0) -> Features:
-        return {"image": self.image_model(images).pooled}
+        output = self.image_model(images, self.keeps_tokens)
+        return self.image_outputs(output.pooled, output.tokens)
 
     def text_features(self, text: Features) -> Features:
-        return {"text": self.language_model(text["tokens"], on_host(text, "length")).pooled}
+        output = self.language_model(text["tokens"], on_host(text, "length"), self.keeps_tokens)
+        return self.text_outputs(output.pooled, output.tokens, text["length"])
+
+    def overrides(self, name: str) -> bool:
+        """Whether a subclass has its own method of this name, which a `forward` that runs the towers must not skip."""
+        return getattr(type(self), name) is not getattr(DualEncoder, name)
 
     def rate_factor(self, name: str) -> float:
         """The rate of the parameter with this name, as a multiple of `--lr`."""

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tbps.models.model import Model
 from tbps.models.towers import ImageTower
 from tbps.utils.tensors import Features
 
@@ -12,11 +13,11 @@ EPSILON = 1e-5
 SHRINKAGE = 4.0  # of the whitening in `refitted`
 
 
-def features_with_parts(tower: ImageTower, images: Tensor) -> Features:
+def features_with_parts(model: Model, images: Tensor) -> Features:
     """Gives the tower's `image` feature, and its `parts`: that feature followed by the mean token of each stripe."""
-    output = tower(images, details=True)
-    stripes = tower.stripes(output, images.shape[2:], STRIPES)
-    return {"image": output.pooled, "parts": torch.cat([output.pooled, stripes.flatten(1)], dim=1)}
+    output = model.image_model(images, details=True)
+    stripes = model.image_model.stripes(output, images.shape[2:], STRIPES).flatten(1)
+    return model.image_outputs(output.pooled, output.tokens) | {"parts": torch.cat([output.pooled, stripes], dim=1)}
 
 
 class IdentityHead(nn.Module):

@@ -1,5 +1,6 @@
 """Operations that PyTorch's defaults do slowly on a CPU, and running blocks within less memory."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -68,6 +69,12 @@ def attention(
     else:
         mixed = F.scaled_dot_product_attention(query, key, value, mask, rate, is_causal=causal)
     return mixed.transpose(1, 2).flatten(2)
+
+
+def band_means(x: Tensor, count: int) -> Tensor:
+    """Pools [B, rows, ..., width] to [B, count, width] as adaptive pooling does, which on MPS needs divisible sizes."""
+    bands = (x[:, band * x.shape[1] // count : math.ceil((band + 1) * x.shape[1] / count)] for band in range(count))
+    return torch.stack([band.flatten(1, -2).mean(1) for band in bands], dim=1)
 
 
 def without_padding(tokens: Tensor, lengths: Tensor) -> Tensor:

@@ -64,6 +64,14 @@ class ImportedModel:
     parts: PartsRecord = field(default_factory=lambda: PartsRecord())  # any that are missing here are fetched
 
 
+def unused_tensors(file: object, names: Sequence[str]) -> UserError:
+    """Makes the error for a checkpoint that was trained with more than the model has."""
+    return UserError(
+        f"{file} holds {', '.join(names[:3])} ({len(names)} tensors in all), which the model has no place for. Its "
+        "scores would be wrong without them. Use the code that trained it, or a --plugin whose method has them."
+    )
+
+
 class Model(nn.Module):
     """The base class of every method. `Model(args)` gives an instance of the subclass that `args.method` names.
 
@@ -78,6 +86,8 @@ class Model(nn.Module):
     extends_embeddings: ClassVar[bool] = False  # its own scoring builds on `Model`'s, so `--hub_weight` applies
     unstored: ClassVar[tuple[str, ...]] = ()  # of `index_image`'s features; a search makes them again for its shortlist
     host_inputs: ClassVar[tuple[str, ...]] = ("length",)  # also kept on the CPU, for `on_host`
+    keeps_tokens: ClassVar[bool] = False  # its features include the tokens; see `image_outputs` and `text_outputs`
+    inputs_class: ClassVar[type[Inputs]] = Inputs
     settings: Settings  # as `decided_settings` gave them; they never change
     image_model: Any
     language_model: Any
@@ -243,6 +253,18 @@ class Model(nn.Module):
         return self.settings.model_dump(mode="json", include=set(own))
 
     # The same for every method
+
+    def image_outputs(self, pooled: Tensor, tokens: Tensor) -> Features:
+        """Names what one pass over the images gave. The tokens are [B, patches, image_model.token_width]."""
+        return {"image": pooled, "image_tokens": tokens} if self.keeps_tokens else {"image": pooled}
+
+    def text_outputs(self, pooled: Tensor, tokens: Tensor, lengths: Tensor) -> Features:
+        """Names what one pass over the captions gave. The tokens get one length, and the mask is False on padding."""
+        if not self.keeps_tokens:
+            return {"text": pooled}
+        tokens = F.pad(tokens, (0, 0, 0, self.inputs.length - tokens.shape[1]))
+        mask = torch.arange(self.inputs.length, device=tokens.device) < lengths[:, None]
+        return {"text": pooled, "text_tokens": tokens, "text_mask": mask}
 
     def position_options(self) -> dict[str, str]:
         """Gives `image_positions` for a record, unless they are interpolated: older records do not name those."""

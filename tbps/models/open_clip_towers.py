@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
+from tbps.models.kernels import band_means
 from tbps.models.towers import TowerOutput
 from tbps.utils.directory import Plain
-from tbps.utils.errors import UserError, require
+from tbps.utils.errors import UserError, first_line, require
 
 if TYPE_CHECKING:
     from open_clip import CustomTextCLIP
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 KIND = "open_clip"
 CONFIG = "open_clip_config.json"
 WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
-CLEANING = {"canonicalize": "canonical", "lower": "lower", "whitespace": "none"}  # its names, and ours
+CLEANING = {"canonicalize": "canonical", "lower": "lower", "whitespace": "whitespace"}  # its names, and ours
 TIMM_TRANSFORMERS = ("vit_", "eva")  # these have to be told that the size of an image may vary
 
 
@@ -26,10 +27,12 @@ def described(config: Plain, name: str) -> Plain:
     """Adds the keys that a transformers model has to the content of `CONFIG`. Refuses what cannot be built."""
     model = config["model_cfg"]
     text = model.get("text_cfg", {})
+    followed = {"clean", "strip_sep_token"} if text.get("hf_tokenizer_name") else set()
     unsupported = {
         "it is not just an image tower and a text tower": "multimodal_cfg" in model or "vision_cfg" not in model,
         "its text tower is another model of the hub": "hf_model_name" in text,
         "its tokenizer is of another kind": bool(text.get("tokenizer_type") or text.get("tokenizer_mode")),
+        "its tokenizer has other options": bool(text.get("tokenizer_kwargs", {}).keys() - followed),
     }
     if reason := next((reason for reason, is_so in unsupported.items() if is_so), ""):
         raise UserError(f"tbps cannot use open_clip's {name}: {reason}. Choose another --backbone.")
@@ -99,7 +102,7 @@ class _Tower(nn.Module):
 
 
 class OpenClipImageTower(_Tower):
-    """Encodes images of any size. A transformer's positions are interpolated."""
+    """Encodes images. A transformer's positions are interpolated."""
 
     kind = KIND
     patch = 16
@@ -114,6 +117,17 @@ class OpenClipImageTower(_Tower):
     def token_width(self) -> int:
         """The width of a token, measured on a blank image, since each kind of tower states it in its own way."""
         return self.train(self.training)(torch.zeros(1, 3, self.native_side, self.native_side), True).tokens.shape[2]
+
+    @torch.no_grad()
+    def check_sizes(self, *sizes: Sequence[int]) -> None:
+        """Refuses a size that the network cannot take. Each kind has rules of its own, so a blank image finds out."""
+        try:
+            for size in {tuple(size) for size in sizes} - {(self.native_side,) * 2}:
+                self.eval()(torch.zeros(1, 3, *size))
+        except (RuntimeError, AssertionError) as error:
+            fix = f"Use a larger --image_size, or its own, {self.native_side}, with no --training_scale."
+            raise UserError(f"This backbone cannot take {size[0]}x{size[1]}: {first_line(error)}. {fix}") from None
+        self.train()
 
     def _fitted_positions(self, size: Sequence[int]) -> dict[str, Tensor]:
         """Resizes the positions of open_clip's own transformer and ResNet. timm's towers do this themselves."""
@@ -137,7 +151,7 @@ class OpenClipImageTower(_Tower):
 
     def stripes(self, output: TowerOutput, size: Sequence[int], count: int) -> Tensor:
         """Averages the tokens of each horizontal band, from the top, as [B, count, token_width]."""
-        return nn.functional.adaptive_avg_pool1d(output.tokens.mT, count).mT
+        return band_means(output.tokens, count)
 
 
 class OpenClipTextTower(_Tower):

@@ -233,7 +233,10 @@ class PretrainedParts:
                 f"--tokenizer {self.settings.tokenizer} has {len(source):,} tokens, but the model was made for "
                 f"{known:,}. Give the model's own tokenizer."
             )
-        return Tokenizer.describe(source, cleaning)
+        record = Tokenizer.describe(source, cleaning)
+        if self.is_open_clip() and text.get("tokenizer_kwargs", {}).get("strip_sep_token"):  # as CLIPA was trained
+            record["suffix"] = [record["pad"] if token == source.sep_token_id else token for token in record["suffix"]]
+        return record
 
     def word_ids(self, tokenizer: Tokenizer) -> list[int]:
         """The ordinary token ids that occur in the training captions."""

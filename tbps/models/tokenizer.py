@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import tokenizers
 
-from tbps.datasets.vocabulary import split_words
+from tbps.datasets.vocabulary import UNSPACED, split_words
 from tbps.datasets.words import words_with_letters
 from tbps.utils.downloads import fetching
 from tbps.utils.errors import UserError
@@ -40,7 +40,7 @@ class TokenizerRecord(TypedDict):
     pad: int
     mask: int
     special: list[int]
-    cleaning: str  # clip, canonical, lower or none
+    cleaning: str  # clip, canonical, whitespace, lower or none; for words, spaced or none
 
 
 class Tokenizer:
@@ -77,7 +77,9 @@ class Tokenizer:
     def describe_words(vocabulary: dict[str, int]) -> TokenizerRecord:
         """Makes the record of a tokenizer of whole words. Id 0 pads and 1 is unknown, so an id is the index plus 2."""
         words = json.dumps({word: index + 2 for word, index in vocabulary.items()})
-        return {"words": words, "prefix": [], "suffix": [], "pad": 0, "mask": 1, "special": [0, 1], "cleaning": "none"}
+        # A vocabulary that has Chinese words, and not only characters, is for captions that come split already.
+        form = "spaced" if {len(word) for word in vocabulary if UNSPACED.search(word)} == {1} else "none"
+        return {"words": words, "prefix": [], "suffix": [], "pad": 0, "mask": 1, "special": [0, 1], "cleaning": form}
 
     @staticmethod
     def describe(source: "PreTrainedTokenizerBase", cleaning: str) -> TokenizerRecord:
@@ -101,18 +103,23 @@ class Tokenizer:
 
     def _clean(self, text: str) -> str:
         text = text.encode(errors="replace").decode()  # half an emoji is not text that tokenizers accepts
-        if self.state["cleaning"] in ("clip", "canonical"):
+        if (cleaning := self.state["cleaning"]) == "none":
+            return text
+        if cleaning != "lower":
             import ftfy
 
             text = html.unescape(ftfy.fix_text(text))
-        if self.state["cleaning"] == "canonical":
+        if cleaning == "canonical":
             text = text.replace("_", " ").translate(str.maketrans("", "", string.punctuation))
-        return text if self.state["cleaning"] == "none" else " ".join(text.lower().split())
+        return " ".join((text if cleaning == "whitespace" else text.lower()).split())
+
+    def _spaced(self, text: str) -> str:
+        return UNSPACED.sub(r" \g<0> ", text) if self.state["cleaning"] == "spaced" else text
 
     def encode(self, text: str) -> list[int]:
         """Turns text into ids, without start and end tokens."""
         if "words" in self.state:
-            return [self._ids.get(word, self.mask_id) for word in split_words(text)] or [self.mask_id]
+            return [self._ids.get(word, self.mask_id) for word in split_words(self._spaced(text))] or [self.mask_id]
         return self._pieces.encode(self._clean(text), add_special_tokens=False).ids
 
     def pieces(self, text: str) -> list[str]:
@@ -122,7 +129,7 @@ class Tokenizer:
 
     def unknown_words(self, text: str) -> list[str]:
         """The words that become the unknown token, or that have to be spelled in bytes."""
-        words = {word: self.encode(word) for word in words_with_letters(text)}
+        words = {word: self.encode(word) for word in words_with_letters(self._spaced(text))}
         unknown = self.special_ids - {self.pad_id}  # CLIP pads with an ordinary token
         return [word for word, ids in words.items() if not unknown.isdisjoint(ids) or len(ids) > len(word) + 1]
 

@@ -95,6 +95,7 @@ class Cnn(nn.Module):
             for _ in range(4 - resnet_stages):  # each stage doubles the width
                 self.stages.pop()
                 self.width //= 2
+        self.token_width = self.width
         for name in self.stages:
             self.add_module(name, getattr(network, name))
 
@@ -122,13 +123,10 @@ class Cnn(nn.Module):
         name = name or "torchvision's MobileNetV2"
         own = self.state_dict()
         filled: dict[str, Tensor] = {}
-        left = []
         for key, tensor in weights.items():  # a plain network's tensor fills its namesake in every branch
             targets = [one for prefix in BRANCH_PREFIXES if (one := prefix + str(key).removeprefix("module.")) in own]
             if targets and isinstance(tensor, Tensor):
                 filled.update(dict.fromkeys(targets, tensor))
-            else:
-                left.append(str(key))
         if not filled:
             hint = "--resume or --init_from" if "network" in weights else f"weights of {settings.image_model}"
             raise UserError(f"--model_path {name} fills no tensor of {settings.image_model}. Give it {hint}.")
@@ -138,8 +136,9 @@ class Cnn(nn.Module):
                 "Name its architecture with --image_model."
             )
         self.load_state_dict(filled, strict=False)
-        unused = ", ".join(left) or "none"
-        log.info("Filled %d of the CNN's %d tensors from %s. Keys left: %s", len(filled), len(own), name, unused)
+        log.info("Filled %d of the CNN's %d tensors from %s", len(filled), len(own), name)
+        if missing := [key for key in own if key not in filled and not key.endswith("num_batches_tracked")]:
+            log.warning("That file lacks %s (%d tensors in all), which stay random", missing[0], len(missing))
         return revisions
 
 
@@ -176,7 +175,7 @@ class BiLstm(nn.Module):
 
     def __init__(self, words: int, size: int) -> None:
         super().__init__()
-        self.width = 2 * size
+        self.width = self.token_width = 2 * size
         self.embedding = nn.Embedding(words, size, padding_idx=0)
         self.forwards, self.backwards = (nn.LSTM(size, size, batch_first=True) for _ in range(2))
 
@@ -207,7 +206,7 @@ class Bert(nn.Module):
         super().__init__()
         self.encoder = parts.transformer(BERT_KINDS)
         self.encoder.pooler = None
-        self.width = self.encoder.config.hidden_size
+        self.width = self.token_width = self.encoder.config.hidden_size
         self.first_position = parts.first_position()
 
         from transformers import AttentionInterface

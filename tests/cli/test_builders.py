@@ -96,7 +96,11 @@ def test_pretrained_weights_fill_all_three_branches(prefix, args, caplog):
     own = config.network_config(args, model_path="resnet.pth")[0].module.image_model.state_dict()
     for key, tensor in own.items():
         assert torch.equal(tensor, weights[key.removeprefix("branch2_").removeprefix("branch3_")])
-    assert f"Filled {len(own)} of" in caplog.text and f"{prefix}fc.weight, {prefix}fc.bias" in caplog.text
+    assert f"Filled {len(own)} of" in caplog.text and "fc.weight" not in caplog.text and "random" not in caplog.text
+    del weights["layer1.0.conv1.weight"]
+    torch.save(weights, "part.pth")
+    config.network_config(args, model_path="part.pth")
+    assert "lacks layer1.0.conv1.weight (1 tensors in all), which stay random" in caplog.text
 
 
 def test_weights_that_do_not_fit_are_refused(args):

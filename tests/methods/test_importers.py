@@ -144,6 +144,28 @@ def test_towers_alone_open_and_what_does_not_fit_is_named(files, refused, models
     assert "310 image positions" in refused("test", model_path="strided.pth", image_dir=data)
 
 
+@pytest.mark.parametrize(
+    ("method", "name"),
+    [
+        ("irra", "prompt_learner.ctx"),
+        ("irra", "base_model.visual.transformer.resblocks.0.adapter_mlp.down.weight"),
+        ("irra", "base_model.transformer.resblocks.1.attn.lora_A"),
+        ("irra", "base_model.visual.prompts"),
+        ("rde", "visul_emb_layer.gate.weight"),
+    ],
+)
+def test_a_tensor_that_would_be_left_out_is_refused_by_name(method, name, files, refused, data):
+    names = [*torch.load(files / f"{method}.pth", mmap=True)["model"], name]
+    torch.save({"model": dict.fromkeys(names, torch.ones(1)), "epoch": 60}, "adapted.pth")
+    assert f"holds {name.removeprefix('base_model.')} (1 " in refused("test", model_path="adapted.pth", image_dir=data)
+
+
+def test_a_file_of_open_clip_is_not_taken_for_irras(refused, data):
+    names = [name.replace("base_model.", "module.") for name in irra_fixture.towers(8)]
+    torch.save({"state_dict": dict.fromkeys(names, torch.ones(1)), "epoch": 3}, "epoch_3.pt")
+    assert "looks like open_clip's" in refused("test", model_path="epoch_3.pt", image_dir=data)
+
+
 def test_transformers_gets_the_square_of_positions_that_gives_the_same_scores(files, tbps, data):
     tbps("export", files / "irra.pth", tokenizer=files / "tokenizer", format="transformers", out="out")
     theirs, processor = (auto.from_pretrained("out") for auto in (transformers.AutoModel, transformers.AutoProcessor))

@@ -46,8 +46,8 @@ def test_nafs_cuts_captions_and_sub_sentences(models, data):
 def test_shuffled_stripes_return_to_their_places(models, data):
     cnn = tiny.build(tiny.flags_for("nafs", models, data))[0].model.image_model.eval()
     images = torch.randn(2, 3, 96, 32)
-    in_order, cnn.training = cnn(images), True
-    assert any(not torch.equal(cnn(images, seed), in_order) for seed in range(3))
+    in_order, cnn.training = cnn(images)[0], True
+    assert any(not torch.equal(cnn(images, seed)[0], in_order) for seed in range(3))
     rows = torch.arange(6.0).view(1, 1, 6, 1)
     for seed in range(6):
         assert torch.cat(cnn._branch(rows, 3, torch.Generator().manual_seed(seed))).tolist() == [[0.5], [2.5], [4.5]]
@@ -83,7 +83,7 @@ def test_the_keys_that_nafs_really_saves_fill_every_tensor_of_ours(models, tmp_p
     assert {key: tensor.shape for key, tensor in imported.weights.items()} == expected
 
 
-def test_a_file_that_nafs_wrote_is_tested_resumed_and_searched(tbps, models, data):
+def test_a_file_that_nafs_wrote_is_tested_resumed_and_searched(tbps, refused, models, data):
     flags = tiny.flags_for("nafs", models, data, image_model="resnet18", num_classes=8)
     weights = tiny.build(flags | {"pretrained": False})[0].model.state_dict()
     Path("theirs").mkdir()
@@ -92,6 +92,11 @@ def test_a_file_that_nafs_wrote_is_tested_resumed_and_searched(tbps, models, dat
     opened = load_model("theirs", **own).model.state_dict()
     assert all(torch.equal(opened[key], weights[key]) for key in weights if key != "objective.W")
     assert "written by NAFS" in tbps("test", model_path="theirs", image_dir=data, **own).out
+    write_nafs_file(weights | {"image_model.adapter.weight": torch.ones(2)}, "adapted.pth.tar")
+    for losses in ({}, {"CMPM": True}):
+        assert "image_model.adapter.weight" in refused(
+            "test", model_path="adapted.pth.tar", image_dir=data, **own | losses
+        )
     tbps("index", data / "imgs", out="index", model_path="theirs", **own)
     assert len(tbps("search", "index", "red jacket").out.splitlines()) == 10
     log = tbps("train", **flags, lr=1e-12, resume=True, model_path="theirs/best_model.pth.tar", log_dir="run").out

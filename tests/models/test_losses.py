@@ -41,7 +41,11 @@ def test_losses_match_the_originals():
     assert pair_losses.tolist() == close(EXPECTED["tal_per_pair_margin_0.1_tau_0.015"])
 
 
-@pytest.mark.parametrize("score", [fast.local_score, plain.local_score])
+def as_in_the_paper(image_query, image_value, text_key, text_value, text_length, *options):
+    return fast.plain_local_score(locals(), *options)
+
+
+@pytest.mark.parametrize("score", [fast.local_score, as_in_the_paper, plain.local_score])
 @pytest.mark.parametrize("focal_type", ["none", "equal", "prob"])
 def test_local_score_matches_nafs(score, focal_type):
     expected = EXPECTED[f"local_focal_{focal_type}"]

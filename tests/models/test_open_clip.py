@@ -1,6 +1,7 @@
 """Backbones of open_clip, against that library's own outputs."""
 
 import json
+from unittest.mock import patch
 
 import numpy as np
 import open_clip
@@ -9,14 +10,15 @@ import safetensors.torch
 import torch
 from PIL import Image
 
-from tbps import Index, export_model, load_model, train
+from tbps import Index, UserError, export_model, load_model, train
 from tests import tiny
 
 TEXT = {"context_length": 20, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 2}
 SMALL = {"embed_dim": 32, "depth": 2, "num_heads": 2}
 NO_PROJECTION = {"timm_proj": None, "image_size": 64}
-MODELS = {  # the kinds of OpenAI's CLIP, EVA-CLIP, PE-Core, MobileCLIP 2 and SigLIP
+MODELS = {  # the kinds of OpenAI's CLIP, CLIPA, EVA-CLIP, PE-Core, MobileCLIP 2 and SigLIP
     "plain": {"vision_cfg": {"image_size": 64, "layers": 2, "width": 32, "head_width": 16, "patch_size": 16}},
+    "clipa": {"vision_cfg": {"image_size": 64, "layers": 1, "width": 32, "head_width": 16, "patch_size": 32}},
     "resnet": {"vision_cfg": {"image_size": 64, "layers": [1, 1, 1, 1], "width": 4, "head_width": 32}},
     "eva": {"timm_model_name": "eva02_base_patch16_clip_224", "timm_pool": "token", "kwargs": SMALL},
     "pe": {"timm_model_name": "vit_pe_core_tiny_patch16_384", "timm_pool": "map", "kwargs": SMALL},
@@ -41,6 +43,12 @@ def write_model(folder, kind):
         model["text_cfg"] |= {"hf_tokenizer_name": "x/y", "tokenizer_kwargs": {"clean": "canonicalize"}}
         model["text_cfg"] |= {"pool_type": "last", "vocab_size": 40}
         (folder / "model.safetensors").unlink()
+    if kind == "clipa":
+        tiny.write_bert(folder)
+        for name in ("config.json", "model.safetensors"):
+            (folder / name).unlink()
+        tokenizer = {"hf_tokenizer_name": "x/y", "tokenizer_kwargs": {"strip_sep_token": True}, "vocab_size": 50}
+        model["text_cfg"] = TEXT | tokenizer | {"pool_type": "last", "no_causal_mask": True}
     statistics = {"mean": [0, 0, 0], "std": [1, 1, 1]} if kind == "mobile" else {}
     (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": model, "preprocess_cfg": statistics}))
     torch.manual_seed(0)
@@ -66,6 +74,12 @@ def test_features_equal_those_of_open_clip(kind, tmp_path):
     output, tower = ours.model.image_model(upright, details=True), ours.model.image_model
     torch.testing.assert_close(output.pooled, tower(upright).pooled)
     assert output.tokens.shape[2] == tower.token_width
+    stripes = torch.nn.functional.adaptive_avg_pool1d(output.tokens.mT, 3).mT
+    with patch("torch.nn.functional.adaptive_avg_pool1d", None):  # on MPS it needs divisible sizes
+        torch.testing.assert_close(tower.stripes(output, (128, 64), 3), stripes)
+    if kind == "clipa":
+        with pytest.raises(UserError, match="cannot take 48x24"):
+            load_model(backbone=name, image_size="48x24")
     if kind == "plain":
         resized = open_clip.create_model(name, force_image_size=(128, 64)).eval()
         torch.testing.assert_close(output.pooled, resized.encode_image(upright), atol=1e-4, rtol=1e-4)

@@ -1,7 +1,7 @@
 """NAFS (Gao et al., arXiv 2101.03036): a global score, plus a local one between stripes and words.
 
 The global losses are the shared `cmpm` and `cmpc`. The local loss, which `--losses` calls `cont`, is `Nafs.local_loss`,
-and `local_scoring.local_score` computes its scores. `Staircase` is the image branch.
+and `Nafs.local_score` computes its scores. `Staircase` is the image branch.
 """
 
 import math
@@ -30,6 +30,7 @@ from tbps.utils.errors import UserError
 from tbps.utils.tensors import Features
 
 LEADING_UNITS = ("(caption)", "(sub-sentence 1)", "(sub-sentence 2)")  # the text units before the words
+UNSCORED = ("image", "image_tokens")  # of an image's features
 
 
 class NafsInputs(Inputs):
@@ -60,6 +61,7 @@ class Nafs(TwoBranch):
     default_recipe = "nafs"
     own_losses = ("cont",)
     host_inputs = ("length", "sentence_lengths")
+    inputs_class = NafsInputs
 
     @classmethod
     def check(cls, settings: Settings) -> None:
@@ -77,7 +79,7 @@ class Nafs(TwoBranch):
         self.image_model = Staircase(settings, branches=self.local)
         self.language_model = Bert(parts)
         length = parts.text_length()
-        self.inputs = NafsInputs(settings, parts.tokenizer(), length, IMAGENET)
+        self.inputs = self.inputs_class(settings, parts.tokenizer(), length, IMAGENET)
         self.width = width = settings.feature_size
         self.image_head = _global_head(self.image_model.width, width)
         self.text_head = _global_head(self.language_model.width, width)
@@ -93,23 +95,24 @@ class Nafs(TwoBranch):
             )
 
     def image_features(self, images: Tensor, seed: int = 0) -> Features:
-        whole, *pooled = self.drop(self.image_model(images, seed)).unbind(1)
-        image = self.image_head(whole)
+        means, tokens = self.image_model(images, seed)
+        whole, *pooled = self.drop(means).unbind(1)
+        features = self.image_outputs(self.image_head(whole), tokens)
         if not self.local:
-            return {"image": image}
-        units = [image, *(head(stripe) for head, stripe in zip(self.stripe_heads, pooled, strict=True))]
+            return features
+        units = [features["image"], *(head(stripe) for head, stripe in zip(self.stripe_heads, pooled, strict=True))]
         query, value = (
             torch.stack([head(unit) for head, unit in zip(heads, units, strict=True)], dim=1)  # [B, R, D]
             for heads in (self.image_queries, self.image_values)
         )
-        return {"image": image, "image_query": query, "image_value": value}
+        return features | {"image_query": query, "image_value": value}
 
     def text_features(self, text: Features) -> Features:
         tokens = text["tokens"]
         lengths = text["length"]
         if not self.local:
-            tokens = without_padding(tokens, on_host(text, "length"))
-            return {"text": self.text_head(self.language_model(tokens, lengths)[:, 0])}
+            hidden = self.language_model(without_padding(tokens, on_host(text, "length")), lengths)
+            return self.text_outputs(self.text_head(hidden[:, 0]), hidden, lengths)
         # The caption keeps its padding: the LayerNorms below take their statistics over all units, padded or not.
         hidden, sentences = self.language_model.with_sentences(
             tokens, lengths, text["sentences"].flatten(0, 1), on_host(text, "sentence_lengths").flatten()
@@ -118,35 +121,28 @@ class Nafs(TwoBranch):
         # The first unit is the global feature, or the start token's output if their widths differ.
         caption_unit = whole if whole.shape[-1] == hidden.shape[-1] else hidden[:, 0]
         units = torch.cat([caption_unit[:, None], sentences.unflatten(0, (-1, 2)), hidden[:, 1:-1]], dim=1)
-        return {
-            "text": whole,
+        return self.text_outputs(whole, hidden, lengths) | {
             "text_key": self.text_keys(units),  # [B, L + 1, D]
             "text_value": self.text_values(units),
             # As in NAFS's code, although `lengths` also counts the start token, which is no unit.
             "text_length": (lengths + len(LEADING_UNITS)).clamp_max(units.shape[1]),
         }
 
-    def _local_score(self, features: Features) -> Tensor:
-        return local_score(
-            features["image_query"],
-            features["image_value"],
-            features["text_key"],
-            features["text_value"],
-            features["text_length"],
-            self.settings.lambda_softmax,
-            self.settings.focal_type,
-        )
+    def local_score(self, units: Features) -> Tensor:
+        """Gives the local scores [captions, images], for the loss and for scoring. See `plain_local_score`."""
+        names = ("image_query", "image_value", "text_key", "text_value", "text_length")
+        return local_score(*(units[name] for name in names), self.settings.lambda_softmax, self.settings.focal_type)
 
     def loss(self, name: str, batch: Batch) -> Tensor:
         return self.local_loss(batch) if name == "cont" else super().loss(name, batch)
 
     def local_loss(self, batch: Batch) -> Tensor:
         """Computes the loss `cont`: by the local score, each image should pick the captions of its own person."""
-        logits = batch.settings.lambda_softmax * self._local_score(batch.features).T  # [images, captions]
+        logits = batch.settings.lambda_softmax * self.local_score(batch.features).T  # [images, captions]
         return batch.settings.lambda_cont * losses.projection_matching(logits, batch.labels)
 
     def index_image(self, features: Features) -> Features:
-        return super().index_image(features) | {name: units for name, units in features.items() if name != "image"}
+        return super().index_image(features) | {n: units for n, units in features.items() if n not in UNSCORED}
 
     def index_text(self, features: Features) -> Features:
         kept = super().index_text(features)
@@ -157,7 +153,7 @@ class Nafs(TwoBranch):
 
     def score(self, texts: Features, images: Features) -> Tensor:
         scores = super().score(texts, images)
-        return scores + self._local_score(texts | images) if self.local else scores
+        return scores + self.local_score(texts | images) if self.local else scores
 
     @property
     def rescores(self) -> bool:
@@ -233,18 +229,19 @@ class Staircase(Cnn):
             for branch, stage in (("branch2", self.middle), ("branch2", self.top), ("branch3", self.top)):
                 self.add_module(f"{branch}_{stage}", deepcopy(self.get_submodule(stage)))
 
-    def forward(self, images: Tensor, seed: int = 0) -> Tensor:
-        """Pools [B, units, width]: the whole, the patch stripes, the region stripes. `seed` draws the permutations."""
+    def forward(self, images: Tensor, seed: int = 0) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        """Gives the whole, the patch and the region stripes as [B, units, width], and the last map as tokens."""
         low = self.run(images, *self.trunk)
         middle = self.run(low, self.middle)
-        units = [pool(self.run(middle, self.top))]
+        top = self.run(middle, self.top)
+        units = [pool(top)]
         if self.stripe_counts:
-            generator = torch.Generator().manual_seed(seed)
+            generator = torch.Generator().manual_seed(seed)  # it draws the stripes' order
             units += self._branch(
                 low, self.stripe_counts[0], generator, f"branch2_{self.middle}", f"branch2_{self.top}"
             )
             units += self._branch(middle, self.stripe_counts[1], generator, f"branch3_{self.top}")
-        return torch.stack(units, dim=1)
+        return torch.stack(units, dim=1), top.flatten(2).mT
 
     def _branch(self, x: Tensor, count: int, generator: torch.Generator, *stages: str) -> list[Tensor]:
         order = torch.randperm(count, generator=generator).tolist() if self.training else list(range(count))

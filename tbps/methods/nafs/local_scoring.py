@@ -1,7 +1,8 @@
 """NAFS's local score: each image unit attends over a caption's units, and is compared with what it finds.
 
 Shapes: N images of R units (the whole and its stripes), C captions of W units (the whole, two sub-sentences and the
-words), all of width D.
+words), all of width D. The `units` are `image_query` and `image_value` [N, R, D], `text_key` and `text_value`
+[C, W, D], and `text_length` [C].
 """
 
 import torch
@@ -10,9 +11,27 @@ from torch import Tensor
 
 from tbps.models.kernels import dot_products
 from tbps.models.two_branch import real_positions
+from tbps.utils.tensors import Features
 
 CAPTION_BLOCK = 16
 IMAGE_BLOCK = 128  # a block's attention then stays in a CPU's cache; a GPU takes 16 times as many
+
+
+def plain_local_score(units: Features, sharpness: float = 20.0, focal_type: str = "none") -> Tensor:
+    """Gives the scores [C, N] as the paper writes them, one caption at a time. Start from this to change them."""
+    queries = F.normalize(units["image_query"], dim=2)
+    rows = []
+    for keys, values, length in zip(units["text_key"], units["text_value"], units["text_length"].tolist(), strict=True):
+        cosines = F.leaky_relu(queries @ F.normalize(keys[:length], dim=1).T, 0.1)  # [N, R, W]
+        cosines = cosines / (cosines.norm(dim=1, keepdim=True) + 1e-8)  # an image's units compete for each word
+        a = (sharpness * cosines).softmax(2)  # each unit's attention over the words
+        if focal_type == "equal":  # focal attention keeps only the weights that stand out
+            a = F.normalize(a * (a > a.mean(2, keepdim=True)), p=1, dim=2)
+        elif focal_type == "prob":
+            a = F.normalize(a * (((a[..., None] - a[:, :, None]) * a[:, :, None].sqrt()).sum(3) > 0), p=1, dim=2)
+        attended = a @ values[:length]  # [N, R, D]
+        rows.append(F.cosine_similarity(units["image_value"], attended, dim=2).mean(1))
+    return torch.stack(rows)
 
 
 def _products(text: Tensor, image: Tensor) -> Tensor:
@@ -47,12 +66,10 @@ def local_score(
     sharpness: float = 20.0,
     focal_type: str = "none",
 ) -> Tensor:
-    """Scores images [N, R, D] against captions [C, W, D], as [C, N].
+    """Gives the values and gradients of `plain_local_score`, several times as fast.
 
-    The score is the mean, over an image's units, of the cosine between a unit's value v and what it attends to.
-
-    With G the Gram matrix of a caption's values t, cos(v, sum_w a_w t_w) = sum_w a_w (t_w . v / |v|) / sqrt(a^T G a).
-    That needs no D-wide weighted sum, and no renormalising of a. Captions go in blocks of similar length.
+    With v an image's value and G the Gram matrix of a caption's values t, cos(v, sum_w a_w t_w) is equal to
+    sum_w a_w (t_w . v / |v|) / sqrt(a^T G a). That needs no D-wide weighted sum. Captions go in blocks by length.
     """
     size = IMAGE_BLOCK * (16 if image_query.is_cuda else 1)
     images = [
