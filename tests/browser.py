@@ -1,4 +1,5 @@
 import base64
+import csv
 import io
 import os
 import shutil
@@ -12,11 +13,14 @@ import pytest
 import uvicorn
 from PIL import Image
 from selenium import webdriver
+from selenium.webdriver import Keys
+from selenium.webdriver.support.expected_conditions import alert_is_present
 from selenium.webdriver.support.ui import WebDriverWait
 
 from tbps.search.server.app import create_app
 from tests.videos import colour_of
 
+PASSWORD = "a long password"
 PIXELS = """
 const image = arguments[0], canvas = document.createElement("canvas");
 [canvas.width, canvas.height] = [image.naturalWidth, image.naturalHeight];
@@ -43,9 +47,9 @@ def chromium():
 
 
 @contextmanager
-def serving(index, auth=None):
+def serving(index, auth=None, token=""):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(create_app(index, auth), log_level="error"))
+        server = uvicorn.Server(uvicorn.Config(create_app(index, auth, token), log_level="error"))
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:
             address = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -72,6 +76,26 @@ class Page:
         self.wait(
             lambda _: text in self.run("return document.querySelector(arguments[0])?.textContent ?? ''", selector)
         )
+
+    def texts(self, selector):
+        return [element.text for element in self.all(selector)]
+
+    def log_in(self, name):
+        self.wait(lambda _: self.all("[name=name]"))[0].send_keys(name, Keys.TAB, PASSWORD, Keys.ENTER)
+
+    def answer(self, question, *, agree):
+        alert = self.wait(alert_is_present())
+        assert question in alert.text
+        alert.accept() if agree else alert.dismiss()
+
+    def saved_rows(self):
+        """Saves the list as a table, and reads that."""
+        self.click("#show-chosen"), self.click("[data-form]")
+        self.wait(lambda _: Path("matches.csv").exists() and Path("matches.csv").stat().st_size)
+        self.close()
+        rows = list(csv.DictReader(Path("matches.csv").read_text("utf-8-sig").splitlines()))
+        Path("matches.csv").unlink()
+        return rows
 
     def close(self):
         """Closes the dialog, and waits until its entry has left the history."""

@@ -18,7 +18,6 @@ from tbps.settings import scopes
 from tbps.utils import limits
 from tbps.utils.directory import check_writable, read_text, write_bytes
 from tbps.utils.errors import UserError, require
-from tbps.utils.logs import stop_heartbeat
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -161,7 +160,7 @@ def search(text: str | None, queries: str | None, like: list[str], unlike: list[
             lines = _lines(ranking, with_camera=args.order == "time")
             print(f"{_printable(text)}\n{lines}\n" if queries else lines, end="", flush=True)
     if args.json:
-        listed = [{"query": text, "matches": _as_json(own)} for text, own in zip(texts, rankings, strict=True)]
+        listed = list(map(_as_json, texts, answers, rankings))
         print(dumps(listed if queries else listed[0]["matches"], indent=2))
 
 
@@ -208,18 +207,16 @@ def _print_notes(query: str, answer: "Answer", *, as_json: bool) -> None:
     no_fit = nobody_fits(answer.matches)
     notes = [no_fit, answer.understood and f"Understood as: {answer.understood}"]
     if no_fit and not sys.stdout.isatty() and not as_json:  # a terminal shows this below each match
-        notes += [f"Rank {rank} {match.misfit()}" for rank, match in enumerate(answer.matches, 1)]
+        notes += [f"Rank {rank} {match.verdict()}" for rank, match in enumerate(answer.matches, 1)]
     for note in filter(None, notes):
         print(_printable(f"{query}: {note}" if query else note), file=sys.stderr)
 
 
-def _as_json(found: "list[Ranked]") -> list[dict[str, object]]:
-    return [
-        {"path": one.path, "score": one.score, "number": one.number, "fits": one.fits, "misfits": one.misfits}
-        | ({"understood": understood} if understood else {})
-        | one.details()
-        for _, _, one, understood in found
-    ]
+def _as_json(text: str, answer: "Answer", found: "list[Ranked]") -> dict[str, object]:
+    understood = {"understood": answer.understood} if answer.understood else {}
+    names = ("path", "score", "number", "fits", "misfits")
+    matches = [{name: getattr(one, name) for name in names} | understood | one.details() for _, _, one, _ in found]
+    return {"query": text, "matches": matches}
 
 
 def _lines(found: "list[Ranked]", *, with_camera: bool) -> str:
@@ -233,7 +230,7 @@ def _lines(found: "list[Ranked]", *, with_camera: bool) -> str:
             columns += [match.when(), _printable(match.camera) if with_camera else "", match.where()]
         lines.append("  ".join(filter(None, [*columns, _printable(match.path)])) + "\n")
         if sys.stdout.isatty():
-            lines += [f"{'':14}{_printable(note)}\n" for note in (match.misfit(), match.likely_same()) if note]
+            lines += [f"{'':14}{_printable(note)}\n" for note in (match.verdict(), match.likely_same()) if note]
     return "".join(lines)
 
 
@@ -275,7 +272,6 @@ def clip(index: str, number: str, out: str) -> None:
     log="warnings",
 )
 def serve(**options: Any) -> None:
-    stop_heartbeat()
     tbps.serve(**options)
 
 

@@ -210,10 +210,6 @@ class Match:
         """Words `fits`, as in "likely does not fit: red coat". Gives "" if the model cannot tell."""
         return {True: "likely fits", False: f"likely does not fit: {'; '.join(self.misfits)}", None: ""}[self.fits]
 
-    def misfit(self) -> str:
-        """Gives the `verdict` only if it is against the match."""
-        return self.verdict().removeprefix("likely ") if self.fits is False else ""
-
     def likely_same(self) -> str:
         """Says which better match shows the same person, or gives ""."""
         return "" if self.likely_same_as is None else f"likely the same person as #{self.likely_same_as}"

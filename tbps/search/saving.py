@@ -13,7 +13,7 @@ from typing import NamedTuple
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from tbps.footage.video import timecode
-from tbps.search.pictures import read_picture
+from tbps.search.pictures import file_problem, read_picture
 from tbps.search.query import Answer, Order
 from tbps.search.records import Match, nobody_fits
 from tbps.utils.directory import csv_bytes
@@ -28,6 +28,7 @@ CSV_DETAILS = ("taken", "seen_from", "seen_to", "track", "frame", "time", "start
 FONT_SIZE = 12
 # For Chinese, Japanese and Korean, on Linux, Windows and macOS. Pillow looks for them among the system's fonts.
 SYSTEM_FONTS = ("NotoSansCJK-Regular.ttc", "wqy-microhei.ttc", "msyh.ttc", "malgun.ttf", "Arial Unicode.ttf")
+FITS = {True: "likely", False: "unlikely", None: "cannot tell"}
 NO_LETTER = "\U0010ffff"  # every font draws its box for this
 
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
@@ -38,26 +39,21 @@ class Ranked(NamedTuple):
 
     query: str  # see `describe_query`
     rank: int | None  # in that search, counted from 1. None where it is not known
-    match: Match
-    understood: str = ""  # see `Answer`
+    match: Match  # its score is NaN if it is another sighting of the track that has this rank
+    note: str = ""  # on the whole search, of which only some matches may be saved. See `note_on`
 
 
 def ranked(query: str, answer: Answer, order: Order = "score") -> list[Ranked]:
     """Gives each match of a search its rank, and lists them in this `order`."""
-    found = [Ranked(query, rank, match, answer.understood) for rank, match in enumerate(answer.matches, 1)]
+    note = note_on(answer)
+    found = [Ranked(query, rank, match, note) for rank, match in enumerate(answer.matches, 1)]
     return sorted(found, key=lambda one: one.match.first_seen()) if order == "time" else found
 
 
-def _notes(found: Sequence[Ranked]) -> dict[str, str]:
-    """Says, for each search, what a reader has to know before they look at its matches."""
-    searches: dict[str, list[Ranked]] = {}
-    for one in found:
-        searches.setdefault(one.query, []).append(one)
-    notes = {}
-    for query, own in searches.items():
-        understood = own[0].understood and f"Understood as: {own[0].understood}"
-        notes[query] = f"{nobody_fits([one.match for one in own])} {understood}".strip()
-    return notes
+def note_on(answer: Answer) -> str:
+    """Says what a reader has to know about a search before they look at its matches."""
+    understood = answer.understood and f"Understood as: {answer.understood}."
+    return " ".join(filter(None, [nobody_fits(answer.matches), understood, *answer.warnings]))
 
 
 def shown_name(match: Match) -> str:
@@ -76,13 +72,16 @@ def matches_csv(found: Sequence[Ranked]) -> bytes:
     sides = ("left", "top", "right", "bottom")
     header = ("query", "rank", "number", "score", "path", *CSV_DETAILS, *sides, "time_source")
     rows: list[Sequence[object]] = [(*header, "fits", "misfits", "note", "camera", "likely_same_as")]
-    notes = _notes(found)
-    for query, rank, match, _ in found:
+    for query, rank, match, note in found:
         details = map(match.details().get, CSV_DETAILS)
         box = match.box or [None] * 4
-        row = (query, rank, match.number, round(match.score, 6), match.path, *details, *box, match.time_source)
-        verdict = "yes" if match.fits else "no", "; ".join(match.misfits), notes[query]
-        rows.append((*row, *verdict, match.camera, match.likely_same_as))
+        score = None if math.isnan(match.score) else round(match.score, 6)
+        if score is None:
+            note += " This is another sighting of the track that has this rank."
+        if problem := file_problem(match):
+            note += f" Its file {problem}."
+        row = (query, rank, match.number, score, match.path, *details, *box, match.time_source, FITS[match.fits])
+        rows.append((*row, "; ".join(match.misfits), note.strip(), match.camera, match.likely_same_as))
     return csv_bytes(rows)
 
 
@@ -104,7 +103,8 @@ def contact_sheet(found: Sequence[Ranked], kind: str = "PNG") -> bytes:
     cell_width = CELL[0] + MARGIN
     cell_height = CELL[1] + 12 + LINE_HEIGHT * max(map(len, labels))
     width = cell_width * min(max(len(found), 3), SHEET_COLUMNS) + MARGIN
-    headings = [text for query, note in _notes(found).items() for text in (f"{names[query]}: {query}", note) if text]
+    notes = dict.fromkeys((one.query, one.note) for one in found)
+    headings = [text for query, note in notes for text in (f"{names[query]}: {query}", note) if text]
     title = [line for text in headings for line in wrapped(text, width - 2 * MARGIN)]
     top = 2 * MARGIN + LINE_HEIGHT * len(title)
     sheet = Image.new("RGB", (width, top + cell_height * math.ceil(len(found) / SHEET_COLUMNS)), "white")
@@ -131,9 +131,10 @@ def _label(rank: int | None, match: Match) -> list[str]:
     day, _, rest = match.when().partition(" ")
     hours, _, source = rest.partition(" (")
     hours, _, offset = hours.rpartition(" ")
-    score = f"Rank {rank}, score {match.score:.3f}" if rank else f"Score {match.score:.3f}"
-    misfit = [] if match.fits else wrapped(match.misfit(), CELL[0])[:3]
-    lines = [score, *misfit, f"Number {match.number}", *name, f"{day} {offset}", hours, f"({source}"]
+    score = "other sighting" if math.isnan(match.score) else f"score {match.score:.3f}"
+    score = f"Rank {rank}, {score}" if rank else score.capitalize()
+    said = [line for text in (match.verdict(), match.likely_same()) if text for line in wrapped(text, CELL[0])[:4]]
+    lines = [score, *said, f"Number {match.number}", *name, f"{day} {offset}", hours, f"({source}"]
     return lines if match.time is None else [*lines, f"at {timecode(match.time)} in the video"]
 
 
@@ -166,7 +167,8 @@ def wrapped(text: str, width: int) -> list[str]:
     for letter in text:
         shown = letter if _font_of(letter) else ascii(letter)[1:-1]
         if sum(font.getlength(run) for font, run in _runs(lines[-1] + shown)) > width:
-            lines.append("")
+            before, _, word = lines[-1].rpartition(" ")
+            lines[-1:] = [before, word] if before else [lines[-1], ""]
         lines[-1] += shown
     return lines
 

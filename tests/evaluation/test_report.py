@@ -70,6 +70,7 @@ def test_the_report_on_a_phone_on_paper_and_in_the_dark(tbps, trained, data):
             browser.get(Path("page.html").resolve().as_uri())
             assert max(each("body *", "e.getBoundingClientRect().right")) <= width
             assert all(each("img", "e.naturalWidth > 0"))
+            assert not any(each("th, td", "e.scrollWidth > e.clientWidth"))
             return each("body", "getComputedStyle(e).backgroundColor")[0], each(".charts img", "e.checkVisibility()")
 
         light, dark = emulate(390, "screen", "light"), emulate(390, "screen", "dark")

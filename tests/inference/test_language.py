@@ -154,19 +154,20 @@ def test_every_output_says_first_that_nobody_fits(sentence, index, tbps, monkeyp
     written, wrapped = [], saving.wrapped
     monkeypatch.setattr(saving, "wrapped", lambda text, *more: written.append(text) or wrapped(text, *more))
     done = tbps("search", "index", sentence, top_k=3, csv="found.csv", sheet="found.png")
-    assert done.err.startswith(said) and "Rank 3 does not fit" in done.err and len(done.out.splitlines()) == 3
+    assert done.err.startswith(said) and "Rank 3 likely does not fit" in done.err and len(done.out.splitlines()) == 3
     assert ("Understood as: a green shirt; NOT hat" in done.err) == ("hat" in sentence)
     rows = list(csv.DictReader(Path("found.csv").read_text("utf-8-sig").splitlines()))
-    assert all(row["fits"] == "no" and row["note"].startswith(said) for row in rows) and rows[0]["note"] in written
+    assert (
+        all(row["fits"] == "unlikely" and row["note"].startswith(said) for row in rows) and rows[0]["note"] in written
+    )
     assert [one["fits"] for one in json.loads(tbps("search", "index", sentence, json=True).out)] == [False] * 10
 
     page = TestClient(create_app(index), "http://127.0.0.1")
     answer = page.get("/api/search", params={"q": sentence, "top_k": 3}).json()
     assert answer["nobody_fits"].startswith(said)
-    judged = {"understood": answer["understood"] or ""}
     chosen = {
         "matches": [[one["key"], one["score"], rank, sentence] for rank, one in enumerate(answer["results"], 1)],
-        "judgements": {one["key"]: one | judged for one in answer["results"]},
+        "judgements": {one["key"]: one for one in answer["results"]},
     }
     assert page.post("/api/save/csv", json=chosen).content == Path("found.csv").read_bytes()
 

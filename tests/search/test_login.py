@@ -73,7 +73,7 @@ def test_without_a_login_every_route_but_the_logins_refuses(client, index):
     assert client.post("/login", data=ANN).status_code == client.get(f"/api/images/{key}").status_code == 200
 
 
-def test_each_search_and_download_is_logged_with_who_asked(client):
+def test_each_search_and_download_is_logged_with_who_asked(client, index):
     client.post("/login", data={"name": ANN["password"], "password": "x"})
     assert client.post("/login", data=ANN | {"search": "q=red"}).url == "http://search.example/?q=red"
     found = client.get("/api/search", params={"q": "red\n{}"}).json()["results"][0]
@@ -82,6 +82,12 @@ def test_each_search_and_download_is_logged_with_who_asked(client):
     assert (wrong["user"], wrong["admitted"], right["admitted"]) == (None, False, True)
     assert (search["user"], search["parameters"]) == ("ann", {"q": ["red\n{}"]})
     assert image["request"] == f"GET {found['url']}" and saved["saved"] == [found["number"]]
+    match = index.match(found["number"])
+    assert (
+        image["files"]
+        == saved["files"]
+        == [{"number": match.number, "path": match.path, "taken": match.taken.isoformat()}]
+    )
     for file in (Path("audit.jsonl"), Path("users.json")):
         assert "a long" not in file.read_text() and file.stat().st_mode & 0o777 == 0o600
     Path("audit.jsonl").unlink(), Path("audit.jsonl").mkdir()
@@ -101,6 +107,7 @@ def test_a_session_ends(end, client, users, monkeypatch):
     else:
         users("remove" if end == "removal" else "add", "ann", "another password")
     assert client.get("/api/index", headers=copied).status_code == 401
+    assert "Your session has ended" in client.get("/", headers=copied).text
 
 
 def test_guessing_is_slowed_and_another_site_cannot_log_in(client, users, monkeypatch):
@@ -109,6 +116,7 @@ def test_guessing_is_slowed_and_another_site_cannot_log_in(client, users, monkey
     assert client.post("/login", data=ANN, headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
     assert [client.post("/login", data=ANN | {"password": "x"}).status_code for _ in range(3)] == [401, 401, 429]
     assert client.post("/login", data=ANN).status_code == 429
+    assert [(line["user"], line.get("locked_out")) for line in audited()] == [("ann", None)] * 2 + [("ann", True)] * 2
     assert client.post("/login", data=ANN | {"name": "bo"}).status_code == 200
     monkeypatch.setattr(security, "GUESS_SECONDS", 0)
     assert client.post("/login", data=ANN).status_code == 200
@@ -120,6 +128,9 @@ def test_nothing_is_served_to_other_machines_without_users(index, refused, monke
         assert "--users" in page.get("/api/index", headers=headers).json()["error"]
     assert "needs --users" in refused("serve", "index", audit_log="log")
     assert "no file of users" in refused("serve", "index", users="absent.json", port=0)
+    with monkeypatch.context() as patch:
+        patch.setenv("TBPS_TOKEN", "short")
+        assert "at least 16" in refused("serve", "index", port=0)
     monkeypatch.setattr(socket.socket, "getsockname", lambda _: ("0.0.0.0", 80))
     assert "needs a login" in refused("serve", "index", port=0)
 

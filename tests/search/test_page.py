@@ -12,20 +12,21 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
+from argon2 import PasswordHasher
 from PIL import Image
-from selenium.webdriver import Keys
+from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.ui import Select
 
 from tbps import Index, forget, load_model
 from tbps.datasets.images import load_image
 from tbps.footage.clocks import parse_time
 from tbps.inference.language.description import Description, Verdict
-from tbps.search import clips
-from tbps.search.server import app
+from tbps.search import clips, saving
+from tbps.search.server import accounts, app
 from tbps.search.server.accounts import Accounts
 from tbps.search.server.security import auth_middleware
 from tbps.utils import limits
-from tests.browser import Page, chromium, needs_browser, serving
+from tests.browser import PASSWORD, Page, chromium, needs_browser, serving
 from tests.videos import COLOURS, Blobs, box_of, colour_of, scene, scene_at, write_video, yellow_box
 
 AWKWARD = """
@@ -38,6 +39,11 @@ const files = new DataTransfer();
 files.items.add(new File([Uint8Array.from(atob(arguments[0]), (letter) => letter.charCodeAt(0))], "photo.png"));
 document.body.dispatchEvent(new DragEvent("drop", { dataTransfer: files, bubbles: true }));
 """
+STOP_POLLING = """
+const original = fetch;
+fetch = (url, options) => (url.startsWith("api/gone") ? new Promise(() => {}) : original(url, options));
+"""
+ASKS_BEFORE_LEAVING = "return !dispatchEvent(new Event('beforeunload', { cancelable: true }))"
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +56,9 @@ def opened():
 def browser(opened):
     screen = {"width": 1200, "height": 800, "deviceScaleFactor": 1, "mobile": False}
     opened.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
-    return opened
+    yield opened
+    opened.get("about:blank")  # or the page would go on polling
+    opened.execute_cdp_cmd("Network.clearBrowserCookies", {})
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +98,7 @@ def test_from_a_sentence_to_the_frame_with_its_box(browser, footage):
         assert page.cards(4) == [colour_of(footage.picture(match)) for match in matches]
         assert not page.all("#more")[0].is_displayed()
 
-        page.all(".open")[0].click()
+        ActionChains(browser, 0).double_click(page.all(".open")[0]).perform()  # its second half hits the backdrop
         (frame,) = page.pictures("#frame img", 1)
         assert frame.size == (320, 160) and matches[0].when() in page.all("#span")[0].text
         assert yellow_box(frame) == pytest.approx(matches[0].box, abs=3)
@@ -124,7 +132,7 @@ def test_the_page_says_first_that_nobody_fits(browser, footage, monkeypatch):
         page.cards(4)
         said = page.all("#status")[0].text
         assert said.startswith("None of these matches fits") and "Understood as: a red jacket; " in said
-        assert [part.text for part in page.all(".misfit")] == ["does not fit: <b>red</b>"] * 4
+        assert page.texts(".card .verdict") == ["likely does not fit: <b>red</b>"] * 4
 
 
 @needs_browser
@@ -141,6 +149,7 @@ def test_a_photo_is_dropped_refined_filtered_and_saved(browser, footage):
         page.click(".open"), page.click("#unlike")
         others = page.cards(2)
         page.all("#examples button")[0].click()
+        page.has_focus(page.all("#examples button")[0])
         page.wait(lambda _: "Describe a person" in page.all("#status")[0].text)
         browser.back()
         assert page.cards(2) == others and sorted(others) == ["green", "red"]
@@ -225,13 +234,22 @@ def test_each_saved_row_has_its_own_search_and_rank_and_show_more_follows_an_upd
         page.click(".open", 1), page.click("#unlike")
         page.cards(3)
         free = next(place for place, box in enumerate(page.all("#results input")) if not box.is_selected())
+        page.says("#status", "That match has left your list.")
+        browser.back()
+        page.cards(4), page.says("#show-chosen", "3 chosen")
+        browser.forward()
+        page.cards(3), page.says("#show-chosen", "2 chosen")
         page.all("#results input")[free].click()
-        page.click("#show-chosen"), page.click("[data-form]")
-        page.wait(lambda _: Path("matches.csv").exists())
-        rows = [
-            (row["query"][:11], row["rank"]) for row in csv.DictReader(Path("matches.csv").read_text().splitlines())
-        ]
+        rows = [(row["query"][:11], row["rank"]) for row in page.saved_rows()]
         assert rows == [("red", "1"), ("red", "4"), ("red; unlike", str(free + 1))]
+        page.click("#examples button")
+        page.says("#show-chosen", "4 chosen"), page.has_focus(page.all("[name=q]")[0])
+        page.click("#show-chosen"), page.click("#clear"), page.answer("Take 4 matches off", agree=False)
+        assert len(page.all("#chosen li")) == 4
+        page.click("#clear"), page.answer("Take 4 matches off", agree=True)
+        page.wait(
+            lambda _: not page.all("dialog[open], #results :checked") and not page.run("return history.state.dialog")
+        )
 
         browser.get(f"{client.base_url}?q=red&top_k=2&order=score")
         page.cards(2)
@@ -267,7 +285,7 @@ def test_times_are_the_servers_in_any_browser_and_a_half_typed_one_stays(browser
 
 
 @needs_browser
-def test_not_this_keeps_the_place_on_the_page(browser, trained, data):
+def test_not_this_back_and_a_reload_keep_the_place_on_the_page(browser, trained, data):
     page = Page(browser)
     with serving(Index.build(data / "imgs", "index", load_model(trained("cmpm")))) as client:
         browser.get(f"{client.base_url}?q=red&top_k=12")
@@ -278,39 +296,200 @@ def test_not_this_keeps_the_place_on_the_page(browser, trained, data):
         page.cards(23)
         page.has_focus(page.all(".open")[22])
         assert page.run("return scrollY") >= scrolled > 0
+        page.wait(lambda _: page.run("return history.state.scroll === scrollY"))
+        browser.refresh()
+        page.cards(23), page.wait(lambda _: page.run("return scrollY") >= scrolled)
+        browser.back()
+        page.cards(24)
+        assert all(name.startswith("camera_") and name.endswith(".png") for name in page.texts(".name"))
 
 
 @needs_browser
 @pytest.mark.parametrize("width", [360, 1200])
 def test_log_in_search_play_group_choose_and_save(width, browser, footage):
-    Accounts(Path("users.json")).add("ann", lambda: "a long password")
+    Accounts(Path("users.json")).add("ann", lambda: PASSWORD)
     page, screen = Page(browser), {"width": width, "height": 700, "deviceScaleFactor": 1, "mobile": width < 600}
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
     with serving(footage, auth_middleware(Path("users.json"), None, 0)) as client:
         browser.get(f"{client.base_url}?q=blue")
-        page.all("[name=name]")[0].send_keys("Ann "), page.all("[name=password]")[0].send_keys("a long password\n")
+        assert "ended" not in browser.page_source
+        page.log_in("Ann ")
         page.cards(4)
         assert [colour_of(one) for one in page.pictures(".visits img", 2)] == ["blue", "blue"]
-        assert [name.text for name in page.all(".visits .name")] == ["gate", "yard"]
+        assert page.texts(".visits .camera") == ["gate", "yard"]
         assert not page.run(AWKWARD, "body", width) and page.all("[name=q]")[0].size["width"] > 220
 
         page.click(".visits .open"), page.click("#play")
         page.wait(lambda _: page.run("return document.querySelector('video')?.currentTime > 0.2"))
+        page.run("const video = document.querySelector('video'); video.pause(); video.currentTime = 6.5")
+        start = datetime(2026, 3, 1, 14, 2, 10, tzinfo=UTC).astimezone()
+        page.says("#span", f"This frame: {start + timedelta(seconds=6):%F %T}")
         assert not page.run(AWKWARD, "#viewer", width)
         page.click("#choose"), page.click("#save-clip"), page.close()
         page.click(".visits input", 1)
         browser.get(f"{client.base_url}?q=red&order=time&every_sighting=true")
         assert len(page.cards(12)) == 12 and len(page.all("#results :checked")) == 6
-        assert (times := [one.text for one in page.all(".when")]) == sorted(times)
+        assert (times := page.texts(".when")) == sorted(times)
+        assert f"{start:%F\n%T} to {start + timedelta(seconds=5):%T}" in times and "(a guess)" in times[-1]
         page.click("#show-chosen")
         assert [colour_of(one) for one in page.pictures("#chosen img", 2)] == ["blue", "blue"]
         assert not page.run(AWKWARD, "#chosen", width)
         page.click("[data-form]")
-        page.wait(lambda _: Path("matches.csv").exists() and list(Path().glob("match_*.mp4")))
+        page.wait(lambda _: Path("matches.csv").exists() and list(Path().glob(f"match_*_gate_{start:%F_%H-%M-%S}.mp4")))
         page.close(), page.click("#account button")
         page.wait(lambda _: page.all("[name=password]"))
     assert {row["camera"] for row in csv.DictReader(Path("matches.csv").read_text().splitlines())} == {"gate", "yard"}
-    assert '"GET /api/clips/' in Path("audit.jsonl").read_text()
+    (logged,) = (line for line in Path("audit.jsonl").read_text().splitlines() if '"GET /api/clips/' in line)
+    assert "gate/a.mp4" in logged and f'"taken": "{start:%FT%H:%M}' in logged
+
+
+@needs_browser
+def test_each_user_has_their_own_list_which_outlives_a_session(browser, footage, monkeypatch):
+    monkeypatch.setattr(accounts, "_hasher", PasswordHasher(time_cost=1, memory_cost=64))
+    users, page = Accounts(Path("users.json")), Page(browser)
+    for name in ("änn", "bo"):
+        users.add(name, lambda: PASSWORD)
+    with serving(footage, auth_middleware(users.file, None, 0)) as client:
+        browser.get(f"{client.base_url}?q=red")
+        page.log_in("änn"), page.cards(4)
+        assert not page.run(ASKS_BEFORE_LEAVING)
+        page.click("#results input")
+        assert page.run(ASKS_BEFORE_LEAVING)
+        page.click("#account button"), page.answer("empties your list of 1 match", agree=False)
+
+        page.run(STOP_POLLING), page.click("#show-chosen")
+        users.add("änn", lambda: PASSWORD)  # which ends her session
+        page.click("[data-form]")
+        page.says(
+            "form [role=alert]", "Your session has ended. Log in again: your search and this tab's list are kept."
+        )
+        page.log_in("änn")
+        page.says("#status", "Your session ended before the file was saved."), page.says("#show-chosen", "1 chosen")
+        assert browser.current_url.endswith("/?q=red")
+
+        page.run(STOP_POLLING)
+        first = browser.current_window_handle
+        browser.switch_to.new_window("tab")
+        browser.get(f"{client.base_url}/login")
+        page.log_in("bo"), page.says("#account span", "bo")
+        browser.close(), browser.switch_to.window(first)
+        page.click("#show-chosen"), page.click("[data-form]")
+        page.says("#account span", "bo")
+        assert not page.all("#show-chosen")[0].is_displayed() and "red" not in browser.current_url
+
+        client.post("/login", data={"name": "änn", "password": PASSWORD})
+        browser.add_cookie({"name": "tbps_0", "value": client.cookies["tbps_0"]})
+        page.says("#account span", "änn"), page.says("#show-chosen", "1 chosen")  # with no click: the page polls
+    log = Path("audit.jsonl").read_text()
+    assert not Path("matches.csv").exists() and "/api/save" not in log and "/api/gone" not in log
+
+
+@needs_browser
+def test_a_forgotten_match_leaves_the_page_and_its_clip_is_not_saved(browser, footage):
+    page, (first, second, *_) = Page(browser), footage.search("red")
+    with serving(footage) as client:
+        browser.get(f"{client.base_url}?q=red&order=score")
+        page.cards(4)
+        for place in range(3):
+            page.click("#results input", place)
+        page.click(".open")
+        forget("index", first.number)
+        page.says("#notice", "1 match left the results. 1 match left your list.")
+        assert not page.all("dialog[open]") and page.texts(".rank") == ["2", "3", "4"]
+        assert first.token not in page.run("return JSON.stringify(sessionStorage)") + browser.page_source
+
+        page.wait(lambda _: not page.run("return history.state.dialog"))
+        page.run(STOP_POLLING), page.click(".open"), page.click("#play")
+        page.wait(lambda _: page.all("video"))
+        forget("index", second.number)
+        page.click("#save-clip")
+        page.says("#viewer-status", "The clip was not saved. The index has no image")
+        browser.refresh()
+        page.says("#show-chosen", "1 chosen")
+    assert not list(Path().glob("*.mp4"))
+
+
+@needs_browser
+def test_next_cancels_a_clip_that_was_to_be_played_and_delivers_one_that_was_to_be_saved(browser, footage, monkeypatch):
+    page, (_, second, *_) = Page(browser), footage.search("red")
+    begun, released, dropped = threading.Semaphore(0), threading.Event(), []
+
+    def slow(match, track, is_dropped):
+        begun.release()
+        while not is_dropped() and not released.wait(0.02):
+            pass
+        dropped.append(is_dropped())
+        return b"a clip", match.taken.timestamp()
+
+    monkeypatch.setattr(app, "clip_of", slow)
+    with serving(footage) as client:
+        browser.get(f"{client.base_url}?q=red&order=score")
+        page.cards(4), page.click(".open")
+        try:
+            for button in ("#play", "#save-clip"):
+                page.click(button)
+                assert begun.acquire(timeout=20)
+                page.click("#next")
+        finally:
+            released.set()
+        page.says("#notice", f"Saved as match_{second.number}_{second.camera}_")
+        page.wait(lambda _: [file.read_bytes() for file in Path().glob("match_*.mp4")] == [b"a clip"])
+    assert dropped == [True, False]
+
+
+@needs_browser
+def test_each_saved_row_is_what_was_seen(browser, footage, monkeypatch):
+    def verdicts(_, rows, *more):
+        return [Verdict(True, ()), Verdict(None, ()), *[Verdict(False, ("red",))] * len(rows)][: len(rows)]
+
+    monkeypatch.setattr(Description, "verdicts", verdicts)
+    monkeypatch.setattr(footage, "_warnings", lambda *_: ["Not understood: ohne."])
+    page, found = Page(browser), footage.search("red")
+    with serving(footage) as client:
+        browser.get(f"{client.base_url}?q=red&order=score")
+        page.cards(4)
+        assert page.texts(".card .verdict") == ["likely fits", "", *["likely does not fit: red"] * 2]
+        assert page.texts("#status .warning") == ["Not understood: ohne."]
+        page.click("#results input", 2), page.click("#results input", 3)
+        assert {(row["fits"], row["misfits"], row["note"]) for row in page.saved_rows()} == {
+            ("unlikely", "red", "Not understood: ohne.")
+        }
+        page.click("#results input", 0), page.click("#results input", 1), page.click(".open", 1)
+        page.says("#verdict", "cannot tell"), page.pictures("#sightings img", 3)
+        page.click('#sightings [aria-pressed="false"]', 1)
+        number = page.texts("#caption")[0].split()[-1]
+        page.says("#choose", "Choose this sighting instead"), page.click("#choose"), page.close()
+        Select(page.all("[name=order]")[0]).select_by_value("time")
+        assert [mark[:19] for mark in page.texts(".visit") if mark] == ["Likely visit 1 of 2", "Likely visit 2 of 2"]
+
+        monkeypatch.setattr(saving, "file_problem", lambda match: "has changed" * (match.number == found[0].number))
+        rows = page.saved_rows()
+        assert [row["fits"] for row in rows] == ["likely", "cannot tell", "unlikely", "unlikely"]
+        assert [row["likely_same_as"] for row in rows] == [str(m.likely_same_as).replace("None", "") for m in found]
+        assert rows[0]["note"].endswith("Its file has changed.") and "another sighting" in rows[1]["note"]
+        assert (rows[1]["number"], rows[1]["rank"], rows[1]["score"]) == (number, "2", "")
+
+        page.run("sessionStorage.clear()"), browser.get(f"{client.base_url}?order=score")
+        for colour in ("red", "blue"):
+            scene_at(2).crop(box_of(colour, 2)).save(photo := io.BytesIO(), "PNG")
+            page.run(DROP, base64.b64encode(photo.getvalue()).decode())
+            page.cards(4), page.click("#results input")
+        one, other = page.saved_rows()
+        assert one["rank"] == other["rank"] == "1" and one["query"] != other["query"] and "photo.png" in one["query"]
+
+
+@needs_browser
+def test_the_token_leaves_the_address_and_errors_are_sentences(browser, footage):
+    page = Page(browser)
+    with serving(footage, token="secret") as client:
+        browser.get(str(client.base_url))
+        assert page.texts("[role=alert]")[0].startswith("Open the address that `tbps serve` printed")
+        browser.get(f"{client.base_url}?token=secret&like=me")
+        page.says("#status", "The parameter like cannot be 'me'. Check the address.")
+        assert browser.current_url.endswith("/?like=me")
+        for path, message in (("/absent", "There is no GET /absent here."), ("/api/images/99", "has no image 99")):
+            browser.get(f"{client.base_url}{path}")
+            assert message in page.texts("[role=alert]")[0]
 
 
 def test_an_abandoned_clip_is_cut_no_further(footage, monkeypatch):
@@ -353,6 +532,10 @@ def test_a_stalled_file_holds_up_nothing_else(footage, monkeypatch):
         assert len(stalled) == 1 and not any(future.done() for future in waiting)
         released.set()
         assert {future.result().status_code for future in waiting} == {200}
+
+
+def test_a_sheet_breaks_lines_between_words():
+    assert saving.wrapped("likely does not fit: red jacket", 150) == ["likely does not fit: red", "jacket"]
 
 
 def test_a_large_photograph_is_decoded_small_for_a_thumbnail():

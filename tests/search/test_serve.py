@@ -1,5 +1,6 @@
 import os
 import shutil
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from types import SimpleNamespace
@@ -31,8 +32,10 @@ def served(trained, data, tmp_path_factory):
         with os.fdopen(reader) as printed:
             url = printed.readline().split()[-1]
         assert url.startswith("http://127.0.0.1:")
-        with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
-            yield SimpleNamespace(url=url, get=client.get, index=index)
+        root = url.partition("?")[0]
+        with httpx.Client(base_url=root, timeout=60, trust_env=False) as client:
+            client.get(url)  # which sets the token's cookie
+            yield SimpleNamespace(url=url, root=root, get=client.get, index=index)
     finally:
         server.terminate()
         server.join()
@@ -55,12 +58,27 @@ def test_python_serves_an_open_index_and_names_a_busy_port(served, monkeypatch, 
     answers = []
 
     def run(server, sockets):
-        answers.append(TestClient(server.config.app, "http://127.0.0.1").get("/api/search", params={"q": "red"}).json())
+        client = TestClient(server.config.app, "http://127.0.0.1")
+        answers.append(client.get("/api/search", params={"q": "red", "token": "a-token-of-my-own"}).json())
+        with socket.create_connection(sockets[0].getsockname()), sockets[0].accept()[0] as connection:
+            assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
+    monkeypatch.setenv("TBPS_TOKEN", "a-token-of-my-own")
     monkeypatch.setattr("uvicorn.Server.run", run)
     serve(served.index, port=0)
     assert "Searching 24 images at http://127.0.0.1:" in capsys.readouterr().out
     assert answers[0]["results"][0]["number"] == served.index.search("red")[0].number
+
+
+def test_without_users_every_route_needs_the_printed_token(served):
+    token = httpx.URL(served.url).params["token"]
+    with httpx.Client(base_url=served.root, trust_env=False) as stranger:  # as from a proxy that adds no header
+        for path in ("/", "/search.js", "/openapi.json", "/api/index", "/api/search?q=red", "/api/images/0"):
+            assert stranger.get(path).status_code == 403
+        for wrong in ("", token[:-1], "é"):
+            answer = stranger.get("/api/index", params={"token": wrong})
+            assert "with its token" in answer.json()["error"] and not answer.cookies
+        assert stranger.get("/api/search", params={"q": "red", "token": token}).json()["results"]
 
 
 def test_the_api_keeps_its_limits_and_serves_only_indexed_images(served):
@@ -93,8 +111,8 @@ def test_the_page_in_a_browser(served):
         browser.switch_to.active_element.send_keys(Keys.ESCAPE)
         assert not run("return document.querySelector('dialog').open")
         assert all(
-            name.startswith(served.url)
+            name.startswith(served.root)
             for name in run("return performance.getEntriesByType('resource').map(e => e.name)")
         )
-        browser.get(f"{served.url}?q=red&top_k=500")
+        browser.get(f"{served.root}?q=red&top_k=500")
         wait(lambda _: "The 24 best" in status())

@@ -1,5 +1,8 @@
 """Serves the search page: takes a port, and answers on it. The libraries of the extra are imported only then."""
 
+import os
+import re
+import secrets
 import socket
 from ipaddress import ip_address
 from pathlib import Path
@@ -9,6 +12,7 @@ from tbps.search.api import Index
 from tbps.settings.scopes import check_keywords
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UserError, require
+from tbps.utils.logs import stop_heartbeat
 
 
 def serve(
@@ -24,7 +28,7 @@ def serve(
 
     `index` is an open one, or else its place, and then the other keywords go to `Index`.
     """
-    require("`tbps serve`", "fastapi", "uvicorn")
+    require("`tbps serve`", "argon2", "fastapi", "itsdangerous", "uvicorn")
 
     import uvicorn
 
@@ -35,7 +39,12 @@ def serve(
         check_keywords("serve", settings, ())
     if audit_log and not users:
         raise UserError("--audit_log records who asked, so it needs --users.")
+    token = "" if users else os.environ.get("TBPS_TOKEN") or secrets.token_hex(24)
+    if token and not re.fullmatch(r"[\w-]{16,}", token, re.ASCII):
+        raise UserError("TBPS_TOKEN needs at least 16 letters, digits or hyphens. Change it, or unset it.")
     with _listen(host, port) as listener:
+        # Connections inherit this. Without it, an answer's body waits 40 ms for its headers to be acknowledged.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         bound, port = listener.getsockname()[:2]
         is_local = ip_address(bound).is_loopback
         if not is_local and not users:
@@ -47,10 +56,11 @@ def serve(
         index = index if isinstance(index, Index) else Index(index, **settings)
         kind = "sightings" if index.store.info().detection else "images"
         url_host = f"[{host}]" if ":" in host else host
-        print(f"Searching {len(index):,} {kind} at http://{url_host}:{port}/", flush=True)
+        stop_heartbeat()
+        print(f"Searching {len(index):,} {kind} at http://{url_host}:{port}/{token and f'?token={token}'}", flush=True)
         if not is_local:
             print("Passwords and pictures travel unencrypted, unless a proxy in front supplies TLS.", flush=True)
-        uvicorn.Server(uvicorn.Config(create_app(index, auth), log_level="warning")).run([listener])
+        uvicorn.Server(uvicorn.Config(create_app(index, auth, token), log_level="warning")).run([listener])
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -1,20 +1,20 @@
 """The search page's JSON API: what it takes and gives, and its routes."""
 
+import hashlib
+import math
 from asyncio import ensure_future, shield, wait_for, wrap_future
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi import Query as InUrl
 from fastapi.concurrency import run_in_threadpool
-from fastapi.exceptions import RequestValidationError
 from fastapi.staticfiles import StaticFiles
 from PIL import Image
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, TypeAdapter
 from starlette.middleware import Middleware
 
 from tbps.datasets.images import as_jpeg, decode_image
@@ -23,12 +23,12 @@ from tbps.search.clips import clip_of, frame_at
 from tbps.search.pictures import file_problem, read_picture
 from tbps.search.query import Exemplar, Query
 from tbps.search.records import Filter, Match, nobody_fits
-from tbps.search.saving import SHEET_IMAGES, Ranked, contact_sheet, describe_query, matches_csv, shown_name
+from tbps.search.saving import SHEET_IMAGES, Ranked, contact_sheet, describe_query, matches_csv, note_on, shown_name
 from tbps.search.searcher import Searcher
-from tbps.search.server.security import HttpError, add_security, read_body
+from tbps.search.server.security import NO_FILES, HttpError, add_security, read_body
 from tbps.search.stores.store import sighting_of
 from tbps.utils import limits
-from tbps.utils.errors import UnreadableImage, UnreadableVideo
+from tbps.utils.errors import UnreadableImage, UnreadableVideo, UserError
 
 DECODERS = 2  # each may hold a whole photograph
 CHECKERS = 16
@@ -38,7 +38,10 @@ PICTURE_SIZES = {"small": (256, 512), "large": (1600, 1600), "frame": (1600, 160
 JsonObject = dict[str, object]
 Size = Literal["small", "large", "frame"]
 Key = Annotated[str, Field(pattern=r"^[0-9]{1,19}(/[0-9a-f]+)?$")]  # a number, or NUMBER/TOKEN
-Title = Annotated[str, Field(min_length=1, max_length=4 * limits.QUERY_CHARACTERS)]
+Title = Annotated[str, Field(min_length=1, max_length=8 * limits.QUERY_CHARACTERS)]
+Upload = Annotated[bytes, Depends(read_body)]
+SavedMatch = tuple[Key, float | None, PositiveInt, Title] | tuple[Key, float]
+KEYS: TypeAdapter[list[str]] = TypeAdapter(Annotated[list[Key], Field(max_length=2 * limits.SERVED_MATCHES)])
 
 
 class SearchRequest(BaseModel):
@@ -55,26 +58,28 @@ class SearchRequest(BaseModel):
     after: str = ""
     before: str = ""
     every_sighting: bool = False
+    photo_name: str = Field("", max_length=255)
+    token: str = ""
 
 
 class SavedVerdict(BaseModel):
     """What a search said of a match."""
 
-    fits: bool = True
+    fits: bool | None = None
     misfits: tuple[Title, ...] = ()
-    understood: Title | Literal[""] = ""
+    likely_same_as: int | None = None
+    note: Title | Literal[""] = ""
 
 
 class SaveRequest(BaseModel):
     """Matches to save. Each has its score, and then its rank and the title of the search that found it.
 
-    For a match with only a score, the search is `title`, and the rank is left blank.
+    For a match with only a score, the search is `title`, and the rank is left blank. Another sighting of a ranked track
+    has that rank, and no score.
     """
 
     title: Title = "unknown"
-    matches: list[tuple[Key, float, PositiveInt, Title] | tuple[Key, float]] = Field(
-        min_length=1, max_length=SHEET_IMAGES
-    )
+    matches: list[SavedMatch] = Field(min_length=1, max_length=SHEET_IMAGES)
     judgements: dict[Key, SavedVerdict] = {}
 
 
@@ -102,7 +107,7 @@ def _match_json(match: Match, wanted: Filter) -> JsonObject:
             end = min(before, match.seen_to.timestamp())
             if start <= end:
                 found["in_span"] = local_time((start + end) / 2).isoformat()
-    return found | {"misfit": match.misfit()}
+    return found | {"verdict": match.verdict()}
 
 
 def _unreadable(match: Match) -> str:
@@ -146,12 +151,16 @@ class MediaWorkers:
         return await wrap_future(self._cutter.submit(clip_of, match, track, leaving.done))
 
 
-def _find(index: Searcher, key: str) -> Match:
+def _look_up(index: Searcher, key: str) -> Match | None:
     """Looks up the sighting of a `Key`. Its token tells whether the number still means the same picture."""
     number, _, token = key.partition("/")
     found = sighting_of(index.store, int(number))
-    if not found or token not in ("", found.token):
-        raise HttpError(404, f"The index has no image {number}, or has changed since then. Search again.", gone=key)
+    return found if found and token in ("", found.token) else None
+
+
+def _find(index: Searcher, key: str) -> Match:
+    if not (found := _look_up(index, key)):
+        raise HttpError(404, f"The index has no image {key.partition('/')[0]} any more. Search again.", gone=key)
     return found
 
 
@@ -161,21 +170,24 @@ def _search(index: Searcher, asked: SearchRequest, photo: Image.Image | None) ->
     like_names = [key.partition("/")[0] for key in asked.like]
     if photo:
         like.append(photo)
-        like_names.append("a photo")
+        like_names.append(f"a photo ({asked.photo_name})")
     unlike = [_find(index, key) for key in asked.unlike]
     filters = {"within": asked.within, "after": asked.after, "before": asked.before}
     query = Query(asked.q, like, unlike, Filter.parse(**filters), asked.every_sighting)
     end = min(asked.offset + asked.top_k, limits.SERVED_MATCHES)
     revision = index.store.revision()
-    matches, warnings, understood = index.answer(query, end + 1)  # one more tells whether there is a next page
+    answer = index.answer(query, end + 1)  # one more tells whether there is a next page
+    shown = answer._replace(matches=answer.matches[:end])
+    filters["every"] = "sighting" if asked.every_sighting else ""
+    note = note_on(shown)
     return {
         "query": asked.q,
         "title": describe_query(asked.q, like_names, [match.number for match in unlike], **filters),
-        "nobody_fits": nobody_fits(matches[:end]) or None,
-        "understood": understood or None,
-        "results": [_match_json(match, query.filter) for match in matches[asked.offset : end]],
-        "more": len(matches) > end and end < limits.SERVED_MATCHES,
-        "warning": " ".join(warnings) or None,
+        "nobody_fits": nobody_fits(shown.matches) or None,
+        "understood": answer.understood or None,
+        "results": [_match_json(match, query.filter) | {"note": note} for match in shown.matches[asked.offset :]],
+        "more": len(answer.matches) > end and end < limits.SERVED_MATCHES,
+        "warning": " ".join(answer.warnings) or None,
         "revision": revision,
     }
 
@@ -186,27 +198,38 @@ def _still_indexed(index: Searcher, chosen: SaveRequest) -> list[Ranked]:
     for one in chosen.matches:
         key, score, rank, title = one if len(one) == 4 else (*one, None, chosen.title)
         said = chosen.judgements.get(key, SavedVerdict())
-        with suppress(HttpError):
-            match = replace(_find(index, key), score=score, fits=said.fits, misfits=said.misfits)
-            matches.append(Ranked(title, rank, match, said.understood))
+        if found := _look_up(index, key):
+            match = replace(found, score=math.nan if score is None else score, **said.model_dump(exclude={"note"}))
+            matches.append(Ranked(title, rank, match, said.note))
     if not matches:
         raise HttpError(404, "None of the chosen matches is in the index any more.")
     titles = list(dict.fromkeys(one.query for one in matches))
     return sorted(matches, key=lambda one: (titles.index(one.query), one.rank or 0, -one.match.score))
 
 
-def create_app(index: Searcher, auth: Middleware | None = None) -> FastAPI:
+def _audit(request: Request, matches: list[Match], **details: object) -> None:
+    """Logs, if there is a login, the files and times that are given out. A number means nothing once it is erased."""
+    files = [{"number": one.number, "path": one.path, "taken": one.taken.isoformat()} for one in matches]
+    try:
+        if hasattr(request.state, "audit"):
+            request.state.audit(files=files, **details)
+    except UserError:
+        raise HttpError(503, NO_FILES) from None
+
+
+def create_app(index: Searcher, auth: Middleware | None = None, token: str = "") -> FastAPI:
     """Makes the web application that searches `index`. Without `auth`, it answers only on its own machine."""
     # The pages of its docs load scripts from elsewhere, and its traces would hand the queries to any collector.
     silent: Any = {"tracing": False, "metrics": False, "logs": False}
     app = FastAPI(title="tbps", docs_url=None, redoc_url=None, telemetry=silent, middleware=[auth] if auth else [])
-    add_security(app, SearchRequest.model_fields, has_login=bool(auth))
+    add_security(app, SearchRequest.model_fields, token, has_login=bool(auth))
     workers = MediaWorkers()
 
-    async def readable(number: int, token: str) -> Match:
+    async def readable(request: Request, number: int, token: str) -> Match:
         match = await run_in_threadpool(_find, index, f"{number}/{token}")
         if problem := await workers.problem(match):
             raise HttpError(404, f"The file of image {number} {problem}. Bring the index up to date.")
+        _audit(request, [match])
         return match
 
     @app.get("/api/index")
@@ -226,14 +249,20 @@ def create_app(index: Searcher, auth: Middleware | None = None) -> FastAPI:
     def clock(time: str) -> JsonObject:
         return {"time": local_time(parse_time(time)[0]).isoformat(timespec="seconds")}
 
+    @app.post("/api/gone")
+    def gone(body: Upload, since: str = "") -> JsonObject:
+        revision = index.store.revision()
+        keys = KEYS.validate_json(body) if revision != since else []
+        return {"revision": revision, "gone": [key for key in keys if not _look_up(index, key)]}
+
     @app.get("/api/search")
     def search(asked: Annotated[SearchRequest, InUrl()]) -> JsonObject:
         return _search(index, asked, None)
 
     @app.post("/api/search")
-    async def search_by_photo(asked: Annotated[SearchRequest, InUrl()], request: Request) -> JsonObject:
-        content = await read_body(request)
+    async def search_by_photo(asked: Annotated[SearchRequest, InUrl()], content: Upload) -> JsonObject:
         photo = await wrap_future(workers.decoders.submit(decode_image, content))
+        asked.photo_name = f"{asked.photo_name} {hashlib.sha256(content).hexdigest():.8}".strip()  # names may repeat
         return await run_in_threadpool(_search, index, asked, photo)
 
     @app.get("/api/sightings/{number}/{token}")
@@ -241,17 +270,17 @@ def create_app(index: Searcher, auth: Middleware | None = None) -> FastAPI:
         return [_sighting_json(one) for one in index.store.track_of(_find(index, f"{number}/{token}").number)]
 
     @app.get("/api/images/{number}")
-    async def image(number: int, size: Size = "small") -> Response:
-        return await unchanging_image(number, "", size)
+    async def image(request: Request, number: int, size: Size = "small") -> Response:
+        return await keyed_image(request, number, "", size)
 
     @app.get("/api/images/{number}/{token}")
-    async def unchanging_image(number: int, token: str, size: Size = "small", at: str = "") -> Response:
+    async def keyed_image(request: Request, number: int, token: str, size: Size = "small", at: str = "") -> Response:
         def picture() -> bytes:
             if at and size == "frame" and match.track is not None:
                 return as_jpeg(frame_at(parse_time(at)[0], match, index.store.track_of(number)))
             return as_jpeg(read_picture(match, PICTURE_SIZES[size], whole_frame=size == "frame"))
 
-        match = await readable(number, token)
+        match = await readable(request, number, token)
         try:
             content = await wrap_future(workers.decoders.submit(picture))
         except (UnreadableImage, UnreadableVideo):
@@ -259,23 +288,19 @@ def create_app(index: Searcher, auth: Middleware | None = None) -> FastAPI:
         return Response(content, media_type="image/jpeg")
 
     @app.get("/api/clips/{number}/{token}")
-    async def clip(number: int, token: str, request: Request) -> Response:
-        match = await readable(number, token)
+    async def clip(request: Request, number: int, token: str) -> Response:
+        match = await readable(request, number, token)
         content, start = await workers.clip(match, await run_in_threadpool(index.store.track_of, number), request)
         return Response(content, 200, {"Clip-Start": local_time(start).isoformat(timespec="milliseconds")}, "video/mp4")
 
     @app.post("/api/save/{form}")
-    async def save(form: Literal["csv", "sheet"], request: Request) -> Response:
-        try:
-            chosen = SaveRequest.model_validate_json(await read_body(request))
-        except ValidationError as error:
-            raise RequestValidationError(error.errors()) from None
+    async def save(form: Literal["csv", "sheet"], body: Upload, request: Request) -> Response:
+        chosen = SaveRequest.model_validate_json(body)
         matches = await run_in_threadpool(_still_indexed, index, chosen)
-        if auth:
-            request.state.audit(saved=[one.match.number for one in matches])
+        _audit(request, [one.match for one in matches], saved=[one.match.number for one in matches])
         headers = {"Left-Out": str(len(chosen.matches) - len(matches))}
         if form == "csv":
-            return Response(matches_csv(matches), 200, headers, "text/csv")
+            return Response(await run_in_threadpool(matches_csv, matches), 200, headers, "text/csv")
         return Response(await wrap_future(workers.decoders.submit(contact_sheet, matches)), 200, headers, "image/png")
 
     app.mount("/", StaticFiles(directory=Path(__file__).parent / "page", html=True))

@@ -12,22 +12,23 @@ from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
 from string import Template
-from typing import TYPE_CHECKING, NamedTuple
-from urllib.parse import parse_qsl
+from typing import NamedTuple
+from urllib.parse import parse_qsl, unquote
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
+from starlette.middleware.sessions import SessionMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tbps.search.server.accounts import Accounts, write_audit
 from tbps.search.stores.store import StoreError
 from tbps.utils import limits
 from tbps.utils.directory import PathLike
-from tbps.utils.errors import UserError, did_you_mean, require
-
-if TYPE_CHECKING:  # only a server with a login needs its library
-    from tbps.search.server.accounts import Accounts
+from tbps.utils.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +36,7 @@ SESSION_SECONDS = 12 * 3600
 MOST_GUESSES = 10  # for one name from one address, within GUESS_SECONDS
 GUESS_SECONDS = 300
 FORM_BYTES = 2**16
-LOGIN_POLICY = (
-    "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; frame-ancestors 'none'"
-)
+FORM_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; frame-ancestors 'none'"
 HEADERS = {
     "Content-Security-Policy": (
         "default-src 'self'; img-src 'self' data: blob:; media-src blob:; form-action 'self'; frame-ancestors 'none'"
@@ -48,6 +47,11 @@ HEADERS = {
     "Cache-Control": "no-store",  # someone who is forgotten must not stay in a browser's cache
 }
 PROXY_HEADERS = ("Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto", "X-Real-IP", "Via")
+# The first two routes log the file that they give out. The last gives out nothing, and an open page polls it.
+NOT_LOGGED_HERE = ("/api/images/", "/api/clips/", "/api/gone")
+NO_TOKEN = "Open the address that `tbps serve` printed, with its token. Each start of the server makes a new one."
+NO_FILES = "The server cannot read its users or write its audit log. Tell its operator."
+SESSION_ENDED = "Your session has ended. Log in again: your search and this tab's list are kept."
 
 
 class HttpError(UserError):
@@ -59,13 +63,17 @@ class HttpError(UserError):
         self.details = details
 
 
-def error_response(status: int, message: str, **details: object) -> JSONResponse:
-    """Makes the answer to a request that has failed."""
-    return JSONResponse({"error": message.encode(errors="replace").decode(), **details}, status)
+def error_response(request: Request, status: int, message: str, **details: object) -> Response:
+    """Makes the answer to a request that has failed. It is JSON, unless a browser would show that to its user."""
+    message = message.encode(errors="replace").decode()
+    if "text/html" in request.headers.get("Accept", ""):
+        return _page(status, message, template="error.html")
+    return JSONResponse({"error": message, **details}, status)
 
 
-async def read_body(request: Request, limit: int = limits.UPLOAD_BYTES) -> bytes:
+async def read_body(request: Request) -> bytes:
     """Reads a request's body into memory. It is never written to a disk."""
+    limit = FORM_BYTES if request.scope["path"] == "/login" else limits.UPLOAD_BYTES
     body = bytearray()
     async for part in request.stream():
         body += part
@@ -86,39 +94,53 @@ def _is_local(request: Request) -> bool:
     return False
 
 
-def add_security(app: FastAPI, parameters: Collection[str], *, has_login: bool) -> None:
+def add_security(app: FastAPI, parameters: Collection[str], token: str, *, has_login: bool) -> None:
     """Adds the headers, the check of who asks, and the errors' handlers. Call it after adding any other middleware.
 
-    `parameters` are the names to suggest for a misspelt one.
+    `parameters` are the names to suggest for a misspelt one. A `token` has to come in the address, or in the cookie
+    which that sets. It keeps out this machine's other users, and a proxy that does not give itself away.
     """
 
     @app.middleware("http")
     async def guard(request: Request, respond: Callable[[Request], Awaitable[Response]]) -> Response:
-        if has_login or _is_local(request):
-            response = await respond(request)
+        cookie = f"tbps_token_{request.scope['server'][1]}"  # ports share cookies
+        offered = request.query_params.get("token", ""), request.cookies.get(cookie, "")
+        if not has_login and not _is_local(request):
+            response = error_response(request, 400, "Without --users, tbps answers only on its own machine.")
+        elif token and not any(secrets.compare_digest(one.encode(), token.encode()) for one in offered):
+            response = error_response(request, 403, NO_TOKEN)
         else:
-            response = error_response(400, "Without a login, tbps answers only on its own machine. Give it --users.")
+            response = await respond(request)
+            if token:
+                response.set_cookie(cookie, token, httponly=True)
         for name, value in HEADERS.items():
             response.headers.setdefault(name, value)
         return response
 
     @app.exception_handler(UserError)
-    async def refuse(request: Request, error: UserError) -> JSONResponse:
+    async def refuse(request: Request, error: UserError) -> Response:
         if isinstance(error, HttpError):
-            return error_response(error.status, str(error), **error.details)
-        return error_response(503 if isinstance(error, StoreError) else 400, str(error))
+            return error_response(request, error.status, str(error), **error.details)
+        return error_response(request, 503 if isinstance(error, StoreError) else 400, str(error))
 
     @app.exception_handler(OSError)
-    async def refuse_path(request: Request, error: OSError) -> JSONResponse:
-        return error_response(400, f"A file or folder cannot be read: {error.strerror}.")
+    async def refuse_path(request: Request, error: OSError) -> Response:
+        return error_response(request, 400, f"A file or folder cannot be read: {error.strerror}.")
 
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        return error_response(request, error.status_code, f"There is no {request.method} {request.url.path} here.")
+
+    @app.exception_handler(ValidationError)
     @app.exception_handler(RequestValidationError)
-    async def refuse_parameter(request: Request, error: RequestValidationError) -> JSONResponse:
+    async def refuse_parameter(request: Request, error: RequestValidationError | ValidationError) -> Response:
         fault = error.errors()[0]
         name = next((part for part in reversed(fault["loc"]) if isinstance(part, str)), "request")
-        if fault["type"] == "extra_forbidden":
-            return error_response(400, f"There is no parameter {name}.{did_you_mean(name, parameters)}")
-        return error_response(400, f"{name}: {fault['msg']}.")
+        messages = {
+            "extra_forbidden": f"There is no parameter {name}.{did_you_mean(name, parameters)}",
+            "string_pattern_mismatch": f"The parameter {name} cannot be {fault['input']!r:.80}. Check the address.",
+        }
+        return error_response(request, 400, messages.get(fault["type"], f"{name}: {fault['msg']}."))
 
 
 class _Login(NamedTuple):
@@ -139,18 +161,16 @@ class AuthMiddleware:
     The signed cookie holds only a random key, so a logout or a restart really ends a session.
     """
 
-    def __init__(self, app: ASGIApp, accounts: "Accounts", audit: Callable[..., None], cookie: str) -> None:
-        from starlette.middleware.sessions import SessionMiddleware
-
+    def __init__(self, app: ASGIApp, accounts: Accounts, audit: Callable[..., None], cookie: str) -> None:
         self._app = app
         self._accounts = accounts
         self._audit = audit
         self._sessions: dict[str, _Login] = {}
         self._guesses: list[_Guess] = []  # the recent wrong ones
         self._verifier = ThreadPoolExecutor(1)  # a hash takes 64 MiB
-        secret = secrets.token_hex()
+        self._cookie = cookie  # it outlives its session, and so tells that one has ended
         self._with_session = {
-            scheme: SessionMiddleware(self._admit, secret, cookie, SESSION_SECONDS, https_only=scheme == "https")
+            scheme: SessionMiddleware(self._admit, secrets.token_hex(), cookie, https_only=scheme == "https")
             for scheme in ("http", "https")
         }
 
@@ -161,13 +181,14 @@ class AuthMiddleware:
             await self._with_session[scope["scheme"]](scope, receive, send)
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
         try:
-            answer = await self._own_answer(Request(scope, receive))
+            answer = await self._own_answer(request)
         except HttpError as error:
-            answer = error_response(error.status, str(error))
+            answer = error_response(request, error.status, str(error))
         except (UserError, OSError) as error:  # the cause names files, and is not for strangers
             log.error("%s", error)
-            answer = error_response(503, "The server cannot read its users or write its audit log. Tell its operator.")
+            answer = error_response(request, 503, NO_FILES)
         await (answer or self._app)(scope, receive, send)
 
     async def _own_answer(self, request: Request) -> Response | None:
@@ -175,44 +196,49 @@ class AuthMiddleware:
         path = request.scope["path"]
         address = request.client.host if request.client else ""
         if path == "/login":
-            return await self._log_in(request, address) if request.method == "POST" else _login_page(200)
+            return await self._log_in(request, address) if request.method == "POST" else _page(200)
         key = request.session.get("key", "")
         session = self._sessions.get(key)
         if not session or session.end < time.time() or self._accounts.hashes().get(session.user) != session.hashed:
-            is_page = path in ("/", "/logout")
-            return _login_page(401, search=request.url.query) if is_page else error_response(401, "Log in first.")
+            if path not in ("/", "/logout"):
+                raise HttpError(401, "Log in first.")
+            has_ended = self._cookie in request.cookies or "ended" in request.query_params
+            return _page(401, SESSION_ENDED if has_ended else "", request.url.query)
+        if unquote(request.headers.get("Page-User", "")) not in ("", session.user):  # a browser's tabs share the cookie
+            raise HttpError(409, "Someone else has logged in from this browser.")
 
-        def audit(**details: object) -> None:
-            self._audit(user=session.user, address=address, request=f"{request.method} {path}", **details)
-
+        asked = {name: request.query_params.getlist(name) for name in request.query_params}
+        audit = partial(self._audit, user=session.user, address=address, request=f"{request.method} {path}")
         if (request.method, path) == ("POST", "/logout"):
             del self._sessions[key]
             request.session.clear()
             audit()
             return RedirectResponse("./", 303)
-        if path.startswith("/api/"):
-            audit(parameters={name: request.query_params.getlist(name) for name in request.query_params})
         request.state.user = session.user
-        request.state.audit = audit
+        request.state.audit = partial(audit, parameters=asked)
+        if path.startswith("/api/") and not path.startswith(NOT_LOGGED_HERE):
+            request.state.audit()
         return None
 
     async def _log_in(self, request: Request, address: str) -> Response:
         if request.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin"):
-            return _login_page(403, "Log in on this page, and not through another site.")
-        fields = dict(parse_qsl((await read_body(request, FORM_BYTES)).decode(errors="replace")))
+            return _page(403, "Log in on this page, and not through another site.")
+        fields = dict(parse_qsl((await read_body(request)).decode(errors="replace")))
         name = self._accounts.normalised(fields.get("name", "")[:200])
         search = fields.get("search", "")
+        user = name if name in self._accounts.hashes() else None  # any other may be a password in the wrong field
+        audit = partial(self._audit, user=user, address=address, request="POST /login")
         self._guesses = [guess for guess in self._guesses if guess.time > time.time() - GUESS_SECONDS]
         if sum(guess.address == address and guess.name == name for guess in self._guesses) >= MOST_GUESSES:
-            return _login_page(429, f"There were too many wrong passwords. Wait {GUESS_SECONDS // 60} minutes.", search)
+            audit(admitted=False, locked_out=True)
+            return _page(429, f"There were too many wrong passwords. Wait {GUESS_SECONDS // 60} minutes.", search)
         guess = _Guess(time.time(), address, name)
         self._guesses.append(guess)  # before it is checked, or many could come at once
         checked = self._verifier.submit(self._accounts.verify, name, fields.get("password", ""))
         hashed = await asyncio.wrap_future(checked)
-        user = name if name in self._accounts.hashes() else None  # any other may be a password in the wrong field
-        self._audit(user=user, address=address, request="POST /login", admitted=bool(hashed))
+        audit(admitted=bool(hashed))
         if not hashed:
-            return _login_page(401, "The name or the password is wrong.", search)
+            return _page(401, "The name or the password is wrong.", search)
         self._guesses = [one for one in self._guesses if one is not guess]
         self._sessions = {key: one for key, one in self._sessions.items() if one.end > time.time()}
         request.session["key"] = key = secrets.token_hex()
@@ -220,19 +246,15 @@ class AuthMiddleware:
         return RedirectResponse(f"./?{search}" if search else "./", 303)
 
 
-def _login_page(status: int, message: str = "", search: str = "") -> Response:
-    """Makes the login form. `search` is the address's query, with which the search page opens afterwards."""
-    page = Template((Path(__file__).parent / "page/login.html").read_text("utf-8"))
+def _page(status: int, message: str = "", search: str = "", template: str = "login.html") -> Response:
+    """Makes the login form, or an error's page. `search` is the query with which the page opens after the login."""
+    page = Template((Path(__file__).parent / "page" / template).read_text("utf-8"))
     content = page.substitute(message=html.escape(message), search=html.escape(search))
-    return HTMLResponse(content, status, {"Content-Security-Policy": LOGIN_POLICY})
+    return HTMLResponse(content, status, {"Content-Security-Policy": FORM_POLICY})
 
 
 def auth_middleware(users: Path, audit_log: PathLike | None, port: int) -> Middleware:
     """Checks a login's files, and makes its middleware. Ports share cookies, so the port names this one."""
-    require("A login", "argon2", "itsdangerous")
-
-    from tbps.search.server.accounts import Accounts, write_audit
-
     accounts = Accounts(users)
     audit_log = Path(audit_log or users.with_name("audit.jsonl"))
     if not accounts.hashes():

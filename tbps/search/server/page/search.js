@@ -1,19 +1,23 @@
 // The address holds the whole search, except for a photo, which is only in this page's memory.
-import { loadChosen } from "./chosen.js";
-import { closeDialogs, part, say } from "./elements.js";
-import { ask } from "./requests.js";
-import { arrangeResults, countResults, focusResult, setResults } from "./results.js";
+import { chosenKeys, dropChosen, followRefusals, loadChosen } from "./chosen.js";
+import { closeDialogs, counted, notify, part, remember, say, span } from "./elements.js";
+import { ask, speakFor } from "./requests.js";
+import { arrangeResults, countResults, dropResults, focusResult, resultKeys, setResults } from "./results.js";
+import { dropFromViewer, viewerKeys } from "./viewer.js";
 
 const TIMES = ["after", "before"];
 const FIELDS = ["q", "within", ...TIMES];
 const ASKED = [...FIELDS, "like", "unlike", "top_k", "every_sighting"]; // a link may have gained others on its way
 const PAGE = 30;
 const TYPING_PAUSE = 700; // milliseconds
+const POLLING_PAUSE = 2000;
 const form = part("query");
 const photos = new Map(); // by the id in the history's state
 let about = null;
 let shownSearch = null;
 let notes = []; // what the page has had to change in this search
+let refused = []; // the keys that it has as "Not this"
+let checked = {}; // the `keys` that were last looked up, and the index's `revision` at the time
 let latest = 0;
 let typing = 0;
 
@@ -37,8 +41,12 @@ function go({ change = () => {}, photo = history.state?.photo, keep = 0 } = {}) 
   for (const name of FIELDS) form[name].value ? next.set(name, form[name].value) : next.delete(name);
   change(next);
   const replaces = history.state?.dialog || (`${next}` === `${parameters()}` && photo === history.state?.photo);
-  history[replaces ? "replaceState" : "pushState"]({ photo }, "", `?${next}`);
+  const place = keep ? { count: countResults(), scroll: scrollY } : {};
+  history[replaces ? "replaceState" : "pushState"]({ photo, ...place }, "", `?${next}`);
   showLocation(keep);
+  // The control that was used may be gone now, as a removed chip is.
+  const isFocusLost = document.activeElement === document.body || !document.activeElement.checkVisibility();
+  if (isFocusLost) (part("examples").querySelector("li:last-child button") ?? form.q).focus({ preventScroll: true });
 }
 
 function addPhoto(file) {
@@ -74,23 +82,36 @@ function showExamples() {
 /** Asks for all of them from the first on, since the index may have changed, and their ranks with it. */
 async function loadMatches(turn, count) {
   const [query, found] = [asked(), new Map()];
+  const photo = currentPhoto()?.file;
+  if (photo) query.set("photo_name", photo.name);
   let answer = { more: true };
   for (let offset = 0; offset < count && answer.more; offset += about.max_top_k) {
     query.set("offset", offset);
     query.set("top_k", Math.min(count - offset, about.max_top_k));
-    answer = await ask(`api/search?${query}`, currentPhoto() && { method: "POST", body: currentPhoto().file });
+    answer = await ask(`api/search?${query}`, { body: photo });
     if (turn !== latest) return;
     for (const match of answer.results) found.set(match.key, match);
   }
-  const shared = { title: answer.title, understood: answer.understood ?? "" };
+  const shared = { title: answer.title, revision: answer.revision, hasSentence: Boolean(answer.query.trim()) };
   const person = (match) => `${answer.revision.split("-")[0]} ${match.track ?? match.number}`; // a new index has new numbers
   setResults([...found.values()].map((match, place) => ({ ...match, ...shared, rank: place + 1, person: person(match) })));
   showOrder();
   part("more").hidden = !answer.more;
   const best = found.size === 1 ? "The best match." : `The ${found.size} best matches.`;
   const understood = answer.understood && `Understood as: ${answer.understood}.`;
-  const said = [answer.nobody_fits ?? (found.size && best), understood, answer.warning, ...notes];
-  say("status", said.filter(Boolean).join(" "), Boolean(answer.nobody_fits || notes.length || !found.size));
+  showStatus([
+    span("error", answer.nobody_fits),
+    span("", found.size && !answer.nobody_fits ? best : ""),
+    span("", understood),
+    span(found.size ? "warning" : "error", answer.warning),
+  ]);
+}
+
+/** Shows those of the spans that say something, and then the `notes`. */
+function showStatus(spans) {
+  const said = [...spans, ...notes.map((note) => span("warning", note))].filter((one) => one.textContent);
+  say("status", "");
+  part("status").append(...said.flatMap((one) => [one, " "]));
 }
 
 /** A time field shows the server's clock. An address may hold a time in any zone and form that the server reads. */
@@ -112,8 +133,16 @@ function showOrder() {
 async function showAbout(turn) {
   const [found, ...times] = await Promise.all([ask("api/index"), ...TIMES.map((name) => clockReading(parameters().get(name) ?? ""))]);
   if (turn !== latest) return;
-  if (!about) loadChosen(found.user);
+  if (!about) {
+    speakFor(found.user);
+    loadChosen(found.user);
+    keepCheckingIndex();
+  }
   about = found;
+  if (followRefusals(refused, parameters().getAll("unlike"))) {
+    notes.push('That match has left your list. It comes back if you remove its "Not this".');
+  }
+  refused = parameters().getAll("unlike");
   showCameras();
   TIMES.forEach((name, place) => {
     const isSame = times[place] === form[name].value || times[place] === `${form[name].value}:00`;
@@ -130,8 +159,46 @@ function dropExample(key) {
   history.replaceState(history.state, "", `?${next}`);
 }
 
+/** Takes whatever the index no longer has off the page. The server also refuses this once the user is another. */
+async function checkIndex() {
+  const examples = countResults() ? [...parameters().getAll("like"), ...refused] : []; // a failed search's may be no keys
+  const keys = [...new Set([...resultKeys(), ...viewerKeys(), ...chosenKeys(), ...examples])];
+  const since = `${keys}` === `${checked.keys}` ? checked.revision : "";
+  const { revision, gone } = await ask(`api/gone?${new URLSearchParams({ since })}`, { json: keys });
+  checked = { keys, revision };
+  if (!gone.length) return;
+  dropFromViewer(gone);
+  for (const picture of part("examples").querySelectorAll("img")) {
+    if (gone.some((key) => picture.src.endsWith(`/${key}`))) picture.remove();
+  }
+  const places = { "the results": dropResults(gone, form.order.value), "your list": dropChosen(gone) };
+  const losses = Object.entries(places).filter(([, count]) => count);
+  const said = losses.map(([place, count]) => `${counted(count)} left ${place}.`);
+  notify(["Something that this page showed is no longer in the index.", ...said].join(" "));
+}
+
+function keepCheckingIndex() {
+  const check = () => checkIndex().catch(() => {}); // the user's next request says what is wrong
+  const poll = () => check().then(() => setTimeout(poll, POLLING_PAUSE));
+  document.addEventListener("visibilitychange", () => document.hidden || check()); // a hidden tab's timers are slow
+  poll();
+}
+
+/** Takes what only the server needed out of the address, and gives the notes that follow from it. */
+function arrive() {
+  const next = parameters();
+  const wasSaving = next.get("ended") === "saving";
+  if (next.has("token") || next.has("ended")) {
+    next.delete("token");
+    next.delete("ended");
+    history.replaceState(history.state, "", `?${next}`);
+  }
+  return wasSaving ? ["Your session ended before the file was saved. Your list is kept, so save it again."] : [];
+}
+
 async function showLocation(keep = 0, earlierNotes = []) {
-  const [turn, count, scroll] = [++latest, countResults(), scrollY];
+  const turn = ++latest;
+  const { count = 0, scroll = 0 } = history.state ?? {};
   notes = earlierNotes;
   if (!currentPhoto() && (history.state?.photo || (turn === 1 && sessionStorage.getItem("photo at") === location.href))) {
     notes.push("Your photo is not kept across a reload. Add it again.");
@@ -152,13 +219,13 @@ async function showLocation(keep = 0, earlierNotes = []) {
   try {
     if (hasQuery) say("status", "Searching…");
     await showAbout(turn);
-    if (turn === latest && hasQuery) await loadMatches(turn, Math.max(pageSize(), keep && count));
+    if (turn === latest && hasQuery) await loadMatches(turn, Math.max(pageSize(), count));
     if (turn !== latest) return;
     if (keep) focusResult(keep - 1, { preventScroll: true });
-    scrollTo(0, keep ? scroll : 0);
+    scrollTo(0, scroll);
     const size = `${about.images.toLocaleString()} ${about.footage ? "sightings" : "images"}`;
     const invitation = `Describe a person to search ${size}, or add a photo of one (up to ${about.max_upload_bytes >> 20} MiB).`;
-    if (!hasQuery) say("status", [...notes, invitation].join(" "), notes.length > 0);
+    if (!hasQuery) showStatus([span("", `${invitation} A minus rules a thing out, as in -backpack.`)]);
   } catch (error) {
     if (turn !== latest) return;
     if (!error.gone) return say("status", error.message, true), scrollTo(0, 0);
@@ -195,6 +262,7 @@ part("photo").onchange = (event) => {
 part("more").onclick = async () => {
   const [turn, first] = [++latest, countResults()];
   part("more-status").textContent = "";
+  remember({ count: first + pageSize() });
   await loadMatches(turn, first + pageSize()).then(
     () => turn === latest && focusResult(first),
     (error) => turn === latest && (part("more-status").textContent = error.message),
@@ -213,9 +281,11 @@ addEventListener("drop", (event) => {
   event.preventDefault();
   addPhoto(event.dataTransfer.files[0]);
 });
+history.scrollRestoration = "manual"; // the browser would do it before the matches are there
+addEventListener("scrollend", () => history.state?.dialog || remember({ scroll: scrollY }));
 addEventListener("popstate", () => {
   if (currentSearch() !== shownSearch) showLocation();
   else if (!history.state?.dialog) closeDialogs();
 });
 part("options").open = !matchMedia("(max-width: 640px)").matches || ["within", ...TIMES].some((name) => parameters().has(name));
-showLocation();
+showLocation(0, arrive());
