@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO, Any, TextIO
 
-from tbps.utils.errors import UserError
+from tbps.utils.errors import UserError, without_password
 
 PathLike = str | os.PathLike[str]
 Plain = dict[str, Any]  # what a JSON file or a checkpoint holds, before it has been checked
@@ -21,6 +21,8 @@ LOCK_SECONDS = 10  # a process that was just killed may still hold its lock
 
 def makedir(root: PathLike) -> None:
     """Makes a folder and its parents, unless it exists."""
+    if without_password(str(root)) != str(root) and not Path(root).is_dir():
+        raise UserError(f"{root} holds a password, as a database's address does. Give the path of a folder or a file.")
     Path(root).mkdir(parents=True, exist_ok=True)
 
 

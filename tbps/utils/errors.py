@@ -58,8 +58,9 @@ class Interrupted(Exception):
 
 
 def without_password(text: str) -> str:
-    """Hides the password of any URL in the text."""
-    return re.sub(r"(\bpassword=)[^&\s]+|(\w\w:/+[^:/\s]*:)\S*(?=@)", lambda found: f"{found[1] or found[2]}***", text)
+    """Hides any password in the text, be it in a URL or in a connection string of keywords."""
+    text = re.sub(r"(?i)((?:password|pwd)\s*=\s*)('(\\.|[^'\\])*'|(\\ |\S)+)", r"\1***", text)
+    return re.sub(r"(\w\w:/+[^:/\s]*:)(\S*|[^/@\n]*)(?=@)", r"\1***", text)
 
 
 def require(purpose: str, *modules: str) -> None:

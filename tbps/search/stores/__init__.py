@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 def _database_at(place: PathLike) -> "PostgresStore | None":
     """Gives None for a folder, which needs no driver. It does not connect yet."""
     if not re.match(r"\s*postgres(ql)?(\+\w+)?:/", os.fspath(place), re.IGNORECASE):
+        other_address = r"\w\w://|(^|/)[a-zA-Z][\w+]+:.*@|(?i:password)\s*=|\b(host|dbname)=.* \w+="
+        if re.search(other_address, os.fspath(place)) and not Path(place).exists():
+            raise UserError("An index is a folder, or a database's URL such as postgresql://USER@HOST/DATABASE.")
         return None
     require("An index in PostgreSQL", "psycopg", "pgvector")
 
