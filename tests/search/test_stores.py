@@ -6,6 +6,7 @@ import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +15,17 @@ import pytest
 from fastapi.testclient import TestClient
 from PIL import Image
 
-from tbps import Index, UserError, forget, load_model
+from tbps import Index, UserError, crop, forget, load_model
+from tbps.footage.files import FoundFile, file_digest
 from tbps.inference.encoder import ModelRecord
 from tbps.search.records import A_CROP, File, Filter, IndexInfo
 from tbps.search.server.app import create_app
-from tbps.search.stores import create_store, open_store
+from tbps.search.stores import create_store, open_store, store_to_update
 from tbps.search.stores.postgres import Database, PostgresStore, blocks
+from tbps.search.stores.postgres.database import Connection
+from tests import tiny
 from tests.database import running_server
-from tests.helpers import forked
+from tests.helpers import as_flags, forked
 from tests.videos import colour_of, everything_in, write_video
 
 server = pytest.fixture(scope="module")(running_server)
@@ -293,6 +297,172 @@ def test_forget_says_so_if_an_older_transaction_holds_the_rows(url, server, monk
             forget(url, 3)
     forget(url, 3)
     assert vectors[3].astype("<f2").tobytes() not in server.everything_in(url)
+
+
+def recorded(url, folder, names):
+    """Writes these files, one a second, and adds them with no model."""
+    info = IndexInfo(folder, ModelRecord({}, "", "", {"embedding": [2]}, {}))
+    files = {}
+    for second, name in enumerate(names):
+        (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(os.urandom(8))
+        files[File(*FoundFile.of(name.encode(), path.stat()), file_digest(path), 1e9 + second)] = A_CROP
+    with (store := create_store(url, Path(folder), info)).changing():
+        store.add(files, {"embedding": np.ones((len(files), 2))})
+
+
+@pytest.mark.database
+def test_a_folder_is_known_under_a_new_host_name_by_its_newest_files(url, monkeypatch):
+    def files_known(folder, host):
+        monkeypatch.setattr("socket.gethostname", lambda: host)
+        return store_to_update(url, Path(folder)).count()
+
+    recorded(url, "site", [f"{second}.jpg" for second in range(50)])
+    for second in range(47):
+        Path(f"site/{second}.jpg").unlink()
+    assert files_known("site", "a new container") == 50
+    assert files_known(Path("site").rename("mounted"), "one with another mount") == 50
+    assert files_known(shutil.copytree("mounted", "evidence"), "a colleague's") == 0
+    shutil.copytree(Path("mounted").rename("backup"), "mounted")
+    assert files_known("mounted", "one with a restored volume") == 50
+    for path in Path("mounted").iterdir():
+        path.write_bytes(os.urandom(8))
+    assert files_known("mounted", "one with other cameras") == 0
+
+
+@pytest.mark.database
+def test_forget_goes_before_a_waiting_watcher_and_neither_holds_up_the_others_scrub(url, server, monkeypatch):
+    monkeypatch.setattr(blocks, "PATIENCE_SECONDS", 5)
+    _, vectors = filled(url, 20)
+    Path("yard").mkdir()
+    running, waiting = (store_to_update(url, Path(name)) for name in ("clips", "yard"))
+
+    def update():
+        with waiting.changing():
+            return open_store(url).count()
+
+    def until_waiting(count):
+        query = "SELECT count(*) FROM pg_stat_activity WHERE query ~ '^SELECT pg_(try_)?advisory'"
+        deadline = time.monotonic() + 30
+        while server.sql(query)[0][0] < count:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+    with ThreadPoolExecutor(2) as pool, running.changing():
+        assert not running.is_wanted()
+        forgetting = pool.submit(forget, url, 3)
+        until_waiting(1)
+        assert running.is_wanted()
+        updating = pool.submit(update)
+        until_waiting(2)
+        running.erase([b"cam0/0.jpg"])
+        running.scrub()
+    assert forgetting.result().items == 1 and updating.result() == 18
+    content = server.everything_in(url)
+    assert [vectors[number].astype("<f2").tobytes() in content for number in (0, 3, 4)] == [False, False, True]
+
+
+@pytest.mark.database
+def test_emptied_blocks_are_dropped(url, server, small_blocks):
+    store, vectors = filled(url, 2100)
+    with (part := store.parts()[0]).changing():
+        part.erase((), [*range(1030), *range(2048, 2100)])
+        part.scrub()
+        assert server.sql("SELECT tablename FROM pg_tables WHERE tablename ~ '^sightings_'", url) == [("sightings_1",)]
+        assert server.sql("SELECT min(id) > 64 FROM tbps.cells", url) == [(True,)]
+        assert vectors[0].astype("<f2").tobytes() not in server.everything_in(url)
+        part.add({File(b"new.jpg", 1, 0, 0, 0, 2e9): A_CROP}, {"embedding": vectors[:1]})
+    assert [store.nearest(vectors[row], 1, Filter())[0].number for row in (0, 1500)] == [2100, 1500]
+
+
+@pytest.mark.database
+def test_an_administrators_database_works_or_gives_its_reason(url, server, small_blocks):
+    server.sql("CREATE ROLE ann LOGIN")
+    as_ann = url.replace("tbps@", "ann@")
+    for reason, mend in (
+        ("permission denied to create extension.*Must be superuser", 'CREATE EXTENSION vector SCHEMA "Add-ons"'),
+        ("permission denied for schema Add-ons.$", 'GRANT USAGE ON SCHEMA "Add-ons" TO ann'),
+        ("permission denied for database test_[0-9]+.$", "CREATE SCHEMA tbps AUTHORIZATION ann"),
+    ):
+        with pytest.raises(UserError, match=reason):
+            recorded(as_ann, "site", ["a.jpg"])
+        server.sql(f'CREATE SCHEMA IF NOT EXISTS "Add-ons"; {mend}', url)
+    server.sql("CREATE PUBLICATION everything FOR ALL TABLES", url)
+    server.sql("ALTER ROLE ann SET default_transaction_isolation = 'repeatable read'")
+    for limited in ("statement", "lock", "idle_in_transaction_session"):
+        server.sql(f"ALTER ROLE ann SET {limited}_timeout = '300ms'")
+    store, vectors = filled(as_ann, 1100)
+    other = open_store(as_ann)
+    with ThreadPoolExecutor(1) as pool, store.database.writing():
+        second_writer = pool.submit(other.erase, [b"cam0/0.jpg"])
+        time.sleep(0.6)
+    second_writer.result()
+    assert forget(as_ann, 5).items == 1 and store.count() == 1098
+    assert store.nearest(vectors[9], 1, Filter())[0].number == 9
+
+
+@pytest.mark.database
+def test_only_the_owners_role_changes_an_index_and_it_owns_every_block(url, server, small_blocks):
+    server.sql("CREATE ROLE eve LOGIN; CREATE ROLE bob LOGIN")
+    server.sql("CREATE EXTENSION vector; CREATE SCHEMA tbps AUTHORIZATION eve", url)
+    as_eve, as_bob = url.replace("tbps@", "eve@"), url.replace("tbps@", "bob@")
+    _, vectors = filled(as_eve, 1000)
+    server.sql("GRANT ALL ON SCHEMA tbps TO bob; GRANT ALL ON ALL TABLES IN SCHEMA tbps TO bob", url)
+    store = open_store(as_bob)
+    with pytest.raises(UserError, match="Connect as eve, or join that role"):
+        forget(as_bob, 3)
+    assert store.nearest(vectors[3], 1, Filter())[0].number == 3
+    server.sql("GRANT eve TO bob")
+    with (part := store.parts()[0]).changing():
+        part.add({File(b"%d.jpg" % n, 1, 0, 0, n, 1e9): A_CROP for n in range(2000, 2050)}, {"embedding": vectors[:50]})
+    assert forget(as_bob, 3).items == forget(as_eve, 1040).items == 1
+
+
+@pytest.mark.database
+def test_an_old_server_and_a_pooler_in_transaction_mode_are_refused(url, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="at least PostgreSQL 13"):
+        patch.setattr(psycopg.ConnectionInfo, "server_version", 12_00_22)
+        recorded(url, "site", ["a.jpg"])
+    filled(url, 20)
+    monkeypatch.setattr(psycopg.ConnectionInfo, "backend_pid", -1)  # as a pooler in session mode makes it up
+    assert forget(url, 3).items == 1
+    with psycopg.connect(url, autocommit=True) as first, psycopg.connect(url, autocommit=True) as second:
+        for pool in (cycle([first]), cycle([first, second])):
+            monkeypatch.setattr(Connection, "execute", lambda _, *query, pool=pool: next(pool).execute(*query))
+            with pytest.raises(UserError, match="pooler in transaction mode"):
+                forget(url, 4)
+        assert "tbps" not in first.execute("SHOW search_path").fetchone()[0]
+
+
+def test_a_misplaced_address_shows_no_password_and_makes_no_folder(tbps, trained, models, data, blobs):
+    write_camera("gate", 2)
+    model = {"model_path": trained("cmpm")}
+    addresses = [
+        f"postgress://ann:{SECRET}@db/search",
+        f"postgress://ann:my {SECRET}@db/search",
+        f"jdbc:postgresql://db/search?user=ann&password=a&{SECRET}",
+        f"host=db password={SECRET}",
+        f"host=db password = 'it\\'s {SECRET}' dbname=search",
+    ]
+    runs = [
+        tbps("index", "gate", **model, out=place, status=2)
+        for place in (*addresses, f"ann:{SECRET}@db/search", f"postgresql//ann:{SECRET}@db", "host=db dbname=search")
+    ]
+    assert all("postgresql://USER@HOST/DATABASE" in run.err for run in runs)
+    runs += [tbps("crop", "gate", out=address, status=2) for address in addresses]
+    address = addresses[0]
+    runs += [
+        tbps("export", trained("cmpm"), out=address, status=2),
+        tbps("sample", address, status=2),
+        tbps("check", image_dir=data, json=address, status=2),
+        tbps("train", *as_flags(tiny.flags_for("cmpm", models, data, checkpoint_dir=address)), status=2),
+        tbps("test", **model, image_dir=address, status=2),
+    ]
+    for call in (lambda: Index.build("gate", address), lambda: crop("gate", address), lambda: Index(Path(address))):
+        with pytest.raises(UserError) as refusal:
+            call()
+        assert SECRET not in str(refusal.value)
+    assert SECRET not in "".join(run.out + run.err for run in runs) and [*Path().iterdir()] == [Path("gate")]
 
 
 @pytest.mark.database

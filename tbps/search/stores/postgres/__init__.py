@@ -18,7 +18,7 @@ from tbps.footage.names import camera_of
 from tbps.inference.encoder import Arrays
 from tbps.search.records import File, Filter, IndexInfo, TracksByFile
 from tbps.search.stores.postgres import blocks
-from tbps.search.stores.postgres.database import WHOLE_INDEX, Connection, Database
+from tbps.search.stores.postgres.database import QUEUE_SPACE, WHOLE_INDEX, Connection, Database
 from tbps.search.stores.postgres.sources import cameras_of, condition_within, source_for, sources_of
 from tbps.search.stores.store import FILE_COLUMNS, FeatureBatches, SaveModel, Store, StoreError, numbered, write_folder
 from tbps.utils import limits
@@ -45,6 +45,7 @@ class PostgresStore(Store[Connection]):
     _source_sql = "source"
     _end_sql = "stop"
     _seen_sql = "seen"
+    _sources = staticmethod(sources_of)
 
     def __init__(self, database: Database, source: int | None = None, root: Path | None = None) -> None:
         self.database = database
@@ -67,12 +68,8 @@ class PostgresStore(Store[Connection]):
     def _reading(self) -> AbstractContextManager[Connection]:
         return self.database.reading()
 
-    @contextmanager
-    def _writing(self, *, erasing: bool = False) -> Iterator[Connection]:
-        with self.database.writing() as connection:
-            if erasing:
-                connection.run("UPDATE header SET erased = revision")
-            yield connection
+    def _writing(self, *, erasing: bool = False) -> AbstractContextManager[Connection]:
+        return self.database.writing(erasing=erasing)
 
     # Reading
 
@@ -94,9 +91,6 @@ class PostgresStore(Store[Connection]):
         own = f"SELECT count(*) FROM sightings WHERE folder IN (SELECT id FROM folders WHERE {self._mine})"
         with self._reading() as connection:
             return connection.value(own if self._source else "SELECT items FROM header")
-
-    def _sources(self, connection: Connection) -> dict[int, tuple[Path, str]]:
-        return sources_of(connection)
 
     def _top_k(self, connection: Connection, vector: np.ndarray, count: int, where: Filter) -> dict[int, float]:
         """Where a track has sightings within one of the filter's spans, only those pass."""
@@ -166,6 +160,12 @@ class PostgresStore(Store[Connection]):
                 with suppress(StoreError):  # a long backup must not stop the indexing
                     self.scrub()
             yield
+
+    def is_wanted(self) -> bool:
+        locks = "pg_locks JOIN pg_database ON oid = database AND datname = current_database()"
+        query = f"SELECT count(*) > 0 FROM {locks} WHERE classid = ? AND objid = ? AND mode = 'ShareLock'"
+        with self._reading() as connection:
+            return connection.value(query, QUEUE_SPACE, WHOLE_INDEX)
 
     def set_info(self, info: IndexInfo, save_model: SaveModel | None = None) -> None:
         if save_model and not self.own_model():  # the model's place may differ by machine, and one copy serves all
@@ -294,6 +294,7 @@ def _upload_model(connection: Connection, files: list[Path]) -> None:
     for path in files:
         with path.open("rb") as file:
             for part in range(path.stat().st_size // MODEL_PART_BYTES + 1):
-                content = file.read(MODEL_PART_BYTES)
-                connection.run("INSERT INTO model_files VALUES (?, ?, %b)", path.name, part, content)
+                connection.run(
+                    "INSERT INTO model_files VALUES (?, ?, %b)", path.name, part, file.read(MODEL_PART_BYTES)
+                )
     connection.run("UPDATE header SET model_saved = ?", time.time() if files else None)

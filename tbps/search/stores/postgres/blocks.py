@@ -33,14 +33,13 @@ PATIENCE_SECONDS = 60  # for older transactions to end
 # A sighting repeats its file's folder and clock times, so that the first of these indexes can apply a filter alone.
 # A block is attached in a second step, since that does not wait for a backup.
 BLOCK_TABLE = """
-CREATE TABLE {name} (LIKE sightings INCLUDING ALL);
-ALTER TABLE sightings ATTACH PARTITION {name} FOR VALUES FROM ({first}) TO ({end});
-CREATE INDEX {name}_by_cell ON {name} (cell, folder, seen_to, seen_from);
-CREATE UNIQUE INDEX ON {name} (number);
-CREATE INDEX ON {name} (file);
-CREATE INDEX ON {name} (track) WHERE track IS NOT NULL;
-ALTER TABLE {name} ALTER embedding SET STATISTICS 0, ALTER place SET STATISTICS 0,
-    ALTER other_features SET STATISTICS 0;
+CREATE TABLE sightings_{block} (LIKE sightings INCLUDING ALL, PRIMARY KEY (number));
+ALTER TABLE sightings ATTACH PARTITION sightings_{block} FOR VALUES FROM ({block} * {size}) TO (({block} + 1) * {size});
+CREATE INDEX sightings_{block}_by_cell ON sightings_{block} (cell, folder, seen_to, seen_from);
+CREATE INDEX ON sightings_{block} (file);
+CREATE INDEX ON sightings_{block} (track) WHERE track IS NOT NULL;
+ALTER TABLE sightings_{block} ALTER embedding SET STATISTICS 0, ALTER place SET STATISTICS 0,
+    ALTER other_features SET STATISTICS 0, OWNER TO {owner};
 """
 # A rewritten table keeps the deleted rows that an older transaction can still see, be it a standby's.
 OLDER_TRANSACTIONS = """
@@ -58,8 +57,8 @@ def make_blocks(connection: Connection, numbers: range) -> None:
     """Makes those blocks for these sightings that do not exist yet."""
     for block in sorted({number // BLOCK for number in numbers}):
         if connection.run("INSERT INTO blocks VALUES (?) ON CONFLICT DO NOTHING", block).rowcount:
-            first = block * BLOCK
-            connection.execute(BLOCK_TABLE.format(name=f"sightings_{block}", first=first, end=first + BLOCK))
+            owner = connection.value("SELECT relowner::regrole::text FROM pg_class WHERE oid = 'sightings'::regclass")
+            connection.execute(BLOCK_TABLE.format(block=block, size=BLOCK, owner=owner))
 
 
 def top_k(
@@ -99,15 +98,14 @@ def sort_new(database: Database) -> None:
 
 
 def _sort(database: Database, connection: Connection, block: int) -> None:
-    table = f"sightings_{block}"
-    if not connection.value(f"SELECT EXISTS (SELECT FROM {table} WHERE cell = ?)", UNSORTED):
-        return  # another indexer was first
-    rows = connection.cursor(binary=True).stream(f"SELECT number, embedding FROM {table}")
+    if not connection.value("SELECT count(*) FROM sightings WHERE cell = ? AND number / ? = ?", UNSORTED, BLOCK, block):
+        return  # another indexer has sorted it, or dropped it
+    rows = connection.cursor(binary=True).stream(f"SELECT number, embedding FROM sightings_{block}")
     numbers, vectors = zip(*sorted((number, vector.to_numpy()) for number, vector in rows), strict=True)
     cells = _first_cell(block) + k_means(vectors, math.ceil(len(vectors) / CELL_SIZE))
     with database.writing():
-        query = f"UPDATE {table} SET cell = new FROM unnest(?::bigint[], ?::int[]) u (own, new) WHERE number = own"
-        connection.run(query, list(numbers), cells.tolist())
+        query = f"UPDATE sightings_{block} SET cell = new FROM unnest(?::bigint[], ?::int[]) u (own, new)"
+        connection.run(f"{query} WHERE number = own", list(numbers), cells.tolist())
         _find_centres(connection, block)
     with suppress(StoreError):  # searches are then only slower, until the block's next turn
         _rewrite_block(connection, block)
@@ -154,6 +152,7 @@ def scrub(database: Database) -> None:
             for block, _ in blocks:
                 _find_centres(connection, block)
             connection.run("DELETE FROM folders WHERE NOT EXISTS (SELECT FROM files WHERE folder = folders.id)")
+            _drop_empty_blocks(connection)
             transaction = connection.value("SELECT pg_current_xact_id()::xid::text")
         deadline = time.monotonic() + PATIENCE_SECONDS
         while connection.value(OLDER_TRANSACTIONS, transaction):
@@ -161,22 +160,32 @@ def scrub(database: Database) -> None:
                 raise StoreError(f"An older transaction on {database}, such as a backup, still holds the erased rows")
             time.sleep(0.05)
         for block, changed in blocks:
-            _rewrite_block(connection, block)
+            with suppress(psycopg.errors.UndefinedTable):  # it has been dropped
+                _rewrite_block(connection, block)
             connection.run("UPDATE blocks SET scrubbed = ? WHERE block = ?", changed, block)
         for table in ("cells", "files", "folders"):
-            _rewrite(connection, table, f"{table}_pkey")
+            _run_alone(connection, f"CLUSTER {table} USING {table}_pkey")
         connection.run("UPDATE header SET scrubbed = greatest(scrubbed, ?)", erased)
 
 
+def _drop_empty_blocks(connection: Connection) -> None:
+    """Drops the blocks that have no sightings left. While one is being sorted, that is left to the next `scrub`."""
+    next_filled = f"SELECT min(number) / {BLOCK} FROM sightings WHERE number >= block::bigint * {BLOCK}"
+    is_due = f"block IS DISTINCT FROM ({next_filled}) AND pg_try_advisory_xact_lock({LOCK_SPACE}, {SORTING})"
+    for block in connection.column(f"DELETE FROM blocks WHERE {is_due} RETURNING block"):
+        _run_alone(connection, f"DROP TABLE sightings_{block}")
+
+
 def _rewrite_block(connection: Connection, block: int) -> None:
-    _rewrite(connection, f"sightings_{block}", f"sightings_{block}_by_cell")  # each cell's rows then lie side by side
+    """Writes a block's living rows into new files, with those of each cell side by side."""
+    _run_alone(connection, f"CLUSTER sightings_{block} USING sightings_{block}_by_cell")
     connection.run(f"ANALYZE sightings_{block}")
 
 
-def _rewrite(connection: Connection, table: str, index: str) -> None:
-    """Writes a table's living rows into new files. It does not wait long for its turn, as searches queue behind it."""
+def _run_alone(connection: Connection, statement: str) -> None:
+    """Runs a statement that needs a table to itself. It does not wait long for its turn, as searches queue behind."""
     try:
         with connection.transaction():
-            connection.execute(f"SET LOCAL lock_timeout = '{REWRITE_WAIT}s'; CLUSTER {table} USING {index}")
+            connection.execute(f"SET LOCAL lock_timeout = '{REWRITE_WAIT}s'; {statement}")
     except psycopg.errors.LockNotAvailable:
         raise StoreError("A long transaction, such as a backup, is using the database's tables") from None

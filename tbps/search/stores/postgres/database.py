@@ -1,11 +1,11 @@
 """The database of an index: its tables, connections and locks. No message about it ever holds the password."""
 
 import json
-import os
+import math
 import re
 import threading
+import time
 import uuid
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -16,15 +16,15 @@ from pgvector.psycopg import register_vector
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from tbps.search.records import IndexInfo
-from tbps.search.stores.store import Sql, StoreError
+from tbps.search.stores.store import Sql, StoreAway, StoreError
 from tbps.utils.errors import UserError, first_line
 
 FORMAT_VERSION = 1
 # `changed` and `erased` are revisions. Traces may be left on the disk until `scrubbed` has caught up with them.
 # The planner's statistics hold sample values, which would outlive `forget`, so the personal columns have none.
+# In a database that is published for replication, a table's rows can change only if it has a key.
 TABLES = """
-CREATE SCHEMA IF NOT EXISTS tbps;
-CREATE TABLE header (format_version int, id text, about text, next bigint DEFAULT 0, items bigint DEFAULT 0,
+CREATE TABLE header (format_version int, id text PRIMARY KEY, about text, next bigint DEFAULT 0, items bigint DEFAULT 0,
     revision bigint DEFAULT 0, erased bigint DEFAULT 0, scrubbed bigint DEFAULT 0, model_saved float8);
 CREATE TABLE sources (id serial PRIMARY KEY, host text, root bytea, about text);
 CREATE TABLE folders (id serial PRIMARY KEY, source int, name bytea, camera text, UNIQUE (source, name));
@@ -41,6 +41,7 @@ CREATE TABLE blocks (block int PRIMARY KEY, changed bigint DEFAULT 0, scrubbed b
 CREATE TABLE cells (id int PRIMARY KEY, centre halfvec);
 CREATE TABLE erasures (source int, name bigint, content bigint, pixels bigint, frame bigint, box int[],
     region float8[], look bytea, whole_file bool, number bigint, person bigint);
+ALTER TABLE erasures REPLICA IDENTITY FULL;
 CREATE TABLE model_files (name text, part int, content bytea, PRIMARY KEY (name, part));
 ALTER TABLE model_files ALTER content SET STORAGE EXTERNAL;
 ALTER TABLE sightings ALTER embedding SET STORAGE MAIN, ALTER embedding SET STATISTICS 0, ALTER place SET STATISTICS 0,
@@ -50,18 +51,26 @@ ALTER TABLE files ALTER name SET STATISTICS 0, ALTER progress SET STATISTICS 0, 
 ALTER TABLE folders ALTER name SET STATISTICS 0, ALTER camera SET STATISTICS 0;
 """
 
-# An advisory lock has two keys. The first is always this one, and the second is a source's id or one of the next three.
+# An advisory lock has two keys. The first is one of these spaces, and the second a source's id or one of the rest.
 LOCK_SPACE = 0x74627073  # "tbps"
+QUEUE_SPACE = LOCK_SPACE + 1
 WHOLE_INDEX = 0
 CREATING = -1
 SORTING = -2
+# Whoever wants a lock alone first joins its queue, which is a second lock. Meanwhile, nobody gets a share of it.
+EXCLUSIVE_LOCK = "SELECT pg_try_advisory_lock_shared({queue}, {key}) AND pg_try_advisory_lock({lock}, {key})"
+SHARED_LOCK = "SELECT pg_try_advisory_xact_lock({queue}, {key}) AND pg_try_advisory_lock_shared({lock}, {key})"
 MOST_CONNECTIONS = 8  # of one process, so that many clients wait here and do not use up the server's
 CLIENT_OPTIONS = {"connect_timeout": "10", "keepalives_idle": "30", "application_name": "tbps"}
 # The queries are too short for compiling or for workers to pay. A machine that has died must not keep its locks.
-SESSION = (
-    "SELECT set_config('search_path', 'tbps,' || current_setting('search_path'), false);"
-    "SET client_encoding = 'UTF8'; SET jit = off; SET max_parallel_workers_per_gather = 0; SET tcp_keepalives_idle = 60"
-)
+# A rewrite may take minutes, and writers have to see each other's changes, whatever the server's defaults are.
+SESSION = """
+SELECT set_config(name, '0', false) FROM pg_settings WHERE name ~ '^(statement|lock|transaction|idle.*session)_timeout';
+SET client_encoding = 'UTF8'; SET jit = off; SET max_parallel_workers_per_gather = 0; SET tcp_keepalives_idle = 60;
+SET default_transaction_isolation = 'read committed'
+"""
+PROCESS = "SELECT pg_backend_pid()"
+OTHER_OWNER = "SELECT tableowner FROM pg_tables WHERE schemaname = 'tbps' AND NOT pg_has_role(tableowner, 'USAGE')"
 
 
 class Connection(psycopg.Connection[tuple[Any, ...]], Sql):
@@ -73,12 +82,23 @@ class Connection(psycopg.Connection[tuple[Any, ...]], Sql):
     def run_many(self, query: str, rows: Iterable[Sequence[object]]) -> None:
         self.cursor().executemany(query.replace("?", "%s"), rows)
 
-    def take_lock(self, key: int, seconds: int = 0, *, shared: bool = False) -> None:
-        """Takes an advisory lock until the session ends. With 0 seconds, it waits however long that takes."""
-        with self.transaction():
-            self.run("SELECT set_config('lock_timeout', ?, true)", f"{seconds}s")
-            function = "pg_advisory_lock_shared" if shared else "pg_advisory_lock"
-            self.run(f"SELECT {function}(?::int, ?::int)", LOCK_SPACE, key)
+    def __del__(self) -> None:
+        """Spares an idle connection psycopg's warning. It is closed all the same, though not by a forked worker."""
+
+    def take_lock(self, key: int, seconds: float = math.inf, *, shared: bool = False) -> None:
+        """Takes an advisory lock until the session ends. It polls, as a query that waits keeps erased rows alive."""
+        attempt = (SHARED_LOCK if shared else EXCLUSIVE_LOCK).format(lock=LOCK_SPACE, queue=QUEUE_SPACE, key=key)
+        deadline = time.monotonic() + seconds
+        while not self.value(attempt):
+            if time.monotonic() > deadline:
+                raise psycopg.errors.LockNotAvailable
+            time.sleep(0.05)
+
+    def use_pgvector(self) -> None:
+        """Makes the tables and pgvector's types known by their bare names. With no index, there may be no pgvector."""
+        if schema := self.value("SELECT extnamespace::regnamespace::text FROM pg_extension WHERE extname = 'vector'"):
+            self.execute(f"SELECT NULL::{schema}.vector; SET search_path = tbps, {schema}")  # the cast tests our rights
+            register_vector(self)
 
 
 class Database:
@@ -90,7 +110,6 @@ class Database:
         self._turns = threading.BoundedSemaphore(MOST_CONNECTIONS)
         self._writer: Connection | None = None
         self._writer_lock = threading.RLock()
-        weakref.finalize(self, _close_all, self._idle, os.getpid())
 
     def __str__(self) -> str:
         host, port, name = (conninfo_to_dict(self._conninfo).get(key, "") for key in ("host", "port", "dbname"))
@@ -103,43 +122,44 @@ class Database:
         except psycopg.errors.LockNotAvailable:
             raise UserError(f"Another process is writing to {self}. Wait for it, and repeat the command.") from None
         except psycopg.Error as error:
-            is_away = isinstance(error, psycopg.OperationalError)
-            fix = "Check that the server is running and lets you in" if is_away else "Check the database's permissions"
-            cause = first_line(error).rstrip(".")
-            raise StoreError(f"Cannot use the index {self}: {cause}. {fix}, and repeat the command.") from None
+            cause = f"Cannot use the index {self}: {first_line(error).rstrip('.')}."
+            if isinstance(error, psycopg.OperationalError) and (error.sqlstate or "08").startswith(("08", "57P")):
+                raise StoreAway(f"{cause} Check that the server is running and lets you in.") from None
+            raise StoreError(f"{cause} {error.diag.message_hint or ''}".strip()) from None
 
     def _connect(self) -> Connection:
         connection = Connection.connect(self._conninfo, autocommit=True, prepare_threshold=None)
+        if self._shares_its_session(connection):
+            raise UserError(f"{self} is behind a pooler in transaction mode, which mixes up locks. Use session mode.")
         connection.execute(SESSION)
-        with suppress(psycopg.ProgrammingError):  # a database with no index may not have pgvector yet
-            register_vector(connection)
+        connection.use_pgvector()
         return connection
 
-    def _begin_reading(self) -> Connection:
-        begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
-        with suppress(IndexError):  # no idle connection is left
-            while True:
-                with suppress(psycopg.OperationalError):  # this one is broken
-                    (connection := self._idle.pop()).execute(begin)
-                    return connection
-        (connection := self._connect()).execute(begin)
-        return connection
+    def _shares_its_session(self, connection: Connection) -> bool:
+        """Says whether a pooler moves this connection to other server processes, or lends its process to others."""
+        process = connection.value(PROCESS)
+        if process == connection.info.backend_pid:  # a pooler makes this number up
+            return False
+        with Connection.connect(self._conninfo, autocommit=True, prepare_threshold=None) as other:
+            return any(connection.value(PROCESS) != process or other.value(PROCESS) == process for _ in range(5))
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
         """Opens one transaction, which sees the index as it was at its start."""
+        begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
         with self._turns, self._explained():
-            connection = self._begin_reading()
+            try:
+                (connection := self._idle.pop()).execute(begin)
+            except (IndexError, psycopg.OperationalError):  # none is idle, or that one is broken
+                (connection := self._connect()).execute(begin)
             try:
                 yield connection
                 connection.execute("COMMIT")
             except BaseException:
                 connection.close()
                 raise
-            if connection.adapters.types.get("halfvec"):
+            if connection.adapters.types.get("halfvec"):  # or it was made before pgvector was there
                 self._idle.append(connection)
-            else:  # it was made before pgvector was there
-                connection.close()
 
     @contextmanager
     def session(self) -> Iterator[Connection]:
@@ -150,16 +170,19 @@ class Database:
                 return
             self._writer = connection = self._connect()
             try:
+                if owner := connection.value(OTHER_OWNER):
+                    raise UserError(f"Only its tables' owner can change {self}. Connect as {owner}, or join that role.")
                 yield connection
             finally:
                 self._writer = None
                 connection.close()
 
     @contextmanager
-    def writing(self) -> Iterator[Connection]:
+    def writing(self, *, erasing: bool = False) -> Iterator[Connection]:
         """Opens one transaction for changes. Writers take turns at the header's row, and each gets a new revision."""
         with self._writer_lock, self.session() as connection, connection.transaction():
-            connection.execute("UPDATE header SET revision = revision + 1")
+            erased = "revision + 1" if erasing else "erased"
+            connection.execute(f"UPDATE header SET revision = revision + 1, erased = {erased}")
             yield connection
 
     def has_index(self) -> bool:
@@ -167,7 +190,7 @@ class Database:
         with self.reading() as connection:
             if not connection.value("SELECT to_regclass('tbps.header')"):
                 return False
-            if (version := connection.value("SELECT format_version FROM header")) != FORMAT_VERSION:
+            if (version := connection.value("SELECT format_version FROM tbps.header")) != FORMAT_VERSION:
                 raise UserError(f"{self} has format version {version}, which needs a newer tbps.")
         return True
 
@@ -177,14 +200,13 @@ class Database:
             connection.take_lock(CREATING)
             if self.has_index():
                 return
-            try:
-                connection.execute("CREATE EXTENSION IF NOT EXISTS vector; SELECT NULL::halfvec")
-            except psycopg.Error as error:
-                raise UserError(
-                    f"{self} lacks pgvector 0.7 or newer: {first_line(error)}. "
-                    "Ask its administrator to install that, and to run CREATE EXTENSION vector."
-                ) from None
+            connection.execute("CREATE EXTENSION IF NOT EXISTS vector")
+            connection.use_pgvector()
+            if connection.info.server_version < 13_00_00 or not connection.adapters.types.get("halfvec"):
+                raise UserError(f"{self} is too old. An index needs at least PostgreSQL 13 and pgvector 0.7.")
             with connection.transaction():
+                if not connection.value("SELECT to_regnamespace('tbps')"):  # IF NOT EXISTS would need more rights
+                    connection.execute("CREATE SCHEMA tbps")
                 connection.execute(TABLES)
                 query = "INSERT INTO header (format_version, id, about) VALUES (?, ?, ?)"
                 connection.run(query, FORMAT_VERSION, uuid.uuid4().hex, json.dumps(asdict(info)))
@@ -200,9 +222,3 @@ def _conninfo(url: str) -> str:
         "The database's URL cannot be read. Write it as postgresql://USER@HOST:PORT/DATABASE, and give the password in "
         "PGPASSWORD. Within a URL, @ / ? # and % have to be written as %40 %2F %3F %23 and %25."
     )
-
-
-def _close_all(idle: list[Connection], owner: int) -> None:
-    if os.getpid() == owner:  # a forked worker shares its parent's sockets
-        for connection in idle:
-            connection.close()

@@ -3,9 +3,10 @@
 import os
 import socket
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 
-from tbps.footage.files import file_digest
+from tbps.footage.files import FoundFile, file_digest
 from tbps.search.stores.postgres.database import Connection, Database
 from tbps.search.stores.store import relative_name, unknown_place
 from tbps.utils.errors import UserError
@@ -86,31 +87,38 @@ def _on_this_machine(connection: Connection, host: str, folder: Path, given: Pat
 
 
 def _seen_elsewhere(connection: Connection, host: str, folder: Path) -> int | None:
-    """Finds a source with the same files: it has moved, or it is a shared drive, or this machine has a new name.
-
-    A folder with copies of only some of them is not that source, or its update would drop the others.
-    """
+    """Finds a source with the same files: it has moved, or it is a shared drive, or this machine has a new name."""
     for source, stored, its_host in connection.run("SELECT id, root, host FROM sources").fetchall():
         root = Path(os.fsdecode(stored))
         if its_host == host and root.is_dir():
             continue
-        if _share_in(folder, connection, source) > (0.5 if its_host == host else 0.9):
+        if _is_source(folder, connection, source, root, 0.5 if its_host == host or root == folder else 0.9):
             return source
-        if _are_nested(root, folder) and _share_in(root, connection, source) > 0.5:
+        if _are_nested(root, folder) and _is_source(root, connection, source, root, 0.5):
             raise _overlap(root, folder)
     return None
 
 
-def _share_in(folder: Path, connection: Connection, source: int) -> float:
-    """Estimates which share of the source's files the folder has, from some that their digests draw at random."""
-    query = "SELECT name, size, digest FROM files WHERE source = ? ORDER BY digest LIMIT ?"
-    files = connection.run(query, source, COMPARED_FILES).fetchall()
-    found = 0
-    for name, size, digest in files:
-        with suppress(OSError):
-            path = folder / os.fsdecode(name)
-            found += path.stat().st_size == size and file_digest(path) == digest
-    return found / max(len(files), 1)
+def _is_source(folder: Path, connection: Connection, source: int, root: Path, share: float) -> bool:
+    """Says whether a folder has this share of the source's files, or its newest, since a recorder deletes the oldest.
+
+    Copies of the newest count only at its own path, `root`. Elsewhere, their update would drop all the other files.
+    """
+    query = "SELECT name, size, stamp, digest FROM files WHERE source = ? AND digest NOTNULL ORDER BY {} LIMIT ?"
+    newest = connection.run(query.format("taken DESC, name DESC"), source, COMPARED_FILES)
+    found = accumulate(_has_file(folder, *file, or_a_copy=folder == root) for file in newest)
+    if any(count > compared / 2 for compared, count in enumerate(found, 1)):
+        return True
+    drawn = connection.run(query.format("digest"), source, COMPARED_FILES).fetchall()  # as good as at random
+    return sum(_has_file(folder, *file, or_a_copy=True) for file in drawn) > share * len(drawn)
+
+
+def _has_file(folder: Path, name: bytes, size: int, stamp: int, digest: int, *, or_a_copy: bool) -> bool:
+    path = folder / os.fsdecode(name)
+    with suppress(OSError):
+        is_itself = FoundFile.of(name, path.lstat()).stamp == stamp
+        return (is_itself or or_a_copy) and path.stat().st_size == size and file_digest(path) == digest
+    return False
 
 
 def _are_nested(one: Path, other: Path) -> bool:
