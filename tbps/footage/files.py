@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -67,24 +68,34 @@ def find_files(
     It counts the other files in `passed_over`, and adds a message to `unreadable` for each that it cannot look at.
     """
     prefix = (root / "_").as_posix()[:-1]  # cutting this off is several times as quick as `relative_to`
-    for path in _below(source, passed_over, unreadable) if source.is_dir() else [source]:
-        if kind := _reason_to_pass_over(path, videos):
-            passed_over[kind] += 1
-        elif path.is_file():
-            yield FoundFile.of(os.fsencode(path.as_posix().removeprefix(prefix)), path.stat())
-        else:
-            unreadable.append(f"Cannot read the image {path}: it is a broken link, or not a file.")
+    for path in map(Path, _below(source, passed_over, unreadable)):
+        with suppress(FileNotFoundError):  # a recorder has just deleted it
+            if kind := _reason_to_pass_over(path, videos):
+                passed_over[kind] += 1
+            elif path.is_file():
+                yield FoundFile.of(os.fsencode(path.as_posix().removeprefix(prefix)), path.stat())
+            elif os.path.lexists(path):
+                unreadable.append(f"Cannot read the image {path}: it is a broken link, or not a file.")
 
 
-def _below(top: Path, passed_over: Counter[str], unreadable: list[str]) -> Iterator[Path]:
-    """Gives every file below a folder. Unlike `os.walk`, it never holds all the names of one folder."""
-    folders = [top]
+def file_versions(source: Path) -> Iterator[tuple[str, int, int, int]]:
+    """Gives each file's path with its size and times. It is several times as quick as `find_files`."""
+    for entry in _below(source, Counter(), []):
+        with suppress(OSError):
+            yield os.fspath(entry), (status := entry.stat()).st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _below(top: Path, passed_over: Counter[str], unreadable: list[str]) -> Iterator[os.DirEntry[str] | Path]:
+    """Gives every file below a folder, or else `top` itself. Unlike `os.walk`, it never holds all of a folder's."""
+    folders = [top] if os.path.isdir(top) else []  # noqa: PTH112 (pathlib's fails on a drive that has gone)
+    if not folders:
+        yield top
     while folders:
         try:
             with os.scandir(folders.pop()) as entries:
                 for entry in entries:
                     if not entry.is_dir():
-                        yield Path(entry.path)
+                        yield entry
                     elif _is_hidden(entry.name):
                         passed_over["hidden or system folders"] += 1
                     elif entry.is_symlink():

@@ -240,7 +240,9 @@ def mark_forgotten(
     Their colours and their trajectory are removed.
     """
     tracklets = _STORED.validate_python(state)
+    waypoints = {waypoint for one in sightings for waypoint in one.trajectory}  # an earlier state has other sightings
     for tracklet in tracklets:
+        tracklet.forgotten |= not waypoints.isdisjoint(tracklet.trajectory)
         tracklet.forgotten |= any(Sighting(box, ref) in sightings for box, ref, _ in tracklet.sightings)
         tracklet.forgotten |= tracklet.continues is not None and tracklet.continues in tracks
     return _as_state(tracklets)
