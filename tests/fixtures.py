@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import re
+import sys
 import tempfile
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from tbps import load_detector
 from tbps.cli import build_parser, main
 from tbps.datasets.sample import write_sample
 from tbps.evaluation import report
+from tbps.settings import registry
 from tests import tiny
 from tests.helpers import as_flags, signal_after_updates
 from tests.videos import Blobs, write_detector
@@ -81,6 +83,22 @@ def own_folder_and_log(tmp_path, caches, monkeypatch):
     for handler in [handler for handler in root.handlers if handler.name == "tbps"]:
         root.removeHandler(handler)
         handler.close()
+
+
+@pytest.fixture
+def own_registry(monkeypatch, tmp_path):
+    """Gives the registry's entries, and afterwards forgets the plug-ins that the test has loaded."""
+    monkeypatch.setattr("sys.path", list(sys.path))
+    yield registry.ENTRIES
+    for key in [key for key, entry in registry.ENTRIES.items() if entry.from_plugin]:
+        del registry.ENTRIES[key]
+        if key.startswith("method "):
+            registry.METHODS.remove(key.removeprefix("method "))
+    while registry.PLUGIN_SETTINGS:
+        name = registry.PLUGIN_SETTINGS.pop()
+        del registry.ABOUT[name], registry.FIELDS[name], registry.OWNERS[name]
+    for name in [name for name, module in sys.modules.items() if str(tmp_path) in str(vars(module).get("__file__"))]:
+        del sys.modules[name]
 
 
 @pytest.fixture

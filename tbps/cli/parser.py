@@ -150,7 +150,8 @@ class Parser(argparse.ArgumentParser):
                         options[action.dest] = unknown.pop(0)
         if unknown:
             hint = did_you_mean(unknown[0].partition("=")[0], self.flags_of(name))
-            raise UserError(f"`tbps {name}` does not take {unknown[0]}.{hint} See its --help.")
+            table = ", or the table of IRRA's flags in docs/coming-from.md" if name in ("train", "test") else ""
+            raise UserError(f"`tbps {name}` does not take {unknown[0]}.{hint} See its --help{table}.")
         return name, options
 
 

@@ -18,6 +18,7 @@ from tbps.models.checkpoint import Checkpoint, open_checkpoint, selection, write
 from tbps.models.export_format import DESCRIPTION, DIGESTS, UNFINISHED, ExportInfo, Provenance
 from tbps.models.hubness import NEAREST
 from tbps.models.pretrained import PartsRecord
+from tbps.settings.registry import ENTRIES
 from tbps.utils.directory import PathLike, makedir, write_text
 from tbps.utils.errors import UserError, first_line
 from tbps.utils.results import Result
@@ -208,7 +209,9 @@ def _usage(info: ExportInfo, form: str) -> str:
     preparation = info.preparation
     height, width = preparation.image_size
     if form == "bundle":
-        return USE_WITH_TBPS
+        method = ENTRIES[f"method {info.settings['method']}"]
+        needs = f"\n\nIts method comes from the plug-in `{method.module}`. Give each command that file with `--plugin`."
+        return USE_WITH_TBPS + (needs if method.from_plugin else "")
     if form == "onnx":
         return USE_WITH_TBPS + "\n" + GRAPHS.format(height=height, width=width, length=preparation.length)
     weight = float(info.settings.get("hub_weight", 0))

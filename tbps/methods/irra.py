@@ -8,6 +8,7 @@ import re
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.activations import QuickGELUActivation as QuickGelu
 
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.inputs import Inputs
@@ -43,13 +44,6 @@ class MaskedInputs(Inputs):
             if draw < 0.9:
                 masked[place] = self.tokenizer.mask_id if draw < 0.8 else random.choice(self.word_ids)
         return text | {"masked_tokens": torch.tensor(masked), "targets": torch.tensor(targets)}
-
-
-class QuickGelu(nn.Module):
-    """CLIP's approximation of GELU."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x * torch.sigmoid(1.702 * x)
 
 
 class Reasoning(nn.Module):

@@ -7,7 +7,9 @@ import torch
 from PIL import Image
 
 from tbps.datasets.claims import with_colours_swapped
+from tbps.datasets.records import RecordTable
 from tbps.datasets.transforms import Statistics, augment_caption, training_transform
+from tbps.datasets.words import words_with_letters
 from tbps.models.pretrained import PretrainedParts
 from tbps.models.tokenizer import Tokenizer, clean_caption
 from tbps.settings import Settings
@@ -73,11 +75,18 @@ class Inputs:
         return {SWAPPED + name: one for name, one in text.items()} | {"is_swapped": torch.tensor(is_swapped)}
 
 
-def cut_captions(settings: Settings, captions: Sequence[str]) -> dict[str, str | float]:
-    """Counts the captions that are longer than the model of these settings reads."""
-    if not captions:
-        return {}
-    parts = PretrainedParts(settings, captions=captions)
+def unknown_words_warning(tokenizer: Tokenizer, records: RecordTable) -> str:
+    """Says so if most words are unknown. It samples held-out captions, as a vocabulary may come from the others."""
+    captions = records.where(~records.is_in("train")).captions or records.captions
+    text = " ".join(captions[pair] for pair in range(0, len(captions), len(captions) // 200 + 1))
+    unknown = set(tokenizer.unknown_words(text))
+    words = words_with_letters(text)
+    is_so = 2 * sum(word in unknown for word in words) > len(words)
+    return "Most of the captions' words are unknown to the model. Choose one for their language." if is_so else ""
+
+
+def cut_captions(parts: PretrainedParts, captions: Sequence[str]) -> dict[str, str | float]:
+    """Counts the captions that are longer than the model reads."""
     tokenizer = parts.tokenizer()
     length = parts.text_length()
     cut = sum(len(tokenizer.encode(caption)) > tokenizer.room(length) for caption in progress(captions, "Tokenising"))

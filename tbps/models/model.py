@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any, ClassVar, Protocol, TypedDict
 
 import torch
@@ -16,7 +17,6 @@ from tbps.models.inputs import Inputs
 from tbps.models.objective import Batch, Objective
 from tbps.models.pretrained import PartsRecord, PretrainedParts
 from tbps.settings import Flags, Settings, as_settings
-from tbps.settings.plugins import load_method_file
 from tbps.settings.registry import ENTRIES, METHODS, missing_plugin, registered_losses
 from tbps.utils.devices import autocast
 from tbps.utils.directory import Plain
@@ -48,7 +48,7 @@ def method_class(name: str) -> type["Model"]:
     if f"method {name}" not in ENTRIES:
         if name not in METHODS:
             raise missing_plugin(f"method {name}")
-        load_method_file(name)
+        import_module(f"tbps.methods.{name}")
         if f"method {name}" not in ENTRIES:
             raise UserError(f'tbps/methods/{name}.py registers no method. Add @tbps.register_method("{name}").')
     return ENTRIES[f"method {name}"].value

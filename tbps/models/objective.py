@@ -99,16 +99,8 @@ register_loss("c_itc")(lambda batch: losses.c_itc(*batch.pair))
 register_loss("tal")(lambda batch: batch.triplet_alignment(batch.cosines).sum())
 register_loss("constraints_images")(lambda batch: losses.identity_spread(batch.features["image"], batch.labels))
 register_loss("constraints_text")(lambda batch: losses.identity_spread(batch.features["text"], batch.labels))
-
-
-@register_loss("cmpm")
-def _cmpm(batch: Batch) -> Tensor:
-    return losses.cmpm(*batch.pair, batch.labels)
-
-
-@register_loss("cmpc")
-def _cmpc(batch: Batch) -> Tensor:
-    return losses.cmpc(*batch.pair, batch.labels, batch.objective.W)
+register_loss("cmpm")(lambda batch: losses.cmpm(*batch.pair, batch.labels))
+register_loss("cmpc")(lambda batch: losses.cmpc(*batch.pair, batch.labels, batch.objective.W))
 
 
 @register_loss("image_nce")

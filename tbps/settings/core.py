@@ -61,10 +61,6 @@ CommaList = BeforeValidator(lambda value: _items(value))
 Text = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
 
 
-def _has_cnn(settings: "CoreSettings") -> bool:
-    return not settings.backbone
-
-
 def _downloads_resnet(settings: "CoreSettings") -> bool:
     from_hub = settings.pretrained and not settings.model_path and not settings.backbone
     return from_hub and settings.image_model in ("resnet50", "resnet18")
@@ -86,6 +82,7 @@ def _decays_in_steps(settings: "CoreSettings") -> bool:
     return settings.scheduler in WITH_MILESTONES and settings.lr_decay_type != "fixed"
 
 
+_has_cnn = when("backbone", "")
 run = setting_group("run", free=True, saved=False, inherited=False)
 start = setting_group("run", free=True, inherited=False, common=True)
 data = setting_group("data", inherited=False)
@@ -124,9 +121,9 @@ class CoreSettings(BaseModel):
         (), "a .py file or a module that registers methods, losses or data sets; may be repeated"
     )
     from_plugins: dict[str, list[str]] = housekeeping(
-        {}, "the run's method and losses that came from plug-ins, each with its settings", flag=False
+        {}, "the parts of the run that came from plug-ins, each with its settings", flag=False
     )
-
+    plugin_digest: str = data("", "a digest of those plug-ins' code", flag=False)
     from_recipe: str = housekeeping("", "the built-in recipe that the settings came from, if any", flag=False)
 
     image_dir: Text = source("", "the data set's folder, its imgs/, or its parent")
@@ -256,7 +253,7 @@ class CoreSettings(BaseModel):
     clip_grad_norm: float = update(0.0, "scale longer gradients down to this norm (0: never)", ge=0)
 
     scheduler: Literal["step", DasslSchedule, "annealed_cosine", StepSchedule, "plateau"] = schedule(
-        "step", "the rate's schedule; replaces the recipe's", common=True
+        "step", "the learning rate's schedule", common=True
     )
     epoches_decay: Annotated[tuple[int, ...], BeforeValidator(lambda value: _items(value, "_,"))] = schedule(
         (50, 100),

@@ -1,23 +1,30 @@
-"""Imports plug-ins: modules that register methods, losses or data sets when they are imported."""
+"""Imports plug-ins, which are modules that register what they add, and reads their code for a run's record."""
 
+import ast
+import inspect
 import sys
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from importlib import import_module, invalidate_caches
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
-from tbps.settings.registry import METHODS, METHODS_FOLDER
+from tbps.settings.registry import ENTRIES, METHODS, METHODS_FOLDER
 from tbps.utils.errors import UserError, first_line
 
 ENTRY_POINT_GROUP = "tbps.plugins"
+COPIES = "plugins"  # the folder in which a run keeps their code
 # Any other file in tbps/methods is a plug-in that was dropped there.
 BUILT_IN_METHODS = (
     *("nafs", "cmpm", "clip", "irra", "rde", "tbps_clip"),
     *("nam", "attributes", "cross_encoder", "tracks", "student"),
 )
+
+Code = dict[str, bytes]  # files, by their paths from the folder that they are imported from
+_imported_code: dict[str, Code] = {}
 
 
 def plugin_names(value: object, folder: Path = Path()) -> list[str]:
@@ -42,9 +49,42 @@ def load_named_plugins(flags: Mapping[str, object]) -> None:
     load_plugins(plugin_names(flags.get("plugin", [])))
 
 
-def load_method_file(name: str) -> None:
-    """Imports one of the files that were found in tbps/methods. They need PyTorch, so this waits until one is used."""
-    import_module(f"tbps.methods.{name}")
+def plugin_code(plugins: Iterable[str], parts: Iterable[str]) -> tuple[Code, Code]:
+    """Reads the code of a run's plug-ins, and that share of it which its `parts`, such as "loss hinge", depend on."""
+    named = {Path(name).stem if name.endswith(".py") else name for name in plugins}
+    others = named - {entry.module for key, entry in ENTRIES.items() if not key.startswith("dataset ")}
+    used = {path: text for module in others for path, text in _code_of(module).items()}  # they may change anything
+    for part in parts:
+        if (entry := ENTRIES.get(part)) and (entry.from_plugin or entry.module in _installed()):
+            with suppress(OSError, TypeError):  # a notebook's classes have no source
+                used |= _code_of(entry.module) or {f"{part}.txt": inspect.getsource(entry.value).encode()}
+    return {path: text for module in named for path, text in _code_of(module).items()} | used, used
+
+
+def _code_of(module: str) -> Code:
+    """Reads a module, and the user's others that it imports. A script gives nothing, as it also holds the settings."""
+    file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
+    if module == "__main__" or file.suffix != ".py":
+        return {}
+    root = file.parents[module.count(".") + (file.stem == "__init__")]
+    own = root / module.partition(".")[0] if root.name.endswith("-packages") else root
+    code: Code = {}
+    for path in (waiting := [file]):
+        if path.is_file() and (name := path.relative_to(root).as_posix()) not in code:
+            code[name] = path.read_bytes()
+            waiting += [one for one in _imported_files(path, root) if one.is_relative_to(own)]
+    return code
+
+
+def _imported_files(file: Path, root: Path) -> Iterator[Path]:
+    """Yields every file outside tbps that the imports of `file` could mean."""
+    for node in ast.walk(ast.parse(file.read_bytes(), file)):
+        base, level = getattr(node, "module", None) or "", getattr(node, "level", 0)
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for name in (base, *(f"{base}.{one.name}" for one in node.names)):
+                stem = (file.parents[level - 1] if level else root).joinpath(*name.split("."))
+                if not stem.is_relative_to(METHODS_FOLDER.parent):
+                    yield from (Path(f"{stem}.py"), stem / "__init__.py")
 
 
 @cache
@@ -60,9 +100,9 @@ def _installed() -> list[str]:
 def _as_module(file: Path) -> str:
     """Makes the file importable by its name, which is how a loader's worker finds its classes again."""
     name = file.stem
+    if name in sys.modules and (not file.is_file() or file.parent.with_name("settings.toml").is_file()):
+        return name  # --plugin has given a newer file than a recipe's old place, or than a run's copy
     if not file.is_file():
-        if name in sys.modules:  # a recipe names the file's old place, and --plugin has given its new one
-            return name
         raise UserError(f"There is no plug-in file {file}. Check the path, or give its new place with --plugin.")
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))
@@ -77,7 +117,11 @@ def _as_module(file: Path) -> str:
 
 def _import(module: str, given: str) -> None:
     try:
+        if _imported_code.get(given, code := _code_of(module)) != code:  # it was edited while a notebook was open
+            for path in _imported_code[given]:
+                sys.modules.pop(path.removesuffix(".py").removesuffix("/__init__").replace("/", "."), None)
         import_module(module)
+        _imported_code[given] = _code_of(module)
     except UserError:
         raise
     except Exception as error:  # the plug-in's own code can raise anything

@@ -1,15 +1,16 @@
 """Reads recipes, and lays one set of values over another."""
 
+import math
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from tbps.settings.core import PER_STEP, CoreSettings, unknown_settings
+from tbps.settings.core import PER_STEP, WITH_MILESTONES, CoreSettings, unknown_settings
 from tbps.settings.legacy import FORMAT_1_DEFAULTS
 from tbps.settings.plugins import load_plugins, plugin_names
 from tbps.settings.registry import ABOUT, ENTRIES, FIELDS, Flags
@@ -96,18 +97,27 @@ def read_recipe(name: str, derived: tuple[Path, ...] = (), *, plugins: bool = Tr
     return stretched_overlay(inherited, values)
 
 
-def overlay(base: Mapping[str, object], changes: Mapping[str, object]) -> Flags:
+def overlay(base: Mapping[str, Any], changes: Mapping[str, object]) -> Flags:
     """Lays `changes` over `base`.
 
-    NAFS's loss flags become `losses`, a new schedule replaces the old one whole, and plug-ins add up.
+    NAFS's loss flags become `losses`, and plug-ins add up. The schedule changes only where it would contradict them.
     """
     changes = dict(changes)
     if named := [flag.lower() for flag in ("CMPM", "CMPC", "CONT") if changes.pop(flag, False)]:
         if "losses" in changes:
             raise UserError("--losses and --CMPM, --CMPC or --CONT both choose the losses. Give one or the other.")
         changes["losses"] = named
-    if "scheduler" in changes or "epoches_decay" in changes or changes.get("lr_decay_type") == "fixed":
-        base = {name: value for name, value in base.items() if name not in ABOUT or not ABOUT[name].in_schedule}
+    base = dict(base)
+    was_per_step = base.get("scheduler") in PER_STEP
+    if "scheduler" in changes or "epoches_decay" in changes:
+        base.pop("lr_decay_type", None)
+    if "warmup_epochs" in changes:
+        base.pop("warmup_iters", None)
+    has_milestones = base.get("scheduler") in WITH_MILESTONES
+    if changes.get("lr_decay_type") == "fixed" or ("epoches_decay" in changes and not has_milestones):
+        base.pop("scheduler", None)  # which leaves `step`
+    if {**base, **changes}.get("scheduler") not in PER_STEP and was_per_step:  # it now moves once an epoch
+        base |= {"warmup_epochs": math.ceil(base.get("warmup_epochs", 0)), "max_iters": 0}
     if "plugin" in changes:
         changes["plugin"] = [*plugin_names(base.get("plugin", [])), *plugin_names(changes["plugin"])]
     return {**base, **changes}

@@ -1,6 +1,7 @@
-"""Declares settings, methods and losses, and knows each by its name: the built-in ones, and those of plug-ins."""
+"""Declares settings, methods and losses, and knows each by its name, whether built in or a plug-in's."""
 
 import pkgutil
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -32,7 +33,7 @@ class About:
     used: Condition = lambda settings: True  # whether it has an effect, given the other settings
     inherited: bool = True  # comes from the checkpoint in --init_from, unless a recipe is named
     splits_data: bool = False  # comes from that checkpoint in any case, so that both runs hold out the same people
-    in_schedule: bool = False  # is dropped from a recipe when another schedule is chosen
+    in_schedule: bool = False  # is a part of the learning rate's schedule
     scores: bool = False  # although it is free, a checkpoint's value is used when that checkpoint is scored
     compared: bool = True  # two runs that differ in it are different experiments
     common: bool = False  # most people need it, so `train --help` shows it; `--help-all` shows the others too
@@ -94,15 +95,16 @@ RESERVED = frozenset(
 
 @dataclass(frozen=True)
 class Entry:
-    """A registered method or loss."""
+    """A registered method, loss or data set."""
 
     value: Any
     options: type[Options] | None
+    module: str = "tbps.methods"  # the one that registered it
 
     @property
     def from_plugin(self) -> bool:
         """Whether it was defined outside the package."""
-        return not self.value.__module__.startswith("tbps.")
+        return not self.module.startswith("tbps.")
 
 
 ENTRIES: dict[str, Entry] = {}  # under keys such as "method nafs" and "loss sdm"
@@ -152,13 +154,13 @@ def _register(kind: str, name: str, options: type[Options] | None) -> Callable[[
         raise UserError(f'register_{kind} needs a name in lower case, as in @tbps.register_{kind}("my_{kind}").')
 
     def register(value: T) -> T:
-        entry = Entry(value, options)
+        entry = Entry(value, options, sys._getframe(1).f_globals["__name__"])
         if earlier := ENTRIES.get(f"{kind} {name}"):
-            taken = earlier.value.__module__ != value.__module__
+            taken = earlier.module != entry.module
         else:
             taken = kind == "method" and name in METHODS and entry.from_plugin
         if taken:
-            raise UserError(f"There is already a {kind} called {name!r}. Choose another name.")
+            raise UserError(f"The {kind} {name!r} exists already. Choose another name.")
         if options:
             add_settings(options, from_plugin=True)
         ENTRIES[f"{kind} {name}"] = entry
@@ -189,6 +191,7 @@ def registered_losses() -> dict[str, Any]:
 
 
 def missing_plugin(part: str) -> UserError:
-    """Makes the error for a method or loss that a stored run names, and that nothing has registered."""
+    """Makes the error for a part that a stored run names, and that nothing has registered."""
     kind, name = part.split()
-    return UserError(f"The {kind} {name!r} comes from a plug-in that is not loaded. Pass its file with --plugin.")
+    fix = "Pass its file with --plugin: the run's folder has a copy in plugins/."
+    return UserError(f"The {kind} {name!r} comes from a plug-in that is not loaded. {fix}")

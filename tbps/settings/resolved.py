@@ -1,5 +1,6 @@
 """`Settings`, and the ways to arrive at them: from a recipe and flags, from a namespace, or from a checkpoint."""
 
+import hashlib
 import textwrap
 from collections.abc import Collection, Mapping
 from pathlib import Path, PureWindowsPath
@@ -10,7 +11,7 @@ from pydantic import PrivateAttr
 
 from tbps.settings.core import WITH_MILESTONES, CoreSettings
 from tbps.settings.legacy import may_come_from
-from tbps.settings.plugins import load_named_plugins
+from tbps.settings.plugins import COPIES, Code, load_named_plugins, plugin_code
 from tbps.settings.recipes import (
     FORMAT_VERSION,
     RECIPES,
@@ -25,6 +26,7 @@ from tbps.settings.registry import ABOUT, ENTRIES, PLUGIN_SETTINGS, Flags, parts
 from tbps.utils.errors import UserError
 
 DATA_PLACES = ("image_dir", "anno_dir", "also_train_on", "validate_on", "vocab_path")
+OF_PLUGINS = ("plugin", "from_plugins", "plugin_digest")
 UNTUNED = {"method": "clip", "losses": "infonce", "image_size": "native", "rerank_weight": 0.05}
 
 
@@ -34,13 +36,14 @@ class Settings(CoreSettings):
     # `resolve` made the settings from these flags, laid over this base.
     _flags: dict[str, object] = PrivateAttr({})
     _base: dict[str, object] = PrivateAttr({})
+    _code: Code = PrivateAttr({})  # of the plug-ins, as it was then
 
     def replace(self, **changes: object) -> Self:
         """Returns a copy with other values, which are not checked."""
         return self.model_copy(update=changes)
 
     def plugin_parts(self) -> dict[str, list[str]]:
-        """Lists this run's method and losses that come from plug-ins, each with the names of its settings."""
+        """Lists the parts of this run that come from plug-ins, each with the names of its settings."""
         found = {}
         for part in parts_of(self):
             if (entry := ENTRIES.get(part)) and entry.from_plugin:
@@ -53,8 +56,10 @@ class Settings(CoreSettings):
         """Returns the values for `settings.toml` and checkpoints. Unused plug-ins leave no trace."""
         parts = self.plugin_parts()
         names = {name for name, about in ABOUT.items() if about.saved} - PLUGIN_SETTINGS
-        values = self.replace(from_plugins=parts).model_dump(mode="json", include=names.union(*parts.values()))
-        return {name: value for name, value in values.items() if value or name not in ("plugin", "from_plugins")}
+        copies = tuple(f"{COPIES}/{Path(name).name}" if name.endswith(".py") else name for name in self.plugin)
+        portable = self.replace(from_plugins=parts, plugin=tuple(dict.fromkeys(copies)))
+        values = portable.model_dump(mode="json", include=names.union(*parts.values()))
+        return {name: value for name, value in values.items() if value or name not in OF_PLUGINS}
 
     def given(self, name: str) -> bool:
         """Whether the setting came from a flag or keyword, and not from a recipe or a default."""
@@ -85,6 +90,8 @@ def resolve(flags: Mapping[str, object], base: Mapping[str, object] | None = Non
         )
     if "warmup_epochs" in flags and "warmup_iters" in flags:
         raise UserError("--warmup_epochs and --warmup_iters both give the warm-up's length. Give one of them.")
+    settings._code, used = plugin_code(settings.plugin, parts_of(settings))
+    settings.plugin_digest = hashlib.sha256(repr(sorted(used.items())).encode()).hexdigest()[:10] if used else ""
     settings._flags = dict(flags)
     settings._base = dict(base)
     return settings
@@ -127,10 +134,11 @@ def changed_settings(earlier: Settings, settings: Settings) -> list[str]:
             old = Path(before[name])
             new = Path(now[name])
             return old.name == new.name or (bool(now[name]) and new.is_dir() and not old.exists())
-        return _is_free(name) and name != "num_epoches"
+        return (_is_free(name) and name != "num_epoches") or (name == "plugin_digest" and name not in before)
 
     changed = [name for name, value in now.items() if value != before.get(name) and not may_differ(name)]
-    return [f"--{name}: was {before.get(name)}, is now {now[name]}" for name in changed]
+    titles = {name: f"--{name}" for name in changed} | {"plugin_digest": "the plug-ins' code"}
+    return [f"{titles[name]}: was {before.get(name)}, is now {now[name]}" for name in changed]
 
 
 def _is_free(name: str) -> bool:
@@ -208,8 +216,14 @@ def describe_settings(settings: Settings) -> str:
     """Lists, for the log, the settings that were given, or that differ from their defaults."""
     defaults = Settings().stored()
     shown = {n: value for n, value in settings.stored().items() if settings.given(n) or value != defaults.get(n)}
-    text = ", ".join(f"{name}={as_typed(name, value)}" for name, value in shown.items()) or "the defaults"
+    text = listed(shown) or "the defaults"
     return textwrap.fill(text, 110, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+
+
+def listed(values: Mapping[str, object]) -> str:
+    """Lists settings for a reader, with their numbers rounded."""
+    rounded = {name: f"{value:g}" if isinstance(value, float) else value for name, value in values.items()}
+    return ", ".join(f"{name}={as_typed(name, value)}" for name, value in rounded.items())
 
 
 def as_typed(name: str, value: object) -> str:

@@ -71,11 +71,17 @@ def check(
         audit.faults.append(Fault("bad_file", str(error)))
         return audit
     _examine(annotations, audit)
+    if not (records := annotations.records):
+        return audit
 
-    from tbps.models.inputs import cut_captions
+    from tbps.models.inputs import cut_captions, unknown_words_warning
+    from tbps.models.pretrained import PretrainedParts
 
+    parts = PretrainedParts(settings, captions=records.where(records.is_in("train")).captions or records.captions)
     try:
-        audit.cut_captions = cut_captions(settings, annotations.records.captions)
+        audit.cut_captions = cut_captions(parts, records.captions)
+        if warning := unknown_words_warning(parts.tokenizer(), records):
+            audit.warnings.append(Fault("unknown_words", warning))
     except UserError as error:
         audit.warnings.append(Fault("no_tokenizer", f"Cut captions were not counted. {error}"))
     return audit

@@ -1,6 +1,8 @@
 """Reads and checks the data of a run."""
 
 import logging
+import shutil
+import subprocess
 import uuid
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,8 +22,8 @@ from tbps.models import legacy
 from tbps.models.checkpoint import Checkpoint, DataRecord, open_checkpoint
 from tbps.models.model import method_class
 from tbps.models.run_folder import SPLITS
-from tbps.settings import Settings
-from tbps.settings.resolved import describe_settings
+from tbps.settings import ABOUT, Settings
+from tbps.settings.resolved import describe_settings, listed
 from tbps.training.checking import CheckedImages, check_run_images
 from tbps.utils import distributed
 from tbps.utils.devices import environment
@@ -182,11 +184,21 @@ def describe_data(
         seen_completely=before.complete,
         seen_looks=torch.from_numpy(seen.perceptual_hashes.copy()),
         training_digest=f"{digest(annotated.encode() + trained.tobytes()) % 2**64:016x}",
-        environment=environment(device),
+        environment=environment(device) | _commits(settings),
     )
     if "before_training" in earlier:
         record["before_training"] = earlier["before_training"]
     return record, seen
+
+
+def _commits(settings: Settings) -> dict[str, str]:
+    """Asks git at which commit tbps and each plug-in are. It adds "-dirty" if files have changed since."""
+    found = {}
+    for path in (Path(__file__).parents[1], *map(Path, settings.plugin)):
+        if shutil.which("git") and "site-packages" not in path.parts:
+            git = ["git", "-C", str(path.parent), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            found[f"commit of {path.name}"] = subprocess.run(git, capture_output=True, text=True).stdout.strip()
+    return {name: commit for name, commit in found.items() if commit}
 
 
 def _new_hashes(data: TrainingData, before: SeenImages) -> np.ndarray | None:
@@ -204,6 +216,13 @@ def _new_hashes(data: TrainingData, before: SeenImages) -> np.ndarray | None:
 def log_plan(settings: Settings, data: TrainingData) -> None:
     """Logs the settings, the data, and anything about them that the user should know."""
     log.info("Settings: %s", describe_settings(settings))
+    schedule = {name: value for name, value in settings if name in ABOUT and ABOUT[name].in_schedule}
+    schedule = {name: value for name, value in schedule.items() if value and ABOUT[name].used(settings)}
+    plan = f"{settings.num_epoches} epochs, batch size {settings.batch_size}, learning rate {settings.lr:g}"
+    log.info("Plan: %s, %s", plan, listed(schedule))
+    last = settings.num_epoches - settings.given("epoches_decay")  # a recipe may have a milestone at its very end
+    if late := [epoch for epoch in schedule.get("epoches_decay", ()) if epoch > last]:
+        log.warning("The run ends before epoch %d, so that milestone of --epoches_decay has no effect", late[0])
     log_annotations(data.annotations)
     for other in data.further_sets:
         log.info("The train split includes that of %s: %s", other.name, describe_counts(other.counts()["train"]))

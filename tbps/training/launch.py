@@ -17,12 +17,13 @@ from tbps.evaluation.results import SELECTIONS, position
 from tbps.evaluation.split import SplitContent, eval_split
 from tbps.inference.pytorch import TorchEncoder
 from tbps.models.checkpoint import Checkpoint, open_checkpoint
+from tbps.models.inputs import unknown_words_warning
 from tbps.models.model import Model, method_class
 from tbps.models.pretrained import PartsRecord
 from tbps.models.run_folder import BEST, REPORT, make_run_folders, read_steps, refuse_to_replace, run_folders
-from tbps.settings import Settings, read_recipe
+from tbps.settings import ABOUT, RECIPES, Settings, resolve
 from tbps.settings.registry import ENTRIES, missing_plugin
-from tbps.settings.resolved import given_values, resumed_settings
+from tbps.settings.resolved import given_values, listed, resumed_settings
 from tbps.training.api import OnEpoch, OnStep
 from tbps.training.data import PreparedRun, TrainingData, describe_data, log_plan, read_training_data
 from tbps.training.resume import checkpoint_to_resume, refuse_other_logs, take_over_run
@@ -132,6 +133,8 @@ def build_trainer(run: PreparedRun, devices: list[torch.device]) -> Trainer:
     trainer = Trainer(run, network, evaluator, record)
 
     _log_cut_captions(model, run.pairs)
+    if warning := unknown_words_warning(model.inputs.tokenizer, run.data.validation.records):
+        log.warning("%s", warning)
     for note in departures(run.settings, len(devices) * distributed.world_size()):
         log.info("%s", note)
     log.info("Versions: %s", describe_environment(record["environment"]))
@@ -215,23 +218,19 @@ def _log_cut_captions(model: Model, dataset: PairDataset) -> None:
 
 
 def departures(settings: Settings, devices: int) -> list[str]:
-    """Notes where the batch size or the number of devices is not that of the recipe's published run."""
-    implied = "" if settings.method == "nafs" else settings.method  # NAFS with no recipe runs on its flags' defaults
-    name = settings.recipe or implied
-    if name not in PUBLISHED_GPUS:
+    """Notes every setting that is not that of the recipe's published run, and another number of devices."""
+    if (name := settings.from_recipe if settings.from_recipe in RECIPES else settings.method) not in PUBLISHED_GPUS:
         return []
-    notes = []
-    if settings.batch_size != (batch_size := read_recipe(name)["batch_size"]):
-        notes.append(
-            f"The published {name} run has a batch of {batch_size}, and this one {settings.batch_size}. That changes "
-            "the number of negatives, so scores may differ. --micro_batch_size saves memory and keeps the batch"
-        )
-    if (gpus := PUBLISHED_GPUS[name]) and devices != gpus:
-        notes.append(
-            f"The published {name} run used {gpus} GPU(s), and this one uses {devices} device(s). "
-            "The losses still see the whole batch"
-        )
-    return notes
+    ours = settings.stored() | {"devices": devices}
+    published = resolve({"recipe": name}).stored().items()
+    # What a new run would inherit from a checkpoint is the recipe. The rest says where the data lies and how to run.
+    theirs = {
+        key: one for key, one in published if ABOUT[key].inherited and ABOUT[key].used(settings) and one != "auto"
+    }
+    theirs |= {"init_from": "", "also_train_on": [], "devices": PUBLISHED_GPUS[name] or devices}
+    changed = [key for key in theirs if theirs[key] != ours[key]]
+    own, other = (listed({key: values[key] for key in changed}) for values in (ours, theirs))
+    return [f"This run has {own}. The published {name} run has {other}"] if changed else []
 
 
 def _report(trainer: Trainer, image_root: Path) -> None:

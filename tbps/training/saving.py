@@ -13,8 +13,9 @@ from tbps.models.checkpoint import Best, DataRecord, TrainingState, write_checkp
 from tbps.models.model import Model
 from tbps.models.run_folder import BEST, DATA_PLACE, METRICS, RECORD, SETTINGS, SPLITS, STEPS, TENSORBOARD
 from tbps.settings import Settings
+from tbps.settings.plugins import COPIES
 from tbps.settings.resolved import recipe_text
-from tbps.utils.directory import atomic_file, copy_file, write_text
+from tbps.utils.directory import atomic_file, copy_file, write_bytes, write_text
 from tbps.utils.errors import UserError
 from tbps.utils.results import EpochLine, RunRecord, StepLine
 
@@ -56,6 +57,8 @@ class RunWriter:
         if self.replacing:
             return
         write_text(self.logs / SETTINGS, recipe_text(self.settings))
+        for path, code in self.settings._code.items():
+            write_bytes(self.logs / COPIES / path, code)
         places = {"image_dir": self.settings.image_dir, "anno_dir": self.settings.anno_dir}
         absolute = {name: place and str(Path(place).absolute()) for name, place in places.items()}
         write_text(self.checkpoints / DATA_PLACE, json.dumps(absolute))

@@ -4,15 +4,17 @@ import inspect
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.stateless import NamedMemberAccessor, _reparametrize_module
 
 from tbps.models.inputs import SWAPPED_ON_HOST
 from tbps.models.kernels import buffers_kept
-from tbps.models.model import Model, in_fp32
+from tbps.models.model import TOWERS, Model, in_fp32
 from tbps.settings import Settings
 from tbps.utils import distributed
 from tbps.utils.devices import (
@@ -33,7 +35,7 @@ CARRIED = ("label", "index", "weight", "attributes", "camera")  # go from the ba
 
 
 class DataParallel(nn.DataParallel):
-    """PyTorch's, except that it can stay off the GPUs, and that a batch's host copies stay on the host."""
+    """PyTorch's, except that it can stay off the GPUs, and that host copies and frozen weights stay where they are."""
 
     def __init__(self, model: nn.Module, gpus: Sequence[int]) -> None:
         if gpus:
@@ -42,6 +44,18 @@ class DataParallel(nn.DataParallel):
             nn.Module.__init__(self)
             self.module = model
             self.device_ids = []
+        self._copy_on = cache(lambda gpu, weight, version: weight.detach().to(torch.device("cuda", gpu)))
+
+    def replicate(self, module: nn.Module, device_ids: Sequence[Any]) -> list[nn.Module]:
+        """Hides the towers' frozen weights from PyTorch, which would send them out and their gradients back."""
+        named = module.named_parameters(remove_duplicate=False)
+        frozen = {name: weight for name, weight in named if name.startswith(TOWERS) and not weight.requires_grad}
+        with _reparametrize_module(module, dict.fromkeys(frozen)):  # type: ignore[arg-type]
+            replicas = super().replicate(module, device_ids)
+        for replica, gpu in zip(replicas, device_ids, strict=True):
+            copies = {name: self._copy_on(gpu, weight, weight._version) for name, weight in frozen.items()}
+            NamedMemberAccessor(replica).set_tensors_dict(copies)
+        return replicas
 
     def scatter(self, inputs: tuple[Any, ...], kwargs: dict[str, Any] | None, device_ids: Sequence[Any]) -> Any:
         if not inputs or not isinstance(inputs[0], dict):

@@ -15,7 +15,6 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from tbps.datasets.sources import plugin_readers
 from tbps.evaluation.compare import Comparison, compare
 from tbps.settings import validate
 from tbps.settings.plugins import load_plugins
@@ -63,8 +62,7 @@ def sweep(file: PathLike, out: PathLike, *, in_process: bool = False, **settings
 
 
 def _plugin_modules() -> list[str]:
-    registered = [entry.value for entry in ENTRIES.values() if entry.from_plugin]
-    return sorted({value.__module__ for value in (*registered, *plugin_readers())})
+    return sorted({entry.module for entry in ENTRIES.values() if entry.from_plugin})
 
 
 def _claimed(runs: list[SweepRun], failed: dict[str, str]) -> Iterator[tuple[SweepRun, BaseFileLock]]:

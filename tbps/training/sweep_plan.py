@@ -39,8 +39,8 @@ SET_BY_THE_SWEEP = ("seed", "checkpoint_dir", "log_dir", "nsave", "resume", "ove
 FOLDER_NAME = re.compile(r'[^\x00-\x1f/\\:*?"<>|.][^\x00-\x1f/\\:*?"<>|]{0,199}')
 # The settings that decide what `read_training_data` gives. Variants that agree in them share it.
 DATA_SETTINGS = {
-    *("image_dir", "anno_dir", "generate_sample", "columns", "also_train_on", "validate_on", "skip_unreadable"),
-    *("select_on", "holdout", "split_seed", "group_repeats", "num_classes"),
+    *("image_dir", "anno_dir", "generate_sample", "columns", "also_train_on", "validate_on"),
+    *("skip_unreadable", "select_on", "holdout", "split_seed", "group_repeats", "num_classes"),
     *("scheduler", "plateau_metric", "adapt_setting", "adapt_metric", "eval_steps"),
 }
 
@@ -75,12 +75,12 @@ def read_sweep(path: Path, flags: Flags) -> Sweep:
         raise UserError(f"In {path}, seeds must be a list of different whole numbers, such as [0, 1, 2].")
 
     shared = _beside(path, {key: content[key] for key in ("recipe", "plugin") if key in content})
-    shared = _merged(_merged(shared, _beside(path, tables["settings"])), flags)
+    shared = overlay(overlay(shared, _beside(path, tables["settings"])), flags)
     variants: dict[str, Flags] = {}
     for name, changes in _variants(path, tables["variants"], tables["grid"], len(seeds)):
         if not FOLDER_NAME.fullmatch(name) or name.lower() in map(str.lower, variants):
             raise UserError(f"In {path}, the variant {name!r} cannot have a folder of its own. Rename it.")
-        variants[name] = _merged(shared, _beside(path, changes))
+        variants[name] = overlay(shared, _beside(path, changes))
         if taken := [key for key in SET_BY_THE_SWEEP if key in variants[name]]:
             raise UserError(f"A sweep sets {taken[0]} itself, from its `seeds` and its folder. Remove it.")
         if overridden := [key for key in changes if key in flags and key != "plugin"]:
@@ -97,11 +97,6 @@ def _beside(path: Path, values: Flags) -> Flags:
     if found.get("recipe", RECIPES[0]) not in RECIPES:
         found["recipe"] = str(path.parent / str(found["recipe"]))
     return found
-
-
-def _merged(base: Flags, changes: Flags) -> Flags:
-    plugins = [*plugin_names(base.get("plugin", [])), *plugin_names(changes.get("plugin", []))]
-    return {**base, **changes, **({"plugin": plugins} if plugins else {})}
 
 
 def _variants(path: Path, named: Flags, grid: Flags, seeds: int) -> Iterator[tuple[str, Flags]]:
@@ -228,9 +223,8 @@ def _with_earlier_run(settings: Settings, folder: Path) -> Settings:
         if old and new and Path(old).exists() and Path(new).exists() and not Path(old).samefile(new):
             changes.append(f"--{name}: was {old}, is now {new}")
     if changes:
-        raise UserError(
-            f"{folder} was trained with other settings ({changes[0]}). Rename the variant, or change --out."
-        )
+        fix = "Delete that run, rename the variant, or change --out."
+        raise UserError(f"{folder} was trained with other settings or code ({changes[0]}). {fix}")
     return settings
 
 

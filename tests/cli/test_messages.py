@@ -30,3 +30,7 @@ def test_version_and_help(tbps, capsys):
         with pytest.raises(SystemExit):
             tbps(*arguments)
         assert expected in capsys.readouterr().out
+
+
+def test_a_flag_of_irra_points_to_the_table_that_translates_it(refused):
+    assert "docs/coming-from.md" in refused("train", loss_names="sdm+id+mlm")

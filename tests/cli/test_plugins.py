@@ -3,14 +3,17 @@
 import csv
 import json
 import os
+import runpy
 import shutil
+import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
 
-from tbps import load_model
+from tbps import UserError, export_model, load_model, sweep, train
+from tbps.settings import resolve
 from tests import tiny
 from tests.helpers import ROOT, TORCHRUN, as_flags, assert_same_run, forked, load, metrics, run_python
 
@@ -59,6 +62,70 @@ def test_the_lora_example_trains_only_its_changes(models, data):
     assert all(trained[name].equal(weight) for name, weight in start.items())
     changes = [weight for name, weight in trained.items() if name.endswith(".lora.up")]
     assert len(changes) == 4 and all(weight.shape[1] == 2 and weight.any() for weight in changes)
+
+
+PULL = """
+import tbps
+from tbps.methods.cmpm import Cmpm
+from pull_parts.sizes import SIZE
+tbps.register_loss("pull")(lambda batch: SIZE * batch.cosines.mean())
+tbps.register_method("pulled")(type("Pulled", (Cmpm,), {}))
+"""
+
+
+@pytest.fixture
+def pull(own_registry):
+    """A plug-in that imports a module of the user's own, in a git repository."""
+    Path("mine/pull_parts").mkdir(parents=True)
+    Path("mine/pull.py").write_text(PULL)
+    Path("mine/pull_parts/sizes.py").write_text("SIZE = 1")
+    for line in ("init", "add .", "-c user.name=a -c user.email=a@example.org commit -m start"):
+        subprocess.run(["git", "-C", "mine", *line.split()], check=True, capture_output=True)
+    return Path("mine/pull.py")
+
+
+def test_a_sweep_does_not_show_the_results_of_code_that_has_changed(pull, data):
+    Path("s.toml").write_text(f"recipe = 'demo'\nplugin = '{pull}'\nseeds = [0]\n[grid]\nlosses = ['cmpm', 'pull']")
+    flags = {"image_dir": data, "num_epoches": 1, "batch_size": 32, "in_process": True}
+    sweep("s.toml", "out", **flags)
+    first, untouched = metrics(Path("out/losses=pull/seed_0")), Path("out/losses=cmpm/seed_0/train.log").read_text()
+    assert len(sweep("s.toml", "out", **flags).finished) == 2
+    Path("mine/pull_parts/sizes.py").write_text("SIZE = 10")
+    with pytest.raises(UserError, match=r"losses=pull.*the plug-ins' code: was"):
+        sweep("s.toml", "out", **flags)
+    shutil.rmtree("out/losses=pull")
+    sweep("s.toml", "out", **flags)
+    assert metrics(Path("out/losses=pull/seed_0"))[0]["loss"]["pull"] == pytest.approx(10 * first[0]["loss"]["pull"])
+    assert Path("out/losses=cmpm/seed_0/train.log").read_text() == untouched
+
+
+def test_a_run_keeps_its_code_and_goes_on_with_that_alone(pull, demo, tbps, refused, signal_after, tmp_path):
+    flags = demo | {"plugin": pull.resolve(), "method": "pulled", "losses": "pull", "resume": True}
+    signal_after(1)
+    tbps("train", **flags, status=138)
+    commit = subprocess.check_output(["git", "-C", "mine", "rev-parse", "HEAD"], text=True).strip()
+    assert json.loads(Path("run/run.json").read_text())["environment"]["commit of pull.py"] == commit
+    said = [Path("run", name).read_text() for name in ("settings.toml", "train.log")]
+    for text in (*said, str(load("run/last.pth.tar")["settings"])):
+        assert "plugins/pull.py" in text and str(tmp_path / "mine") not in text
+    pull.write_text(PULL.replace("SIZE *", "-SIZE *"))
+    assert "the plug-ins' code: was" in refused("train", **flags)
+
+    shutil.rmtree("mine")  # as on another machine
+    for name in ("pull", "pull_parts", "pull_parts.sizes"):
+        del sys.modules[name]
+    shutil.move("run", "copied")
+    assert len(train("copied/settings.toml", resume=True).history) == 1
+    assert "from the plug-in `pull`" in (export_model("copied", "bundle") / "README.md").read_text()
+
+
+def test_the_loss_of_a_script_counts_as_code_but_not_the_script(own_registry):
+    def digest(script):
+        Path("script.py").write_text(f"import tbps\n@tbps.register_loss('own')\ndef own(batch):\n    {script}")
+        runpy.run_path("script.py", run_name="__main__")
+        return resolve({"losses": "own"}).plugin_digest
+
+    assert digest("return 1") == digest("return 1\nepochs = 9") != digest("return 22")
 
 
 def test_the_wheel_holds_only_tbps(site):
@@ -140,9 +207,7 @@ class Shouting(Inputs):
 
 @tbps.register_method("contrary")
 class Contrary(Cmpm):
-    def build(self, parts):
-        super().build(parts)
-        self.inputs.__class__ = Shouting
+    inputs_class = Shouting
 
     def score(self, texts, images):
         return -super().score(texts, images)
@@ -214,8 +279,8 @@ def test_entry_points_modules_and_files_in_the_methods_folder_are_found(python, 
     [
         ("typo.py", "import tbps\n1 / 0", "ZeroDivisionError at line 2"),
         ("json.py", "", "same name as the module"),
-        ("taken.py", "import tbps\ntbps.register_loss('sdm')(lambda batch: 0)", "already a loss called 'sdm'"),
-        ("stolen.py", "import tbps\ntbps.register_method('nafs')(type('A', (), {}))", "already a method"),
+        ("taken.py", "import tbps\ntbps.register_loss('sdm')(lambda batch: 0)", "loss 'sdm' exists already"),
+        ("stolen.py", "import tbps\ntbps.register_method('nafs')(type('A', (), {}))", "method 'nafs' exists already"),
         ("bare.py", "import tbps\n@tbps.register_loss\ndef f(batch): ...", "needs a name"),
         (
             "clash.py",

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.parallel import comm
 
 from tbps import load_model
 from tbps.settings import RECIPES
@@ -39,6 +40,26 @@ def test_the_host_waits_once_a_step(recipe, gpus, models, data):
 @pytest.mark.parametrize("method", tiny.METHODS)
 def test_two_gpus_have_the_cpus_gradients(method, gpus, models, data):
     shared.has_the_cpus_gradients(tiny.every_loss(models, data)[method])
+
+
+def test_frozen_weights_are_sent_once_and_follow_a_change(gpus, models, data, monkeypatch):
+    stepper, batch = tiny.build(tiny.recipe_flags("best", models, data))
+    frozen = [weight for weight in stepper.model.parameters() if not weight.requires_grad]
+    sent = []
+    broadcast = comm.broadcast_coalesced
+    with monkeypatch.context() as patch:
+        patch.setattr(comm, "broadcast_coalesced", lambda tensors, to: sent.extend(tensors) or broadcast(tensors, to))
+        for step in range(2):
+            stepper.gradients(batch, step, 0.5, stepper.settings)
+    assert sum(one.numel() for one in sent) == 2 * sum(
+        one.numel() for one in (*stepper.model.parameters(), *stepper.model.buffers())
+    ) - 2 * sum(one.numel() for one in frozen)
+    assert stepper.network._copy_on.cache_info().misses == 2 * len(frozen) > 0
+    before = stepper.features(batch)["image"]
+    stepper.model.load_state_dict(
+        {name: 2 * one for name, one in stepper.model.state_dict().items() if "embed" in name}, False
+    )
+    assert (stepper.features(batch)["image"] != before).any(1).all()
 
 
 def test_replicas_draw_different_dropout_masks(gpus, models, data):

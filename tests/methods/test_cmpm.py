@@ -1,12 +1,18 @@
 """The CMPM baseline and its branches."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 
+from tbps import load_model
 from tbps.models.model import Model
+from tbps.models.tokenizer import Tokenizer
 from tbps.models.two_branch import BiLstm
 from tbps.settings import resolve
 from tests import tiny
+from tests.helpers import metrics
 
 
 def test_the_bilstm_is_pytorchs_on_packed_captions():
@@ -42,3 +48,20 @@ def test_the_baseline_keeps_the_first_stages_of_its_resnet(stages, shape, models
     cnn = stepper.model.image_model
     assert cnn(torch.zeros(2, 3, 64, 32)).shape[1:] == shape
     assert (cnn.width, len(cnn.blocks())) == (shape[0], stages)
+
+
+def test_chinese_is_read_as_if_it_had_spaces_and_unknown_words_are_reported(data, models, tbps, demo, signal_after):
+    rows = json.loads((data / "reid_raw.json").read_text())
+    for name, gap in (("plain", ""), ("spaced", " ")):
+        captions = [{"captions": [gap.join(f"一个穿着{chr(0x7EA2 + row['id'] % 3)}色上衣的行人。")]} for row in rows]
+        Path(f"{name}.json").write_text(json.dumps([row | own for row, own in zip(rows, captions, strict=True)]))
+        assert "unknown" not in tbps("train", **demo | {"checkpoint_dir": name}, anno_dir=f"{name}.json").out
+    assert metrics(Path("plain"))[0]["loss"] == metrics(Path("spaced"))[0]["loss"]
+    assert load_model("plain").unknown_words("紫色上衣") == ["紫"]
+    assert Tokenizer(Tokenizer.describe_words({"红色": 0, "的": 1})).encode("红色 的") == [2, 3]  # split by the user
+
+    english = {"anno_dir": "plain.json", "language_model": models / "bert"}
+    signal_after(1)
+    assert "words are unknown" in tbps("train", **demo | english, status=138).out
+    assert "words are unknown" in tbps("check", image_dir=data, **english).out
+    assert "words are unknown" not in tbps("check", image_dir=data, anno_dir="plain.json", recipe="demo").out

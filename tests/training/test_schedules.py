@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import MultiStepLR, StepLR
 
 from tbps.config import lr_scheduler
 from tbps.settings import resolve
+from tbps.training.launch import departures
 from tbps.training.schedules import SettingOnPlateau
 from tests.helpers import metrics, reference
 
@@ -125,10 +126,32 @@ def test_a_recipes_schedule_stretches_and_a_flag_does_not():
     assert resolve({"num_epoches": 2}).epoches_decay == (50, 100)
 
 
-def test_a_schedule_flag_replaces_the_recipes_schedule():
-    settings = resolve({"recipe": "irra", "epoches_decay": "20_40", "num_epoches": 3})
-    assert (settings.scheduler, settings.epoches_decay, settings.warmup_epochs) == ("step", (20, 40), 0)
-    assert resolve({"recipe": "tbps_clip", "scheduler": "cosine"}).end_lr == 0
+@pytest.mark.parametrize(
+    ("recipe", "flags", "implied"),
+    [
+        ("nafs", {"epoches_decay": [20, 40]}, {}),
+        ("nafs", {"scheduler": "annealed_cosine"}, {}),
+        ("nafs", {"lr_decay_type": "fixed"}, {}),
+        ("tbps_clip", {"scheduler": "cosine"}, {}),
+        ("irra", {"epoches_decay": [20, 40]}, {"scheduler": "step"}),  # its own has no milestones
+        ("light", {"lr_decay_type": "fixed"}, {"scheduler": "step"}),
+        ("rerank", {"scheduler": "plateau"}, {"warmup_epochs": 1}),  # it moves once an epoch
+    ],
+)
+def test_a_schedule_flag_changes_only_what_it_names(recipe, flags, implied):
+    assert resolve({"recipe": recipe} | flags).stored() == resolve({"recipe": recipe}).stored() | flags | implied
+
+
+def test_the_log_gives_the_plan_and_every_departure_from_the_paper(tbps, signal_after, models, data):
+    flags = {"image_model": "resnet_tiny", "language_model": models / "bert", "image_size": "64x32", "image_dir": data}
+    signal_after(1)
+    said = tbps("train", **flags, epoches_decay="20_100", temperature=1 / 12, status=138).out
+    assert "Plan: 100 epochs, batch size 16, learning rate 0.0002, scheduler=step, epoches_decay=20,100" in said
+    assert "ends before epoch 100" in said and "temperature=0.0833333\n" in said
+    ours, theirs = said.partition("This run has ")[2].splitlines()[0].split("The published nafs run has")
+    assert all(part in ours for part in ("num_epoches=100", "batch_size=16", "lr=0.0002", "warmup_epochs=0"))
+    assert all(part in theirs for part in ("num_epoches=60", "batch_size=64", "lr=0.0011", "lambda_cont=0.1"))
+    assert not departures(resolve({"recipe": "irra", "image_dir": data, "num_workers": 1}), 1)
 
 
 def test_the_loop_steps_each_kind_of_schedule(tbps, demo):

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
+from tbps.settings.registry import ENTRIES, Entry
+
 Reader = Callable[[Path], Iterable[Mapping[str, object]]]
 
 
@@ -26,9 +28,6 @@ class Source:
         return counts[0] == identities and abs(counts[1] - images) <= 1 and abs(counts[2] - captions) <= captions / 200
 
 
-_registered: dict[str, Source] = {}
-
-
 def register_dataset(
     name: str, *, files: str | Sequence[str], counts: dict[str, tuple[int, int, int]] | None = None
 ) -> Callable[[Reader], Reader]:
@@ -39,7 +38,8 @@ def register_dataset(
     """
 
     def register(reader: Reader) -> Reader:
-        _registered[name] = Source(name, (files,) if isinstance(files, str) else tuple(files), counts or {}, reader)
+        source = Source(name, (files,) if isinstance(files, str) else tuple(files), counts or {}, reader)
+        ENTRIES[f"dataset {name}"] = Entry(source, None, reader.__module__)
         return reader
 
     return register
@@ -48,10 +48,5 @@ def register_dataset(
 def known_sources() -> list[Source]:
     """Lists the public data sets, and those that plug-ins have registered."""
     modules = [import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
-    built_in = [one for module in modules for one in vars(module).values() if isinstance(one, Source)]
-    return [*built_in, *_registered.values()]
-
-
-def plugin_readers() -> list[Reader]:
-    """Lists the functions that plug-ins have registered."""
-    return [source.read for source in _registered.values() if source.read]
+    declared = [one for module in modules for one in vars(module).values()]
+    return [one for one in (*declared, *(entry.value for entry in ENTRIES.values())) if isinstance(one, Source)]
