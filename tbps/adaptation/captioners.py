@@ -18,12 +18,12 @@ from tbps.inference.api import open_model
 from tbps.inference.encoder import BaseEncoder
 from tbps.models import open_clip_towers
 from tbps.models.export_format import DESCRIPTION, is_hub_id
-from tbps.models.pretrained import quiet_transformers
+from tbps.models.pretrained import load_with_processor, quiet_transformers
 from tbps.models.towers import KINDS
 from tbps.settings import validate
 from tbps.utils.devices import choose_devices, compute_dtype
 from tbps.utils.directory import read_json
-from tbps.utils.downloads import fetching, model_file, split_revision
+from tbps.utils.downloads import fetching, model_file
 from tbps.utils.errors import UserError, is_out_of_memory, require
 
 # These do not concern a generative model.
@@ -104,19 +104,11 @@ class GenerativeCaptioner:
     """
 
     def __init__(self, name: str, device: torch.device, precision: str = "auto") -> None:
-        repository, revision = split_revision(name)
         fix = "Give --captioner the hub id or folder of an image-to-text model or a CLIP or SigLIP model, or a run."
         if "smolvlm" in name.lower():
             require(name, "num2words")
-        dtype = weights_dtype(precision, device)
-        with fetching(name, fix), quiet_transformers() as library:
-            options = {"revision": revision, "trust_remote_code": False}
-            self.processor = library.AutoProcessor.from_pretrained(repository, **options)
-            self.model, loaded = library.AutoModelForImageTextToText.from_pretrained(
-                repository, output_loading_info=True, dtype=dtype, use_kernels=False, **options
-            )
-        if missing := sorted(loaded["missing_keys"]):
-            raise UserError(f"{name} has no weights for {missing[0]}, so it is not a trained captioner. {fix}")
+        classes = ("AutoProcessor", "AutoModelForImageTextToText")
+        self.processor, self.model = load_with_processor(name, *classes, weights_dtype(precision, device), fix)
         try:
             self.model.to(device).eval()
         except RuntimeError as error:

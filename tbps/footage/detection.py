@@ -21,12 +21,16 @@ LEAST_SIZE = (4, 16)  # width and height in pixels; a smaller box shows nothing 
 TILE_OVERLAP = 0.2  # of a tile's side
 TILE_EDGE = 4  # pixels. A box that comes so near to a tile's inner edge shows only some of its person
 TILE_NMS_IOU = 0.5
+MOTION_MARGIN = 12  # pixels of context
+LEAST_MOTION = 0.2  # of a box's pixels. With less, it shows a thing, or pieces that the cuts have brought together
+FRAME_SIZE = "tbps:frame_size"  # in the `info` of a frame's part, so that it is enlarged only if the frame would be
 
 
 class Detector(Protocol):
     """Finds people. `tbps.load_detector` gives one, and any object with these members will do.
 
-    If it also has a `largest_side`, a picture with more pixels on a side is searched in tiles.
+    If it also has a `largest_side`, a picture with more pixels on a side is searched in tiles. If it has a
+    `least_size`, it gets only the moving parts of a video's frames, with at least that width and height.
     """
 
     name: str  # an index records the name and the threshold, and its later updates must use the same
@@ -93,6 +97,28 @@ def find_people(detector: Detector, pictures: Sequence[Image.Image]) -> list[np.
         people[:, :4] = people[:, :4].round().clip(0, np.tile(picture.size, 2))
         found.append(_by_confidence(people[(_sizes(people) >= LEAST_SIZE).all(1)]))
     return found
+
+
+def find_moving_people(detector: Detector, frame: Image.Image, moving: np.ndarray, known: list[Box]) -> np.ndarray:
+    """Detects people in only those rows and columns of a frame that are near `moving` pixels, or `known` people."""
+    for left, top, right, bottom in known:  # they may stand still
+        moving[top:bottom, left:right] = True
+    least = getattr(detector, "least_size", frame.size)
+    columns, rows = (_lines_near(moving.any(axis), least[axis]) for axis in (0, 1))
+    part = Image.fromarray(np.asarray(frame).take(rows, 0).take(columns, 1))
+    part.info[FRAME_SIZE] = frame.size
+    (people,) = find_people(detector, [part])
+    left, top, right, bottom = people[:, :4].astype(int).T
+    people[:, :4] = np.column_stack([columns[left], rows[top], columns[right - 1] + 1, rows[bottom - 1] + 1])
+    shares = np.array([moving[top:bottom, left:right].mean() for left, top, right, bottom in map(as_box, people)])
+    return people[shares >= LEAST_MOTION]
+
+
+def _lines_near(marked: np.ndarray, least: int) -> np.ndarray:
+    """Picks the rows, or the columns, nearest to the `marked` ones. They come in multiples of a network's stride."""
+    distances = np.abs(np.arange(len(marked))[:, None] - np.flatnonzero(marked)).min(1)
+    count = max(least, 32 * math.ceil((distances <= MOTION_MARGIN).sum() / 32))
+    return np.sort(np.argsort(distances, kind="stable")[:count])
 
 
 def _detect_in_tiles(detector: Detector, picture: Image.Image, in_whole: np.ndarray, side: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from tbps.datasets.images import SUFFIXES, UNREAD_SUFFIXES
-from tbps.footage.video import is_video
+from tbps.footage.video import is_init_segment, is_video
 from tbps.utils.errors import UserError
 
 SYSTEM_NAMES = {"@eadir", "@recycle", "#recycle", "#snapshot", "$recycle.bin", "__macosx", "system volume information"}
@@ -113,6 +113,8 @@ def _is_hidden(name: str) -> bool:
 def _reason_to_pass_over(path: Path, videos: bool) -> str:
     if _is_hidden(path.name):
         return "hidden files"
+    if videos and is_video(path.name) and is_init_segment(path):
+        return "init segments, which are read with their fragments"
     if is_video(path.name):
         return "" if videos else "videos (--detect finds the people in them)"
     if path.suffix.lower() in UNREAD_SUFFIXES:

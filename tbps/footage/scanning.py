@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from tbps.footage.detection import Detection, Detector, as_box, find_people
+from tbps.footage.detection import Detection, Detector, as_box, find_moving_people, find_people
 from tbps.footage.tracking import Tracker
 from tbps.footage.tracks import FrameRef, Sighting, Track
 from tbps.footage.video import Video, read_frame
@@ -37,18 +37,21 @@ class Segment(NamedTuple):
 
 
 class FrameChanges:
-    """Says whether a frame differs visibly from the last one that did."""
+    """Says whether a frame differs visibly from the last one that did. `moving` then marks the pixels where it does."""
 
     def __init__(self) -> None:
         self._cells: np.ndarray = np.empty(0)
         self._period = 0
 
     def __call__(self, picture: Image.Image, seconds: float = 0.0) -> bool:
-        cells = np.asarray(picture.reduce(STILL_CELL), np.int16)
+        cells = np.asarray(picture.reduce(STILL_CELL), np.int16)  # [rows, columns, 3]
         period = int(seconds // LONGEST_STILL)
         is_comparable = period == self._period and cells.shape == self._cells.shape
-        if is_comparable and np.abs(cells - self._cells).max() <= STILL_LEVELS:
+        change = np.abs(cells - (self._cells if is_comparable else math.inf)).max(2)
+        if change.max() <= STILL_LEVELS:
             return False
+        is_moving = change > min(change.max() / 2, 2 * STILL_LEVELS)  # beside real motion, a faint change is noise
+        self.moving = is_moving.repeat(STILL_CELL, 0).repeat(STILL_CELL, 1)[: picture.height, : picture.width]
         self._cells = cells
         self._period = period
         return True
@@ -95,7 +98,7 @@ def scan_frames(
 ) -> Iterator[Segment]:
     """Finds the tracks in frames from any source, and gives them after every `SEGMENT_SECONDS` of work.
 
-    A segment ends before a changed frame, so a resumed scan finds what an unbroken one does. The latest is held back,
+    A segment ends before a changed frame, so a resumed scan finds whom an unbroken one does. The latest is held back,
     since the last frame of a file that is being written is only half there.
     """
     held: list[Segment] = []  # short ones, which are joined when they are given
@@ -103,7 +106,7 @@ def scan_frames(
     ended: list[Track] = []
     last = None
     start = -math.inf  # of the present segment
-    for picture, ref, people, has_changed in _detections(frames, detector):
+    for picture, ref, people, has_changed in _detections(frames, detector, tracker):
         if has_changed and last and last.time >= start + SHORTEST_SEGMENT:
             held.append(Segment(ended, json.dumps({"last": last, "tracks": tracker.state()})))
             ended = []
@@ -120,14 +123,19 @@ def scan_frames(
     yield _joined([*held[-1:], Segment(ended + tracker.finish(), None)])
 
 
-def _detections(frames: Frames, detector: Detector) -> Iterator[tuple[Image.Image, FrameRef, np.ndarray, bool]]:
+def _detections(
+    frames: Frames, detector: Detector, tracker: Tracker
+) -> Iterator[tuple[Image.Image, FrameRef, np.ndarray, bool]]:
     """Adds to each frame its people, and whether it has changed. Most have not, and the detector never sees those."""
     frames = iter(frames)
     changes = FrameChanges()
     people = np.empty((0, 5))
     while batch := list(islice(frames, detector.batch_size)):
         changed = [changes(picture, ref.time) for picture, ref in batch]
-        detected = find_people(detector, [picture for picture, _ in compress(batch, changed)])
+        if changed == [True] and hasattr(detector, "least_size"):  # a GPU's batches need frames of one size
+            detected = [find_moving_people(detector, batch[0][0], changes.moving, [one.box for one in tracker.open])]
+        else:
+            detected = find_people(detector, [picture for picture, _ in compress(batch, changed)])
         for (picture, ref), has_changed in zip(batch, changed, strict=True):
             people = detected.pop(0) if has_changed else people
             yield picture, ref, people, has_changed

@@ -153,13 +153,13 @@ class Tracker:
         self._sightings_each = sightings_each
         self._high_confidence = (1 + detection.detector.threshold) / 2
         self._keeps_unconfirmed = detection.fps < 1  # in so few frames, a real person may well be seen only once
-        self._open: list[Tracklet] = []
+        self.open: list[Tracklet] = []  # the tracks that have not ended
         self._previous_time = 0.0
 
     def update(self, picture: Image.Image, ref: FrameRef, people: np.ndarray, forgotten: Sequence[bool]) -> list[Track]:
         """Takes the next frame's detections, [people, 5]. Gives the tracks that have ended."""
-        ended = [one for one in self._open if self._is_lost(one, ref.time, picture.size)]
-        self._open = [one for one in self._open if one not in ended]
+        ended = [one for one in self.open if self._is_lost(one, ref.time, picture.size)]
+        self.open = [one for one in self.open if one not in ended]
         self._previous_time = ref.time
 
         crops = [picture.crop(as_box(row)) for row in people]
@@ -175,7 +175,7 @@ class Tracker:
                 typicality = 0.5
                 doubtful = bool(at_edge or occlusion > MOSTLY_OCCLUDED)
                 tracklet = Tracklet([], ref.time, ref.time, box, colours[number], doubtful=doubtful, weak_box=box)
-                self._open.append(tracklet)
+                self.open.append(tracklet)
             has_left = tracklet.weak_box and not box_iou(np.array([tracklet.weak_box]), np.array([box])).any()
             if has_left or row[4] >= self._high_confidence:
                 tracklet.weak_box = None
@@ -188,15 +188,15 @@ class Tracker:
 
     def finish(self) -> list[Track]:
         """Gives the tracks that are still open after the last frame."""
-        return self._as_tracks(self._open)
+        return self._as_tracks(self.open)
 
     def state(self) -> list[object]:
         """The open tracks, in a form that JSON can hold."""
-        return _as_state(self._open)
+        return _as_state(self.open)
 
     def restore(self, state: list[object], time: float) -> None:
         """Goes on from a `state`, which was taken after the frame at this time."""
-        self._open = _STORED.validate_python(state)
+        self.open = _STORED.validate_python(state)
         self._previous_time = time
 
     def carry_over(self, state: list[object], length: float, number_of: Callable[[Sighting], int | None]) -> None:
@@ -209,8 +209,8 @@ class Tracker:
             if tracklet.sightings and tracklet.is_confirmed:
                 tracklet.continues = number_of(Sighting(*tracklet.sightings[-1][:2]))
                 tracklet.forgotten |= tracklet.continues is None
-                self._open.append(replace(tracklet, sightings=[], trajectory=[], end=tracklet.end - length))
-        self._previous_time = max((tracklet.end for tracklet in self._open), default=0.0)
+                self.open.append(replace(tracklet, sightings=[], trajectory=[], end=tracklet.end - length))
+        self._previous_time = max((tracklet.end for tracklet in self.open), default=0.0)
 
     def _is_lost(self, tracklet: Tracklet, time: float, size: Size) -> bool:
         """Whether a track has ended. Whoever was in the previous frame gets a chance, however long ago that was."""
@@ -221,12 +221,12 @@ class Tracker:
         """Finds the open track of each detection that continues one, by the Hungarian method."""
         from scipy.optimize import linear_sum_assignment
 
-        if not self._open or not len(people):
+        if not self.open or not len(people):
             return {}
-        costs = np.array([tracklet.costs(people, colours, time, size) for tracklet in self._open])
+        costs = np.array([tracklet.costs(people, colours, time, size) for tracklet in self.open])
         # Once the costs are capped, an impossible link cannot push a good one aside.
         pairs = zip(*linear_sum_assignment(costs.clip(max=LARGEST_COST)), strict=True)
-        return {int(person): self._open[track] for track, person in pairs if costs[track, person] < LARGEST_COST}
+        return {int(person): self.open[track] for track, person in pairs if costs[track, person] < LARGEST_COST}
 
     def _as_tracks(self, tracklets: list[Tracklet]) -> list[Track]:
         return [one.as_track() for one in tracklets if one.sightings and (self._keeps_unconfirmed or one.is_confirmed)]

@@ -53,6 +53,19 @@ def quiet_transformers() -> Iterator[ModuleType]:
             os.environ[NO_CONVERSION] = conversion
 
 
+def load_with_processor(name: str, processor: str, model: str, dtype: torch.dtype, fix: str) -> tuple[Any, Any]:
+    """Opens a processor and a trained model with transformers' classes of these names. An error ends with `fix`."""
+    repository, revision = split_revision(name)
+    options = {"revision": revision, "trust_remote_code": False}
+    with fetching(name, fix), quiet_transformers() as library:
+        network, report = getattr(library, model).from_pretrained(
+            repository, output_loading_info=True, dtype=dtype, use_kernels=False, **options
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise UserError(f"{name} has no weights for {missing[0]}, so it was not trained for this task. {fix}")
+        return getattr(library, processor).from_pretrained(repository, **options), network
+
+
 class PartsRecord(TypedDict, total=False):
     """What a checkpoint keeps in order to build its pretrained parts again, with no download."""
 

@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from PIL import Image
 
 from tbps import UserError, load_detector
-from tbps.footage.detection import box_iou, find_people
+from tbps.footage.detection import box_iou, find_moving_people, find_people
 from tests import videos
 from tests.videos import GROUND, SIZE, Blobs, scene
 
@@ -146,6 +146,17 @@ def test_a_hub_detector_finds_what_transformers_finds():
             outputs = model.from_pretrained(folder)(**processor(picture, return_tensors="pt"))
         boxes = processor.post_process_object_detection(outputs, 0.9, [picture.size[::-1]])[0]["boxes"].numpy()
         assert len(found) and all(np.abs(boxes - row[:4]).max(1).min() < 0.01 for row in found)
+
+
+def test_a_part_of_a_frame_is_enlarged_only_as_much_as_the_frame():
+    folder = videos.write_detector("detr")
+    transformers.DetrImageProcessor(size={"shortest_edge": 800, "longest_edge": 1333}).save_pretrained(folder)
+    detector, shapes = load_detector(folder), []
+    detector.model.model.input_projection.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
+    for width, height in ((768, 576), (640, 360)):
+        moving = np.zeros((height, width), bool)
+        find_moving_people(detector, Image.new("RGB", (width, height)), moving, [(10, 10, 30, 60)])
+    assert [(8 * shape[3], 8 * shape[2]) for shape in shapes] == [(480, 320), (640, 432)]
 
 
 def test_the_boxes_of_a_detector_that_pads_are_shares_of_the_padded_picture():

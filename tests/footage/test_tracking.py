@@ -11,7 +11,7 @@ from tbps.footage.scanning import scan_video
 from tbps.footage.tracking import Tracker
 from tbps.footage.tracks import FrameRef
 from tbps.footage.video import Video
-from tests.videos import WALKERS, Blobs, box_of, colour_of, scene, write_video
+from tests.videos import SIZE, WALKERS, Blobs, box_of, colour_of, scene, write_video
 
 
 def segments_of(path, fps=2, detector=None, sightings_each=3, resumed=None):
@@ -63,6 +63,31 @@ def test_a_scan_goes_on_from_any_segment_to_the_same_tracks(batch_size, monkeypa
 def test_frames_that_have_not_changed_skip_the_detector():
     tracks_of(write_video("a.mp4", who=["green"]), detector=(detector := Blobs()))
     assert detector.seen == 1 + 7 + 1  # of 24: the empty ground, the walker, and the ground again
+
+
+def test_a_detector_with_a_least_size_sees_little_of_each_frame_and_finds_the_same():
+    class Thrifty(Blobs):
+        least_size, pixels = (32, 32), 0
+
+        def detect(self, pictures):
+            self.pixels += pictures[0].width * pictures[0].height
+            return super().detect(pictures)
+
+    tracks = tracks_of(path := write_video("a.mp4"), detector=(detector := Thrifty()))
+    assert tracks == tracks_of(path) and detector.pixels < 0.45 * detector.seen * SIZE[0] * SIZE[1]
+
+
+def test_someone_who_stands_still_is_looked_for_again_after_a_miss():
+    class Blinking(Blobs):
+        least_size = (32, 32)
+
+        def detect(self, pictures):
+            return [[]] if len(found := super().detect(pictures)) and self.seen in (3, 4) else found
+
+    boxes = [{"red": (280, 90, 300, 146), "blue": (10 * step, 10, 10 * step + 20, 66)} for step in range(1, 9)]
+    frames = [(scene(one), FrameRef(step, step / 2)) for step, one in enumerate(boxes)]
+    segments = scanning.scan_frames(frames, Blinking(), Tracker(Detection(Blobs())))
+    assert [(track.start, track.end) for segment in segments for track in segment.tracks] == [(0, 3.5)] * 2
 
 
 def test_colours_tell_apart_two_who_meet_and_turn_back():

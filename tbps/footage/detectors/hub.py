@@ -1,65 +1,57 @@
 """A person detector from the hub: any model that transformers opens for object detection."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torchvision.ops import nms
 
-from tbps.footage.detection import LoadableDetector
-from tbps.models.pretrained import quiet_transformers
+from tbps.footage.detection import FRAME_SIZE, LoadableDetector, nms
+from tbps.models.pretrained import load_with_processor
 from tbps.settings import Settings
-from tbps.utils.devices import autocast, choose_devices, send
-from tbps.utils.downloads import fetching, split_revision
-from tbps.utils.errors import UserError
+from tbps.utils.devices import autocast, choose_devices, compute_dtype, send
 
-SOFTMAX_MODELS = ("detr", "yolos")  # these are sure of nearly everything. The others' sigmoids are more modest
-SOFTMAX_THRESHOLD = 0.9
+SOFTMAX_THRESHOLDS = {"detr": 0.9, "yolos": 0.9}  # these are sure of nearly everything. Sigmoids are more modest
 SIGMOID_THRESHOLD = 0.5
 NMS_IOU = 0.7
 LEAST_SCALE = 0.6  # a small frame is enlarged to this share of the size that the detector was trained at
 LARGEST_SIDE = 2048  # a larger picture is searched in tiles
 GPU_BATCH = 8
-PROBE_SIDE = 256  # a detector with two stages needs more cells than it has queries
+# Which convolution feeds each norm, by their names within a block of timm's or transformers' backbones
+CONVOLUTIONS = {"bn1": "conv1", "bn2": "conv2", "bn3": "conv3", "1": "0", "normalization": "convolution"}
 
 
 class HubDetector(LoadableDetector):
     """A `Detector` that runs a model of transformers."""
 
     largest_side = LARGEST_SIDE
+    least_size = (480, 320)  # in a smaller picture, DETR's boxes lose their precision
 
     def __init__(self, name: str, threshold: float | None, machine: Settings) -> None:
         self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
         self.device = choose_devices(machine.device, machine.gpus)[0]
         self.precision = machine.precision
         self.batch_size = GPU_BATCH if self.device.type == "cuda" else 1
-        repository, revision = split_revision(name)
         fix = 'Give --detector the hub id or folder of an object detector. Some need `pip install ".[footage]"`.'
-        with fetching(name, fix), quiet_transformers() as library:
-            options = {"revision": revision, "trust_remote_code": False}
-            self.processor = library.AutoImageProcessor.from_pretrained(repository, **options)
-            self.model, loaded = library.AutoModelForObjectDetection.from_pretrained(
-                repository, output_loading_info=True, dtype=torch.float32, use_kernels=False, **options
-            )
-        if missing := sorted(loaded["missing_keys"]):
-            raise UserError(f"{name} has no weights for {missing[0]}, so it is not a trained detector. {fix}")
+        classes = ("AutoImageProcessor", "AutoModelForObjectDetection")
+        self.processor, self.model = load_with_processor(name, *classes, torch.float32, fix)
         self.classes = self.person_classes(self.model.config.id2label)
-        is_softmax = self.model.config.model_type in SOFTMAX_MODELS
-        self.threshold = threshold or (SOFTMAX_THRESHOLD if is_softmax else SIGMOID_THRESHOLD)
-        _fold_frozen_norms(self.model.eval(), self._inputs([Image.new("RGB", (32, 32))], shortest=PROBE_SIDE))
+        self.threshold = threshold or SOFTMAX_THRESHOLDS.get(self.model.config.model_type, SIGMOID_THRESHOLD)
+        _fold_frozen_norms(self.model.eval())
         self.model.to(self.device, memory_format=torch.channels_last)
+        for layer in self.model.modules():  # autocast would convert these weights again for every frame
+            if type(layer) in (nn.Conv2d, nn.Linear):
+                layer.to(compute_dtype(self.precision, self.device))
 
-    def _inputs(self, pictures: list[Image.Image], shortest: int = 0, **options: object) -> dict[str, Tensor]:
+    def _inputs(self, pictures: list[Image.Image], **options: object) -> dict[str, Tensor]:
         """Prepares pictures. A model that takes any size gets their own, since enlarging shows nothing new."""
         size = self.processor.size
         if size.shortest_edge and size.longest_edge:
-            side = min(size.shortest_edge, max(min(pictures[0].size), round(LEAST_SCALE * size.shortest_edge)))
-            options["size"] = {"shortest_edge": shortest or side, "longest_edge": size.longest_edge}
+            zoom = max(1, LEAST_SCALE * size.shortest_edge / min(pictures[0].info.get(FRAME_SIZE, pictures[0].size)))
+            side = min(size.shortest_edge, round(zoom * min(pictures[0].size)))
+            options["size"] = {"shortest_edge": side, "longest_edge": size.longest_edge}
         return dict(self.processor(pictures, return_tensors="pt", **options))
 
     @torch.no_grad()
@@ -82,33 +74,17 @@ class HubDetector(LoadableDetector):
         found = []
         for one in self.processor.post_process_object_detection(outputs, threshold=self.threshold, target_sizes=sizes):
             rows = torch.cat([one["boxes"], one["scores"][:, None]], dim=1)
-            rows = rows[torch.isin(one["labels"], torch.tensor(self.classes))]
-            found.append(rows[nms(rows[:, :4], rows[:, 4], NMS_IOU)].numpy())
+            found.append(nms(rows.numpy()[np.isin(one["labels"], self.classes)], NMS_IOU))
         return found
 
 
-@torch.no_grad()
-def _fold_frozen_norms(model: nn.Module, inputs: dict[str, Tensor]) -> None:
-    """Folds each frozen BatchNorm into the convolution before it, which spares two passes over every feature map.
-
-    One small picture is run through the model to see which convolution feeds which norm.
-    """
-    names = {module: name for name, module in model.named_modules() if "FrozenBatchNorm2d" in type(module).__name__}
-    if not names:
-        return
-    calls = []  # in the order of running: each a module, its arguments and its output
-    with ExitStack() as hooks:
-        for module in model.modules():
-            if module in names or type(module) is nn.Conv2d:
-                hooks.enter_context(module.register_forward_hook(lambda *call: calls.append(call)))
-        model(**inputs)
-    feeding = {later: one for (one, _, output), (later, arguments, _) in pairwise(calls) if arguments[0] is output}
-    for norm, name in names.items():
-        if isinstance(convolution := feeding.get(norm), nn.Conv2d):
-            # The norm is x * scale + shift, so its values at 0 and 1 give both, whatever its epsilon is.
-            shift, at_one = (norm(torch.full((1, convolution.out_channels, 1, 1), x).double()) for x in (0.0, 1.0))
-            scale = (at_one - shift).flatten().float()
-            shift = shift.flatten().float()
-            convolution.weight.mul_(scale[:, None, None, None])
-            convolution.bias = nn.Parameter(shift if convolution.bias is None else shift + scale * convolution.bias)
+def _fold_frozen_norms(model: nn.Module) -> None:
+    """Folds each frozen BatchNorm into the convolution before it, which spares two passes over every feature map."""
+    for name, norm in list(model.named_modules()):
+        block, _, own_name = name.rpartition(".")
+        convolution = getattr(model.get_submodule(block), CONVOLUTIONS.get(own_name, ""), None)
+        if "FrozenBatchNorm2d" in type(norm).__name__ and type(convolution) is nn.Conv2d:
+            frozen = (norm.running_mean, norm.running_var, 1e-5, norm.weight, norm.bias)  # all have this epsilon
+            fused = nn.utils.fuse_conv_bn_weights(convolution.weight, convolution.bias, *frozen)
+            convolution.weight, convolution.bias = fused
             model.set_submodule(name, nn.Identity())

@@ -59,6 +59,7 @@ class OnnxDetector(LoadableDetector):
             if is_out_of_memory(error):
                 raise MemoryError from None
             raise self._no_detector(f"it cannot be run on one picture ({first_line(error)})") from None
+        self.least_size = self._size
         self.largest_side = round(max(self._size) / LEAST_SCALE)
         names = self._stated("names", ["person"])  # where there are none, a person is the first class, as in COCO
         self._classes = self.person_classes(names if isinstance(names, dict) else dict(enumerate(names)))
