@@ -7,7 +7,7 @@ import pytest
 
 from tbps import Index, load_model
 from tbps.footage import scanning
-from tests.videos import SHORT, Blobs, box_of, colour_of, remux, write_video
+from tests.videos import SHORT, Blobs, box_of, colour_of, remux, write_fragments, write_video
 
 pytestmark = pytest.mark.usefixtures("in_berlin")
 
@@ -69,6 +69,14 @@ def test_frigates_folders_give_the_camera_and_the_time_and_a_walk_goes_on_across
         assert match.box == pytest.approx(box_of("red", (match.taken - walk.seen_from).total_seconds()), abs=3)
     tbps("forget", "index", walk.number)
     assert [match.path for match in index.search("red")] == [str(Path("clips/2026-03-01/14/yard/00.00.mp4").resolve())]
+
+
+@pytest.mark.parametrize("suffix", ["m4s", "mp4"])
+def test_the_fragments_of_an_mp4_are_one_recording(suffix, tbps, trained, blobs):
+    write_fragments("clips/init.mp4", [f"clips/177237000{second}.{suffix}" for second in (0, 2, 4)], who=["red"])
+    assert "Cannot read" not in tbps("index", "clips", detect=True, model_path=trained("cmpm"), out="index").err
+    (walk,) = Index("index").search("red")
+    assert walk.when() == "2026-03-01 14:00:00 to 14:00:05 +01:00 (by its name)"
 
 
 def test_a_forgotten_walk_stays_out_of_the_recorders_next_file(build, tbps):
