@@ -259,7 +259,9 @@ class ImageTower(Tower):
             return self._pool_at(x, class_token, False, self.head, details)._replace(places=places)
         tokens = self.last_norm(run_block(self.layers[-1], self.recompute)(x, False))
         pooling = self.pooling
-        pooled, weights = pooling.attention(pooling.probe.expand(x.shape[0], -1, -1), tokens, tokens)
+        # The layer puts the length first. Unless that is contiguous, it copies its weights once for each token.
+        keys = tokens.transpose(0, 1).contiguous().transpose(0, 1)
+        pooled, weights = pooling.attention(pooling.probe.expand(x.shape[0], -1, -1), keys, keys)
         pooled = pooled + pooling.mlp(pooling.layernorm(pooled))
         return TowerOutput(pooled[:, 0], tokens, weights[:, 0].detach(), places)
 
