@@ -20,7 +20,7 @@ from tbps.footage.video import Video
 from tbps.settings.scopes import DEFAULT_FPS
 
 BACKBONE = "google/siglip2-base-patch16-224"
-RELEASE = "640e7c2"
+RELEASE = "dd64ac5"
 
 
 def _sampled_numbers(video: Path) -> list[int]:
@@ -31,12 +31,12 @@ def _sampled_numbers(video: Path) -> list[int]:
 
 
 def video_command(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
-    """The whole of `tbps index`, start-up included, beside the second release with its DETR."""
+    """The whole of `tbps index`, start-up included, beside the last release with the same detector."""
     untuned = ("--backbone", BACKBONE, "--precision", flags["precision"])
     detector = ("--detector", file.resolve() if (file := Path(flags["detector"])).exists() else flags["detector"])
     with tempfile.TemporaryDirectory() as folder:
         sides = {
-            "release": (unpack_release(RELEASE, Path(folder, "code")), untuned),
+            "release": (unpack_release(RELEASE, Path(folder, "code")), untuned + detector),
             "tbps": (ROOT, untuned + detector),
         }
         if "small_model" in flags:

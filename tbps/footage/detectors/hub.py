@@ -17,7 +17,6 @@ SOFTMAX_THRESHOLDS = {"detr": 0.9, "yolos": 0.9}  # these are sure of nearly eve
 SIGMOID_THRESHOLD = 0.5
 NMS_IOU = 0.7
 LEAST_SCALE = 0.6  # a small frame is enlarged to this share of the size that the detector was trained at
-LARGEST_SIDE = 2048  # a larger picture is searched in tiles
 GPU_BATCH = 8
 # Which convolution feeds each norm, by their names within a block of timm's or transformers' backbones
 CONVOLUTIONS = {"bn1": "conv1", "bn2": "conv2", "bn3": "conv3", "1": "0", "normalization": "convolution"}
@@ -26,7 +25,7 @@ CONVOLUTIONS = {"bn1": "conv1", "bn2": "conv2", "bn3": "conv3", "1": "0", "norma
 class HubDetector(LoadableDetector):
     """A `Detector` that runs a model of transformers."""
 
-    largest_side = LARGEST_SIDE
+    largest_side = 2048  # a larger picture is searched in tiles
     least_size = (480, 320)  # in a smaller picture, DETR's boxes lose their precision
 
     def __init__(self, name: str, threshold: float | None, machine: Settings) -> None:

@@ -63,7 +63,7 @@ class OnnxDetector(LoadableDetector):
         self.largest_side = round(max(self._size) / LEAST_SCALE)
         names = self._stated("names", ["person"])  # where there are none, a person is the first class, as in COCO
         self._classes = self.person_classes(names if isinstance(names, dict) else dict(enumerate(names)))
-        self._layout = self._layout_of(blank)
+        self._layout = self._layout_of(blank, *self._size)
 
     def _stated(self, key: str, default: object) -> Any:
         """Reads a value of the metadata, which Ultralytics writes as Python does."""
@@ -81,7 +81,7 @@ class OnnxDetector(LoadableDetector):
         typed = planes.astype(np.float16 if "float16" in self._input.type else np.float32, order="C")
         return self._session.run(None, {self._input.name: typed})[0][0].astype(np.float32)
 
-    def _layout_of(self, blank: np.ndarray) -> str:
+    def _layout_of(self, blank: np.ndarray, width: int, height: int) -> str:
         """Tells who exported the file, by its metadata and its output for a blank picture."""
         if (task := self._metadata.get("task") or "detect") != "detect":
             raise self._no_detector(f"it was exported for the task {task}")
@@ -89,7 +89,6 @@ class OnnxDetector(LoadableDetector):
         maker = self._metadata.get("head") or self._metadata.get("description", "")
         if "rtdetr" in maker.lower().replace("-", "") and columns > 4:  # older exports give a score for each class
             return "end to end rtdetr" if columns == 6 and not (blank[:, 5] % 1).any() else "rtdetr"
-        width, height = self._size
         for strides in STRIDES:
             # The column, the row and the stride of each cell of the feature maps, [cells, 3]
             self._cells = np.array([(x, y, one) for one in strides for y, x in np.ndindex(height // one, width // one)])
