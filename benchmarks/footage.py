@@ -35,7 +35,7 @@ def video_command(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     untuned = ("--backbone", BACKBONE, "--precision", flags["precision"])
     detector = ("--detector", file.resolve() if (file := Path(flags["detector"])).exists() else flags["detector"])
     with tempfile.TemporaryDirectory() as folder:
-        sides = {
+        sides: dict[str, tuple[Path, tuple[object, ...]]] = {
             "release": (unpack_release(RELEASE, Path(folder, "code")), untuned + detector),
             "tbps": (ROOT, untuned + detector),
         }

@@ -104,7 +104,7 @@ def find_moving_people(detector: Detector, frame: Image.Image, moving: np.ndarra
     for left, top, right, bottom in known:  # they may stand still
         moving[top:bottom, left:right] = True
     least = getattr(detector, "least_size", frame.size)
-    columns, rows = (_lines_near(moving.any(axis), least[axis]) for axis in (0, 1))
+    columns, rows = (_lines_near(moving.max(axis), least[axis]) for axis in (0, 1))
     part = Image.fromarray(np.asarray(frame).take(rows, 0).take(columns, 1))
     part.info[FRAME_SIZE] = frame.size
     (people,) = find_people(detector, [part])
