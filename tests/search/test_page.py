@@ -252,10 +252,12 @@ def test_each_saved_row_has_its_own_search_and_rank_and_show_more_follows_an_upd
         )
 
         browser.get(f"{client.base_url}?q=red&top_k=2&order=score")
-        page.cards(2)
+        page.cards(2), page.click("#results input", 1)
         forget("index", footage.search("red")[0].number)
         page.all("#more")[0].click()
         assert page.cards(3) == [colour_of(footage.picture(match)) for match in footage.search("red")]
+        page.click("#results input", 1)
+        assert [(row["query"], row["rank"]) for row in page.saved_rows()] == [(f"red; search {n}", "2") for n in (1, 2)]
         monkeypatch.setattr(footage, "answer", lambda *_: parse_time("noon"))
         page.run("more.click()")
         page.says("#more-status", "not a date")
