@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 from tbps.settings import ABOUT, Flags, read_recipe
 from tbps.settings.registry import FIELDS
 from tbps.settings.resolved import as_typed
-from tbps.utils.errors import UserError, did_you_mean
+from tbps.utils.errors import UserError, did_you_mean, without_password
 from tbps.utils.process import package_version
 
 Arguments = Callable[["Parser"], object]  # adds one argument, or several, to a command's parser
@@ -87,7 +87,7 @@ class _StoreLast(argparse.Action):
         if (earlier := getattr(namespace, self.dest, values)) != values:
             is_second_set = self.dest == "image_dir" and parser.prog == "tbps train"
             hint = " To train on both, use --also_train_on." if is_second_set else ""
-            print(f"warning: {flag} is given twice, so {earlier} is ignored.{hint}", file=sys.stderr)
+            print(without_password(f"warning: {flag} is given twice, so {earlier} is ignored.{hint}"), file=sys.stderr)
         setattr(namespace, self.dest, values)
 
 

@@ -456,7 +456,7 @@ def test_a_misplaced_address_shows_no_password_and_makes_no_folder(tbps, trained
         tbps("sample", address, status=2),
         tbps("check", image_dir=data, json=address, status=2),
         tbps("train", *as_flags(tiny.flags_for("cmpm", models, data, checkpoint_dir=address)), status=2),
-        tbps("test", **model, image_dir=address, status=2),
+        tbps("test", "--image_dir", address, **model, image_dir=addresses[1], status=2),
     ]
     for call in (lambda: Index.build("gate", address), lambda: crop("gate", address), lambda: Index(Path(address))):
         with pytest.raises(UserError) as refusal:
