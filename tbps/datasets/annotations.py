@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import math
+import os
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
@@ -179,7 +180,7 @@ def _as_on_disk(root: Path, path: str) -> str:
     if path.isascii():
         return path
     spellings = [path, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD"))]
-    return next((spelling for spelling in spellings if (root / spelling).exists()), path)
+    return next((spelling for spelling in spellings if os.path.lexists(root / spelling)), path)
 
 
 def _with_official_splits(annotations: Annotations, source: Source) -> Annotations:

@@ -1,6 +1,7 @@
 """Finds a data set's annotation files and the folder that its image paths start from."""
 
 import glob
+import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -198,4 +199,4 @@ def find_image_root(image_dir: str, layout: Layout, paths: Sequence[str]) -> Pat
     folders = (Path(image_dir).absolute(), layout.folder)
     roots = [root for folder in folders for root in (folder / "imgs", folder) if root.is_dir()]
     sample = [paths[row] for row in range(0, len(paths), len(paths) // 200 + 1)]
-    return max(roots, key=lambda root: sum((root / path).exists() for path in sample))
+    return max(roots, key=lambda root: sum(os.path.lexists(root / path) for path in sample))  # no name makes it raise

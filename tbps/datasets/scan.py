@@ -93,7 +93,7 @@ class Scan(Generic[T]):
         missing = defaultdict(list)  # by folder
         unreadable = []
         for path, error in self.errors.items():
-            if (self.root / path).is_file():
+            if os.path.isfile(self.root / path):  # noqa: PTH113 (pathlib's fails on a name that is too long)
                 unreadable.append(Fault("unreadable_image", error))
             else:
                 missing[posixpath.dirname(path)].append(path)
@@ -119,7 +119,7 @@ def _sum_up_missing(root: Path, missing: dict[str, list[str]], total: int) -> st
 
 def _other_case(path: Path) -> str:
     """Gives a hint if the file is there with other capital letters."""
-    names = _names_by_case(path.parent, path.parent.stat().st_mtime_ns) if path.parent.is_dir() else {}
+    names = _names_by_case(path.parent, path.parent.stat().st_mtime_ns) if os.path.isdir(path.parent) else {}  # noqa: PTH112
     found = names.get(path.name.lower())
     return f" {path.name} is there as {found}: letter case matters." if found else ""
 

@@ -107,3 +107,9 @@ def test_a_name_is_found_however_its_accent_is_spelled(refused):
     assert len(read()) == 1
     lay_out({"a.csv": "image,caption,split\nB.PNG,red,test"})
     assert "is there as b.png" in refused("test", image_dir="set", backbone="any")
+
+
+@pytest.mark.parametrize("name", ["x" * 300, "x" * 300 + "/a", "\xe9" * 200])
+def test_a_path_that_is_too_long_for_the_disk_is_a_missing_image(name, refused):
+    lay_out({"a.csv": f"image,caption,split\n{name}.png,red,test\nb.png,pink,test"})
+    assert "1 of 2 images are missing" in refused("test", image_dir="set", backbone="any")
