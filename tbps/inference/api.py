@@ -11,7 +11,7 @@ from tbps.settings.legacy import OLD_INDEX_DEFAULTS
 from tbps.settings.plugins import load_named_plugins
 from tbps.settings.scopes import check_keywords
 from tbps.utils.directory import PathLike
-from tbps.utils.errors import UserError, require
+from tbps.utils.errors import UserError
 
 if TYPE_CHECKING:
     from tbps.inference.pytorch import TorchEncoder
@@ -109,8 +109,6 @@ def export_model(
         raise UserError(f"--out {out} already holds something. Choose a new or empty folder.")
     model_path = settings.pop("model_path", path)
     check_keywords("export_model", settings)
-    if format == "onnx":
-        require("Exporting to ONNX", "onnx", "onnx_ir", "onnxruntime", "onnxscript")
 
     from tbps.inference.exporter import write_export
 

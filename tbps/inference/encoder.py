@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
@@ -11,8 +13,9 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from tbps.datasets.images import as_seen, load_image
+from tbps.models.tokenizer import Tokenizer
 from tbps.utils.directory import PathLike
-from tbps.utils.errors import UserError
+from tbps.utils.errors import UnreadableImage, UserError
 
 Arrays = dict[str, np.ndarray]  # fp32 features by name, one row a sample; `embedding` holds unit vectors
 Array = TypeVar("Array", bound=ArrayLike)  # a NumPy array or a tensor
@@ -51,8 +54,10 @@ class BaseEncoder(ABC, Generic[Array]):
 
     origin: dict[str, str]  # where it was opened from: its `model_path` or its `backbone`
     batch_size: int
+    decoders: int  # the threads that read image files
     image_size: tuple[int, ...]  # height and width
     resample: Image.Resampling
+    tokenizer: Tokenizer
     max_length: int  # of a sentence, in tokens
     rescores = False  # whether `score` is more than the embeddings' dot product
     shortlist = 0  # how many images that should be applied to; 0 leaves it to the caller
@@ -77,6 +82,24 @@ class BaseEncoder(ABC, Generic[Array]):
         """Gives `encode_texts` as NumPy arrays."""
         return as_arrays(self.encode_texts(texts))
 
+    def embed_files(self, folder: Path, names: Sequence[str]) -> Generator[EmbeddedFiles, None, None]:
+        """Encodes image files in batches, which are decoded ahead. A file that cannot be read stops nothing."""
+
+        def decode(number: int) -> tuple[int, np.ndarray | str]:
+            try:
+                return number, self.pixels(folder / names[number])
+            except UnreadableImage as error:
+                return number, str(error)
+
+        with ThreadPoolExecutor(self.decoders) as pool:
+            started = (pool.map(decode, numbers) for numbers in [*chunks(range(len(names)), self.batch_size), []])
+            for batch, _ in pairwise(started):  # the threads decode the next batch while this one is encoded
+                decoded = dict(batch)
+                errors = [error for error in decoded.values() if isinstance(error, str)]
+                readable = {number: pixels for number, pixels in decoded.items() if not isinstance(pixels, str)}
+                features = self.image_batch(np.stack(list(readable.values()))) if readable else {}
+                yield EmbeddedFiles(list(readable), as_arrays(features), errors)
+
     def rescore(self, text: Mapping[str, ArrayLike], images: Mapping[str, ArrayLike]) -> np.ndarray:
         """Gives one sentence's `score` against each of the images."""
         return as_array(self.score(text, images))[0]
@@ -90,6 +113,14 @@ class BaseEncoder(ABC, Generic[Array]):
         opened = as_seen(image) if isinstance(image, Image.Image) else load_image(Path(image))
         height, width = self.image_size
         return np.array(opened.resize((width, height), self.resample)).transpose(2, 0, 1)
+
+    def cuts(self, text: str) -> bool:
+        """Tells whether the sentence is longer than the model reads."""
+        return len(self.tokenizer.encode(text)) > self.tokenizer.room(self.max_length)
+
+    def unknown_words(self, text: str) -> list[str]:
+        """Lists the sentence's words that mean nothing to the model."""
+        return self.tokenizer.unknown_words(text)
 
     def _pixel_batches(self, images: Sequence[Image.Image | PathLike]) -> Iterable[np.ndarray]:
         for batch in self._batches([images] if isinstance(images, str | Path | Image.Image) else images):
@@ -117,18 +148,6 @@ class BaseEncoder(ABC, Generic[Array]):
     @abstractmethod
     def score(self, texts: Mapping[str, ArrayLike], images: Mapping[str, ArrayLike]) -> Array:
         """Scores every text against every image, [texts, images]. Higher is a better match."""
-
-    @abstractmethod
-    def embed_files(self, folder: Path, names: Sequence[str]) -> Generator[EmbeddedFiles, None, None]:
-        """Encodes image files in batches, which are decoded ahead. A file that cannot be read stops nothing."""
-
-    @abstractmethod
-    def cuts(self, text: str) -> bool:
-        """Tells whether the sentence is longer than the model reads."""
-
-    @abstractmethod
-    def unknown_words(self, text: str) -> list[str]:
-        """Lists the sentence's words that mean nothing to the model."""
 
     @abstractmethod
     def scored_with(self) -> dict[str, object]:

@@ -16,9 +16,10 @@ from onnx_ir.tape import Tape
 from PIL import Image
 from torch import Tensor, nn
 
+from tbps.inference.encoder import BaseEncoder, ModelRecord
 from tbps.inference.onnx import IMAGE_GRAPH, TEXT_GRAPH, OnnxEncoder
 from tbps.inference.pytorch import TorchEncoder
-from tbps.models.export_format import ExportInfo
+from tbps.models.export_format import ExportInfo, Provenance
 from tbps.models.model import Model
 from tbps.utils.errors import UserError, first_line, is_out_of_memory
 
@@ -45,8 +46,8 @@ class _TextGraph(_ImageGraph):
         return self.model.index_text(self.model.text_features({"tokens": tokens, "length": length}))["embedding"]
 
 
-def write_onnx(encoder: TorchEncoder, info: ExportInfo, folder: Path) -> None:
-    """Writes both graphs and the description. The batch size is free, and the weights lie in files of their own."""
+def write_onnx(encoder: TorchEncoder, info: ExportInfo, folder: Path, *, text_only: bool = False) -> None:
+    """Writes the graphs and the description. The batch size is free, and the weights lie in files of their own."""
     model = encoder.model
     if model.rescores:  # the graphs give embeddings, so they cannot stand for more than their dot product
         hint = ", or export only its global score with --CMPM" if "cont" in model.settings.losses else ""
@@ -61,7 +62,8 @@ def write_onnx(encoder: TorchEncoder, info: ExportInfo, folder: Path) -> None:
         IMAGE_GRAPH: {"pixels": torch.zeros(len(PROBES), 3, *model.settings.image_size, dtype=torch.uint8)},
         TEXT_GRAPH: {name: torch.stack([text[name] for text in texts]) for name in ("tokens", "length")},
     }
-    for file, graph in ((IMAGE_GRAPH, _ImageGraph(model)), (TEXT_GRAPH, _TextGraph(model))):
+    graphs = {TEXT_GRAPH: _TextGraph(model)} | ({} if text_only else {IMAGE_GRAPH: _ImageGraph(model)})
+    for file, graph in graphs.items():
         log.info("Exporting %s", file)
         with _quietly(model.settings.method), torch.no_grad():
             program = torch.onnx.export(
@@ -80,6 +82,18 @@ def write_onnx(encoder: TorchEncoder, info: ExportInfo, folder: Path) -> None:
         ir.save(program.model, folder / file, external_data=f"{file}.data")
     info.write(folder)
     _check(encoder, OnnxEncoder(folder, ExportInfo.read(folder), {}, {}))
+
+
+def write_text_half(encoder: BaseEncoder, record: ModelRecord, folder: Path) -> None:
+    """Exports what a search by a sentence needs. If that cannot be done, the folder is left empty."""
+    if isinstance(encoder, TorchEncoder) and not (encoder.rescores or encoder.settings.from_plugins):  # they may change
+        log.warning("Preparing the model for quick searches. This is done only once")
+        try:
+            write_onnx(encoder, encoder.export_info(record, Provenance()), folder, text_only=True)
+        except (UserError, OSError, MemoryError) as error:
+            log.warning("That failed, so searches will start slowly: %s", first_line(error))
+            for file in folder.iterdir():
+                file.unlink()
 
 
 @contextmanager
@@ -106,10 +120,10 @@ def _check(encoder: TorchEncoder, exported: OnnxEncoder) -> None:
     """Refuses an export that differs from its model, as that of a plug-in with inputs of its own would."""
     generator = np.random.default_rng(0)
     images = [Image.fromarray(generator.integers(256, size=(8, 3, 3), dtype=np.uint8)) for _ in range(2)]
-    for side, ours, theirs in (
-        ("image", encoder.embed_images(images), exported.embed_images(images)),
-        ("text", encoder.embed_texts(PROBES), exported.embed_texts(PROBES)),
-    ):
+    sides = {"text": (encoder.embed_texts(PROBES), exported.embed_texts(PROBES))}
+    if IMAGE_GRAPH in exported.info.files:
+        sides["image"] = (encoder.embed_images(images), exported.embed_images(images))
+    for side, (ours, theirs) in sides.items():
         cosine = (ours["embedding"] * theirs["embedding"]).sum(1).min()
         difference = np.abs(ours["embedding"] - theirs["embedding"]).max()
         if exported.info.int8 and not cosine >= LEAST_INT8_COSINE:

@@ -2,10 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,12 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from tbps.inference.encoder import Arrays, BaseEncoder, EmbeddedFiles, ModelRecord, as_array, chunks
+from tbps.inference.encoder import Arrays, BaseEncoder, ModelRecord, as_array, as_arrays
 from tbps.models.export_format import DESCRIPTION, ExportInfo
 from tbps.models.tokenizer import Tokenizer, clean_caption
 from tbps.settings import overlay, validate
 from tbps.utils.downloads import fetching
-from tbps.utils.errors import UnreadableImage, UserError, first_line, is_out_of_memory, require
+from tbps.utils.errors import UserError, first_line, is_out_of_memory
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
@@ -38,8 +35,9 @@ class OnnxEncoder(BaseEncoder[np.ndarray]):
     Each graph is opened when it is first needed, so that a search never loads the image tower.
     """
 
+    whole_model: Callable[[], BaseEncoder] | None = None  # opens it, where only the text half was exported
+
     def __init__(self, folder: Path, info: ExportInfo, flags: Mapping[str, object], origin: dict[str, str]) -> None:
-        require("An ONNX export", "onnxruntime")
         self.folder = folder
         self.info = info
         self.origin = origin
@@ -59,16 +57,14 @@ class OnnxEncoder(BaseEncoder[np.ndarray]):
         self._provider = execution_provider(given.device, given.gpus)
         default_batch = CPU_BATCH if self._provider[0] == "CPUExecutionProvider" else GPU_BATCH
         self.batch_size = given.batch_size if "batch_size" in flags else default_batch
-        self._decoders = given.num_workers if given.num_workers > 0 else 2
+        self.decoders = given.num_workers if given.num_workers > 0 else 2
         self._sessions: dict[str, InferenceSession] = {}
-
-    @cached_property
-    def tokenizer(self) -> Tokenizer:
-        """The model's tokenizer."""
-        with fetching(str(self.folder), FIX):
-            return Tokenizer(self.info.whole_parts(self.folder)["tokenizer"])
+        with fetching(str(folder), FIX):
+            self.tokenizer = Tokenizer(info.whole_parts(folder)["tokenizer"])
 
     def image_batch(self, pixels: ArrayLike) -> Arrays:
+        if self.whole_model:
+            return as_arrays(self.whole_model().image_batch(pixels))
         return self._run(IMAGE_GRAPH, pixels=as_array(pixels))
 
     def text_batch(self, texts: Sequence[str]) -> Arrays:
@@ -108,28 +104,6 @@ class OnnxEncoder(BaseEncoder[np.ndarray]):
 
     def score(self, texts: Mapping[str, ArrayLike], images: Mapping[str, ArrayLike]) -> np.ndarray:
         return as_array(texts["embedding"]) @ as_array(images["embedding"]).T
-
-    def embed_files(self, folder: Path, names: Sequence[str]) -> Generator[EmbeddedFiles, None, None]:
-        def decode(number: int) -> tuple[int, np.ndarray | str]:
-            try:
-                return number, self.pixels(folder / names[number])
-            except UnreadableImage as error:
-                return number, str(error)
-
-        with ThreadPoolExecutor(self._decoders) as pool:
-            started = (pool.map(decode, numbers) for numbers in [*chunks(range(len(names)), self.batch_size), []])
-            for batch, _ in pairwise(started):  # the threads decode the next batch while this one is encoded
-                decoded = dict(batch)
-                errors = [error for error in decoded.values() if isinstance(error, str)]
-                readable = {number: pixels for number, pixels in decoded.items() if not isinstance(pixels, str)}
-                features = self.image_batch(np.stack(list(readable.values()))) if readable else {}
-                yield EmbeddedFiles(list(readable), features, errors)
-
-    def cuts(self, text: str) -> bool:
-        return len(self.tokenizer.encode(text)) > self.tokenizer.room(self.max_length)
-
-    def unknown_words(self, text: str) -> list[str]:
-        return self.tokenizer.unknown_words(text)
 
     def scored_with(self) -> dict[str, object]:
         precision = "int8" if self.info.int8 else "fp32"

@@ -3,8 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Self
 
@@ -14,9 +13,8 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from tbps.datasets.loaders import ReadableImages, batches_of, make_loader
 from tbps.datasets.scan import SeenImages, write_digests
-from tbps.inference.encoder import Arrays, BaseEncoder, EmbeddedFiles, ModelRecord, as_arrays
+from tbps.inference.encoder import Arrays, BaseEncoder, ModelRecord, as_arrays
 from tbps.models.checkpoint import Checkpoint, write_bundle_weights
 from tbps.models.export_format import DIGESTS, ExportInfo, Preparation, Provenance, is_hub_id, recorded_place
 from tbps.models.model import Model, in_fp32
@@ -56,6 +54,7 @@ class TorchEncoder(BaseEncoder[Tensor]):
         self.origin = origin or {}
         self.image_size = settings.image_size
         self.resample = model.inputs.resample
+        self.tokenizer = model.inputs.tokenizer
         self.max_length = model.inputs.length
         self.rescores = model.rescores
         self.shortlist = settings.shortlist
@@ -63,6 +62,7 @@ class TorchEncoder(BaseEncoder[Tensor]):
         self.look_alikes = settings.look_alikes
         self.is_student = settings.method == "student"
         self.checks_outfits = settings.check_outfits and bool(settings.backbone)
+        self.decoders = max(settings.num_workers, 0) or (8 if self.device.type == "cuda" else 2)
         if settings.micro_batch_size:
             self.batch_size = min(settings.micro_batch_size, settings.batch_size)
         else:
@@ -123,22 +123,6 @@ class TorchEncoder(BaseEncoder[Tensor]):
     def _collect(self, batches: Iterable[Features]) -> Features:
         return concatenate([to_device(batch, CPU) for batch in batches])
 
-    def embed_files(self, folder: Path, names: Sequence[str]) -> Generator[EmbeddedFiles, None, None]:
-        images = ReadableImages(folder, names, self.image_size, self.resample)
-        loader = make_loader(
-            images, self.settings.num_workers, device=self.device, batch_size=self.batch_size, collate_fn=images.collate
-        )
-        with closing(batches_of(loader)) as batches:
-            for batch in batches:
-                features = self.image_batch(batch["pixels"]) if batch["numbers"] else {}
-                yield EmbeddedFiles(batch["numbers"], as_arrays(features), batch["errors"])
-
-    def cuts(self, text: str) -> bool:
-        return self.model.inputs.cuts(text)
-
-    def unknown_words(self, text: str) -> list[str]:
-        return self.model.inputs.tokenizer.unknown_words(text)
-
     def scored_with(self) -> dict[str, object]:
         return {
             "image_size": list(self.image_size),
@@ -157,7 +141,7 @@ class TorchEncoder(BaseEncoder[Tensor]):
         settings = self.settings.model_dump(mode="json", include=names) | self.model.position_options()
         if tokenizer := self.settings.tokenizer:
             settings["tokenizer"] = str(Path(tokenizer).resolve()) if Path(tokenizer).exists() else tokenizer
-        return ModelRecord(self.origin, self.fingerprint(), self.model.inputs.tokenizer.digest, shapes, settings)
+        return ModelRecord(self.origin, self.fingerprint(), self.tokenizer.digest, shapes, settings)
 
     def fingerprint(self) -> str:
         """Gives a hash that changes with anything that changes the features, rounding apart."""

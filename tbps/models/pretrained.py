@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import ModuleType
@@ -18,9 +18,11 @@ from tbps.datasets.vocabulary import build_vocabulary, read_vocabulary
 from tbps.models import open_clip_towers, towers
 from tbps.models.tokenizer import Tokenizer, TokenizerRecord
 from tbps.settings import Settings
+from tbps.utils.cache import remembered
 from tbps.utils.directory import Plain, read_json
-from tbps.utils.downloads import download, fetching, model_file, split_revision
+from tbps.utils.downloads import fetching, model_file, split_revision
 from tbps.utils.errors import UserError
+from tbps.utils.process import package_version
 
 if TYPE_CHECKING:
     from open_clip import CustomTextCLIP
@@ -38,19 +40,17 @@ def quiet_transformers() -> Iterator[ModuleType]:
     import transformers  # takes seconds, and the Bi-LSTM does without
 
     verbosity = transformers.logging.get_verbosity()
-    conversion = os.environ.get(NO_CONVERSION)
+    was_set = NO_CONVERSION in os.environ
     transformers.logging.set_verbosity_error()
     hook = transformers.logging.set_tqdm_hook(lambda bar, inputs, options: bar(*inputs, **options | {"disable": True}))
-    os.environ[NO_CONVERSION] = "1"
+    os.environ.setdefault(NO_CONVERSION, "1")
     try:
         yield transformers
     finally:
         transformers.logging.set_verbosity(verbosity)
         transformers.logging.set_tqdm_hook(hook)
-        if conversion is None:
+        if not was_set:
             del os.environ[NO_CONVERSION]
-        else:
-            os.environ[NO_CONVERSION] = conversion
 
 
 def load_with_processor(name: str, processor: str, model: str, dtype: torch.dtype, fix: str) -> tuple[Any, Any]:
@@ -97,12 +97,10 @@ class PretrainedParts:
 
     def _from_pretrained(self, auto_class: str, name: str = "", **options: object) -> Any:
         """Loads from the folder, or from one commit of the hub repository, which `state` records."""
-        repository, revision = split_revision(name := name or self.name)
-        if not Path(repository).exists():
-            if repository not in self.state.setdefault("revisions", {}):
-                first_file = "config.json" if name == self.name else "tokenizer_config.json"
-                self._pin(repository, download(name, first_file)[1])
-            revision = self.state["revisions"][repository]
+        repository = split_revision(name or self.name)[0]
+        if repository not in self.state.get("revisions", {}):
+            self._file("tokenizer_config.json" if name else "config.json", name)
+        revision = self.state.get("revisions", {}).get(repository)
         with quiet_transformers() as library:
             return getattr(library, auto_class).from_pretrained(repository, revision=revision, **options)
 
@@ -113,18 +111,22 @@ class PretrainedParts:
                 self.state["config"] = own or self._from_pretrained("AutoConfig").to_json_string(use_diff=False)
         return json.loads(self.state["config"])
 
-    def _file(self, name: str) -> Path | None:
-        """A file of the model's folder or repository, if it has one of this name."""
-        repository = split_revision(self.name)[0]
-        commit = self.state.get("revisions", {}).get(repository)
-        file = model_file(f"{repository}@{commit}" if commit else self.name, name)
-        if file and not commit and not Path(repository).exists():
-            self._pin(repository, file.parent.name)
-        return file
+    def once(self, what: object, compute: Callable[[], Any]) -> Any:
+        """Computes a fact of the pretrained model. Those of a commit on the hub never change, and so are cached."""
+        commit = self.state.get("revisions", {}).get(split_revision(self.name)[0])
+        is_fixed = commit and self.pretrained and not self.settings.tokenizer
+        key = (commit, what, package_version("transformers"))
+        return remembered("backbones", key, compute) if is_fixed else compute()
 
-    def _pin(self, repository: str, commit: str) -> None:
-        self.state.setdefault("revisions", {})[repository] = commit
-        log.info("Using %s@%s", repository, commit)
+    def _file(self, name: str, model: str = "") -> Path | None:
+        """Finds a file in the model's folder or repository, if it is there. The first one pins the commit."""
+        repository = split_revision(model := model or self.name)[0]
+        commit = self.state.get("revisions", {}).get(repository)
+        file = model_file(f"{repository}@{commit}" if commit else model, name)
+        if file and not commit and not Path(repository).exists():
+            self.state.setdefault("revisions", {})[repository] = file.parent.name
+            log.info("Using %s@%s", repository, file.parent.name)
+        return file
 
     def _open_clip_config(self) -> str:
         """Gives open_clip's configuration, or "" if the model is not open_clip's or transformers has it too."""
@@ -223,7 +225,7 @@ class PretrainedParts:
             if self.settings.tokenizer or "position_grid" in self.state:  # an imported model, which is whole otherwise
                 fix = "The model needs its tokenizer. Check the connection, or give --tokenizer a hub id or a folder."
             with fetching(self.settings.tokenizer or self.name, fix):
-                self.state["tokenizer"] = self._describe_tokenizer()
+                self.state["tokenizer"] = self.once("tokenizer", self._describe_tokenizer)
         return Tokenizer(self.state["tokenizer"])
 
     def _describe_tokenizer(self) -> TokenizerRecord:

@@ -15,6 +15,7 @@ import tokenizers
 
 from tbps.datasets.vocabulary import UNSPACED, split_words
 from tbps.datasets.words import words_with_letters
+from tbps.utils.cache import remembered
 from tbps.utils.downloads import fetching
 from tbps.utils.errors import UserError
 
@@ -70,6 +71,15 @@ class Tokenizer:
         pieces.encode_special_tokens = True  # "[SEP]" in a caption is text
         return pieces
 
+    @cached_property
+    def _ascii_pieces(self) -> tokenizers.Tokenizer:
+        """Gives the same ids for ASCII text. SigLIP 2's, which knows every script, then loads in half the time."""
+        whole = self.state["pieces"]
+        if self.state["cleaning"] != "lower" or '"byte_fallback":true' not in whole or '"merges":[[' not in whole:
+            return self._pieces
+        pieces = remembered("backbones", hashlib.sha256(whole.encode()).digest(), lambda: _for_ascii(whole))
+        return Tokenizer({**self.state, "pieces": pieces})._pieces
+
     def __reduce__(self) -> tuple[type, tuple[TokenizerRecord]]:
         return Tokenizer, (self.state,)
 
@@ -120,7 +130,8 @@ class Tokenizer:
         """Turns text into ids, without start and end tokens."""
         if "words" in self.state:
             return [self._ids.get(word, self.mask_id) for word in split_words(self._spaced(text))] or [self.mask_id]
-        return self._pieces.encode(self._clean(text), add_special_tokens=False).ids
+        pieces = self._ascii_pieces if text.isascii() and "_pieces" not in vars(self) else self._pieces
+        return pieces.encode(self._clean(text), add_special_tokens=False).ids
 
     def pieces(self, text: str) -> list[str]:
         """The text of each of `encode`'s ids."""
@@ -148,6 +159,15 @@ class Tokenizer:
         """Adds start and end tokens, and cuts or pads to `length`. Also returns the count before padding."""
         framed = (self.prefix + (ids[: self.room(length)] if keep_end else ids) + self.suffix)[:length]
         return framed + [self.pad_id] * (length - len(framed)), len(framed)
+
+
+@fetching("the model's tokenizer", "It is damaged: copy the model again.")
+def _for_ascii(pieces: str) -> str:
+    """Leaves out the tokens and merges that lower-case ASCII text cannot reach. A space is written as ▁."""
+    model = (content := json.loads(pieces))["model"]
+    model["vocab"] = {token: number for token, number in model["vocab"].items() if token.replace("▁", "").isascii()}
+    model["merges"] = [(a, b) for a, b in model["merges"] if a + b in model["vocab"] and (a + b).lower() == a + b]
+    return json.dumps(content)
 
 
 def _from_sentencepiece(model: Any) -> tokenizers.Tokenizer:

@@ -11,6 +11,7 @@ from tbps.settings.registry import PLUGIN_SETTINGS
 from tbps.settings.resolved import Settings, validate
 from tbps.utils.errors import UserError, did_you_mean
 
+DEFAULT_BACKBONE = "google/siglip2-base-patch16-224"
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
 DEFAULT_FPS = 2.0
 CROPS_EACH = 4  # of a track, for `crop` and `adapt`

@@ -7,17 +7,20 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+from tbps.utils.process import package_version
+
 log = logging.getLogger(__name__)
 
-KINDS = ("tables", "images", "phrases", "models")
+KINDS = ("tables", "images", "phrases", "models", "backbones", "sentences")
 KEPT_SECONDS = 30 * 86400  # since an entry was last used
 
 
@@ -41,6 +44,17 @@ def cache_entry(kind: str, key: object, sources: Sequence[Path]) -> Iterator[Pat
         with suppress(OSError):
             path.with_suffix(".sources").write_text(json.dumps([str(source.absolute()) for source in sources]))
         yield path
+
+
+def remembered(kind: str, key: object, compute: Callable[[], Any]) -> Any:
+    """Gives the plain data that an earlier command computed for this key, or else computes and keeps it."""
+    with cache_entry(kind, (key, package_version("tbps")), []) as path:
+        with suppress(OSError, ValueError):  # it is absent, or was cut short
+            return json.loads(path.read_bytes())
+        value = compute()
+        with suppress(OSError):  # a full disk must not stop a command
+            path.write_text(json.dumps(value))
+        return value
 
 
 def tidy_cache() -> None:

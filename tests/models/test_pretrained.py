@@ -1,17 +1,20 @@
 """What is fetched from the hub, with a folder standing in for it."""
 
 import os
+import random
 import shutil
 
 import huggingface_hub
 import pytest
 import safetensors.torch
+import tokenizers
 import torch
 import transformers
 
 from tbps import Index, load_model
 from tbps.models import pretrained as hub
 from tbps.models.dual_encoder import CLIP_STATISTICS
+from tbps.models.tokenizer import Tokenizer
 from tests import tiny
 from tests.helpers import load, run_python
 
@@ -30,8 +33,10 @@ def test_a_backbone_whose_weights_do_not_fit_is_refused(damage, refused, models,
     assert "would stay random" in refused("test", backbone="clip", image_dir=data)
 
 
-def test_a_revision_is_pinned_recorded_and_downloaded_once(tbps, models, data, tmp_path, monkeypatch):
-    snapshot, asked, loaded = shutil.copytree(models / "clip", tmp_path / "snapshots/abc123"), [], []
+@pytest.fixture
+def on_the_hub(models, tmp_path, monkeypatch):
+    """Makes every hub id stand for one commit of a tiny SigLIP, and lists what is downloaded and what is loaded."""
+    snapshot, asked, loaded = shutil.copytree(models / "siglip", tmp_path / "snapshots/abc123"), [], []
 
     def download(repository, file, revision):
         asked.append((repository, revision))
@@ -48,6 +53,11 @@ def test_a_revision_is_pinned_recorded_and_downloaded_once(tbps, models, data, t
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     for auto in (transformers.AutoConfig, transformers.AutoModel, transformers.AutoTokenizer):
         monkeypatch.setattr(auto, "from_pretrained", from_snapshot(auto.from_pretrained))
+    return asked, loaded
+
+
+def test_a_revision_is_pinned_recorded_and_downloaded_once(tbps, models, data, on_the_hub):
+    asked, loaded = on_the_hub
     tbps("train", **tiny.flags_for("clip", models, data, backbone="maker/clip@v2", checkpoint_dir="run"))
     assert asked == [("maker/clip", "v2")]
     assert loaded == [("maker/clip", "abc123", "1", kernels) for kernels in (None, False, None)]
@@ -85,3 +95,17 @@ def test_loading_leaves_the_settings_of_transformers_as_they_were(models):
 def test_imagenet_weights_chooses_the_repository(weights, name, refused, demo):
     flags = demo | {"image_model": "resnet18", "pretrained": True} | weights
     assert f"Cannot download or open {name}" in refused("train", **flags)
+
+
+def test_the_shorter_tokenizer_for_ascii_gives_the_same_ids():
+    sentences = ["a red coat", "A RED Coat, 2 bags", "un caf\xe9 r\xe9cent", "\u7ea2\u8272 coat"]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>", byte_fallback=True))
+    backend.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    backend.train_from_iterator(sentences, tokenizers.trainers.BpeTrainer(special_tokens=["<unk>"]))
+    state = Tokenizer.describe_words({}) | {"pieces": backend.to_str(), "cleaning": "lower"}
+    del state["words"]
+    tokenizer = Tokenizer(state)
+    jumbled = [" ".join("".join(random.Random(seed).choices(sentences[1], k=20)).split()) for seed in range(50)]
+    for text in [*jumbled, *sentences]:
+        assert tokenizer.encode(text) == backend.encode(text.lower()).ids
+    assert tokenizer._ascii_pieces.get_vocab_size() < tokenizer.size == backend.get_vocab_size()
