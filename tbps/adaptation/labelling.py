@@ -4,7 +4,6 @@ import codecs
 import csv
 import json
 import logging
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -69,7 +68,6 @@ def describe_crops(crops: Crops, captioner: Captioner, job: CaptionJob, count: i
     """Describes this process's share of the images that the job still lacks, with `count` answers for each."""
     with distributed.shared_errors():  # all must have read the journals before any adds to its own
         left = _batches_left(crops.names, captioner.batch_size, job)
-    started = time.perf_counter()
     at_once = BATCHES_IN_A_ROUND * distributed.world_size()
     with ThreadPoolExecutor(4) as pool, progress(None, "Captioning", total=len(distributed.my_share(left))) as bar:
         for start in range(0, len(left), at_once):
@@ -78,9 +76,6 @@ def describe_crops(crops: Crops, captioner: Captioner, job: CaptionJob, count: i
                     opened = dict(zip(names, pool.map(_open, (crops.root / name for name in names)), strict=True))
                     job.add(_describe_batch(opened, captioner, count, derive(seed, names[0])), distributed.rank())
                     bar.update()
-    if left:
-        seconds = (time.perf_counter() - started) / sum(map(len, left))
-        log.info("It took %.2f s an image, with %d answer(s) each", seconds, count)
 
 
 def descriptions(job: CaptionJob, names: list[str]) -> Iterator[Described]:

@@ -79,7 +79,7 @@ def index(folder: str, out: str, watch: bool, time_zone: list[str], clock_offset
         indexer.watch(
             lambda changes: print(f"{datetime.now():%Y-%m-%d %H:%M:%S} {place}: {_done(changes)}", flush=True)
         )
-    changes = indexer.update()
+    changes = indexer.prepare().run()
     for message in changes.messages():
         print(message, file=sys.stderr)
     if changes.encoded_again:
@@ -309,12 +309,13 @@ def _ask_for_password() -> str:
     INDEX,
     argument("targets", "NUMBER_OR_PATH", "a match's number, a file or a folder", nargs="*"),
     argument("--before", "TIME", "erase everyone who was seen before a time, or longer ago than 30d or 48h"),
+    switch("--yes", "go on even if --before erases most of the index"),
     log="warnings",
 )
-def forget(index: str, targets: list[str], before: str | None, **_: object) -> None:
+def forget(index: str, targets: list[str], before: str | None, yes: bool, **_: object) -> None:
     from tbps.search.stores import shown_place
 
-    erased = tbps.forget(index, *targets, before=before)
+    erased = tbps.forget(index, *targets, before=before, yes=yes)
     place = shown_place(index)
     if erased.files:
         names = ", ".join(map(repr, erased.files[:10])) + (" and more" if len(erased.files) > 10 else "")

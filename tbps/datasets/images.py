@@ -139,6 +139,9 @@ PHASH_BYTES = 8  # it starts with a pHash, which ignores colour. The rest are th
 # Copies differ by less than this. No test picture of Market-1501 comes this near to one of its training pictures.
 COPY_BITS = 10
 COPY_LEVELS = 6
+NOISY_LEVELS = 12  # for `matches_hash`. No two people of PETS 2009 come this near
+NOISY_SHARE = 0.03
+FRAME_BITS = 16
 CLOTHES_LEVELS = 35  # between two pictures of one person from one camera
 BANDS = 4  # of the body. A person's clothes are a histogram for each
 LEVELS = 5  # of each colour in such a histogram
@@ -165,17 +168,28 @@ def hash_rows(hashes: bytes) -> np.ndarray:
     return np.frombuffer(hashes, np.uint8).reshape(-1, PERCEPTUAL_HASH_BYTES)
 
 
-def are_copies(hashes: np.ndarray, others: np.ndarray, tolerance: float = 1.0) -> np.ndarray:
+def are_copies(hashes: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Says for each row whether the two hashes show the same picture. Either side may be a single row."""
     bits = np.bitwise_count(hashes[:, :PHASH_BYTES] ^ others[:, :PHASH_BYTES]).sum(1)
     levels = np.abs(hashes[:, PHASH_BYTES:].astype(np.int16) - others[:, PHASH_BYTES:]).max(1)
-    return (bits <= tolerance * COPY_BITS) & (levels <= tolerance * COPY_LEVELS)
+    return (bits <= COPY_BITS) & (levels <= COPY_LEVELS)
 
 
-def matches_hash(known: bytes, image: Image.Image, tolerance: float = 1.0) -> bool:
-    """Says whether the image is a copy of the one with this hash. It first compares the colours, which is quick."""
-    has_its_colours = are_copies(hash_rows(known), hash_rows(known[:PHASH_BYTES] + _colours(image)), tolerance)[0]
-    return bool(has_its_colours and are_copies(hash_rows(known), hash_rows(perceptual_hash(image)), tolerance)[0])
+def matches_hash(known: bytes, image: Image.Image, *, is_frame: bool) -> bool:
+    """Says whether the image shows the same as the one with this hash, however poorly it has been encoded since.
+
+    Each bit of a pHash says whether a DCT coefficient exceeds their median. Noise flips only those that lie near the
+    median, so a differing bit counts by its distance from that.
+    """
+    from scipy.fft import dctn
+
+    if np.abs(np.array(list(known[PHASH_BYTES:])) - list(_colours(image))).max() > NOISY_LEVELS:
+        return False
+    coefficients = dctn(np.asarray(image.convert("L").resize((32, 32), Image.Resampling.LANCZOS)))[:8, :8].ravel()
+    margins = (coefficients - np.median(coefficients))[1:]  # the first is only the brightness
+    differs = (margins > 0) != np.unpackbits(hash_rows(known)[0, :PHASH_BYTES])[1:]
+    is_near = differs.sum() <= FRAME_BITS or not is_frame  # a video offers many chances, so it can be stricter
+    return bool(is_near and np.abs(margins[differs]).sum() <= NOISY_SHARE * np.abs(margins).sum())
 
 
 def are_dressed_alike(hashes: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -103,13 +103,16 @@ def _checked_model(
     return model
 
 
-def forget(index: PathLike, *targets: int | PathLike, before: str | datetime | None = None) -> Forgotten:
+def forget(
+    index: PathLike, *targets: int | PathLike, before: str | datetime | None = None, yes: bool = False
+) -> Forgotten:
     """Erases matches by their numbers, and files or folders by their paths, as `tbps forget` does.
 
     A number stands for its whole track. Copies of a file are erased with it. The files themselves are not touched.
-    `before` erases everyone who was seen before a time, or longer ago than a period such as "30d".
+    `before` erases everyone who was seen before a time, or longer ago than a period such as "30d". If that is
+    most of the index, it has to be confirmed with `yes`, except in a daily run.
     """
     if not targets and not before:
         raise UserError("Say what to forget: a match's number, a file or a folder, or a time with --before.")
     cut_off = parse_cut_off(before) if before else None
-    return forget_in(open_store(index), targets, cut_off)
+    return forget_in(open_store(index), targets, cut_off, yes=yes)

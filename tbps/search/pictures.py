@@ -44,14 +44,17 @@ def check_file(match: Match) -> None:
         raise UnreadableImage(f"{match.path} {problem}. Run `tbps index` again.")
 
 
+def read_whole(match: Match, enough: tuple[int, int] | None = None) -> Image.Image:
+    """Reads a match's frame or picture as it is. See `load_image` for `enough`."""
+    check_file(match)
+    ref = match.sighting.frame_ref
+    return read_frame(Path(match.path), ref) if ref else load_image(Path(match.path), enough=enough)
+
+
 def read_picture(match: Match, size: tuple[int, int] | None = None, *, whole_frame: bool = False) -> Image.Image:
     """Reads the person, or the `whole_frame` with their box drawn. With a `size`, it is shrunk to fit that."""
-    check_file(match)
     box = match.box
-    if match.sighting.frame_ref:
-        image = read_frame(Path(match.path), match.sighting.frame_ref)
-    else:
-        image = load_image(Path(match.path), enough=None if box else size)
+    image = read_whole(match, None if box else size)
     if box and not whole_frame:
         image = image.crop(box)
     width = image.width

@@ -20,6 +20,7 @@ from tbps.utils.directory import PathLike, Plain
 from tbps.utils.errors import UserError
 
 LAST_STABLE = "kept"  # in a finished scan's `progress`: the number of the last sighting that stays if the file grows
+CLOCK_RULES = 2  # rises when times are read in another way, so that each index reads its own again
 DETAILS = (
     *("taken", "time_source", "camera", "box", "frame", "time", "track", "start", "end", "seen_from", "seen_to"),
     "likely_same_as",
@@ -34,14 +35,14 @@ class IndexInfo:
     model: ModelRecord
     detection: DetectionRecord | None = None  # None for an index of crops
     clocks: Clocks = field(default_factory=Clocks)
-    clocks_applied: bool = True  # False until every file's time has been read again with new `clocks`
+    clocks_applied: int = CLOCK_RULES  # by which its files' times were read. 0 until new `clocks` have been applied
     kept_from: float | None = None  # `forget --before`: nobody who was seen earlier is kept, or added again
 
     @classmethod
     def from_json(cls, stored: Plain) -> Self:
         """Reverses `dataclasses.asdict`."""
         parts: Plain = {"model": ModelRecord(**stored["model"]), "clocks": Clocks(**stored.get("clocks", {}))}
-        return cls(**stored | parts)
+        return cls(**stored | parts | {"clocks_applied": stored.get("clocks_applied", 1)})
 
     def path_of(self, name: bytes) -> Path:
         """Gives the path of the file that has this name in the index."""

@@ -118,7 +118,7 @@ def test_damaged_videos_are_listed_and_stop_nothing(clips, trained):
     (clips / "cut.mp4").write_bytes(Path("clips/gate/a.mp4").read_bytes()[:3000])
     (clips / "empty.MOV").touch()
     for _ in range(2):
-        changes = Indexer(clips, Path("index"), detect=True, settings={"model_path": trained("cmpm")}).update()
+        changes = Indexer(clips, Path("index"), detect=True, settings={"model_path": trained("cmpm")}).prepare().run()
         for text, message in zip(
             ("cut.mp4", "empty.MOV", "half.avi was read only in part"), changes.unreadable, strict=True
         ):

@@ -1,8 +1,10 @@
 """Whoever was erased is gone from the disk, and stays out of later updates."""
 
+import json
 import os
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
 from unittest.mock import Mock
@@ -12,13 +14,14 @@ import pytest
 from PIL import Image
 
 from tbps import Index, UserError, forget
+from tbps.footage import scanning
 from tbps.footage.video import read_frame
 from tbps.search.indexing import erasures
 from tbps.search.records import ErasureRow
 from tbps.search.stores.folder import FolderStore
 from tests import videos as footage
 from tests.disk import full_disk
-from tests.videos import colour_of, everything_in, forget_red, people, remux, scene_at, vectors_of, write_video
+from tests.videos import colour_of, everything_in, forget_red, people, remux, scene, scene_at, vectors_of, write_video
 
 FIRST_SIX = np.arange(60) / 10  # seconds, in which red and blue pass
 
@@ -34,6 +37,15 @@ def test_a_crop_that_was_saved_again_before_it_was_forgotten_goes_too(crops, upd
     assert forget("index", "camera_1/00003.png").files == ["again.jpg", "camera_1/00003.png", "larger.png"]
     update()
     assert len(crops) == 23
+
+
+def test_all_the_copies_of_a_forgotten_folders_crop_go_however_many_they_are(crops, update):
+    picture = Image.open("clips/camera_1/00003.png")
+    for quality in range(70, 95):
+        picture.save(f"clips/{quality}.jpg", quality=quality)
+    update()
+    assert forget("index", "camera_1").items == 12 + 25
+    assert {match.camera for match in crops.search("red", 99)} == {"camera_2"} and len(crops) == 12
 
 
 COPIES = {
@@ -62,6 +74,51 @@ def test_a_forgotten_track_stays_out_of_any_copy(copy, name, videos, update):
     Path("clips/a.mp4").unlink()
     shutil.copy(videos[copy], "clips/a.mp4" if name == "a.mp4" else "clips")
     assert "1 people who were forgotten" in update().err and people() == ["blue"]
+
+
+@pytest.mark.parametrize(("target", "left"), [("track", ["blue", "blue", "red"]), ("file", ["red"])])
+def test_a_copy_that_was_indexed_earlier_goes_and_another_occasion_stays(target, left, videos, update, monkeypatch):
+    shutil.copytree(videos["original"].parent, "clips")
+    shutil.copy(videos["scaled"], "clips/copy.mp4")
+    monkeypatch.setitem(footage.WALKERS, "red", (0, 5, 10, 50, 95))
+    write_video("clips/another day.mp4", FIRST_SIX, who=["red"])
+    update(detect=True)
+    index = Index("index")
+    red = next(m for m in index.search("red", within="a.mp4") if colour_of(index.picture(m)) == "red")
+    assert forget("index", red.number if target == "track" else "a.mp4").files == ["a.mp4", "copy.mp4"]
+    assert people() == left
+    update()
+    assert people() == left
+
+
+@pytest.mark.parametrize("target", ["track", "file"])
+def test_any_second_of_a_forgotten_walk_stays_out(target, update):
+    write_video("clips/a.mp4", FIRST_SIX, who=["red"])
+    update(detect=True)
+    forget_red() if target == "track" else forget("index", "a.mp4")
+    for since in (0.2, 1.3, 2.1, 3.4, 4.1):
+        write_video(f"clips/from {since} on.mp4", FIRST_SIX[:8], who=["red"], since=since)
+    update()
+    assert people() == []
+
+
+def test_someone_who_walks_in_front_of_the_forgotten_stays(update, monkeypatch):
+    monkeypatch.setitem(footage.WALKERS, "blue", (0, 5, 260, -50, 10))  # at second 2.5, blue hides red
+    write_video("clips/a.mp4", FIRST_SIX)
+    update(detect=True)
+    forget_red()
+    write_video("clips/b.mp4", FIRST_SIX, codec="libx264")
+    update()
+    assert people() == ["blue", "blue"]
+
+
+def test_a_forgotten_video_does_not_hold_back_the_cameras_next_one(update, monkeypatch):
+    write_video("clips/1.mp4", FIRST_SIX[:41], who=["red"])
+    update(detect=True)
+    forget("index", "1.mp4")
+    monkeypatch.setitem(footage.WALKERS, "red", (0, 5, 210, 0, 10))  # they have sat down
+    write_video("clips/2.mp4", FIRST_SIX)
+    assert "Held back" not in update().err and people() == ["blue"]
 
 
 @pytest.mark.parametrize("is_indexed", [True, False])
@@ -106,6 +163,17 @@ def test_a_forgotten_person_stays_out_of_a_still_that_is_saved_again(update):
     assert people() == ["blue"]
 
 
+def test_a_still_that_is_forgotten_by_its_path_stays_out_as_a_jpeg(update):
+    Path("clips").mkdir()
+    (picture := scene({"white": (150, 4, 180, 88)})).save("clips/a.png")  # a plain figure has an unsteady hash
+    update(detect=True)
+    forget("index", "a.png")
+    picture.save("clips/b.jpg")
+    scene({"green": (150, 4, 180, 88)}).save("clips/someone else.jpg")
+    update()
+    assert people() == ["green"]
+
+
 def test_a_forgotten_crop_stays_out_when_it_is_saved_again(crops, update):
     number = crops.search("red", within="camera_1/00001.png")[0].number
     forget("index", number, "camera_1/00002.png")
@@ -147,7 +215,7 @@ def test_the_next_command_clears_what_a_kill_has_left(killed, crops, update, tbp
     assert killed == "update" or "erased already" in tbps("forget", "index", "camera_1").out
 
 
-@pytest.mark.parametrize("target", [[3], ["--before", "0.001h"]])
+@pytest.mark.parametrize("target", [[3], ["--before", "0h", "--yes"]])
 def test_forget_on_a_full_disk_says_that_nobody_was_erased(target, crops, refused):
     before = crops.search("red", 99)
     with full_disk(100):
@@ -155,16 +223,68 @@ def test_forget_on_a_full_disk_says_that_nobody_was_erased(target, crops, refuse
     assert Index("index").search("red", 99) == before
 
 
-def test_someone_who_is_forgotten_stays_out_when_their_recording_grows(recording, update):
-    Path("clips", NAME).write_bytes(recording[: len(recording) // 2])
+def states_in_index():
+    """The stored trackers' open tracks."""
+    files = list(FolderStore(Path("index")).files())
+    progress = [json.loads(file.progress)["tracks"] for file in files if file.progress]
+    return [track for state in progress + [json.loads(file.ending or "[]") for file in files] for track in state]
+
+
+@pytest.mark.parametrize("target", ["track", "time"])
+def test_after_a_forget_a_growing_recording_goes_on_where_it_was(target, recording, update, blobs):
+    Path("clips", NAME).write_bytes(recording[: int(0.45 * len(recording))])
     update(detect=True)
-    index = Index("index")
-    forget(
-        "index", next(match.number for match in index.search("a person") if colour_of(index.picture(match)) == "red")
-    )
-    Path("clips", NAME).write_bytes(recording)
+    if target == "track":
+        forget_red()
+        assert sorted(track["colours"] is None for track in states_in_index()) == [False, False, True, True]
+    else:
+        forget("index", before="2026-03-01 14:00:00.2")
+    numbers = []
+    for ending, most_frames in ((b"", 13), (bytes(188), 5)):  # a whole scan shows the detector 19
+        Path("clips", NAME).write_bytes(recording + ending)
+        blobs.seen = 0
+        update()
+        assert blobs.seen <= most_frames
+        numbers.append([match.number for match in FolderStore(Path("index")).sightings_in([NAME.encode()])][:3])
+    assert numbers[0] == numbers[1]
+    assert people() == (["blue", "green"] if target == "track" else ["blue", "green", "red"])
+
+
+def test_an_interrupted_scan_loses_the_clothes_of_someone_who_is_forgotten(update, blobs, monkeypatch):
+    monkeypatch.setattr(scanning, "SEGMENT_SECONDS", 0)
+    write_video("clips/gate_20260301_140000.ts", np.arange(10) / 10)
+    update(detect=True)
+    write_video("clips/gate_20260301_140001.ts", np.arange(60) / 10, since=1)
+    blobs.seen, blobs.stop_after = 0, 6
+    update(status=130)
+    forget_red()
+    assert sorted(track["colours"] is None for track in states_in_index()) == [False, False, True, True]
+    blobs.stop_after = None
     update()
-    assert sorted(colour_of(index.picture(match)) for match in index.search("a person")) == ["blue", "green"]
+    assert people() == ["blue"]
+
+
+def test_a_busy_update_gives_way_to_forget_and_goes_on(update, blobs, monkeypatch):
+    write_video("clips/a.mp4", FIRST_SIX, who=["red"])
+    update(detect=True)
+    monkeypatch.setattr(scanning, "SEGMENT_SECONDS", 0)
+    monkeypatch.setattr("tbps.utils.directory.LOCK_SECONDS", 0)
+    detect, forgets, was_done = blobs.detect, [], []
+
+    def detect_beside_a_forget(pictures):
+        if not forgets:
+            forgets.append(other.submit(forget, "index", "a.mp4"))
+            while not FolderStore(Path("index")).is_wanted() and not forgets[0].done():
+                time.sleep(0.01)
+        was_done.append(not FolderStore(Path("index")).files_named([b"a.mp4"]))
+        return detect(pictures)
+
+    monkeypatch.setitem(footage.WALKERS, "red", (0, 5, 10, 50, 95))
+    write_video(Path("clips", NAME))
+    monkeypatch.setattr(blobs, "detect", detect_beside_a_forget)
+    with ThreadPoolExecutor(1) as other:
+        assert "1 files scanned with 3 people" in update().out
+    assert forgets[0].result().items == 3 and np.mean(was_done) > 0.5 and people() == ["blue", "green", "red"]
 
 
 def test_forget_before_erases_the_earlier_people_for_good(recording, update, tbps, refused):
@@ -173,7 +293,7 @@ def test_forget_before_erases_the_earlier_people_for_good(recording, update, tbp
     index = Index("index")
     early = [match for match in index.search("a person", 99, every_sighting=True) if match.time < 6]
     vectors = vectors_of(index, early)
-    assert f"erased {len(early)} items" in tbps("forget", "index", before="2026-03-01 14:00:06").out
+    assert f"erased {len(early)} items" in tbps("forget", "index", before="2026-03-01 14:00:06", yes=True).out
     assert not any(vector in everything_in("index") for vector in vectors)
     Path("clips/gate/gate_20260228_090000.ts").write_bytes(recording + bytes(188))
     Path("clips", NAME).write_bytes(recording + 2 * bytes(188))
@@ -182,9 +302,64 @@ def test_forget_before_erases_the_earlier_people_for_good(recording, update, tbp
     assert "in the future" in refused("forget", "index", before="2999-01-01")
     assert "Say what to forget" in refused("forget", "index")
     days = (datetime.now() - datetime(2026, 3, 1)).days
-    assert forget("index", before=f"{days + 2}d").items == 0 and forget("index", before="1 hour").items == 3
+    assert forget("index", before=f"{days + 2}d").items == 0 and forget("index", before="1 hour", yes=True).items == 3
     with pytest.raises(UserError, match="not a date"):
         forget("index", before="soon")
+
+
+def film_days_ago(name, days, **options):
+    os.utime(write_video(name, FIRST_SIX, **options), (time.time() - days * 86400,) * 2)
+
+
+def test_erasing_most_needs_a_yes_except_daily_and_a_longer_period_undoes_it(update, refused, monkeypatch):
+    film_days_ago("clips/old.mp4", 40, who=["green"], since=8)
+    film_days_ago("clips/a.mp4", 5)
+    update(detect=True)
+    forget("index", before="30d")
+    assert "would erase 6 of 6 items" in refused("forget", "index", before="3h") and people() == ["blue", "red"]
+    forget("index", before="3h", yes=True)
+    update()
+    assert people() == []
+    forget("index", before="5.5d")
+    assert "1 files scanned" in update().out and people() == ["blue", "red"]
+    assert forget("index", before="4.5d").items == 6  # as a day later
+
+
+def test_neither_a_touch_nor_a_fresh_copy_escapes_the_retention_period(update, monkeypatch):
+    film_days_ago("clips/a.mp4", 40)
+    update(detect=True)
+    Path("clips/a.mp4").touch()
+    update()
+    assert forget("index", before="30d", yes=True).items == 6
+    Path("clips/a.mp4").unlink()
+    write_video("clips/copy.mp4", FIRST_SIX, codec="libx264")
+    write_video(f"clips/gate_{datetime.now():%Y%m%d_%H%M%S}.mp4", FIRST_SIX, who=["red"])  # it states its time
+    assert "2 people who were forgotten" in update().err and people() == ["red"]
+
+
+@pytest.mark.parametrize("mend", ["offset", "name"])
+def test_a_camera_whose_clock_was_reset_is_named_and_is_indexed_once_that_is_mended(mend, update):
+    write_video("clips/yard/a.mp4", FIRST_SIX, who=["blue"])
+    update(detect=True)
+    forget("index", before="30d")
+    path = write_video("clips/gate/gate_20000101_000000.mp4", FIRST_SIX, who=["red"])
+    assert "(dated 2000-01 by gate; see --clock_offset)" in update().err and people() == ["blue"]
+    if mend == "name":
+        path.rename(path.with_name(f"gate_{datetime.now():%Y%m%d_%H%M%S}.mp4"))
+    flags = {"clock_offset": f"gate={time.time() - datetime(2000, 1, 1).timestamp()}"} if mend == "offset" else {}
+    assert "1 files scanned with 1 people or tracks, 1 unchanged" in update(**flags).out and people() == ["blue", "red"]
+
+
+def test_only_its_owner_can_read_an_index_unless_a_group_is_let_in(crops, update):
+    def permissions():
+        return {path.stat().st_mode & 0o077 for path in (Path("index"), *Path("index").iterdir())}
+
+    assert permissions() == {0}
+    for mode, expected in ((0o755, {0}), (0o750, {0o050})):
+        for path in (Path("index"), *Path("index").iterdir()):
+            path.chmod(mode)
+        update()
+        assert permissions() == expected
 
 
 def test_forget_before_also_keeps_old_crops_out(data, trained, tmp_path):

@@ -3,20 +3,25 @@
 import logging
 import os
 import random
+import shutil
 import signal
+import sqlite3
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tbps import Index
+from tbps import Index, forget
 from tbps.footage import scanning
 from tbps.search import indexing
+from tbps.search.indexing import updating
 from tbps.search.stores.folder import FolderStore
+from tbps.search.stores.store import StoreAway
 from tbps.utils import logs
 from tests.helpers import forked
-from tests.videos import Blobs, write_video
+from tests.videos import SHORT, Blobs, everything_in, vectors_of, write_video
 
 NAME = "gate/gate_20260301_140000.ts"
 
@@ -94,6 +99,95 @@ def test_a_watcher_outlasts_a_missing_drive_and_says_so_once(recording, tbps, tr
     out = tbps("index", "clips", watch=True, detect=True, model_path=trained("cmpm"), out="index", status=130).out
     assert out.count("1 files scanned with 3 people") == 2 and out.count("Trying again") == 1
     assert len(people_in("index")) == 6
+
+
+@pytest.fixture
+def watch(tbps, trained, blobs, monkeypatch):
+    """Runs a watcher. One of the events happens in each of its pauses, and then it is stopped."""
+
+    def run(*events):
+        left = iter([*events, lambda: signal.default_int_handler(0, None)])
+        monkeypatch.setattr(indexing.time, "sleep", lambda _: next(left)())
+        return tbps("index", "clips", watch=True, detect=True, model_path=trained("cmpm"), out="index", status=130).out
+
+    return run
+
+
+def wait():
+    """An event in which nothing happens."""
+
+
+def film(name, who="red"):
+    return write_video(Path("clips", name), SHORT, who=[who])
+
+
+def files_in_index():
+    return [os.fsdecode(file.name) for file in FolderStore(Path("index")).files()]
+
+
+def test_a_watcher_keeps_a_camera_whose_drive_has_gone_and_goes_on_with_the_others(watch, blobs):
+    film("gate/1.mp4"), film("yard/1.mp4", "blue"), film("2026-03-01/1.mp4", "green")
+
+    def lose_a_drive():
+        Path("clips/gate").rename("away")
+        Path("clips/gate").mkdir()
+        shutil.rmtree("clips/2026-03-01")  # as a recorder does
+
+    def mount_it_again():
+        assert files_in_index() == ["gate/1.mp4", "yard/1.mp4", "yard/2.mp4"]
+        Path("away").replace("clips/gate")
+        blobs.seen = 0
+
+    out = watch(lose_a_drive, lambda: film("yard/2.mp4", "blue"), wait, mount_it_again)
+    assert out.count("Check that the drive is mounted") == 1 and not blobs.seen and len(people_in("index")) == 3
+
+
+def test_a_watcher_reads_only_what_has_changed_and_a_deletion_rewrites_little(watch, update, monkeypatch):
+    for name in "abcd":
+        film(f"gate/{name}.mp4", "blue" if name == "a" else "red")
+    update()
+    index = Index("index")
+    vectors = vectors_of(index, index.search("red", within="gate/a.mp4", every_sighting=True))
+    compared, statements = [], []
+    compare, connect = updating.Listing.compare, sqlite3.connect
+
+    def traced(*arguments, **options):
+        (database := connect(*arguments, **options)).set_trace_callback(statements.append)
+        return database
+
+    monkeypatch.setattr(
+        updating.Listing, "compare", lambda own, *rest: compared.append(own.present) or compare(own, *rest)
+    )
+    monkeypatch.setattr(sqlite3, "connect", traced)
+    rename = partial(Path("clips/gate/b.mp4").rename, "clips/gate/e.mp4")
+    watch(wait, Path("clips/gate/a.mp4").unlink, wait, rename, wait, lambda: film("gate/c.mp4", "green"))
+    assert compared == [4, 0, 1, 1] and "VACUUM" not in statements
+    assert files_in_index() == ["gate/c.mp4", "gate/d.mp4", "gate/e.mp4"]
+    assert vectors and not any(vector in everything_in("index") for vector in vectors)
+
+
+def test_a_watcher_tells_at_once_of_a_wrong_clock_and_follows_a_longer_period(watch):
+    film("gate/a.mp4")
+    reset = partial(film, "gate/gate_20000101_000000.mp4", "blue")
+    out = watch(lambda: forget("index", before="30d"), reset, lambda: forget("index", before="1999-01-01"))
+    assert out.count("dated 2000-01 by gate") == 1 and len(people_in("index")) == 2
+
+
+@pytest.mark.parametrize("is_watching", [True, False])
+def test_an_update_outlasts_a_deleted_file_and_a_restarted_database(is_watching, watch, update, blobs, monkeypatch):
+    film("a.mp4"), film("b.mp4"), film("c.mp4", "blue")
+    detect, add, failures = blobs.detect, FolderStore.add, [StoreAway("It is restarting.")] * (2 if is_watching else 1)
+
+    def add_or_fail(*arguments):
+        if failures:
+            raise failures.pop()
+        add(*arguments)
+
+    monkeypatch.setattr(blobs, "detect", lambda pictures: Path("clips/a.mp4").unlink(True) or detect(pictures))
+    monkeypatch.setattr(FolderStore, "add", add_or_fail)
+    monkeypatch.setattr(updating, "RETRY_SECONDS", (0,))
+    watch(wait, wait) if is_watching else update()
+    assert files_in_index() == ["b.mp4", "c.mp4"]
 
 
 def test_a_watcher_takes_up_the_indexs_new_model(recording, tbps, trained, blobs, monkeypatch):

@@ -3,22 +3,23 @@
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from tbps.footage.clocks import Clocks
 from tbps.footage.detection import Detection, DetectionRecord, Detector, check_detection_flags
 from tbps.footage.detectors import load_detection
-from tbps.footage.files import check_has_files, check_source
+from tbps.footage.files import check_has_files, check_source, file_versions
 from tbps.inference.encoder import BaseEncoder
 from tbps.search.indexing.adding import Changes
 from tbps.search.indexing.models import IndexModel
 from tbps.search.indexing.updating import Update, check_detection, root_of
 from tbps.search.records import IndexInfo
 from tbps.search.stores import create_store, store_to_update
+from tbps.search.stores.store import FILES_AT_ONCE, StoreError
 from tbps.settings import Flags
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UserError
@@ -45,40 +46,21 @@ class Indexer:
     clocks: Clocks = field(default_factory=Clocks)
     settings: Flags = field(default_factory=dict)
 
-    def update(self) -> Changes:
-        """Brings the index up to date."""
-        return self.prepare().run()
-
-    def watch(self, on_changes: Callable[[Changes], object]) -> NoReturn:
-        """Keeps it up to date until the process is stopped. Only an error in the first update ends it."""
-        update = self.prepare(may_be_empty=True)
-        changes = update.run()
-        stop_heartbeat()
-        log.info("Watching %s. Ctrl+C stops", self.source)
+    def watch(self, on_changes: Callable[[Changes], object]) -> None:
+        """Keeps it up to date until the process is stopped."""
         previous: set[str] = set()  # the messages of the update before
         told: set[str] = set()
-        took = 0.0
-        while True:
+        for changes in _updates(self.prepare(is_watching=True)):
             if changes.encoded or changes.dropped:
                 on_changes(changes)
-            # A file that is still being written often looks damaged, so a message has to come twice.
-            lasting = previous & set(changes.messages())
+            # A file that is still being written often looks damaged, so such a message has to come twice.
+            lasting = set(changes.messages()) - (set(changes.unreadable) - previous)
             for message in sorted(lasting - told):
                 log.warning("%s", message)
             told = lasting
             previous = set(changes.messages())
-            time.sleep(min(max(took, PAUSE_SECONDS[0]), PAUSE_SECONDS[1]))
-            started = time.monotonic()
-            try:
-                check_source(self.source)
-                if not update.store.info().model.is_same_as(update.model.record):  # by another command's --new_model
-                    update = replace(update, model=update.model.replaced_by_own(update.store), new_model=False)
-                changes = update.run()
-            except (UserError, OSError) as error:  # a drive may come back, and a full disk may be cleared
-                changes = Changes(unreadable=[f"{error} Trying again."])
-            took = time.monotonic() - started
 
-    def prepare(self, *, may_be_empty: bool = False) -> Update:
+    def prepare(self, *, is_watching: bool = False) -> Update:
         """Checks the flags, then opens the models, which takes a while, and makes the index if there is none."""
         check_detection_flags(self.fps, self.detection_threshold)
         check_source(self.source)
@@ -97,7 +79,7 @@ class Indexer:
         self.clocks.check_cameras(root)
         if store:
             check_detection(store, given if detect else None)
-        elif not may_be_empty:
+        if not is_watching and (not store or self.source.is_file()):
             check_has_files(self.source, detect)
 
         detection = self._detection(recorded) if detect else None
@@ -106,7 +88,7 @@ class Indexer:
         if not store:
             info = IndexInfo(str(root), model.record, detection.record() if detection else None)
             store = create_store(self.out, self.source, info)
-        return Update(store, self.source, model, detection, self.clocks, self.drop_missing, self.new_model)
+        return Update(store, self.source, model, detection, self.clocks, self.drop_missing, self.new_model, is_watching)
 
     def _detection(self, recorded: DetectionRecord | None) -> Detection:
         """Opens the detector. The other flags have been checked against what the index has `recorded`."""
@@ -117,6 +99,40 @@ class Indexer:
         if self.detector is None or recorded["detector"] in names:
             return Detection(_LazyDetector(recorded, self.settings), recorded["fps"], "is_an_object" in recorded)
         return load_detection(self.detector, recorded["detection_threshold"], recorded["fps"], self.settings)
+
+
+def _updates(update: Update) -> Iterator[Changes]:
+    """Looks at the folder again and again, and updates just the files whose sizes or times have changed.
+
+    After an error, after another command has changed the rules, and once an hour, it updates them all.
+    """
+    log.info("Watching %s. Ctrl+C stops", update.source)
+    versions = set[tuple[str, int, int, int]]()
+    again: set[Path] = set()  # the files that were read last time. A second look tells whether they are damaged
+    basis = None  # the index's info and the hour, at the last update of all files
+    is_first = True
+    while True:
+        started = time.monotonic()
+        try:
+            check_source(update.source)
+            info = update.store.info()
+            if not is_first and not info.model.is_same_as(update.model.record):  # by another command's --new_model
+                update = replace(update, model=update.model.replaced_by_own(update.store), new_model=False)
+            earlier, versions = versions, set(file_versions(update.source.resolve()))
+            changed = {Path(path) for path, *_ in versions ^ earlier} if versions != earlier else set()
+            is_due = basis != (info, started // 3600)
+            basis = (info, started // 3600)
+            if (paths := changed | again) or is_due:
+                yield (changes := update.run(() if is_due or len(paths) > FILES_AT_ONCE else paths))
+                again = changed if changes.encoded or changes.unreadable else set()
+        except (UserError, OSError) as error:  # a drive may come back, and a full disk may be cleared
+            if is_first and not isinstance(error, StoreError | OSError):  # such as another model than the index's
+                raise
+            basis = None
+            yield Changes(unreadable=[f"{error} Trying again."])
+        is_first = False
+        stop_heartbeat()
+        time.sleep(min(max(time.monotonic() - started, PAUSE_SECONDS[0]), PAUSE_SECONDS[1]))
 
 
 class _LazyDetector:

@@ -9,10 +9,11 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import chain
 from pathlib import Path
 
@@ -20,15 +21,16 @@ import numpy as np
 from PIL import Image
 
 from tbps.datasets.images import load_image
+from tbps.footage.clocks import GUESS, local_time
 from tbps.footage.detection import Detection
 from tbps.footage.files import FoundFile, describe_kinds, file_digest
-from tbps.footage.names import series_of
+from tbps.footage.names import camera_of, series_of
 from tbps.footage.scanning import scan_pictures, scan_video
 from tbps.footage.tracking import Tracker, mark_forgotten
-from tbps.footage.tracks import Track
+from tbps.footage.tracks import Sighting, Track
 from tbps.footage.video import Video, is_video
 from tbps.inference.encoder import Arrays, BaseEncoder, chunks
-from tbps.search.indexing.erasures import ErasedFile, Erasures, ForgottenVideo, Screening, to_row
+from tbps.search.indexing.erasures import Erasures, ForgottenVideo, Screening
 from tbps.search.records import A_CROP, LAST_STABLE, File, TracksByFile
 from tbps.search.stores.store import Store
 from tbps.utils.errors import UnreadableImage, UnreadableVideo
@@ -44,6 +46,10 @@ SAME_VIDEO = "it has frames of a video that was forgotten"
 SAME_FOLDER = "its folder was forgotten. If it shows other people, move it to another folder"
 
 
+class StartAgain(Exception):
+    """The update has to compare the files again: it lets another command in, or it has marked some as unread."""
+
+
 @dataclass
 class Changes:
     """What an update did, in numbers of files."""
@@ -52,18 +58,15 @@ class Changes:
     unchanged: int = 0
     dropped: int = 0
     unreadable: list[str] = field(default_factory=list)  # a message each
-    held_back: list[str] = field(default_factory=list)  # a message each
+    held_back: dict[Path, str] = field(default_factory=dict)  # why each may show someone who has been forgotten
     passed_over: Counter[str] = field(default_factory=Counter)  # what was not looked at, by kind
     people: int | None = None  # how many were detected; a track counts once. None for crops
     encoded_again: int = 0  # sightings, for a new model
 
-    def note_held_back(self, path: Path, reason: str) -> None:
-        """Notes a file that is not indexed, since it may show someone who has been forgotten."""
-        self.held_back.append(f"Held back {path}: {reason}.")
-
     def messages(self) -> list[str]:
         """Lists what the user has to be told of the files that are not in the index, or not whole."""
-        return list(filter(None, [*self.unreadable, *self.held_back, describe_kinds(self.passed_over)]))
+        held_back = [f"Held back {path}: {reason}." for path, reason in self.held_back.items()]
+        return list(filter(None, [*self.unreadable, *held_back, describe_kinds(self.passed_over)]))
 
 
 @dataclass
@@ -79,7 +82,12 @@ class Adder:
         self.info = self.store.info()
         self.root = Path(self.info.images)
         self.erasures = Erasures(self.store.erasures())
+        self.with_expired = cache(lambda: Erasures(self.store.erasures(with_expired=True)))
         self.kept_from = self.info.kept_from or -math.inf
+
+    def _screening(self, file: File) -> Screening:
+        """A file that does not state its time may also be a fresh copy of one that `forget --before` has erased."""
+        return Screening(self.with_expired() if file.time_source == GUESS else self.erasures, file.name, file.digest)
 
     def _record(self, found: FoundFile) -> File | None:
         """Reads a file's digest and time, or gives None if it cannot be read. A video's time has yet to be set."""
@@ -101,7 +109,7 @@ class Adder:
             self.changes.passed_over["files that were forgotten"] += 1
             return None
         if file and self.erasures.has_folder_of(file.name):
-            self.changes.note_held_back(self.info.path_of(file.name), SAME_FOLDER)
+            self.changes.held_back[self.info.path_of(file.name)] = SAME_FOLDER
             return None
         return file
 
@@ -109,9 +117,9 @@ class Adder:
         """Stores the file with no sightings, so that it is not read again until it changes."""
         self.store.add({replace(file, problem=reason, is_held_back=True, progress=None): ()}, {})
 
-    def _erase(self, file: FoundFile | File, *erasures: ErasedFile) -> None:
+    def _erase(self, file: FoundFile | File) -> None:
         """Removes whatever has been stored of the file so far, also its name."""
-        self.store.erase([file.name], erasures=map(to_row, erasures))
+        self.store.erase([file.name])
         self.store.scrub()
 
     def _unexpired(self, file: File, tracks: Sequence[Track]) -> list[Track]:
@@ -122,14 +130,20 @@ class Adder:
             if sightings := tuple(sighting for sighting in track.sightings if sighting.time >= start):
                 kept.append(replace(track, sightings=sightings))
             else:
-                self.changes.passed_over["people from before the time that was given to `forget`"] += 1
+                self._note_expired("people", file)
         return kept
+
+    def _note_expired(self, kind: str, file: File) -> None:
+        clock = f"{local_time(file.taken):%Y-%m} by {camera_of(file.name) or self.root.name}"
+        self.changes.passed_over[
+            f"{kind} from before the time given to `forget` (dated {clock}; see --clock_offset)"
+        ] += 1
 
     # Crops
 
     def add_crops(self, files: Sequence[FoundFile]) -> None:
         """Encodes and stores crops. A thread writes each batch to the disk while the next one is encoded."""
-        files = [file for file in files if not self.erasures.are_any or self._screen_crop(file)]
+        files = [file for file in files if not self.with_expired().are_any or self._screen_crop(file)]
         if not files:
             return
         writing = None
@@ -150,7 +164,7 @@ class Adder:
         """Says whether the crop may be added."""
         if not (file := self._admit(found)):
             return False
-        screening = Screening(self.erasures, file.name, file.digest)
+        screening = self._screening(file)
         with suppress(UnreadableImage):  # the encoder will say so
             picture = load_image(self.info.path_of(file.name))
             if screening.is_forgotten_crop(picture):
@@ -167,6 +181,8 @@ class Adder:
             rows = [row for row, file in enumerate(records) if file and files[file]]
             self.store.add(files, {name: array[rows] for name, array in features.items()})
             self.changes.encoded += len(files)
+        if self.store.is_wanted():
+            raise StartAgain
 
     # Footage
 
@@ -190,6 +206,8 @@ class Adder:
         self.store.add(files, self.encoder().embed_images(crops) if crops else {})
         self.changes.people = (self.changes.people or 0) + sum(track.continues is None for track in tracks)
         self.changes.encoded += sum(not file.is_unfinished for file in files)
+        if self.store.is_wanted():
+            raise StartAgain
 
     def _wanted(self, tracks: Sequence[Track]) -> list[Track]:
         """Leaves out the tracks in which a screening has found someone."""
@@ -206,7 +224,7 @@ class Adder:
                 self.changes.unreadable.append(str(error))
         wanted = {}
         for file, people in zip(pictures, scan_pictures(list(pictures.values()), detection.detector), strict=True):
-            screening = Screening(self.erasures, file.name, file.digest)
+            screening = self._screening(file)
             try:
                 are_forgotten = screening(pictures[file], None, np.array([one.box for one in people]).reshape(-1, 4))
             except ForgottenVideo:
@@ -216,8 +234,6 @@ class Adder:
             tracks = self._wanted([Track((person,), forgotten=forgotten) for person, forgotten in screened])
             if screening.is_in_doubt(_crops_of(tracks)):
                 self._hold_back(file, IN_DOUBT)
-            elif people and not tracks:  # it shows only the forgotten, and the same bytes are not scanned again
-                self._erase(file, ErasedFile(content=file.digest))
             else:
                 wanted[file] = tracks
         if wanted:
@@ -230,7 +246,7 @@ class Adder:
                     self._scan(video, file, detection)
                 elif self.erasures.are_any and self.store.files_named([found.name]):
                     self._erase(found)  # it has grown into a forgotten one
-        except UnreadableVideo as error:
+        except (UnreadableVideo, FileNotFoundError) as error:  # a recorder may delete it meanwhile
             self.changes.unreadable.append(str(error))
         except ForgottenVideo:
             assert file
@@ -246,22 +262,21 @@ class Adder:
         resumed = next((earlier.progress for earlier in self.store.files_named([file.name])), None)
         file = self._timed(file, video, video.duration or 0)
         if video.duration and file.taken + video.duration < self.kept_from and not resumed:
-            self.changes.passed_over["videos from before the time that was given to `forget`"] += 1
+            self._note_expired("videos", file)
             self.store.add({file: ()}, {})
             return
         tracker = Tracker(detection)
         if resumed:  # a walk from the previous file may have been forgotten since the scan stopped
-            state = json.loads(resumed)
-            resumed = json.dumps(state | {"tracks": mark_forgotten(state["tracks"], tracks=self.erasures.numbers)})
+            resumed = without_people(resumed, tracks=self.erasures.numbers)
         else:
             self._carry_over(tracker, file)
-        screening = Screening(self.erasures, file.name, file.digest)
+        screening = self._screening(file)
         stored_progress = resumed
         unstored: list[Track] = []
-        shows_forgotten = False
+        forgotten: list[Sighting] = []
         for tracks, progress in scan_video(video, detection, tracker, resumed, screening):
             unstored += self._wanted(tracks)
-            shows_forgotten |= any(track.forgotten for track in tracks)
+            forgotten += [sighting for track in tracks if track.forgotten for sighting in track.sightings]
             if progress and (resumed or screening.is_settled):  # until then, the file may have to be held back
                 self.add_tracks({replace(file, progress=progress): unstored})
                 stored_progress = progress
@@ -272,16 +287,13 @@ class Adder:
         file = replace(file, ending=json.dumps(in_sight) if in_sight else None, problem=video.damage())
         if not resumed and screening.is_in_doubt(_crops_of(unstored)):
             self._hold_back(file, IN_DOUBT)
-        elif shows_forgotten and not unstored and not self.store.sightings_in([file.name]):
-            self._erase(file, ErasedFile(content=file.digest))  # the same bytes are not scanned again
-            if file.ending:  # their walk may go on in the recorder's next file
-                self.store.add({file: ()}, {})
-        else:
-            if stored_progress and not shows_forgotten and file.taken >= self.kept_from:
-                # If the file grows, its scan goes on from there. The unstored tracks, which its end cut off, then go.
-                kept = max((match.number for match in self.store.sightings_in([file.name])), default=-1)
-                file = replace(file, progress=json.dumps(json.loads(stored_progress) | {LAST_STABLE: kept}))
-            self.add_tracks({file: unstored})
+            return
+        if stored_progress and file.taken + video.length >= self.kept_from:
+            # If the file grows, its scan goes on from there. The unstored tracks, which its end cut off, then go.
+            kept = max((match.number for match in self.store.sightings_in([file.name])), default=-1)
+            state = json.loads(without_people(stored_progress, forgotten))
+            file = replace(file, progress=json.dumps(state | {LAST_STABLE: kept}))
+        self.add_tracks({file: unstored})
 
     def _carry_over(self, tracker: Tracker, file: File) -> None:
         """Lets the tracks of the recorder's previous file go on in this one."""
@@ -292,6 +304,12 @@ class Adder:
                 tracks = {match.sighting: match.track for match in self.store.sightings_in([earlier.name])}
                 tracker.carry_over(json.loads(earlier.ending), earlier.length, tracks.get)
                 return
+
+
+def without_people(progress: str, sightings: Collection[Sighting] = (), tracks: Collection[int | None] = ()) -> str:
+    """Applies `mark_forgotten` to the tracker's state in a scan's progress."""
+    state = json.loads(progress)
+    return json.dumps(state | {"tracks": mark_forgotten(state["tracks"], sightings, tracks)})
 
 
 def _crops_of(tracks: Sequence[Track]) -> list[Image.Image]:

@@ -22,7 +22,6 @@ from tbps.footage.tracks import FrameRef
 from tbps.search.records import ErasureRow
 
 SAME_BOX = 0.5  # intersection over union
-FRAME_TOLERANCE = 1.6  # a small part of a video changes more than a picture does when it is encoded again
 
 
 # The fields of each kind are the columns of an `ErasureRow` that it fills.
@@ -48,7 +47,8 @@ class ErasedFrame:
 class PersonOrigin:
     """The file and the track of a person who was erased individually. A new scan of that file must find them.
 
-    All of these are None in the erasures of a file that was forgotten as a whole.
+    All of these are None in the erasures of a file that was forgotten as a whole. Those that `forget --before` leaves
+    have only a `person`, which is minus its time. They count only in files whose own time is a guess.
     """
 
     name: int | None = None  # a digest of the file's name
@@ -206,16 +206,16 @@ class Screening:
         else:
             erasures += [erasure for erasure in own if erasure.pixels == pixel_checksum(picture)]
         for erasure in erasures:
-            if (is_in_box := box_iou(np.array([erasure.box]), people)[0] >= SAME_BOX).any():
+            if (is_in_box := _in_boxes(np.array([erasure.box]), people)[0]).any():
                 yield erasure, is_in_box
 
     def _found_by_appearance(self, picture: Image.Image, people: np.ndarray) -> Iterator[tuple[ErasedBox, np.ndarray]]:
         """Gives the erasures whose region has someone in it and looks the same here, and which detections are in it."""
         boxes = self._known.regions * np.tile(picture.size, 2)
-        is_in_box = box_iou(boxes, people) >= SAME_BOX  # [erasures, people]
+        is_in_box = _in_boxes(boxes, people)
         for row in np.flatnonzero(is_in_box.any(1)):
             erasure = self._known.appearances[row]
-            if matches_hash(erasure.look, picture.crop(tuple(boxes[row].round())), FRAME_TOLERANCE):
+            if matches_hash(erasure.look, picture.crop(tuple(boxes[row].round())), is_frame=erasure.frame is not None):
                 yield erasure, is_in_box[row]
 
     @property
@@ -232,6 +232,12 @@ class Screening:
             return True  # there is no hash of one of them, so anyone could be them
         hashes = _hashes_of(with_hash)
         return any(are_dressed_alike(hashes, hash_rows(perceptual_hash(crop))).any() for crop in crops)
+
+
+def _in_boxes(boxes: np.ndarray, people: np.ndarray) -> np.ndarray:
+    """Marks for each box the one detection that fills it best, if any does: [boxes, people]."""
+    overlaps = box_iou(boxes, people)
+    return overlaps >= overlaps.max(1, keepdims=True, initial=SAME_BOX)
 
 
 def _hashes_of(erasures: Iterable[ErasedCrop | ErasedAppearance]) -> np.ndarray:

@@ -3,35 +3,35 @@
 A `forget` holds the index's lock throughout, and has four steps:
 
 1. Each target is checked and noted in a `_Plan`: a number as its whole track, and a path as its files.
-2. The plans take in the copies of those under other names.
-3. The erasures are taken from the files. For each indexed folder, one transaction stores them and removes the
-   sightings.
+2. The plans take in the copies of those, which have the same bytes, or which their erasures recognise.
+3. For each indexed folder, one transaction stores the erasures and removes the sightings.
 4. The store is scrubbed, so that the sightings are nowhere on the disk. If that is cut short, the next command does it.
 """
 
 import json
 import logging
-import math
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice, takewhile
+from functools import cache, partial
+from itertools import chain, count, dropwhile, groupby, islice, product, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from tbps.datasets.images import are_copies, are_dressed_alike, hash_rows, load_image, mirrored_hash, perceptual_hash
+from tbps.datasets.images import are_dressed_alike, hash_rows, load_image, matches_hash, perceptual_hash
 from tbps.datasets.scan import digest
 from tbps.footage.detection import as_box, box_iou
 from tbps.footage.files import file_digest, find_files
 from tbps.footage.scanning import FrameChanges, sample_frames
 from tbps.footage.tracking import mark_forgotten
-from tbps.footage.tracks import Box, Sighting
+from tbps.footage.tracks import Box, FrameRef
 from tbps.footage.video import Video, is_video
+from tbps.search.indexing.adding import without_people
 from tbps.search.indexing.erasures import (
     ErasedAppearance,
     ErasedBox,
@@ -40,12 +40,13 @@ from tbps.search.indexing.erasures import (
     ErasedFrame,
     Erasure,
     Erasures,
+    Screening,
     folder_digest,
     pixel_checksum,
     to_row,
 )
-from tbps.search.pictures import file_problem, read_picture
-from tbps.search.records import File, Filter, IndexInfo, Match
+from tbps.search.pictures import read_whole
+from tbps.search.records import LAST_STABLE, Filter, IndexInfo, Match
 from tbps.search.stores.store import Store, StoreError, relative_name
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UnreadableImage, UnreadableVideo, UserError
@@ -53,10 +54,16 @@ from tbps.utils.logs import progress
 
 log = logging.getLogger(__name__)
 
-NEAREST_COPIES = 20  # among so many of a crop's nearest neighbours, its copies are sought
-TRACKS_A_VIDEO = 4  # by which a video that is erased as a whole is recognised
-FRAMES_A_VIDEO = 3  # the same for one in which nobody was indexed
+DAILY_SECONDS = 36 * 3600  # a daily `--before` moves its time on by less
+RECOGNISED_EXPIRED = 500  # of the sightings that one `--before` erases. Each costs the decoding of a frame
+NEAREST_COPIES = 20  # a sighting's copies are sought among so many nearest neighbours, and on while there are more
+REACH = 30  # seconds before and after a sighting, in which each frame of a forgotten person is recognised
+MARGIN = 0.5  # seconds before a track's first box and after its last
+OVERLAP = 0.3  # where another person's box overlaps theirs by more, a frame could keep out that person
+FRAMES_A_VIDEO = 3  # by which a video is recognised in which nobody was indexed
 SEARCHED_SECONDS = 300  # how far into it those are sought
+
+Look = ErasedCrop | ErasedAppearance
 
 
 class Forgotten(NamedTuple):
@@ -66,34 +73,46 @@ class Forgotten(NamedTuple):
     files: list[str]  # the names of those that held them
 
 
-def forget_in(store: Store, targets: Sequence[int | PathLike], before: float | None = None) -> Forgotten:
+def forget_in(
+    store: Store, targets: Sequence[int | PathLike], before: float | None = None, yes: bool = False
+) -> Forgotten:
     """Erases the targets, and everyone who was seen `before` a time. See `tbps.forget`."""
     outcome = "Nobody was erased."
     try:
         with store.changing():
+            is_unusual = before is not None and before - (store.info().kept_from or 0) > DAILY_SECONDS
+            if before and is_unusual and not yes and (items := store.seen_before(before, 0)[0]) > store.count() / 2:
+                raise UserError(f"--before would erase {items:,} of {store.count():,} items. To confirm, add --yes.")
             plans = [_Plan(part) for part in store.parts()] if targets else []
             for target in targets:
                 if not isinstance(target, os.PathLike) and str(target).removeprefix("#").isdecimal():
                     _add_number(plans, target)
                 else:
                     _add_path(plans, str(target))
-            originals = _Originals(plans)
-            for plan in plans:
-                plan.add_copies(originals)
+            _add_copies(store, plans)
             erased = []
             for plan in plans:
                 erased.append(plan.carry_out())
                 outcome = "Some of them may still be in the index. Repeat the command."
             if before is not None:
-                info = store.info()
-                store.set_info(replace(info, kept_from=max(before, info.kept_from or before)))
+                _leave_erasures_of_expired(store, before)
                 erased.append(store.expire(before))
+                outcome = "They are out of the index, but an update could add them again. Repeat the command."
+                store.set_info(replace(store.info(), kept_from=before))
             outcome = "They are out of the index, but traces of them may be left on the disk. Repeat the command."
             store.scrub()
     except (StoreError, OSError) as error:
         raise UserError(f"{str(error).rstrip('.')}. {outcome}") from None
     names = {os.fsdecode(name) for _, files in erased for name in files}
-    return Forgotten(sum(count for count, _ in erased), sorted(names))
+    return Forgotten(sum(items for items, _ in erased), sorted(names))
+
+
+def _leave_erasures_of_expired(store: Store, before: float) -> None:
+    """Notes how the latest people before this time look, since a fresh copy of their file would seem to be new."""
+    for part in store.parts():
+        tracks = _tracks(part.seen_before(before, RECOGNISED_EXPIRED)[1])
+        looks = [one for track in tracks for one in _looks(track) if track[0].time is None or _is_passing(one, track)]
+        part.erase((), erasures=[to_row(replace(look, person=-int(before))) for look in looks])
 
 
 def _add_number(plans: list["_Plan"], target: int | str) -> None:
@@ -124,26 +143,42 @@ def _add_path(plans: list["_Plan"], path: str) -> None:
         raise UserError(f"{store} holds no file or folder {path}. Give a path that `tbps search` printed.")
 
 
-class _Originals:
-    """What the targets' copies are known by. A copy may lie in another indexed folder than its original."""
+def _add_copies(store: Store, plans: list["_Plan"]) -> None:
+    """Adds the targets' copies, in whichever indexed folder. The other people in a copy of a video stay."""
+    rows = [to_row(erasure) for plan in plans for erasure in plan.take_erasures()]
+    people = [match for plan in plans for match in plan.matches.values()]
+    in_files = [track[0] for plan in plans for track in _tracks(plan.store.sightings_in(plan.files))]
+    contents = {content for plan in plans for content in plan.files.values() if content}
+    tokens = {match.token for match in people}
+    for plan in plans:
+        same = plan.store.files_where("digest IN ?", [*contents, *(match.file.digest for match in people)])
+        plan.files |= {file.name: file.digest for file in same if file.digest in contents}
+        for match in plan.store.sightings_in([file.name for file in same]):
+            if match.token in tokens:
+                plan.add_track(match.number)  # a copy's track may go on in other files
 
-    def __init__(self, plans: list["_Plan"]) -> None:
-        self.sizes: set[int] = set()  # of all the files concerned. Only others of these sizes are compared
-        self.files = {content for plan in plans for content in plan.files.values() if content}  # their digests
-        self.sightings: set[tuple[int, Sighting]] = set()  # each with its file's digest
-        self.crops: list[tuple[np.ndarray, np.ndarray]] = []  # the embedding and the hashes of each
-        for plan in plans:
-            files = {match.file for match in plan.matches.values()}
-            digests = {file: _digest_of(plan.info, file.name, file.digest) for file in files}
-            self.sizes |= {file.size for file in (*files, *plan.store.files_named(plan.files))}
-            self.sizes |= {path.stat().st_size for path in map(plan.info.path_of, plan.files) if path.is_file()}
-            for match in plan.matches.values():
-                if content := digests[match.file]:
-                    self.sightings.add((content, match.sighting))
-            for crop in plan.named_crops():
-                if picture := _crop_picture(crop):
-                    hashes = hash_rows(perceptual_hash(picture) + mirrored_hash(picture))
-                    self.crops.append((plan.store.features([crop.number])["embedding"][0], hashes))
+    screening = Screening(Erasures(row._replace(whole_file=False) for row in rows if row.look), b"", None)
+    is_copy = cache(partial(_shows_erased, store, screening))
+    whole = {match.path for match in in_files}
+    for original in progress(people + in_files, "Finding copies"):
+        embedding = store.features([original.number])["embedding"][0]
+        for wanted in (NEAREST_COPIES * 2**doublings for doublings in count()):
+            nearest = [replace(match, score=0) for match in store.nearest(embedding, wanted, Filter())]
+            copies = [one for one in nearest if one.path != original.path and one.path not in whole and is_copy(one)]
+            if set(copies).isdisjoint(nearest[wanted // 2 :]):
+                break
+        for plan, match in product(plans, copies):
+            plan.add_track(match.number)
+
+
+def _shows_erased(store: Store, screening: Screening, match: Match) -> bool:
+    """Says whether the screening would have left out this sighting."""
+    with suppress(UnreadableImage, UnreadableVideo):
+        if not match.box:
+            return screening.is_forgotten_crop(read_whole(match))
+        boxes = [one.box for one in store.sightings_in([match.file.name]) if one.frame == match.frame]
+        return screening(read_whole(match), None, np.array(boxes))[boxes.index(match.box)]
+    return False
 
 
 class _Plan:
@@ -157,6 +192,7 @@ class _Plan:
         self.matches: dict[int, Match] = {}  # the sightings of single people, by number
         self.files: dict[bytes, int | None] = {}  # the files that go as a whole, each with its digest
         self.folders: list[bytes] = []  # later files in these stay out too
+        self._erasures: dict[int | bytes, list[Erasure]] = {}  # by a track's first number in a file, or a file's name
 
     def add_track(self, number: int) -> bool:
         """Adds the track of this match, and says whether there is one."""
@@ -175,67 +211,44 @@ class _Plan:
             self.folders.append(name)
         return bool(files)
 
-    def named_crops(self) -> list[Match]:
-        """Lists the crops that were named one by one. Seeking the copies of a whole folder's would take too long."""
-        folders = tuple(name + b"/" for name in self.folders)
-        names = [name for name in self.files if not name.startswith(folders)]
-        return [] if self.info.detection else [*self.matches.values(), *self.store.sightings_in(names)]
-
-    def add_copies(self, originals: _Originals) -> None:
-        """Adds the same files and the same sightings under other names, and the crops that were saved again."""
-        candidates = self.store.files_where("size IN ?", list(originals.sizes))
-        digests = {file.name: _digest_of(self.info, file.name, file.digest) for file in candidates}
-        self.files = {name: content for name, content in digests.items() if content in originals.files} | self.files
-        with_sightings = {content for content, _ in originals.sightings}
-        for match in self.store.sightings_in([name for name, content in digests.items() if content in with_sightings]):
-            if (digests[match.file.name], match.sighting) in originals.sightings and match.number not in self.matches:
-                self.add_track(match.number)  # a copy's track may go on in other files
-        for embedding, hashes in originals.crops:
-            for match in self.store.nearest(embedding, NEAREST_COPIES, Filter()):
-                if (picture := _crop_picture(match)) and are_copies(hashes, hash_rows(perceptual_hash(picture))).any():
-                    self.matches[match.number] = match
+    def take_erasures(self) -> list[Erasure]:
+        """Gives the erasures. It reads only the files of what has been added since the last call."""
+        for name in progress({*self.files, *(match.file.name for match in self.matches.values())}, "Erasing"):
+            tracks = _tracks(self.store.sightings_in([name]))
+            for track in tracks:
+                if (number := track[0].number) in self.matches and number not in self._erasures:
+                    others = [other for other in tracks if other is not track]
+                    self._erasures[number] = list(_erasures_of_track(self.info, track, others))
+            if name in self.files and name not in self._erasures:
+                self._erasures[name] = list(_erasures_of_file(self, name, tracks))
+        return [*(ErasedFile(folder_digest(name)) for name in self.folders), *chain(*self._erasures.values())]
 
     def carry_out(self) -> tuple[int, set[bytes]]:
         """Leaves the erasures and removes the sightings. Gives their count, and the files that are newly affected."""
-        names = {*self.files, *(match.file.name for match in self.matches.values())}
-        if names and not self.root.is_dir():
+        if (self.files or self.matches) and not self.root.is_dir():
             log.warning("%s cannot be read here, so copies that were saved again will not be recognised.", self.root)
-        in_file = defaultdict[bytes, list[Match]](list)
-        for match in self.store.sightings_in(names):
-            in_file[match.file.name].append(match)
-
-        erasures: list[Erasure] = [ErasedFile(folder_digest(name)) for name in self.folders]
+        erasures = self.take_erasures()
         removed = set(self.files)
-        for name in progress(sorted(names), "Erasing"):
-            forgotten = [match for match in in_file[name] if match.number in self.matches]
-            for track in _tracks(forgotten):
-                erasures += _erasures_of_track(self.info, track)
-            if name in self.files:  # the whole file is forgotten
-                erasures += _erasures_of_file(self.info, name, self.files[name], in_file[name])
-                continue
-            file = forgotten[0].file
-            if file.is_unfinished:  # its scan goes on later, and is screened then
-                continue
-            is_empty = len(forgotten) == len(in_file[name])
+        # An interrupted scan may hold the rest of a forgotten walk, though it has stored no sighting of that yet.
+        unfinished = self.store.files_where("progress NOT LIKE ?", f'%"{LAST_STABLE}":%')
+        for file in {*unfinished, *(match.file for match in self.matches.values())}:
+            matches = self.store.sightings_in([file.name])
+            forgotten = [match.sighting for match in matches if match.number in self.matches]
+            is_empty = len(forgotten) == len(matches) and not file.is_unfinished
             if is_empty:
                 erasures.append(ErasedFile(content=file.digest))
             # A walk that the file's end cuts off is kept out of the recorder's next file by this record's `ending`.
             if is_empty and not file.ending:
-                removed.add(name)
-            elif file.ending or file.progress:  # the record stays, with a tracker's state that has to be cleaned
-                self.store.replace_files({name: _without_tracker_state(file, forgotten)})
+                removed.add(file.name)
+            elif file.ending or file.progress:  # the record stays, and these people's clothes have to leave it
+                ending = file.ending and json.dumps(mark_forgotten(json.loads(file.ending), forgotten))
+                state = file.progress and without_people(file.progress, forgotten, self.matches)
+                self.store.replace_files({file.name: replace(file, ending=ending, progress=state)})
+        erased = self.matches | {match.number: match for match in self.store.sightings_in(removed)}
         self.store.erase(removed, self.matches, map(to_row, erasures))
 
-        erased = self.matches | {match.number: match for name in removed for match in in_file[name]}
         new = {name for name in self.files if not self.earlier.has_file(name) and not self.earlier.has_folder_of(name)}
         return len(erased), new | {match.file.name for match in erased.values()}
-
-
-def _without_tracker_state(file: File, forgotten: list[Match]) -> File:
-    """Takes these people's clothes out of a video's record. If it grows, it is screened from its start."""
-    sightings = {match.sighting for match in forgotten}
-    ending = file.ending and json.dumps(mark_forgotten(json.loads(file.ending), sightings))
-    return replace(file, ending=ending, progress=None)
 
 
 def _digest_of(info: IndexInfo, name: bytes, recorded: int | None) -> int | None:
@@ -243,31 +256,18 @@ def _digest_of(info: IndexInfo, name: bytes, recorded: int | None) -> int | None
     return recorded or (file_digest(path) if (path := info.path_of(name)).is_file() else None)
 
 
-def _crop_picture(crop: Match) -> Image.Image | None:
-    """Reads a crop, unless its file is gone or has changed."""
-    with suppress(UserError):
-        return read_picture(crop)
-    return None
-
-
 def _tracks(matches: Iterable[Match]) -> list[list[Match]]:
-    tracks = defaultdict[int, list[Match]](list)
-    for match in matches:
-        tracks[match.track_key].append(match)
-    return list(tracks.values())
+    """Groups sightings, which are in the order of their numbers, by their file and their track."""
+    return [list(track) for _, track in groupby(matches, lambda match: (match.path, match.track_key))]
 
 
 # Which erasures are left
 
 
-def _erasures_of_track(info: IndexInfo, track: list[Match]) -> Iterator[Erasure]:
+def _erasures_of_track(info: IndexInfo, track: list[Match], others: list[list[Match]]) -> Iterator[Erasure]:
     """Gives the erasures of one person in one file: what the file shows of them, and then one for each sighting."""
     file = track[0].file
-    shown: Sequence[ErasedCrop | ErasedAppearance] = []
-    if track[0].box:
-        shown = _appearances(info, track)
-    elif picture := _crop_picture(track[0]):
-        shown = [ErasedCrop(pixels=pixel_checksum(picture), look=perceptual_hash(picture))]
+    shown = list(_looks(track, REACH, others))
     # A file that shows nothing may have changed, so its bytes on the disk cannot stand in for a missing digest.
     content = _digest_of(info, file.name, file.digest) if shown else file.digest
     for erasure in [*shown, *map(_erasure_of_sighting, track)]:  # the latter need only the index
@@ -281,40 +281,26 @@ def _erasure_of_sighting(match: Match) -> ErasedBox | ErasedCrop:
     return ErasedBox(list(match.box), match.frame, ref and ref.checksum, number=match.number)
 
 
-def _erasures_of_file(info: IndexInfo, name: bytes, content: int | None, matches: list[Match]) -> Iterator[Erasure]:
+def _erasures_of_file(plan: _Plan, name: bytes, tracks: list[list[Match]]) -> Iterator[Erasure]:
     """Gives the erasures of a whole file: its name and its bytes, and for a copy that is saved again, what it shows."""
+    info = plan.info
     path = info.path_of(name)
-    yield ErasedFile(digest(name), content)
+    yield ErasedFile(digest(name), plan.files[name])
     with suppress(UnreadableImage, UnreadableVideo):
-        if not is_video(path.name) and not info.detection:  # a crop
+        if not info.detection and not is_video(path.name):
             yield ErasedCrop(look=perceptual_hash(load_image(path)))
-        elif not is_video(path.name):  # a still picture
-            for match in matches:
-                yield from _appearances(info, [match])
-        elif matches:
-            yield from _erasures_of_video(info, matches)
-        elif info.detection and path.is_file():
+        elif info.detection and is_video(path.name) and not tracks and path.is_file():
             yield from _first_changes(path, info.detection["fps"])
+    for track in tracks if info.detection else []:
+        reach = max(REACH / len(plan.files) / len(tracks), MARGIN / 2)  # or a large folder would take days
+        for look in _looks(track, reach):
+            yield replace(look, whole_file=_is_passing(look, track)) if isinstance(look, ErasedAppearance) else look
+        yield from (replace(_erasure_of_sighting(match), number=None) for match in track)
 
 
-def _erasures_of_video(info: IndexInfo, matches: list[Match]) -> Iterator[Erasure]:
-    """Gives the erasures of a video by its people. Only those who move give away the whole of it.
-
-    Someone who sits still looks the same in the camera's next file, which must not be left out for that.
-    """
-    moving = [track for track in _tracks(matches) if _has_moved(track)]
-    still = [track for track in _tracks(matches) if not _has_moved(track)]
-    step = max(math.ceil(len(moving) / TRACKS_A_VIDEO), 1)
-    for track in moving[::step]:
-        yield from (replace(erasure, whole_file=True) for erasure in _appearances(info, track))
-    for track in still[:TRACKS_A_VIDEO]:
-        yield from _appearances(info, track)
-    for match in matches:
-        yield replace(_erasure_of_sighting(match), number=None)
-
-
-def _has_moved(track: list[Match]) -> bool:
-    return not box_iou(np.array([track[0].box]), np.array([track[-1].box])).any()
+def _is_passing(look: Look, track: list[Match]) -> bool:
+    """Says whether the person is away from both ends of their walk. At those, the camera's next file looks the same."""
+    return isinstance(look, ErasedBox) and not box_iou(np.array([look.box]), _waypoints(track)[[0, -1], 1:]).any()
 
 
 def _first_changes(path: Path, fps: float) -> list[ErasedFrame]:
@@ -326,38 +312,41 @@ def _first_changes(path: Path, fps: float) -> list[ErasedFrame]:
         return [ErasedFrame(ref.frame, ref.checksum) for ref in islice(changed, 1, 1 + FRAMES_A_VIDEO)]
 
 
-def _appearances(info: IndexInfo, track: list[Match]) -> list[ErasedAppearance]:
-    """Reads from its file how a person in footage looks. Gives nothing if the file is gone or has changed."""
-    first = track[0]
-    assert first.box and info.detection
+def _looks(track: list[Match], reach: float = 0, others: Sequence[list[Match]] = ()) -> Iterator[Look]:
+    """Reads how a person looks at their sightings, and in a video within `reach` seconds of those, if it still can."""
     with suppress(UnreadableImage, UnreadableVideo):
-        if file_problem(first):
-            return []
-        if first.sighting.frame_ref:
-            return list(_appearances_in_video(track, min(1 / info.detection["fps"], 1)))
-        picture = load_image(Path(first.path))
-        return [_appearance(picture, first.box, None, pixel_checksum(picture))]
-    return []
+        for match in track:
+            picture = read_whole(match)
+            if not match.box:
+                yield ErasedCrop(pixels=pixel_checksum(picture), look=perceptual_hash(picture))
+                continue
+            yield (seen := _appearance(picture, match.box, ref := match.sighting.frame_ref))
+            for look in _looks_around(match, ref, reach, [track, *others]) if ref and reach else ():
+                if are_dressed_alike(hash_rows(seen.look), hash_rows(look.look)).all():  # or the box has lost them
+                    yield look
 
 
-def _appearances_in_video(track: list[Match], seconds: float) -> Iterator[ErasedAppearance]:
-    """Covers each frame within so many seconds after a sighting, since a trimmed copy is sampled elsewhere."""
-    times = [match.sighting.time for match in track]
-    sides = np.array([match.box for match in track]).T  # [4, sightings]
-    with Video(Path(track[0].path)) as video:
-        for ref in filter(None, (match.sighting.frame_ref for match in track)):
-            at_sighting = None
-            for frame in video.frames(ref):
-                if frame.time >= ref.time + seconds:
-                    break
-                picture, own_ref = video.picture(frame, as_played=ref.as_played)
-                box = as_box([np.interp(frame.time, times, side) for side in sides])
-                erasure = _appearance(picture, box, frame.number, own_ref.checksum)
-                at_sighting = at_sighting or erasure.look
-                if are_dressed_alike(hash_rows(at_sighting), hash_rows(erasure.look)).all():  # or the box has lost them
-                    yield erasure
+def _looks_around(match: Match, ref: FrameRef, reach: float, tracks: list[list[Match]]) -> Iterator[ErasedAppearance]:
+    """Covers each frame of the first track that is nearest to this sighting, since a copy may be cut anywhere."""
+    first, last = (_waypoints([match])[[0, -1], 0] + (-MARGIN, MARGIN)).clip(ref.time - reach, ref.time + reach)
+    walks = [walk for walk in map(_waypoints, tracks) if walk[0, 0] < last and walk[-1, 0] > first]
+    latest = None
+    with Video(Path(match.path)) as video:
+        frames = takewhile(lambda frame: frame.time <= last, video.frames(video.frame_before(ref, first)))
+        for frame in dropwhile(lambda frame: frame.time < first, frames):
+            boxes = np.array([[np.interp(frame.time, walk[:, 0], side) for side in walk.T[1:]] for walk in walks])
+            picture, own_ref = video.picture(frame, as_played=ref.as_played)
+            has_not_moved = latest and matches_hash(latest.look, picture.crop(as_box(latest.box)), is_frame=True)
+            if not has_not_moved and not (box_iou(boxes[:1], boxes[1:]) > OVERLAP).any():
+                yield (latest := _appearance(picture, as_box(boxes[0]), own_ref))
 
 
-def _appearance(picture: Image.Image, box: Box, frame: int | None, pixels: int) -> ErasedAppearance:
+def _waypoints(track: list[Match]) -> np.ndarray:
+    """Gives a track's times and boxes, [waypoints, 5]. An earlier release's index has only those of its sightings."""
+    return np.vstack([np.array(one.sighting.trajectory or [one.sighting.time, *(one.box or ())]) for one in track])
+
+
+def _appearance(picture: Image.Image, box: Box, ref: FrameRef | None) -> ErasedAppearance:
     region = (np.array(box) / np.tile(picture.size, 2)).tolist()
-    return ErasedAppearance(list(box), frame, pixels, region, perceptual_hash(picture.crop(box)))
+    pixels = ref.checksum if ref else pixel_checksum(picture)
+    return ErasedAppearance(list(box), ref and ref.frame, pixels, region, perceptual_hash(picture.crop(box)))

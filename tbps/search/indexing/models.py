@@ -1,6 +1,5 @@
 """Keeps an index and its model together: loads the model when it is needed, refuses another, or changes over to it."""
 
-import os
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -132,23 +131,18 @@ def change_model(store: Store, model: IndexModel, changes: Changes) -> None:
 
 
 def _encode_part(part: Store, model: BaseEncoder, changes: Changes) -> FeatureBatches:
-    info = part.info()
+    encode = _encode_sightings if part.info().detection else _encode_crops
     files = part.files()
     with progress(None, "Encoding again", total=part.count()) as bar:
         while names := [file.name for file in islice(files, FILES_AT_ONCE)]:
-            matches = part.sightings_in(names)
-            if info.detection:
-                batches = _encode_sightings(model, matches, changes.unreadable)
-            else:
-                batches = _encode_crops(model, Path(info.images), matches, changes.unreadable)
-            for numbers, features in batches:
+            for numbers, features in encode(model, part.sightings_in(names), changes.unreadable):
                 yield numbers, features
                 changes.encoded_again += len(numbers)
                 bar.update(len(numbers))
 
 
-def _encode_crops(model: BaseEncoder, root: Path, matches: list[Match], errors: list[str]) -> FeatureBatches:
-    with closing(model.embed_files(root, [os.fsdecode(match.file.name) for match in matches])) as batches:
+def _encode_crops(model: BaseEncoder, matches: list[Match], errors: list[str]) -> FeatureBatches:
+    with closing(model.embed_files(Path(), [match.path for match in matches])) as batches:
         for batch in batches:
             errors += batch.errors
             yield [matches[place].number for place in batch.numbers], batch.features

@@ -4,24 +4,28 @@ import json
 import logging
 import os
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from tbps.footage.clocks import GUESS, Clocks
 from tbps.footage.detection import Detection
-from tbps.footage.files import FoundFile, file_digest, find_files, nothing_found
+from tbps.footage.files import FoundFile, file_digest, find_files
+from tbps.footage.names import DATE_FOLDER
 from tbps.footage.tracks import FrameRef
 from tbps.footage.video import Video, damage_message, has_frames, is_video
-from tbps.search.indexing.adding import Adder, Changes
+from tbps.search.indexing.adding import Adder, Changes, StartAgain
 from tbps.search.indexing.erasures import Erasures
 from tbps.search.indexing.models import IndexModel, change_model, check_model, phrases_of
-from tbps.search.records import LAST_STABLE, File, IndexInfo
+from tbps.search.records import CLOCK_RULES, LAST_STABLE, File, IndexInfo
 from tbps.search.stores import legacy
-from tbps.search.stores.store import FILES_AT_ONCE, Store, StoreError
+from tbps.search.stores.store import FILES_AT_ONCE, Store, StoreAway, StoreError
 from tbps.utils import limits
 from tbps.utils.errors import UnreadableVideo, UserError
 from tbps.utils.logs import progress
@@ -29,6 +33,7 @@ from tbps.utils.logs import progress
 log = logging.getLogger(__name__)
 
 MANY_IMAGES = 50  # losing more than half of an index, and at least this many items, looks like an accident
+RETRY_SECONDS = (1, 2, 4, 8, 16)  # the pauses in which a database can restart
 
 
 @dataclass(frozen=True)
@@ -42,25 +47,40 @@ class Update:
     clocks: Clocks
     drop_missing: bool  # go on even if most of the indexed files are gone, as when a drive is not mounted
     new_model: bool
+    is_watching: bool = False
 
-    def run(self) -> Changes:
-        """Drops the files that are gone, follows those that have moved, and adds the others."""
+    def run(self, paths: Collection[Path] = ()) -> Changes:
+        """Drops the files that are gone, follows those that have moved, and adds the others.
+
+        If only certain `paths` can have changed, it looks at no others.
+        """
+        changes = Changes(people=0 if self.detection else None)
+        pauses = list(RETRY_SECONDS)
+        while True:
+            try:
+                with suppress(StartAgain):
+                    return self._try(paths, changes)
+            except StoreAway:
+                if not pauses:
+                    raise
+                time.sleep(pauses.pop(0))
+            changes = replace(changes, unreadable=[], passed_over=Counter())
+
+    def _try(self, paths: Collection[Path], changes: Changes) -> Changes:
         store = self.store
         root = root_of(self.source, store)
-        source = root if self.source.is_dir() else self.source.parent.resolve() / self.source.name
-        changes = Changes(people=0 if self.detection else None)
-        found = find_files(source, root, bool(self.detection), changes.passed_over, changes.unreadable)
+        paths = paths if self.source.is_dir() else [self.source.parent.resolve() / self.source.name]
+        notes = (changes.passed_over, changes.unreadable)
+        found = (file for path in paths or [root] for file in find_files(path, root, bool(self.detection), *notes))
         with _listed(progress(found, "Finding files")) as listing, store.changing():
-            self._check(listing, changes)
+            self._check(listing)
             if lost := store.repair():
                 log.warning("The features of %d files were missing from %s, so those are encoded again", lost, store)
-            _compare(store, listing, root, b"" if source == root else os.fsencode(source.relative_to(root).as_posix()))
-            if source == root and not self.drop_missing:
-                _refuse_to_lose_most(store, listing, root)
+            _compare(store, listing, root, paths)
+            if self.source.is_dir() and not self.drop_missing:
+                self._keep_missing_drives(listing, root, changes)
             self._set_info(root)
-            for file in store.files_named(listing.grown()):
-                if _reopen(store, file):
-                    listing.keep(file.name)
+            listing.keep([file.name for file in store.files_named(listing.grown()) if _reopen(store, file)])
             _drop(store, listing, changes)
             _follow_moves(store, listing)
             _apply_clocks(store)
@@ -69,29 +89,50 @@ class Update:
             self._add(listing, changes)
         for file in store.files(with_problem=True):
             if file.is_held_back:
-                changes.note_held_back(root / os.fsdecode(file.name), file.problem)
+                changes.held_back[root / os.fsdecode(file.name)] = file.problem
             else:
                 changes.unreadable.append(damage_message(root / os.fsdecode(file.name), file.problem))
         if self.model.loaded and not self.detection:  # beside a detector, the text tower would take too much memory
             phrases_of(self.model.loaded, self.model.record)  # now, so that the first search need not wait for them
         return changes
 
-    def _check(self, listing: "Listing", changes: Changes) -> None:
-        """Refuses too many files, a file that cannot be indexed, and another model or detector than the index's."""
+    def _check(self, listing: "Listing") -> None:
+        """Refuses too many files, and another model or detector than the index's."""
         if listing.present > limits.INDEX_IMAGES:
             limit = f"{limits.INDEX_IMAGES:,}"
             raise UserError(f"{self.source} has more images than the limit of {limit}. Index it in parts.")
-        if not listing.present and self.source.is_file():
-            raise nothing_found(self.source, bool(self.detection), changes.passed_over)
         if not self.new_model:
             check_model(self.store, self.model.record)
         check_detection(self.store, self.detection and self.detection.record())
+
+    def _keep_missing_drives(self, listing: "Listing", root: Path, changes: Changes) -> None:
+        """Keeps what the whole folder or one camera's has lost, if that is most of its files or all of them."""
+        gone = defaultdict[bytes, list[bytes]](list)
+        for name in listing.gone():
+            top, slash, _ = name.partition(b"/")  # a dated one is no camera's, and recorders delete it as a whole
+            for folder in (b"", top) if slash and not DATE_FOLDER.match(os.fsdecode(top)) else (b"",):
+                gone[folder].append(name)
+        for folder, names in gone.items():
+            path = root / os.fsdecode(folder)
+            known = self.store.count_files(folder)
+            items = len(names) * self.store.count() / self.store.count_files(b"")  # roughly, since one video holds many
+            is_drive = not folder or self.detection or self.is_watching  # someone may delete a folder of a few crops
+            is_empty = is_drive and not any(find_files(path, root, bool(self.detection), Counter(), []))
+            if is_empty or (max(len(names), items) >= MANY_IMAGES and len(names) > known / 2):
+                message = (
+                    f"{len(names):,} of the {known:,} indexed files are no longer in {path}, but stay in the index. "
+                    "Check that the drive is mounted. If they are really gone, index once with --drop_missing."
+                )
+                if not folder and not self.is_watching:
+                    raise UserError(message)
+                changes.unreadable.append(message)
+                listing.keep(names)
 
     def _set_info(self, root: Path) -> None:
         """Notes where the images and the model are now, and sees to it that the index has its copy of the model."""
         earlier = self.store.info()
         clocks = earlier.clocks.updated(self.clocks)
-        applied = earlier.clocks_applied and clocks == earlier.clocks
+        applied = earlier.clocks_applied if clocks == earlier.clocks else 0
         detection = self.detection.record() if self.detection else None
         info = replace(earlier, images=str(root), detection=detection, clocks=clocks, clocks_applied=applied)
         record = self.model.record
@@ -105,7 +146,7 @@ class Update:
 
     def _add(self, listing: "Listing", changes: Changes) -> None:
         to_do = listing.count_to_do()
-        changes.unchanged = listing.present - to_do
+        changes.unchanged = max(listing.present - to_do - changes.encoded, 0)  # an earlier try may have added some
         with progress(None, "Indexing", unit="files", total=to_do) as bar:
             adder = Adder(self.store, self.model.get, changes, bar.update)
             for files in listing.to_do():
@@ -144,7 +185,7 @@ def check_detection(store: Store, asked: Mapping[str, object] | None) -> None:
             raise UserError(f"{store} was made with --{name} {own}. Drop that flag, {fix}.")
 
 
-def _compare(store: Store, listing: "Listing", root: Path, within: bytes) -> None:
+def _compare(store: Store, listing: "Listing", root: Path, paths: Collection[Path]) -> None:
     """Compares the listing with the index. No file can be followed to a path that has been forgotten."""
     known = Erasures(store.erasures())
 
@@ -155,19 +196,9 @@ def _compare(store: Store, listing: "Listing", root: Path, within: bytes) -> Non
                 return file_digest(root / os.fsdecode(name))
         return None
 
+    names = [os.fsencode(path.relative_to(root).as_posix()) for path in paths]
     with progress(None, "Recognising files") as bar:
-        listing.compare(store.files(within), digest_of)
-
-
-def _refuse_to_lose_most(store: Store, listing: "Listing", root: Path) -> None:
-    missing = sum(not (root / os.fsdecode(name)).exists() for names in listing.lost() for name in names)
-    items = missing * store.count() / max(listing.known, 1)  # roughly, since one video holds many
-    is_most = max(missing, items) >= MANY_IMAGES and missing > listing.known / 2
-    if missing and (is_most or not listing.present):
-        raise UserError(
-            f"{missing:,} of the {listing.known:,} indexed images are no longer in {root}, so the index was left as "
-            "it is. Check that the drive is mounted. If they are really gone, add --drop_missing."
-        )
+        listing.compare(store.files_named(names) if names else store.files(), digest_of)
 
 
 def _reopen(store: Store, file: File) -> bool:
@@ -186,12 +217,12 @@ def _reopen(store: Store, file: File) -> bool:
 
 
 def _drop(store: Store, listing: "Listing", changes: Changes) -> None:
-    changes.dropped = listing.count_gone()
+    changes.dropped += len(listing.gone())
     for names in listing.lost():
         store.erase(names)
     if any(listing.lost()):
         try:
-            store.scrub()
+            store.scrub(quickly=True)
         except StoreError as error:  # a backup must not stop the indexing
             changes.unreadable.append(f"{str(error).rstrip('.')}. A later update will remove their traces.")
 
@@ -200,7 +231,6 @@ def _follow_moves(store: Store, listing: "Listing") -> None:
     """Lets each file that has the bytes of an indexed one take over its sightings, with their numbers."""
     info = store.info()
     known = Erasures(store.erasures())
-    from_old_format = []  # the names of the files that formats 1 and 2 stored, which have no stamp
     needs_scrub = False
     for moves in listing.moves():
         records = {}
@@ -209,30 +239,30 @@ def _follow_moves(store: Store, listing: "Listing") -> None:
             found, content = moves[file.name]
             records[file.name] = _moved(info, file, found, content)
             erasures += known.after_renaming(file.name, found.name)
-            if file.stamp is None:
-                from_old_format.append(found.name)
+            needs_scrub |= bool(erasures) or file.stamp is None or not records[file.name].digest
         if erasures:
             store.erase((), erasures=erasures)
-            needs_scrub = True
         store.replace_files(records)
-    for name in from_old_format:
-        if legacy.was_misread(info.path_of(name)):
-            store.erase([name])
-            listing.read_again(name)
-    if needs_scrub or from_old_format:  # those formats may have left traces, too
+    if needs_scrub:  # formats 1 and 2, which have no stamps, may have left traces too
         store.scrub()
+        raise StartAgain
 
 
 def _moved(info: IndexInfo, earlier: File, found: FoundFile, content: int) -> File:
     """Gives the record of a file under its new name."""
     file = _timed(info, replace(earlier, **found._asdict(), digest=content))
     if file.time_source == GUESS != earlier.time_source and found.name != earlier.name:  # the old name had its time
-        return replace(file, taken=earlier.taken, time_source=earlier.time_source)
-    return file
+        file = replace(file, taken=earlier.taken, time_source=earlier.time_source)
+    return _unread(file) if earlier.stamp is None and legacy.was_misread(info.path_of(file.name)) else file
+
+
+def _unread(file: File) -> File:
+    """Gives a record that no file matches, so that an update drops it and adds the file afresh."""
+    return replace(file, stamp=0, digest=0, progress=None)
 
 
 def _timed(info: IndexInfo, file: File) -> File:
-    """Reads a file's time again. That needs only its header."""
+    """Reads a file's time again, which needs only its header. Touching or copying a file does not make it younger."""
     name = os.fsdecode(file.name)
     try:
         with Video(info.path_of(file.name)) if is_video(name) else nullcontext() as video:
@@ -240,16 +270,20 @@ def _timed(info: IndexInfo, file: File) -> File:
             taken, source = info.clocks.taken(Path(info.images), name, video, length)
     except (OSError, UnreadableVideo):
         return file
-    return replace(file, taken=taken, time_source=source)
+    if source == GUESS and taken > file.taken and info.clocks_applied:
+        return file
+    is_mended = info.kept_from and file.taken < info.kept_from <= taken + length and taken > file.taken
+    return replace(_unread(file) if is_mended else file, taken=taken, time_source=source)
 
 
 def _apply_clocks(store: Store) -> None:
-    """Reads every file's time again, if the cameras' clocks have been set since."""
-    if not (info := store.info()).clocks_applied:
+    """Reads every file's time again, if the cameras' clocks have been set since, or an earlier release has read it."""
+    if (info := store.info()).clocks_applied != CLOCK_RULES:
         files = iter(progress(store.files(), "Reading the files' times"))
         while part := list(islice(files, FILES_AT_ONCE)):
             store.replace_files({file.name: _timed(info, file) for file in part})
-        store.set_info(replace(info, clocks_applied=True))
+        store.set_info(replace(info, clocks_applied=CLOCK_RULES))
+        raise StartAgain
 
 
 @contextmanager
@@ -277,16 +311,10 @@ class Listing:
         self._run(f"CREATE TABLE present ({self.FOUND}, digest, is_done, was, {by_name}")
         self._run(f"CREATE TABLE known ({self.FOUND}, digest, is_done, {by_name}")
         database.executemany(f"INSERT INTO present ({self.FOUND}) VALUES (?, ?, ?, ?)", present)
-        self.present = self._count("present")
-        self.known = 0
-
-    def _count(self, selection: str) -> int:
-        return self._run(f"SELECT count(*) FROM {selection}").fetchone()[0]
+        self.present: int = self._run("SELECT count(*) FROM present").fetchone()[0]
 
     def _in_parts(self, query: str, size: int = FILES_AT_ONCE) -> Iterator[list[Any]]:
-        rows = self._run(query)
-        while part := rows.fetchmany(size):
-            yield part
+        return iter(partial(self._run(query).fetchmany, size), [])
 
     def compare(self, known: Iterable[File], digest_of: Callable[[bytes], int | None]) -> None:
         """Pairs the files by their records, or else by their bytes. `digest_of` gives None to prevent the latter."""
@@ -294,7 +322,6 @@ class Listing:
             digest = 0 if file.is_held_back else file.digest  # it is looked at again when anything about it changes
             row = (file.name, file.size, file.modified, file.stamp, digest, not file.is_unfinished)
             self._run("INSERT INTO known VALUES (?, ?, ?, ?, ?, ?)", row)
-        self.known = self._count("known")
         is_same = f"({self.FOUND}) = (present.name, present.size, present.modified, present.stamp)"
         self._run(f"UPDATE present SET (was, is_done) = (SELECT name, is_done FROM known WHERE {is_same})")
         self._run("DELETE FROM known WHERE name IN (SELECT was FROM present)")
@@ -309,7 +336,7 @@ class Listing:
         for file in self._run("SELECT name, modified, size, digest FROM present WHERE digest NOTNULL AND was IS NULL"):
             if same := self._run(f"SELECT name, is_done FROM known WHERE {condition}", file).fetchone():
                 self._run("UPDATE present SET was = ?, is_done = ? WHERE name = ?", (*same, file[0]))
-                self.keep(same[0])
+                self.keep([same[0]])
 
     def lost(self) -> Iterator[list[bytes]]:
         """Lists in parts the names in the index whose bytes are no longer in the folder."""
@@ -321,13 +348,14 @@ class Listing:
         query = "SELECT name FROM known k JOIN present p USING (name) WHERE p.size > k.size AND was IS NULL"
         return [name for (name,) in self._run(query)]
 
-    def keep(self, name: bytes) -> None:
-        """Counts this name no longer among the `lost`."""
-        self._run("DELETE FROM known WHERE name = ?", [name])
+    def keep(self, names: list[bytes]) -> None:
+        """Counts these names no longer among the `lost`."""
+        for name in names:
+            self._run("DELETE FROM known WHERE name = ?", [name])
 
-    def count_gone(self) -> int:
-        """Counts those of the `lost` names that no file has any more."""
-        return self._count("known WHERE name NOT IN (SELECT name FROM present)")
+    def gone(self) -> list[bytes]:
+        """Lists those of the `lost` names that no file has any more."""
+        return [name for (name,) in self._run("SELECT name FROM known WHERE name NOT IN (SELECT name FROM present)")]
 
     def moves(self) -> Iterator[dict[bytes, tuple[FoundFile, int]]]:
         """Lists in parts the files that were renamed, copied or touched, with their digests, by their indexed names."""
@@ -338,13 +366,9 @@ class Listing:
             for part in self._in_parts(f"{query} AND {condition}", size):
                 yield {was: (FoundFile(*file), content) for was, *file, content in part}
 
-    def read_again(self, name: bytes) -> None:
-        """Counts this file among those `to_do`."""
-        self._run("UPDATE present SET is_done = 0 WHERE name = ?", [name])
-
     def count_to_do(self) -> int:
         """Counts the files that are `to_do`."""
-        return self._count("present WHERE is_done IS NOT 1")
+        return self._run("SELECT count(*) FROM present WHERE is_done IS NOT 1").fetchone()[0]
 
     def to_do(self) -> Iterator[list[FoundFile]]:
         """Lists in parts the files that are new, changed or unfinished, in the order of their names."""

@@ -15,7 +15,7 @@ from tbps.footage.names import camera_folder, camera_of
 from tbps.search.records import CatalogueHeader, Filter, IndexInfo
 from tbps.search.stores import legacy
 from tbps.search.stores.store import Sql, StoreError, below, exactly, relative_name, unknown_place
-from tbps.utils.directory import atomic_file
+from tbps.utils.directory import exclusive, write_bytes
 from tbps.utils.errors import UserError
 
 CATALOGUE = "catalogue.sqlite"
@@ -25,6 +25,7 @@ SCHEMA = (
     " taken REAL, time_source TEXT, length REAL, progress TEXT, ending TEXT, problem TEXT, is_held_back INT)",
     "CREATE INDEX files_by_end ON files (taken + length) WHERE ending IS NOT NULL",
     "CREATE INDEX guessed_files ON files (time_source) WHERE time_source = 'guess'",
+    "CREATE INDEX files_with_problem ON files (name) WHERE problem != ''",
     # `row` is that of its features. For the other columns, see `SightingRow`.
     "CREATE TABLE sightings (row INTEGER PRIMARY KEY, number INT UNIQUE, file INT, track INT, place TEXT, time REAL,"
     " start REAL, end REAL)",
@@ -146,7 +147,7 @@ def _bound(values: Sequence[object]) -> list[object]:
 class FilterTable:
     """An array of each sighting's file and times, by name. SQLite would need seconds to filter a million rows.
 
-    It belongs to one revision of a catalogue. If none was saved for that, it is made in memory.
+    It belongs to one revision of a catalogue. The first search that needs it saves it, if it can.
     """
 
     def __init__(self, catalogue: Catalogue) -> None:
@@ -154,18 +155,12 @@ class FilterTable:
             self._table = np.asarray(np.memmap(catalogue.filter_file, FILTER_TABLE, "r"))
         except (OSError, ValueError):  # there is none, or it is empty
             self._table = np.fromiter(catalogue.run(FILTER_QUERY), FILTER_TABLE)
+            if catalogue.revision:  # format 1 counts none
+                with suppress(UserError, OSError), exclusive(catalogue.folder, wait=False):
+                    for earlier in catalogue.folder.glob(".filters_*"):
+                        earlier.unlink()
+                    write_bytes(catalogue.filter_file, self._table.tobytes())
         self._last_inner = (b"", self._table)  # the inner folder that was last asked for, and its part of the table
-
-    @staticmethod
-    def save(catalogue: Catalogue) -> None:
-        """Writes the array, unless that has been done since the catalogue's last change, and deletes earlier ones."""
-        for earlier in set(catalogue.folder.glob(".*filters_*")) - {catalogue.filter_file}:
-            earlier.unlink()
-        if not catalogue.filter_file.exists():
-            with atomic_file(catalogue.filter_file) as file:
-                rows = catalogue.run(FILTER_QUERY)
-                while part := rows.fetchmany(20_000):
-                    file.write(np.array(part, FILTER_TABLE).tobytes())
 
     def rows(self, catalogue: Catalogue, where: Filter) -> np.ndarray:
         """Gives the rows of the sightings that pass the filter."""

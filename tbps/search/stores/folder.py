@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import numpy as np
+from filelock import FileLock, Timeout
 
 from tbps.inference.encoder import Arrays
 from tbps.search.records import File, Filter, IndexInfo, TracksByFile
@@ -22,6 +23,7 @@ from tbps.utils.errors import UserError
 GATHERED_AT_ONCE = 256  # vectors, so that their copy stays in the cache
 PUT_FILE = f"INSERT INTO files VALUES (?{', ?' * len(fields(File))})"
 HAS_ROW = "id IN (SELECT file FROM sightings WHERE row IN ?)"
+WANTED = ".wanted"  # a command holds this lock while it waits for the folder's
 T = TypeVar("T")
 
 
@@ -148,12 +150,26 @@ class FolderStore(Store[Catalogue]):
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        with exclusive(self.folder):
+        with FileLock(self.folder / WANTED):
+            lock = FileLock(self.folder / ".lock").acquire()
+        with lock:
+            self._keep_private()
             if self._unscrubbed.exists():
                 self.scrub()
             yield
-            with self._reading() as catalogue:
-                FilterTable.save(catalogue)
+            self._keep_private()
+
+    def _keep_private(self) -> None:
+        """Closes a folder that is open to everyone. Its files allow no more than it does, so a group can share it."""
+        allowed = 0o700 if (mode := self.folder.stat().st_mode) & 0o007 else mode | 0o700
+        for path in (self.folder, *self.folder.iterdir()):
+            with suppress(OSError):  # it is another user's
+                path.chmod(path.stat().st_mode & allowed)
+
+    def is_wanted(self) -> bool:
+        with suppress(Timeout), FileLock(self.folder / WANTED, timeout=0):
+            return False
+        return True
 
     def set_info(self, info: IndexInfo, save_model: SaveModel | None = None) -> None:
         with self._reading() as catalogue:
@@ -217,7 +233,7 @@ class FolderStore(Store[Catalogue]):
             catalogue.write_header(info, edition)
         self.scrub()
 
-    def scrub(self) -> None:
+    def scrub(self, *, quickly: bool = False) -> None:
         with self._reading() as catalogue:
             vectors = _vector_files(catalogue)
             vectors.keep_only(catalogue.rows, catalogue.column("SELECT row FROM vacant"))
@@ -226,8 +242,9 @@ class FolderStore(Store[Catalogue]):
             path.unlink()
         for folder in {*self.folder.glob("model.[0-9]*"), *self.folder.glob("model.partial")} - {model}:
             shutil.rmtree(folder)
-        with connected(self.folder / CATALOGUE) as database:
-            database.execute("VACUUM")  # so that nothing deleted lingers in an unused part of the file
+        if not quickly:  # SQLite overwrites a row that it deletes, but not the places from which it has moved that row
+            with connected(self.folder / CATALOGUE) as database:
+                database.execute("VACUUM")
         self._unscrubbed.unlink(missing_ok=True)
 
     def repair(self) -> int:
@@ -295,7 +312,9 @@ class VectorFiles:
         """Overwrites the vacant rows with zeros, and cuts off any rows past the first so many."""
         for name, path in self.paths.items():
             present = self._rows_in(name)
-            if stale := [row for row in vacant if row < present]:  # a truncated file must not look whole
+            shape = (present, self._row_bytes(name))
+            stored = np.asarray(np.memmap(path, np.uint8, "r", shape=shape) if present else [])
+            if stale := [row for row in vacant if row < present and stored[row].any()]:
                 self.write(stale, {name: np.broadcast_to(np.float32(0), (len(stale), *self.shapes[name]))})
             if path.is_file() and path.stat().st_size > rows * self._row_bytes(name):
                 os.truncate(path, rows * self._row_bytes(name))

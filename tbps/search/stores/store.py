@@ -14,7 +14,7 @@ import numpy as np
 from tbps.footage.clocks import local_time
 from tbps.footage.tracks import Sighting
 from tbps.inference.encoder import Arrays
-from tbps.search.records import LAST_STABLE, ErasureRow, File, Filter, IndexInfo, Match, TracksByFile
+from tbps.search.records import ErasureRow, File, Filter, IndexInfo, Match, TracksByFile
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UserError, did_you_mean
 
@@ -22,6 +22,8 @@ SaveModel = Callable[[Path], None]  # fills an empty folder
 FeatureBatches = Iterable[tuple[Sequence[int], Arrays]]  # the numbers of some sightings, and a row for each
 
 FILES_AT_ONCE = 20_000
+MONTH = 30 * 86400  # for so long, a copy of someone is recognised after `forget --before` has erased them
+IN_RANGE = "name >= ? AND name < ?"
 FILE_COLUMNS = ", ".join(field.name for field in fields(File))
 
 
@@ -97,8 +99,8 @@ class Store(Protocol[Transaction]):
     def replace_features(self, info: IndexInfo, batches: FeatureBatches, save_model: SaveModel | None) -> None:
         """Changes to another model once all batches have come, and removes each file of which they lack a sighting."""
 
-    def scrub(self) -> None:
-        """Overwrites whatever is left of erased sightings."""
+    def scrub(self, *, quickly: bool = False) -> None:
+        """Overwrites whatever is left of erased sightings, or `quickly` at least their features."""
 
     def _reading(self) -> AbstractContextManager[Transaction]:
         """Opens a transaction that sees the index as it was at its start."""
@@ -132,11 +134,16 @@ class Store(Protocol[Transaction]):
 
     def files(self, within: bytes = b"", *, with_problem: bool = False) -> Iterator[File]:
         """Lists the file of that name or those below that folder, by name. The index may be changed meanwhile."""
-        condition = "name >= ? AND name < ?" + (" AND problem != ''" if with_problem else "")
+        condition = IN_RANGE + (" AND problem != ''" if with_problem else "")
         for first, end in (exactly(within), below(within)):
             while part := self.files_where(f"{condition} ORDER BY name LIMIT ?", first, end, FILES_AT_ONCE):
                 yield from part
                 _, first = exactly(part[-1].name)
+
+    def count_files(self, folder: bytes) -> int:
+        """Counts the files below a folder."""
+        with self._reading() as sql:
+            return sql.value(f"SELECT count(*) FROM files WHERE {self._mine} AND {IN_RANGE}", *below(folder))
 
     def files_named(self, names: Collection[bytes]) -> list[File]:
         """Lists those of these files that the index has."""
@@ -157,6 +164,13 @@ class Store(Protocol[Transaction]):
         """Lists every sighting in these files."""
         with self._reading() as sql:
             return self._matches(sql, "name IN ?", list(names))
+
+    def seen_before(self, time: float, most: int) -> tuple[int, list[Match]]:
+        """Counts the sightings before this time, and lists at `most` the latest so many."""
+        query = f"SELECT number FROM sightings JOIN files ON file = id WHERE {self._mine} AND {self._seen_sql} < ?"
+        with self._reading() as sql:
+            numbers = sql.column(f"{query} ORDER BY {self._seen_sql} DESC", time)
+            return len(numbers), self._matches(sql, "number IN ?", numbers[:most])
 
     def track_of(self, number: int) -> list[Match]:
         """Lists the sighting with this number, if there is one, and the others of its track, in the order of time."""
@@ -184,21 +198,18 @@ class Store(Protocol[Transaction]):
             matches.append(Match(path, 0.0, number, file, Sighting.from_text(place), track, *times, site))
         return matches
 
-    def erasures(self) -> list[ErasureRow]:
+    def erasures(self, *, with_expired: bool = False) -> list[ErasureRow]:
         """Lists what it keeps of all that has been forgotten. Those of other parts count by content, not by name."""
         query = f"SELECT CASE WHEN {self._mine} THEN name END, {', '.join(ErasureRow._fields[1:])} FROM erasures"
+        query += "" if with_expired else " WHERE coalesce(person, 0) >= 0"  # see `PersonOrigin`
         with self._reading() as sql:  # SQLite keeps a list as JSON
             return [ErasureRow._make(json.loads(v) if isinstance(v, str) else v for v in row) for row in sql.run(query)]
 
     # Changing
 
     def is_wanted(self) -> bool:
-        """Says whether a `forget` is waiting for the update that is `changing` the index."""
+        """Says whether another command is waiting for the update that is `changing` the index."""
         return False
-
-    def scrub_features(self) -> None:
-        """Overwrites at least the features of erased sightings, which may cost much less than `scrub`."""
-        self.scrub()
 
     def repair(self) -> int:
         """Removes the files whose features have been lost, and counts them. Only a folder can lose any."""
@@ -218,13 +229,19 @@ class Store(Protocol[Transaction]):
             sql.run_many(self._add_erasure, erasures)
 
     def expire(self, before: float) -> tuple[int, set[bytes]]:
-        """Erases the sightings before this time, and trackers' states of them. Gives their count and their files."""
+        """Erases the sightings before this time, and trackers' states of them. Gives their count and their files.
+
+        The files that only an earlier call had cut lose their digests, so that the next update reads them again.
+        """
+        kept_from = self.info().kept_from or before
         with self._writing(erasing=True) as sql:
             files = self._remove_sightings(sql, f"{self._seen_sql} < ?", before)
-            sql.run("UPDATE files SET ending = NULL WHERE ending IS NOT NULL AND taken + length < ?", before)
-            sql.run(
-                "UPDATE files SET progress = NULL WHERE progress LIKE ? AND taken < ?", f'%"{LAST_STABLE}":%', before
-            )
+            has_state = "coalesce(ending, progress) IS NOT NULL AND length > 0"
+            sql.run(f"UPDATE files SET ending = NULL, progress = NULL WHERE {has_state} AND taken + length < ?", before)
+            sql.run("DELETE FROM erasures WHERE person < 0 AND ? + person NOT BETWEEN 0 AND ?", before, MONTH)
+            if before < kept_from:
+                was_cut = "taken < ? AND taken + coalesce(length, 0) >= ?"
+                sql.run(f"UPDATE files SET stamp = 0, digest = 0, progress = NULL WHERE {was_cut}", kept_from, before)
             return len(files), set(sql.column("SELECT name FROM files WHERE id IN ?", list(set(files))))
 
     def _remove_files(self, sql: Transaction, condition: str, *values: object) -> int:

@@ -255,7 +255,7 @@ class PostgresStore(Store[Connection]):
             blocks.sort_new(self.database)
             self.scrub()
 
-    def scrub(self) -> None:
+    def scrub(self, *, quickly: bool = False) -> None:
         blocks.scrub(self.database)
 
 
