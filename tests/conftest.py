@@ -5,7 +5,7 @@ from collections import Counter
 
 # No test needs a network. One thread each keeps parallel tests from fighting over the cores.
 os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", HF_HUB_CACHE=os.devnull)
-os.environ.update(ORT_DISABLE_TELEMETRY="1", SE_AVOID_STATS="true")
+os.environ.update(ORT_DISABLE_TELEMETRY="1", SE_AVOID_STATS="true", WANDB_ERROR_REPORTING="false")
 # Most tests compare bit for bit, which holds only on the CPU. test_cuda.py hands the GPUs back to the CUDA checks.
 os.environ.setdefault("TBPS_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 if "TBPS_CUDA_CHECKS" not in os.environ:

@@ -34,6 +34,8 @@ def test_the_python_examples_run(tmp_path):
     done = run_python(tmp_path / "examples.py")
     assert done.returncode == 0, done.stderr[-4000:]
     assert len(script) > 3 and (tmp_path / "python/runs/demo/report.html").exists()
+    tracked = next(tmp_path.glob("training/wandb/offline-run-*/*.wandb")).read_bytes()
+    assert b"learning_rate" in tracked and b"mINP" in tracked
 
 
 @pytest.mark.slow

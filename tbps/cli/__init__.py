@@ -13,7 +13,7 @@ from tbps.settings import read_recipe
 from tbps.settings.plugins import load_named_plugins
 from tbps.settings.recipes import method_recipe
 from tbps.utils.errors import Interrupted, UserError, is_lost_worker, is_out_of_memory
-from tbps.utils.logs import heartbeat, start_logging
+from tbps.utils.logs import start_heartbeat, start_logging
 from tbps.utils.process import collect_garbage_rarely
 
 # The search-only installation leaves these out.
@@ -32,6 +32,7 @@ HEAVY_PACKAGES = (
 def run_as_process(command: Sequence[str] = ()) -> int:
     """Runs `main` in a process that does nothing else. `command` goes before the process's own arguments."""
     collect_garbage_rarely()
+    start_heartbeat()
     return main([*command, *sys.argv[1:]])
 
 
@@ -43,12 +44,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     own_flags: list[str] = []
     try:
-        with heartbeat():
-            parser = _parser_for(arguments)
-            name, options = parser.parse_command(arguments)
-            own_flags = parser.flags_of(name)
-            _prepare(COMMANDS[name])
-            return COMMANDS[name].run(**options) or 0
+        parser = _parser_for(arguments)
+        name, options = parser.parse_command(arguments)
+        own_flags = parser.flags_of(name)
+        _prepare(COMMANDS[name])
+        return COMMANDS[name].run(**options) or 0
     except BrokenPipeError:  # as in `tbps search ... | head`
         return 141
     except Interrupted as stop:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import tbps
 from tbps.adaptation import CAPTIONS_EACH, DEFAULT_CAPTIONER
-from tbps.cli.parser import Parser, argument, command, setting_flags, switch
+from tbps.cli.parser import Parser, argument, command, repeatable, setting_flags, switch
 from tbps.datasets import abridged
 from tbps.settings import ABOUT, RECIPES, scopes
 from tbps.settings.registry import PLUGIN_SETTINGS
@@ -92,8 +92,13 @@ def sweep(file: str, out: str, **settings: Any) -> int:
     "score a model on a split",
     argument("--split", choices=("val", "test"), default="test"),
     argument("--epoch_start", "N", "score each <epoch>.pth.tar of a folder from N on", type=int),
-    argument("--json", "FILE", "write the result; `compare` reads those in a run's folder"),
+    argument("--json", "FILE", "write the result here too; it is always kept in the run's folder"),
     argument("--save_scores", "FILE.npy", "write the plain scores, captions by images"),
+    argument("--save_features", "FILE.npz", "write the embeddings of the images and captions, with their ids"),
+    argument("--figure", "FILE.pdf", "draw the top ten images of each --query; also .png or .svg"),
+    repeatable("--query", "TEXT_OR_NUMBER", "a caption of the split, a part of one, or its number from 0"),
+    repeatable("--word", "WORD", "draw a heat map of where this word looks, in place of the top ten"),
+    argument("--beside", "MODEL", "a second model for the figure"),
     argument("--report", "FILE", "write a report (default: in the run's folder)", nargs="?", const=""),
     argument("--scores", "FILE.npy", "score this matrix of captions by images, and not a model"),
     setting_flags((*scopes.SCORING, *scopes.TEST_DATA), SCORING_HELP),

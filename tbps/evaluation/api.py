@@ -1,13 +1,14 @@
 """`tbps.test`. It checks what it can before PyTorch is imported, so that a mistake is reported at once."""
 
 import logging
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from tbps.datasets import check_paths
 from tbps.models.run_folder import numbered_checkpoints
 from tbps.settings.scopes import NAFS_TRAINING_FLAGS, TEST, check_keywords
-from tbps.utils.directory import PathLike, check_writable
+from tbps.utils.directory import FIGURE_FORMATS, PathLike, check_writable
 from tbps.utils.errors import UserError
 from tbps.utils.results import Result
 
@@ -16,14 +17,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Results = Result | list[Result]
 DATA_SETTINGS = ("image_dir", "anno_dir", "columns", "log_dir")  # these do not concern the model
 
 
 @overload
 def test(path: PathLike | None = None, /, *, epoch_start: None = None, **options: Any) -> Result: ...
 @overload
-def test(path: PathLike | None = None, /, *, epoch_start: int, **options: Any) -> Results: ...
+def test(path: PathLike | None = None, /, *, epoch_start: int, **options: Any) -> Result | list[Result]: ...
 def test(
     path: PathLike | None = None,
     /,
@@ -33,12 +33,17 @@ def test(
     scores: PathLike | None = None,
     json: PathLike | None = None,
     save_scores: PathLike | None = None,
+    save_features: PathLike | None = None,
     report: PathLike | bool | None = None,
+    figure: PathLike | None = None,
+    query: Sequence[str | int] = (),
+    word: Sequence[str] = (),
+    beside: PathLike | None = None,
     detect: bool = False,
     detector: "Detector | PathLike | None" = None,
     detection_threshold: float | None = None,
     **keywords: Any,
-) -> Results:
+) -> Result | list[Result]:
     """Scores a checkpoint, a run's folder or an untuned `backbone=` on one split, as `tbps test` does.
 
     Any of that command's flags is a keyword. The result is what `--json` writes: a list if `epoch_start` selects
@@ -55,21 +60,24 @@ def test(
         log.info("These flags are for training, and change no score: %s", ", ".join(ignored))
     flags = {name: value for name, value in settings.items() if name not in NAFS_TRAINING_FLAGS}
     models = _models(model_path or given.checkpoint_dir, epoch_start)
-    if len(models) > 1 and (save_scores or report):
-        raise UserError("--save_scores and --report are for one checkpoint. Drop --epoch_start, and name the file.")
-
-    if scores and (model_path or save_scores):
-        raise UserError("--scores takes the place of --model_path and --save_scores. Drop one of them.")
     if json and Path(json).is_dir():
         json = Path(json, "data.json")  # as NAFS's write_json does
-    for flag, file in (("--json", json), ("--save_scores", save_scores), ("--report", report)):
+    files = {"save_scores": save_scores, "save_features": save_features, "report": report, "figure": figure}
+    for name, file in (files | {"json": json}).items():
         if file and file is not True:
-            check_writable(file, flag)
+            check_writable(file, f"--{name}", FIGURE_FORMATS if name == "figure" else ())
+    if isinstance(query, str | int) or isinstance(word, str):
+        raise UserError("`query` and `word` are lists. Put each in brackets.")
+    if bool(figure) != bool(query) or ((word or beside) and not figure):
+        raise UserError("A figure needs both --figure FILE.pdf and at least one --query.")
+    if len(models) > 1:
+        _refuse(files, "--epoch_start")
+    if scores:
+        _refuse({"model_path": model_path, "word": word} | files | {"report": None, "figure": None}, "--scores")
+        _refuse({name: name not in (*DATA_SETTINGS, "plugin") for name in flags}, "--scores")
     if detect:
-        asked = {"scores": scores, "save_scores": save_scores, "report": report, "epoch_start": len(models) > 1}
-        asked |= {"reranking": given.reranking, "log_dir": given.log_dir}
-        if unsupported := [name for name, value in asked.items() if value]:
-            raise UserError(f"--{unsupported[0]} does not apply to whole frames. Drop it, or drop --detect.")
+        asked = {"scores": scores, "epoch_start": len(models) > 1, "reranking": given.reranking}
+        _refuse(files | asked | {"log_dir": given.log_dir}, "--detect")
     elif detector or detection_threshold is not None:
         raise UserError("--detector and --detection_threshold are for whole frames. Add --detect.")
 
@@ -80,16 +88,20 @@ def test(
         if detect
         else load_annotations(given.image_dir, given.anno_dir, columns=given.columns)
     )
-    if scores and (others := [f"--{name}" for name in flags if name not in (*DATA_SETTINGS, "plugin")]):
-        raise UserError(f"--scores needs no model, so {others[0]} does not apply. Drop one of the two.")
 
     from tbps.evaluation.testing import ScoringJob, score_all
 
-    job = ScoringJob(split, flags, scores, detector, detection_threshold, json, save_scores, report)
+    job = ScoringJob(split, flags, scores, detector, detection_threshold, files | {"json": json}, query, word, beside)
     return score_all(models, data, job)
 
 
 test.__test__ = False  # type: ignore[attr-defined]  # or pytest would run it, wherever a test imports it
+
+
+def _refuse(options: Mapping[str, object], other: str) -> None:
+    """Refuses the first of these options that is given, since it cannot go with the `other` flag."""
+    if given := [name for name, value in options.items() if value]:
+        raise UserError(f"--{given[0]} does not apply with {other}. Drop one of the two.")
 
 
 def _models(model_path: PathLike | None, epoch_start: int | None) -> list[Path | None]:

@@ -5,7 +5,8 @@ import io
 import json
 import re
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Literal, NotRequired, TypedDict
 
@@ -17,7 +18,7 @@ from tbps.evaluation.results import HEADERS, SELECTIONS, seen_warning
 from tbps.evaluation.runs import SeedGroup, find_runs, group_runs
 from tbps.settings import METRICS
 from tbps.settings.resolved import as_typed
-from tbps.utils.directory import PathLike, as_text, check_writable
+from tbps.utils.directory import FIGURE_FORMATS, PathLike, as_text, check_writable
 from tbps.utils.errors import UserError, did_you_mean
 from tbps.utils.results import LEAST_IDENTITIES, Result
 
@@ -33,6 +34,8 @@ LATEX_ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "|": r"\textbar{}",
     "[": "{[}",  # after the end of a row, these two would be read as its options
     "*": "{*}",
+    "±": r"$\pm$",
+    "Δ": r"$\Delta$",
 }
 
 
@@ -62,12 +65,14 @@ class ComparisonRow(TypedDict):
     runs: list[str]
     seeds: list[int]
     differs_in: dict[str, str]  # the settings, and ways of scoring, that are not the same in all rows
+    trained_on: str
     scored_on: str
     data_digest: str | None
     checkpoint: str
     seen_in_training: str  # a warning, or ""
     scores: dict[str, MeanScore]  # text to image
     photo_scores: dict[str, MeanScore]  # image to image; empty if the results have none
+    cost: dict[str, int]  # as in a result of `test`; otherwise empty
     difference: NotRequired[dict[str, Difference] | None]  # from the baseline; None where there is nothing to pair with
 
 
@@ -80,9 +85,10 @@ class Comparison(list[ComparisonRow]):
             raise UserError(f"There is no format {style!r}. Choose one of: {', '.join(FORMATS)}.")
         if style == "json":
             return json.dumps(self, indent=2)
-        if style == "latex":
-            return _latex(self)
-        return _csv(self) if style == "csv" else render(_table(self), style)
+        if style in ("latex", "csv"):
+            return _latex(self) if style == "latex" else _csv(self)
+        is_wide = len({row["split"] for row in self}) == 1 < len({row["data_digest"] for row in self})
+        return render(_wide_table(self) if is_wide else _table(self), style)
 
     def __str__(self) -> str:
         return self.format()
@@ -97,12 +103,11 @@ def compare(
     `plot` is a .png, .pdf or .svg file for the curves.
     """
     if plot:
-        check_writable(plot, "--plot")
+        check_writable(plot, "--plot", FIGURE_FORMATS)
     groups = group_runs(find_runs([Path(folder) for folder in folders]))
     shown = [group for group in groups if not split or group.results[0].get("split") == split]
     if not shown:
-        where = f" on a {split} split" if split else ""
-        raise UserError(f"There is no result{where} to compare. Give runs that have one.")
+        raise UserError(f"There is no result on a {split} split to compare. `tbps test --split {split}` adds one.")
     rows = [_row(group, differs_in) for group, differs_in in zip(shown, _differing_settings(shown), strict=True)]
     if baseline:
         bases = _baselines(shown, baseline)
@@ -124,12 +129,14 @@ def _row(group: SeedGroup, differs_in: dict[str, str]) -> ComparisonRow:
         runs=[run.name for run in group.runs],
         seeds=[run.seed for run in group.runs],
         differs_in=differs_in,
+        trained_on=first.get("trained_on") or "",
         scored_on=group.scored_on,
         data_digest=first.get("data_digest"),
         checkpoint=group.checkpoint,
         seen_in_training=max(warnings, key=lambda warning: (warning.startswith("SEEN"), warning)),
         scores={metric: _score(group.results, "t2i", metric) for metric in METRICS} if first else {},
         photo_scores={metric: _score(group.results, "i2i", metric) for metric in METRICS} if has_photos else {},
+        cost=first.get("cost", {}),
     )
 
 
@@ -157,6 +164,7 @@ def _differing_settings(groups: Sequence[SeedGroup]) -> list[dict[str, str]]:
     # These columns appear only where rows would otherwise look alike.
     for more in (
         [run.idle_settings for run in runs],
+        [{f"scored with {name}": value for name, value in own.items()} for own in scoring],
         [{"training data": run.training_digest[:8]} for run in runs],
         [{"scored data": result.get("data_digest", "")[:8]} for result in results],
     ):
@@ -177,30 +185,23 @@ def _differing(settings: Sequence[Mapping[str, object]]) -> list[dict[str, str]]
 
 def _baselines(groups: Sequence[SeedGroup], name: str) -> list[SeedGroup]:
     """Finds the rows that `--baseline` names, by their own name or by a run's."""
-
-    def names(group: SeedGroup) -> set[str]:
-        return {group.name, *(run.name for run in group.runs)}
-
-    found = [group for group in groups if {name, str(Path(name))} & names(group)]
-    found = found or [group for group in groups if Path(group.name).name == name]
-    if len({group.name for group in found}) != 1 and not all(name in names(group) for group in found or groups):
+    wanted = {name, str(Path(name))}
+    found = [group for group in groups if wanted & {group.name, *(n for r in group.runs for n in (r.name, r.variant))}]
+    by_last_part = [group for group in groups if Path(group.name).name == name]
+    if not found and len({group.name for group in by_last_part}) != 1:
         known = list(dict.fromkeys(group.name for group in groups))
-        raise UserError(
-            f"--baseline {name} names no one row.{did_you_mean(name, known)} The rows are: {'; '.join(known)}."
-        )
-    return found
+        raise UserError(f"--baseline {name} names no one row of: {'; '.join(known)}.{did_you_mean(name, known)}")
+    return found or by_last_part
 
 
 def _difference(group: SeedGroup, bases: Sequence[SeedGroup]) -> dict[str, Difference] | None:
-    """Pairs a group with the baseline on the same test set, at best one that was selected and scored alike."""
+    """Pairs a group with the baseline on the same test set, at best one that was made and scored alike."""
     candidates = [base for base in bases if base.test_set == group.test_set and base.results[0]]
     if not candidates:
         return None
-    scored_with = group.results[0].get("scored_with")
-    base = max(
-        candidates,
-        key=lambda one: (one.checkpoint in SELECTIONS.values(), one.results[0].get("scored_with") == scored_with),
-    )
+    alike = [(key, group.results[0].get(key)) for key in ("trained_on", "scored_with")]
+    candidates.sort(key=lambda one: [one.results[0].get(key) != value for key, value in alike])
+    base = max(candidates, key=lambda one: one.checkpoint in SELECTIONS.values())
     same_seeds = [run.seed for run in group.runs] == [run.seed for run in base.runs]
     by_identity = all("per_identity" in result for result in (*group.results, *base.results))
 
@@ -282,14 +283,55 @@ def _table(rows: Sequence[ComparisonRow]) -> list[list[str]]:
     header = ["runs", "n", *rows[0]["differs_in"], "scored on", "checkpoint", *HEADERS.values()]
     by_photo = MAIN_METRICS if any(row["photo_scores"] for row in rows) else ()
     header += [f"{HEADERS[metric]} - baseline" for metric in differences]
-    table = [header + [f"{HEADERS[metric]} by photo" for metric in by_photo]]
+    table = [header + [f"{HEADERS[metric]} by photo" for metric in by_photo] + list(costs := _cost_cells(rows))]
     for row in rows:
         scored_on = f"{row['scored_on']} ({row['seen_in_training']})" if row["seen_in_training"] else row["scored_on"]
         about = [row["name"], str(row["n"]), *row["differs_in"].values(), scored_on, row["checkpoint"]]
         scores = [_score_cell(row["scores"].get(metric)) for metric in HEADERS]
         scores += [_difference_cell(row, metric) for metric in differences]
-        table.append(about + scores + [_score_cell(row["photo_scores"].get(metric)) for metric in by_photo])
+        scores += [_score_cell(row["photo_scores"].get(metric)) for metric in by_photo]
+        table.append(about + scores + [_cost_cells([row]).get(name, "") for name in costs])
     return table
+
+
+def _cost_cells(rows: Iterable[ComparisonRow]) -> dict[str, str]:
+    """Gives the cost of the first of these rows that has one, by the columns' names."""
+    if not (cost := next((row["cost"] for row in rows if row["cost"]), None)):
+        return {}
+    return {"Params (M)": f"{cost['parameters'] / 1e6:.1f}", "GFLOPs": f"{cost['flops'] / 1e9:.2f}"}
+
+
+def _wide_table(rows: Sequence[ComparisonRow]) -> list[list[str]]:
+    """Lays out the field's table, with a row for each method. A data set's columns are headed `title: metric`."""
+    methods: dict[str, dict[tuple[str, str | None], ComparisonRow]] = {}
+    for row in (row for row in rows if row["scores"]):
+        methods.setdefault(_method(row, rows), {})[row["scored_on"], row["data_digest"]] = row
+    data_sets = dict.fromkeys(data for own in methods.values() for data in own)
+    differences = MAIN_METRICS if "difference" in rows[0] else ()
+    headers = [*HEADERS.values(), *(f"Δ {HEADERS[metric]}" for metric in differences)]
+    costs = _cost_cells(rows)
+    table = [["Method", "Seeds", *costs, *(f"{title}: {header}" for title, _ in data_sets for header in headers)]]
+    for name, own in methods.items():
+        name += "".join(f" ({r['scored_on']}: {r['seen_in_training']})" for r in own.values() if r["seen_in_training"])
+        cells = [name, "/".join(dict.fromkeys(str(row["n"]) for row in own.values()))]
+        cells += [_cost_cells(own.values()).get(header, "") for header in costs]
+        for found in map(own.get, data_sets):
+            cells += [_score_cell(found["scores"][metric]).partition(" [")[0] if found else "" for metric in HEADERS]
+            cells += [_difference_cell(found, metric) if found else "" for metric in differences]
+        table.append(cells)
+    return table
+
+
+def _method(row: ComparisonRow, rows: Sequence[ComparisonRow]) -> str:
+    """Names a row, with whatever a reader must know in order to trust it, or to tell it from its namesakes."""
+    place = itemgetter("name", "trained_on", "scored_on", "data_digest")
+    namesakes = [other["differs_in"] for other in rows if place(other) == place(row)]
+    notes = [f"{name}={value}" for name, value in row["differs_in"].items() if any(o[name] != value for o in namesakes)]
+    if row["checkpoint"] != SELECTIONS["val"]:
+        notes.append(row["checkpoint"])
+    if not row["scored_on"].startswith(row["trained_on"]):
+        notes.append(f"trained on {row['trained_on']}")
+    return f"{row['name']} ({'; '.join(notes)})" if notes else row["name"]
 
 
 def _numbers(row: ComparisonRow) -> dict[str, float | None]:
@@ -336,40 +378,18 @@ def _escaped(text: str) -> str:
 
 
 def _latex(rows: Sequence[ComparisonRow]) -> str:
-    """Lays out a booktabs table, with a block for each test set. A block's best mean in each column is bold."""
-    differences = MAIN_METRICS if "difference" in rows[0] else ()
-    header = ["Method", "Seeds", *HEADERS.values(), *(rf"$\Delta$ {HEADERS[metric]}" for metric in differences)]
+    """Lays out the field's table with booktabs. The best mean of each metric is bold."""
+    header, *body = _wide_table(rows)
+    titles, _, names = zip(*(cell.rpartition(": ") for cell in header), strict=True)
+    body = [[_escaped(cells[0]), *(_escaped(cell).replace("-", "$-$") for cell in cells[1:])] for cells in body]
+    for column in (column for column, name in enumerate(names) if name in HEADERS.values()):
+        best = max((cells[column].split()[0] for cells in body if cells[column]), key=float)
+        for cells in (cells for cells in body if cells[column].startswith(best)):
+            cells[column] = cells[column].replace(best, rf"\textbf{{{best}}}", 1)
+    width = len(HEADERS) + len(MAIN_METRICS) * ("difference" in rows[0])  # of each data set's group
+    starts = range(titles.count(""), len(header), width)
+    groups = [rf"\multicolumn{{{width}}}{{c}}{{{_escaped(titles[start])}}}" for start in starts]
+    rules = "".join(rf"\cmidrule(lr){{{start + 1}-{start + width}}}" for start in starts)
     lines = [r"% needs \usepackage{booktabs}", rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}", r"\toprule"]
-    lines.append(" & ".join(header) + r" \\")
-    blocks: dict[tuple[str, str | None], list[ComparisonRow]] = {}
-    for row in rows:
-        if row["scores"]:
-            blocks.setdefault((row["scored_on"], row["data_digest"]), []).append(row)
-    for (scored_on, _), block in blocks.items():
-        lines += [r"\midrule", rf"\multicolumn{{{len(header)}}}{{l}}{{\emph{{{_escaped(scored_on)}}}}} \\"]
-        best = {metric: max(round(row["scores"][metric]["mean"], 2) for row in block) for metric in HEADERS}
-        for row in block:
-            cells = [_escaped(_latex_name(row, block)), str(row["n"])]
-            cells += [_latex_score(row["scores"][metric], best[metric]) for metric in HEADERS]
-            texts = [_difference_cell(row, metric).replace(" [", r"\ [") for metric in differences]
-            cells += [f"${text}$" if text else "" for text in texts]
-            lines.append(" & ".join(cells) + r" \\")
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
-
-
-def _latex_name(row: ComparisonRow, block: Sequence[ComparisonRow]) -> str:
-    """Names a row, with whatever a reader must know in order to trust it, or to tell it from its namesakes."""
-    namesakes = [other["differs_in"] for other in block if other["name"] == row["name"]]
-    notes = [f"{name}={value}" for name, value in row["differs_in"].items() if any(o[name] != value for o in namesakes)]
-    if row["checkpoint"] != SELECTIONS["val"]:
-        notes.append(row["checkpoint"])
-    if row["seen_in_training"]:
-        notes.append(row["seen_in_training"])
-    return f"{row['name']} ({'; '.join(notes)})" if notes else row["name"]
-
-
-def _latex_score(score: MeanScore, best: float) -> str:
-    text = f"{score['mean']:.2f}"
-    if round(score["mean"], 2) == best:
-        text = rf"\textbf{{{text}}}"
-    return text if score["std"] is None else rf"{text} $\pm$ {score['std']:.2f}"
+    top, head, *rest = (" & ".join(row) + r" \\" for row in ([""] * starts.start + groups, map(_escaped, names), *body))
+    return "\n".join([*lines, top, rules, head, r"\midrule", *rest, r"\bottomrule", r"\end{tabular}"])

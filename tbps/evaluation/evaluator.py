@@ -9,13 +9,17 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules.module import register_module_forward_hook
+from torch.utils.flop_counter import FlopCounterMode
 
 from tbps.datasets.loaders import ImageFiles, batches_of, make_loader, stop_workers
 from tbps.datasets.records import PackedStrings
 from tbps.evaluation.metrics import Ranking, make_result, trapezoid_map
+from tbps.evaluation.results import Direction
 from tbps.evaluation.split import EvalSplit, SplitContent
 from tbps.evaluation.table import ScoreTable, rank_photos
-from tbps.inference.encoder import BaseEncoder, chunks
+from tbps.inference.encoder import BaseEncoder, as_array, chunks
 from tbps.inference.pytorch import TorchEncoder, as_tensors
 from tbps.inference.reranking import second_stages
 from tbps.utils import distributed
@@ -28,7 +32,7 @@ from tbps.utils.results import MODEL_LABELLED, Example, Result, Summary
 from tbps.utils.tensors import Features, concatenate, take
 
 CMC_RANKS = 50
-MARKET_DIRECTIONS = ("t2i", "t2i_seen", "t2i_unseen", "i2i")
+MARKET_DIRECTIONS: tuple[Direction, ...] = ("t2i", "t2i_seen", "t2i_unseen", "i2i")
 EXAMPLES = 6  # typical queries, and as many failures
 
 
@@ -75,7 +79,7 @@ class Evaluator:
     def _encode_images(self) -> tuple[Features, list[Tensor]]:
         """Gives the gallery's features, and the distractors' embeddings in batches."""
         with distributed.shared_errors(), closing(batches_of(self._loader)) as loaded:
-            shown = progress(loaded, "Encoding images", total=len(self._loader))
+            shown = progress(loaded, "Encoding images", total=len(self._loader), unit="batches")
             mine = [as_tensors(self.encoder.image_batch(pixels)) for pixels in shown]
         batches = distributed.gather_batches(mine, self._device)
         count = len(self._gallery_batches)
@@ -102,6 +106,20 @@ def add_scoring(result: Result, encoder: BaseEncoder, options: dict[str, object]
         result["environment"] = environment(encoder.device)
     else:
         result["environment"] = environment(CPU) | {"onnxruntime": package_version("onnxruntime")}
+
+
+def cost(encoder: TorchEncoder) -> dict[str, int]:
+    """Counts the parameters that scoring uses, and the FLOPs to score one image against one longest caption."""
+    used: set[Tensor] = set()
+    encoder.model.requires_grad_(False)  # or the counter fails on a parameter's view
+    calls = register_module_forward_hook(lambda module, *_: used.update(module.parameters()))
+    unfused = sdpa_kernel(SDPBackend.MATH)  # the counter does not know the CPU's fused attention
+    with calls, unfused, torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
+        image = encoder.image_batch(np.zeros((1, 3, *encoder.image_size), np.uint8))
+        fused = encoder.settings.language_model != "bilstm"  # nor any fused LSTM
+        with torch.backends.cudnn.flags(fused), torch.backends.mkldnn.flags(fused, allow_tf32=None):
+            encoder.score(encoder.text_batch(["a red bag, " * encoder.max_length]), image)
+    return {"parameters": sum(map(torch.numel, used)), "flops": counter.get_total_flops()}
 
 
 class ScoredSplit:
@@ -141,11 +159,8 @@ class ScoredSplit:
         if "i2i" in result:
             result["photo_gallery"] = int(split.photos.in_gallery.sum())
         if split.is_unseen is not None:  # Market-1501, whose published figures use this rule
-            result["mAP_trapezoid"] = {
-                direction: trapezoid_map(ranking.ranked)
-                for direction, ranking in rankings.items()
-                if direction in MARKET_DIRECTIONS and direction in result
-            }
+            scored = [direction for direction in MARKET_DIRECTIONS if direction in result]
+            result["mAP_trapezoid"] = {direction: trapezoid_map(rankings[direction].ranked) for direction in scored}
         if split.model_labelled:
             result["caption_source"] = MODEL_LABELLED
         if content:
@@ -164,6 +179,15 @@ class ScoredSplit:
                     file.seek(start + int(caption) * 4 * table.width)
                     file.write(row[columns].astype("<f4").tobytes())
 
+    def save_features(self, path: Path) -> None:
+        """Writes the embeddings and their identities as a .npz file, in annotation order."""
+        split = self.split
+        texts = torch.cat([self.table.texts(group)["embedding"] for group in range(len(self.table.spans))])
+        image = as_array(self.table.images["embedding"])[np.argsort(split.image_order)]
+        text = as_array(texts)[np.argsort(split.caption_order)]
+        with atomic_file(path) as file:
+            np.savez(file, image=image, text=text, image_id=split.image_labels, text_id=split.labels)
+
     def summary(self) -> Summary:
         """Gives what a report shows, as plain data."""
         first = self._first_ranks
@@ -174,8 +198,8 @@ class ScoredSplit:
         return {
             "result": self.result,
             "cmc": [100 * float((first <= rank).mean()) for rank in range(1, min(CMC_RANKS, self.table.width) + 1)],
-            "samples": [self._example(row) for row in samples],
-            "failures": [self._example(row) for row in failures],
+            "samples": [self.example(row) for row in samples],
+            "failures": [self.example(row) for row in failures],
             "failure_count": int((first > 1).sum()),
         }
 
@@ -183,7 +207,8 @@ class ScoredSplit:
         firsts = np.unique(self._caption_labels[rows], return_index=True)[1]
         return rows[np.sort(firsts)[:EXAMPLES]].tolist()
 
-    def _example(self, row: int) -> Example:
+    def example(self, row: int) -> Example:
+        """Gives the query in this row of the table, with its ten best images."""
         split = self.split
         pair = split.caption_order[row]
         text = self.table.caption(row)

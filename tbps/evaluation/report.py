@@ -3,7 +3,8 @@
 import base64
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,13 +19,12 @@ from tbps.models.run_folder import read_steps
 from tbps.settings import Flags
 from tbps.settings.resolved import as_typed, without_places
 from tbps.utils.directory import atomic_file, write_text
-from tbps.utils.errors import UnreadableImage, UserError
+from tbps.utils.errors import UnreadableImage
 from tbps.utils.process import describe_environment
 from tbps.utils.results import EpochLine, StepLine, Summary
 
 THUMBNAIL = (96, 224)
 DIRECTION_CONTROLS = re.compile("[\u202a-\u202e\u2066-\u2069]")  # they could reverse the page's own text
-PLOT_FORMATS = (".png", ".pdf", ".svg")
 INK = {"light": "#1c2330", "dark": "#e3e7ee"}
 # These show on white and on black. Each has its own marker, for printing without colour.
 STYLES = (
@@ -110,9 +110,7 @@ def data_url(kind: str, content: bytes) -> str:
 
 def thinned(x: Sequence[float], y: Sequence[float]) -> Curve:
     """Thins a curve to at most `MOST_POINTS` points, each the mean of its neighbours."""
-    if len(x) <= MOST_POINTS:
-        return x, y
-    means = [part.mean(0) for part in np.array_split(np.column_stack([x, y]), MOST_POINTS)]
+    means = [part.mean(0) for part in np.array_split(np.column_stack([x, y]), min(len(x), MOST_POINTS))]
     return [point[0] for point in means], [point[1] for point in means]
 
 
@@ -177,57 +175,51 @@ def training_charts(
 
 def _rates(lines: Sequence[StepLine | EpochLine], names: Sequence[str]) -> dict[str, Sequence[float]]:
     """Names each distinct curve of rates after what it trains. Of many, it keeps the highest ones and the lowest."""
-    labels: dict[tuple[float, ...], list[str]] = {}
+    labels: dict[tuple[float, ...], dict[str, str]] = {}
     for number, curve in enumerate(zip(*(line["lr"] for line in lines), strict=True)):
-        labels.setdefault(curve, []).append(names[number] if number < len(names) else f"up to {max(curve):.2g}")
+        name = names[number] if number < len(names) else f"group {number}"
+        labels.setdefault(curve, {}).setdefault(name.removesuffix(", biases"), name)  # those go with their weights
     curves = sorted(labels, key=max, reverse=True)
     shown = curves if len(curves) <= MOST_RATES else [*curves[: MOST_RATES - 1], curves[-1]]
-    named: dict[str, Sequence[float]] = {}
-    for curve in shown:
-        with_their_weights = {f"{name}, biases" for name in labels[curve]}
-        label = "; ".join(name for name in dict.fromkeys(labels[curve]) if name not in with_their_weights)
-        named[f"{label} (up to {max(curve):.2g})" if label in named else label] = curve
-    return named
+    return {f"{'; '.join(labels[curve].values())} (up to {max(curve):.2g})": curve for curve in shown}
+
+
+@contextmanager
+def figure_file(path: Path, inches: tuple[float, float], font_size: int = 10) -> Iterator[Any]:
+    """Gives a Matplotlib figure to draw on, and then saves it. A PDF gets TrueType fonts, as publishers ask."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    style: Any = {"text.parse_math": False, "pdf.fonttype": 42, "font.size": font_size, "image.interpolation": "none"}
+    with rc_context(style), atomic_file(path) as file:
+        yield (figure := Figure(inches, layout="constrained"))
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=300)
 
 
 def plot_curves(groups: Sequence[SeedGroup], path: Path) -> None:
     """Plots the training loss and the validation scores by step. The runs of one row share a colour."""
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    if path.suffix.lower() not in PLOT_FORMATS:
-        raise UserError(f"--plot {path}: end the name with {', '.join(PLOT_FORMATS)}.")
-    runs = {run.name: run for group in groups for run in group.runs}
-    # A run may be in several rows, and is drawn as one of its first.
-    row_of = {run.name: group.name for group in reversed(groups) for run in group.runs}
-    rows = list(dict.fromkeys(row_of[name] for name in runs))
-    with rc_context({"text.parse_math": False}):
-        figure = Figure((12, 4), layout="constrained")
+    runs = {run: run.variant or group.name for group in reversed(groups) for run in group.runs}  # with their first rows
+    rows = list(dict.fromkeys(reversed(runs.values())))
+    on_test = any(result["split"] == "test" for run in runs for result in validations(run.history).values())
+    kind = "SELECTED ON TEST" if on_test else "validation"
+    with figure_file(path, (12, 4)) as figure:
         loss, *scores = figure.subplots(1, 3)
-        loss.set_title("Training loss")
         handles = {}
-        for run in runs.values():
-            turn, place = divmod(rows.index(row_of[run.name]), len(STYLES))
+        for run, row in reversed(runs.items()):
+            turn, place = divmod(rows.index(row), len(STYLES))
             colour, marker, _ = STYLES[place]
             dashes = ("-", "--", ":", "-.")[turn % 4]
             style = {"color": colour, "marker": marker, "linestyle": dashes, "markersize": 4, "linewidth": 1}
             lines = read_steps(Path(run.name)) or run.history
             x, y = thinned([line["step"] for line in lines], [line["loss"]["total"] for line in lines])
-            (handles[row_of[run.name]],) = loss.plot(x, y, markevery=len(x) // 12 + 1, **style)
+            (handles[row],) = loss.plot(x, y, markevery=len(x) // 12 + 1, **style)
             scored = validations(run.history)
-            on_test = any(result["split"] == "test" for result in scored.values())
             for axes, metric in zip(scores, ("rank1", "mAP"), strict=True):
                 axes.plot(list(scored), [result["t2i"][metric] for result in scored.values()], **style)
-                if on_test or not axes.get_title():
-                    axes.set_title(f"{HEADERS[metric]} (%), {'SELECTED ON TEST' if on_test else 'validation'}")
-        for axes in (loss, *scores):
-            axes.set_xlabel("step")
+        for axes, title in zip(figure.axes, ("Training loss", f"Rank-1 (%), {kind}", f"mAP (%), {kind}"), strict=True):
+            axes.set(title=title, xlabel="step")
             axes.locator_params(axis="x", integer=True, min_n_ticks=1)
             axes.grid(alpha=0.3)
         # Matplotlib leaves out a label that starts with an underscore.
         labels = [f" {name}" for name in handles]
-        figure.legend(
-            list(handles.values()), labels, loc="outside lower center", ncols=min(4, len(labels)), frameon=False
-        )
-        with atomic_file(path) as file:
-            figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
+        figure.legend(handles.values(), labels, loc="outside lower center", ncols=4, frameon=False)

@@ -74,10 +74,10 @@ def split_title(result: Result) -> str:
     return f"{title} ({result['caption_source']})" if "caption_source" in result else title
 
 
-def position(epoch: int, step: int | None, within_epoch: bool) -> str:
+def position(epoch: int, step: int | None, within_epoch: bool | None) -> str:
     """Puts a checkpoint's place in its run into words."""
-    if step == 0:
-        return "before training"
+    if step == 0 or (step is None and epoch < 0):
+        return "before training" if step == 0 else "epoch unknown"
     return f"step {step}, within epoch {epoch}" if within_epoch else f"epoch {epoch}"
 
 

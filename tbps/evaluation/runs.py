@@ -18,6 +18,7 @@ from tbps.utils.results import EpochLine, Result, RunRecord
 log = logging.getLogger(__name__)
 
 SEED_FOLDER = re.compile(r"seed_\d+")
+DATA_IN_NAME = re.compile(r",(image_dir|anno_dir|columns)=[^,]*")  # of a variant in a sweep's grid
 NO_RESULT = cast(Result, {})
 
 
@@ -59,10 +60,11 @@ class SeedGroup(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The variant's name, or else the runs' folders."""
+        """The variant's name without its data set, or else the runs' folders."""
         folders = [Path(run.name) for run in self.runs]
-        if self.runs[0].variant:
-            return self.runs[0].variant
+        if variant := DATA_IN_NAME.sub("", self.runs[0].variant):
+            data = Path(self.runs[0].settings["image_dir"]).name
+            return "/".join(part for part in variant.split("/") if part != data) or variant
         if len({folder.parent for folder in folders}) == 1 and all(SEED_FOLDER.fullmatch(f.name) for f in folders):
             return str(folders[0].parent)
         return ", ".join(map(str, folders))
@@ -101,8 +103,8 @@ def _natural_order(path: Path) -> list[int | str]:
 
 def _results(
     folder: Path, settings: Settings, lines: list[EpochLine], record: RunRecord | None
-) -> dict[tuple[str, str], Result]:
-    """Collects the selected model's validation and the saved tests, by what was scored and which model it was."""
+) -> dict[tuple[str, str, str], Result]:
+    """Collects the selected model's validation and the saved tests, by what was scored, which model, and how."""
     how = SELECTIONS[settings.select_on]
     if record and record["selected_step"] is not None:
         best_step = record["selected_step"]
@@ -115,7 +117,9 @@ def _results(
     if validation:
         done = lines[-1]["epoch"] + 1
         unfinished = f", {done} of {settings.num_epoches} epochs" if done < settings.num_epoches else ""
-        results[f"{split_title(validation)}, in training{unfinished}", how] = validation
+        if record:
+            validation.setdefault("validated_on", record["trained_on"])
+        results[f"{split_title(validation)}, in training{unfinished}", how, _scoring(validation)] = validation
     for path, result in saved_results(folder):
         step = _step_in_run(result, lines, record)
         if step is None:
@@ -124,9 +128,16 @@ def _results(
             chosen = how
         else:
             chosen = f"{position(result['epoch'], step, result.get('within_epoch', False))}, not selected"
-        scored_on = split_title(result)
-        results[f"{scored_on} ({path.name})" if (scored_on, chosen) in results else scored_on, chosen] = result
-    return results or {("nothing yet", how): NO_RESULT}
+        key = split_title(result), chosen, _scoring(result)
+        if results.setdefault(key, result)["t2i"] != result["t2i"]:  # otherwise it is the same test, saved twice
+            results[f"{key[0]} ({path.name})", *key[1:]] = result
+    return results or {("nothing yet", how, ""): NO_RESULT}
+
+
+def _scoring(result: Result) -> str:
+    """Says what a result's scores depend on, besides the model. Re-ranked scores are not compared."""
+    options = {name: value for name, value in result.get("scored_with", {}).items() if name != "rerank_weight"}
+    return json.dumps([options, *map(result.get, ("data_digest", "captions", "images"))], sort_keys=True)
 
 
 def _step_in_run(result: Result, lines: list[EpochLine], record: RunRecord | None) -> int | None:
@@ -138,7 +149,7 @@ def _step_in_run(result: Result, lines: list[EpochLine], record: RunRecord | Non
 
 
 def saved_results(folder: Path) -> Iterator[tuple[Path, Result]]:
-    """Yields each result that `test --json` wrote into the folder, with its file."""
+    """Yields each result that `test` wrote into the folder, with its file."""
     for path in sorted(set(folder.glob("*.json")) - {folder / run_folder.RECORD, folder / run_folder.SPLITS}):
         content = read_json(path)
         for result in content if isinstance(content, list) else [content]:
@@ -156,8 +167,7 @@ def group_runs(runs: Sequence[RunLog]) -> list[SeedGroup]:
     groups: dict[str, SeedGroup] = {}
     for run in sorted(runs, key=lambda run: run.seed):
         settings = run.settings | run.idle_settings
-        for (scored_on, checkpoint), result in run.results.items():
-            scoring = [result.get(key) for key in ("data_digest", "scored_with", "captions", "images")]
+        for (scored_on, checkpoint, scoring), result in run.results.items():
             key = [run.variant, settings, run.training_digest, scored_on, checkpoint, scoring]
             group = groups.setdefault(json.dumps(key, sort_keys=True), SeedGroup(scored_on, checkpoint, [], []))
             if original := next((other for other in group.runs if other.losses == run.losses), None):

@@ -93,7 +93,7 @@ class ScoreTable:
         """Gives the final scores of one group of captions against every image."""
         if group in self._scores:
             return self._scores[group]
-        scores = self.final_scores(self._texts(group))
+        scores = self.final_scores(self.texts(group))
         if self.height * self.width <= KEPT_SCORES:
             self._scores[group] = scores
         return scores
@@ -101,9 +101,10 @@ class ScoreTable:
     def caption(self, row: int) -> Features:
         """Gives the features of one caption."""
         group, place = divmod(row, self._group_size)
-        return take(self._texts(group), slice(place, place + 1))
+        return take(self.texts(group), slice(place, place + 1))
 
-    def _texts(self, group: int) -> Features:
+    def texts(self, group: int) -> Features:
+        """Gives the features of one group of captions."""
         if group in self._features:
             return self._features[group]
         features = concatenate([self._encode_batch(batch) for batch in self._batches_of[group]])
@@ -126,7 +127,7 @@ class ScoreTable:
     def _block(self, group: int, span: slice) -> Tensor:
         if group in self._scores and not self._stages:
             return self._scores[group][:, span].clone()  # pickling a view would send all of its base
-        return self._first_stage(self._texts(group), take(self.images, span))
+        return self._first_stage(self.texts(group), take(self.images, span))
 
 
 def visual_neighbours(embeddings: Tensor) -> Tensor:

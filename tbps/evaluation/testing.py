@@ -1,23 +1,24 @@
 """Scores saved or untuned models, or a ready matrix, and writes what was asked for."""
 
-import json
 import logging
 import re
-from contextlib import ExitStack, closing
+from collections.abc import Sequence
+from contextlib import closing, nullcontext
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tbps.datasets.annotations import Annotations, Frames, log_annotations, raise_first
-from tbps.datasets.scan import Scan, SeenImages, content_digests, scan_images
+from tbps.datasets.scan import Scan, SeenImages, content_digests, digest, scan_images
 from tbps.datasets.splits import MadeSplits, apply_splits
 from tbps.evaluation.api import DATA_SETTINGS
-from tbps.evaluation.evaluator import Evaluator, ScoredSplit, evaluate_matrix
+from tbps.evaluation.evaluator import Evaluator, ScoredSplit, cost, evaluate_matrix
+from tbps.evaluation.figures import find_queries, write_figure
 from tbps.evaluation.frames import evaluate_frames
 from tbps.evaluation.reading import add_reading
 from tbps.evaluation.report import write_report
 from tbps.evaluation.results import SELECTIONS, describe, position
 from tbps.evaluation.runs import run_folder_of
-from tbps.evaluation.split import EvalSplit, SplitContent, eval_split
+from tbps.evaluation.split import SplitContent, eval_split
 from tbps.footage.detection import Detector
 from tbps.footage.detectors import load_detection
 from tbps.inference.api import open_model
@@ -25,17 +26,19 @@ from tbps.inference.encoder import BaseEncoder
 from tbps.inference.pytorch import TorchEncoder
 from tbps.models.checkpoint import Checkpoint, logs_belong_to, open_checkpoint, selection
 from tbps.models.export_format import ExportInfo, find_export
-from tbps.models.run_folder import METRICS, REPORT, read_metrics, read_steps
+from tbps.models.run_folder import LAST, METRICS, REPORT, read_metrics, read_steps
 from tbps.settings import Flags, Settings, overlay, scoring_settings, validate
 from tbps.settings.resolved import describe_settings
 from tbps.utils import distributed
 from tbps.utils.devices import gpus_among
-from tbps.utils.directory import PathLike, makedir, write_text
+from tbps.utils.directory import PathLike, write_json
+from tbps.utils.errors import UserError
 from tbps.utils.logs import log_file
 from tbps.utils.results import Result
 
 log = logging.getLogger(__name__)
 
+UNSAFE_IN_NAMES = re.compile(r"[^\w-]+")
 NOT_FOR_THE_MODEL = (*DATA_SETTINGS, "checkpoint_dir", "reranking", "rerank_weight")
 
 
@@ -47,18 +50,16 @@ class ScoringJob(NamedTuple):
     matrix: PathLike | None
     detector: Detector | PathLike | None
     detection_threshold: float | None
-    json: PathLike | None
-    save_scores: PathLike | None
-    report: PathLike | bool | None
+    files: dict[str, Any]  # what to write, by the flags' names; `report` may be True
+    queries: Sequence[str | int]
+    words: Sequence[str]
+    beside: PathLike | None
 
 
 def score_all(models: list[Path | None], data: Annotations | Frames, job: ScoringJob) -> Result | list[Result]:
     """Scores each of the models in turn. None stands for the job's matrix, or for the backbone that its flags name."""
     results = []
-    with ExitStack() as stack:
-        if log_dir := job.flags.get("log_dir"):
-            makedir(log_dir)
-            stack.enter_context(log_file(Path(log_dir, "test.log")))
+    with log_file(Path(log_dir, "test.log")) if (log_dir := job.flags.get("log_dir")) else nullcontext():
         for path in models:
             checkpoint = _read_checkpoint(path) if path else None
             if isinstance(data, Frames):
@@ -69,13 +70,20 @@ def score_all(models: list[Path | None], data: Annotations | Frames, job: Scorin
             _add_origin(result, checkpoint, job)
             log.info("%s", describe(result))
             results.append(result)
-            if job.json and distributed.is_writer():  # first, so that no later failure loses it
-                write_text(job.json, _as_json(results if len(models) > 1 else result))
-            if isinstance(data, Annotations) and distributed.is_writer():
-                if job.save_scores:
-                    scored.save_scores(Path(job.save_scores))
-                if job.report:
-                    _report_on(scored, None if _is_onnx(checkpoint) else checkpoint, data, job)
+            if not distributed.is_writer():
+                continue
+            if file := job.files["json"]:  # first, so that no later failure loses it
+                write_json(results if len(models) > 1 else result, file)
+            if checkpoint and checkpoint.training:
+                _keep(result, checkpoint, job)
+            if file := job.files["save_scores"]:
+                scored.save_scores(Path(file))
+            if file := job.files["save_features"]:
+                scored.save_features(Path(file))
+            if job.files["report"]:
+                _report_on(scored, None if _is_onnx(checkpoint) else checkpoint, data.name, job)
+        if job.files["figure"] and isinstance(data, Annotations):
+            _draw(scored, models[0], data, job)
     return results if len(models) > 1 else results[0]
 
 
@@ -109,18 +117,25 @@ def _score_frames(checkpoint: Checkpoint | None, frames: Frames, job: ScoringJob
 
 def _score_crops(checkpoint: Checkpoint | None, annotations: Annotations, job: ScoringJob) -> ScoredSplit:
     annotations = _with_splits(annotations, checkpoint, job.split)
-    if job.matrix:
-        split, content = _checked_split(annotations, job.split, SeenImages.none(complete=False))
-        scored = evaluate_matrix(Path(job.matrix), split, content)
+    settings = None if job.matrix else _settings(checkpoint, job.flags)
+    split = eval_split(annotations, job.split)
+    find_queries(split.captions, job.queries, job.words)  # neither a wrong query nor a wrong flag waits for the images
+    scan: Scan[None] = scan_images(split.image_root, [*split.paths, *split.distractors])
+    raise_first(scan.faults())
+    log_annotations(annotations)
+    seen = SeenImages.none(complete=False) if job.matrix else _seen_images(checkpoint, annotations)
+    content = SplitContent(split, scan.digests[: len(split.paths)], seen)
+    if settings is None:
+        scored = evaluate_matrix(Path(job.matrix or ""), split, content)
     else:
-        settings = _settings(checkpoint, job.flags)  # first, so that a wrong flag does not wait for the images
-        split, content = _checked_split(annotations, job.split, _seen_images(checkpoint, annotations))
         encoder = _open_encoder(checkpoint, job)
         if isinstance(encoder, TorchEncoder):
             distributed.join(gpus_among([encoder.device]))
         with closing(Evaluator(encoder, split, settings.num_workers, content)) as evaluator:
             scored = evaluator.evaluate(settings.rerank_weight if settings.reranking else None)
         add_reading(scored, encoder)
+        if isinstance(encoder, TorchEncoder):
+            scored.result["cost"] = cost(encoder)
     scored.result["tested_on"] = annotations.title(job.split)
     return scored
 
@@ -133,14 +148,6 @@ def _settings(checkpoint: Checkpoint | None, flags: Flags) -> Settings:
     if settings.log_dir:
         log.info("Settings: %s", describe_settings(settings))
     return settings
-
-
-def _checked_split(annotations: Annotations, name: str, seen: SeenImages) -> tuple[EvalSplit, SplitContent]:
-    split = eval_split(annotations, name)
-    scan: Scan[None] = scan_images(split.image_root, [*split.paths, *split.distractors])
-    raise_first(scan.faults())
-    log_annotations(annotations)
-    return split, SplitContent(split, scan.digests[: len(split.paths)], seen)
 
 
 def _with_splits(annotations: Annotations, checkpoint: Checkpoint | None, split: str) -> Annotations:
@@ -202,55 +209,66 @@ def _add_origin(result: Result, checkpoint: Checkpoint | None, job: ScoringJob) 
         result["training_loss"] = state.history[-1]["loss"] if state.history else None
     if "run_id" in checkpoint.data:
         result["run_id"] = checkpoint.data["run_id"]
-    log.info("Checkpoint %s: %s", checkpoint.path, _place_in_run(result))
+    place = position(result["epoch"], result.get("step"), result.get("within_epoch"))
+    log.info("Checkpoint %s: %s", checkpoint.path, place)
 
 
-def _place_in_run(result: Result) -> str:
-    if result["epoch"] < 0 and "step" not in result:
-        return "epoch unknown"
-    return position(result["epoch"], result.get("step"), result.get("within_epoch", False))
+def _own_logs(checkpoint: Checkpoint, job: ScoringJob) -> Path | None:
+    """Finds the log folder of the checkpoint's run."""
+    folders = map(Path, filter(None, [job.flags.get("log_dir"), run_folder_of(checkpoint.path)]))
+    return next((one for one in folders if (one / METRICS).is_file() and logs_belong_to(checkpoint, one)), None)
 
 
-def _as_json(found: Result | list[Result]) -> str:
-    """Gives indented JSON, with each list of numbers on one line."""
-    text = json.dumps(found, indent=2)
-    return re.sub(r"\[\n[-+\d.e,\s]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), text) + "\n"
+def _keep(result: Result, checkpoint: Checkpoint, job: ScoringJob) -> None:
+    """Saves the result in its run's folder, for `compare`. It replaces only an earlier result of the same test."""
+    folder = _own_logs(checkpoint, job) or run_folder_of(checkpoint.path)
+    is_run = (folder / METRICS).is_file() or (folder / LAST).is_file()
+    if is_run and not (job.files["json"] and Path(job.files["json"]).parent.samefile(folder)):
+        test = digest(repr((checkpoint.path.name, result["data_digest"], result["scored_with"])).encode()) % 16**8
+        path = folder / f"{job.split}_{UNSAFE_IN_NAMES.sub('_', result['tested_on'])[:50]}_{test:08x}.json"
+        try:
+            write_json(result, path)
+            log.info("Result: %s", path)
+        except UserError:  # as in someone else's run
+            log.warning("%s cannot be written, so the result is not kept there. --json saves it elsewhere", folder)
 
 
-def _report_on(scored: ScoredSplit, checkpoint: Checkpoint | None, annotations: Annotations, job: ScoringJob) -> None:
+def _draw(scored: ScoredSplit, model: Path | None, annotations: Annotations, job: ScoringJob) -> None:
+    """Writes the figure, once any second model has been scored."""
+    models = {Path(model or scored.result["model"]).name: scored}
+    if job.beside:
+        flags = {name: value for name, value in job.flags.items() if name != "backbone"}
+        other = _score_crops(_read_checkpoint(Path(job.beside)), annotations, job._replace(flags=flags, matrix=None))
+        if other.result["data_digest"] != scored.result["data_digest"]:
+            raise UserError(f"--beside {job.beside} held out other people. Use a data set with splits of its own.")
+        models[str(job.beside) if Path(job.beside).name in models else Path(job.beside).name] = other
+    queries = find_queries(scored.split.captions, job.queries, job.words)
+    distributed.on_writer(lambda: write_figure(Path(job.files["figure"]), models, queries, job.words))
+
+
+def _report_on(scored: ScoredSplit, checkpoint: Checkpoint | None, data_set: str, job: ScoringJob) -> None:
     """Writes the report. Its curves are those of the checkpoint's own run, whatever else lies in the folder."""
     result = scored.result
     state = checkpoint.training if checkpoint else None
     folder = Path(job.flags.get("log_dir") or (run_folder_of(checkpoint.path) if checkpoint else ""))
-    has_logs = (folder / METRICS).is_file()
-    own_logs = checkpoint and has_logs and logs_belong_to(checkpoint, folder)  # they go on past the checkpoint
-    path = folder / REPORT
-    if job.report and job.report is not True:
-        path = Path(job.report)
-    elif path.exists() and has_logs and not (checkpoint and own_logs and _is_own_data(checkpoint, annotations)):
-        path = path.with_stem(re.sub(r"[^\w-]+", "_", f"report_{annotations.name}_{job.split}"))
+    own_logs = checkpoint and _own_logs(checkpoint, job)  # they go on past the checkpoint
+    path = folder / REPORT if job.files["report"] is True else Path(job.files["report"])
+    if job.files["report"] is True and (folder / METRICS).is_file():  # that name is for training's report
+        path = path.with_stem(f"report_{UNSAFE_IN_NAMES.sub('_', data_set)}_{job.split}")
     about = {"Model": result["model"]}
     if checkpoint:
         about = {"Run": str(folder), "Checkpoint": result["model"], "Trained on": result["trained_on"] or "unknown"}
-        about["Model"] = f"{_place_in_run(result)}, {SELECTIONS[result['selected_on']]}"
-    history = state.history if state else []
+        place = position(result["epoch"], result.get("step"), result.get("within_epoch"))
+        about["Model"] = f"{place}, {SELECTIONS[result['selected_on']]}"
     write_report(
         path,
         checkpoint.settings if checkpoint else {},
-        read_metrics(folder) if own_logs else history,
+        read_metrics(own_logs) if own_logs else (state.history if state else []),
         scored.summary(),
         scored.split.image_root,
         about=about,
         step=result.get("step"),
-        steps=read_steps(folder) if own_logs else [],
+        steps=read_steps(own_logs) if own_logs else [],
         group_names=state.group_names if state else [],
     )
     log.info("Report: %s", path)
-
-
-def _is_own_data(checkpoint: Checkpoint, annotations: Annotations) -> bool:
-    """Tells whether this is the data set that the model's run was trained on."""
-    if checkpoint.data.get("made") or checkpoint.made_splits:
-        return bool(_made_splits(annotations, checkpoint))
-    trained_on = checkpoint.data.get("fingerprints", {}).get("train")
-    return annotations.has("train") and annotations.sorted().fingerprint("train") == trained_on

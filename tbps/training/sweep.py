@@ -22,7 +22,7 @@ from tbps.settings.registry import ENTRIES
 from tbps.training.sweep_plan import ERROR, SweepRun, plan_sweep
 from tbps.utils.directory import PathLike, makedir, read_text
 from tbps.utils.errors import Interrupted, UserError
-from tbps.utils.logs import heartbeat, progress, start_logging, stop_heartbeat
+from tbps.utils.logs import progress, start_heartbeat, start_logging, stop_heartbeat
 from tbps.utils.process import collect_garbage_rarely, deferred_signals
 
 log = logging.getLogger(__name__)
@@ -184,10 +184,10 @@ def work() -> int:
     run, more, plugins = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_exit_with_the_sweep, daemon=True).start()
     start_logging()
+    start_heartbeat()
     try:
-        with heartbeat():
-            load_plugins(plugins)
-            run.run(**more)
+        load_plugins(plugins)
+        run.run(**more)
     except Interrupted as stop:
         return stop.exit_status
     except KeyboardInterrupt:

@@ -16,6 +16,7 @@ from tbps.utils.errors import UserError, without_password
 PathLike = str | os.PathLike[str]
 Plain = dict[str, Any]  # what a JSON file or a checkpoint holds, before it has been checked
 
+FIGURE_FORMATS = (".png", ".pdf", ".svg")
 LOCK_SECONDS = 10  # a process that was just killed may still hold its lock
 
 
@@ -67,11 +68,13 @@ def read_json(path: Path) -> Any:
         raise UserError(f"{path} is not valid JSON: {error}. Write it again, or move it away.") from None
 
 
-def check_writable(path: PathLike, flag: str) -> None:
+def check_writable(path: PathLike, flag: str, suffixes: tuple[str, ...] = ()) -> None:
     """Refuses an output file that cannot be written, before any work is done for it."""
     nearest = next(folder for folder in Path(path).absolute().parents if folder.exists())
     if Path(path).is_dir():
         raise UserError(f"{flag} {path} is a folder. Give the name of a file.")
+    if suffixes and Path(path).suffix.lower() not in suffixes:
+        raise UserError(f"{flag} {path}: end the name with {', '.join(suffixes)}.")
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UserError(f"{flag} {path} cannot be written: {nearest} is not a writable folder. Choose another place.")
 

@@ -1,5 +1,6 @@
 """The log, the progress bars, and the heartbeat that fills a command's silences."""
 
+import atexit
 import io
 import logging
 import os
@@ -9,9 +10,8 @@ import time
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 from tbps.utils.process import is_first_process
 
@@ -20,8 +20,7 @@ with warnings.catch_warnings(action="ignore"):  # that a notebook has no widgets
 
 LOGGED_SECONDS = 20  # between two lines of progress
 SILENT_SECONDS = 25  # a log gets a line after this long, even if nothing has advanced
-BEAT_SECONDS = 0.5
-PROMPTS = ("getpass", "cmd", "pdb")  # while these modules wait for the user's typing, nothing is drawn
+BEAT_SECONDS = 0.25
 HANDLER_NAME = "tbps"
 CHATTY = ("httpx", "httpcore", "huggingface_hub", "matplotlib", "filelock", "onnx_ir", "timm")
 
@@ -30,7 +29,10 @@ _finished_work = threading.Event()
 
 
 class _Console(logging.StreamHandler):
+    logged_at = 0.0
+
     def emit(self, record: logging.LogRecord) -> None:
+        _Console.logged_at = time.monotonic()
         if record.name == progress_log.name and self.stream.isatty() and sys.stderr.isatty():
             return  # the bar shows it
         with tqdm.external_write_mode(file=self.stream):
@@ -44,6 +46,7 @@ class _ToRoot(logging.Handler):
 
 class _File(logging.FileHandler):
     def __init__(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
         super().__init__(path, encoding="utf-8", errors="replace")
         self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
         self._failed = False
@@ -117,15 +120,16 @@ class Progress(tqdm):
     _logged_at = 0.0
 
     def update(self, n: float | None = 1) -> None:
-        if super().update(n) and self.last_print_t - (self._logged_at or self.start_t) >= LOGGED_SECONDS:
-            self._logged_at = self.last_print_t
+        if super().update(n or 0) and (elapsed := self.format_dict["elapsed"]) >= self._logged_at + LOGGED_SECONDS:
+            self._logged_at = elapsed
             progress_log.info("%s", self.line())
 
     def line(self) -> str:
         """Puts the progress into words."""
-        unit = "done" if self.unit == "it" else self.unit
+        state: dict[str, Any] = dict(self.format_dict)
         words = "{desc}: {n:,} of {total:,} {unit}, {remaining} left" if self.total else "{desc}: {n:,} {unit}"
-        return self.format_meter(**self.format_dict | {"bar_format": words, "unit": unit}) + self.details
+        state.update(bar_format=words, unit="done" if state["unit"] == "it" else state["unit"])
+        return self.format_meter(**state) + self.details
 
 
 def progress(items: Iterable[object] | None, title: str, **options: Any) -> Progress:
@@ -136,63 +140,28 @@ def progress(items: Iterable[object] | None, title: str, **options: Any) -> Prog
     return Progress(items, title, **options)
 
 
-class _Heartbeat(threading.Thread):
-    """Gives a sign of life whenever the terminal or the log has been silent."""
-
-    def __init__(self) -> None:
-        super().__init__(daemon=True)
-        self.started = time.monotonic()
-        self.written = dict.fromkeys((True, False), self.started)  # when a terminal, and when a file, last got text
-        self.drawn = ""
-
-    def draw(self, status: str) -> None:
-        """Replaces the status on the screen. It takes no lock, which a forked worker could inherit."""
-        if width := max(len(status), len(self.drawn)):
-            self.drawn = status
-            os.write(sys.stderr.fileno(), f"\r{status:{width}}\r".encode())
-
-    def write(self, stream: TextIO, text: str) -> int:
-        """Takes the status off the screen, and then writes."""
-        self.written[stream.isatty()] = time.monotonic()
-        self.draw("")
-        return type(stream).write(stream, text)
-
-    def run(self) -> None:
-        while is_first_process() and not _finished_work.wait(BEAT_SECONDS):
-            if sys._current_frames()[threading.main_thread().ident or 0].f_globals.get("__name__") in PROMPTS:
-                continue
-            now = time.monotonic()
-            status = f"Working, {tqdm.format_interval(now - self.started)} so far"
-            bar = min((bar for bar in tqdm._instances.copy() if hasattr(bar, "start_t")), default=None)  # the top one
-            if now - self.written[False] > SILENT_SECONDS:
-                self.written[False] = now
-                progress_log.info("%s", bar.line() if isinstance(bar, Progress) else status)
-            if sys.stderr.isatty() and now - self.written[True] > BEAT_SECONDS:
-                if bar is None:
-                    self.draw(status)
-                else:
-                    bar.refresh()
+def _beat() -> None:
+    """Turns a spinner in a terminal, and logs a line whenever the log has been silent for long."""
+    started = _Console.logged_at = time.monotonic()
+    while is_first_process() and not _finished_work.wait(BEAT_SECONDS):
+        bars: list[Any] = [bar for bar in cast(Any, tqdm)._instances.copy() if hasattr(bar, "start_t")]
+        if time.monotonic() - _Console.logged_at > SILENT_SECONDS:
+            lines = [bar.line() for bar in bars if isinstance(bar, Progress)]
+            progress_log.info("%s", "; ".join(lines) or f"Still working after {time.monotonic() - started:.0f} s")
+        if sys.stderr.isatty() and bars:
+            bars[0].refresh()  # its clock goes on, however long a step takes
+        elif sys.stderr.isatty():  # the cursor steps back, so whatever is written next covers the spinner
+            os.write(sys.stderr.fileno(), b"%c\b" % b"|/-\\"[int(time.monotonic() / BEAT_SECONDS) % 4])
 
 
-@contextmanager
-def heartbeat() -> Iterator[None]:
-    """Keeps a command from falling silent, until the block ends or `stop_heartbeat` is called."""
-    beat = _Heartbeat()
-    streams = {sys.stdout, sys.stderr}
-    for stream in streams:
-        vars(stream)["write"] = partial(beat.write, stream)
-    _finished_work.clear()
-    beat.start()
-    try:
-        yield
-    finally:
-        stop_heartbeat()
-        beat.join()
-        beat.draw("")
-        for stream in streams:
-            vars(stream).pop("write", None)  # a command may run within another
+def start_heartbeat() -> None:
+    """Keeps this process from falling silent, until it exits or calls `stop_heartbeat`."""
+    atexit.register(stop_heartbeat)
+    threading.Thread(target=_beat, daemon=True).start()
 
 
 def stop_heartbeat() -> None:
     """Says that the command only waits from now on, as a server does."""
     _finished_work.set()
+    if sys.stderr.isatty():
+        print(end=" \b", file=sys.stderr, flush=True)

@@ -48,6 +48,7 @@ class Result(TypedDict):
     caption_source: NotRequired[str]  # "model-labelled", if the annotations say that a model wrote any of the captions
     validated_on: NotRequired[str]  # the name of the set in --validate_on
     scored_with: NotRequired[dict[str, object]]  # the settings that change the scores
+    cost: NotRequired[dict[str, int]]  # at test time: `parameters`, and the `flops` of one pair
     cut_captions: NotRequired[int]  # how many were longer than the model reads
     environment: NotRequired[dict[str, str]]  # the versions of tbps, torch and transformers, and the device
     # For paired differences: each identity's number of `queries`, and its sum of each text-to-image metric.

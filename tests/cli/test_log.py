@@ -1,9 +1,11 @@
 """What a long command says while it works, in a file and in a terminal."""
 
+import logging
 import os
 import re
 import sys
 import threading
+from contextlib import contextmanager
 
 import pytest
 
@@ -20,34 +22,46 @@ def test_a_redirected_log_has_totals_and_the_time_left(tbps, demo, data, monkeyp
     assert "Encoding images: 1 of 1 " in tbps("test", model_path="run", image_dir=data).out
 
 
-def test_a_step_that_stalls_is_still_logged(monkeypatch):
+@pytest.fixture
+def beating(monkeypatch):
+    """Gives a context manager within which a quick heartbeat runs."""
     monkeypatch.setattr(logs, "BEAT_SECONDS", 0.01)
+    monkeypatch.setattr(logs, "_finished_work", threading.Event())
+
+    @contextmanager
+    def beat():
+        before = set(threading.enumerate())
+        logs.start_heartbeat()
+        (thread,) = set(threading.enumerate()) - before
+        try:
+            yield
+        finally:
+            logs.stop_heartbeat()
+            thread.join()
+
+    return beat
+
+
+def test_a_step_that_stalls_is_still_logged(beating, monkeypatch):
     monkeypatch.setattr(logs, "SILENT_SECONDS", 0)
     reader, writer = os.pipe()
     with open(reader) as log, open(writer, "w") as file:  # noqa: PTH123
-        logs.start_logging(console=file)
-        with logs.heartbeat():
-            assert log.readline().startswith("Working, 00:0")
+        logs.start_logging(console=file, level=logging.WARNING)
+        with beating():
+            assert log.readline().startswith("Still working after")
             with logs.progress(None, "Waiting", total=7, unit="files"):
                 assert any(log.readline().startswith("Waiting: 0 of 7 files") for _ in range(100))
 
 
 @pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a terminal")
-def test_a_silent_terminal_shows_a_status_that_leaves_no_trace(monkeypatch):
-    monkeypatch.setattr(logs, "BEAT_SECONDS", 0.01)
+def test_a_silent_terminal_shows_a_spinner_that_leaves_no_trace(beating, monkeypatch):
     screen, terminal = os.openpty()
-    threads = set(threading.enumerate())
     with open(terminal, "w") as stream, monkeypatch.context() as patch:  # noqa: PTH123
-        patch.setattr(sys, "stdout", stream)
         patch.setattr(sys, "stderr", stream)
-        with logs.heartbeat():
+        with beating():
             shown = os.read(screen, 1000)
-            print("found", flush=True)
-        assert set(threading.enumerate()) <= threads
+        print("done", file=stream)
         while b"\n" not in shown:
             shown += os.read(screen, 1000)
     os.close(screen)
-    line = ""
-    for text in shown.decode().partition("\n")[0].split("\r"):  # each overwrites the line from its start
-        line = text + line[len(text) :]
-    assert b"Working, 00:0" in shown and line.strip() == "found"
+    assert re.match(rb"\S\x08", shown) and b" \b" in shown and re.sub(rb".\x08", b"", shown).strip() == b"done"

@@ -5,7 +5,9 @@ import shutil
 import statistics
 from pathlib import Path
 
-from tbps import compare, train
+import pytest
+
+from tbps import compare, sweep, train
 from tbps import test as score
 from tbps.datasets.sample import write_sample
 from tests.helpers import metrics
@@ -46,3 +48,39 @@ def test_compare_averages_only_seeds(demo, data, caplog):
     ]
     assert rows[2]["differs_in"]["scored with image_size"] == "48x16" and rows[4]["differs_in"]["margin"] == "0.5"
     assert "copy repeats r0" in caplog.text
+
+
+def test_a_test_is_kept_in_its_run_and_replaces_only_itself(tbps, demo, data):
+    tbps("train", **demo)
+    report = Path("run/report.html").read_bytes()
+    for flags in ({}, {"report": True}, {"reranking": True}, {"json": "run/mine.json"}, {"image_size": "48x16"}):
+        tbps("test", model_path="run", image_dir=data, **flags)
+    assert len(list(Path("run").glob("test_people_*.json"))) == 3
+    rows = compare("run", split="test")
+    assert sorted(row["differs_in"]["scored with image_size"] for row in rows) == ["48x16", "96x32"]
+    assert "run (scored with image\\_size=48x16) & 1 & 0.4 & " in rows.format("latex")
+    assert Path("run/report.html").read_bytes() == report and Path("run/report_people_test.html").exists()
+
+
+def test_the_table_has_a_row_for_each_method_and_columns_for_each_data_set(data):
+    write_sample(Path("other"), 14)
+    grid = f"[grid]\nimage_dir = ['{data}', 'other']"
+    Path("s.toml").write_text(f"recipe = 'demo'\nseeds = [0]\n[variants.base]\n[variants.ours]\nlr = 1e-3\n{grid}")
+    sweep("s.toml", "out", num_epoches=1, in_process=True)
+    score(next(Path("out").glob("base*people/seed_0")), image_dir="other")
+    rows = compare("out", baseline="base", split="test")
+    found = {(row["name"], row["trained_on"], row["scored_on"]): row["scores"]["mAP"]["mean"] for row in rows}
+    header, _, *lines = ([cell.strip() for cell in line.split("|")] for line in rows.format("markdown").splitlines())
+    table = {line[1].partition(" (other test: SEEN")[0]: dict(zip(header, line, strict=True)) for line in lines}
+    assert list(table) == ["base", "base (trained on people)", "ours"] and table["ours"]["Params (M)"] == "0.4"
+    for name in ("people", "other"):
+        ours, base = (found[method, name, f"{name} test"] for method in ("ours", "base"))
+        assert table["ours"][f"{name} test: mAP"] == f"{ours:.2f}"
+        assert float(table["ours"][f"{name} test: Δ mAP"]) == pytest.approx(ours - base, abs=0.006)
+    assert table["base (trained on people)"]["people test: mAP"] == ""
+    for run in Path("out").glob("ours*"):  # runs that were started by hand
+        shutil.copytree(run, Path("mine/ours", "other" if run.name.endswith("other") else "people"))
+    assert [row["name"] for row in compare("mine", split="test")] == ["ours", "ours"]
+    latex = rows.format("latex")
+    assert r"& \multicolumn{7}{c}{people test} & \multicolumn{7}{c}{other test} \\" in latex
+    assert r"\cmidrule(lr){5-11}\cmidrule(lr){12-18}" in latex and latex.isascii()

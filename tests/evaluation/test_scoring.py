@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from benchmarks import plain
-from tbps import load_model
+from tbps import evaluate_scores, load_model
+from tbps import test as score
 from tbps.evaluation import table
 from tests.helpers import load
 
@@ -25,6 +26,33 @@ def test_saved_scores_are_in_annotation_order_for_a_gallery_of_three(tbps, train
     result, ids = json.loads((tmp_path / "r.json").read_text()), torch.tensor([record["id"] for record in records])
     assert result["t2i"] == pytest.approx(plain.metrics(expected, ids.repeat_interleave(2), ids))
     assert result["i2t"] == pytest.approx(plain.metrics(expected.T, ids, ids.repeat_interleave(2)))
+
+
+@pytest.mark.parametrize("method", ["best", "rde", "tracks"])  # each embedding is more than the towers' feature
+def test_saved_features_give_the_tests_own_scores(method, tbps, trained, data):
+    records = [record | {"split": "test"} for record in json.loads((data / "reid_raw.json").read_text())[::-2]]
+    Path("all.json").write_text(json.dumps(records))
+    files = {"save_features": "f.npz", "save_scores": "s.npy", "json": "r.json"}
+    tbps("test", model_path=trained(method), image_dir=data, anno_dir="all.json", **files)
+    saved = np.load("f.npz")
+    scores = saved["text"] @ saved["image"].T
+    np.testing.assert_allclose(scores, np.load("s.npy"), atol=1e-6)
+    assert saved["image_id"].tolist() == saved["text_id"][::2].tolist() == [record["id"] for record in records]
+    expected = json.loads(Path("r.json").read_text())["t2i"]
+    assert evaluate_scores(scores, saved["text_id"], saved["image_id"])["t2i"] == pytest.approx(expected)
+
+
+def test_the_cost_is_of_what_scoring_uses(trained, data):
+    irra, clip, cmpm = (score(trained(method), image_dir=data)["cost"] for method in ("irra", "clip", "cmpm"))
+    assert irra == clip  # IRRA's further layers are for training
+    assert clip["parameters"] == sum(map(torch.numel, load_model(trained("clip")).model.parameters()))
+
+    def block(queries, tokens):  # multiplications: of width 32, with an MLP of width 48
+        return 2 * tokens * 32 * 32 + queries * (2 * 32 * 32 + 2 * tokens * 32 + 2 * 32 * 48)
+
+    towers = sum(block(tokens, tokens) + block(1, tokens) + 32 * 24 for tokens in (1 + 4 * 2, 77))
+    assert clip["flops"] == 2 * (8 * 3 * 16 * 16 * 32 + towers + 24)
+    assert cmpm["flops"] > 2 * 100 * 2 * 8 * 64 * 64  # of its two LSTMs, for 100 words
 
 
 def test_the_reranked_scores_are_those_of_the_saved_matrix(tbps, trained, data):

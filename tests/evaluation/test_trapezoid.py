@@ -84,7 +84,8 @@ def test_an_older_result_without_it_is_shown_and_compared(demo):
     write_market(Path("market"))
     result = train(**demo | {"image_dir": "market"}).test(json="run/new.json")
     del result["mAP_trapezoid"]
-    Path("run/old.json").write_text(json.dumps(result))
-    new, old = compare("run", baseline="run", split="test")
+    (new,) = compare("run", split="test")
+    Path("run/new.json").write_text(json.dumps(result))
+    (old,) = compare("run", baseline="run", split="test")
     assert new["scores"] == old["scores"] and old["difference"]["mAP"]["mean"] == 0
     assert "mAP_trapezoid" not in describe(result)
