@@ -1,12 +1,14 @@
 """Indexing the files of real recorders: their damage, their clocks, and walks that span two files."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from tbps import Index, load_model
 from tbps.footage import scanning
+from tbps.footage.video import Video
 from tests.videos import SHORT, Blobs, box_of, colour_of, remux, write_fragments, write_video
 
 pytestmark = pytest.mark.usefixtures("in_berlin")
@@ -49,6 +51,19 @@ def test_a_cameras_zone_and_offset_are_set_later_and_decode_nothing(tbps, refuse
     assert "Did you mean Europe/Berlin" in refused("index", "clips", out="index", time_zone="europe/berlin")
     assert "no folder gat" in refused("index", "clips", out="index", time_zone="gat=UTC")
     assert "number of seconds" in refused("index", "clips", out="index", clock_offset="soon")
+
+
+def test_the_times_that_an_earlier_release_misread_are_mended_with_no_decoding(build, monkeypatch):
+    write_video("clips/gate_20260301_140000-20260301_140002.mp4", SHORT, who=["red"])
+    store = build().store
+    (file,) = store.files()
+    with store.changing():  # as that release took the end for the start
+        store.replace_files({file.name: replace(file, taken=file.taken + 2)})
+        store.set_info(replace(store.info(), clocks_applied=True))
+    assert Index("index").search("red")[0].when().startswith("2026-03-01 14:00:02")
+    monkeypatch.delattr(Video, "_decode")
+    (walk,) = build().search("red")
+    assert walk.when() == "2026-03-01 14:00:00 to 14:00:01 +01:00 (by its name)"
 
 
 def test_a_guess_is_shown_as_one(build, tbps):
