@@ -9,6 +9,7 @@ from datetime import datetime
 from getpass import getpass
 from json import dumps
 from pathlib import Path
+from shlex import quote
 from typing import TYPE_CHECKING, Any
 
 import tbps
@@ -47,7 +48,7 @@ INDEX_MODEL = setting_flags(
 @command(
     "encode person crops, or the people in pictures and videos, for searching",
     argument("folder", "FOLDER", "a folder, or one file"),
-    argument("--out", "INDEX", "a folder or a postgresql:// URL; made or updated", required=True),
+    argument("--out", "INDEX", "a folder or a postgresql:// URL; made or updated (default: FOLDER.index, here)"),
     switch("--drop_missing", "go on even if most indexed images are gone"),
     DETECT,
     switch("--watch", "keep running, and take new and growing files as they come"),
@@ -56,7 +57,7 @@ INDEX_MODEL = setting_flags(
         "--time_zone", "[CAMERA=]ZONE", "the zone of the clocks, such as Europe/Berlin, or of one camera's folder"
     ),
     repeatable("--clock_offset", "[CAMERA=]SECONDS", "seconds to add to the cameras' times, or to one camera's"),
-    setting_flags(scopes.SCORING, SCORING_HELP),
+    setting_flags(scopes.SCORING, SCORING_HELP | {"backbone": f"a model to use untuned ({scopes.DEFAULT_BACKBONE})"}),
     plugin_flags,
     DETECTOR,
     DETECTION_THRESHOLD,
@@ -64,8 +65,9 @@ INDEX_MODEL = setting_flags(
 )
 def index(folder: str, out: str, watch: bool, time_zone: list[str], clock_offset: list[str], **settings: Any) -> None:
     from tbps.footage.clocks import Clocks
+    from tbps.search.api import text_half
     from tbps.search.indexing import Indexer
-    from tbps.search.stores import shown_place
+    from tbps.search.stores import open_store, shown_place
 
     names = ("drop_missing", "new_model", "detect", "detector", "detection_threshold", "fps")
     options = {name: settings.pop(name) for name in names}
@@ -73,6 +75,7 @@ def index(folder: str, out: str, watch: bool, time_zone: list[str], clock_offset
     if watch and options["drop_missing"]:
         raise UserError("With --watch, --drop_missing would empty the index when a drive fails. Run it once without.")
     clocks = Clocks.parse(time_zone, clock_offset)
+    out = out or f"{Path(folder).resolve().name}.index"
     indexer = Indexer(Path(folder), out, **options, clocks=clocks, settings=settings)
     place = shown_place(out)
     if watch:
@@ -85,6 +88,10 @@ def index(folder: str, out: str, watch: bool, time_zone: list[str], clock_offset
     if changes.encoded_again:
         print(f"{place}: {changes.encoded_again:,} images encoded again with the new model")
     print(f"{place}: {_done(changes)}")
+    if changes.people is None and (changes.encoded or changes.encoded_again):
+        text_half(open_store(out), {})  # now, so that the first search need not wait for it
+    if not changes.unchanged:
+        print(f'Next: tbps search {quote(place)} "a red coat", or tbps serve {quote(place)}', file=sys.stderr)
 
 
 def _done(changes: "Changes") -> str:

@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -58,6 +59,12 @@ def check_has_files(source: Path, videos: bool) -> None:
     passed_over = Counter[str]()
     if not any(find_files(source, source.parent, videos, passed_over, [])):
         raise nothing_found(source, videos, passed_over)
+
+
+def is_mostly_videos(source: Path) -> bool:
+    """Tells whether it has at least as many videos as pictures, which a recorder may leave as previews."""
+    names = [entry.name for entry in islice(_below(source, Counter(), []), 10_000) if not _is_hidden(entry.name)]
+    return sum(map(is_video, names)) >= max(1, sum(name.lower().endswith(SUFFIXES) for name in names))
 
 
 def find_files(

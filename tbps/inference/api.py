@@ -36,13 +36,11 @@ def open_model(
     *,
     defaults: Mapping[str, object] | None = None,
     checkpoint: "Checkpoint | None" = None,
-    lazily: bool = False,
 ) -> "TorchEncoder | OnnxEncoder":
     """Opens the model at `path`, or else the untuned backbone that the `settings` name. Every model is opened here.
 
     `defaults` fill the gaps in `settings`, except for an ONNX export, whose own are fixed. `checkpoint` is the one at
-    `path`, if the caller has read it already. Opened `lazily`, its weights are read only as they are used, so its file
-    must not be changed.
+    `path`, if the caller has read it already.
     """
     folder = find_export(path) if path else None
     if path and folder and (info := ExportInfo.read(folder)).format == "onnx":
@@ -55,16 +53,11 @@ def open_model(
     load_named_plugins(settings)  # a plug-in's method may be the one that knows the file
     if path and not checkpoint:
         checkpoint = open_checkpoint(str(folder or path))
-    return TorchEncoder.build(checkpoint, settings, str(path), lazily=lazily)
+    return TorchEncoder.build(checkpoint, settings, str(path), lazily=bool(folder))  # no export is ever rewritten
 
 
 def load_recorded(
-    record: ModelRecord,
-    place: PathLike | None,
-    settings: Mapping[str, object],
-    *,
-    anew: bool = False,
-    lazily: bool = False,
+    record: ModelRecord, place: PathLike | None, settings: Mapping[str, object], *, anew: bool = False
 ) -> "TorchEncoder | OnnxEncoder":
     """Opens an index's model with its recorded settings, from `place` or else from where it came.
 
@@ -84,7 +77,7 @@ def load_recorded(
     recorded = {name: value for name, value in record.settings.items() if name != "tokenizer" or not is_export}
     if names_backbone and not is_export and not Path(place).is_file():
         return open_model(None, {**settings, "backbone": str(place)}, defaults=OLD_INDEX_DEFAULTS | recorded)
-    return open_model(place, settings, defaults=None if anew else recorded, lazily=lazily)
+    return open_model(place, settings, defaults=None if anew else recorded)
 
 
 def export_model(

@@ -166,8 +166,8 @@ def _for_ascii(pieces: str) -> str:
     """Leaves out the tokens and merges that lower-case ASCII text cannot reach. A space is written as ▁."""
     model = (content := json.loads(pieces))["model"]
     model["vocab"] = {token: number for token, number in model["vocab"].items() if token.replace("▁", "").isascii()}
-    model["merges"] = [(a, b) for a, b in model["merges"] if a + b in model["vocab"] and (a + b).lower() == a + b]
-    return json.dumps(content)
+    model["merges"] = [f"{a} {b}" for a, b in model["merges"] if a + b in model["vocab"] and (a + b).lower() == a + b]
+    return json.dumps(content, ensure_ascii=False)
 
 
 def _from_sentencepiece(model: Any) -> tokenizers.Tokenizer:

@@ -4,6 +4,7 @@ import logging
 import os
 from contextlib import suppress
 from datetime import datetime
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,25 @@ from tbps.footage.clocks import Clocks, PerCamera, parse_cut_off
 from tbps.footage.detection import Detector
 from tbps.inference.api import load_recorded
 from tbps.inference.encoder import BaseEncoder
+from tbps.inference.onnx import OnnxEncoder
 from tbps.inference.reranking import OtherModel, Reranker
+from tbps.models.export_format import WEIGHTS, ExportInfo
 from tbps.search.indexing import Indexer
 from tbps.search.indexing.forgetting import Forgotten, forget_in
-from tbps.search.indexing.models import check_model
+from tbps.search.indexing.models import check_model, is_on_hub
 from tbps.search.searcher import Searcher
 from tbps.search.stores import open_store
-from tbps.search.stores.store import Store
+from tbps.search.stores.store import Store, write_folder
 from tbps.settings import Flags
 from tbps.settings.scopes import MACHINE, check_keywords
+from tbps.utils.cache import cache_entry
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UserError
+from tbps.utils.process import package_version
 
 log = logging.getLogger(__name__)
+
+LARGE_BYTES = 100_000_000  # a model with more weights is worth exporting
 
 
 class Index(Searcher):
@@ -31,8 +38,8 @@ class Index(Searcher):
 
     It uses its own model, unless `model` is that one's path or is already loaded.
     `reranker` orders the best matches again. It is any other model, or has the members of `Reranker`. Other keywords,
-    such as `device` and `plugin`, go to `load_model`. Opened `lazily`, its first answer comes sooner, but the model's
-    file must not be changed while it is in use.
+    such as `device` and `plugin`, go to `load_model`. Opened `lazily`, as the commands open it, it starts without
+    PyTorch, and opens the whole model only for a photo.
     """
 
     def __init__(
@@ -54,7 +61,8 @@ class Index(Searcher):
             return _checked_model(store, None, settings | {"model_path": "", "backbone": ""})
 
         second = reranker if reranker is None or isinstance(reranker, Reranker) else OtherModel(reranker)
-        super().__init__(store, _checked_model(store, model, settings, lazily), open_model, second, shortlist)
+        quick = text_half(store, settings) if lazily and model is None else None
+        super().__init__(store, quick or _checked_model(store, model, settings), open_model, second, shortlist)
 
     @classmethod
     def build(
@@ -85,20 +93,37 @@ class Index(Searcher):
             log.warning("%s", message)
         if update.model.loaded:
             return cls(folder, update.model.loaded)
-        on_machine = {name: value for name, value in settings.items() if name in MACHINE}
-        return cls(folder, **on_machine)
+        return cls(folder, **{name: value for name, value in settings.items() if name in MACHINE})
 
 
-def _checked_model(
-    store: Store, model: BaseEncoder | PathLike | None, settings: Flags, lazily: bool = False
-) -> BaseEncoder:
+def text_half(store: Store, flags: Flags) -> BaseEncoder | None:
+    """Opens an ONNX export of a large model's text half, if it can have one. The first call puts it into the cache."""
+    record, copy = store.info().model, store.own_model()
+    is_large = any(file.stat().st_size > LARGE_BYTES for file in copy.glob(WEIGHTS)) if copy else is_on_hub(record)
+    if not is_large or len(record.shapes) > 1 or flags.keys() - {"look_alikes", "check_outfits", "device"}:
+        return None
+    key = (record.fingerprint, record.tokenizer, sorted(record.settings.items()), package_version("tbps"))
+    with cache_entry("sentences", key, [copy] if copy else []) as folder, suppress(UserError, OSError):
+        if not folder.exists() and folder.parent.name == "sentences":  # and not in a stand-in for the cache
+            from tbps.inference.export_onnx import write_text_half
+
+            whole = _checked_model(store, None, {"device": "cpu", "precision": "fp32"})
+            write_folder(folder, partial(write_text_half, whole, record))
+        model = OnnxEncoder(folder, ExportInfo.read(folder), flags, record.origin)
+        model.whole_model = cache(lambda: _checked_model(store, None, flags))
+        return model
+    return None
+
+
+def _checked_model(store: Store, model: BaseEncoder | PathLike | None, settings: Flags) -> BaseEncoder:
     """Opens the model that is named, or else the index's, and refuses it unless it gives the index's features."""
     model = model or settings.get("model_path") or settings.get("backbone") or None
-    copy = store.own_model()
-    is_the_copy = model is None and copy and not settings.keys() & {"image_size", "flip_test"}
+    record, copy = store.info().model, store.own_model()
+    changed = settings.keys() & {"image_size", "flip_test", "image_positions", "pixel_statistics", "tokenizer"}
+    is_its_own = model is None and not changed and (copy or (record.tokenizer and is_on_hub(record)))
     if model is None or isinstance(model, str | os.PathLike):
-        model = load_recorded(store.info().model, model or copy, settings, lazily=lazily)
-    if not is_the_copy:  # the check reads all the weights
+        model = load_recorded(record, model or copy, settings)
+    if not is_its_own:  # the check reads all the weights
         check_model(store, model.record())
     return model
 

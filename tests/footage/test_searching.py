@@ -3,6 +3,8 @@
 import csv
 import json
 import os
+import re
+import shlex
 import shutil
 import sqlite3
 from datetime import UTC, datetime
@@ -88,9 +90,20 @@ def test_later_runs_need_only_the_folder_and_decode_nothing_twice(indexed, tbps,
     assert "made with --fps 2" in refused("index", clips, out="index", fps=5)
 
 
-def test_without_detect_videos_are_passed_over_with_a_hint(clips, tbps, refused, trained):
+def test_a_folder_of_videos_needs_no_flags(clips, tbps, models, monkeypatch):
+    monkeypatch.setattr("tbps.search.indexing.models.DEFAULT_BACKBONE", str(models / "siglip"))
+    first = tbps("index", clips.rename("my clips"))
+    assert "my clips.index: 3 files scanned" in first.out
+    search = shlex.split(re.search("Next: tbps (.*), or", first.err)[1])
+    assert "a.mp4" in tbps(*search).out
+    again = tbps("index", "my clips/")
+    assert "3 unchanged" in again.out and "Next" not in again.err
+
+
+def test_among_more_pictures_videos_are_passed_over_with_a_hint(clips, tbps, refused, trained):
     model = {"model_path": trained("cmpm"), "out": "index"}
-    assert "1 videos (--detect" in refused("index", "clips/gate", **model)
+    for name in ("second.png", "third.png"):
+        Image.new("RGB", (8, 16)).save(clips / name)
     assert "Add --detect" in refused("index", clips, **model, fps=1)
     assert "above 0" in refused("index", clips, **model, detect=True, fps="nan")
     assert "2 videos (--detect" in tbps("index", clips, **model).err

@@ -12,9 +12,11 @@ import torch
 import transformers
 
 from tbps import Index, load_model
+from tbps.inference.pytorch import TorchEncoder
 from tbps.models import pretrained as hub
 from tbps.models.dual_encoder import CLIP_STATISTICS
 from tbps.models.tokenizer import Tokenizer
+from tbps.search.indexing import Indexer
 from tests import tiny
 from tests.helpers import load, run_python
 
@@ -62,6 +64,18 @@ def test_a_revision_is_pinned_recorded_and_downloaded_once(tbps, models, data, o
     assert asked == [("maker/clip", "v2")]
     assert loaded == [("maker/clip", "abc123", "1", kernels) for kernels in (None, False, None)]
     assert load("run/last.pth.tar")["parts"]["revisions"] == {"maker/clip": "abc123"}
+
+
+def test_a_commit_is_hashed_and_its_tokenizer_is_read_only_once(data, on_the_hub, monkeypatch):
+    def record(out, **flags):
+        return Indexer(data / "imgs", out, settings=flags).prepare().store.info().model
+
+    first = record("first")
+    assert first.origin == {"backbone": "google/siglip2-base-patch16-224@abc123"}
+    assert record("smaller", image_size="32x16").fingerprint != first.fingerprint
+    monkeypatch.setattr(TorchEncoder, "fingerprint", None)
+    monkeypatch.setattr(Tokenizer, "describe", None)
+    assert record("second") == first and Index("first").model.origin == first.origin
 
 
 def test_a_backbones_own_mean_and_deviation_are_used_and_kept(tbps, models, data):

@@ -160,3 +160,36 @@ def test_search_takes_a_file_of_queries(tbps, refused, trained, data):
     assert "either" in refused("search", "index") and "either" in refused("search", "index", "red", queries="q.txt")
     Path("q.txt").write_text("red\n" + "x" * 3000)
     assert "line 2" in refused("search", "index", queries="q.txt")
+
+
+@pytest.mark.slow
+def test_a_large_model_answers_sentences_without_being_opened(tbps, trained, crops, monkeypatch):
+    monkeypatch.setattr("tbps.search.api.LARGE_BYTES", 0)
+    tbps("index", crops, model_path=trained("best"), out="index", precision="fp32")
+    whole, photo = Index("index"), crops / "camera_1/00001.png"
+
+    def assert_same(matches, expected):
+        assert [match["path"] for match in matches] == [match.path for match in expected]
+        assert [match["score"] for match in matches] == pytest.approx([match.score for match in expected], abs=1e-5)
+
+    sentence = "a red jacket and blue trousers, no backpack"
+    with monkeypatch.context() as patch:
+        patch.setattr(TorchEncoder, "build", None)
+        assert_same(found(tbps, sentence), whole.search(sentence, 1000))
+        with_look_alikes = found(tbps, sentence, look_alikes=True)
+    assert_same(with_look_alikes, Index("index", look_alikes=True).search(sentence, 1000))
+    assert_same(found(tbps, sentence, like=photo), whole.search(sentence, 1000, like=photo))
+
+
+def test_an_export_that_fails_is_neither_used_nor_tried_again(tbps, trained, crops, monkeypatch):
+    def write_onnx(encoder, info, folder, **_):
+        info.write(folder)
+        raise UserError("The exported text features differ.")
+
+    tbps("index", crops, model_path=trained("best"), out="index")
+    expected = found(tbps)
+    monkeypatch.setattr("tbps.search.api.LARGE_BYTES", 0)
+    monkeypatch.setattr("tbps.inference.export_onnx.write_onnx", write_onnx)
+    first, second = (tbps("search", "index", "a red jacket", json=True, top_k=1000) for _ in range(2))
+    assert json.loads(first.out) == json.loads(second.out) == expected
+    assert "features differ" in first.err and "only once" not in second.err

@@ -12,7 +12,7 @@ from typing import Any
 from tbps.footage.clocks import Clocks
 from tbps.footage.detection import Detection, DetectionRecord, Detector, check_detection_flags
 from tbps.footage.detectors import load_detection
-from tbps.footage.files import check_has_files, check_source, file_versions
+from tbps.footage.files import check_has_files, check_source, file_versions, is_mostly_videos
 from tbps.inference.encoder import BaseEncoder
 from tbps.search.indexing.adding import Changes
 from tbps.search.indexing.models import IndexModel
@@ -68,7 +68,7 @@ class Indexer:
         recorded = store.info().detection if store else None
         flags = {"detection_threshold": self.detection_threshold, "fps": self.fps}
         given = {name: value for name, value in flags.items() if value is not None}
-        detect = self.detect or bool(recorded)
+        detect = self.detect or bool(recorded) or (not store and is_mostly_videos(self.source))
         if (given or self.detector) and not detect:
             raise UserError(f"--{next(iter(given), 'detector')} is for finding people in footage. Add --detect.")
         if self.new_model and not (store and self.source.is_dir()):

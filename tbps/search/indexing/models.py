@@ -1,7 +1,7 @@
 """Keeps an index and its model together: loads the model when it is needed, refuses another, or changes over to it."""
 
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from tbps.search.pictures import file_problem, read_picture
 from tbps.search.records import Match
 from tbps.search.stores.store import FeatureBatches, SaveModel, Store
 from tbps.settings import Flags, overlay, validate
+from tbps.settings.scopes import DEFAULT_BACKBONE
+from tbps.utils.cache import remembered
 from tbps.utils.downloads import split_revision
 from tbps.utils.errors import UnreadableImage, UnreadableVideo, UserError
 from tbps.utils.logs import progress
@@ -35,8 +37,8 @@ class IndexModel:
         if not given and store and not anew and _is_recorded(store, settings):
             self.record = store.info().model
         else:
-            self.loaded = given or _load(store, settings, anew=anew)
-            self.record = self.loaded.record()
+            self.loaded = model = given or _load(store, settings, anew=anew)
+            self.record = given.record() if given else _record_of(model, settings)
 
     def get(self) -> BaseEncoder:
         """Gives the model, which this may have to load."""
@@ -44,7 +46,7 @@ class IndexModel:
             assert self._store
             unnamed = self._settings | {"model_path": "", "backbone": ""}
             model = load_recorded(self.record, self._store.own_model(), unnamed)
-            check_model(self._store, model.record())
+            check_model(self._store, _record_of(model, self._settings))
             self.loaded = model
         return self.loaded
 
@@ -55,10 +57,11 @@ class IndexModel:
 
     def saver(self) -> SaveModel | None:
         """Gives the function that saves the index's copy. One commit on the hub cannot change, so it needs none."""
-        return None if _is_on_hub(self.record) else lambda folder: self.get().save(folder, self.record)
+        return None if is_on_hub(self.record) else lambda folder: self.get().save(folder, self.record)
 
 
-def _is_on_hub(record: ModelRecord) -> bool:
+def is_on_hub(record: ModelRecord) -> bool:
+    """Tells whether the model is a commit on the hub."""
     return any(not Path(place).is_absolute() for place in record.origin.values())
 
 
@@ -69,14 +72,22 @@ def _load(store: Store | None, settings: Flags, *, anew: bool) -> BaseEncoder:
         return load_recorded(store.info().model, backbone, settings)
     if store and not backbone and not settings.get("model_path"):
         return load_recorded(store.info().model, None if anew else store.own_model(), settings, anew=anew)
-    return load_model(**settings)
+    return load_model(**settings | ({} if backbone or settings.get("model_path") else {"backbone": DEFAULT_BACKBONE}))
+
+
+def _record_of(model: BaseEncoder, flags: Flags) -> ModelRecord:
+    """Gives the record of a model just opened with these flags. A backbone on the hub is hashed only once."""
+    if "backbone" not in model.origin or Path(model.origin["backbone"]).exists() or flags.get("tokenizer"):
+        return model.record()
+    key = (model.origin, model.scored_with(), flags)
+    return ModelRecord(**remembered("backbones", key, lambda: asdict(model.record())))
 
 
 def _is_recorded(store: Store, settings: Flags) -> bool:
     """Says whether the flags just repeat what the index was made with, and it can open that model by itself."""
     record = store.info().model
     copy = store.own_model()
-    if not record.tokenizer or not (copy or _is_on_hub(record)):  # an earlier release made it
+    if not record.tokenizer or not (copy or is_on_hub(record)):  # an earlier release made it
         return False
     others = settings.keys() - {"model_path", "backbone", *LEAVE_FEATURES_ALONE}
     given = {name: value for name, value in settings.items() if name in others and value is not None}
@@ -86,7 +97,7 @@ def _is_recorded(store: Store, settings: Flags) -> bool:
     if not (named := str(settings.get("model_path") or settings.get("backbone") or "")):
         return True
     origin = next(iter(record.origin.values()), "")
-    if _is_on_hub(record):
+    if is_on_hub(record):
         return named in (origin, split_revision(origin)[0])
     path = Path(origin)  # a run's best checkpoint lies two levels below its folder
     if not copy or not path.exists() or Path(named).resolve() not in (path, path.parent.parent):

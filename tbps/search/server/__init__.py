@@ -53,7 +53,7 @@ def serve(
                 "and give --users users.json."
             )
         auth = auth_middleware(Path(users), audit_log, port) if users else None
-        index = index if isinstance(index, Index) else Index(index, **settings)
+        index = index if isinstance(index, Index) else Index(index, lazily=True, **settings)
         kind = "sightings" if index.store.info().detection else "images"
         url_host = f"[{host}]" if ":" in host else host
         stop_heartbeat()
