@@ -2,18 +2,35 @@
 
 import json
 import os
+import resource
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import ROOT, run_python, unpack_release
+import torch
+
+from benchmarks.common import DEVICE, ROOT, agreement, run_python, unpack_release
 from tbps.datasets.sample import write_sample
+from tbps.settings.scopes import DEFAULT_BACKBONE
+from tbps.utils.devices import compute_dtype
 
 RELEASE = "09b2e41"
+LAST_RELEASE = "dd64ac5"
 QUERY = "a woman in a red coat with a black bag"
 CROPS = 96
+
+# Saves a checkpoint without training, which the time of a search does not depend on.
+UNTRAINED_BEST = """
+import sys, torch
+from tbps.models.model import Model
+from tbps.settings import overlay, read_recipe, validate
+model = Model(validate(overlay(read_recipe("best"), {"num_classes": 3})))
+model.hubness.captions.normal_(std=0.03)
+content = {"network": model.state_dict(), "settings": model.settings.stored(), "parts": model.parts}
+torch.save(content | {"format_version": 4, "data": {}, "best": None}, sys.argv[1])
+"""
 
 # Prints the crops a second of a warm model, from the files to the finished index.
 INDEX_RATE = """
@@ -45,28 +62,48 @@ def _prepared() -> Path:
     return folder
 
 
+def _indexes(folder: Path) -> dict[str, Path]:
+    """Lets the last release index a few crops with the default model and with a checkpoint of `best`, once."""
+    models = {"default": ("--backbone", DEFAULT_BACKBONE), "best": ("--model_path", folder / "best.pth.tar")}
+    if not (folder / "release").exists():
+        unpack_release(LAST_RELEASE, folder / "release")
+        write_sample(folder / "few", 3)
+        run_python(folder / "release", "-c", UNTRAINED_BEST, folder / "best.pth.tar")
+        for name, model in models.items():
+            run_python(folder / "release", "-m", "tbps", "index", folder / "few/imgs", *model, "--out", folder / name)
+    return {name: folder / name for name in models}
+
+
+def _search(code: Path, index: Path) -> dict[str, Any]:
+    """Runs `tbps search`. Gives each picture's score, the seconds by the clock and on a processor, and the memory."""
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    output, seconds, peak = run_python(code, "-m", "tbps", "search", index, QUERY, "--json")
+    cpu_seconds = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+    scores = [match["score"] for match in sorted(json.loads(output), key=lambda match: match["path"])]
+    return {"scores": scores, "seconds": seconds, "cpu_seconds": cpu_seconds, "peak_gb": peak}
+
+
 def cold_search(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
-    """Times `tbps search` up to its answer, with the files in the system's cache. Each side has its own index."""
-    folder = _prepared()
-    sides = {"release": (folder / "release", "run"), "checkpoint": (ROOT, "run"), "onnx": (ROOT, "onnx")}
-    with tempfile.TemporaryDirectory() as indexes:
-        for name, (code, model) in sides.items():
-            place = ("--model_path", folder / model, "--out", Path(indexes, name))
-            run_python(code, "-m", "tbps", "index", folder / "few/imgs", *place, "--precision", "fp32")
+    """Times `tbps search` in a new process, beside the last release, with the files in the system's cache.
 
-        def search(name: str) -> tuple[str, float, float]:
-            return run_python(sides[name][0], "-m", "tbps", "search", Path(indexes, name), QUERY, "--json")
-
-        first, *rounds = ({name: search(name) for name in sides} for _ in range(1 + repeats))
-    scores = {name: [match["score"] for match in json.loads(found[0])] for name, found in first.items()}
-    if max(abs(a - b) for found in scores.values() for a, b in zip(found, scores["release"], strict=True)) > 1e-4:
-        raise SystemExit(f"The answers differ: {scores}")
-    seconds = {name: statistics.median(found[name][1] for found in rounds) for name in sides}
-    return {
-        "seconds": seconds,
-        "ratio": {name: seconds["release"] / seconds[name] for name in ("checkpoint", "onnx")},
-        "peak_gb": {name: max(found[name][2] for found in rounds) for name in sides},
-    }
+    `first` is the search that fills tbps's own cache, if that is empty. Where the release computes in bf16, the scores
+    differ by its rounding.
+    """
+    folder = Path(tempfile.gettempdir(), f"tbps-cold-search-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    tolerance = 1e-5 if compute_dtype("auto", DEVICE) == torch.float32 else 2e-3
+    results: dict[str, dict[str, Any]] = {}
+    for name, index in _indexes(folder).items():
+        first = _search(ROOT, index)
+        old, new = zip(
+            *((_search(folder / "release", index), _search(ROOT, index)) for _ in range(repeats)), strict=True
+        )
+        results[name] = {"score_difference": agreement(old[0]["scores"], new[0]["scores"], tolerance)}
+        for measure in ("seconds", "cpu_seconds", "peak_gb"):
+            release, now = (statistics.median(run[measure] for run in side) for side in (old, new))
+            found = {"release": release, "tbps": now, "ratio": release / now, "first": first[measure]}
+            results[name] |= {measure: found}
+    return results
 
 
 def index_rate(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
