@@ -3,7 +3,6 @@
 `args` is the parsed settings, or any namespace with NAFS's attribute names, the rest taking their defaults.
 """
 
-import logging
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -28,10 +27,8 @@ from tbps.training.launch import log_size, new_model
 from tbps.training.optimizer import optimizer_for
 from tbps.training.schedules import scheduler_for
 from tbps.training.step import place, training_devices
-from tbps.utils.directory import PathLike, makedir
-from tbps.utils.logs import start_logging
-
-log = logging.getLogger(__name__)
+from tbps.utils.directory import PathLike
+from tbps.utils.logs import log, start_logging
 
 Transform = Callable[[Image.Image], object]
 Parameters = Tensor | Iterable[Tensor] | None
@@ -145,9 +142,7 @@ def lr_scheduler(
 def log_config(args: Namespace, ca: str) -> None:
     """Logs to the console and to `<log_dir>/<ca>.log`, starting with the settings."""
     settings = as_settings(args)
-    logs = run_folders(settings)[1]
-    makedir(logs)
-    start_logging(logs / f"{ca}.log")
+    start_logging(run_folders(settings)[1] / f"{ca}.log")
     log.info("Settings: %s", describe_settings(settings))
 
 

@@ -3,7 +3,6 @@
 import codecs
 import csv
 import json
-import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -21,11 +20,9 @@ from tbps.utils import distributed
 from tbps.utils.directory import as_text, atomic_file
 from tbps.utils.errors import UnreadableImage, UserError
 from tbps.utils.jobs import Job, JournalLine
-from tbps.utils.logs import progress
+from tbps.utils.logs import log, progress
 from tbps.utils.results import MODEL_LABELLED
 from tbps.utils.seeds import derive
-
-log = logging.getLogger(__name__)
 
 LARGEST_SIDE = 512  # a larger picture would cost a captioner more time than it repays
 NARROWEST = 50  # some captioners fail on a strip

@@ -213,8 +213,6 @@ def pairs_of_copies(hashes: np.ndarray, others: np.ndarray) -> tuple[np.ndarray,
     """Gives the rows of `hashes` and of `others` for every pair that shows the same picture."""
     from scipy.spatial import KDTree
 
-    if not len(hashes) or not len(others):
-        return np.empty(0, int), np.empty(0, int)
     tree = KDTree(hashes[:, PHASH_BYTES:])
     near = tree.sparse_distance_matrix(KDTree(others[:, PHASH_BYTES:]), COPY_LEVELS, p=np.inf, output_type="ndarray")
     near = near[are_copies(hashes[near["i"]], others[near["j"]])]

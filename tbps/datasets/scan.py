@@ -4,7 +4,6 @@ Search imports this module, and is installed without Arrow.
 """
 
 import hashlib
-import logging
 import os
 import posixpath
 import zipfile
@@ -30,13 +29,12 @@ from tbps.datasets.images import (
 )
 from tbps.utils.cache import cache_entry
 from tbps.utils.directory import atomic_file
-from tbps.utils.errors import UnreadableImage, UserError, first_line
-from tbps.utils.logs import progress
+from tbps.utils.errors import UnreadableImage, UserError, refusing
+from tbps.utils.logs import log, progress
 
 if TYPE_CHECKING:
     from tbps.datasets.records import PackedStrings
 
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -303,7 +301,7 @@ class SeenImages:
 
     def without(self, digests: np.ndarray) -> np.ndarray:
         """Gives its digests that are not among the given ones."""
-        return self.digests[~_look_up(digests, self.digests)[1]] if len(self.digests) else self.digests
+        return self.digests[~_look_up(digests, self.digests)[1]]
 
     def including(self, digests: np.ndarray, hashes: np.ndarray | None = None) -> Self:
         """Adds more images, by their digests and perceptual hashes."""
@@ -323,10 +321,7 @@ def write_digests(path: Path, seen: SeenImages, images: ImageTable | None) -> No
 
 def read_digests(path: Path, complete: bool) -> tuple[SeenImages, ImageTable | None]:
     """Reads what `write_digests` saved."""
-    try:
-        with np.load(path, allow_pickle=False) as saved:
-            columns = {name: saved[name] for name in saved.files}
+    with refusing(f"{path} is damaged", "Copy the whole export again."), np.load(path, allow_pickle=False) as saved:
+        columns = dict(saved)
         seen = SeenImages(columns.pop("seen"), complete, columns.pop("looks", hash_rows(b"")))
         return seen, ImageTable(**columns) if columns else None
-    except Exception as error:  # a damaged archive can raise anything
-        raise UserError(f"{path} is damaged: {first_line(error)}. Copy the whole export again.") from None

@@ -1,6 +1,5 @@
 """`tbps.test`. It checks what it can before PyTorch is imported, so that a mistake is reported at once."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
@@ -10,12 +9,12 @@ from tbps.models.run_folder import numbered_checkpoints
 from tbps.settings.scopes import NAFS_TRAINING_FLAGS, TEST, check_keywords
 from tbps.utils.directory import FIGURE_FORMATS, PathLike, check_writable
 from tbps.utils.errors import UserError
+from tbps.utils.logs import log
 from tbps.utils.results import Result
 
 if TYPE_CHECKING:
     from tbps.footage.detection import Detector
 
-log = logging.getLogger(__name__)
 
 DATA_SETTINGS = ("image_dir", "anno_dir", "columns", "log_dir")  # these do not concern the model
 

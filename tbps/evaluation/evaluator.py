@@ -25,7 +25,7 @@ from tbps.inference.reranking import second_stages
 from tbps.utils import distributed
 from tbps.utils.devices import CPU, environment, to_device
 from tbps.utils.directory import atomic_file
-from tbps.utils.errors import UserError
+from tbps.utils.errors import UserError, refusing
 from tbps.utils.logs import progress
 from tbps.utils.process import package_version
 from tbps.utils.results import MODEL_LABELLED, Example, Result, Summary
@@ -242,12 +242,8 @@ class ScoredSplit:
 
 def evaluate_matrix(path: Path, split: EvalSplit, content: SplitContent) -> ScoredSplit:
     """Ranks anyone's .npy file of captions by images, both in annotation order."""
-    try:
+    with refusing(f"Cannot read --scores {path}", "Give a matrix of numbers that numpy.save wrote."):
         matrix = np.lib.format.open_memmap(path, "r")
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"Cannot read --scores {path}: {error}. Give a matrix of numbers that numpy.save wrote."
-        ) from None
     shape = (len(split.captions), len(split.paths))
     if matrix.shape != shape or matrix.dtype.kind not in "fiub":
         is_transposed = matrix.shape == shape[::-1] != shape

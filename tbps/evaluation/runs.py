@@ -1,7 +1,6 @@
 """Finds runs, reads what a comparison needs of each, and groups those that differ in nothing but their seed."""
 
 import json
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,9 +12,8 @@ from tbps.models.run_folder import METRICS, SETTINGS
 from tbps.settings import ABOUT, Settings
 from tbps.utils.directory import read_json
 from tbps.utils.errors import UserError
+from tbps.utils.logs import log
 from tbps.utils.results import EpochLine, Result, RunRecord
-
-log = logging.getLogger(__name__)
 
 SEED_FOLDER = re.compile(r"seed_\d+")
 DATA_IN_NAME = re.compile(r",(image_dir|anno_dir|columns)=[^,]*")  # of a variant in a sweep's grid

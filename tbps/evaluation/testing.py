@@ -1,6 +1,5 @@
 """Scores saved or untuned models, or a ready matrix, and writes what was asked for."""
 
-import logging
 import re
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
@@ -33,10 +32,8 @@ from tbps.utils import distributed
 from tbps.utils.devices import gpus_among
 from tbps.utils.directory import PathLike, write_json
 from tbps.utils.errors import UserError
-from tbps.utils.logs import log_file
+from tbps.utils.logs import log, log_file
 from tbps.utils.results import Result
-
-log = logging.getLogger(__name__)
 
 UNSAFE_IN_NAMES = re.compile(r"[^\w-]+")
 NOT_FOR_THE_MODEL = (*DATA_SETTINGS, "checkpoint_dir", "reranking", "rerank_weight")

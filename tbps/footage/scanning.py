@@ -39,9 +39,8 @@ class Segment(NamedTuple):
 class FrameChanges:
     """Says whether a frame differs visibly from the last one that did. `moving` then marks the pixels where it does."""
 
-    def __init__(self) -> None:
-        self._cells: np.ndarray = np.empty(0)
-        self._period = 0
+    _cells: np.ndarray = np.empty(0)
+    _period = 0
 
     def __call__(self, picture: Image.Image, seconds: float = 0.0) -> bool:
         cells = np.asarray(picture.reduce(STILL_CELL), np.int16)  # [rows, columns, 3]

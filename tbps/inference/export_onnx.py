@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from io import StringIO
 from itertools import count
 from pathlib import Path
@@ -22,8 +22,7 @@ from tbps.inference.pytorch import TorchEncoder
 from tbps.models.export_format import ExportInfo, Provenance
 from tbps.models.model import Model
 from tbps.utils.errors import UserError, first_line, is_out_of_memory
-
-log = logging.getLogger(__name__)
+from tbps.utils.logs import log
 
 TOLERANCE = 1e-4  # on each number of a unit vector
 LEAST_INT8_COSINE = 0.98
@@ -99,11 +98,11 @@ def write_text_half(encoder: BaseEncoder, record: ModelRecord, folder: Path) -> 
 @contextmanager
 def _quietly(method: str) -> Iterator[None]:
     """Silences the exporter, whose warnings concern only its own developers, and turns its errors into a message."""
-    loggers = {logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))}
-    for logger in loggers:
-        logger.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()), ExitStack() as undo:
+            for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")):
+                undo.callback(logger.setLevel, logger.level)
+                logger.setLevel(logging.ERROR)
             yield
     except Exception as error:  # it raises whatever the traced code does
         if is_out_of_memory(error):
@@ -111,9 +110,6 @@ def _quietly(method: str) -> Iterator[None]:
         cause = first_line(error.__cause__ or error)
         fix = "Use --format bundle" + (", or export with PyTorch 2.14 or newer" if torch.__version__ < "2.14" else "")
         raise UserError(f"The method {method} cannot be exported to ONNX: {cause}. {fix}.") from error
-    finally:
-        for logger, level in loggers.items():
-            logger.setLevel(level)
 
 
 def _check(encoder: TorchEncoder, exported: OnnxEncoder) -> None:

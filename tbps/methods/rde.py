@@ -1,6 +1,5 @@
 """RDE (Qin et al., CVPR 2024): a second embedding from selected tokens, and a vote on which pairs are clean."""
 
-import logging
 import random
 import re
 import warnings
@@ -23,11 +22,9 @@ from tbps.models.towers import TowerOutput
 from tbps.settings import Settings, register_method
 from tbps.utils.directory import Plain
 from tbps.utils.errors import UserError, require
+from tbps.utils.logs import log
 from tbps.utils.seeds import derive
 from tbps.utils.tensors import Features
-
-log = logging.getLogger(__name__)
-
 
 SELECTED_SHARE = 0.3
 # As RDE's checkpoints spell them. They also hold the image head's `linear` and each head's `bns.1`, unused.

@@ -10,7 +10,8 @@ from typing import cast
 from tbps.settings import Settings, read_recipe, validate
 from tbps.settings.legacy import upgraded
 from tbps.utils.directory import makedir, read_json, read_text
-from tbps.utils.errors import UserError
+from tbps.utils.errors import UserError, refusing
+from tbps.utils.jobs import read_journal
 from tbps.utils.results import EpochLine, RunRecord, StepLine
 
 LAST = Path("last.pth.tar")
@@ -106,16 +107,11 @@ def read_record(folder: Path) -> RunRecord | None:
 
 def read_steps(folder: Path) -> list[StepLine]:
     """Reads the lines of the folder's steps.jsonl. One that a kill has cut short is left out."""
-    lines = []
-    for text in read_text(folder / STEPS).splitlines() if (folder / STEPS).is_file() else []:
-        with suppress(json.JSONDecodeError):
-            lines.append(json.loads(text))
-    return lines
+    return [line for _, line in read_journal(folder / STEPS)] if (folder / STEPS).is_file() else []
 
 
 def read_metrics(folder: Path) -> list[EpochLine]:
     """Reads the lines of the folder's metrics.jsonl."""
-    try:
+    fix = "`tbps train --resume` writes it again."
+    with refusing(f"{folder / METRICS} is damaged", fix, ValueError, RecursionError):
         return [json.loads(line) for line in read_text(folder / METRICS).splitlines() if line.strip()]
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise UserError(f"{folder / METRICS} is damaged: {error}. `tbps train --resume` writes it again.") from None

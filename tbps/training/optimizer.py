@@ -1,6 +1,5 @@
 """The optimizer, and the average of the weights that is scored."""
 
-import logging
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,9 +10,8 @@ from torch import Tensor, nn, optim
 from tbps.models.checkpoint import Checkpoint
 from tbps.models.model import TOWERS, Model, ParameterGroup
 from tbps.settings import Settings
-from tbps.utils.errors import UserError, first_line
-
-log = logging.getLogger(__name__)
+from tbps.utils.errors import refusing
+from tbps.utils.logs import log
 
 
 def optimizer_for(model: Model, resumed: Checkpoint | None = None, extra: Iterable[Tensor] = ()) -> optim.Optimizer:
@@ -22,13 +20,9 @@ def optimizer_for(model: Model, resumed: Checkpoint | None = None, extra: Iterab
     groups[0]["params"] += extra
     optimizer = _named_optimizer(groups, model.settings)
     if resumed and resumed.training:
-        try:
+        fix = "Use the losses, `param` and `param2` that it was saved with."
+        with refusing(f"The optimizer in {resumed.path} is for other parameters", fix, ValueError):
             optimizer.load_state_dict(resumed.training.optimizer)
-        except ValueError as error:
-            raise UserError(
-                f"The optimizer in {resumed.path} is for other parameters: {first_line(error)}. "
-                "Use the losses, `param` and `param2` that it was saved with."
-            ) from None
     elif resumed:
         log.warning(
             "%s wrote %s: its weights and epoch are taken, with a fresh optimizer", resumed.written_by, resumed.path

@@ -1,6 +1,5 @@
 """Which checkpoint `--resume` means, and whether the run may go on from it."""
 
-import logging
 from itertools import count
 from pathlib import Path
 
@@ -11,8 +10,7 @@ from tbps.settings.resolved import changed_settings
 from tbps.utils import distributed
 from tbps.utils.directory import copy_file
 from tbps.utils.errors import UserError
-
-log = logging.getLogger(__name__)
+from tbps.utils.logs import log
 
 
 def checkpoint_to_resume(settings: Settings) -> Checkpoint | None:

@@ -22,10 +22,8 @@ from tbps.settings.registry import ENTRIES
 from tbps.training.sweep_plan import ERROR, SweepRun, plan_sweep
 from tbps.utils.directory import PathLike, makedir, read_text
 from tbps.utils.errors import Interrupted, UserError
-from tbps.utils.logs import progress, start_heartbeat, start_logging, stop_heartbeat
+from tbps.utils.logs import log, progress, start_heartbeat, start_logging, stop_heartbeat
 from tbps.utils.process import collect_garbage_rarely, deferred_signals
-
-log = logging.getLogger(__name__)
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import os
 import shutil
 import tempfile
@@ -16,9 +15,8 @@ from typing import Any
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+from tbps.utils.logs import log
 from tbps.utils.process import package_version
-
-log = logging.getLogger(__name__)
 
 KINDS = ("tables", "images", "phrases", "models", "backbones", "sentences")
 KEPT_SECONDS = 30 * 86400  # since an entry was last used

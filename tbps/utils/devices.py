@@ -1,6 +1,5 @@
 """Which devices run the network, and in which precision."""
 
-import logging
 import os
 import platform
 from collections.abc import Iterable, Sequence
@@ -9,10 +8,9 @@ import torch
 
 from tbps.utils import distributed
 from tbps.utils.errors import UserError, first_line
+from tbps.utils.logs import log
 from tbps.utils.process import package_version
 from tbps.utils.tensors import Features
-
-log = logging.getLogger(__name__)
 
 CPU = torch.device("cpu")
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -26,8 +24,6 @@ WHEEL_HINT = (
 def gpu_indices(gpus: Sequence[int]) -> list[int]:
     """Lists PyTorch's indices of the GPUs that `--gpus` names, or of all. Under torchrun, just this process's."""
     count = torch.cuda.device_count()
-    if not count:
-        return []
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(" ", "").split(",")
     named = [str(gpu) for gpu in gpus]
     # NAFS's scripts repeat CUDA_VISIBLE_DEVICES as --gpus. A part of that list is taken only where its numbers
@@ -59,11 +55,11 @@ def choose_devices(device: str = "auto", gpus: Sequence[int] = (), pairs: int = 
     """Chooses the devices that `--device` and `--gpus` mean. Several are chosen only to train on `pairs` at a time."""
     if device == "cpu":
         return [CPU]
+    if device in ("auto", "mps") and torch.backends.mps.is_available() and not distributed.launched():
+        log.warning("This runs on Apple's MPS, where tbps is untested. If it fails, use --device cpu")
+        return [torch.device("mps")]
     if device == "mps":
-        if not torch.backends.mps.is_available() or distributed.launched():
-            raise UserError("--device mps needs a Mac with Apple silicon, and one process. Use --device cpu.")
-        return [_mps()]
-
+        raise UserError("--device mps needs a Mac with Apple silicon, and one process. Use --device cpu.")
     problem = ""
     if torch.cuda.is_available():
         chosen = _choose_gpus(device, gpus, pairs)
@@ -76,16 +72,9 @@ def choose_devices(device: str = "auto", gpus: Sequence[int] = (), pairs: int = 
         raise UserError(f"--device {device} cannot be used: {cause}, or use --device cpu.")
     if problem:
         log.warning("There is a GPU, but %s, so this runs on the CPU. %s", problem, WHEEL_HINT)
-    elif torch.backends.mps.is_available() and not distributed.launched():
-        return [_mps()]
     elif gpus:
         log.warning("There is no GPU for --gpus to choose, so this runs on the CPU")
     return [CPU]
-
-
-def _mps() -> torch.device:
-    log.warning("This runs on Apple's MPS, where tbps is untested. If it fails, use --device cpu")
-    return torch.device("mps")
 
 
 def _choose_gpus(device: str, gpus: Sequence[int], pairs: int) -> list[torch.device]:
@@ -162,9 +151,8 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 def autocast(precision: str, device: torch.device) -> torch.autocast:
     """Returns a context in which the network computes in the type that `--precision` means."""
     dtype = compute_dtype(precision, device)
-    if dtype == torch.float32:
-        return torch.autocast(device.type, enabled=False)
-    return torch.autocast(device.type, dtype=dtype)
+    is_mixed = dtype != torch.float32
+    return torch.autocast(device.type, dtype if is_mixed else None, enabled=is_mixed)
 
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

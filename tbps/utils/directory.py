@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO, Any, TextIO
 
-from tbps.utils.errors import UserError, without_password
+from tbps.utils.errors import UserError, refusing, without_password
 
 PathLike = str | os.PathLike[str]
 Plain = dict[str, Any]  # what a JSON file or a checkpoint holds, before it has been checked
@@ -62,10 +62,8 @@ def opened_text(path: Path) -> Iterator[TextIO]:
 
 def read_json(path: Path) -> Any:
     """Reads a JSON file that tbps wrote."""
-    try:
+    with refusing(f"{path} is not valid JSON", "Write it again, or move it away.", ValueError, RecursionError):
         return json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}. Write it again, or move it away.") from None
 
 
 def check_writable(path: PathLike, flag: str, suffixes: tuple[str, ...] = ()) -> None:

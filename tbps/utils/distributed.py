@@ -114,9 +114,8 @@ def largest(*numbers: int) -> list[int]:
 def share_buffers(module: torch.nn.Module) -> None:
     """Gives every process the writer's BatchNorm statistics, which are the ones that it saves."""
     if world_size() > 1:
-        for buffer in module.buffers():
-            if buffer.is_floating_point():
-                dist.broadcast(buffer, 0)
+        for buffer in filter(torch.is_floating_point, module.buffers()):
+            dist.broadcast(buffer, 0)
 
 
 @contextmanager

@@ -4,18 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tbps.utils.errors import UserError, first_line
+from tbps.utils.errors import refusing
 
 
 @contextmanager
 def fetching(name: str, fix: str) -> Iterator[None]:
     """Turns any failure to download or open `name` into one message, which ends with `fix`."""
-    try:
+    with refusing(f"Cannot download or open {name}", fix):
         yield
-    except (UserError, MemoryError):
-        raise
-    except Exception as error:  # the hub's client, the parsers and the file formats share no error class
-        raise UserError(f"Cannot download or open {name}: {first_line(error).rstrip('.')}. {fix}") from None
 
 
 def split_revision(name: str) -> tuple[str, str | None]:

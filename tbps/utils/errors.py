@@ -1,7 +1,8 @@
 """The errors that a command reports as one message."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib.util import find_spec
 
@@ -83,6 +84,22 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """Returns the start of a library's error, to quote in a message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+@contextmanager
+def refusing(problem: str, fix: str, *errors: type[Exception]) -> Iterator[None]:
+    """Turns a library's error into a `UserError` that states the `problem`, the library's reason and the `fix`.
+
+    With no `errors` named, it takes any, since a damaged file can raise anything. A lack of memory is not the file's.
+    """
+    try:
+        yield
+    except UserError:
+        raise
+    except errors or Exception as error:  # noqa: B030
+        if is_out_of_memory(error):
+            raise MemoryError from None
+        raise UserError(f"{problem}: {first_line(error).rstrip('.')}. {fix}") from None
 
 
 def is_out_of_memory(error: BaseException) -> bool:

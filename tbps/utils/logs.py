@@ -9,10 +9,11 @@ import threading
 import time
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO, cast
 
+from tbps.utils.directory import makedir
 from tbps.utils.process import is_first_process
 
 with warnings.catch_warnings(action="ignore"):  # that a notebook has no widgets; it then gets a bar in text
@@ -24,6 +25,7 @@ BEAT_SECONDS = 0.25
 HANDLER_NAME = "tbps"
 CHATTY = ("httpx", "httpcore", "huggingface_hub", "matplotlib", "filelock", "onnx_ir", "timm")
 
+log = logging.getLogger("tbps")  # the whole package writes to this one
 progress_log = logging.getLogger("tbps.progress")
 _finished_work = threading.Event()
 
@@ -46,7 +48,7 @@ class _ToRoot(logging.Handler):
 
 class _File(logging.FileHandler):
     def __init__(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        makedir(path.parent)
         super().__init__(path, encoding="utf-8", errors="replace")
         self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
         self._failed = False
@@ -87,25 +89,19 @@ def start_logging(file: Path | None = None, console: TextIO | None = None, level
 @contextmanager
 def log_file(path: Path) -> Iterator[None]:
     """Copies tbps's log to `path` meanwhile. The host program's handlers get just what they got before."""
-    logger = logging.getLogger("tbps")
-    level = logger.level
-    propagate = logger.propagate
-    shown = logger.getEffectiveLevel()
+    shown = log.getEffectiveLevel()
     handlers: list[logging.Handler] = [_File(path)] if is_first_process() else []
-    if propagate:  # propagation would ignore the root logger's level
+    if log.propagate:  # propagation would ignore the root logger's level
         handlers.append(_ToRoot(shown))
-    logger.setLevel(min(shown, logging.INFO))
-    logger.propagate = False
-    for handler in handlers:
-        logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-        logger.propagate = propagate
+    with ExitStack() as undo:
+        undo.callback(log.setLevel, log.level)
+        undo.callback(setattr, log, "propagate", log.propagate)
+        log.setLevel(min(shown, logging.INFO))
+        log.propagate = False
         for handler in handlers:
-            logger.removeHandler(handler)
-            handler.close()
+            log.addHandler(undo.enter_context(closing(handler)))
+            undo.callback(log.removeHandler, handler)
+        yield
 
 
 def in_notebook() -> bool:

@@ -12,13 +12,14 @@ from PIL import Image
 from tbps.footage.detection import LoadableDetector, nms
 from tbps.inference.onnx import execution_provider, session_options
 from tbps.settings import Settings
-from tbps.utils.errors import UserError, first_line, is_out_of_memory
+from tbps.utils.errors import UserError, refusing
 
 NANO_URL = "https://github.com/Megvii-BaseDetection/YOLOX/releases/download/0.1.1rc0/yolox_nano.onnx"
 # The strides of the feature maps: the usual ones, and those of the P2, P6 and tiny models
 STRIDES = ((8, 16, 32), (4, 8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32, 64), (16, 32))
 USUAL_SIZE = (640, 640)  # for a file that takes any size, and states none
 GREY = 114  # pads a picture, as in these models' training
+FIX = "Give --detector an ONNX export of YOLOX or Ultralytics."
 THRESHOLD = 0.3
 NMS_IOU = 0.45
 LEAST_SCALE = 0.5  # a picture that would have to shrink more is searched in tiles
@@ -46,7 +47,7 @@ class OnnxDetector(LoadableDetector):
             provider = execution_provider(machine.device, machine.gpus)
         if not path.is_file():
             raise UserError(f"There is no file {path}. Check --detector, or download a small one from {NANO_URL}")
-        try:
+        with refusing(f"{self.name} is no detector: it cannot be run on one picture", FIX):
             self._session = onnxruntime.InferenceSession(path, session_options(), [provider])
             (self._input,) = self._session.get_inputs()
             self._metadata = self._session.get_modelmeta().custom_metadata_map
@@ -54,10 +55,6 @@ class OnnxDetector(LoadableDetector):
             self._batch, _, height, width = (side if isinstance(side, int) and side else usual for side, usual in sides)
             self._size = (int(width), int(height))
             blank = self._run(np.full((height, width, 3), GREY))
-        except Exception as error:  # ONNX Runtime's errors share no class
-            if is_out_of_memory(error):
-                raise MemoryError from None
-            raise self._no_detector(f"it cannot be run on one picture ({first_line(error)})") from None
         self.least_size = self._size
         self.largest_side = round(max(self._size) / LEAST_SCALE)
         names = self._stated("names", ["person"])  # where there are none, a person is the first class, as in COCO
@@ -70,11 +67,6 @@ class OnnxDetector(LoadableDetector):
             return ast.literal_eval(self._metadata.get(key, ""))
         return default
 
-    def _no_detector(self, reason: str) -> UserError:
-        return UserError(
-            f"{self.name} is no detector: {reason}. Give --detector an ONNX export of YOLOX or Ultralytics."
-        )
-
     def _run(self, pixels: np.ndarray) -> np.ndarray:
         planes = pixels.transpose(2, 0, 1)[None].repeat(self._batch, 0)
         typed = planes.astype(np.float16 if "float16" in self._input.type else np.float32, order="C")
@@ -83,7 +75,7 @@ class OnnxDetector(LoadableDetector):
     def _layout_of(self, blank: np.ndarray, width: int, height: int) -> str:
         """Tells who exported the file, by its metadata and its output for a blank picture."""
         if (task := self._metadata.get("task") or "detect") != "detect":
-            raise self._no_detector(f"it was exported for the task {task}")
+            raise UserError(f"{self.name} is no detector: it was exported for the task {task}. {FIX}")
         rows, columns = blank.shape if blank.ndim == 2 else (0, 0)
         maker = self._metadata.get("head") or self._metadata.get("description", "")
         if "rtdetr" in maker.lower().replace("-", "") and columns > 4:  # older exports give a score for each class
@@ -99,7 +91,7 @@ class OnnxDetector(LoadableDetector):
                 return "ultralytics"
         if columns == 6 and not 0 < blank[:, :4].max(initial=0) < 2:  # such small numbers are no pixels
             return "end to end"
-        raise self._no_detector(f"its output has the shape {[1, *blank.shape]}, and a layout that is not known")
+        raise UserError(f"{self.name} is no detector: its output has the unknown shape {[1, *blank.shape]}. {FIX}")
 
     def detect(self, pictures: Sequence[Image.Image]) -> list[np.ndarray]:
         """For each picture, an array [people, 5] of left, top, right, bottom and confidence."""

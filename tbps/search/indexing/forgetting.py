@@ -9,7 +9,6 @@ A `forget` holds the index's lock throughout, and has four steps:
 """
 
 import json
-import logging
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -50,9 +49,7 @@ from tbps.search.records import LAST_STABLE, Filter, IndexInfo, Match
 from tbps.search.stores.store import Store, StoreError, relative_name
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UnreadableImage, UnreadableVideo, UserError
-from tbps.utils.logs import progress
-
-log = logging.getLogger(__name__)
+from tbps.utils.logs import log, progress
 
 DAILY_SECONDS = 36 * 3600  # a daily `--before` moves its time on by less
 RECOGNISED_EXPIRED = 500  # of the sightings that one `--before` erases. Each costs the decoding of a frame

@@ -14,7 +14,7 @@ from argon2 import PasswordHasher
 from argon2.exceptions import InvalidHashError, VerificationError
 
 from tbps.utils.directory import atomic_file, read_json
-from tbps.utils.errors import UserError
+from tbps.utils.errors import UserError, refusing
 
 USERS_FORMAT = 1
 AUDIT_FORMAT = 1
@@ -88,8 +88,8 @@ def write_audit(log: Path, **event: object) -> None:
     """Appends a line of JSON, before a request is answered. The log is opened each time, so it can be rotated."""
     now = datetime.now().astimezone().isoformat(timespec="seconds")
     line = json.dumps({"time": now, **event, "format_version": AUDIT_FORMAT}) + "\n"
-    try:
-        with open(log, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(line.encode())
-    except OSError as error:
-        raise UserError(f"Nothing is served while the audit log cannot be written: {error}.") from None
+    with (
+        refusing("The audit log cannot be written", "Nothing is served until it can.", OSError),
+        open(log, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file,
+    ):
+        file.write(line.encode())

@@ -2,7 +2,6 @@
 
 import asyncio
 import html
-import logging
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Collection
@@ -29,8 +28,7 @@ from tbps.search.stores.store import StoreError
 from tbps.utils import limits
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UserError, did_you_mean
-
-log = logging.getLogger(__name__)
+from tbps.utils.logs import log
 
 SESSION_SECONDS = 12 * 3600
 MOST_GUESSES = 10  # for one name from one address, within GUESS_SECONDS

@@ -90,6 +90,9 @@ class Store(Protocol[Transaction]):
     def changing(self) -> AbstractContextManager[None]:
         """Keeps other writers away. All changes are made within it."""
 
+    def is_wanted(self) -> bool:
+        """Says whether another command is waiting for the update that is `changing` the index."""
+
     def set_info(self, info: IndexInfo, save_model: SaveModel | None = None) -> None:
         """Replaces the info, and with `save_model` also the index's copy of its model."""
 
@@ -206,10 +209,6 @@ class Store(Protocol[Transaction]):
             return [ErasureRow._make(json.loads(v) if isinstance(v, str) else v for v in row) for row in sql.run(query)]
 
     # Changing
-
-    def is_wanted(self) -> bool:
-        """Says whether another command is waiting for the update that is `changing` the index."""
-        return False
 
     def repair(self) -> int:
         """Removes the files whose features have been lost, and counts them. Only a folder can lose any."""
