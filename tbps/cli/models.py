@@ -9,8 +9,7 @@ import tbps
 from tbps.adaptation import CAPTIONS_EACH, DEFAULT_CAPTIONER
 from tbps.cli.parser import Parser, argument, command, repeatable, setting_flags, switch
 from tbps.datasets import abridged
-from tbps.settings import ABOUT, RECIPES, scopes
-from tbps.settings.registry import PLUGIN_SETTINGS
+from tbps.settings import ABOUT, PLUGIN_SETTINGS, RECIPES, scopes
 from tbps.utils.directory import write_json
 from tbps.utils.process import is_first_process
 

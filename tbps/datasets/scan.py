@@ -301,7 +301,7 @@ class SeenImages:
 
     def without(self, digests: np.ndarray) -> np.ndarray:
         """Gives its digests that are not among the given ones."""
-        return self.digests[~_look_up(digests, self.digests)[1]]
+        return self.digests[~_look_up(digests, self.digests)[1]] if len(self.digests) else self.digests
 
     def including(self, digests: np.ndarray, hashes: np.ndarray | None = None) -> Self:
         """Adds more images, by their digests and perceptual hashes."""

@@ -5,8 +5,7 @@ from typing import Any, Literal
 
 from tabulate import tabulate
 
-from tbps.settings import METRICS, Settings
-from tbps.settings.resolved import as_typed
+from tbps.settings import METRICS, Settings, as_typed
 from tbps.utils.results import EpochLine, Result
 
 Direction = Literal["t2i", "t2i_seen", "t2i_unseen", "t2i_reranked", "i2t", "i2i"]

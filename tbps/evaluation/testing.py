@@ -26,8 +26,7 @@ from tbps.inference.pytorch import TorchEncoder
 from tbps.models.checkpoint import Checkpoint, logs_belong_to, open_checkpoint, selection
 from tbps.models.export_format import ExportInfo, find_export
 from tbps.models.run_folder import LAST, METRICS, REPORT, read_metrics, read_steps
-from tbps.settings import Flags, Settings, overlay, scoring_settings, validate
-from tbps.settings.resolved import describe_settings
+from tbps.settings import Flags, Settings, describe_settings, overlay, scoring_settings, validate
 from tbps.utils import distributed
 from tbps.utils.devices import gpus_among
 from tbps.utils.directory import PathLike, write_json

@@ -7,8 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
-from tbps.settings import Settings, read_recipe, validate
-from tbps.settings.legacy import upgraded
+from tbps.settings import Settings, read_recipe, upgraded, validate
 from tbps.utils.directory import makedir, read_json, read_text
 from tbps.utils.errors import UserError, refusing
 from tbps.utils.jobs import read_journal

@@ -1,11 +1,42 @@
 """Every setting, declared once. Flags, recipes, `settings.toml` and checkpoints all follow from the declarations.
 
-Nothing here imports PyTorch.
+The other folders import what they need from here, or from `scopes`. Nothing here imports PyTorch.
 """
 
 # ruff: noqa: F401
 from tbps.settings import core, options  # importing each declares its settings
 from tbps.settings.core import ABSOLUTE_WARMUP, METRICS, PER_STEP, WITH_MILESTONES
-from tbps.settings.recipes import RECIPES, overlay, read_recipe
-from tbps.settings.registry import ABOUT, METHODS, Flags, Options, register_loss, register_method, setting
-from tbps.settings.resolved import Settings, as_settings, resolve, scoring_settings, validate
+from tbps.settings.legacy import OLD_INDEX_DEFAULTS, upgraded
+from tbps.settings.plugins import COPIES, load_named_plugins, load_plugins, plugin_names
+from tbps.settings.recipes import RECIPES, method_recipe, overlay, read_recipe, read_toml
+from tbps.settings.registry import (
+    ABOUT,
+    ENTRIES,
+    FIELDS,
+    METHODS,
+    PLUGIN_SETTINGS,
+    Flags,
+    Options,
+    missing_plugin,
+    register_loss,
+    register_method,
+    registered_losses,
+    setting,
+)
+from tbps.settings.resolved import (
+    DATA_PLACES,
+    Settings,
+    as_settings,
+    as_typed,
+    changed_settings,
+    describe_settings,
+    given_values,
+    inherited_settings,
+    listed,
+    recipe_text,
+    resolve,
+    resumed_settings,
+    scoring_settings,
+    validate,
+    without_places,
+)

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from tbps.models.checkpoint import Checkpoint, NotACheckpoint, logs_belong_to, open_checkpoint
 from tbps.models.run_folder import BEST, LAST, METRICS, earlier_run, refuse_to_replace, run_folders
-from tbps.settings import Settings
-from tbps.settings.resolved import changed_settings
+from tbps.settings import Settings, changed_settings
 from tbps.utils import distributed
 from tbps.utils.directory import copy_file
 from tbps.utils.errors import UserError

@@ -12,9 +12,7 @@ from tbps.models import run_folder
 from tbps.models.checkpoint import Best, DataRecord, TrainingState, write_checkpoint
 from tbps.models.model import Model
 from tbps.models.run_folder import BEST, DATA_PLACE, METRICS, RECORD, SETTINGS, SPLITS, STEPS, TENSORBOARD
-from tbps.settings import Settings
-from tbps.settings.plugins import COPIES
-from tbps.settings.resolved import recipe_text
+from tbps.settings import COPIES, Settings, recipe_text
 from tbps.utils.directory import atomic_file, copy_file, write_bytes, write_text
 from tbps.utils.errors import UserError
 from tbps.utils.results import EpochLine, RunRecord, StepLine

@@ -16,9 +16,7 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 from tbps.evaluation.compare import Comparison, compare
-from tbps.settings import validate
-from tbps.settings.plugins import load_plugins
-from tbps.settings.registry import ENTRIES
+from tbps.settings import ENTRIES, load_plugins, validate
 from tbps.training.sweep_plan import ERROR, SweepRun, plan_sweep
 from tbps.utils.directory import PathLike, makedir, read_text
 from tbps.utils.errors import Interrupted, UserError

@@ -91,7 +91,10 @@ class OnnxDetector(LoadableDetector):
                 return "ultralytics"
         if columns == 6 and not 0 < blank[:, :4].max(initial=0) < 2:  # such small numbers are no pixels
             return "end to end"
-        raise UserError(f"{self.name} is no detector: its output has the unknown shape {[1, *blank.shape]}. {FIX}")
+        raise UserError(
+            f"{self.name} is no detector: its output has the shape {[1, *blank.shape]}, "
+            f"and a layout that is not known. {FIX}"
+        )
 
     def detect(self, pictures: Sequence[Image.Image]) -> list[np.ndarray]:
         """For each picture, an array [people, 5] of left, top, right, bottom and confidence."""
