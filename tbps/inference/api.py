@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from tbps.inference.encoder import ModelRecord
 from tbps.inference.onnx import OnnxEncoder
 from tbps.models.export_format import DESCRIPTION, UNFINISHED, ExportInfo, find_export, is_hub_id, recorded_place
-from tbps.settings.legacy import OLD_INDEX_DEFAULTS
-from tbps.settings.plugins import load_named_plugins
+from tbps.settings import OLD_INDEX_DEFAULTS, load_named_plugins
 from tbps.settings.scopes import check_keywords
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UserError

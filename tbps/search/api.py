@@ -1,6 +1,5 @@
 """`tbps.Index`, which is an index together with its model, and `tbps.forget`."""
 
-import logging
 import os
 from contextlib import suppress
 from datetime import datetime
@@ -26,9 +25,8 @@ from tbps.settings.scopes import MACHINE, check_keywords
 from tbps.utils.cache import cache_entry
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UserError
+from tbps.utils.logs import log
 from tbps.utils.process import package_version
-
-log = logging.getLogger(__name__)
 
 LARGE_BYTES = 100_000_000  # a model with more weights is worth exporting
 

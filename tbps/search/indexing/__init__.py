@@ -1,6 +1,5 @@
 """What `tbps index` does: it opens an index with its model and its detector, and updates it once or again and again."""
 
-import logging
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -23,9 +22,7 @@ from tbps.search.stores.store import FILES_AT_ONCE, StoreError
 from tbps.settings import Flags
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UserError
-from tbps.utils.logs import stop_heartbeat
-
-log = logging.getLogger(__name__)
+from tbps.utils.logs import log, stop_heartbeat
 
 PAUSE_SECONDS = (2, 10)  # between two looks at a watched folder. A slow look earns the longer one
 

@@ -11,7 +11,7 @@ from typing import Any
 from tbps.search.api import Index
 from tbps.settings.scopes import check_keywords
 from tbps.utils.directory import PathLike
-from tbps.utils.errors import UserError, require
+from tbps.utils.errors import UserError, refusing, require
 from tbps.utils.logs import stop_heartbeat
 
 
@@ -42,7 +42,9 @@ def serve(
     token = "" if users else os.environ.get("TBPS_TOKEN") or secrets.token_hex(24)
     if token and not re.fullmatch(r"[\w-]{16,}", token, re.ASCII):
         raise UserError("TBPS_TOKEN needs at least 16 letters, digits or hyphens. Change it, or unset it.")
-    with _listen(host, port) as listener:
+    with refusing(f"Cannot listen on {host}, port {port}", "Try another --port.", OSError, OverflowError):
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    with listener:
         # Connections inherit this. Without it, an answer's body waits 40 ms for its headers to be acknowledged.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         bound, port = listener.getsockname()[:2]
@@ -61,10 +63,3 @@ def serve(
         if not is_local:
             print("Passwords and pictures travel unencrypted, unless a proxy in front supplies TLS.", flush=True)
         uvicorn.Server(uvicorn.Config(create_app(index, auth, token), log_level="warning")).run([listener])
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, OverflowError) as error:
-        raise UserError(f"Cannot listen on {host}, port {port}: {error}. Try another --port.") from None
