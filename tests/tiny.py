@@ -69,7 +69,7 @@ def flags_for(method, models, data, **changes):
         "irra": {"backbone": models / "clip"},
         "rde": {"backbone": models / "siglip", "caption_noise": 0.2},
         "tbps_clip": {"backbone": models / "clip"},
-        "best": {"backbone": models / "siglip", "frozen_layers": 1, "ema_decay": 0.9},
+        "best": {"backbone": models / "siglip", "frozen_layers": 1, "frozen_text_layers": 1, "ema_decay": 0.9},
         "nam": {"recipe": "pretrain", "backbone": models / "siglip", "frozen_layers": 0},
         "cross_encoder": {
             "recipe": "rerank",
@@ -128,6 +128,7 @@ def every_loss(models, data, **changes):
     more = {
         "nam": {"masked_share": 0},  # its draws, like dropout's, depend on how a batch is divided
         "attributes": {"patch_dropout": 0},  # likewise
+        "best": {"patch_dropout": 0, "losses": "identity_nce,r_itc,binding:0.5"},
         "tracks": {"patch_dropout": 0, "hub_weight": 0.5, "losses": "centre_nce,keeping,identity_nce"},
         "cross_encoder": {"losses": "matching,infonce"},
         "nafs": {"constraints_images": True, "constraints_text": True, "focal_type": "equal"},

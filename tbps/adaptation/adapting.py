@@ -38,7 +38,7 @@ DATA = Path("data")
 CROPS = DATA / "crops"
 LABELS = DATA / "labels.jsonl"
 
-STARTING_METHODS = ("clip", "nam", "irra", "tbps_clip", "tracks")  # for sentences, all score by their towers' cosine
+STARTING_METHODS = ("phrases", "clip", "nam", "irra", "tbps_clip", "tracks")  # `tracks` can score as each of these does
 UNDESCRIBED = "a person"
 LABELLING_OPTIONS = ("track_folders", "captioner", "init_from", "validate_on")  # the crops do not depend on these
 

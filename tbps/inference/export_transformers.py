@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from tokenizers import normalizers
 from torch import Tensor, nn
 
+from tbps.methods.phrases import PhraseModel
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.model import Model
 from tbps.models.pretrained import PartsRecord, PretrainedParts, quiet_transformers
@@ -26,7 +27,8 @@ def write_transformers_folder(model: Model, parts: PartsRecord, folder: Path) ->
     """Writes the model and its processor. `parts` are the model's, without this machine's paths."""
     if getattr(model.image_model, "kind", "") == "open_clip":
         raise UserError("transformers cannot run a backbone of open_clip. Use --format bundle or onnx.")
-    if not all(getattr(type(model), name) is getattr(DualEncoder, name) for name in SCORING_METHODS):
+    base = PhraseModel if isinstance(model, PhraseModel) and not model.phrase_head else DualEncoder
+    if not all(getattr(type(model), name) is getattr(base, name) for name in SCORING_METHODS):
         raise UserError(
             f"The method {model.settings.method} does not score by a CLIP or SigLIP model's cosine alone, so "
             "transformers cannot run it. Use --format bundle."

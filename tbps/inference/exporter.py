@@ -1,5 +1,6 @@
 """Writes a model as a bundle, for ONNX Runtime or for transformers, together with its model card."""
 
+import logging
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,6 +23,8 @@ from tbps.settings.registry import ENTRIES
 from tbps.utils.directory import PathLike, makedir, write_text
 from tbps.utils.errors import UserError, first_line
 from tbps.utils.results import Result
+
+log = logging.getLogger(__name__)
 
 # As the publishers' model pages or repositories state them.
 LICENCES = {
@@ -106,6 +109,11 @@ def _write_files(
 ) -> None:
     precision = {} if form == "bundle" else {"precision": "fp32"}
     path = checkpoint.path if checkpoint else None
+    results = _results(checkpoint)
+    if form == "transformers" and checkpoint and checkpoint.settings.get("phrase_weight"):
+        log.warning("transformers runs the towers without the phrase head. A bundle or an ONNX export ranks better")
+        flags = {**flags, "phrase_weight": 0}
+        results = []  # they were scored with the head
     encoder = open_model(path, {**flags, "device": "cpu", **precision}, checkpoint=checkpoint)
     assert isinstance(encoder, TorchEncoder)  # an ONNX export does not open as a checkpoint
     info = encoder.export_info(encoder.record(), _provenance(checkpoint))
@@ -123,7 +131,7 @@ def _write_files(
 
         info = info.model_copy(update={"format": "onnx", "int8": int8})
         write_onnx(encoder, info, folder)
-    write_text(folder / "README.md", model_card(info, form, _results(checkpoint)))
+    write_text(folder / "README.md", model_card(info, form, results))
 
 
 def _provenance(checkpoint: Checkpoint | None) -> Provenance:

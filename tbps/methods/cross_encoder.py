@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps import losses
-from tbps.models.dual_encoder import DualEncoder
+from tbps.methods.phrases import PhraseModel
+from tbps.models.identity_head import features_with_parts
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
 from tbps.settings import register_method
@@ -44,12 +45,11 @@ def _narrowing(wide: int, narrow: int) -> nn.Module:
 
 
 @register_method("cross_encoder")
-class CrossEncoder(DualEncoder):
+class CrossEncoder(PhraseModel):
     """The towers rank everyone, and the matcher then orders the `shortlist` best."""
 
     default_recipe = "rerank"
     own_losses = ("matching",)
-    extends_embeddings = True
     unstored = ("patches",)
 
     def build(self, parts: PretrainedParts) -> None:
@@ -66,13 +66,13 @@ class CrossEncoder(DualEncoder):
 
     def image_features(self, images: Tensor, seed: int = 0) -> Features:
         output = self.image_model(images, details=True)
-        return self.image_outputs(output.pooled, output.tokens) | {"patches": self.narrow_patches(output.tokens)}
+        return features_with_parts(self, images, output) | {"patches": self.narrow_patches(output.tokens)}
 
     def text_features(self, text: Features) -> Features:
         output = self.language_model(text["tokens"], on_host(text, "length"), details=True)
         is_word = torch.arange(output.tokens.shape[1], device=output.tokens.device) < text["length"][:, None]
-        words = self.narrow_words(output.tokens) * is_word[..., None]
-        return self.text_outputs(output.pooled, output.tokens, text["length"]) | {"words": words}
+        own = {"words": self.narrow_words(output.tokens) * is_word[..., None], "token_ids": text["tokens"]}
+        return self.text_outputs(output.pooled, output.tokens, text["length"]) | own
 
     def loss(self, name: str, batch: Batch) -> Tensor:
         """Each caption picks its image from the other people's that the towers like best, and each image likewise."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tbps import losses
 from tbps.datasets.pedes import PairDataset
-from tbps.models.dual_encoder import DualEncoder
+from tbps.methods.phrases import PhraseModel
 from tbps.models.identity_head import IdentityHead, features_with_parts
 from tbps.models.model import FeaturePass
 from tbps.models.objective import Batch
@@ -34,12 +34,11 @@ BLOCK_SCORES = 2**24
 
 
 @register_method("tracks")
-class Tracks(DualEncoder):
+class Tracks(PhraseModel):
     """Two towers, and a head for the search by photo."""
 
     default_recipe = "adapt"
     own_losses = ("keeping",)
-    extends_embeddings = True
 
     @classmethod
     def check(cls, settings: Settings) -> None:

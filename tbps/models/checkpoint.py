@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 
 FORMAT_VERSION = 4
+CHOOSE_HEADS = ("losses", "phrase_weight")  # with these, a user may leave a head out on purpose
 PER_IDENTITY = (  # these tensors have a row for each training identity, so a new run never takes them
     "objective.W",
     "objective.classifier",
@@ -199,7 +200,8 @@ class Checkpoint:
                 "Use the losses and the text model that it was trained with."
             )
         unused = [key for key in self.weights if key not in own and not key.startswith("objective.")]
-        if settings.losses != self.settings_with({}).losses:  # as with --CMPM, which leaves NAFS's local parts out
+        trained = self.settings_with({})
+        if any(getattr(settings, name) != getattr(trained, name) for name in CHOOSE_HEADS):
             unused = [key for key in unused if key.startswith(TOWERS) and "branch" not in key]
         if unused:
             raise unused_tensors(self.path, unused)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 KINDS = ("clip", "siglip", "siglip2")
 REMEMBERED_BYTES = 2**30
+SENTENCES_AT_ONCE = 8  # through the frozen blocks
 LONG_EMBEDDING = 1.2  # times the median length; see `find_registers`
 LONG_TOKEN = 2.5
 
@@ -287,7 +288,7 @@ class TextTower(Tower):
         """Encodes token ids. `lengths` may be on the CPU, which spares a wait. `hidden` is as for the image tower."""
         if not self.causal:  # a shorter --max_length cuts words, but SigLIP still needs every position
             tokens = nn.functional.pad(tokens, (0, self.positions - tokens.shape[1]), value=self.pad_id)
-        if self.training and self.remembered_blocks and tokens.is_cpu and not details and hidden is None:
+        if self.training and tokens.is_cpu and not details and hidden is None and self._can_remember():
             return self._each_sentence_once(tokens, lengths)
         if self.causal and not details:
             tokens = without_padding(tokens, lengths)
@@ -302,21 +303,32 @@ class TextTower(Tower):
         """Encodes each distinct sentence of the batch once, from the remembered output of the frozen blocks."""
         distinct, inverse = torch.cat([tokens, lengths[:, None]], dim=1).unique(dim=0, return_inverse=True)
         lengths = distinct[:, -1]
-        x = torch.cat([self._frozen_output(sentence) for sentence in distinct[:, :-1]])
+        x = self._frozen_outputs(distinct[:, :-1])
         x = self._lower(without_padding(x, lengths) if self.causal else x, self.causal, None, self.remembered_blocks)
         pooled = self._pooled(x, lengths, False).pooled.index_select(0, inverse)
         return TowerOutput(pooled, pooled[:, None][:, :0], pooled[:, :0])
 
-    def _frozen_output(self, sentence: Tensor) -> Tensor:
-        """Runs the frozen blocks on one sentence. In a batch, its rounding would vary and spoil exact resuming."""
-        if (key := sentence.numpy().tobytes()) in self._remembered:
-            return self._remembered[key]
-        x = self.embeddings(input_ids=sentence[None])
-        for block in self.blocks()[: self.remembered_blocks]:
-            x = block(x, self.causal)
-        if len(self._remembered) * x.nbytes < REMEMBERED_BYTES:
-            self._remembered[key] = x
-        return x
+    def _can_remember(self) -> bool:
+        """Whether the lower blocks are all frozen. A plug-in may have put adapters into them."""
+        lower = nn.ModuleList([self.embeddings, *self.blocks()[: self.remembered_blocks]])
+        return bool(self.remembered_blocks) and not any(parameter.requires_grad for parameter in lower.parameters())
+
+    def _frozen_outputs(self, sentences: Tensor) -> Tensor:
+        """Runs the frozen blocks on the sentences that are new, and recalls their output for the others."""
+        keys = [sentence.numpy().tobytes() for sentence in sentences]
+        outputs = {key: self._remembered[key] for key in keys if key in self._remembered}
+        new = [row for row, key in enumerate(keys) if key not in outputs]
+        for start in range(0, len(new), SENTENCES_AT_ONCE):
+            rows = new[start : start + SENTENCES_AT_ONCE]
+            # A short group is filled up, since the rounding depends on the shape, and a resumed run has other groups.
+            x = self.embeddings(input_ids=sentences[np.resize(rows, SENTENCES_AT_ONCE)])
+            for block in self.blocks()[: self.remembered_blocks]:
+                x = block(x, self.causal)
+            for row, output in zip(rows, x, strict=False):
+                outputs[keys[row]] = output
+                if len(self._remembered) * output.nbytes < REMEMBERED_BYTES:
+                    self._remembered[keys[row]] = output.clone()
+        return torch.stack([outputs[key] for key in keys])
 
 
 # Selected positions

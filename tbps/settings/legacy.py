@@ -38,6 +38,7 @@ BEFORE_IT_EXISTED: Flags = {
     "student_layers": 8,
     "training_scale": 1.0,
     "refit_images": 0,
+    "phrase_weight": 0.0,
 }
 # What an index of an untuned backbone used, if it does not record these.
 OLD_INDEX_DEFAULTS = {
@@ -52,7 +53,8 @@ FORMAT_1_DEFAULTS = OLD_INDEX_DEFAULTS | {
 def may_come_from(stored: Flags, settings: CoreSettings) -> bool:
     """Tells whether a stored run began with the recipe of `settings`. For an old run, only the method can tell."""
     if stored["from_recipe"] == UNRECORDED:
-        return settings.from_recipe == UNRECORDED or stored["method"] == settings.method
+        method_then = "clip" if settings.method == "phrases" else settings.method  # as `best` and `fast` had
+        return settings.from_recipe == UNRECORDED or stored["method"] == method_then
     return stored["from_recipe"] == settings.from_recipe
 
 

@@ -24,6 +24,10 @@ def _builds_on(method: str) -> Condition:
     return used
 
 
+def _has_refitted_heads(settings: CoreSettings) -> object:
+    return _builds_on("phrases")(settings) or _builds_on("attributes")(settings)
+
+
 def _has_plain_resnet(settings: CoreSettings) -> object:
     return _builds_on("cmpm")(settings) and settings.image_model.startswith("resnet")
 
@@ -32,6 +36,7 @@ loss = setting_group("losses")
 nafs = setting_group("method nafs", used=with_loss("cont"))
 cmpm = setting_group("method cmpm", shape=True, used=_builds_on("cmpm"))
 irra = setting_group("method irra", used=with_loss("mlm"))
+phrases = setting_group("method phrases", used=_builds_on("phrases"))
 nam = setting_group("method nam", used=_builds_on("nam"))
 attributes = setting_group("method attributes", used=_builds_on("attributes"))
 cross_encoder = setting_group("method cross_encoder", used=_builds_on("cross_encoder"))
@@ -55,10 +60,13 @@ class BuiltInOptions(Options):
     matcher_weight: float = cross_encoder(0.005, "weight of its logit, beside the first stage's score", gt=0)
     train_towers: bool = cross_encoder(False, "train the first stage too")
 
-    # The heads of a model that learns attributes, and how it scores a sentence.
-    refit_images: int = attributes(
-        0, "after the last epoch, fit the heads to the scored tower, on this many images of each person", ge=0
+    # The head that predicts a picture's phrases.
+    phrase_weight: float = phrases(0.0, "weight of the phrase head's score, beside the towers' cosine", ge=0)
+    refit_images: int = phrases(
+        0, "after the last epoch, fit the heads on this many images of each person", ge=0, used=_has_refitted_heads
     )
+
+    # How a model that learns attributes scores a sentence.
     cosine_weight: float = attributes(15.0, "weight of the towers' cosine, beside the attributes' log-likelihood", gt=0)
 
     # NAFS's stripes and its local score.

@@ -20,7 +20,7 @@ COPIES = "plugins"  # the folder in which a run keeps their code
 # Any other file in tbps/methods is a plug-in that was dropped there.
 BUILT_IN_METHODS = (
     *("nafs", "cmpm", "clip", "irra", "rde", "tbps_clip"),
-    *("nam", "attributes", "cross_encoder", "tracks", "student"),
+    *("phrases", "nam", "attributes", "cross_encoder", "tracks", "student"),
 )
 
 Code = dict[str, bytes]  # files, by their paths from the folder that they are imported from

@@ -20,7 +20,7 @@ MACHINE = ("device", "gpus", "precision")
 SCORING = (
     *("model_path", "backbone", "language_model", "tokenizer", "image_size", "image_positions", "batch_size"),
     *("flip_test", *MACHINE, "num_workers", "focal_type", "lambda_softmax", "cosine_weight", "shortlist"),
-    *("matcher_weight", "look_alikes", "check_outfits", "CMPM", "CMPC", "CONT"),
+    *("phrase_weight", "matcher_weight", "look_alikes", "check_outfits", "CMPM", "CMPC", "CONT"),
 )
 MODEL = (*SCORING, "losses", "micro_batch_size", "compile", "pixel_statistics", "plugin")  # in Python
 TEST_DATA = ("image_dir", "anno_dir", "columns", "checkpoint_dir", "log_dir", "reranking", "rerank_weight")

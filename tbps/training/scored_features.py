@@ -22,6 +22,8 @@ from tbps.utils.logs import progress
 from tbps.utils.seeds import derive
 from tbps.utils.tensors import Features, concatenate
 
+MOST_REFIT_IMAGES = 20_000  # roughly; their features are held in memory
+
 
 @torch.no_grad()
 def scored_features(
@@ -65,10 +67,15 @@ def starting_features(dataset: PairDataset, settings: Settings, device: torch.de
 def images_for_refitting(model: Model, dataset: PairDataset, seed: int) -> np.ndarray:
     """Draws as many images of each identity as the model asks for, or all that it has, and gives their numbers."""
     labels = dataset.image_labels
-    order = np.random.default_rng(derive(seed, "refit")).permutation(len(labels))
+    generator = np.random.default_rng(derive(seed, "refit"))
+    order = generator.permutation(len(labels))
     order = order[np.argsort(labels[order], kind="stable")]
     place_in_identity = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
-    return order[place_in_identity < model.refit_images]
+    drawn = order[place_in_identity < model.refit_images]
+    if len(drawn) <= MOST_REFIT_IMAGES:
+        return drawn
+    share = MOST_REFIT_IMAGES / len(drawn)  # of the identities, each of which keeps its images
+    return drawn[generator.random(labels.max() + 1)[labels[drawn]] < share]
 
 
 def refitted_heads(model: Model, dataset: PairDataset, settings: Settings) -> dict[str, Tensor]:

@@ -95,7 +95,7 @@ def test_a_student_learns_its_teachers_features_and_shares_its_sentences(crops, 
     assert_same_run(Path("whole"), Path("cut"))
     assert run.history[-1]["loss"]["imitation"] < run.history[0]["loss"]["imitation"] / 2
 
-    teacher, student = load_model(trained("best")), load_model("cut")
+    teacher, student = load_model(trained("best"), phrase_weight=0), load_model("cut")
     assert len(student.model.image_model.layers) == 1 and not student.settings.flip_test
     torch.testing.assert_close(student.encode_texts("a red jacket"), teacher.encode_texts("a red jacket"))
     rows = [json.loads(line) for line in Path("cut/data/labels.jsonl").read_text().splitlines()]

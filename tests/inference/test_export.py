@@ -74,6 +74,8 @@ def onnx(trained, models, data, tmp_path_factory):
         if torch.__version__ < "2.14":
             pytest.skip("exporting to ONNX needs PyTorch 2.14")
         source = folder / "run" if name == "light" else trained(name)
+        if name == "best":  # only its last checkpoint has a fitted phrase head
+            source = source / "last.pth.tar"
         if not (folder / name).exists():
             if name == "light":
                 train(**tiny.recipe_flags(name, models, data, checkpoint_dir=source, precision="fp32"))
@@ -170,9 +172,9 @@ def test_the_transformers_folder_gives_the_same_scores_without_tbps(trained, mod
     done = run_python("-c", "\n".join(script), cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     for name, source in sources.items():
-        np.testing.assert_allclose(
-            np.load(f"{name}.npy"), scores_of(load_model(**source, precision="fp32"), data, texts[name]), atol=1e-5
-        )
+        towers = load_model(**source, precision="fp32", **{"phrase_weight": 0} if name == "best" else {})
+        np.testing.assert_allclose(np.load(f"{name}.npy"), scores_of(towers, data, texts[name]), atol=1e-5)
+    assert "No scores were recorded" in Path("best/README.md").read_text()  # the run's are with its phrase head
     assert "cosine alone" in refused("export", trained("rde"), format="transformers", out="rde")
     assert "already holds" in refused("export", trained("best"), out="best")
 

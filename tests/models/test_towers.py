@@ -11,7 +11,7 @@ from PIL import Image
 
 from tbps import load_model
 from tbps.models.tokenizer import Tokenizer
-from tbps.models.towers import TowerOutput
+from tbps.models.towers import SENTENCES_AT_ONCE, TowerOutput
 from tests import tiny
 from tests.helpers import assert_same_gradients
 
@@ -95,10 +95,19 @@ def test_remembered_sentences_give_the_same_gradients_and_are_read_once(kind, mo
         batch = {name: rows[[0, 1, 2, 3, 4, 5, 0, 0]] for name, rows in batch.items()}
         for step in range(2):
             stepper.gradients(batch, step, 0, stepper.settings)
-        assert reads["rows"] == (6 if remembers else 16)
+        assert reads["rows"] == (SENTENCES_AT_ONCE if remembers else 16)  # the 6 sentences fill one group
         found.append({name: p.grad for name, p in stepper.model.named_parameters() if p.requires_grad})
     assert_same_gradients(*found)
     assert {name.split(".")[0] for name in found[0] if ".layers.0." in name} == {"image_model"}
+
+
+def test_an_adapter_in_a_frozen_block_learns_at_every_step(models, data):
+    stepper, batch = tiny.build(tiny.flags_for("best", models, data))
+    adapter = stepper.model.language_model.layers[0].mlp.fc1.bias.requires_grad_()
+    for step in range(2):
+        adapter.grad = None
+        stepper.gradients(batch, step, 0, stepper.settings)
+        assert adapter.grad.any()
 
 
 def test_a_stripe_is_the_mean_of_its_patches_that_were_kept(model):

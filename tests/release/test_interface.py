@@ -8,7 +8,10 @@ import pytest
 from tbps.settings import resolve
 from tests.release import interface
 
-RENAMED_RECIPES = {"09b2e41": {"best": "best_v1"}, "dd64ac5": {}}
+RENAMED_RECIPES = {  # as the changelog says
+    "09b2e41": {"best": {"recipe": "best_v1"}},
+    "dd64ac5": {"best": {"recipe": "best_v2"}, "fast": {"recipe": "best_v2", "image_size": "192x96", "num_epoches": 2}},
+}
 each_release = pytest.mark.parametrize("release", RENAMED_RECIPES)
 
 
@@ -29,7 +32,8 @@ def test_every_flag_and_route_is_still_there(kind, offered):
 @each_release
 def test_every_recipe_and_default_keeps_its_values(release, offered):
     for recipe, released in offered["recipes"].items():
-        now = resolve({"recipe": RENAMED_RECIPES[release].get(recipe, recipe)}).stored()
+        now = resolve(RENAMED_RECIPES[release].get(recipe, {"recipe": recipe})).stored()
+        released.pop("from_recipe", None)
         assert {name: now[name] for name in released} == released, recipe
 
 

@@ -86,7 +86,7 @@ def test_the_identity_sampler_gives_groups_of_distinct_identities():
 
 
 def test_every_recipe_is_valid_and_no_recipe_means_nafs_defaults():
-    assert {resolve({"recipe": name}).method for name in RECIPES} == set(tiny.METHODS) - {"best"}
+    assert {resolve({"recipe": name}).method for name in RECIPES} == set(tiny.METHODS) - {"best"} | {"phrases"}
     assert resolve({}).stored() == Settings().stored()
     assert list(resolve({"recipe": "nafs", "CMPC": True}).losses) == ["cmpc"]
 
