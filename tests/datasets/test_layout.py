@@ -71,7 +71,7 @@ def test_a_file_with_no_ids_and_no_splits(tbps, demo, data, records):
     made = json.loads(Path("run/splits.json").read_text())
     assert sorted(made.values()) == ["test"] * 2 + ["train"] * 20 + ["val"] * 2
     tbps("test", model_path="run", image_dir=folder, report=True)
-    shown = [path for path in made if path in Path("run/report.html").read_text()]
+    shown = [path for path in made if path in next(Path("run").glob("report_*_test.html")).read_text()]
     assert [made[path] for path in shown] == ["test", "test"]
     Path("other.csv").write_text(
         csv_text([[f"Other. {caption}", path] for caption, path in rows], ("caption", "image"))
