@@ -24,13 +24,13 @@ FIRST_SECOND = 1_700_000_000
 class _RandomModel:
     unstored = ()
     look_alikes = False
-    is_student = False
     shortlist = 0
     rescores = False
     checks_outfits = False
 
     def __init__(self, width: int) -> None:
         self.width = width
+        self.verdict_limits: dict[str, Any] = {}
         self.generator = np.random.default_rng(0)
 
     def rows(self, count: int) -> Arrays:

@@ -1,6 +1,8 @@
 """What a description claims about a person, as answers to a few questions that any model can be asked."""
 
+import re
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from tbps.datasets.words import (
@@ -48,12 +50,10 @@ QUESTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "hat": {"yes": (HAT,), "no": (*HAIR["long"], *HAIR["short"], PLAIN_PERSON)},
 }
 BETWEEN_NOUNS = BE | WEARING | ARTICLES | word_set("and or but on over under of who while")
-# Nearly anyone fits these, or they are too small in a picture to speak against anyone.
-EVERYDAY = BETWEEN_NOUNS | word_set(
-    "person pedestrian someone somebody people he she they this t shoulder clothes young adult tall slim walking "
-    "walks standing looking at glasses sunglasses phone ponytail baseball plain loose blond blonde seen from "
-    "whose that which something one behind striped plaid checked floral printed patterned denim"
-)
+# A colour with no garment stands between these two, as in "a man in red, with a bag". It is taken for the top's.
+WORN = re.compile(r"(?i)(^|\b(in|wearing|wears|all) )$")
+BARE_COLOUR = re.compile(r"(?i) *($|[.;]|,? ?(clothes|clothing|with|who|carrying|holding|walking|and (an?|has|is))\b)")
+EVERYDAY = BETWEEN_NOUNS | word_set("person pedestrian someone he she they this t shoulder all clothes top shirt one")
 
 
 class Claim(NamedTuple):
@@ -67,10 +67,10 @@ class Claim(NamedTuple):
 def claims_of(sentence: str) -> list[Claim]:
     """Lists what a sentence without negations claims, with at most one claim for each question."""
     found: dict[str, Claim] = {}
-    for claim in _all_claims(sentence):
+    for claim, _ in _all_claims(sentence):
         earlier = found.setdefault(claim.question, claim)
-        if claim.question != "gender":  # "a blue jacket over a white shirt" shows either colour
-            found[claim.question] = earlier._replace(answers=tuple(dict.fromkeys(earlier.answers + claim.answers)))
+        # "A blue jacket over a white shirt" shows either colour.
+        found[claim.question] = earlier._replace(answers=tuple(dict.fromkeys(earlier.answers + claim.answers)))
     return list(found.values())
 
 
@@ -86,10 +86,12 @@ def only_claim(phrase: str) -> Claim | None:
 
 
 def says_more(sentence: str) -> bool:
-    """Whether a sentence has words that no question covers, such as "firefighter"."""
-    nouns = {word for word, meaning in NOUNS.items() if meaning != "accessory"}
-    known = EVERYDAY | nouns | ADJECTIVES | GENDERS.keys()
-    return any(word.text not in known for word in words_of(sentence) if word.text.isalnum())
+    """Whether a sentence has words that no question covers, such as "firefighter", or the colour of a hat."""
+    said = {word for word in words_of(sentence) if word.text.isalnum() and word.text not in EVERYDAY}
+    for claim, phrase in _all_claims(sentence):
+        known = ADJECTIVES if claim.question.endswith("colour") else LENGTHS
+        said -= {word for word in phrase if word.text in known | NOUNS.keys() | GENDERS.keys()}
+    return bool(said)
 
 
 def with_colours_swapped(sentence: str) -> str | None:
@@ -111,18 +113,20 @@ def with_colours_swapped(sentence: str) -> str | None:
     return sentence[: first.start] + sentence[second] + between + sentence[first] + sentence[second.stop :]
 
 
-def _all_claims(sentence: str) -> Iterator[Claim]:
+def _all_claims(sentence: str) -> Iterator[tuple[Claim, list[Word]]]:
+    """Yields each claim, with its words. Neither side of "a hat or a bag" need hold, so they make none."""
     words = words_of(sentence)
-    for place, word in enumerate(words):
-        if word.text in GENDERS:
-            yield Claim("gender", (GENDERS[word.text],), sentence[word.start : word.end])
-        following = words[place + 1].text if place + 1 < len(words) else ""
-        if (noun := NOUNS.get(word.text)) and not (NOUNS.get(following) in ("top", "shoes") and noun == "dress"):
+    for place, (word, following) in enumerate(pairwise([*(one.text for one in words), "."])):
+        noun = "top" if word in COLOURS and BARE_COLOUR.match(sentence, words[place].end) else NOUNS.get(word)
+        if word in GENDERS:
+            yield Claim("gender", (GENDERS[word],), sentence[words[place].start : words[place].end]), [words[place]]
+        elif noun and not (NOUNS.get(following) in ("top", "shoes") and noun == "dress"):
             phrase = _noun_phrase(words, place)
-            typed = sentence[phrase[0].start : phrase[-1].end]
-            for question, answers in _answers(noun, [one.text for one in phrase]).items():
-                if answers:
-                    yield Claim(question, answers, typed)
+            start, end = phrase[0].start, phrase[-1].end
+            is_optional = re.search(r"(?i)\bor (an? )?\0|\0 or\b", f"{sentence[:start]}\0{sentence[end:]}")
+            if not is_optional and (word in NOUNS or WORN.search(sentence[:start])):
+                found = _answers(noun, [one.text for one in phrase]).items()
+                yield from ((Claim(name, own, sentence[start:end]), phrase) for name, own in found if own)
 
 
 def _noun_phrase(words: list[Word], noun: int) -> list[Word]:
@@ -134,7 +138,7 @@ def _noun_phrase(words: list[Word], noun: int) -> list[Word]:
     end = noun + 1
     if texts[end] in BE | {":"} and texts[end + 1] in ADJECTIVES:
         end += 2
-        while texts[end] in ADJECTIVES:
+        while texts[end] in ADJECTIVES or (texts[end] in ("or", "/") and texts[end + 1] in ADJECTIVES):
             end += 1
     return words[first:end]
 
@@ -142,11 +146,11 @@ def _noun_phrase(words: list[Word], noun: int) -> list[Word]:
 def _joins_phrase(texts: list[str], first: int, noun: int) -> bool:
     """Whether the word before `first` also describes the noun."""
     word = texts[first - 1]
-    if word in ADJECTIVES or (
-        word in ("and", "or", "/") and texts[first - 2] in COLOURS and texts[first] in ADJECTIVES
-    ):
+    joins_colours = word in ("and", "or", "/") and texts[first - 2] in COLOURS and texts[first] in ADJECTIVES
+    in_choice = any(texts[at] in COLOURS and texts[at + 1 : at + 3] == ["or", "a"] for at in (first - 3, first - 2))
+    if word in ADJECTIVES or joins_colours or in_choice:  # that is, within "a blue or a red shirt"
         return True
-    if COLOURS.keys() & texts[first:noun]:  # nothing else stands before a colour
+    if COLOURS.keys() & texts[first : noun + 1]:  # nothing else stands before a colour
         return False
     if word in NOUNS:  # as in "short sleeve polo shirt" and "dress shirt"
         return NOUNS[word] in ("sleeves", "dress", NOUNS[texts[noun]])

@@ -14,7 +14,7 @@ from PIL import Image
 
 from tbps.datasets.images import as_seen, load_image
 from tbps.models.tokenizer import Tokenizer
-from tbps.utils.directory import PathLike
+from tbps.utils.directory import PathLike, Plain
 from tbps.utils.errors import UnreadableImage, UserError
 
 Arrays = dict[str, np.ndarray]  # fp32 features by name, one row a sample; `embedding` holds unit vectors
@@ -63,7 +63,7 @@ class BaseEncoder(ABC, Generic[Array]):
     shortlist = 0  # how many images that should be applied to; 0 leaves it to the caller
     unstored: tuple[str, ...] = ()  # the features of an image that are too large for an index, but that `score` can use
     look_alikes: bool  # whether the best matches are ranked `with_look_alikes`
-    is_student: bool  # whether its image tower only imitates another
+    verdict_limits: Plain  # the `Limits` that its training fitted, by name. Empty if there are none
     checks_outfits: bool  # whether a search marks down the people who wear the described colours the other way round
 
     def encode_images(self, images: Sequence[Image.Image | PathLike]) -> dict[str, Array]:

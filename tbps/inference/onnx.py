@@ -51,7 +51,7 @@ class OnnxEncoder(BaseEncoder[np.ndarray]):
             if value != fixed.get(name) and (name, value) != ("precision", "auto"):
                 raise UserError(f"{folder} is an ONNX export, in which --{name} is fixed. Drop it, or export again.")
         chosen = info.settings | given.model_dump(include=set(flags))
-        self.is_student = chosen.get("method") == "student"
+        self.verdict_limits = info.parts.get("verdict_limits", {})
         self.checks_outfits = bool(chosen.get("check_outfits") and chosen.get("backbone"))
         self.look_alikes = bool(chosen.get("look_alikes"))
         self._provider = execution_provider(given.device, given.gpus)

@@ -60,7 +60,7 @@ class TorchEncoder(BaseEncoder[Tensor]):
         self.shortlist = settings.shortlist
         self.unstored = model.unstored
         self.look_alikes = settings.look_alikes
-        self.is_student = settings.method == "student"
+        self.verdict_limits = model.parts.get("verdict_limits", {})
         self.checks_outfits = settings.check_outfits and bool(settings.backbone)
         self.decoders = max(settings.num_workers, 0) or (8 if self.device.type == "cuda" else 2)
         if settings.micro_batch_size:

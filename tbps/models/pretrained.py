@@ -72,6 +72,7 @@ class PartsRecord(TypedDict, total=False):
     config: str  # the configuration of the transformers model, as JSON
     tokenizer: TokenizerRecord
     word_ids: list[int]
+    verdict_limits: Plain  # see `description.Limits`
     logit_scale: float  # the backbone's own, as a logarithm
     logit_bias: float  # SigLIP's; only an export to transformers uses it
     position_grid: list[int]  # rows and columns of the image positions, where they are not a square

@@ -12,9 +12,10 @@ from tbps.utils import limits
 from tbps.utils.directory import PathLike
 from tbps.utils.errors import UserError
 
-# Beside the sentence's weight of 1. With more, other cameras' pictures rank lower.
-LIKE_WEIGHT = 0.3
+# Beside the sentence's weight of 1:
+LIKE_WEIGHT = 0.7
 UNLIKE_WEIGHT = 0.1
+WHITENING_RIDGE = 3.0  # in mean eigenvalues
 
 Order = Literal["score", "time"]
 Exemplar = int | Match | PathLike | Image.Image  # an earlier match or its number, or a photo of one person
@@ -35,7 +36,7 @@ class Answer(NamedTuple):
 
     matches: list[Match]
     warnings: list[str]
-    understood: str = ""  # how the sentence was read, if it has a negation
+    understood: str = ""  # how the sentence was read, if that is not as it was typed
 
 
 def check_query(text: str, top_k: int, *, likes: int = 0, unlikes: int = 0) -> None:
@@ -71,9 +72,20 @@ def blend(
     def spread(direction: np.ndarray) -> float:
         return max(float((sample @ direction).std()), 1e-3) if len(sample) > 2 else 1.0
 
+    if text is not None and likes and len(sample) > 2:
+        likes = [_whitened(np.mean(likes, 0), sample)]
     means = [(np.mean(one, 0), weight) for one, weight in ((likes, LIKE_WEIGHT), (unlikes, -UNLIKE_WEIGHT)) if one]
     weights = [weight / spread(mean) for mean, weight in means]
     text_weight = 0 if text is None else 1 / spread(text)
     total = text_weight + sum(map(abs, weights))  # a score is then a weighted mean of cosines
     examples = np.sum([weight / total * mean for (mean, _), weight in zip(means, weights, strict=True)], 0)
     return Blend(np.float32(text_weight / total), examples)
+
+
+def _whitened(example: np.ndarray, sample: np.ndarray) -> np.ndarray:
+    """Gives the direction that tells an example from the rest. What many pictures share, as a camera's look, fades."""
+    rows = sample - sample.mean(0)
+    own = example - sample.mean(0)
+    gram = rows @ rows.T + (WHITENING_RIDGE * np.square(rows).sum(1).mean() + 1e-9) * np.eye(len(rows))
+    own -= np.linalg.solve(gram, rows @ own) @ rows  # the inverse covariance times `own`, by Woodbury's identity
+    return own / (np.linalg.norm(own) + 1e-9)

@@ -16,7 +16,7 @@ from tbps.datasets.images import load_image
 from tbps.datasets.words import words_with_letters
 from tbps.footage.tracking import SIGHTINGS_EACH
 from tbps.inference.encoder import BaseEncoder, chunks
-from tbps.inference.language.description import Description, Phrases
+from tbps.inference.language.description import Description, Phrases, Verdict
 from tbps.inference.language.negation import Understood
 from tbps.inference.reranking import RESCORED_AT_ONCE, Candidates, Reranker, Stage, second_stages
 from tbps.search.clips import write_clip
@@ -31,7 +31,9 @@ from tbps.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 
-SAMPLED_ROWS = 2048  # of the index, to weigh a query's examples against its sentence
+SAMPLED_ROWS = 1024  # of the index, to weigh a query's examples against its sentence
+GREY_PROBES = 4  # how many of the greyest-looking sightings are opened
+GREY_PICTURES = "Some pictures have no colour, as at night. Colours cannot find people in those, so also try without."
 UNKNOWN_SENTENCE = "The model knows no word of the sentence, so it cannot search by it. Use other words."
 
 
@@ -59,6 +61,7 @@ class Searcher:
         self._open_model = open_model
         self._record = store.info().model  # of `self.model`
         self._phrases: Phrases | None = None
+        self._probed: tuple[object, bool] = None, False  # where `_has_grey` last looked, and what it found
         self._busy = threading.Lock()  # one query already uses every core
 
     def __len__(self) -> int:
@@ -153,6 +156,9 @@ class Searcher:
         # 5. Say whether each match fits the sentence, and which matches are likely one person.
         if described and matches:
             verdicts = described.verdicts(self.store.features([match.number for match in matches])["embedding"])
+            if described.has_colours and self._has_grey(described, query.filter, matches):
+                warnings.append(GREY_PICTURES)
+                verdicts = [Verdict() if _is_grey(one) else own for one, own in zip(matches, verdicts, strict=True)]
             matches = [replace(match, **verdict._asdict()) for match, verdict in zip(matches, verdicts, strict=True)]
         matches = with_visits(self.store, matches)
 
@@ -167,6 +173,12 @@ class Searcher:
         self._phrases = self._phrases or phrases_of(self.model, self._record)
         # A re-ranker of one's own is trusted to know which garment has which colour.
         return Description(sentence, self.model, self._phrases, self.model.checks_outfits and not self.reranker)
+
+    def _has_grey(self, described: Description, where: Filter, matches: list[Match]) -> bool:
+        """Looks for pictures with no colour. They rank low, and frames are slow to read, so the model picks a few."""
+        if self._probed[0] != (state := (len(self), where)):
+            self._probed = state, any(map(_is_grey, self.store.nearest(described.phrases.greyness, GREY_PROBES, where)))
+        return self._probed[1] or any(_is_grey(one) for one in matches if one.frame is None or one is matches[0])
 
     def _embedding(self, example: Exemplar) -> np.ndarray:
         if isinstance(example, int | np.integer | Match):
@@ -215,10 +227,9 @@ class Searcher:
         return sorted(best, key=lambda match: -match.score) + rest
 
     def _warnings(self, query: Query, understood: Understood, matches: list[Match]) -> list[str]:
-        found = []
+        found = understood.warnings()
         if self.model.cuts(understood.wanted):
             found.append(f"The model reads {self.model.max_length} tokens, so the query's end was cut off.")
-        found += [f'The search cannot honour "{part}", and so ignores it.' for part in understood.left_out]
         if words := self.model.unknown_words(understood.wanted):
             found.append(f"The model does not know these words, so they cannot guide it: {', '.join(words[:10])}.")
         if query.filter.spans and (name := self.store.guessed_file()):
@@ -245,9 +256,16 @@ def _as_list(examples: Exemplar | Sequence[Exemplar]) -> list[Exemplar]:
     return [examples] if is_one else list(examples)  # type: ignore[arg-type, list-item]
 
 
-def _picture(match: Match) -> Image.Image:
+def _picture(match: Match, blank: str = "grey") -> Image.Image:
     """Reads a match's picture. For a file that is gone it gives a blank one, which shows nobody and so ranks low."""
     try:
         return read_picture(match)
     except UserError:
-        return Image.new("RGB", (8, 16), "grey")
+        return Image.new("RGB", (8, 16), blank)
+
+
+def _is_grey(match: Match) -> bool:
+    """Whether a match's picture has no colour, apart from a faint and even tint. One that is gone does not count."""
+    chroma = np.asarray(_picture(match, blank="red").resize((32, 64)).convert("YCbCr"))[..., 1:] - 128.0
+    tint = np.median(chroma, (0, 1))
+    return bool(abs(tint).max() <= 16 and np.quantile(abs(chroma - tint), 0.99) <= 2)

@@ -192,6 +192,7 @@ def new_model(settings: Settings, captions: Sequence[str] | None) -> Model:
     source = open_checkpoint(settings.init_from)
     if source.parts:
         source.parts.pop("word_ids", None)  # the new run's captions have words of their own
+        source.parts.pop("verdict_limits", None)  # they hold only for the weights that they were fitted to
     model = Model(settings.replace(pretrained=False, model_path=""), parts=source.parts, captions=captions)
     source.initialise(model)
     return model

@@ -14,6 +14,7 @@ from typing import Any, cast
 import torch
 
 from tbps.datasets.loaders import batches_of, make_loader, stop_workers
+from tbps.evaluation.calibration import fitted_limits
 from tbps.evaluation.evaluator import Evaluator, ScoredSplit
 from tbps.evaluation.results import HEADERS, describe, selection_score, validation_score
 from tbps.models.checkpoint import DataRecord, EpochState, TrainingState
@@ -275,6 +276,8 @@ class Trainer:
         try:
             with self.average.applied():
                 evaluation = self.evaluator.evaluate(self.settings.rerank_weight if self.settings.reranking else None)
+                if evaluation.split.name == "val":  # each checkpoint is saved with the limits for its own weights
+                    self.model.parts["verdict_limits"] = fitted_limits(evaluation, self.evaluator.encoder)._asdict()
         except UnreadableImage as error:
             raise UserError(f"{error} {self._pause()}") from None
         evaluation.result["selected_on"] = self.settings.select_on

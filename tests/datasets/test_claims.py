@@ -2,7 +2,7 @@
 
 import pytest
 
-from tbps.datasets.claims import claims_of, only_claim, with_colours_swapped
+from tbps.datasets.claims import claims_of, only_claim, says_more, with_colours_swapped
 
 
 @pytest.mark.parametrize(
@@ -14,11 +14,27 @@ from tbps.datasets.claims import claims_of, only_claim, with_colours_swapped
         ("a red and white striped T-shirt with a green logo, and jeans", ("red", "white"), None),
         ("a blue jacket over a grey shirt, pink sneakers and shorts", ("blue", "gray"), None),
         ("a yellow dress", ("yellow",), ("yellow",)),
+        ("a blue or a red shirt", ("blue", "red"), None),
+        ("black shoes or a red shirt", None, None),
+        ("her coat is green or grey", ("green", "gray"), None),
+        ("a person in yellow", ("yellow",), None),
+        ("a man dressed in dark green, with black shorts", ("green", "black"), ("black",)),
+        ("a man in black and white shoes, whose bag is red", None, None),
     ],
 )
 def test_a_colour_goes_with_its_own_garment(sentence, top, bottom):
     found = {claim.question: claim.answers for claim in claims_of(sentence)}
     assert (found.get("top colour"), found.get("bottom colour")) == (top, bottom)
+
+
+def test_each_alternative_counts():
+    assert [claim.answers for claim in claims_of("a man or woman")] == [("man", "woman")]
+    assert [claim.question for claim in claims_of("a man with a hat or a backpack")] == ["gender"]
+
+
+def test_a_sentence_says_more_if_no_question_covers_a_word():
+    assert not any(map(says_more, ["a woman in a red jacket and blue jeans", "a person in yellow", "a man or woman"]))
+    assert all(map(says_more, ["a man in a yellow hat", "a bald man", "a black shirt, a black bag", "a striped top"]))
 
 
 def test_a_negation_rules_out_no_more_than_it_says():

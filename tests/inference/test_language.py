@@ -6,6 +6,7 @@ import json
 import os
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,14 +15,19 @@ from fastapi.testclient import TestClient
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
-from tbps import Index, load_model
+from benchmarks import sentences as benchmark
+from tbps import Index, export_model, load_model, train
 from tbps.datasets import words
+from tbps.evaluation.calibration import fitted_limits
 from tbps.evaluation.reading import auc, reading_scores
 from tbps.inference.encoder import EmbeddedFiles, ModelRecord
-from tbps.inference.language.description import PHRASES
+from tbps.inference.language.description import PHRASES, Description, Limits, Phrases
 from tbps.search import saving
-from tbps.search.searcher import Query
+from tbps.search.query import blend
+from tbps.search.searcher import GREY_PICTURES, Query
 from tbps.search.server.app import create_app
+from tbps.settings import resolve
+from tbps.training.launch import new_model
 from tests import tiny
 
 
@@ -32,12 +38,12 @@ class Careless:
     """
 
     rescores, shortlist, unstored, look_alikes, checks_outfits = False, 0, (), False, True
-    is_student = False
     WORDS = (*words.BASIC_COLOURS, "backpack", "hat", "vest", "firefighter")
     PEOPLE = tuple(itertools.product(("white", "black", "red"), ("white", "black", "blue"), ("", "backpack", "vest")))
 
     def __init__(self):
         self.read = []
+        self.verdict_limits = {"margin": 1.0}
 
     def vector(self, top, bottom, others):
         found = np.zeros((3, len(self.WORDS) + 1), np.float32)
@@ -50,6 +56,7 @@ class Careless:
         self.read += texts
         rows = []
         for text in texts:
+            text = text.replace("black and white photo", "white shirt")  # that is how grey looks to it
             top, bottom = (re.findall(rf"(\w+) (?:{nouns})", text) for nouns in ("shirt|top", "trousers"))
             said = [word for word in re.findall(r"\w+", text) if word not in top + bottom]
             rows.append(self.vector([], [], said + top + bottom) if top and bottom else self.vector(top, bottom, said))
@@ -59,7 +66,7 @@ class Careless:
         return {"embedding": np.array([self.vector([top], [bottom], [thing]) for top, bottom, thing in people])}
 
     def embed_files(self, folder, names):
-        people = [self.PEOPLE[Image.open(folder / name).getpixel((0, 0))] for name in names]
+        people = [self.PEOPLE[Image.open(folder / name).getpixel((0, 0))[0]] for name in names]
         yield EmbeddedFiles(list(range(len(names))), self.embed_people(people), [])
 
     def rescore(self, text, images):
@@ -72,14 +79,14 @@ class Careless:
         return False
 
     def unknown_words(self, text):
-        return re.findall("sombrero", text)
+        return re.findall("sombrero|shorts|skirt|dress", text)
 
 
 @pytest.fixture
 def index(monkeypatch):
     Path("crops").mkdir()
     for number, person in enumerate(Careless.PEOPLE):
-        Image.new("L", (8, 16), number).save(f"crops/{'-'.join(person)}.png")
+        Image.new("RGB", (8, 16), (number, 0, 255)).save(f"crops/{'-'.join(person)}.png")
     model = Careless()
     monkeypatch.setattr("tbps.search.api.load_recorded", lambda *_, **__: model)
     return Index.build("crops", "index", model)
@@ -99,11 +106,99 @@ def test_a_negation_puts_those_who_have_the_thing_last(thing, index):
     assert all(top == "red" and own != thing for top, _, own in found)
 
 
-def test_a_student_is_judged_by_a_z_score_of_its_own(index, monkeypatch):
-    monkeypatch.setattr("tbps.inference.language.description.LEAST_Z_SCORE_OF_A_STUDENT", -99)
-    assert not index.search("a firefighter", 1)[0].fits
-    index.model.is_student = True
-    assert index.search("a firefighter", 1)[0].fits
+@pytest.mark.parametrize(
+    "sentence",
+    [
+        "a woman with curly blonde hair",
+        "a bald man",
+        "a firefighter",
+        "a red shirt and a yellow hat",
+        "a person in a red shirt carrying a black bag",
+        "two people, one in red, the other in green",
+    ],
+)
+def test_nobody_is_said_to_fit_what_cannot_be_judged_and_the_best_match_is_not_refused(sentence, index, caplog):
+    index.model.verdict_limits = {}
+    found = index.search(sentence, 27)
+    assert found[0].fits is None and not any(match.fits for match in found) and "None of these" not in caplog.text
+    assert all(bool(match.misfits) == (match.fits is False) for match in found)
+
+
+@pytest.mark.parametrize(
+    ("sentence", "tops"),
+    [("a person in red", {"red"}), ("a person in yellow", set()), ("a white or a red shirt", {"white", "red"})],
+)
+def test_a_bare_colour_and_each_alternative_are_judged(sentence, tops, index):
+    found = index.search(sentence, 27)
+    assert {top for top, _, _ in people_in(match for match in found if match.fits)} == tops
+    assert not tops & {top for top, _, _ in people_in(match for match in found if match.fits is False)}
+
+
+def test_a_photo_alone_gets_no_verdict(index):
+    assert {match.fits for match in index.search(like=index.search("a red shirt", 1))} == {None}
+
+
+@pytest.mark.parametrize("tint", [0, 9])
+def test_a_grey_picture_gets_no_verdict_on_colours_and_is_warned_of_even_if_it_ranks_low(tint, index):
+    assert not index.answer(Query("a red shirt"), 27).warnings
+    Image.new("RGB", (8, 16), (0, tint, 0)).save("crops/night-.png")  # the model takes it for someone in white
+    index = Index.build("crops", "index", index.model)
+    answer = index.answer(Query("a red shirt"), 28)
+    verdicts = {Path(match.path).stem: match.fits for match in answer.matches}
+    assert (verdicts["night-"], verdicts["white-white-"], verdicts["red-white-"]) == (None, False, True)
+    assert answer.warnings == [GREY_PICTURES] == index.answer(Query("a red shirt"), 1).warnings
+    assert not index.answer(Query("a backpack"), 28).warnings
+
+
+def test_a_liked_picture_lifts_the_person_and_not_their_camera():
+    generator = np.random.default_rng(0)
+    people, cameras = np.arange(120) // 2, np.arange(120) % 2
+    pictures = generator.normal(size=(60, 96))[people] + 2 * generator.normal(size=(2, 96))[cameras]
+    weights = blend(sentence := generator.normal(size=96), [pictures[0]], [], pictures)
+    assert set(np.argsort(pictures @ weights.examples)[-2:]) == {0, 1}
+    assert weights.text_weight * (pictures @ sentence).std() > (pictures @ weights.examples).std()
+
+
+@pytest.mark.parametrize("scale", [1, 50])
+def test_fitted_limits_keep_their_promise_on_new_people_at_any_scale_of_scores(scale):
+    model = Careless()
+
+    def split_of(seed):
+        generator = np.random.default_rng(seed)
+        people = [(*outfit, "") for outfit in itertools.combinations(words.BASIC_COLOURS, 2)] * 3
+        captions = [f"the tall one that we saw there has a {top} shirt and {low} trousers" for top, low, _ in people]
+        clean = model.embed_people(people)["embedding"]
+        return captions, scale * clean, clean + generator.normal(0, 0.03, clean.shape)
+
+    captions, texts, images = split_of(0)
+    order = np.arange(len(captions))
+    ids = order % 55
+    split = SimpleNamespace(captions=captions, caption_order=order, image_order=order, labels=ids, image_labels=ids)
+    table = SimpleNamespace(height=len(order), spans=[order], images={"embedding": images})
+    table.caption = lambda row: {"embedding": texts[[row]]}
+    model.verdict_limits = fitted_limits(SimpleNamespace(split=split, table=table), model)._asdict()
+    json.dumps(model.verdict_limits, allow_nan=False)
+
+    captions, texts, images = split_of(1)
+    phrases = Phrases(model)
+    described = [
+        (Description(captions[row], model, phrases, False, {"embedding": texts[[row]]}), row) for row in range(55)
+    ]
+    found = benchmark.measure(benchmark.Encoded(described, texts[:55], images, ids))
+    assert found["right_said_not_to_fit"] <= 5 and found["verdicts_that_are_right"] >= 90, found
+    assert found["with_a_verdict"] >= 50 and found["said_to_fit"] > 0, found
+
+
+def test_limits_travel_with_a_checkpoint_its_export_and_its_index_but_not_into_a_new_run(models, data, monkeypatch):
+    limits = Limits(1.5, [1.0, 2.0, 3.0, 4.0], 5.0, -6.0)
+    monkeypatch.setattr("tbps.training.trainer.fitted_limits", lambda *_: limits)
+    flags = tiny.flags_for("best", models, data, num_epoches=1, checkpoint_dir="run", log_dir="run")
+    train(**flags)
+    export_model("run", "bundle")
+    Index.build(data / "imgs", "index", model_path="run")
+    for model in (load_model("run"), load_model("bundle"), Index("index").model):
+        assert Limits(**model.verdict_limits) == limits
+    assert "verdict_limits" not in new_model(resolve(flags | {"init_from": "run"}), ["a man"]).parts
 
 
 def test_a_negation_holds_with_examples_and_with_any_reranker(index):
@@ -125,7 +220,9 @@ def test_a_negation_holds_with_examples_and_with_any_reranker(index):
 def test_a_negation_that_cannot_be_honoured_is_named_and_does_not_turn_round(negated, index):
     answer = index.answer(Query(f"a red shirt, {negated}"), 27)
     assert answer.matches == index.search("a red shirt", 27) and "IGNORED" in answer.understood
-    assert len(answer.warnings) == 1 and "cannot honour" in answer.warnings[0] and negated[4:] in answer.warnings[0]
+    assert (
+        len(answer.warnings) == 1 and "did not understand" in answer.warnings[0] and negated[4:] in answer.warnings[0]
+    )
 
 
 @pytest.mark.parametrize("outfit", [("white", "black"), ("black", "white")])
@@ -142,12 +239,12 @@ def test_the_reverse_outfit_is_marked_down_and_does_not_fit(outfit, index):
 def test_a_match_names_the_part_that_does_not_fit(index):
     found = index.search("a red shirt and blue trousers", 27)
     for match, (top, bottom, _) in zip(found, people_in(found), strict=True):
-        assert match.fits == ((top, bottom) == ("red", "blue"))
+        assert bool(match.fits) == ((top, bottom) == ("red", "blue"))
         if top != "blue" and bottom != "red":
             assert set(match.misfits) == {"red shirt"} - {f"{top} shirt"} | {"blue trousers"} - {f"{bottom} trousers"}
 
 
-@pytest.mark.parametrize("sentence", ["a firefighter", "a green shirt, no hat"])
+@pytest.mark.parametrize("sentence", ["a person in yellow", "a green shirt, no hat"])
 def test_every_output_says_first_that_nobody_fits(sentence, index, tbps, monkeypatch, caplog):
     said = "None of these matches fits"
     assert not any(match.fits for match in index.search(sentence)) and said in caplog.text
@@ -173,7 +270,7 @@ def test_every_output_says_first_that_nobody_fits(sentence, index, tbps, monkeyp
 
 
 def test_too_many_negations_are_refused(refused):
-    assert "limit of 20" in refused("search", "index", ", ".join(f"no thing{number}" for number in range(21)))
+    assert "limit of 20" in refused("search", "index", "a man " + ", ".join(f"-thing{number}" for number in range(21)))
 
 
 def test_nothing_is_said_when_someone_fits(index, tbps):
@@ -191,7 +288,6 @@ def test_a_query_encodes_only_itself_and_a_damaged_cache_is_made_again(index, mo
 
 def test_only_a_backbone_has_its_outfits_checked(trained):
     assert load_model(trained("best")).checks_outfits and not load_model(trained("cmpm")).checks_outfits
-    assert load_model(trained("student")).is_student and not load_model(trained("best")).is_student
     assert not load_model(trained("best"), check_outfits=False).checks_outfits
 
 

@@ -1,79 +1,74 @@
 """A sentence as a search takes it: how it changes the model's scores, and whether a picture fits it.
 
-docs/sentences.md explains the method. The weights and limits were chosen on Market-1501's training people.
+docs/sentences.md explains the method. The weights were chosen on Market-1501's training people.
 """
 
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from tbps.datasets.claims import PLAIN_PERSON, QUESTIONS, Claim, claims_of, only_claim, says_more
-from tbps.datasets.words import words_of
-from tbps.inference.encoder import BaseEncoder
+from tbps.datasets.words import COLOURS, words_of
+from tbps.inference.encoder import Arrays, BaseEncoder
 from tbps.inference.language.negation import understand
-from tbps.utils.cache import cache_entry
-from tbps.utils.directory import atomic_file
-from tbps.utils.errors import UserError
+from tbps.utils.cache import remembered
 
-# A cache keeps the phrases' vectors in this order.
-PHRASES = sorted({phrase for answers in QUESTIONS.values() for phrases in answers.values() for phrase in phrases})
+ANSWERS = sorted({phrase for answers in QUESTIONS.values() for phrases in answers.values() for phrase in phrases})
+PHRASES = [*ANSWERS, "a black and white photo.", "a colour photo."]
 LEAST_PHRASES = 10  # a model that knows fewer cannot judge
 
 # The more words a sentence has, the less one part of it counts.
 NEGATION_WEIGHT = 4.0  # is divided by the root of their number
-OUTFIT_WEIGHT = 48.0  # is divided by their number
+OUTFIT_WEIGHT = 48.0  # is divided by their number, and fades faster in a full description
+FULL_LENGTH = 12  # in words, of a description that is meant to tell one person from all others
 TOP_IN_BOTTOM = 0.5  # this share of a top's colour shows in the scores for trousers of that colour
 
-# A verdict's unit is the standard deviation of a picture's scores over all the phrases. A part's margin is by how much
-# a rival phrase beats it, and a sentence's z-score is how far it stands above the phrases' mean.
-BRIEF_MARGIN = 1.0  # the most for a brief sentence
-FULL_MARGIN = 0.7  # the most for a full one. Any z-score that it has to spare is added,
-LARGEST_MARGIN = 1.8  # up to this
-NAMED_MARGIN = 0.5  # a part with more is named as a misfit
-LEAST_Z_SCORE = 2.4
-LEAST_Z_SCORE_OF_A_STUDENT = 1.2  # it blurs the details that set a sentence above the phrases
-CLAIMS_OF_A_FULL_SENTENCE = 4
+# A part's margin is by how much a rival phrase beats it, in standard deviations of the picture's scores for `ANSWERS`.
+NAMED_MARGIN = 0.4  # a part with less is never named as a misfit
+
+
+class Limits(NamedTuple):
+    """Where a model's verdicts are reliable. The defaults are cautious ones, for a model that has none fitted."""
+
+    margin: float = 2.2  # a brief sentence fails by a part with more, and fits if all win by a third of this
+    # A full description is judged by a weighted sum of the picture's `evidence`.
+    weights: Sequence[float] = (0, 0, 1, -1)
+    fits_above: float = 1e9
+    fails_below: float = 0
 
 
 class Phrases:
     """A model's vectors for those of the `PHRASES` whose words it knows. With these, a query encodes only itself."""
 
     def __init__(self, model: BaseEncoder, vectors: np.ndarray | None = None) -> None:
-        self.all_vectors = model.embed_texts(PHRASES)["embedding"] if vectors is None else vectors
-        known = [not model.unknown_words(phrase) for phrase in PHRASES]
-        self.vectors = self.all_vectors[known]  # [phrases, width]
-        self._rows = {phrase: row for row, phrase in enumerate(np.array(PHRASES)[known].tolist())}
+        vectors = model.embed_texts(PHRASES)["embedding"] if vectors is None else vectors
+        self.greyness = vectors[-2] - vectors[-1]
+        self._known = {phrase: vectors[row] for row, phrase in enumerate(ANSWERS) if not model.unknown_words(phrase)}
+        self.vectors = self.of(ANSWERS)  # [phrases, width]
 
     @classmethod
     def cached(cls, model: BaseEncoder, key: object) -> Self:
         """Takes the vectors from the cache, where `key` stands for the model, or else encodes and keeps them."""
-        with cache_entry("phrases", (key, PHRASES), []) as path:
-            with suppress(OSError, ValueError, EOFError):
-                return cls(model, np.load(path))
-            phrases = cls(model)
-            with suppress(OSError, UserError), atomic_file(path) as file:  # a full disk must not stop a search
-                np.save(file, phrases.all_vectors)
-            return phrases
+        vectors = remembered("phrases", (key, PHRASES), lambda: model.embed_texts(PHRASES)["embedding"].tolist())
+        return cls(model, np.array(vectors, np.float32))
 
     def of(self, phrases: Collection[str]) -> np.ndarray:
         """The vectors of those of these phrases that the model knows."""
-        return self.vectors[[self._rows[phrase] for phrase in phrases if phrase in self._rows]]
+        return np.array([self._known[phrase] for phrase in phrases if phrase in self._known])
 
     def sides(self, claim: Claim) -> tuple[np.ndarray, np.ndarray]:
         """The vectors of the phrases that agree with a claim, and of their rivals."""
         answers = QUESTIONS[claim.question].items()
         agreeing = self.of([phrase for answer, own in answers if answer in claim.answers for phrase in own])
-        rivals = self.of([phrase for answer, own in answers if answer not in claim.answers for phrase in own])
-        return agreeing, rivals if len(rivals) else self.of([PLAIN_PERSON])
+        return agreeing, self.of([phrase for answer, own in answers if answer not in claim.answers for phrase in own])
 
 
 class Verdict(NamedTuple):
     """Whether a picture fits a description."""
 
-    fits: bool = True
-    misfits: tuple[str, ...] = ()  # the parts that it does not fit, where they can be told
+    fits: bool | None = None  # None if the model cannot tell
+    misfits: tuple[str, ...] = ()  # the parts that fail, the worst first
 
 
 class _Part(NamedTuple):
@@ -84,17 +79,21 @@ class _Part(NamedTuple):
     rivals: np.ndarray
 
     def margin(self, embeddings: np.ndarray) -> np.ndarray:
-        """By how much the best rival wins in each picture, or 0."""
-        return np.maximum((embeddings @ self.rivals.T).max(1) - (embeddings @ self.agreeing.T).max(1), 0)
+        """By how much the best rival wins in each picture. It is negative where it loses."""
+        return (embeddings @ self.rivals.T).max(1) - (embeddings @ self.agreeing.T).max(1)
 
 
 class Description:
     """One sentence, read by one model. With `checks_outfit`, a picture with its colours swapped is marked down."""
 
-    def __init__(self, sentence: str, model: BaseEncoder, phrases: Phrases, checks_outfit: bool) -> None:
+    def __init__(
+        self, sentence: str, model: BaseEncoder, phrases: Phrases, checks_outfit: bool, text: Arrays | None = None
+    ) -> None:
+        """`text` are the features of the sentence as it was typed, if the caller has them."""
         self.phrases = phrases
+        self.limits = Limits(**model.verdict_limits)
         understood = understand(sentence)
-        self.text = model.embed_texts([understood.wanted])
+        self.text = text if text and understood.wanted == sentence else model.embed_texts([understood.wanted])
         self.vector = self.text["embedding"][0]
         length = max(sum(word.text.isalnum() for word in words_of(understood.wanted)), 1)
 
@@ -109,13 +108,14 @@ class Description:
 
         claims = {claim.question: claim for claim in claims_of(understood.wanted)}
         self._parts = [*filter(None, map(self._claimed, claims.values())), *honoured.values()]
-        self._is_full = says_more(understood.wanted) or len(claims) >= CLAIMS_OF_A_FULL_SENTENCE
-        self._least_z_score = LEAST_Z_SCORE_OF_A_STUDENT if model.is_student else LEAST_Z_SCORE
+        self.is_full = length >= FULL_LENGTH and says_more(understood.wanted)
+        self._is_covered = self._parts and not (says_more(understood.wanted) or model.unknown_words(understood.wanted))
+        self.has_colours = any(word.text in COLOURS for word in words_of(" ".join([understood.wanted, *honoured])))
         outfit = self._outfit(claims) if checks_outfit else None
-        self.outfit = None if outfit is None else OUTFIT_WEIGHT / length * outfit
+        self.outfit = None if outfit is None else OUTFIT_WEIGHT / length * min(FULL_LENGTH / length, 1) * outfit
 
     def _claimed(self, claim: Claim) -> _Part | None:
-        """Makes the part for a claim, or gives None if the model does not know the words for it."""
+        """Makes the part for a claim, or gives None if it allows every answer, or the model lacks the words."""
         agreeing, rivals = self.phrases.sides(claim)
         if claim.question == "bottom colour":
             top_agreeing, top_rivals = self.phrases.sides(claim._replace(question="top colour"))
@@ -128,7 +128,7 @@ class Description:
         """Makes the part for a phrase that is ruled out, or gives None if the model does not know its words."""
         if (claim := only_claim(phrase)) and (part := self._claimed(claim)):
             return _Part(f"NOT {phrase}", part.rivals, part.agreeing)
-        having = f"a person {phrase}." if phrase.split()[0].endswith("ing") else f"a person with {phrase}."
+        having = f"a person with {phrase}."
         if model.unknown_words(having):
             return None
         return _Part(f"NOT {phrase}", self.phrases.of([PLAIN_PERSON]), model.embed_texts([having])["embedding"])
@@ -150,22 +150,27 @@ class Description:
         swapped = 0 if self.outfit is None else np.minimum(embeddings @ self.outfit, 0)
         return embeddings @ self.negation_offset + swapped
 
+    def evidence(self, embeddings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Gives each picture's margins, [pictures, parts], and its evidence on the whole sentence, [pictures, 4]."""
+        phrase_scores = embeddings @ self.phrases.vectors.T
+        usual = phrase_scores.mean(1)
+        unit = phrase_scores.std(1) + 1e-9
+        margins = np.array([part.margin(embeddings) / unit for part in self._parts]).reshape(-1, len(embeddings)).T
+        score = embeddings @ self.vector
+        return margins, np.stack([score, usual, (score - usual) / unit, np.linalg.norm(margins.clip(0), axis=1)], 1)
+
     def verdicts(self, embeddings: np.ndarray) -> list[Verdict]:
         """Judges whether each picture fits. That depends on no other picture, so it is the same in any index."""
-        if len(self.phrases.vectors) < LEAST_PHRASES:
+        if len(self.phrases.vectors) < LEAST_PHRASES or self.understood.unread:
             return [Verdict()] * len(embeddings)
-        phrase_scores = embeddings @ self.phrases.vectors.T
-        unit = phrase_scores.std(1) + 1e-9
-        margins = np.array([part.margin(embeddings) / unit for part in self._parts])
-        margins = margins.reshape(-1, len(embeddings)).T  # [pictures, parts]
-        margin = np.linalg.norm(margins, axis=1)
-        fitting = margin <= BRIEF_MARGIN
-        if self._is_full:  # it has to suit the picture far better than the phrases do, and that excuses some margin
-            z_score = (embeddings @ self.vector - phrase_scores.mean(1)) / unit
-            surplus = z_score - self._least_z_score
-            fitting = (surplus >= 0) & (margin <= np.minimum(FULL_MARGIN + surplus, LARGEST_MARGIN))
-        return [Verdict() if fits else self._misfit(own) for fits, own in zip(fitting, margins, strict=True)]
+        margins, evidence = self.evidence(embeddings)
+        return list(map(self._verdict, margins, evidence @ self.limits.weights))
 
-    def _misfit(self, margins: np.ndarray) -> Verdict:
-        worst_first = [self._parts[part].words for part in np.argsort(-margins) if margins[part] > NAMED_MARGIN]
-        return Verdict(False, tuple(dict.fromkeys(worst_first)))
+    def _verdict(self, margins: np.ndarray, whole: float) -> Verdict:
+        limits = self.limits
+        worst = margins.max(initial=-np.inf)
+        if worst > NAMED_MARGIN and (whole < limits.fails_below if self.is_full else worst > limits.margin):
+            failing = [part for part in np.argsort(-margins) if margins[part] > max(worst / 2, NAMED_MARGIN)]
+            return Verdict(False, tuple(dict.fromkeys(self._parts[part].words for part in failing)))
+        fits = whole > limits.fits_above if self.is_full else self._is_covered and worst < -limits.margin / 3
+        return Verdict(True) if fits and worst <= limits.margin else Verdict()
