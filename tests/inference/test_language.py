@@ -269,6 +269,11 @@ def test_every_output_says_first_that_nobody_fits(sentence, index, tbps, monkeyp
     assert page.post("/api/save/csv", json=chosen).content == Path("found.csv").read_bytes()
 
 
+def test_a_query_can_start_with_a_minus(index, tbps):
+    assert "NOT backpack" in tbps("search", "index", "-backpack").err
+    assert "NOT hat" in tbps("search", "index", "--", "-hat").err
+
+
 def test_too_many_negations_are_refused(refused):
     assert "limit of 20" in refused("search", "index", "a man " + ", ".join(f"-thing{number}" for number in range(21)))
 

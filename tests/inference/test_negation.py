@@ -49,6 +49,7 @@ READINGS = {
     "green coat - no black bag": "green coat; NOT black bag",
     # An exception to a colour is wanted.
     "all in black, except for his white shoes": "all in black, with his white shoes",
+    "dark all over other than pink boots": "dark all over with pink boots",
     "a red shirt, any trousers except jeans": "a red shirt, any trousers; NOT jeans",
     "men in red except the one with a hat": "men in red; NOT a hat",
     # Only what can be seen on a person is ruled out, and nothing that is wanted goes with the rest.

@@ -170,7 +170,7 @@ class Description:
         limits = self.limits
         worst = margins.max(initial=-np.inf)
         if worst > NAMED_MARGIN and (whole < limits.fails_below if self.is_full else worst > limits.margin):
-            failing = [part for part in np.argsort(-margins) if margins[part] > max(worst / 2, NAMED_MARGIN)]
+            failing = [part for part in np.argsort(-margins) if margins[part] > min(worst, limits.margin) / 2]
             return Verdict(False, tuple(dict.fromkeys(self._parts[part].words for part in failing)))
         fits = whole > limits.fits_above if self.is_full else self._is_covered and worst < -limits.margin / 3
         return Verdict(True) if fits and worst <= limits.margin else Verdict()

@@ -30,7 +30,7 @@ REWORDINGS = {rf"\b{short}\b": word for short, word in (pair.split("=") for pair
     r" ?[:=] *(?:yes|y|true)\b": "",
     r" ?[:=] *(?:n|false)\b": ": no",
     # An exception to a colour is wanted, as in "all in black, except for his shoes".
-    rf"(\b(?:{'|'.join(COLOURS)})\b(?:(?!any|every)[^.])*?)\bexcept(?: for)?\b"
+    rf"(\b(?:{'|'.join(COLOURS | vocabulary.SHADES)})\b(?:(?!any|every)[^.])*?)\bexcept(?: for)?\b"
     r"(?! (?:for )?(?:the one|those|with|(?:an? )?(?:bag|backpack|hat)))": r"\1with",
 }
 GARMENT = rf"(?:(?:{'|'.join(ADJECTIVES)}) )+(?:{'|'.join(NOUNS)})\b"
