@@ -10,7 +10,7 @@ from pathlib import Path
 from tbps.cli import models, search  # noqa: F401  importing each declares its commands
 from tbps.cli.parser import COMMANDS, Command, Parser, build_parser
 from tbps.settings import load_named_plugins, method_recipe, read_recipe
-from tbps.utils.errors import Interrupted, UserError, is_lost_worker, is_out_of_memory
+from tbps.utils.errors import Interrupted, UserError, is_lost_worker, is_out_of_memory, without_password
 from tbps.utils.logs import start_heartbeat, start_logging
 from tbps.utils.process import collect_garbage_rarely
 
@@ -107,5 +107,5 @@ def _explain(error: Exception, own_flags: Collection[str]) -> str | None:
             fix = "Use an ONNX export, or install all of tbps with `pip install .` in the clone"
             return f"This needs torch and more, but {error.name} is not installed. {fix}."
         case OSError():
-            return f"{error}. Check the path, its permissions and the free space."
+            return f"{without_password(str(error))}. Check the path, its permissions and the free space."
     return None

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
@@ -239,6 +240,7 @@ def test_a_killed_indexer_and_a_restarted_database_end_whole(url, server, traine
 
     with monkeypatch.context() as patch:
         patch.setattr(PostgresStore, "add", add_and_stop)
+        patch.setattr("tbps.search.indexing.updating.RETRY_SECONDS", ())
         assert "Check that the server is running" in refused("index", "gate", out=url, batch_size=4)
     answer = TestClient(create_app(index), "http://127.0.0.1").get("/api/search?q=red")
     assert answer.status_code == 503 and "Check that the server is running" in answer.json()["error"]
@@ -246,6 +248,30 @@ def test_a_killed_indexer_and_a_restarted_database_end_whole(url, server, traine
     assert count < len(index) < 200
     tbps("index", "gate", out=url)
     assert [match.path for match in everyone(url)] == sorted(paths) and len(index.search("red", 300)) == 200
+
+
+@pytest.mark.database
+def test_an_update_outlasts_a_restart_and_a_doubled_folder_can_be_mended(url, server, trained, tbps, monkeypatch):
+    paths = write_camera("gate", 8)
+    original = PostgresStore.add
+
+    def add_and_restart(*arguments):
+        monkeypatch.setattr(PostgresStore, "add", original)
+        original(*arguments)
+        server.run("stop"), server.run("start")
+
+    monkeypatch.setattr(PostgresStore, "add", add_and_restart)
+    tbps("index", "gate", model_path=trained("cmpm"), out=url, batch_size=4)
+    assert [match.path for match in everyone(url)] == paths
+
+    server.sql("UPDATE tbps.sources SET host = 'old'", url)
+    server.sql(f"INSERT INTO tbps.sources (host, root) SELECT '{socket.gethostname()}', root FROM tbps.sources", url)
+    tbps("index", "gate", out=url)
+    assert len(everyone(url)) == 16
+    (empty := Path("empty").resolve()).mkdir()
+    server.sql(f"UPDATE tbps.sources SET root = '{empty}', host = '{socket.gethostname()}' WHERE host = 'old'", url)
+    tbps("index", empty, out=url, drop_missing=True)
+    assert [match.path for match in everyone(url)] == paths
 
 
 @pytest.mark.database
@@ -300,12 +326,13 @@ def test_forget_says_so_if_an_older_transaction_holds_the_rows(url, server, monk
 
 
 def recorded(url, folder, names):
-    """Writes these files, one a second, and adds them with no model."""
+    """Adds these files with no model, as if taken one a second. It writes those that are not there."""
     info = IndexInfo(folder, ModelRecord({}, "", "", {"embedding": [2]}, {}))
     files = {}
     for second, name in enumerate(names):
         (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(os.urandom(8))
+        if not path.exists():
+            path.write_bytes(os.urandom(8))
         files[File(*FoundFile.of(name.encode(), path.stat()), file_digest(path), 1e9 + second)] = A_CROP
     with (store := create_store(url, Path(folder), info)).changing():
         store.add(files, {"embedding": np.ones((len(files), 2))})
@@ -328,6 +355,24 @@ def test_a_folder_is_known_under_a_new_host_name_by_its_newest_files(url, monkey
     for path in Path("mounted").iterdir():
         path.write_bytes(os.urandom(8))
     assert files_known("mounted", "one with other cameras") == 0
+
+
+@pytest.mark.database
+def test_a_path_is_forgotten_from_a_folder_that_was_indexed_twice_but_not_from_two_machines(url, server, monkeypatch):
+    def index_under(host, names):
+        monkeypatch.setattr("socket.gethostname", lambda: host)
+        server.sql(f"INSERT INTO tbps.sources (host, root) VALUES ('{host}', '{Path('site').resolve()}')", url)
+        recorded(url, "site", names)
+
+    recorded(url, "site", ["gate/old.jpg", "gate/both.jpg", "yard/both.jpg"])
+    Path("site/gate/old.jpg").unlink()
+    index_under("a new container", ["gate/both.jpg", "yard/both.jpg", "yard/new.jpg"])
+    assert forget(url, "site/yard/new.jpg").items == 1
+    assert forget(url, "site/gate").items == 3
+    Path("site/yard/both.jpg").write_text("what another machine saw")
+    index_under("another machine", ["yard/both.jpg"])
+    with pytest.raises(UserError, match="could lie in"):
+        forget(url, "site/yard/both.jpg")
 
 
 @pytest.mark.database
@@ -454,6 +499,7 @@ def test_a_misplaced_address_shows_no_password_and_makes_no_folder(tbps, trained
     runs += [
         tbps("export", trained("cmpm"), out=address, status=2),
         tbps("sample", address, status=2),
+        tbps("search", f"password={SECRET} options={'x' * 300}", "red", status=2),  # too long for a file's name
         tbps("check", image_dir=data, json=address, status=2),
         tbps("train", *as_flags(tiny.flags_for("cmpm", models, data, checkpoint_dir=address)), status=2),
         tbps("test", "--image_dir", address, **model, image_dir=addresses[1], status=2),

@@ -134,7 +134,9 @@ def _add_path(plans: list["_Plan"], path: str) -> None:
     if not (names := {plan: name for plan, name in names.items() if name or Path(path).resolve() == plan.root}):
         raise UserError(f"{path} is none of the indexed folders. Give the whole path of one.")
     holders = [plan.info.images for plan, name in names.items() if plan.add_files(name)]
-    if len(holders) > 1:
+    # Two parts may have the same folder. If they share a file, it was indexed twice, and is not two machines' own.
+    digests = [own for plan, name in names.items() if (own := {file.digest for file in plan.store.files(name)})]
+    if len(set(holders)) > 1 or (digests and not set.intersection(*digests)):
         raise UserError(f"{path} could lie in {' or '.join(holders)}. Give the whole path, or a match's number.")
     if not holders and not any(plan.earlier.mentions(name) for plan, name in names.items()):
         raise UserError(f"{store} holds no file or folder {path}. Give a path that `tbps search` printed.")

@@ -85,10 +85,8 @@ def top_k(
 def sort_new(database: Database) -> None:
     """Divides each block into cells anew, if it has many new sightings, or is full and has any."""
     with database.reading() as connection:
-        query = (
-            "SELECT number / ? AS block FROM sightings WHERE cell = ? GROUP BY 1"
-            " HAVING count(*) >= ? OR max(number) / ? < (SELECT next / ? FROM header)"
-        )
+        is_due = "count(*) >= ? OR max(number) / ? < (SELECT next / ? FROM header)"
+        query = f"SELECT number / ? AS block FROM sightings WHERE cell = ? GROUP BY 1 HAVING {is_due}"
         due = connection.column(query, BLOCK, UNSORTED, MOST_UNSORTED, BLOCK, BLOCK)
     for block in due:
         with database.session() as connection:

@@ -104,7 +104,7 @@ def _is_source(folder: Path, connection: Connection, source: int, root: Path, sh
 
     Copies of the newest count only at its own path, `root`. Elsewhere, their update would drop all the other files.
     """
-    query = "SELECT name, size, stamp, digest FROM files WHERE source = ? AND digest NOTNULL ORDER BY {} LIMIT ?"
+    query = "SELECT name, size, stamp, digest FROM files WHERE source = ? AND digest != 0 ORDER BY {} LIMIT ?"
     newest = connection.run(query.format("taken DESC, name DESC"), source, COMPARED_FILES)
     found = accumulate(_has_file(folder, *file, or_a_copy=folder == root) for file in newest)
     if any(count > compared / 2 for compared, count in enumerate(found, 1)):
