@@ -10,6 +10,7 @@ from tbps.adaptation.crops import find_crops
 from tbps.datasets.layout import awaits_captions
 from tbps.footage.files import check_source
 from tbps.settings.scopes import ADAPT, CAPTION, CROPS_EACH, DISTIL, check_keywords
+from tbps.training.api import Run
 from tbps.utils import limits
 from tbps.utils.directory import PathLike, check_writable, exclusive, makedir
 from tbps.utils.errors import UserError
@@ -18,8 +19,6 @@ if TYPE_CHECKING:
     from tbps.adaptation.adapting import Adapted
     from tbps.adaptation.captioners import Captioner
     from tbps.adaptation.labelling import Captioned
-    from tbps.training.api import Run
-
 TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".parquet")
 
 
@@ -51,13 +50,12 @@ def adapt(
     return Adaptation(Path(source), Path(out), detect, detector, track_folders, per_track, named, flags).run()
 
 
-def distil(source: PathLike, out: PathLike, **settings: Any) -> "Run":
+def distil(source: PathLike, out: PathLike, **settings: Any) -> Run:
     """Trains a quick image tower for the model `init_from`, on a folder of crops, as `tbps distil` does."""
     flags = {name: value for name, value in settings.items() if value is not None}
     check_keywords("distil", flags, DISTIL)
     check_source(Path(source))
     from tbps.adaptation.adapting import distil_into
-    from tbps.training.api import Run
 
     distil_into(Path(out), Path(source), flags)
     return Run(out)

@@ -19,7 +19,7 @@ from tbps.datasets.images import load_image
 from tbps.utils import distributed
 from tbps.utils.directory import as_text, atomic_file
 from tbps.utils.errors import UnreadableImage, UserError
-from tbps.utils.jobs import Job, JournalLine
+from tbps.utils.jobs import Job
 from tbps.utils.logs import log, progress
 from tbps.utils.results import MODEL_LABELLED
 from tbps.utils.seeds import derive
@@ -77,23 +77,18 @@ def describe_crops(crops: Crops, captioner: Captioner, job: CaptionJob, count: i
 
 def descriptions(job: CaptionJob, names: list[str]) -> Iterator[Described]:
     """Reads what came of each of these images. Only one batch of captions is in memory at a time."""
-    lines = _finished(job)
-    batch: dict[str, Described] = {}
-    for name in names:
-        if name not in lines:
-            raise UserError(f"{job.folder} lacks {name}. Every process has to see that same folder.")
-        if name not in batch:
-            batch = {values[0]: Described(*values) for values in job.record_at(lines[name])}
-        yield batch[name]
-
-
-def _finished(job: CaptionJob) -> dict[str, JournalLine]:
-    return {name: line for line, batch in job.records() for name, *_ in batch}
+    lacking = set(names)
+    for one in map(Described._make, chain.from_iterable(job.records())):
+        if one.name in lacking:  # or it has been deleted since
+            lacking.remove(one.name)
+            yield one
+    if lacking:
+        raise UserError(f"{job.folder} lacks {min(lacking)}. Every process has to see that same folder.")
 
 
 def _batches_left(names: list[str], size: int, job: CaptionJob) -> list[list[str]]:
     """Cuts the batches from all the names, so that they are the same after an interruption, and drops what is done."""
-    done = _finished(job)
+    done = {name for batch in job.records() for name, *_ in batch}
     left = [[name for name in names[start : start + size] if name not in done] for start in range(0, len(names), size)]
     if done:
         log.info("Going on: %s of %s images are still to do", f"{sum(map(len, left)):,}", f"{len(names):,}")

@@ -270,8 +270,7 @@ def _score_cell(score: MeanScore | None) -> str:
 
 
 def _difference_cell(row: ComparisonRow, metric: str) -> str:
-    differences = row.get("difference")
-    if not differences:
+    if not (differences := row.get("difference")):
         return ""
     interval = differences[metric]["interval"]
     return f"{differences[metric]['mean']:+.2f}" + (" [{:+.1f}, {:+.1f}]".format(*interval) if interval else "")

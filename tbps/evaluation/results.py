@@ -140,13 +140,11 @@ def headline(result: Result) -> str:
 def describe(result: Result) -> str:
     """Gives the headline and the table, for the log."""
     table = tabulate(result_rows(result), ["in %, with [95% interval]", *HEADERS.values()], disable_numparse=True)
-    lines = [headline(result), table]
-    if note := trapezoid_note(result):
-        lines.append(note)
+    lines = [headline(result), table, trapezoid_note(result)]
     if rows := reading_rows(result):
         lines.append(tabulate(rows, READING_HEADERS, disable_numparse=True))
     if "tested_on" in result and "scored_with" in result:
         lines.append(f"Scored with {how_scored(result)}")
     if cut := result.get("cut_captions"):
         lines.append(f"{cut:,} of the captions are longer than the model reads, and were cut")
-    return "\n".join(lines)
+    return "\n".join(filter(None, lines))

@@ -74,7 +74,7 @@ def crop(
         job.check_out_folder(out / CROP_TABLE)  # another process may have finished it meanwhile
         job.begin({**detection.record(), "per_track": per_track, "source": str(footage.resolve())})
         messages = _crop_files(job, footage.absolute(), detection, per_track)
-        rows = [row for _, step in job.records() for row in step["rows"]]
+        rows = [row for step in job.records() for row in step["rows"]]
         if rows:
             write_bytes(out / CROP_TABLE, csv_bytes([HEADER, *rows]))
         job.delete()
@@ -87,7 +87,7 @@ def _crop_job(out: Path) -> Job[CropStep]:
     """Opens the job that writes `out`. It refuses a finished one, whose captions may have been written since."""
     job = Job[CropStep](out, out / ".unfinished")
     if (single_file := out / ".unfinished.jsonl").is_file():  # earlier releases kept the options in the journal
-        options, *steps = (record for _, record in read_journal(single_file))
+        options, *steps = read_journal(single_file)
         job.begin(options)
         job.replace_records(steps)
         single_file.unlink()
@@ -131,7 +131,7 @@ def _valid_steps(job: Job[CropStep], files: list[FoundFile]) -> list[CropStep]:
     """Reads what an interrupted run had done, and deletes its crops from files that have changed since."""
     present = set(map(_key, files))
     steps = []
-    for _, step in job.records():
+    for step in job.records():
         if tuple(step["file"]) in present:
             steps.append(step)
         else:

@@ -106,7 +106,7 @@ def read_record(folder: Path) -> RunRecord | None:
 
 def read_steps(folder: Path) -> list[StepLine]:
     """Reads the lines of the folder's steps.jsonl. One that a kill has cut short is left out."""
-    return [line for _, line in read_journal(folder / STEPS)] if (folder / STEPS).is_file() else []
+    return list(read_journal(folder / STEPS)) if (folder / STEPS).is_file() else []
 
 
 def read_metrics(folder: Path) -> list[EpochLine]:

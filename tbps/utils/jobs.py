@@ -1,8 +1,9 @@
 """Lets a long command go on where it was stopped. `crop`, `caption`, `adapt` and `distil` all do it this way."""
 
+import heapq
 import json
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -13,7 +14,6 @@ from tbps.utils.errors import UserError
 FORMAT_VERSION = 1
 
 Record = TypeVar("Record")
-JournalLine = tuple[Path, int]  # a journal, and the position of a record in it
 
 
 class Job(Generic[Record]):
@@ -53,25 +53,18 @@ class Job(Generic[Record]):
         """Writes the journal of a job with one process anew."""
         write_text(self.folder / "0.jsonl", "\n".join(map(json.dumps, records)))
 
-    def records(self) -> Iterator[tuple[JournalLine, Record]]:
-        """Gives the records of all processes, each with its place."""
-        for path in sorted(self.folder.glob("*.jsonl")):
-            yield from read_journal(path)
-
-    def record_at(self, line: JournalLine) -> Record:
-        """Reads one record again, so that nobody has to hold them all."""
-        return next(read_journal(*line))[1]
+    def records(self) -> Iterable[Record]:
+        """Reads the records one at a time. Those of several processes are merged in sorted order."""
+        return heapq.merge(*map(read_journal, self.folder.glob("*.jsonl")))
 
     def delete(self) -> None:
         """Deletes the job's folder, once its output is whole."""
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def read_journal(path: Path, position: int = 0) -> Iterator[tuple[JournalLine, Any]]:
-    """Gives the whole records in one journal, from a position on."""
+def read_journal(path: Path) -> Iterator[Any]:
+    """Gives the whole records in one journal."""
     with path.open("rb") as file:
-        file.seek(position)
         for line in file:
             with suppress(ValueError):  # an empty line, or one that was cut short
-                yield (path, position), json.loads(line)
-            position += len(line)
+                yield json.loads(line)
