@@ -26,8 +26,7 @@ from tbps.training.launch import log_size, new_model
 from tbps.training.optimizer import optimizer_for
 from tbps.training.schedules import scheduler_for
 from tbps.training.step import place, training_devices
-from tbps.utils.directory import PathLike
-from tbps.utils.logs import log, start_logging
+from tbps.utils import PathLike, log, start_logging
 
 Transform = Callable[[Image.Image], object]
 Parameters = Tensor | Iterable[Tensor] | None

@@ -1,6 +1,5 @@
 """Takes `tbps adapt` and `tbps distil` through their steps. Repeated, they pass over the steps that are finished."""
 
-import logging
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -24,14 +23,10 @@ from tbps.settings.scopes import MACHINE
 from tbps.training.api import training_settings
 from tbps.training.launch import run_training
 from tbps.training.step import training_devices
-from tbps.utils import distributed, limits
+from tbps.utils import PathLike, UserError, distributed, limits, log
 from tbps.utils.devices import gpus_among
-from tbps.utils.directory import PathLike
-from tbps.utils.errors import UserError
 from tbps.utils.jobs import Job
 from tbps.utils.results import MODEL_LABELLED
-
-log = logging.getLogger(__name__)
 
 # What the two commands keep in their run's folder, beside the run:
 DATA = Path("data")

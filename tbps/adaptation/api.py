@@ -11,9 +11,7 @@ from tbps.datasets.layout import awaits_captions
 from tbps.footage.files import check_source
 from tbps.settings.scopes import ADAPT, CAPTION, CROPS_EACH, DISTIL, check_keywords
 from tbps.training.api import Run
-from tbps.utils import limits
-from tbps.utils.directory import PathLike, check_writable, exclusive, makedir
-from tbps.utils.errors import UserError
+from tbps.utils import PathLike, UserError, check_writable, exclusive, limits, makedir
 
 if TYPE_CHECKING:
     from tbps.adaptation.adapting import Adapted

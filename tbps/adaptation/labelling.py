@@ -16,11 +16,8 @@ from tbps.adaptation.captioners import Captioner, usable
 from tbps.adaptation.crops import Crops
 from tbps.datasets.columns import SOURCE_COLUMN
 from tbps.datasets.images import load_image
-from tbps.utils import distributed
-from tbps.utils.directory import as_text, atomic_file
-from tbps.utils.errors import UnreadableImage, UserError
+from tbps.utils import UnreadableImage, UserError, as_text, atomic_file, distributed, log, progress
 from tbps.utils.jobs import Job
-from tbps.utils.logs import log, progress
 from tbps.utils.results import MODEL_LABELLED
 from tbps.utils.seeds import derive
 

@@ -10,8 +10,15 @@ from pathlib import Path
 from tbps.cli import models, search  # noqa: F401  importing each declares its commands
 from tbps.cli.parser import COMMANDS, Command, Parser, build_parser
 from tbps.settings import load_named_plugins, method_recipe, read_recipe
-from tbps.utils.errors import Interrupted, UserError, is_lost_worker, is_out_of_memory, without_password
-from tbps.utils.logs import start_heartbeat, start_logging
+from tbps.utils import (
+    Interrupted,
+    UserError,
+    is_lost_worker,
+    is_out_of_memory,
+    start_heartbeat,
+    start_logging,
+    without_password,
+)
 from tbps.utils.process import collect_garbage_rarely
 
 # The search-only installation leaves these out.

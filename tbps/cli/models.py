@@ -10,7 +10,7 @@ from tbps.adaptation import CAPTIONS_EACH, DEFAULT_CAPTIONER
 from tbps.cli.parser import Parser, argument, command, repeatable, setting_flags, switch
 from tbps.datasets import abridged
 from tbps.settings import ABOUT, PLUGIN_SETTINGS, RECIPES, scopes
-from tbps.utils.directory import write_json
+from tbps.utils import write_json
 from tbps.utils.process import is_first_process
 
 if TYPE_CHECKING:

@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
-from tbps.settings import ABOUT, Flags, read_recipe
-from tbps.settings.registry import FIELDS
-from tbps.settings.resolved import as_typed
-from tbps.utils.errors import UserError, did_you_mean, without_password
+from tbps.settings import ABOUT, FIELDS, Flags, as_typed, read_recipe
+from tbps.utils import UserError, did_you_mean, without_password
 from tbps.utils.process import package_version
 
 Arguments = Callable[["Parser"], object]  # adds one argument, or several, to a command's parser

@@ -18,7 +18,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from tbps.utils.errors import UserError
+from tbps.utils import UserError
 
 SPLITS = ("train", "val", "test")
 

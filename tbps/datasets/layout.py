@@ -12,7 +12,7 @@ from tbps.datasets import check_paths, market
 from tbps.datasets.columns import SPLIT_NAMES
 from tbps.datasets.formats import SUFFIXES, WORKBOOK_SUFFIXES, AnnotationFile
 from tbps.datasets.sources import Source, known_sources
-from tbps.utils.errors import UserError
+from tbps.utils import UserError
 
 CROP_TABLE = "captions.csv"  # as `tbps crop` writes it
 ANY_TABLE = (*SUFFIXES, *WORKBOOK_SUFFIXES)

@@ -8,9 +8,7 @@ from typing import NamedTuple
 from PIL import Image, ImageDraw
 
 from tbps.datasets.sentences import a_or_an
-from tbps.utils import limits
-from tbps.utils.directory import PathLike, makedir, write_json
-from tbps.utils.errors import UserError
+from tbps.utils import PathLike, UserError, limits, makedir, write_json
 
 COLOURS = {
     "red": (205, 40, 40),

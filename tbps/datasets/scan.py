@@ -27,10 +27,8 @@ from tbps.datasets.images import (
     mirrored_hash,
     perceptual_hash,
 )
+from tbps.utils import UnreadableImage, UserError, atomic_file, log, progress, refusing
 from tbps.utils.cache import cache_entry
-from tbps.utils.directory import atomic_file
-from tbps.utils.errors import UnreadableImage, UserError, refusing
-from tbps.utils.logs import log, progress
 
 if TYPE_CHECKING:
     from tbps.datasets.records import PackedStrings

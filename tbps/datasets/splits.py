@@ -13,7 +13,7 @@ from tbps.datasets.images import BANDS, LEVELS, clothes_histogram, load_image
 from tbps.datasets.records import SPLIT_CODES, RecordTable
 from tbps.datasets.scan import scan_images
 from tbps.settings import Settings
-from tbps.utils.errors import UserError
+from tbps.utils import UserError
 
 ALIKE = 0.05  # a squared Hellinger distance. On Market-1501, one pair of different people in a thousand is then grouped
 NEIGHBOURS = 5  # tracks. One that is so near in time is often the same walk, so twice that distance will do

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from tbps.utils.errors import UserError, first_line
+from tbps.utils import UserError, first_line
 
 # Thai, Lao, Burmese, Khmer, Japanese and Chinese have no spaces between words, so each character counts as one.
 UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")

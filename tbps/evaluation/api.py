@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING, Any, overload
 from tbps.datasets import check_paths
 from tbps.models.run_folder import numbered_checkpoints
 from tbps.settings.scopes import NAFS_TRAINING_FLAGS, TEST, check_keywords
-from tbps.utils.directory import FIGURE_FORMATS, PathLike, check_writable
-from tbps.utils.errors import UserError
-from tbps.utils.logs import log
+from tbps.utils import FIGURE_FORMATS, PathLike, UserError, check_writable, log
 from tbps.utils.results import Result
 
 if TYPE_CHECKING:

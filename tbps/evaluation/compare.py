@@ -17,8 +17,7 @@ from tbps.evaluation.report import plot_curves
 from tbps.evaluation.results import HEADERS, SELECTIONS, seen_warning
 from tbps.evaluation.runs import SeedGroup, find_runs, group_runs
 from tbps.settings import METRICS, as_typed
-from tbps.utils.directory import FIGURE_FORMATS, PathLike, as_text, check_writable
-from tbps.utils.errors import UserError, did_you_mean
+from tbps.utils import FIGURE_FORMATS, PathLike, UserError, as_text, check_writable, did_you_mean
 from tbps.utils.results import LEAST_IDENTITIES, Result
 
 FORMATS = ("text", "markdown", "csv", "latex", "json")

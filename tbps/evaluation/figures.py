@@ -12,7 +12,7 @@ from tbps.datasets.images import load_image
 from tbps.evaluation.evaluator import ScoredSplit
 from tbps.evaluation.report import figure_file
 from tbps.inference.encoder import BaseEncoder, as_array
-from tbps.utils.errors import UserError
+from tbps.utils import UserError
 
 GRID = (16, 6)  # a heat map's rows and columns
 FRAMES = {True: {"color": "#1f9d63", "linewidth": 3}, False: {"color": "#d9483b", "linewidth": 2, "linestyle": "--"}}

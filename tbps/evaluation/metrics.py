@@ -13,7 +13,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from tbps.evaluation.results import Direction
-from tbps.utils.errors import UserError
+from tbps.utils import UserError
 from tbps.utils.results import LEAST_IDENTITIES, Metrics, Result
 
 BLOCK_SCORES = 2**19  # sorted at a time by each thread; they fit a core's cache

@@ -17,8 +17,7 @@ from tbps.evaluation.results import HEADERS, validations
 from tbps.evaluation.runs import SeedGroup
 from tbps.models.run_folder import read_steps
 from tbps.settings import Flags, as_typed, without_places
-from tbps.utils.directory import atomic_file, write_text
-from tbps.utils.errors import UnreadableImage
+from tbps.utils import UnreadableImage, atomic_file, write_text
 from tbps.utils.process import describe_environment
 from tbps.utils.results import EpochLine, StepLine, Summary
 

@@ -10,9 +10,7 @@ from tbps.evaluation.results import SELECTIONS, position, selection_score, split
 from tbps.models import run_folder
 from tbps.models.run_folder import METRICS, SETTINGS
 from tbps.settings import ABOUT, Settings
-from tbps.utils.directory import read_json
-from tbps.utils.errors import UserError
-from tbps.utils.logs import log
+from tbps.utils import UserError, log, read_json
 from tbps.utils.results import EpochLine, Result, RunRecord
 
 SEED_FOLDER = re.compile(r"seed_\d+")

@@ -13,9 +13,8 @@ from tbps.evaluation.results import Direction
 from tbps.evaluation.split import PhotoSearch
 from tbps.inference.encoder import chunks
 from tbps.inference.reranking import Stage, rerank_in_place
-from tbps.utils import distributed
+from tbps.utils import distributed, progress
 from tbps.utils.devices import send
-from tbps.utils.logs import progress
 from tbps.utils.tensors import Features, concatenate, take
 
 KEPT_SCORES = 2**28  # 1 GiB. A larger table is computed once for each direction instead

@@ -27,11 +27,8 @@ from tbps.models.checkpoint import Checkpoint, logs_belong_to, open_checkpoint, 
 from tbps.models.export_format import ExportInfo, find_export
 from tbps.models.run_folder import LAST, METRICS, REPORT, read_metrics, read_steps
 from tbps.settings import Flags, Settings, describe_settings, overlay, scoring_settings, validate
-from tbps.utils import distributed
+from tbps.utils import PathLike, UserError, distributed, log, log_file, write_json
 from tbps.utils.devices import gpus_among
-from tbps.utils.directory import PathLike, write_json
-from tbps.utils.errors import UserError
-from tbps.utils.logs import log, log_file
 from tbps.utils.results import Result
 
 UNSAFE_IN_NAMES = re.compile(r"[^\w-]+")

@@ -17,7 +17,7 @@ from PIL import ExifTags
 from tbps.datasets.images import read_exif
 from tbps.footage.names import time_in_path, unix_time_in
 from tbps.footage.video import Video
-from tbps.utils.errors import UnreadableImage, UserError, did_you_mean
+from tbps.utils import UnreadableImage, UserError, did_you_mean
 
 GUESS = "guess"
 TIME_SOURCES = {"frames": "by the frames", "tag": "by its tag", "name": "by its name", GUESS: "a guess"}

@@ -18,11 +18,19 @@ from tbps.footage.tracking import Tracker
 from tbps.footage.tracks import Track
 from tbps.footage.video import Video, damage_message, is_video
 from tbps.settings.scopes import CROPS_EACH, MACHINE, check_keywords
-from tbps.utils import limits
-from tbps.utils.directory import PathLike, csv_bytes, exclusive, makedir, write_bytes
-from tbps.utils.errors import UnreadableImage, UnreadableVideo, UserError
+from tbps.utils import (
+    PathLike,
+    UnreadableImage,
+    UnreadableVideo,
+    UserError,
+    csv_bytes,
+    exclusive,
+    limits,
+    makedir,
+    progress,
+    write_bytes,
+)
 from tbps.utils.jobs import Job, read_journal
-from tbps.utils.logs import progress
 
 CROP_NAME = re.compile(r"\d{3,}/\d{6,}_\d+\.jpg")
 HEADER = ("image", "caption", "id", "source", "source_frame", "source_time", "source_box")

@@ -13,8 +13,7 @@ from PIL import Image
 
 from tbps.footage.tracks import Box
 from tbps.settings.scopes import DEFAULT_FPS
-from tbps.utils import limits
-from tbps.utils.errors import UserError
+from tbps.utils import UserError, limits
 
 PERSON_CLASSES = ("person", "pedestrian", "people", "human")
 LEAST_SIZE = (4, 16)  # width and height in pixels; a smaller box shows nothing that a sentence could describe

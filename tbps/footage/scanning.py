@@ -16,7 +16,7 @@ from tbps.footage.detection import Detection, Detector, as_box, find_moving_peop
 from tbps.footage.tracking import Tracker
 from tbps.footage.tracks import FrameRef, Sighting, Track
 from tbps.footage.video import Video, read_frame
-from tbps.utils.logs import progress
+from tbps.utils import progress
 
 SEGMENT_SECONDS = 10  # of work, which is the most that an interruption loses
 SHORTEST_SEGMENT = 1  # seconds of video

@@ -18,8 +18,7 @@ import numpy as np
 from PIL import Image
 
 from tbps.footage.tracks import FrameRef
-from tbps.utils import limits
-from tbps.utils.errors import UnreadableVideo, first_line, require
+from tbps.utils import UnreadableVideo, first_line, limits, require
 
 if TYPE_CHECKING:
     from av import VideoFrame

@@ -1,7 +1,7 @@
 """What a model for use can do, whether PyTorch or ONNX Runtime runs it. This file needs neither."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,8 +14,7 @@ from PIL import Image
 
 from tbps.datasets.images import as_seen, load_image
 from tbps.models.tokenizer import Tokenizer
-from tbps.utils.directory import PathLike, Plain
-from tbps.utils.errors import UnreadableImage, UserError
+from tbps.utils import PathLike, Plain, UnreadableImage, UserError
 
 Arrays = dict[str, np.ndarray]  # fp32 features by name, one row a sample; `embedding` holds unit vectors
 Array = TypeVar("Array", bound=ArrayLike)  # a NumPy array or a tensor
@@ -83,7 +82,17 @@ class BaseEncoder(ABC, Generic[Array]):
         return as_arrays(self.encode_texts(texts))
 
     def embed_files(self, folder: Path, names: Sequence[str]) -> Generator[EmbeddedFiles, None, None]:
-        """Encodes image files in batches, which are decoded ahead. A file that cannot be read stops nothing."""
+        """Encodes image files in batches. A file that cannot be read stops nothing."""
+        for numbers, pixels, errors in self.read_files(folder, names, chunks(range(len(names)), self.batch_size)):
+            yield EmbeddedFiles(numbers, as_arrays(self.image_batch(pixels)) if numbers else {}, errors)
+
+    def read_files(
+        self, folder: Path, names: Sequence[str], batches: Iterable[Sequence[int]]
+    ) -> Iterator[tuple[list[int], np.ndarray, list[str]]]:
+        """Decodes the files at these places among the `names`, a batch ahead of the caller.
+
+        Each batch gives the places of its readable files, their pixels, and a message for each of the others.
+        """
 
         def decode(number: int) -> tuple[int, np.ndarray | str]:
             try:
@@ -92,13 +101,11 @@ class BaseEncoder(ABC, Generic[Array]):
                 return number, str(error)
 
         with ThreadPoolExecutor(self.decoders) as pool:
-            started = (pool.map(decode, numbers) for numbers in [*chunks(range(len(names)), self.batch_size), []])
-            for batch, _ in pairwise(started):  # the threads decode the next batch while this one is encoded
+            for batch, _ in pairwise(pool.map(decode, numbers) for numbers in [*batches, []]):
                 decoded = dict(batch)
                 errors = [error for error in decoded.values() if isinstance(error, str)]
                 readable = {number: pixels for number, pixels in decoded.items() if not isinstance(pixels, str)}
-                features = self.image_batch(np.stack(list(readable.values()))) if readable else {}
-                yield EmbeddedFiles(list(readable), as_arrays(features), errors)
+                yield list(readable), np.stack(list(readable.values())) if readable else np.empty(0), errors
 
     def rescore(self, text: Mapping[str, ArrayLike], images: Mapping[str, ArrayLike]) -> np.ndarray:
         """Gives one sentence's `score` against each of the images."""

@@ -21,8 +21,7 @@ from tbps.inference.onnx import IMAGE_GRAPH, TEXT_GRAPH, OnnxEncoder
 from tbps.inference.pytorch import TorchEncoder
 from tbps.models.export_format import ExportInfo, Provenance
 from tbps.models.model import Model
-from tbps.utils.errors import UserError, first_line, is_out_of_memory
-from tbps.utils.logs import log
+from tbps.utils import UserError, first_line, is_out_of_memory, log
 
 TOLERANCE = 1e-4  # on each number of a unit vector
 LEAST_INT8_COSINE = 0.98

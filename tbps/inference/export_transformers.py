@@ -16,7 +16,7 @@ from tbps.models.model import Model
 from tbps.models.pretrained import PartsRecord, PretrainedParts, quiet_transformers
 from tbps.models.tokenizer import DROPPED_PUNCTUATION
 from tbps.models.towers import KINDS, ImageTower, TextTower
-from tbps.utils.errors import UserError
+from tbps.utils import UserError
 
 SCORING_METHODS = ("image_features", "text_features", "index_image", "index_text", "score")
 HUB_CAPTIONS = "training_captions.npy"  # their features, for `--hub_weight`

@@ -1,6 +1,5 @@
 """Writes a model as a bundle, for ONNX Runtime or for transformers, together with its model card."""
 
-import logging
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,12 +18,9 @@ from tbps.models.checkpoint import Checkpoint, open_checkpoint, selection, write
 from tbps.models.export_format import DESCRIPTION, DIGESTS, UNFINISHED, ExportInfo, Provenance
 from tbps.models.hubness import NEAREST
 from tbps.models.pretrained import PartsRecord
-from tbps.settings.registry import ENTRIES
-from tbps.utils.directory import PathLike, makedir, write_text
-from tbps.utils.errors import UserError, first_line
+from tbps.settings import ENTRIES
+from tbps.utils import PathLike, UserError, first_line, log, makedir, write_text
 from tbps.utils.results import Result
-
-log = logging.getLogger(__name__)
 
 # As the publishers' model pages or repositories state them.
 LICENCES = {

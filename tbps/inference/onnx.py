@@ -14,8 +14,8 @@ from tbps.inference.encoder import Arrays, BaseEncoder, ModelRecord, as_array, a
 from tbps.models.export_format import DESCRIPTION, ExportInfo
 from tbps.models.tokenizer import Tokenizer, clean_caption
 from tbps.settings import overlay, validate
+from tbps.utils import UserError, refusing
 from tbps.utils.downloads import fetching
-from tbps.utils.errors import UserError, first_line, is_out_of_memory
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
@@ -75,16 +75,12 @@ class OnnxEncoder(BaseEncoder[np.ndarray]):
         return self._run(TEXT_GRAPH, tokens=np.array(tokens, np.int64), length=np.array(lengths, np.int64))
 
     def _run(self, graph: str, **inputs: np.ndarray) -> Arrays:
-        try:
+        with refusing(f"Cannot run {self.folder / graph}", FIX):
             if graph not in self._sessions:
                 self._sessions[graph] = self._open_session(graph)
             session = self._sessions[graph]
             needed = {one.name: inputs[one.name] for one in session.get_inputs()}
             return {"embedding": session.run(None, needed)[0]}
-        except Exception as error:  # ONNX Runtime's errors share no class
-            if is_out_of_memory(error):
-                raise MemoryError from None
-            raise UserError(f"Cannot run {self.folder / graph}: {first_line(error)}. {FIX}") from None
 
     def _open_session(self, graph: str) -> "InferenceSession":
         import onnxruntime

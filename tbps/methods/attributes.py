@@ -25,7 +25,7 @@ from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
 from tbps.models.towers import ImageTower
 from tbps.settings import Settings, register_method
-from tbps.utils.errors import UserError
+from tbps.utils import UserError
 from tbps.utils.tensors import Features
 
 SIZES = [len(values) for values in ATTRIBUTES.values()]

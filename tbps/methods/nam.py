@@ -7,8 +7,8 @@ from torch import Tensor
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.pretrained import PretrainedParts
 from tbps.settings import register_method
+from tbps.utils import UserError
 from tbps.utils.devices import on_host
-from tbps.utils.errors import UserError
 from tbps.utils.tensors import Features
 
 

@@ -20,9 +20,7 @@ from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
 from tbps.models.towers import TowerOutput
 from tbps.settings import Settings, register_method
-from tbps.utils.directory import Plain
-from tbps.utils.errors import UserError, require
-from tbps.utils.logs import log
+from tbps.utils import Plain, UserError, log, require
 from tbps.utils.seeds import derive
 from tbps.utils.tensors import Features
 

@@ -14,8 +14,7 @@ from tbps.models.dual_encoder import DualEncoder
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
 from tbps.settings import Settings, register_method
-from tbps.utils import distributed
-from tbps.utils.errors import UserError
+from tbps.utils import UserError, distributed
 from tbps.utils.tensors import Features
 
 

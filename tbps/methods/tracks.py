@@ -5,8 +5,6 @@ tell those people apart, and to give each crop the feature that the starting mod
 mean is free of any one view's pose and background, so sentences find it better. The text tower does not change.
 """
 
-import logging
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,11 +17,8 @@ from tbps.models.model import FeaturePass
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
 from tbps.settings import Settings, register_method
-from tbps.utils.errors import UserError
+from tbps.utils import UserError, log
 from tbps.utils.tensors import Features
-
-log = logging.getLogger(__name__)
-
 
 WITHOUT_CAPTIONS = {"keeping", "centre_nce", "image_nce"}
 TOWER_SHARE = 0.5  # of an image's embedding, beside the identity's 1

@@ -7,10 +7,8 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field, ValidationError
 
 from tbps.settings import Flags
-from tbps.utils import limits
-from tbps.utils.directory import PathLike, Plain, read_json, read_text, write_text
+from tbps.utils import PathLike, Plain, UserError, limits, read_json, read_text, write_text
 from tbps.utils.downloads import download, fetching, split_revision
-from tbps.utils.errors import UserError
 
 FORMAT_VERSION = 2
 DESCRIPTION = "tbps.json"

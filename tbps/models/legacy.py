@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from tbps.datasets.annotations import Annotations
 from tbps.datasets.records import RecordTable
 from tbps.datasets.scan import SeenImages
-from tbps.utils.directory import Plain
+from tbps.utils import Plain
 
 if TYPE_CHECKING:
     from tbps.models.checkpoint import Checkpoint

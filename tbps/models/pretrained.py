@@ -1,10 +1,9 @@
 """Everything that comes from the Hugging Face hub or a model folder, and the copy that a checkpoint keeps of it."""
 
 import json
-import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -18,17 +17,15 @@ from tbps.datasets.vocabulary import build_vocabulary, read_vocabulary
 from tbps.models import open_clip_towers, towers
 from tbps.models.tokenizer import Tokenizer, TokenizerRecord
 from tbps.settings import Settings
+from tbps.utils import Plain, UserError, log, read_json
 from tbps.utils.cache import remembered
-from tbps.utils.directory import Plain, read_json
 from tbps.utils.downloads import fetching, model_file, split_revision
-from tbps.utils.errors import UserError
 from tbps.utils.process import package_version
 
 if TYPE_CHECKING:
     from open_clip import CustomTextCLIP
     from transformers import PreTrainedModel
 
-log = logging.getLogger(__name__)
 
 CLEANING = {"clip": "clip", "siglip": "lower", "siglip2": "lower"}  # as each family's training text was
 NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"  # or a repository with only .bin weights is downloaded twice
@@ -39,18 +36,15 @@ def quiet_transformers() -> Iterator[ModuleType]:
     """Yields the library, silent but for its download bars. Its global settings are put back afterwards."""
     import transformers  # takes seconds, and the Bi-LSTM does without
 
-    verbosity = transformers.logging.get_verbosity()
-    was_set = NO_CONVERSION in os.environ
-    transformers.logging.set_verbosity_error()
-    hook = transformers.logging.set_tqdm_hook(lambda bar, inputs, options: bar(*inputs, **options | {"disable": True}))
-    os.environ.setdefault(NO_CONVERSION, "1")
-    try:
+    with ExitStack() as undo:
+        undo.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
+        transformers.logging.set_verbosity_error()
+        hook = transformers.logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+        undo.callback(transformers.logging.set_tqdm_hook, hook)
+        if NO_CONVERSION not in os.environ:
+            os.environ[NO_CONVERSION] = "1"
+            undo.callback(os.environ.pop, NO_CONVERSION)
         yield transformers
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-        transformers.logging.set_tqdm_hook(hook)
-        if not was_set:
-            del os.environ[NO_CONVERSION]
 
 
 def load_with_processor(name: str, processor: str, model: str, dtype: torch.dtype, fix: str) -> tuple[Any, Any]:

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import cast
 
 from tbps.settings import Settings, read_recipe, upgraded, validate
-from tbps.utils.directory import makedir, read_json, read_text
-from tbps.utils.errors import UserError, refusing
+from tbps.utils import UserError, makedir, read_json, read_text, refusing
 from tbps.utils.jobs import read_journal
 from tbps.utils.results import EpochLine, RunRecord, StepLine
 

@@ -17,8 +17,7 @@ from tbps.footage.video import THREADS, Video
 from tbps.search.pictures import check_file, draw_box
 from tbps.search.records import Match
 from tbps.search.stores.store import Store
-from tbps.utils.directory import check_writable, write_bytes
-from tbps.utils.errors import UnreadableVideo, UserError
+from tbps.utils import UnreadableVideo, UserError, check_writable, write_bytes
 
 LEAD_SECONDS = 2  # before the person appears, and after they have gone
 LONGEST_SECONDS = 60

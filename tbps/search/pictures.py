@@ -10,7 +10,7 @@ from tbps.footage.files import FoundFile, file_digest
 from tbps.footage.tracks import Box
 from tbps.footage.video import has_frames, read_frame
 from tbps.search.records import Match
-from tbps.utils.errors import UnreadableImage
+from tbps.utils import UnreadableImage
 
 
 @lru_cache(maxsize=4096)

@@ -8,9 +8,7 @@ from PIL import Image
 
 from tbps.inference.language.negation import understand
 from tbps.search.records import Filter, Match
-from tbps.utils import limits
-from tbps.utils.directory import PathLike
-from tbps.utils.errors import UserError
+from tbps.utils import PathLike, UserError, limits
 
 # Beside the sentence's weight of 1:
 LIKE_WEIGHT = 0.7

@@ -16,8 +16,7 @@ from tbps.footage.names import camera_of
 from tbps.footage.tracks import Box, Sighting, Track
 from tbps.footage.video import timecode
 from tbps.inference.encoder import ModelRecord
-from tbps.utils.directory import PathLike, Plain
-from tbps.utils.errors import UserError
+from tbps.utils import PathLike, Plain, UserError
 
 LAST_STABLE = "kept"  # in a finished scan's `progress`: the number of the last sighting that stays if the file grows
 CLOCK_RULES = 2  # rises when times are read in another way, so that each index reads its own again

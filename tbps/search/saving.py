@@ -16,8 +16,7 @@ from tbps.footage.video import timecode
 from tbps.search.pictures import file_problem, read_picture
 from tbps.search.query import Answer, Order
 from tbps.search.records import Match, nobody_fits
-from tbps.utils.directory import csv_bytes
-from tbps.utils.errors import UserError
+from tbps.utils import UserError, csv_bytes
 
 CELL = (150, 224)  # a picture's width and height
 MARGIN = 8

@@ -1,6 +1,5 @@
 """Answers queries from a store and the model that filled it. `Searcher._answer` is one search, from top to bottom."""
 
-import logging
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -26,10 +25,7 @@ from tbps.search.query import Answer, Blend, Exemplar, Order, Query, blend, chec
 from tbps.search.records import Filter, Match, nobody_fits
 from tbps.search.stores.store import Store, find_match
 from tbps.search.visits import with_visits
-from tbps.utils.directory import PathLike
-from tbps.utils.errors import UserError
-
-log = logging.getLogger(__name__)
+from tbps.utils import PathLike, UserError, log
 
 SAMPLED_ROWS = 1024  # of the index, to weigh a query's examples against its sentence
 GREY_PROBES = 4  # how many of the greyest-looking sightings are opened

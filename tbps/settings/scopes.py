@@ -9,7 +9,7 @@ from tbps.settings.plugins import load_named_plugins
 from tbps.settings.recipes import overlay
 from tbps.settings.registry import PLUGIN_SETTINGS
 from tbps.settings.resolved import Settings, validate
-from tbps.utils.errors import UserError, did_you_mean
+from tbps.utils import UserError, did_you_mean
 
 DEFAULT_BACKBONE = "google/siglip2-base-patch16-224"
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"

@@ -9,8 +9,7 @@ from tbps.datasets import check_paths
 from tbps.evaluation.api import test
 from tbps.models.run_folder import BEST, DATA_PLACE, LAST, METRICS, read_metrics, refuse_to_replace, run_folders
 from tbps.settings import Flags, Settings, inherited_settings, load_named_plugins, resolve, validate
-from tbps.utils.directory import PathLike, read_json
-from tbps.utils.errors import UserError, require
+from tbps.utils import PathLike, UserError, read_json, require
 from tbps.utils.results import EpochLine, Result, StepLine
 
 if TYPE_CHECKING:

@@ -1,6 +1,5 @@
 """One training run from start to end. `run_training` is the outline, and the loop itself is in `trainer`."""
 
-import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -21,24 +20,27 @@ from tbps.models.inputs import unknown_words_warning
 from tbps.models.model import Model, method_class
 from tbps.models.pretrained import PartsRecord
 from tbps.models.run_folder import BEST, REPORT, make_run_folders, read_steps, refuse_to_replace, run_folders
-from tbps.settings import ABOUT, RECIPES, Settings, resolve
-from tbps.settings.registry import ENTRIES, missing_plugin
-from tbps.settings.resolved import given_values, listed, resumed_settings
+from tbps.settings import (
+    ABOUT,
+    ENTRIES,
+    RECIPES,
+    Settings,
+    given_values,
+    listed,
+    missing_plugin,
+    resolve,
+    resumed_settings,
+)
 from tbps.training.api import OnEpoch, OnStep
 from tbps.training.data import PreparedRun, TrainingData, describe_data, log_plan, read_training_data
 from tbps.training.resume import checkpoint_to_resume, refuse_other_logs, take_over_run
 from tbps.training.scored_features import starting_features
 from tbps.training.step import count_chunks, place, training_devices
 from tbps.training.trainer import Trainer
-from tbps.utils import distributed
+from tbps.utils import distributed, exclusive, log, log_file
 from tbps.utils.devices import compute_dtype, gpus_among
-from tbps.utils.directory import exclusive
-from tbps.utils.logs import log_file
 from tbps.utils.process import describe_environment
 from tbps.utils.seeds import derive
-
-log = logging.getLogger(__name__)
-
 
 COUNTED_CAPTIONS = 2000  # a sample, to estimate how many training captions are cut
 # Each recipe that describes a published run, with that run's number of GPUs where its code says.
@@ -95,9 +97,8 @@ def prepare_run(settings: Settings, resumed: Checkpoint | None = None, data: Tra
     _check_method(settings)
     if settings.generate_sample and not settings.image_dir:
         sample = run_folders(settings)[0] / "sample"
-        with distributed.shared_errors():
-            if distributed.is_writer() and not (sample / "reid_raw.json").exists():
-                write_sample(sample)
+        if not distributed.on_writer((sample / "reid_raw.json").exists):
+            distributed.on_writer(partial(write_sample, sample))
         settings = settings.replace(image_dir=str(sample))
     if data:  # it was checked for that run's method
         method_class(settings.method).check_data(settings, data.annotations)

@@ -10,8 +10,7 @@ from torch import Tensor, nn, optim
 from tbps.models.checkpoint import Checkpoint
 from tbps.models.model import TOWERS, Model, ParameterGroup
 from tbps.settings import Settings
-from tbps.utils.errors import refusing
-from tbps.utils.logs import log
+from tbps.utils import log, refusing
 
 
 def optimizer_for(model: Model, resumed: Checkpoint | None = None, extra: Iterable[Tensor] = ()) -> optim.Optimizer:

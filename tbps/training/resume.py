@@ -6,10 +6,7 @@ from pathlib import Path
 from tbps.models.checkpoint import Checkpoint, NotACheckpoint, logs_belong_to, open_checkpoint
 from tbps.models.run_folder import BEST, LAST, METRICS, earlier_run, refuse_to_replace, run_folders
 from tbps.settings import Settings, changed_settings
-from tbps.utils import distributed
-from tbps.utils.directory import copy_file
-from tbps.utils.errors import UserError
-from tbps.utils.logs import log
+from tbps.utils import UserError, copy_file, distributed, log
 
 
 def checkpoint_to_resume(settings: Settings) -> Checkpoint | None:

@@ -16,9 +16,8 @@ from tbps.inference.api import open_model
 from tbps.inference.pytorch import TorchEncoder
 from tbps.models.model import Model, in_fp32
 from tbps.settings import Settings
-from tbps.utils import distributed
+from tbps.utils import distributed, progress
 from tbps.utils.devices import autocast, send
-from tbps.utils.logs import progress
 from tbps.utils.seeds import derive
 from tbps.utils.tensors import Features, concatenate
 

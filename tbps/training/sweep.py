@@ -18,9 +18,18 @@ from filelock import BaseFileLock, FileLock, Timeout
 from tbps.evaluation.compare import Comparison, compare
 from tbps.settings import ENTRIES, load_plugins, validate
 from tbps.training.sweep_plan import ERROR, SweepRun, plan_sweep
-from tbps.utils.directory import PathLike, makedir, read_text
-from tbps.utils.errors import Interrupted, UserError
-from tbps.utils.logs import log, progress, start_heartbeat, start_logging, stop_heartbeat
+from tbps.utils import (
+    Interrupted,
+    PathLike,
+    UserError,
+    log,
+    makedir,
+    progress,
+    read_text,
+    start_heartbeat,
+    start_logging,
+    stop_heartbeat,
+)
 from tbps.utils.process import collect_garbage_rarely, deferred_signals
 
 

@@ -1,6 +1,5 @@
 """The one training loop: `Trainer.run` goes through the epochs, and `take_step` makes one update."""
 
-import logging
 import math
 import signal
 import time
@@ -29,15 +28,22 @@ from tbps.training.saving import RunWriter
 from tbps.training.schedules import RateOnPlateau, SettingOnPlateau, scheduler_for
 from tbps.training.scored_features import refitted_heads
 from tbps.training.step import Network, Stepper
-from tbps.utils import distributed
+from tbps.utils import (
+    Interrupted,
+    Progress,
+    UnreadableImage,
+    UserError,
+    distributed,
+    in_notebook,
+    is_lost_worker,
+    is_out_of_memory,
+    log,
+    progress,
+)
 from tbps.utils.devices import device_of
-from tbps.utils.errors import Interrupted, UnreadableImage, UserError, is_lost_worker, is_out_of_memory
-from tbps.utils.logs import Progress, in_notebook, progress
 from tbps.utils.process import deferred_signals
 from tbps.utils.results import EpochLine, Result, StepLine
 from tbps.utils.tensors import Features
-
-log = logging.getLogger(__name__)
 
 CURVE_POINTS = 100  # steps.jsonl gets about this many lines an epoch, or one for each step
 LONG_EPOCH_SECONDS = 300

@@ -1,1 +1,53 @@
-"""Files, devices and processes."""
+"""Files, errors, the log and processes. What every folder needs is offered here, and none of it needs PyTorch."""
+
+# ruff: noqa: F401
+from tbps.utils.directory import (
+    FIGURE_FORMATS,
+    LOCK_SECONDS,
+    PathLike,
+    Plain,
+    as_text,
+    atomic_file,
+    check_writable,
+    copy_file,
+    csv_bytes,
+    exclusive,
+    makedir,
+    opened_text,
+    read_json,
+    read_text,
+    write_bytes,
+    write_json,
+    write_text,
+)
+from tbps.utils.errors import (
+    Interrupted,
+    UnreadableImage,
+    UnreadableVideo,
+    UserError,
+    did_you_mean,
+    first_line,
+    is_lost_worker,
+    is_out_of_memory,
+    refusing,
+    require,
+    without_password,
+)
+from tbps.utils.logs import (
+    Progress,
+    in_notebook,
+    log,
+    log_file,
+    progress,
+    start_heartbeat,
+    start_logging,
+    stop_heartbeat,
+)
+from tbps.utils.process import (
+    STOP_SIGNALS,
+    collect_garbage_rarely,
+    deferred_signals,
+    describe_environment,
+    is_first_process,
+    package_version,
+)

@@ -8,8 +8,7 @@ from typing import Any
 from tbps.footage.detection import Detection, Detector, LoadableDetector, check_detection_flags
 from tbps.footage.detectors.onnx import OnnxDetector
 from tbps.settings.scopes import DEFAULT_DETECTOR, DEFAULT_FPS, MACHINE, check_keywords
-from tbps.utils.directory import PathLike
-from tbps.utils.errors import UserError
+from tbps.utils import PathLike, UserError
 
 
 def load_detector(name: PathLike = DEFAULT_DETECTOR, threshold: float | None = None, **settings: Any) -> Detector:

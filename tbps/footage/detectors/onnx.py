@@ -12,7 +12,7 @@ from PIL import Image
 from tbps.footage.detection import LoadableDetector, nms
 from tbps.inference.onnx import execution_provider, session_options
 from tbps.settings import Settings
-from tbps.utils.errors import UserError, refusing
+from tbps.utils import UserError, refusing
 
 NANO_URL = "https://github.com/Megvii-BaseDetection/YOLOX/releases/download/0.1.1rc0/yolox_nano.onnx"
 # The strides of the feature maps: the usual ones, and those of the P2, P6 and tiny models

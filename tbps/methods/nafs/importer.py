@@ -5,7 +5,7 @@ import re
 from torch import Tensor
 
 from tbps.models.model import ImportedModel
-from tbps.utils.directory import Plain
+from tbps.utils import Plain
 
 PREFIXES = {
     "language_model.textExtractor.": "language_model.encoder.",

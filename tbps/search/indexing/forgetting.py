@@ -47,9 +47,7 @@ from tbps.search.indexing.erasures import (
 from tbps.search.pictures import read_whole
 from tbps.search.records import LAST_STABLE, Filter, IndexInfo, Match
 from tbps.search.stores.store import Store, StoreError, relative_name
-from tbps.utils.directory import PathLike
-from tbps.utils.errors import UnreadableImage, UnreadableVideo, UserError
-from tbps.utils.logs import log, progress
+from tbps.utils import PathLike, UnreadableImage, UnreadableVideo, UserError, log, progress
 
 DAILY_SECONDS = 36 * 3600  # a daily `--before` moves its time on by less
 RECOGNISED_EXPIRED = 500  # of the sightings that one `--before` erases. Each costs the decoding of a frame

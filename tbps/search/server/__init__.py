@@ -10,9 +10,7 @@ from typing import Any
 
 from tbps.search.api import Index
 from tbps.settings.scopes import check_keywords
-from tbps.utils.directory import PathLike
-from tbps.utils.errors import UserError, refusing, require
-from tbps.utils.logs import stop_heartbeat
+from tbps.utils import PathLike, UserError, refusing, require, stop_heartbeat
 
 
 def serve(

@@ -13,8 +13,7 @@ from pathlib import Path
 from argon2 import PasswordHasher
 from argon2.exceptions import InvalidHashError, VerificationError
 
-from tbps.utils.directory import atomic_file, read_json
-from tbps.utils.errors import UserError, refusing
+from tbps.utils import UserError, atomic_file, read_json, refusing
 
 USERS_FORMAT = 1
 AUDIT_FORMAT = 1

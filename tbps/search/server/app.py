@@ -27,8 +27,7 @@ from tbps.search.saving import SHEET_IMAGES, Ranked, contact_sheet, describe_que
 from tbps.search.searcher import Searcher
 from tbps.search.server.security import NO_FILES, HttpError, add_security, read_body
 from tbps.search.stores.store import sighting_of
-from tbps.utils import limits
-from tbps.utils.errors import UnreadableImage, UnreadableVideo, UserError
+from tbps.utils import UnreadableImage, UnreadableVideo, UserError, limits
 
 DECODERS = 2  # each may hold a whole photograph
 CHECKERS = 16

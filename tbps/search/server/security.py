@@ -25,10 +25,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tbps.search.server.accounts import Accounts, write_audit
 from tbps.search.stores.store import StoreError
-from tbps.utils import limits
-from tbps.utils.directory import PathLike
-from tbps.utils.errors import UserError, did_you_mean
-from tbps.utils.logs import log
+from tbps.utils import PathLike, UserError, did_you_mean, limits, log
 
 SESSION_SECONDS = 12 * 3600
 MOST_GUESSES = 10  # for one name from one address, within GUESS_SECONDS

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 from tbps.search.records import IndexInfo
 from tbps.search.stores.folder import FolderStore
 from tbps.search.stores.store import Store
-from tbps.utils.directory import PathLike
-from tbps.utils.errors import UserError, require
+from tbps.utils import PathLike, UserError, require
 
 if TYPE_CHECKING:
     from tbps.search.stores.postgres import PostgresStore

@@ -15,8 +15,7 @@ from tbps.footage.names import camera_folder, camera_of
 from tbps.search.records import CatalogueHeader, Filter, IndexInfo
 from tbps.search.stores import legacy
 from tbps.search.stores.store import Sql, StoreError, below, exactly, relative_name, unknown_place
-from tbps.utils.directory import exclusive, write_bytes
-from tbps.utils.errors import UserError
+from tbps.utils import UserError, exclusive, write_bytes
 
 CATALOGUE = "catalogue.sqlite"
 FORMAT_VERSION = 3

@@ -16,9 +16,7 @@ from tbps.inference.encoder import Arrays
 from tbps.search.records import File, Filter, IndexInfo, TracksByFile
 from tbps.search.stores.catalogue import CATALOGUE, Catalogue, FilterTable, connected, create_catalogue, transaction
 from tbps.search.stores.store import FeatureBatches, SaveModel, Store, numbered, write_folder
-from tbps.utils import limits
-from tbps.utils.directory import exclusive, makedir
-from tbps.utils.errors import UserError
+from tbps.utils import UserError, exclusive, limits, makedir
 
 GATHERED_AT_ONCE = 256  # vectors, so that their copy stays in the cache
 PUT_FILE = f"INSERT INTO files VALUES (?{', ?' * len(fields(File))})"

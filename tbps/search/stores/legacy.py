@@ -7,8 +7,7 @@ from pathlib import Path
 
 from tbps.footage.video import Video, is_video
 from tbps.search.records import CatalogueHeader
-from tbps.utils.directory import Plain
-from tbps.utils.errors import UnreadableVideo
+from tbps.utils import Plain, UnreadableVideo
 
 IS_GUESS = "taken IS NULL OR abs(taken - modified / 1e9) < 1e-6"
 # For each of today's tables, a query of the earlier ones. `{old}` stands before their names.

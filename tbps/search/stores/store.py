@@ -15,8 +15,7 @@ from tbps.footage.clocks import local_time
 from tbps.footage.tracks import Sighting
 from tbps.inference.encoder import Arrays
 from tbps.search.records import ErasureRow, File, Filter, IndexInfo, Match, TracksByFile
-from tbps.utils.directory import PathLike
-from tbps.utils.errors import UserError, did_you_mean
+from tbps.utils import PathLike, UserError, did_you_mean
 
 SaveModel = Callable[[Path], None]  # fills an empty folder
 FeatureBatches = Iterable[tuple[Sequence[int], Arrays]]  # the numbers of some sightings, and a row for each

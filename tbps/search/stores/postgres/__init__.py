@@ -21,10 +21,8 @@ from tbps.search.stores.postgres import blocks
 from tbps.search.stores.postgres.database import QUEUE_SPACE, WHOLE_INDEX, Connection, Database
 from tbps.search.stores.postgres.sources import cameras_of, condition_within, source_for, sources_of
 from tbps.search.stores.store import FILE_COLUMNS, FeatureBatches, SaveModel, Store, StoreError, numbered, write_folder
-from tbps.utils import limits
+from tbps.utils import LOCK_SECONDS, UserError, limits
 from tbps.utils.cache import cache_entry
-from tbps.utils.directory import LOCK_SECONDS
-from tbps.utils.errors import UserError
 
 WHOLE_LOCK_SECONDS = 120  # for every indexer to finish its update
 MODEL_PART_BYTES = 2**24

@@ -17,7 +17,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from tbps.search.records import IndexInfo
 from tbps.search.stores.store import Sql, StoreAway, StoreError
-from tbps.utils.errors import UserError, first_line
+from tbps.utils import UserError, first_line
 
 FORMAT_VERSION = 1
 # `changed` and `erased` are revisions. Traces may be left on the disk until `scrubbed` has caught up with them.

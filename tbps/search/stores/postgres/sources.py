@@ -9,7 +9,7 @@ from pathlib import Path
 from tbps.footage.files import FoundFile, file_digest
 from tbps.search.stores.postgres.database import Connection, Database
 from tbps.search.stores.store import relative_name, unknown_place
-from tbps.utils.errors import UserError
+from tbps.utils import UserError
 
 COMPARED_FILES = 30
 HAS_FILES = "EXISTS (SELECT FROM folders WHERE source = sources.id)"
