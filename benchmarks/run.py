@@ -13,7 +13,7 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the commands do
 
 import torch
 
-from benchmarks import database, footage, indexing, loading, millions, scoring, serving, steps, tracking
+from benchmarks import database, footage, indexing, loading, millions, scoring, serving, steps, tracking, watching
 from benchmarks.common import DEVICE, in_own_process, peak_gflops
 from tbps.settings.scopes import DEFAULT_DETECTOR
 from tbps.utils.devices import compute_dtype
@@ -31,6 +31,7 @@ FURTHER = (
     scoring.growth,
     indexing.search,
     indexing.update_memory,
+    watching.watcher,
     database.database_search,
     loading.loading,
     loading.worker_time,
