@@ -13,6 +13,7 @@ from tbps.datasets.images import SUFFIXES, UNREAD_SUFFIXES
 from tbps.footage.video import is_init_segment, is_video
 from tbps.utils.errors import UserError
 
+LATEST_FILES = 2000
 SYSTEM_NAMES = {"@eadir", "@recycle", "#recycle", "#snapshot", "$recycle.bin", "__macosx", "system volume information"}
 
 
@@ -85,11 +86,19 @@ def find_files(
                 unreadable.append(f"Cannot read the image {path}: it is a broken link, or not a file.")
 
 
-def file_versions(source: Path) -> Iterator[tuple[str, int, int, int]]:
-    """Gives each file's path with its size and times. It is several times as quick as `find_files`."""
-    for entry in _below(source, Counter(), []):
-        with suppress(OSError):
-            yield os.fspath(entry), (status := entry.stat()).st_size, status.st_mtime_ns, status.st_ctime_ns
+def changed_paths(source: Path) -> Iterator[set[str]]:
+    """Gives at each step the paths that have come or gone since the last, and those of the latest that have changed."""
+    listed: set[str] = set()
+    latest: dict[str, tuple[int, int, int]] = {}  # asking for every file's times would cost far more than listing them
+    while True:
+        moved = listed.symmetric_difference(map(os.fspath, _below(source, Counter(), [])))
+        listed ^= moved
+        stamps = {}
+        for path in (*latest, *moved):
+            with suppress(OSError):
+                stamps[path] = ((status := os.stat(path)).st_ctime_ns, status.st_mtime_ns, status.st_size)  # noqa: PTH116
+        yield moved | {path for path, _ in stamps.items() - latest.items()}
+        latest = dict(sorted(stamps.items(), key=lambda item: item[1])[-LATEST_FILES:])
 
 
 def _below(top: Path, passed_over: Counter[str], unreadable: list[str]) -> Iterator[os.DirEntry[str] | Path]:

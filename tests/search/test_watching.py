@@ -15,6 +15,7 @@ import pytest
 
 from tbps import Index, forget
 from tbps.footage import scanning
+from tbps.footage.files import changed_paths
 from tbps.search import indexing
 from tbps.search.indexing import updating
 from tbps.search.stores.folder import FolderStore
@@ -164,6 +165,22 @@ def test_a_watcher_reads_only_what_has_changed_and_a_deletion_rewrites_little(wa
     assert compared == [4, 0, 1, 1] and "VACUUM" not in statements
     assert files_in_index() == ["gate/c.mp4", "gate/d.mp4", "gate/e.mp4"]
     assert vectors and not any(vector in everything_in("index") for vector in vectors)
+
+
+def test_of_the_files_that_stay_only_the_latest_are_looked_at(monkeypatch):
+    monkeypatch.setattr("tbps.footage.files.LATEST_FILES", 1)
+    Path("clips").mkdir()
+    Path("clips/old").touch()
+    looks = changed_paths(Path("clips"))
+    assert next(looks) == {"clips/old"} and not next(looks)
+    time.sleep(0.02)
+    Path("clips/new").touch()
+    assert next(looks) == {"clips/new"}
+    for name in ("old", "new"):
+        Path("clips", name).write_text("longer")
+    assert next(looks) == {"clips/new"}
+    Path("clips/old").unlink()
+    assert next(looks) == {"clips/old"} and not next(looks)
 
 
 def test_a_watcher_tells_at_once_of_a_wrong_clock_and_follows_a_longer_period(watch):

@@ -11,7 +11,7 @@ from typing import Any
 from tbps.footage.clocks import Clocks
 from tbps.footage.detection import Detection, DetectionRecord, Detector, check_detection_flags
 from tbps.footage.detectors import load_detection
-from tbps.footage.files import check_has_files, check_source, file_versions, is_mostly_videos
+from tbps.footage.files import changed_paths, check_has_files, check_source, is_mostly_videos
 from tbps.inference.encoder import BaseEncoder
 from tbps.search.indexing.adding import Changes
 from tbps.search.indexing.models import IndexModel
@@ -99,14 +99,14 @@ class Indexer:
 
 
 def _updates(update: Update) -> Iterator[Changes]:
-    """Looks at the folder again and again, and updates just the files whose sizes or times have changed.
+    """Looks at the folder again and again, and updates just the files that have changed.
 
-    After an error, after another command has changed the rules, and once an hour, it updates them all.
+    After an error, after another command has changed the rules, and every ten minutes, it updates them all.
     """
     log.info("Watching %s. Ctrl+C stops", update.source)
-    versions = set[tuple[str, int, int, int]]()
+    looks = changed_paths(update.source.resolve())
     again: set[Path] = set()  # the files that were read last time. A second look tells whether they are damaged
-    basis = None  # the index's info and the hour, at the last update of all files
+    basis = None  # the index's info and the time, at the last update of all files
     is_first = True
     while True:
         started = time.monotonic()
@@ -115,10 +115,9 @@ def _updates(update: Update) -> Iterator[Changes]:
             info = update.store.info()
             if not is_first and not info.model.is_same_as(update.model.record):  # by another command's --new_model
                 update = replace(update, model=update.model.replaced_by_own(update.store), new_model=False)
-            earlier, versions = versions, set(file_versions(update.source.resolve()))
-            changed = {Path(path) for path, *_ in versions ^ earlier} if versions != earlier else set()
-            is_due = basis != (info, started // 3600)
-            basis = (info, started // 3600)
+            changed = set(map(Path, next(looks)))
+            is_due = basis != (info, started // 600)
+            basis = (info, started // 600)
             if (paths := changed | again) or is_due:
                 yield (changes := update.run(() if is_due or len(paths) > FILES_AT_ONCE else paths))
                 again = changed if changes.encoded or changes.unreadable else set()

@@ -117,11 +117,6 @@ class Adder:
         """Stores the file with no sightings, so that it is not read again until it changes."""
         self.store.add({replace(file, problem=reason, is_held_back=True, progress=None): ()}, {})
 
-    def _erase(self, file: FoundFile | File) -> None:
-        """Removes whatever has been stored of the file so far, also its name."""
-        self.store.erase([file.name])
-        self.store.scrub()
-
     def _unexpired(self, file: File, tracks: Sequence[Track]) -> list[Track]:
         """Leaves out the sightings that `forget --before` has ruled out. The file stays, so it is not read again."""
         start = self.kept_from - file.taken
@@ -245,12 +240,14 @@ class Adder:
                 if file := self._admit(found):
                     self._scan(video, file, detection)
                 elif self.erasures.are_any and self.store.files_named([found.name]):
-                    self._erase(found)  # it has grown into a forgotten one
+                    self.store.erase([found.name])  # it has grown into a forgotten one
+                    self.store.scrub()
         except (UnreadableVideo, FileNotFoundError) as error:  # a recorder may delete it meanwhile
             self.changes.unreadable.append(str(error))
         except ForgottenVideo:
             assert file
-            self._erase(file)
+            self.store.erase([file.name])
+            self.store.scrub()
             self._hold_back(file, SAME_VIDEO)
 
     def _timed(self, file: File, video: Video, length: float) -> File:

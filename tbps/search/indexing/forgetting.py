@@ -243,7 +243,6 @@ class _Plan:
                 self.store.replace_files({file.name: replace(file, ending=ending, progress=state)})
         erased = self.matches | {match.number: match for match in self.store.sightings_in(removed)}
         self.store.erase(removed, self.matches, map(to_row, erasures))
-
         new = {name for name in self.files if not self.earlier.has_file(name) and not self.earlier.has_folder_of(name)}
         return len(erased), new | {match.file.name for match in erased.values()}
 

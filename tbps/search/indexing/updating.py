@@ -145,7 +145,7 @@ class Update:
             self.store.set_info(replace(info, model=record), self.model.saver() if needs_copy else None)
 
     def _add(self, listing: "Listing", changes: Changes) -> None:
-        to_do = listing.count_to_do()
+        to_do = sum(map(len, listing.to_do()))
         changes.unchanged = max(listing.present - to_do - changes.encoded, 0)  # an earlier try may have added some
         with progress(None, "Indexing", unit="files", total=to_do) as bar:
             adder = Adder(self.store, self.model.get, changes, bar.update)
@@ -365,10 +365,6 @@ class Listing:
         for condition, size in ((is_chained, self.present or 1), (f"NOT {is_chained}", FILES_AT_ONCE)):
             for part in self._in_parts(f"{query} AND {condition}", size):
                 yield {was: (FoundFile(*file), content) for was, *file, content in part}
-
-    def count_to_do(self) -> int:
-        """Counts the files that are `to_do`."""
-        return self._run("SELECT count(*) FROM present WHERE is_done IS NOT 1").fetchone()[0]
 
     def to_do(self) -> Iterator[list[FoundFile]]:
         """Lists in parts the files that are new, changed or unfinished, in the order of their names."""
