@@ -23,10 +23,9 @@ from tbps.settings.scopes import MACHINE
 from tbps.training.api import training_settings
 from tbps.training.launch import run_training
 from tbps.training.step import training_devices
-from tbps.utils import PathLike, UserError, distributed, limits, log
+from tbps.utils import MODEL_LABELLED, PathLike, UserError, distributed, limits, log
 from tbps.utils.devices import gpus_among
 from tbps.utils.jobs import Job
-from tbps.utils.results import MODEL_LABELLED
 
 # What the two commands keep in their run's folder, beside the run:
 DATA = Path("data")

@@ -21,9 +21,8 @@ from tbps.models.export_format import DESCRIPTION, is_hub_id
 from tbps.models.pretrained import load_with_processor, quiet_transformers
 from tbps.models.towers import KINDS
 from tbps.settings import validate
-from tbps.utils import UserError, is_out_of_memory, read_json, require
+from tbps.utils import UserError, fetching, is_out_of_memory, model_file, read_json, require
 from tbps.utils.devices import choose_devices, compute_dtype
-from tbps.utils.downloads import fetching, model_file
 
 # These do not concern a generative model.
 ENCODER_SETTINGS = ("image_size", "image_positions", "flip_test", "tokenizer")

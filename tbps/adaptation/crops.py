@@ -16,8 +16,7 @@ from tbps.datasets.layout import CROP_TABLE
 from tbps.footage.cropping import CROP_NAME, HEADER
 from tbps.footage.files import describe_kinds, find_files, nothing_found
 from tbps.footage.names import series_of
-from tbps.utils import UserError, limits
-from tbps.utils.results import LEAST_IDENTITIES
+from tbps.utils import LEAST_IDENTITIES, UserError, limits
 
 ORIGIN_COLUMNS = HEADER[3:]  # the file, frame, time and box that a crop came from
 HELD_OUT_SHARE = 0.2

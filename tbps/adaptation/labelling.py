@@ -16,9 +16,8 @@ from tbps.adaptation.captioners import Captioner, usable
 from tbps.adaptation.crops import Crops
 from tbps.datasets.columns import SOURCE_COLUMN
 from tbps.datasets.images import load_image
-from tbps.utils import UnreadableImage, UserError, as_text, atomic_file, distributed, log, progress
+from tbps.utils import MODEL_LABELLED, UnreadableImage, UserError, as_text, atomic_file, distributed, log, progress
 from tbps.utils.jobs import Job
-from tbps.utils.results import MODEL_LABELLED
 from tbps.utils.seeds import derive
 
 LARGEST_SIDE = 512  # a larger picture would cost a captioner more time than it repays

@@ -13,13 +13,13 @@ from tbps.settings import load_named_plugins, method_recipe, read_recipe
 from tbps.utils import (
     Interrupted,
     UserError,
+    collect_garbage_rarely,
     is_lost_worker,
     is_out_of_memory,
     start_heartbeat,
     start_logging,
     without_password,
 )
-from tbps.utils.process import collect_garbage_rarely
 
 # The search-only installation leaves these out.
 HEAVY_PACKAGES = (

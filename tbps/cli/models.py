@@ -10,8 +10,7 @@ from tbps.adaptation import CAPTIONS_EACH, DEFAULT_CAPTIONER
 from tbps.cli.parser import Parser, argument, command, repeatable, setting_flags, switch
 from tbps.datasets import abridged
 from tbps.settings import ABOUT, PLUGIN_SETTINGS, RECIPES, scopes
-from tbps.utils import write_json
-from tbps.utils.process import is_first_process
+from tbps.utils import is_first_process, write_json
 
 if TYPE_CHECKING:
     from tbps.evaluation.compare import Comparison

@@ -7,8 +7,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
 from tbps.settings import ABOUT, FIELDS, Flags, as_typed, read_recipe
-from tbps.utils import UserError, did_you_mean, without_password
-from tbps.utils.process import package_version
+from tbps.utils import UserError, did_you_mean, package_version, without_password
 
 Arguments = Callable[["Parser"], object]  # adds one argument, or several, to a command's parser
 Handler = Callable[..., int | None]  # takes each argument as a keyword, and may return an exit status

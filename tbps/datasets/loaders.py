@@ -16,8 +16,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler, default_collate
 
 from tbps.datasets.images import load_image
 from tbps.datasets.transforms import resize, to_pixels
-from tbps.utils import UnreadableImage, UserError, distributed
-from tbps.utils.process import STOP_SIGNALS
+from tbps.utils import STOP_SIGNALS, UnreadableImage, UserError, distributed
 from tbps.utils.seeds import derive
 
 MANY_PAIRS = 2_000_000  # past this number, the identities of a batch are drawn by arrays alone

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, overload
 from tbps.datasets import check_paths
 from tbps.models.run_folder import numbered_checkpoints
 from tbps.settings.scopes import NAFS_TRAINING_FLAGS, TEST, check_keywords
-from tbps.utils import FIGURE_FORMATS, PathLike, UserError, check_writable, log
-from tbps.utils.results import Result
+from tbps.utils import FIGURE_FORMATS, PathLike, Result, UserError, check_writable, log
 
 if TYPE_CHECKING:
     from tbps.footage.detection import Detector

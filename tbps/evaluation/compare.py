@@ -17,8 +17,16 @@ from tbps.evaluation.report import plot_curves
 from tbps.evaluation.results import HEADERS, SELECTIONS, seen_warning
 from tbps.evaluation.runs import SeedGroup, find_runs, group_runs
 from tbps.settings import METRICS, as_typed
-from tbps.utils import FIGURE_FORMATS, PathLike, UserError, as_text, check_writable, did_you_mean
-from tbps.utils.results import LEAST_IDENTITIES, Result
+from tbps.utils import (
+    FIGURE_FORMATS,
+    LEAST_IDENTITIES,
+    PathLike,
+    Result,
+    UserError,
+    as_text,
+    check_writable,
+    did_you_mean,
+)
 
 FORMATS = ("text", "markdown", "csv", "latex", "json")
 LEAST_SEEDS = 3

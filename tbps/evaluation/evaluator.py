@@ -22,9 +22,8 @@ from tbps.evaluation.table import ScoreTable, rank_photos
 from tbps.inference.encoder import BaseEncoder, as_array, chunks
 from tbps.inference.pytorch import TorchEncoder, as_tensors
 from tbps.inference.reranking import second_stages
-from tbps.utils import UserError, atomic_file, distributed, progress, refusing
+from tbps.utils import UserError, atomic_file, distributed, package_version, progress, refusing
 from tbps.utils.devices import CPU, environment, to_device
-from tbps.utils.process import package_version
 from tbps.utils.results import MODEL_LABELLED, Example, Result, Summary
 from tbps.utils.tensors import Features, concatenate, take
 

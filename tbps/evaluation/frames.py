@@ -14,8 +14,7 @@ from tbps.footage.detection import Detector, box_iou
 from tbps.footage.scanning import scan_pictures
 from tbps.inference.encoder import Arrays, BaseEncoder, chunks
 from tbps.inference.reranking import rerank_in_place, second_stages
-from tbps.utils import UserError, progress
-from tbps.utils.results import Result
+from tbps.utils import Result, UserError, progress
 
 NEVER = 2**62  # the rank of a person whom the detector missed everywhere
 

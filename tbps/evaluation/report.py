@@ -17,9 +17,7 @@ from tbps.evaluation.results import HEADERS, validations
 from tbps.evaluation.runs import SeedGroup
 from tbps.models.run_folder import read_steps
 from tbps.settings import Flags, as_typed, without_places
-from tbps.utils import UnreadableImage, atomic_file, write_text
-from tbps.utils.process import describe_environment
-from tbps.utils.results import EpochLine, StepLine, Summary
+from tbps.utils import EpochLine, StepLine, Summary, UnreadableImage, atomic_file, describe_environment, write_text
 
 THUMBNAIL = (96, 224)
 DIRECTION_CONTROLS = re.compile("[\u202a-\u202e\u2066-\u2069]")  # they could reverse the page's own text

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from tabulate import tabulate
 
 from tbps.settings import METRICS, Settings, as_typed
-from tbps.utils.results import EpochLine, Result
+from tbps.utils import EpochLine, Result
 
 Direction = Literal["t2i", "t2i_seen", "t2i_unseen", "t2i_reranked", "i2t", "i2i"]
 DIRECTIONS = {

@@ -10,8 +10,7 @@ from tbps.evaluation.results import SELECTIONS, position, selection_score, split
 from tbps.models import run_folder
 from tbps.models.run_folder import METRICS, SETTINGS
 from tbps.settings import ABOUT, Settings
-from tbps.utils import UserError, log, read_json
-from tbps.utils.results import EpochLine, Result, RunRecord
+from tbps.utils import EpochLine, Result, RunRecord, UserError, log, read_json
 
 SEED_FOLDER = re.compile(r"seed_\d+")
 DATA_IN_NAME = re.compile(r",(image_dir|anno_dir|columns)=[^,]*")  # of a variant in a sweep's grid

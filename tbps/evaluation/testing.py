@@ -27,9 +27,8 @@ from tbps.models.checkpoint import Checkpoint, logs_belong_to, open_checkpoint, 
 from tbps.models.export_format import ExportInfo, find_export
 from tbps.models.run_folder import LAST, METRICS, REPORT, read_metrics, read_steps
 from tbps.settings import Flags, Settings, describe_settings, overlay, scoring_settings, validate
-from tbps.utils import PathLike, UserError, distributed, log, log_file, write_json
+from tbps.utils import PathLike, Result, UserError, distributed, log, log_file, write_json
 from tbps.utils.devices import gpus_among
-from tbps.utils.results import Result
 
 UNSAFE_IN_NAMES = re.compile(r"[^\w-]+")
 NOT_FOR_THE_MODEL = (*DATA_SETTINGS, "checkpoint_dir", "reranking", "rerank_weight")

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 from tbps.datasets.images import SUFFIXES, UNREAD_SUFFIXES
 from tbps.footage.video import is_init_segment, is_video
-from tbps.utils.errors import UserError
+from tbps.utils import UserError
 
 LATEST_FILES = 2000
 SYSTEM_NAMES = {"@eadir", "@recycle", "#recycle", "#snapshot", "$recycle.bin", "__macosx", "system volume information"}

@@ -19,8 +19,7 @@ from tbps.models.export_format import DESCRIPTION, DIGESTS, UNFINISHED, ExportIn
 from tbps.models.hubness import NEAREST
 from tbps.models.pretrained import PartsRecord
 from tbps.settings import ENTRIES
-from tbps.utils import PathLike, UserError, first_line, log, makedir, write_text
-from tbps.utils.results import Result
+from tbps.utils import PathLike, Result, UserError, first_line, log, makedir, write_text
 
 # As the publishers' model pages or repositories state them.
 LICENCES = {

@@ -14,8 +14,7 @@ from tbps.inference.encoder import Arrays, BaseEncoder, ModelRecord, as_array, a
 from tbps.models.export_format import DESCRIPTION, ExportInfo
 from tbps.models.tokenizer import Tokenizer, clean_caption
 from tbps.settings import overlay, validate
-from tbps.utils import UserError, refusing
-from tbps.utils.downloads import fetching
+from tbps.utils import UserError, fetching, refusing
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions

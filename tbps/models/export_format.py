@@ -7,8 +7,19 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field, ValidationError
 
 from tbps.settings import Flags
-from tbps.utils import PathLike, Plain, UserError, limits, read_json, read_text, write_text
-from tbps.utils.downloads import download, fetching, split_revision
+from tbps.utils import (
+    PathLike,
+    Plain,
+    UserError,
+    check_format,
+    download,
+    fetching,
+    limits,
+    read_json,
+    read_text,
+    split_revision,
+    write_text,
+)
 
 FORMAT_VERSION = 2
 DESCRIPTION = "tbps.json"
@@ -77,8 +88,7 @@ class ExportInfo(BaseModel):
     @classmethod
     def _parse(cls, file: Path) -> Self:
         content = read_json(file)
-        if isinstance(content, dict) and content.get("format_version", 1) not in range(1, FORMAT_VERSION + 1):
-            raise UserError(f"{file} has format version {content['format_version']}, which needs a newer tbps.")
+        check_format(file, content.get("format_version", 1) if isinstance(content, dict) else 1, FORMAT_VERSION)
         try:
             found = cls.model_validate(content)
         except ValidationError as error:

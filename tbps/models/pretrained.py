@@ -17,10 +17,8 @@ from tbps.datasets.vocabulary import build_vocabulary, read_vocabulary
 from tbps.models import open_clip_towers, towers
 from tbps.models.tokenizer import Tokenizer, TokenizerRecord
 from tbps.settings import Settings
-from tbps.utils import Plain, UserError, log, read_json
+from tbps.utils import Plain, UserError, fetching, log, model_file, package_version, read_json, split_revision
 from tbps.utils.cache import remembered
-from tbps.utils.downloads import fetching, model_file, split_revision
-from tbps.utils.process import package_version
 
 if TYPE_CHECKING:
     from open_clip import CustomTextCLIP

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import cast
 
 from tbps.settings import Settings, read_recipe, upgraded, validate
-from tbps.utils import UserError, makedir, read_json, read_text, refusing
+from tbps.utils import EpochLine, RunRecord, StepLine, UserError, check_format, makedir, read_json, read_text, refusing
 from tbps.utils.jobs import read_journal
-from tbps.utils.results import EpochLine, RunRecord, StepLine
 
 LAST = Path("last.pth.tar")
 BEST = Path("model_best/best_model.pth.tar")
@@ -98,8 +97,7 @@ def read_record(folder: Path) -> RunRecord | None:
     record = read_json(folder / RECORD) if (folder / RECORD).is_file() else None
     if not isinstance(record, dict) or "training_digest" not in record:
         return None
-    if record["format_version"] != RECORD_VERSION:
-        raise UserError(f"{folder / RECORD} has format version {record['format_version']}, which needs a newer tbps.")
+    check_format(folder / RECORD, record["format_version"], RECORD_VERSION)
     return cast(RunRecord, record)
 
 

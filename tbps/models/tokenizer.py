@@ -15,9 +15,8 @@ import tokenizers
 
 from tbps.datasets.vocabulary import UNSPACED, split_words
 from tbps.datasets.words import words_with_letters
-from tbps.utils import UserError
+from tbps.utils import UserError, fetching
 from tbps.utils.cache import remembered
-from tbps.utils.downloads import fetching
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -9,8 +9,7 @@ from tbps.datasets import check_paths
 from tbps.evaluation.api import test
 from tbps.models.run_folder import BEST, DATA_PLACE, LAST, METRICS, read_metrics, refuse_to_replace, run_folders
 from tbps.settings import Flags, Settings, inherited_settings, load_named_plugins, resolve, validate
-from tbps.utils import PathLike, UserError, read_json, require
-from tbps.utils.results import EpochLine, Result, StepLine
+from tbps.utils import EpochLine, PathLike, Result, StepLine, UserError, read_json, require
 
 if TYPE_CHECKING:
     from tbps.inference.onnx import OnnxEncoder

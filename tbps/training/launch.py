@@ -37,9 +37,8 @@ from tbps.training.resume import checkpoint_to_resume, refuse_other_logs, take_o
 from tbps.training.scored_features import starting_features
 from tbps.training.step import count_chunks, place, training_devices
 from tbps.training.trainer import Trainer
-from tbps.utils import distributed, exclusive, log, log_file
+from tbps.utils import describe_environment, distributed, exclusive, log, log_file
 from tbps.utils.devices import compute_dtype, gpus_among
-from tbps.utils.process import describe_environment
 from tbps.utils.seeds import derive
 
 COUNTED_CAPTIONS = 2000  # a sample, to estimate how many training captions are cut

@@ -13,8 +13,7 @@ from tbps.models.checkpoint import Best, DataRecord, TrainingState, write_checkp
 from tbps.models.model import Model
 from tbps.models.run_folder import BEST, DATA_PLACE, METRICS, RECORD, SETTINGS, SPLITS, STEPS, TENSORBOARD
 from tbps.settings import COPIES, Settings, recipe_text
-from tbps.utils import UserError, atomic_file, copy_file, write_bytes, write_text
-from tbps.utils.results import EpochLine, RunRecord, StepLine
+from tbps.utils import EpochLine, RunRecord, StepLine, UserError, atomic_file, copy_file, write_bytes, write_text
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter

@@ -22,6 +22,8 @@ from tbps.utils import (
     Interrupted,
     PathLike,
     UserError,
+    collect_garbage_rarely,
+    deferred_signals,
     log,
     makedir,
     progress,
@@ -30,7 +32,6 @@ from tbps.utils import (
     start_logging,
     stop_heartbeat,
 )
-from tbps.utils.process import collect_garbage_rarely, deferred_signals
 
 
 @dataclass

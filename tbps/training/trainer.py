@@ -29,10 +29,14 @@ from tbps.training.schedules import RateOnPlateau, SettingOnPlateau, scheduler_f
 from tbps.training.scored_features import refitted_heads
 from tbps.training.step import Network, Stepper
 from tbps.utils import (
+    EpochLine,
     Interrupted,
     Progress,
+    Result,
+    StepLine,
     UnreadableImage,
     UserError,
+    deferred_signals,
     distributed,
     in_notebook,
     is_lost_worker,
@@ -41,8 +45,6 @@ from tbps.utils import (
     progress,
 )
 from tbps.utils.devices import device_of
-from tbps.utils.process import deferred_signals
-from tbps.utils.results import EpochLine, Result, StepLine
 from tbps.utils.tensors import Features
 
 CURVE_POINTS = 100  # steps.jsonl gets about this many lines an epoch, or one for each step

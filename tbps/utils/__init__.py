@@ -8,6 +8,7 @@ from tbps.utils.directory import (
     Plain,
     as_text,
     atomic_file,
+    check_format,
     check_writable,
     copy_file,
     csv_bytes,
@@ -20,6 +21,7 @@ from tbps.utils.directory import (
     write_json,
     write_text,
 )
+from tbps.utils.downloads import download, fetching, model_file, split_revision
 from tbps.utils.errors import (
     Interrupted,
     UnreadableImage,
@@ -51,3 +53,4 @@ from tbps.utils.process import (
     is_first_process,
     package_version,
 )
+from tbps.utils.results import LEAST_IDENTITIES, MODEL_LABELLED, EpochLine, Result, RunRecord, StepLine, Summary

@@ -66,6 +66,12 @@ def read_json(path: Path) -> Any:
         return json.loads(read_text(path))
 
 
+def check_format(place: object, version: object, newest: int) -> None:
+    """Refuses a stored format that this release does not know."""
+    if version not in range(1, newest + 1):
+        raise UserError(f"{place} has format version {version}, which needs a newer tbps.")
+
+
 def check_writable(path: PathLike, flag: str, suffixes: tuple[str, ...] = ()) -> None:
     """Refuses an output file that cannot be written, before any work is done for it."""
     nearest = next(folder for folder in Path(path).absolute().parents if folder.exists())

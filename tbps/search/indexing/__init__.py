@@ -20,9 +20,7 @@ from tbps.search.records import IndexInfo
 from tbps.search.stores import create_store, store_to_update
 from tbps.search.stores.store import FILES_AT_ONCE, StoreError
 from tbps.settings import Flags
-from tbps.utils.directory import PathLike
-from tbps.utils.errors import UserError
-from tbps.utils.logs import log, stop_heartbeat
+from tbps.utils import PathLike, UserError, log, stop_heartbeat
 
 PAUSE_SECONDS = (2, 10)  # between two looks at a watched folder. A slow look earns the longer one
 

@@ -33,7 +33,7 @@ from tbps.inference.encoder import Arrays, BaseEncoder, chunks
 from tbps.search.indexing.erasures import Erasures, ForgottenVideo, Screening
 from tbps.search.records import A_CROP, LAST_STABLE, File, TracksByFile
 from tbps.search.stores.store import Store
-from tbps.utils.errors import UnreadableImage, UnreadableVideo
+from tbps.utils import UnreadableImage, UnreadableVideo
 
 FILE_GAP = 1.5  # seconds between one file's end and the next one's start, since clocks state whole seconds
 STILL_WRITTEN = 60  # seconds. Hashing all of such a video each time that it grows would take longer than its new frames
@@ -141,19 +141,17 @@ class Adder:
         files = [file for file in files if not self.with_expired().are_any or self._screen_crop(file)]
         if not files:
             return
-        writing = None
         with (
             ThreadPoolExecutor(1) as writer,
             closing(self.encoder().embed_files(self.root, [os.fsdecode(file.name) for file in files])) as batches,
         ):
+            writing = writer.submit(lambda: None)  # the first batch has nothing to wait for
             for batch in batches:
                 self.changes.unreadable += batch.errors
-                if writing:
-                    writing.result()
+                writing.result()
                 writing = writer.submit(self._store_crops, [files[number] for number in batch.numbers], batch.features)
                 self.on_files(len(batch.numbers) + len(batch.errors))
-            if writing:
-                writing.result()
+            writing.result()
 
     def _screen_crop(self, found: FoundFile) -> bool:
         """Says whether the crop may be added."""

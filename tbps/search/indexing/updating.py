@@ -1,7 +1,6 @@
 """Brings an index up to date with a folder: compares their files, and drops, follows or adds those that differ."""
 
 import json
-import logging
 import os
 import sqlite3
 import time
@@ -26,11 +25,7 @@ from tbps.search.indexing.models import IndexModel, change_model, check_model, p
 from tbps.search.records import CLOCK_RULES, LAST_STABLE, File, IndexInfo
 from tbps.search.stores import legacy
 from tbps.search.stores.store import FILES_AT_ONCE, Store, StoreAway, StoreError
-from tbps.utils import limits
-from tbps.utils.errors import UnreadableVideo, UserError
-from tbps.utils.logs import progress
-
-log = logging.getLogger(__name__)
+from tbps.utils import UnreadableVideo, UserError, limits, log, progress, refusing
 
 MANY_IMAGES = 50  # losing more than half of an index, and at least this many items, looks like an accident
 RETRY_SECONDS = (1, 2, 4, 8, 16)  # the pauses in which a database can restart
@@ -288,11 +283,11 @@ def _apply_clocks(store: Store) -> None:
 
 @contextmanager
 def _listed(present: Iterable[FoundFile]) -> Iterator["Listing"]:
-    try:
-        with closing(sqlite3.connect("")) as database:  # SQLite deletes it afterwards
-            yield Listing(database, present)
-    except sqlite3.Error as error:
-        raise UserError(f"Cannot list the files: {error}. Free some space for temporary files.") from None
+    with (
+        refusing("Cannot list the files", "Free some space for temporary files.", sqlite3.Error),
+        closing(sqlite3.connect("")) as database,  # SQLite deletes it afterwards
+    ):
+        yield Listing(database, present)
 
 
 class Listing:

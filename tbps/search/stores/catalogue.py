@@ -15,7 +15,7 @@ from tbps.footage.names import camera_folder, camera_of
 from tbps.search.records import CatalogueHeader, Filter, IndexInfo
 from tbps.search.stores import legacy
 from tbps.search.stores.store import Sql, StoreError, below, exactly, relative_name, unknown_place
-from tbps.utils import UserError, exclusive, write_bytes
+from tbps.utils import UserError, check_format, exclusive, write_bytes
 
 CATALOGUE = "catalogue.sqlite"
 FORMAT_VERSION = 3
@@ -79,10 +79,9 @@ def transaction(folder: Path, *, writing: bool = False) -> Iterator["Catalogue"]
     with connected(folder / CATALOGUE) as database:
         database.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
         header = json.loads(database.execute("SELECT json FROM about").fetchone()[0])
+        check_format(folder, header["format_version"], FORMAT_VERSION)
         if header["format_version"] in legacy.QUERIES:
             header = legacy.upgrade(database, header, SCHEMA, for_good=writing)
-        elif header["format_version"] != FORMAT_VERSION:
-            raise UserError(f"{folder} has format version {header['format_version']}, which needs a newer tbps.")
         yield Catalogue(folder, database, header)
         if writing:
             database.execute("UPDATE counters SET revision = revision + 1")

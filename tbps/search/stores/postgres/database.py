@@ -17,7 +17,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from tbps.search.records import IndexInfo
 from tbps.search.stores.store import Sql, StoreAway, StoreError
-from tbps.utils import UserError, first_line
+from tbps.utils import UserError, check_format, first_line
 
 FORMAT_VERSION = 1
 # `changed` and `erased` are revisions. Traces may be left on the disk until `scrubbed` has caught up with them.
@@ -190,8 +190,7 @@ class Database:
         with self.reading() as connection:
             if not connection.value("SELECT to_regclass('tbps.header')"):
                 return False
-            if (version := connection.value("SELECT format_version FROM tbps.header")) != FORMAT_VERSION:
-                raise UserError(f"{self} has format version {version}, which needs a newer tbps.")
+            check_format(self, connection.value("SELECT format_version FROM tbps.header"), FORMAT_VERSION)
         return True
 
     def create_index(self, info: IndexInfo) -> None:
