@@ -82,7 +82,7 @@ class Connection(psycopg.Connection[tuple[Any, ...]], Sql):
     def run_many(self, query: str, rows: Iterable[Sequence[object]]) -> None:
         self.cursor().executemany(query.replace("?", "%s"), rows)
 
-    def __del__(self) -> None:
+    def __del__(self, *_: object) -> None:
         """Spares an idle connection psycopg's warning. It is closed all the same, though not by a forked worker."""
 
     def take_lock(self, key: int, seconds: float = math.inf, *, shared: bool = False) -> None:

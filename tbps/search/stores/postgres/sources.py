@@ -15,9 +15,9 @@ COMPARED_FILES = 30
 HAS_FILES = "EXISTS (SELECT FROM folders WHERE source = sources.id)"
 
 
-def sources_of(connection: Connection) -> dict[int, tuple[Path, str]]:
+def sources_of(sql: Connection) -> dict[int, tuple[Path, str]]:
     """Gives each source's folder and site. If several have files, a site tells their cameras apart."""
-    rows = connection.run(f"SELECT id, root, {HAS_FILES} FROM sources ORDER BY id").fetchall()
+    rows = sql.run(f"SELECT id, root, {HAS_FILES} FROM sources ORDER BY id").fetchall()
     are_several = sum(has_files for *_, has_files in rows) > 1
     sources = {}
     for source, root, has_files in rows:
