@@ -74,9 +74,8 @@ def index(folder: str, out: str, watch: bool, time_zone: list[str], clock_offset
     scopes.check_keywords("index", settings)
     if watch and options["drop_missing"]:
         raise UserError("With --watch, --drop_missing would empty the index when a drive fails. Run it once without.")
-    clocks = Clocks.parse(time_zone, clock_offset)
     out = out or f"{Path(folder).resolve().name}.index"
-    indexer = Indexer(Path(folder), out, **options, clocks=clocks, settings=settings)
+    indexer = Indexer(Path(folder), out, **options, clocks=Clocks.parse(time_zone, clock_offset), settings=settings)
     place = shown_place(out)
     if watch:
         indexer.watch(

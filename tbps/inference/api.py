@@ -52,7 +52,7 @@ def open_model(
     load_named_plugins(settings)  # a plug-in's method may be the one that knows the file
     if path and not checkpoint:
         checkpoint = open_checkpoint(str(folder or path))
-    return TorchEncoder.build(checkpoint, settings, str(path), lazily=bool(folder))  # no export is ever rewritten
+    return TorchEncoder.build(checkpoint, settings, str(path))
 
 
 def load_recorded(

@@ -69,14 +69,14 @@ class TorchEncoder(BaseEncoder[Tensor]):
             self.batch_size = GPU_BATCH if self.device.type == "cuda" else min(CPU_BATCH, settings.batch_size)
 
     @classmethod
-    def build(cls, checkpoint: Checkpoint | None, flags: Mapping[str, object], name: str, *, lazily: bool) -> Self:
+    def build(cls, checkpoint: Checkpoint | None, flags: Mapping[str, object], name: str) -> Self:
         """Builds the checkpoint's model, or else the untuned backbone, on the device that the `flags` choose."""
         settings = scoring_settings(flags, checkpoint.settings if checkpoint else None)
         device = devices.choose_devices(settings.device, settings.gpus)[0]
         if checkpoint:
             if settings.tokenizer and "tokenizer" in (checkpoint.parts or {}):
                 log.warning("%s holds its own tokenizer, so --tokenizer has no effect", checkpoint.path)
-            model = checkpoint.build_model(given_values(settings), scoring=True, lazily=lazily)
+            model = checkpoint.build_model(given_values(settings), scoring=True)
             origin = {"model_path": recorded_place(name, checkpoint.path)}  # `name` may be a hub id
         else:
             model = Model(settings)

@@ -181,11 +181,8 @@ class Checkpoint:
         fixed = {name for name in self.settings if name in ABOUT and ABOUT[name].shape}
         return validate(overlay(self.settings, {name: value for name, value in changes.items() if name not in fixed}))
 
-    def build_model(self, changes: Flags, *, scoring: bool, lazily: bool = False) -> Model:
-        """Builds the stored model on the CPU, with `changes` to its settings.
-
-        Built `lazily`, it keeps the file's own tensors, so that a weight is read from the disk only when it is used.
-        """
+    def build_model(self, changes: Flags, *, scoring: bool) -> Model:
+        """Builds the stored model on the CPU, with `changes` to its settings. A scored bundle is only mapped."""
         settings = self.settings_with(changes)
         settings = settings.replace(num_classes=settings.num_classes or self.data.get("identities", 0))
         if self.imported:  # its tokenizer may have to be fetched, but it holds all the weights
@@ -205,7 +202,7 @@ class Checkpoint:
             unused = [key for key in unused if key.startswith(TOWERS) and "branch" not in key]
         if unused:
             raise unused_tensors(self.path, unused)
-        model.load_state_dict(fitting, strict=False, assign=lazily and not self.imported)
+        model.load_state_dict(fitting, strict=False, assign=scoring and bool(self.exported))
         if unfilled and not scoring:
             log.warning("%s has nothing that fits %s, which starts afresh", self.path, ", ".join(unfilled))
         return model

@@ -104,7 +104,7 @@ class DualEncoder(Model):
         self.image_model.patch_dropout = self.settings.patch_dropout
         if self.settings.image_positions == "selected" and not grid:
             if parts.pretrained:
-                parts.state["registers"] = self.image_model.find_registers()
+                parts.state["registers"] = parts.once("registers", self.image_model.find_registers)
             self.image_model.registers = tuple(parts.state.get("registers", ()))
 
     def _build_text_tower(self, backbone: "PreTrainedModel", frozen_layers: int) -> None:

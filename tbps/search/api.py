@@ -13,7 +13,7 @@ from tbps.inference.api import load_recorded
 from tbps.inference.encoder import BaseEncoder
 from tbps.inference.onnx import OnnxEncoder
 from tbps.inference.reranking import OtherModel, Reranker
-from tbps.models.export_format import WEIGHTS, ExportInfo
+from tbps.models.export_format import DESCRIPTION, WEIGHTS, ExportInfo
 from tbps.search.indexing import Indexer
 from tbps.search.indexing.forgetting import Forgotten, forget_in
 from tbps.search.indexing.models import check_model, is_on_hub
@@ -100,7 +100,8 @@ def text_half(store: Store, flags: Flags) -> BaseEncoder | None:
     is_large = any(file.stat().st_size > LARGE_BYTES for file in copy.glob(WEIGHTS)) if copy else is_on_hub(record)
     if not is_large or len(record.shapes) > 1 or flags.keys() - {"look_alikes", "check_outfits", "device"}:
         return None
-    key = (record.fingerprint, record.tokenizer, sorted(record.settings.items()), package_version("tbps"))
+    described = (copy / DESCRIPTION).read_bytes() if copy else record.origin  # the verdict's limits are in there too
+    key = (described, record.fingerprint, sorted(record.settings.items()), package_version("tbps"))
     with cache_entry("sentences", key, [copy] if copy else []) as folder, suppress(UserError, OSError):
         if not folder.exists() and folder.parent.name == "sentences":  # and not in a stand-in for the cache
             from tbps.inference.export_onnx import write_text_half

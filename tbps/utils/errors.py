@@ -10,7 +10,6 @@ from importlib.util import find_spec
 EXTRAS = {
     "captions": ("num2words",),
     "footage": ("av", "timm"),
-    "onnx": ("onnx", "onnx_ir", "onnxruntime", "onnxscript"),
     "open_clip": ("open_clip",),
     "postgres": ("psycopg", "pgvector"),
     "rde": ("sklearn",),

@@ -260,6 +260,5 @@ def test_the_search_installation_asks_for_the_same_versions_as_the_whole():
     assert set(search["project"]["dependencies"]) <= {
         *whole["project"]["dependencies"],
         *extras["serve"],
-        *extras["onnx"],
     }
     assert search["project"]["version"] == whole["project"]["version"]

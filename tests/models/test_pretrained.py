@@ -75,6 +75,7 @@ def test_a_commit_is_hashed_and_its_tokenizer_is_read_only_once(data, on_the_hub
     assert record("smaller", image_size="32x16").fingerprint != first.fingerprint
     monkeypatch.setattr(TorchEncoder, "fingerprint", None)
     monkeypatch.setattr(Tokenizer, "describe", None)
+    monkeypatch.setattr("tbps.models.towers.find_registers", None)
     assert record("second") == first and Index("first").model.origin == first.origin
 
 

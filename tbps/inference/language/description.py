@@ -4,7 +4,7 @@ docs/sentences.md explains the method. The weights were chosen on Market-1501's 
 """
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from tbps.datasets.claims import PLAIN_PERSON, QUESTIONS, Claim, claims_of, only
 from tbps.datasets.words import COLOURS, words_of
 from tbps.inference.encoder import Arrays, BaseEncoder
 from tbps.inference.language.negation import understand
-from tbps.utils.cache import remembered
 
 ANSWERS = sorted({phrase for answers in QUESTIONS.values() for phrases in answers.values() for phrase in phrases})
 PHRASES = [*ANSWERS, "a black and white photo.", "a colour photo."]
@@ -41,17 +40,11 @@ class Limits(NamedTuple):
 class Phrases:
     """A model's vectors for those of the `PHRASES` whose words it knows. With these, a query encodes only itself."""
 
-    def __init__(self, model: BaseEncoder, vectors: np.ndarray | None = None) -> None:
-        vectors = model.embed_texts(PHRASES)["embedding"] if vectors is None else vectors
+    def __init__(self, model: BaseEncoder, cached: Sequence[Sequence[float]] = ()) -> None:
+        vectors = np.array(cached, np.float32) if cached else model.embed_texts(PHRASES)["embedding"]
         self.greyness = vectors[-2] - vectors[-1]
         self._known = {phrase: vectors[row] for row, phrase in enumerate(ANSWERS) if not model.unknown_words(phrase)}
         self.vectors = self.of(ANSWERS)  # [phrases, width]
-
-    @classmethod
-    def cached(cls, model: BaseEncoder, key: object) -> Self:
-        """Takes the vectors from the cache, where `key` stands for the model, or else encodes and keeps them."""
-        vectors = remembered("phrases", (key, PHRASES), lambda: model.embed_texts(PHRASES)["embedding"].tolist())
-        return cls(model, np.array(vectors, np.float32))
 
     def of(self, phrases: Collection[str]) -> np.ndarray:
         """The vectors of those of these phrases that the model knows."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tbps.inference.api import load_model, load_recorded
 from tbps.inference.encoder import BaseEncoder, ModelRecord, chunks
-from tbps.inference.language.description import Phrases
+from tbps.inference.language.description import PHRASES, Phrases
 from tbps.search.indexing.adding import Changes
 from tbps.search.pictures import file_problem, read_picture
 from tbps.search.records import Match
@@ -37,8 +37,8 @@ class IndexModel:
         if not given and store and not anew and _is_recorded(store, settings):
             self.record = store.info().model
         else:
-            self.loaded = model = given or _load(store, settings, anew=anew)
-            self.record = given.record() if given else _record_of(model, settings)
+            self.loaded = given or _load(store, settings, anew=anew)
+            self.record = given.record() if given else _record_of(self.loaded)
 
     def get(self) -> BaseEncoder:
         """Gives the model, which this may have to load."""
@@ -46,7 +46,7 @@ class IndexModel:
             assert self._store
             unnamed = self._settings | {"model_path": "", "backbone": ""}
             model = load_recorded(self.record, self._store.own_model(), unnamed)
-            check_model(self._store, _record_of(model, self._settings))
+            check_model(self._store, _record_of(model))
             self.loaded = model
         return self.loaded
 
@@ -75,12 +75,12 @@ def _load(store: Store | None, settings: Flags, *, anew: bool) -> BaseEncoder:
     return load_model(**settings | ({} if backbone or settings.get("model_path") else {"backbone": DEFAULT_BACKBONE}))
 
 
-def _record_of(model: BaseEncoder, flags: Flags) -> ModelRecord:
-    """Gives the record of a model just opened with these flags. A backbone on the hub is hashed only once."""
-    if "backbone" not in model.origin or Path(model.origin["backbone"]).exists() or flags.get("tokenizer"):
+def _record_of(model: BaseEncoder) -> ModelRecord:
+    """Gives the record of a model that has just been opened. A backbone on the hub is hashed only once."""
+    settings = getattr(model, "settings", None)  # an ONNX export has none
+    if not settings or settings.tokenizer or Path(model.origin.get("backbone", ".")).exists():
         return model.record()
-    key = (model.origin, model.scored_with(), flags)
-    return ModelRecord(**remembered("backbones", key, lambda: asdict(model.record())))
+    return ModelRecord(**remembered("backbones", (model.origin, settings.stored()), lambda: asdict(model.record())))
 
 
 def _is_recorded(store: Store, settings: Flags) -> bool:
@@ -107,7 +107,8 @@ def _is_recorded(store: Store, settings: Flags) -> bool:
 
 def phrases_of(model: BaseEncoder, record: ModelRecord) -> Phrases:
     """Gives the features of the search's fixed phrases, from the user's cache if it has them for this record."""
-    return Phrases.cached(model, (record.fingerprint, record.tokenizer, sorted(record.settings.items())))
+    key = (record.fingerprint, record.tokenizer, sorted(record.settings.items()), PHRASES)
+    return Phrases(model, remembered("phrases", key, lambda: model.embed_texts(PHRASES)["embedding"].tolist()))
 
 
 def check_model(store: Store, given: ModelRecord) -> None:
