@@ -13,7 +13,7 @@ from torch.optim.optimizer import StateDict
 from tbps.datasets.scan import ImageTable, SeenImages, read_digests
 from tbps.datasets.splits import MadeSplits
 from tbps.models import legacy
-from tbps.models.export_format import DIGESTS, WEIGHTS, ExportInfo, find_export
+from tbps.models.export_format import DIGESTS, LARGE_BYTES, WEIGHTS, ExportInfo, find_export
 from tbps.models.model import TOWERS, Model, method_class, unused_tensors
 from tbps.models.pretrained import PartsRecord
 from tbps.models.run_folder import BEST, LAST, METRICS, read_metrics, read_record
@@ -182,7 +182,7 @@ class Checkpoint:
         return validate(overlay(self.settings, {name: value for name, value in changes.items() if name not in fixed}))
 
     def build_model(self, changes: Flags, *, scoring: bool) -> Model:
-        """Builds the stored model on the CPU, with `changes` to its settings. A scored bundle is only mapped."""
+        """Builds the stored model on the CPU, with `changes` to its settings."""
         settings = self.settings_with(changes)
         settings = settings.replace(num_classes=settings.num_classes or self.data.get("identities", 0))
         if self.imported:  # its tokenizer may have to be fetched, but it holds all the weights
@@ -202,7 +202,8 @@ class Checkpoint:
             unused = [key for key in unused if key.startswith(TOWERS) and "branch" not in key]
         if unused:
             raise unused_tensors(self.path, unused)
-        model.load_state_dict(fitting, strict=False, assign=scoring and bool(self.exported))
+        is_large = self.exported is not None and self.exported.files.get(WEIGHTS, 0) > LARGE_BYTES
+        model.load_state_dict(fitting, strict=False, assign=scoring and is_large)  # read from the disk only when used
         if unfilled and not scoring:
             log.warning("%s has nothing that fits %s, which starts afresh", self.path, ", ".join(unfilled))
         return model

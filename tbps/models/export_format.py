@@ -25,6 +25,7 @@ FORMAT_VERSION = 2
 DESCRIPTION = "tbps.json"
 TOKENIZER = "tokenizer.json"
 WEIGHTS = "model.safetensors"
+LARGE_BYTES = 100_000_000  # of weights. Above this, opening a model is slow enough to be worth avoiding
 DIGESTS = "training_digests.npz"
 UNFINISHED = "unfinished"  # an export is written into this folder within its own, which the next attempt clears
 

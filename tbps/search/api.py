@@ -13,7 +13,7 @@ from tbps.inference.api import load_recorded
 from tbps.inference.encoder import BaseEncoder
 from tbps.inference.onnx import OnnxEncoder
 from tbps.inference.reranking import OtherModel, Reranker
-from tbps.models.export_format import DESCRIPTION, WEIGHTS, ExportInfo
+from tbps.models.export_format import DESCRIPTION, LARGE_BYTES, WEIGHTS, ExportInfo
 from tbps.search.indexing import Indexer
 from tbps.search.indexing.forgetting import Forgotten, forget_in
 from tbps.search.indexing.models import check_model, is_on_hub
@@ -27,8 +27,6 @@ from tbps.utils.directory import PathLike
 from tbps.utils.errors import UserError
 from tbps.utils.logs import log
 from tbps.utils.process import package_version
-
-LARGE_BYTES = 100_000_000  # a model with more weights is worth exporting
 
 
 class Index(Searcher):
@@ -97,11 +95,11 @@ class Index(Searcher):
 def text_half(store: Store, flags: Flags) -> BaseEncoder | None:
     """Opens an ONNX export of a large model's text half, if it can have one. The first call puts it into the cache."""
     record, copy = store.info().model, store.own_model()
-    is_large = any(file.stat().st_size > LARGE_BYTES for file in copy.glob(WEIGHTS)) if copy else is_on_hub(record)
+    is_backbone = is_on_hub(record) and "backbone" in record.origin  # an export on the hub may have to do without torch
+    is_large = any(file.stat().st_size > LARGE_BYTES for file in copy.glob(WEIGHTS)) if copy else is_backbone
     if not is_large or len(record.shapes) > 1 or flags.keys() - {"look_alikes", "check_outfits", "device"}:
         return None
-    described = (copy / DESCRIPTION).read_bytes() if copy else record.origin  # the verdict's limits are in there too
-    key = (described, record.fingerprint, sorted(record.settings.items()), package_version("tbps"))
+    key = (copy and (copy / DESCRIPTION).read_bytes(), record.fingerprint, record.settings, package_version("tbps"))
     with cache_entry("sentences", key, [copy] if copy else []) as folder, suppress(UserError, OSError):
         if not folder.exists() and folder.parent.name == "sentences":  # and not in a stand-in for the cache
             from tbps.inference.export_onnx import write_text_half

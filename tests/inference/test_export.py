@@ -218,11 +218,11 @@ def test_towers_that_a_plugin_has_changed_are_not_exported_for_transformers(refu
     assert "changes the layers" in refused("export", trained("best"), format="transformers", out="out")
 
 
-def test_a_missing_extra_is_named(refused, trained, monkeypatch):
+def test_a_missing_extra_is_named(refused, monkeypatch):
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert EXTRAS.keys() == extras.keys() - {"all", "dev"}
-    monkeypatch.setitem(sys.modules, "onnxscript", None)
-    assert 'pip install ".[onnx]"' in refused("export", trained("best"), format="onnx", out="out")
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert 'pip install ".[serve]"' in refused("serve", "index")
 
 
 def changed(**changes):
