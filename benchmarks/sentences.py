@@ -15,12 +15,14 @@ from typing import Any, NamedTuple
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import numpy as np
+import torch
 
 import tbps
 from tbps.datasets.annotations import load_annotations
 from tbps.evaluation.calibration import fitted_limits
-from tbps.evaluation.evaluator import Evaluator
+from tbps.evaluation.evaluator import Evaluator, ScoredSplit
 from tbps.evaluation.split import EvalSplit, eval_split
+from tbps.evaluation.table import ScoreTable
 from tbps.inference.encoder import Arrays, BaseEncoder
 from tbps.inference.language.description import Description, Phrases
 from tbps.search.query import blend
@@ -40,18 +42,36 @@ class Encoded(NamedTuple):
     people: np.ndarray  # one for each of the `images`
 
 
-def encode(model: BaseEncoder, split: EvalSplit, most: int) -> Encoded:
-    """Encodes every picture, and a sample of at `most` so many descriptions."""
+def encode(model: BaseEncoder, split: EvalSplit, most: int, saved: Path | None = None) -> Encoded:
+    """Encodes every picture, and a sample of at `most` so many descriptions, unless their features are `saved`."""
     pairs = np.random.default_rng(0).permutation(len(split.captions))[:most].tolist()
-    texts = model.embed_texts([split.captions[pair] for pair in pairs])["embedding"]
+    if saved:
+        images, texts = np.load(saved)["image"], np.load(saved)["text"][pairs]
+    else:
+        images = np.asarray(model.encode_images([split.image_root / path for path in split.paths])["embedding"])
+        texts = model.embed_texts([split.captions[pair] for pair in pairs])["embedding"]
     phrases = Phrases(model)
     described = []
     for pair, vector in zip(pairs, texts, strict=True):
         text: Arrays = {"embedding": vector[None]}
         description = Description(split.captions[pair], model, phrases, model.checks_outfits, text)
         described.append((description, int(split.labels[pair])))
-    images = np.asarray(model.encode_images([split.image_root / path for path in split.paths])["embedding"])
     return Encoded(described, texts, images, split.image_labels)
+
+
+def scored_split(model: BaseEncoder, split: EvalSplit, saved: Path | None) -> ScoredSplit:
+    """Scores a split as a training run's validation does, from its `saved` features if there are any."""
+    if not saved:
+        return Evaluator(model, split, num_workers=0).evaluate()
+    images, texts = (torch.from_numpy(np.load(saved)[side]) for side in ("image", "text"))
+    table = ScoreTable(
+        score=lambda texts, images: texts["embedding"] @ images["embedding"].T,
+        encode_batch=lambda rows: {"embedding": texts[list(rows)]},
+        captions=split.caption_order.tolist(),
+        batch_size=256,
+        images={"embedding": images[split.image_order]},
+    )
+    return ScoredSplit(split, table, None)
 
 
 def search_scores(description: Description, images: np.ndarray) -> np.ndarray:
@@ -125,7 +145,7 @@ def measure(data: Encoded) -> dict[str, Any]:
     return {"descriptions": len(data.described), **verdicts(data), **ranking(data), **liking(data)}
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--model_path")
@@ -135,15 +155,17 @@ def main() -> None:
     parser.add_argument("--split", choices=("val", "test"), default="test")
     parser.add_argument("--descriptions", type=int, default=2000, help="the most to use (default: 2000)")
     parser.add_argument("--fit", action="store_true", help="first fit limits on the validation split, as training does")
+    parser.add_argument("--features", type=Path, help="what `tbps test --save_features` wrote for --split")
+    parser.add_argument("--val_features", type=Path, help="likewise for the validation split, which --fit uses")
     parser.add_argument("--readings", action="store_true", help="also list how each negation was read")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     flags = {name: value for name in ("model_path", "backbone", "image_size") if (value := getattr(options, name))}
     model = tbps.load_model(**flags)
     annotations = load_annotations(options.image_dir)
     if options.fit:
-        held_out = Evaluator(model, eval_split(annotations, "val"), num_workers=0).evaluate()
+        held_out = scored_split(model, eval_split(annotations, "val"), options.val_features)
         model.verdict_limits = fitted_limits(held_out, model)._asdict()
-    data = encode(model, eval_split(annotations, options.split), options.descriptions)
+    data = encode(model, eval_split(annotations, options.split), options.descriptions, options.features)
     result = {"limits": model.verdict_limits or "cautious", **measure(data)}
     if options.readings:
         understood = [description.understood for description, _ in data.described]

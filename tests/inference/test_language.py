@@ -201,6 +201,17 @@ def test_limits_travel_with_a_checkpoint_its_export_and_its_index_but_not_into_a
     assert "verdict_limits" not in new_model(resolve(flags | {"init_from": "run"}), ["a man"]).parts
 
 
+def test_the_benchmark_gives_the_same_from_saved_features(trained, data, tbps, capsys):
+    run = str(trained("best"))
+    for split in ("val", "test"):
+        tbps("test", model_path=run, image_dir=data, split=split, save_features=f"{split}.npz")
+    results = []
+    for saved in ([], ["--features", "test.npz", "--val_features", "val.npz"]):
+        benchmark.main(["--model_path", run, "--image_dir", str(data), "--fit", *saved])
+        results.append(json.loads(capsys.readouterr().out))
+    assert results[0] == results[1] and results[0]["searches"] == 10 * results[0]["descriptions"] > 0
+
+
 def test_a_negation_holds_with_examples_and_with_any_reranker(index):
     class Loud:
         shortlist = 27
@@ -315,7 +326,7 @@ def test_the_reading_scores_show_the_models_faults_and_what_the_search_makes_of_
 
 
 def test_the_binding_loss_sets_each_swapped_caption_against_its_own(models, data):
-    stepper, batch = tiny.build(tiny.flags_for("best", models, data, word_dropout=0))
+    stepper, batch = tiny.build(tiny.flags_for("best", models, data, word_dropout=0, losses="binding:0.5"))
     model, rows = stepper.model, batch["is_swapped"]
     assert 0 < rows.sum() < len(rows)
     features = model(batch) | {"label": batch["label"]}
