@@ -17,6 +17,7 @@ from .settings import Options as Options
 from .settings import register_loss as register_loss
 from .settings import register_method as register_method
 from .settings import setting as setting
+from .settings.registry import register_augmentation as register_augmentation
 from .training.api import Run as Run
 from .training.api import train as train
 from .training.checking import check as check

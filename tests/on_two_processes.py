@@ -13,6 +13,7 @@ from tbps.cli import main
 from tbps.training.step import Stepper
 from tbps.utils import distributed
 from tests import tiny
+from tests.datasets.test_fields import train_the_example
 from tests.helpers import as_flags
 
 
@@ -46,5 +47,7 @@ if __name__ == "__main__":
     for method in ("nafs", "rde"):
         for stop_after in (3, 3, 0):
             train(tiny.flags_for(method, models, data, checkpoint_dir=out / f"{method} resumed"), stop_after)
+    checked = train_the_example(models, out / "fields", micro_batch_size=3, checkpoint_dir=out / "example")
+    (out / f"checked {distributed.rank()}").write_text(str(checked))
     damaged = {"recipe": "demo", "image_dir": out / "damaged", "batch_size": 8, "checkpoint_dir": out / "stopped"}
     (out / f"status {distributed.rank()}").write_text(str(main(["train", *as_flags(damaged)])))

@@ -7,7 +7,7 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -31,6 +31,7 @@ from tbps.utils.errors import UserError
 log = logging.getLogger(__name__)
 
 PLACEHOLDER_IDS = ("unknown", "unk", "none", "null", "nan", "na", "n/a", "?", "-", "-1")
+Headers = Mapping[str, str] | None  # those that `--columns` names
 
 
 @dataclass(frozen=True)
@@ -138,16 +139,18 @@ def describe_counts(counts: tuple[int, int, int]) -> str:
     return f"{identities:,} identities, {images:,} images, {captions:,} captions"
 
 
-def load_annotations(image_dir: str, anno_dir: str = "", *, columns: Mapping[str, str] | None = None) -> Annotations:
+def load_annotations(
+    image_dir: str, anno_dir: str = "", *, columns: Headers = None, fields: Sequence[str] = ()
+) -> Annotations:
     """Reads a data set. Its first fault is raised as a `UserError`."""
     faults: list[Fault] = []
-    annotations = read_annotations(image_dir, anno_dir, faults, columns=columns)
+    annotations = read_annotations(image_dir, anno_dir, faults, columns=columns, fields=fields)
     raise_first(faults)
     return annotations
 
 
 def read_annotations(
-    image_dir: str, anno_dir: str, faults: list[Fault], *, columns: Mapping[str, str] | None = None
+    image_dir: str, anno_dir: str, faults: list[Fault], *, columns: Headers = None, fields: Sequence[str] = ()
 ) -> Annotations:
     """Reads the sound records of a data set. What is wrong with the others goes to `faults`."""
     tidy_cache()
@@ -160,7 +163,7 @@ def read_annotations(
         notes = ["A score has one query for each category of attributes, whatever its number of captions"]
         return Annotations(layout, layout.folder, RecordTable.of(pictures), notes, warnings, market=labels)
 
-    reader = RecordReader(layout, columns or {}, faults)
+    reader = RecordReader(layout, columns or {}, fields, faults)
     records = reader.read()
     root = find_image_root(image_dir, layout, records.paths)
     if not records.stamp and not all(map(str.isascii, records.paths)):
@@ -247,7 +250,7 @@ class Frames:
     queries: list[tuple[str, str]]  # identity and caption
 
 
-def read_frames(image_dir: str, anno_dir: str, split: str, columns: Mapping[str, str] | None = None) -> Frames:
+def read_frames(image_dir: str, anno_dir: str, split: str, columns: Headers = None) -> Frames:
     """Reads the frames of one split, or all of them if the file has no splits."""
     layout = find_layout(image_dir, anno_dir)
     notes: list[str] = []

@@ -168,10 +168,10 @@ def _ambiguous(raw: RawRows, role: str, keys: list[str]) -> UserError:
     )
 
 
-def describe_columns(raw: RawRows, box_keys: Iterable[str]) -> str:
+def describe_columns(raw: RawRows, further_keys: Iterable[str]) -> str:
     """Says for the log which column was taken for what, and which were ignored."""
     taken = {role: raw.roles[role] for role in OWN_NAMES}
-    taken["box"] = [key for key in box_keys if key in raw.headers]
+    taken["further fields"] = [key for key in further_keys if key in raw.headers]
     taken |= {title: [key] for key, title in NOTE_COLUMNS.items() if key in raw.headers}
     text = ", ".join(
         f"{role} from {' + '.join(repr(raw.headers[key]) for key in keys)}" for role, keys in taken.items() if keys

@@ -309,11 +309,11 @@ def _from_dicts(file: AnnotationFile, label: str, rows: Sequence[JsonRow]) -> Ra
 
 def _json_decoder(file: AnnotationFile) -> json.JSONDecoder:
     """Makes a decoder that drops unused values at once, so that CUHK-PEDES's `processed_tokens` never pile up."""
-    kept = {*NOTE_COLUMNS, "images", "annotations", *file.also}.union(*file.named.values())
+    kept = {*NOTE_COLUMNS, "images", "annotations"}.union(*file.named.values())
 
     @cache
     def is_used(header: str) -> bool:
-        return bool(role_of(key := column_key(header))) or key in kept
+        return bool(role_of(key := column_key(header)) or file.also) or key in kept  # a field may hold any keys
 
     return json.JSONDecoder(object_pairs_hook=lambda pairs: {key: x if is_used(key) else None for key, x in pairs})
 

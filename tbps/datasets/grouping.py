@@ -8,7 +8,7 @@ import json
 import logging
 import shutil
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from tbps.datasets import Fault
-from tbps.datasets.columns import named_roles
+from tbps.datasets.columns import column_key, named_roles
 from tbps.datasets.formats import AnnotationFile, are_large
 from tbps.datasets.layout import Layout
 from tbps.datasets.records import (
@@ -38,16 +38,17 @@ from tbps.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 
-CACHE_VERSION = 4
+CACHE_VERSION = 5
 MOST_FAULTS = 1000  # of large files; reading stops after so many
 
 
 class RecordReader:
     """Reads the files of a data set. What is wrong with a row goes to `faults`, and the row is left out."""
 
-    def __init__(self, layout: Layout, columns: Mapping[str, str], faults: list[Fault]) -> None:
+    def __init__(self, layout: Layout, columns: Mapping[str, str], fields: Sequence[str], faults: list[Fault]) -> None:
         self.layout = layout
         self.columns = columns  # of `--columns`
+        self.fields = list(fields)
         self.faults = faults
         self.warnings: list[Fault] = []
         self.notes: list[str] = []  # how the files were read
@@ -68,7 +69,8 @@ class RecordReader:
         files = self.layout.files
         places = [(str(file.resolve()), split, self.layout.image_prefix(file)) for file, split in files.items()]
         versions = [[status.st_size, status.st_mtime_ns, status.st_ctime_ns] for status in map(Path.stat, files)]
-        with cache_entry("tables", (CACHE_VERSION, places, sorted(self.columns.items())), list(files)) as folder:
+        key = (CACHE_VERSION, places, sorted(self.columns.items()), self.fields)
+        with cache_entry("tables", key, list(files)) as folder:
             summary = folder / "summary.json"  # is written last, so a folder that has it is whole
             if summary.is_file() and (saved := read_json(summary))["versions"] == versions:
                 self.notes = saved["notes"]
@@ -112,9 +114,11 @@ class RecordReader:
         plugin = self.layout.source and self.layout.source.read
         count = pairs = 0
         for path, split in self.layout.files.items():
-            file = AnnotationFile(path, named_roles(self.columns), faults=self.faults, notes=self.notes)
+            file = AnnotationFile(
+                path, named_roles(self.columns), [*map(column_key, self.fields)], self.faults, self.notes
+            )
             for raw in file.parts_from_plugin(plugin) if plugin else file.parts():
-                rows, is_sound, faults = check_rows(raw, split)
+                rows, is_sound, faults = check_rows(raw, split, self.fields)
                 for fault in faults:
                     self._report(fault)
                 if self._most_faults and len(self.faults) >= self._most_faults:
@@ -206,13 +210,14 @@ class RecordReader:
 
 def _records(strings: list[pa.Array], groups: dict[str, np.ndarray], stamp: str = "") -> RecordTable:
     """Makes the records from the rows' `STRINGS` and their groups, without copying a string."""
-    paths, names, captions, paraphrases = strings
+    paths, names, captions, paraphrases, fields = strings
     return RecordTable(
         PackedStrings(paths, groups["path_rows"]),
         PackedStrings(names if names.total_values_length else paths, groups["name_rows"]),  # paths stand in for ids
         **{name: groups[name] for name in ("identities", *FACTS)},
         captions=PackedStrings(captions, groups["caption_rows"]),
         paraphrases=PackedStrings(paraphrases, groups["caption_rows"]),
+        fields=PackedStrings(fields, groups["caption_rows"]),
         stamp=stamp,
         sorted_order=(groups["sorted_images"], groups["sorted_pairs"]),
     )

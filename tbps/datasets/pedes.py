@@ -1,5 +1,6 @@
 """One split of any data set, as (image, caption, label) pairs."""
 
+import json
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import cached_property
@@ -18,21 +19,30 @@ from tbps.datasets.vocabulary import build_vocabulary, read_vocabulary
 from tbps.datasets.words import numbered
 from tbps.settings import Settings
 from tbps.utils.directory import PathLike
-from tbps.utils.errors import UnreadableImage
+from tbps.utils.errors import UnreadableImage, UserError
 from tbps.utils.seeds import seeded
 
 STAND_INS = 100  # pairs that are tried in place of one whose image cannot be read
 
-# From an image as it is on disk, its caption and the caption's paraphrase, to a method's training inputs.
-Views = Callable[[Image.Image, str, str], dict[str, torch.Tensor]]
+# From an image as it is on disk, its caption, the caption's paraphrase and any `Fields`, to a method's training inputs.
+Views = Callable[..., dict[str, Any]]
+
+
+class Fields(dict[str, Any]):
+    """The annotations' further fields, by name: of one pair, or of a batch."""
+
+    def __missing__(self, name: str) -> Any:
+        if name.lower() in self:  # as `--fields` spells it
+            return self[name.lower()]
+        raise UserError(f"This run does not keep the field {name!r}. Add it to --fields.")
 
 
 class PairDataset(Dataset):
     """Serves the pairs of one split, in the annotations' order.
 
     A sample is `(image, caption, label)`, with the image resized to `image_size` before `transform`. With `views`, it
-    is the dict that this function returns, with `label`, `index` and any `attributes` added. Training labels are 0 to
-    C - 1; other splits keep whole-number ids as they are.
+    is the dict that this function returns, with `label`, `index`, and any `attributes` or `fields` added. Training
+    labels are 0 to C - 1; other splits keep whole-number ids as they are.
 
     An index may come with a seed for its random draws, as `(index, seed)`. If the data set `skips_unreadable`, a later
     pair stands in for one whose image cannot be read. The sample's `unreadable` is that image's number, or else -1.
@@ -88,6 +98,7 @@ class PairDataset(Dataset):
         # For each pair
         self.captions = records.captions
         self.paraphrases = records.paraphrases
+        self.fields = records.fields
         self.image_of_pair = np.repeat(np.arange(len(records)), records.caption_counts)
         self.caption_of_pair = np.arange(len(self.captions))
         self.labels = self.image_labels[self.image_of_pair]
@@ -138,7 +149,7 @@ class PairDataset(Dataset):
     def __getitem__(self, key: int | tuple[int, int]) -> Any:
         index, seed = key if isinstance(key, tuple) else (key, None)
         pair, image = self._readable_pair(index)
-        caption = self.captions[self.caption_of_pair[pair]]
+        caption = self.captions[own := self.caption_of_pair[pair]]
         label = int(self.labels[pair])
         with nullcontext() if seed is None else seeded(seed):
             if self.cap_transform:
@@ -146,7 +157,11 @@ class PairDataset(Dataset):
             if self.target_transform:
                 label = self.target_transform(label)
             if self.views:
-                views = self.views(image, caption, self.paraphrases[self.caption_of_pair[pair]])
+                if self.fields[pair]:
+                    fields = Fields(json.loads(self.fields[pair])[0] | json.loads(self.fields[own])[1])
+                    views = {"fields": json.dumps(fields)} | self.views(image, caption, self.paraphrases[own], fields)
+                else:
+                    views = self.views(image, caption, self.paraphrases[own])
                 if self.skips_unreadable:
                     views["unreadable"] = torch.tensor(-1 if pair == index else self.image_of_pair[index])
                 if self.attributes is not None:

@@ -16,7 +16,7 @@ from tbps.datasets import SPLITS
 SPLIT_CODES = (*SPLITS, "")  # a split is stored as its place in this tuple
 STRINGS_AT_ONCE = 2**15  # that are Python objects at a time
 BYTES = pa.large_binary()  # holds all text, since half an emoji or a file name in another encoding is not valid UTF-8
-STRINGS = ("paths", "names", "captions", "paraphrases")  # of a table's columns
+STRINGS = ("paths", "names", "captions", "paraphrases", "fields")  # of a table's columns
 FACTS = ("splits", "model_labelled", "has_paraphrases", "caption_counts")
 
 
@@ -113,6 +113,7 @@ class RecordTable(Sequence[Record]):
     caption_counts: np.ndarray
     captions: PackedStrings  # the first image's, then the second's, and so on
     paraphrases: PackedStrings  # has the same `rows` as `captions`; "" where there is none
+    fields: PackedStrings  # likewise; the JSON of two dicts, with the `--fields` of the whole row and of this caption
     stamp: str = ""  # a digest of the large files that the strings come from
     sorted_order: tuple[np.ndarray, np.ndarray] | None = None  # of the images and of the captions, if it is known
 
@@ -128,6 +129,7 @@ class RecordTable(Sequence[Record]):
             caption_counts=np.array([len(record.captions) for record in records], np.int32),
             captions=PackedStrings(caption for record in records for caption in record.captions),
             paraphrases=PackedStrings(text for one in records for text in one.paraphrases or [""] * len(one.captions)),
+            fields=PackedStrings("" for record in records for _ in record.captions),
         )
 
     def __len__(self) -> int:
@@ -146,9 +148,6 @@ class RecordTable(Sequence[Record]):
             reworded = list(islice(paraphrases, count))
             yield Record(path, identity, SPLIT_CODES[split], own, reworded if has_paraphrases else None)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sequence) and list(self) == list(other)
-
     def take(self, rows: np.ndarray, pairs: np.ndarray | None = None) -> Self:
         """Picks these images, with their captions. `pairs` gives those captions in another order."""
         counts = self.caption_counts[rows]
@@ -156,10 +155,10 @@ class RecordTable(Sequence[Record]):
             shifts = np.cumsum(self.caption_counts, dtype=np.int32)[rows] - np.cumsum(counts, dtype=np.int32)
             pairs = np.repeat(shifts, counts) + np.arange(counts.sum(), dtype=np.int32)
         captions = self.captions.take(pairs)
-        paraphrases = PackedStrings(self.paraphrases.strings, captions.rows)
         facts = {name: getattr(self, name)[rows] for name in ("identities", *FACTS)}
+        facts |= {name: PackedStrings(getattr(self, name).strings, captions.rows) for name in ("paraphrases", "fields")}
         paths = self.paths.take(rows)
-        return replace(self, paths=paths, captions=captions, paraphrases=paraphrases, sorted_order=None, **facts)
+        return replace(self, paths=paths, captions=captions, sorted_order=None, **facts)
 
     def where(self, chosen: np.ndarray) -> Self:
         """Picks the images for which `chosen` is true."""

@@ -1,15 +1,18 @@
 """The one check of a row. It turns cells of any kind into a table of records, many thousands at a time."""
 
 import ast
+import json
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from types import NoneType
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pydantic_core import from_json
 
 from tbps.datasets import Fault
 from tbps.datasets.columns import (
@@ -22,14 +25,17 @@ from tbps.datasets.columns import (
     RawRows,
     as_list,
     cell_text,
+    column_key,
     identity_text,
 )
 from tbps.datasets.records import BYTES, SPLIT_CODES, PackedStrings, RecordTable, text_lengths, to_bytes
 from tbps.utils import limits
 
+PER_CAPTION = 0.9  # a field is the captions' own if this share of its cells are lists with an entry for each
+
 
 def check_rows(
-    raw: RawRows, file_split: str, *, needs_captions: bool = True
+    raw: RawRows, file_split: str, fields: Sequence[str] = (), *, needs_captions: bool = True
 ) -> tuple[RecordTable, np.ndarray, list[Fault]]:
     """Gives a record for each row, says which are sound, and lists the first fault of each row that has any.
 
@@ -57,6 +63,7 @@ def check_rows(
         caption_counts=count_by_row(caption_rows[is_filled]).astype(np.int32),
         captions=PackedStrings(_filtered(captions, is_filled)),
         paraphrases=PackedStrings(_filtered(paraphrases, is_filled)),
+        fields=PackedStrings(_filtered(_packed_fields(raw, fields, caption_rows), is_filled)),
     )
 
     are_not_text = count_by_row(np.append(caption_rows[captions.is_null()], given_rows[given.is_null()])) > 0
@@ -196,3 +203,28 @@ def _beside(caption_rows: np.ndarray, paraphrases: pa.Array, paraphrase_rows: np
     wanted = paraphrase_rows.searchsorted(caption_rows) + place_in_row
     is_past_the_row = wanted >= paraphrase_rows.searchsorted(caption_rows, "right")
     return paraphrases.take(pa.array(wanted, mask=is_past_the_row)).fill_null(b"")
+
+
+def _packed_fields(raw: RawRows, names: Sequence[str], caption_rows: np.ndarray) -> pa.Array:
+    """Gives each caption its entry of `RecordTable.fields`. Only training checks them, as other splits need none."""
+    if not names:
+        return pa.repeat(pa.scalar(b"", BYTES), len(caption_rows))
+    counts = np.bincount(caption_rows, minlength=len(raw)).tolist()
+    places = np.arange(len(caption_rows)) - caption_rows.searchsorted(caption_rows)  # within their rows
+    pairs: list[tuple[dict[str, object], ...]] = [({}, {}) for _ in caption_rows]
+    for name in names:
+        cells: Sequence[Any] = as_list(raw.cells(column_key(name)))
+        if isinstance(cells, tuple):  # a sheet's, which are all text
+            cells = [_spelled_value(str(cell).strip()) for cell in cells]
+        fits = [isinstance(cell, list) and len(cell) == count for cell, count in zip(cells, counts, strict=True)]
+        is_own = sum(fits) > PER_CAPTION * sum(cell is not None for cell in cells)
+        for pair, row, place in zip(pairs, caption_rows.tolist(), places.tolist(), strict=True):
+            pair[is_own][name] = (cells[row][place] if fits[row] else None) if is_own else cells[row]
+    return to_bytes(json.dumps(pair, default=lambda x: getattr(x, "tolist", x.__str__)()) for pair in pairs)
+
+
+def _spelled_value(text: str) -> object:
+    """Reads the number or the list that a cell spells. Any other text stays as it is."""
+    with suppress(ValueError):
+        return text if text.startswith('"') else from_json(text)
+    return _as_captions(text, True) if text.startswith("['") else text or None

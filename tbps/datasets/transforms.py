@@ -1,10 +1,12 @@
 """Augmentation. Images stay 8-bit until they reach the device, where the model normalises them."""
 
+import inspect
 import random
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -13,6 +15,8 @@ from torchvision import transforms
 from torchvision.transforms import functional, v2
 
 from tbps.settings import Settings
+from tbps.settings.registry import ENTRIES
+from tbps.utils.errors import UserError
 
 
 class Statistics(NamedTuple):
@@ -23,16 +27,12 @@ class Statistics(NamedTuple):
 
 
 IMAGENET = Statistics((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+to_pixels: Callable[[Image.Image], Tensor] = functional.pil_to_tensor  # gives [3, H, W] uint8
 
 
 def resize(image: Image.Image, size: Sequence[int], resample: int = Image.Resampling.BILINEAR) -> Image.Image:
     """Stretches an image to `size`, which is height and width."""
     return image.resize((size[1], size[0]), resample)
-
-
-def to_pixels(image: Image.Image) -> torch.Tensor:
-    """Turns an image into a tensor, [3, H, W] uint8."""
-    return functional.pil_to_tensor(image)
 
 
 def normalised(image: Image.Image) -> torch.Tensor:
@@ -54,7 +54,19 @@ def training_transform(settings: Settings, statistics: Statistics) -> Callable[[
         ("erase", transforms.RandomErasing(scale=(0.02, settings.erase_area), value=colour)),
         ("pool", transforms.Compose([_tbps_clip_pool(size)] * 2)),
     ]
+    for name in settings.augment:
+        if entry := ENTRIES.get(f"augmentation {name}"):
+            asked = {"settings": settings} if "settings" in inspect.signature(entry.value).parameters else {}
+            steps.append((name, partial(_own_augmentation, name, partial(entry.value, **asked))))
     return transforms.Compose([step for name, step in steps if name is None or name in settings.augment])
+
+
+def _own_augmentation(name: str, augment: Callable[[Tensor], object], pixels: Tensor) -> Tensor:
+    np.random.seed(random.getrandbits(32))  # as PyTorch's and Python's generators are, so that resuming stays exact
+    found = augment(pixels)
+    if not isinstance(found, Tensor) or (found.dtype, found.shape) != (pixels.dtype, pixels.shape):
+        raise UserError(f"The augmentation {name!r} must return a uint8 tensor of the shape {list(pixels.shape)}.")
+    return found
 
 
 def random_resized_crop(pixels: torch.Tensor, size: Sequence[int], least_area: float) -> torch.Tensor:

@@ -4,6 +4,7 @@ import json
 import math
 import random
 import re
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -82,7 +83,7 @@ class Irra(DualEncoder):
 
     default_recipe = "irra"
     reaches_into_towers = True
-    own_losses = ("mlm",)
+    own_losses: ClassVar[tuple[str, ...]] = ("mlm",)
     host_inputs = ("length", "targets")
     inputs_class = MaskedInputs
     inputs: MaskedInputs

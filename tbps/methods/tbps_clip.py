@@ -30,11 +30,6 @@ class ViewInputs(Inputs):
     resample = Image.Resampling.BICUBIC
     drops_punctuation = True
 
-    def strong_crop(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """Crops a view for self-supervision, and draws the random numbers that finish it on the device."""
-        crop = random_resized_crop(pixels, self.settings.training_size, 0.2)
-        return crop, torch.cat([draw_distortion(), (torch.rand(1) < 0.5).float()])
-
     def training_images(self, image: Image.Image) -> Features:
         resized = resize(image, self.settings.training_size)  # once, for both views
         views = super().training_images(resized)
@@ -43,7 +38,8 @@ class ViewInputs(Inputs):
         if "ss" in self.settings.losses:
             pixels = to_pixels(image)
             for name in STRONG_VIEWS:  # stacking them here would cost a worker as much as cropping one
-                views[f"{name}_pixels"], views[f"{name}_draws"] = self.strong_crop(pixels)
+                views[f"{name}_pixels"] = random_resized_crop(pixels, self.settings.training_size, 0.2)
+                views[f"{name}_draws"] = torch.cat([draw_distortion(), (torch.rand(1) < 0.5).float()])
         return views
 
 

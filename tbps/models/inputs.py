@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 
 from tbps.datasets.claims import with_colours_swapped
+from tbps.datasets.pedes import Fields
 from tbps.datasets.records import RecordTable
 from tbps.datasets.transforms import Statistics, augment_caption, training_transform
 from tbps.datasets.words import words_with_letters
@@ -62,9 +63,15 @@ class Inputs:
         """Prepares a caption for training."""
         return self.text(caption)
 
-    def __call__(self, image: Image.Image, caption: str, paraphrase: str = "") -> Features:
+    def training_fields(self, fields: Fields) -> Features:
+        """Makes further inputs of the pair's `--fields`."""
+        return {}
+
+    def __call__(
+        self, image: Image.Image, caption: str, paraphrase: str = "", fields: Fields | None = None
+    ) -> Features:
         caption = augment_caption(caption, paraphrase, self.settings.back_translation, self.settings.word_dropout)
-        sample = self.training_images(image) | self.training_text(caption)
+        sample = self.training_images(image) | self.training_text(caption) | self.training_fields(fields or Fields())
         return sample | self._swapped(caption) if "binding" in self.settings.losses else sample
 
     def _swapped(self, caption: str) -> Features:

@@ -1,14 +1,15 @@
 """Operations that PyTorch's defaults do slowly on a CPU, and running blocks within less memory."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils.checkpoint import checkpoint
 
 
@@ -82,17 +83,9 @@ def without_padding(tokens: Tensor, lengths: Tensor) -> Tensor:
     return tokens if torch.compiler.is_compiling() else tokens[:, : int(lengths.max())]
 
 
-@contextmanager
-def buffers_kept(module: nn.Module) -> Iterator[None]:
+def buffers_kept(module: nn.Module) -> AbstractContextManager[None]:
     """Undoes changes to the buffers, so that BatchNorm does not count a pass that repeats another."""
-    originals = [(owner, name, buffer) for owner in module.modules() for name, buffer in owner.named_buffers("", False)]
-    for owner, name, buffer in originals:
-        setattr(owner, name, buffer.clone())
-    try:
-        yield
-    finally:
-        for owner, name, buffer in originals:
-            setattr(owner, name, buffer)
+    return _reparametrize_module(module, {name: buffer.clone() for name, buffer in module.named_buffers()})
 
 
 def run_block(block: nn.Module, recompute: bool) -> Callable[..., Tensor]:

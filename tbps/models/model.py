@@ -14,7 +14,7 @@ from tbps.datasets.annotations import Annotations
 from tbps.datasets.pedes import PairDataset
 from tbps.models.hubness import Hubness
 from tbps.models.inputs import Inputs
-from tbps.models.objective import Batch, Objective
+from tbps.models.objective import Batch, Objective, with_swapped_text
 from tbps.models.pretrained import PartsRecord, PretrainedParts
 from tbps.settings import Flags, Settings, as_settings
 from tbps.settings.registry import ENTRIES, METHODS, missing_plugin, registered_losses
@@ -66,10 +66,8 @@ class ImportedModel:
 
 def unused_tensors(file: object, names: Sequence[str]) -> UserError:
     """Makes the error for a checkpoint that was trained with more than the model has."""
-    return UserError(
-        f"{file} holds {', '.join(names[:3])} ({len(names)} tensors in all), which the model has no place for. Its "
-        "scores would be wrong without them. Use the code that trained it, or a --plugin whose method has them."
-    )
+    held = f"{file} holds {', '.join(names[:3])} ({len(names)} tensors in all), which the model has no place for."
+    return UserError(f"{held} Its scores would be wrong. Use the code that trained it, or a --plugin that has them.")
 
 
 class Model(nn.Module):
@@ -168,7 +166,8 @@ class Model(nn.Module):
     def build_objective(self) -> None:
         """Sets `objective`, which holds the parameters that only the losses use."""
         self.objective = Objective(self.settings, self.width)
-        self.objective.attach_to(self)
+        if "binding" in self.settings.losses:  # whatever the method's `forward` is
+            self.register_forward_hook(with_swapped_text)
 
     def loss_parameters(self) -> dict[str, Tensor]:
         """The parameters that the losses use, and `forward` does not."""
@@ -309,6 +308,7 @@ class Model(nn.Module):
     def losses(self, features: Features, settings: Settings, epochs_done: float) -> dict[str, Tensor]:
         """Computes each weighted term of the loss, by name, from the features of the whole batch."""
         batch = Batch(features, settings, epochs_done, self.logit_scale(settings))
+        batch.fields.update(features.pop("fields", {}))
         if self.hubness and self.training and "text" in features and features["text"].requires_grad:
             self.hubness.remember(features["text"])
         switched_on = {name: 1.0 for name in ("constraints_images", "constraints_text") if getattr(settings, name)}

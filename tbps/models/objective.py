@@ -2,7 +2,7 @@
 
 import inspect
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps import losses
+from tbps.datasets.pedes import Fields
 from tbps.models.inputs import SWAPPED
 from tbps.settings import Settings, register_loss
 from tbps.settings.registry import registered_losses
@@ -32,6 +33,7 @@ class Batch:
     epochs_done: float
     scale: float | Tensor  # multiplies cosines before a softmax
     objective: Any = None  # the `Objective`, for the identity classifiers that it holds
+    fields: Fields = field(default_factory=Fields)  # those of `--fields`: numbers as tensors, and the others as lists
 
     @property
     def pair(self) -> tuple[Tensor, Tensor]:
@@ -79,11 +81,6 @@ class Objective(nn.Module):
                 asked = inspect.signature(loss).parameters
                 self.add_module(f"loss_{name}", loss(**{key: value for key, value in offered.items() if key in asked}))
 
-    def attach_to(self, model: "Model") -> None:
-        """Makes the model's forward pass also compute the features that only a loss asks for, whatever the method."""
-        if "binding" in model.settings.losses:
-            model.register_forward_hook(_with_swapped_text)
-
     def term(self, name: str, batch: Batch) -> Tensor:
         """Computes the registered loss of that name."""
         batch.objective = self
@@ -99,8 +96,8 @@ register_loss("c_itc")(lambda batch: losses.c_itc(*batch.pair))
 register_loss("tal")(lambda batch: batch.triplet_alignment(batch.cosines).sum())
 register_loss("constraints_images")(lambda batch: losses.identity_spread(batch.features["image"], batch.labels))
 register_loss("constraints_text")(lambda batch: losses.identity_spread(batch.features["text"], batch.labels))
-register_loss("cmpm")(lambda batch: losses.cmpm(*batch.pair, batch.labels))
-register_loss("cmpc")(lambda batch: losses.cmpc(*batch.pair, batch.labels, batch.objective.W))
+register_loss("cmpm")(lambda batch: losses.cmpm(batch.pair[0], batch.pair[1], batch.labels))
+register_loss("cmpc")(lambda batch: losses.cmpc(batch.pair[0], batch.pair[1], batch.labels, batch.objective.W))
 
 
 @register_loss("image_nce")
@@ -139,7 +136,7 @@ def _binding(batch: Batch) -> Tensor:
     return losses.binding(*batch.pair, batch.features["swapped_text"], batch.features["is_swapped"], batch.scale)
 
 
-def _with_swapped_text(model: "Model", arguments: tuple[Features, ...], features: Features) -> Features:
+def with_swapped_text(model: "Model", arguments: tuple[Features, ...], features: Features) -> Features:
     """Adds what `binding` needs to the `features` of a forward pass: those of the captions with swapped colours.
 
     Only the swapped captions are read. So is the first, so that every device has a gradient to pass back.

@@ -19,11 +19,6 @@ from tbps.utils.tensors import read_tensor_file
 
 log = logging.getLogger(__name__)
 
-
-IMAGENET_WEIGHTS = {  # by --imagenet_weights and --image_model
-    "a1": {"resnet50": "timm/resnet50.a1_in1k", "resnet18": "timm/resnet18.a1_in1k"},
-    "tv": {"resnet50": "timm/resnet50.tv_in1k", "resnet18": "timm/resnet18.tv_in1k"},
-}
 BRANCH_PREFIXES = ("", "branch2_", "branch3_")
 BERT_KINDS = ("bert", "distilbert", "electra", "roberta", "xlm-roberta")
 
@@ -116,7 +111,8 @@ class Cnn(nn.Module):
 
     def load_pretrained(self, settings: Settings) -> dict[str, str]:
         """Loads ImageNet's weights, or `--model_path`. Returns their hub repository and commit, if they have one."""
-        name = settings.model_path or IMAGENET_WEIGHTS[settings.imagenet_weights].get(settings.image_model, "")
+        on_hub = f"timm/{settings.image_model}.{settings.imagenet_weights}_in1k"
+        name = settings.model_path or ("" if settings.image_model == "mobilenet_v2" else on_hub)
         if not settings.model_path and (not settings.pretrained or settings.image_model == "resnet_tiny"):
             return {}
         weights, revisions = _read_weights(name)

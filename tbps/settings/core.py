@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from tbps.settings.plugins import plugin_names
-from tbps.settings.registry import ABOUT, METHODS, OWNERS, add_settings, setting_group, when
+from tbps.settings.registry import ABOUT, AUGMENTATIONS, ENTRIES, METHODS, OWNERS, add_settings, setting_group, when
 from tbps.utils import limits
 from tbps.utils.errors import did_you_mean
 
@@ -48,16 +48,13 @@ def _headers(value: object) -> object:
     return value
 
 
-def _one_or_more(value: object) -> object:
-    return [value] if isinstance(value, str | Path) else value
-
-
 def _without_scheme(value: object) -> object:
     """Drops the prefix with which open_clip names a model."""
     return re.sub("^(hf-hub|local-dir):", "", value) if isinstance(value, str) else value
 
 
 CommaList = BeforeValidator(lambda value: _items(value))
+OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | Path) else value)
 Text = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
 
 
@@ -118,7 +115,7 @@ class CoreSettings(BaseModel):
     save_every: int = housekeeping(0, "also keep <epoch>.pth.tar every this many epochs", ge=0, common=True)
     tensorboard: bool = housekeeping(False, "also log to <log_dir>/tensorboard", common=True)
     plugin: Annotated[tuple[str, ...], BeforeValidator(lambda value: plugin_names(value))] = housekeeping(
-        (), "a .py file or a module that registers methods, losses or data sets; may be repeated"
+        (), "a .py file or a module that registers methods, losses, augmentations or data sets; may be repeated"
     )
     from_plugins: dict[str, list[str]] = housekeeping(
         {}, "the parts of the run that came from plug-ins, each with its settings", flag=False
@@ -131,7 +128,8 @@ class CoreSettings(BaseModel):
     columns: Annotated[dict[str, str], BeforeValidator(_headers)] = source(
         {}, 'the annotations\' headers, where they are not recognised, such as "image=Foto,id=Wer"'
     )
-    also_train_on: Annotated[tuple[Text, ...], BeforeValidator(_one_or_more)] = source(
+    fields: Annotated[tuple[str, ...], CommaList] = data((), "further columns of the annotations, for a plug-in")
+    also_train_on: Annotated[tuple[Text, ...], OneOrMore] = source(
         (), "the folder of a further data set, whose training split is added; may be repeated"
     )
     validate_on: Text = source("", "the folder of another data set, to validate on in place of this one")
@@ -198,8 +196,8 @@ class CoreSettings(BaseModel):
     constraints_images: bool = loss(False, "add the mean squared distance between one identity's images")
     constraints_text: bool = loss(False, "add the mean squared distance between one identity's captions")
 
-    augment: Annotated[tuple[Literal["flip", "jitter", "crop", "erase", "pool"], ...], CommaList] = augmentation(
-        ("flip",), "image augmentations, of flip, jitter, crop, erase and pool", common=True
+    augment: Annotated[tuple[str, ...], CommaList] = augmentation(
+        ("flip",), f"image augmentations: {', '.join(AUGMENTATIONS)}, or a plug-in's", common=True
     )
     erase_area: float = augmentation(
         0.4, "largest share of an image that `erase` hides", ge=0.02, le=1, used=lambda s: "erase" in s.augment
@@ -377,6 +375,9 @@ class CoreSettings(BaseModel):
     def _consistent(self) -> Self:
         if self.method not in METHODS and f"method {self.method}" not in self.from_plugins:
             raise ValueError(f"--method {self.method!r}: choose one of {', '.join(METHODS)}, or pass its --plugin")
+        for name in self.augment:
+            if name not in AUGMENTATIONS and f"augmentation {name}" not in {*ENTRIES, *self.from_plugins}:
+                raise ValueError(f"--augment {name!r}: choose from {', '.join(AUGMENTATIONS)}, or pass its --plugin")
         if not self.losses:
             raise ValueError("--losses is empty: name at least one loss")
         if self.resume and self.overwrite:

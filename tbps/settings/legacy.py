@@ -39,6 +39,7 @@ BEFORE_IT_EXISTED: Flags = {
     "training_scale": 1.0,
     "refit_images": 0,
     "phrase_weight": 0.0,
+    "fields": [],
 }
 # What an index of an untuned backbone used, if it does not record these.
 OLD_INDEX_DEFAULTS = {

@@ -28,10 +28,6 @@ def _has_refitted_heads(settings: CoreSettings) -> object:
     return _builds_on("phrases")(settings) or _builds_on("attributes")(settings)
 
 
-def _has_plain_resnet(settings: CoreSettings) -> object:
-    return _builds_on("cmpm")(settings) and settings.image_model.startswith("resnet")
-
-
 loss = setting_group("losses")
 nafs = setting_group("method nafs", used=with_loss("cont"))
 cmpm = setting_group("method cmpm", shape=True, used=_builds_on("cmpm"))
@@ -80,7 +76,9 @@ class BuiltInOptions(Options):
     )
 
     # How the baseline pools each branch.
-    cnn_stages: int = cmpm(4, "ResNet stages to keep", ge=1, le=4, used=_has_plain_resnet)
+    cnn_stages: int = cmpm(
+        4, "ResNet stages to keep", ge=1, le=4, used=lambda s: _builds_on("cmpm")(s) and "resnet" in s.image_model
+    )
     text_pooling: Literal["max", "mean"] = cmpm("max", "how a caption's tokens become one feature")
     pool_stripes: int = cmpm(1, "horizontal bands that are pooled separately", ge=1)
     lstm_size: int = cmpm(512, "width of word vectors and LSTM directions", ge=1, used=when("language_model", "bilstm"))

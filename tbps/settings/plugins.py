@@ -100,7 +100,9 @@ def _installed() -> list[str]:
 def _as_module(file: Path) -> str:
     """Makes the file importable by its name, which is how a loader's worker finds its classes again."""
     name = file.stem
-    if name in sys.modules and (not file.is_file() or file.parent.with_name("settings.toml").is_file()):
+    loaded = Path(getattr(sys.modules.get(name), "__file__", None) or file)
+    is_copy, has_copy = ((path.parent.parent / "settings.toml").is_file() for path in (file, loaded))
+    if name in sys.modules and (not file.is_file() or (is_copy and not has_copy)):
         return name  # --plugin has given a newer file than a recipe's old place, or than a run's copy
     if not file.is_file():
         raise UserError(f"There is no plug-in file {file}. Check the path, or give its new place with --plugin.")

@@ -1,4 +1,4 @@
-"""Declares settings, methods and losses, and knows each by its name, whether built in or a plug-in's."""
+"""Declares settings, methods, losses and augmentations, and knows each by its name, whether built in or a plug-in's."""
 
 import pkgutil
 import sys
@@ -83,6 +83,7 @@ def when(name: str, *values: str) -> Condition:
 METHODS_FOLDER = Path(__file__).parents[1] / "methods"
 # The modules there need PyTorch, so each is imported, and registers itself, only when its method is asked for.
 METHODS = sorted(module.name for module in pkgutil.iter_modules([str(METHODS_FOLDER)]))
+AUGMENTATIONS = ("flip", "jitter", "crop", "erase", "pool")  # the built-in ones
 
 ABOUT: dict[str, About] = {}
 FIELDS: dict[str, FieldInfo] = {}
@@ -95,7 +96,7 @@ RESERVED = frozenset(
 
 @dataclass(frozen=True)
 class Entry:
-    """A registered method, loss or data set."""
+    """A registered method, loss or augmentation."""
 
     value: Any
     options: type[Options] | None
@@ -111,8 +112,9 @@ ENTRIES: dict[str, Entry] = {}  # under keys such as "method nafs" and "loss sdm
 
 
 def parts_of(settings: "CoreSettings") -> list[str]:
-    """Lists the keys of the method and the losses that a run uses."""
-    return [f"method {settings.method}", *(f"loss {name}" for name in settings.losses)]
+    """Lists the keys of the method, the losses and the augmentations that a run uses."""
+    augmentations = [f"augmentation {name}" for name in settings.augment]
+    return [f"method {settings.method}", *(f"loss {name}" for name in settings.losses), *augmentations]
 
 
 def add_settings(owner: type[BaseModel], *, from_plugin: bool = False) -> None:
@@ -158,7 +160,7 @@ def _register(kind: str, name: str, options: type[Options] | None) -> Callable[[
         if earlier := ENTRIES.get(f"{kind} {name}"):
             taken = earlier.module != entry.module
         else:
-            taken = kind == "method" and name in METHODS and entry.from_plugin
+            taken = name in {"method": METHODS, "augmentation": AUGMENTATIONS}.get(kind, ()) and entry.from_plugin
         if taken:
             raise UserError(f"The {kind} {name!r} exists already. Choose another name.")
         if options:
@@ -185,6 +187,11 @@ def register_loss(name: str, *, options: type[Options] | None = None) -> Callabl
     return _register("loss", name, options)
 
 
+def register_augmentation(name: str, *, options: type[Options] | None = None) -> Callable[[T], T]:
+    """A decorator that offers a function of 8-bit pixels [3, H, W] in `--augment`. It may also ask for `settings`."""
+    return _register("augmentation", name, options)
+
+
 def registered_losses() -> dict[str, Any]:
     """Returns each loss that any method can use, by name."""
     return {key.removeprefix("loss "): entry.value for key, entry in ENTRIES.items() if key.startswith("loss ")}
@@ -193,5 +200,4 @@ def registered_losses() -> dict[str, Any]:
 def missing_plugin(part: str) -> UserError:
     """Makes the error for a part that a stored run names, and that nothing has registered."""
     kind, name = part.split()
-    fix = "Pass its file with --plugin: the run's folder has a copy in plugins/."
-    return UserError(f"The {kind} {name!r} comes from a plug-in that is not loaded. {fix}")
+    return UserError(f"The {kind} {name!r} comes from a plug-in that is not loaded. Pass its file with --plugin.")

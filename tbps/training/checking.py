@@ -3,9 +3,10 @@
 Errors in the flags of `tbps check` must not wait for PyTorch, so nothing imports it at the top.
 """
 
+import json
 import logging
 import re
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,9 +15,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tbps.datasets import Fault, check_paths, raise_first
-from tbps.datasets.annotations import Annotations, read_annotations
+from tbps.datasets.annotations import Annotations, describe_counts, read_annotations
 from tbps.datasets.images import load_image
-from tbps.datasets.records import PackedStrings, Record
+from tbps.datasets.records import PackedStrings, Record, RecordTable
 from tbps.datasets.scan import MANY_IMAGES, UNREADABLE, ImageTable, Scan, path_digests, scan_changed_images, scan_images
 from tbps.settings import Settings, resolve
 from tbps.utils.directory import PathLike
@@ -110,10 +111,9 @@ def _unofficial_counts(annotations: Annotations) -> Iterator[Fault]:
     if not (source := annotations.layout.source) or not source.counts:
         return
     counts = annotations.counts()
-    wording = "{:,} identities, {:,} images and {:,} captions"
     for split in source.counts | counts:
-        here = wording.format(*counts.get(split, (0, 0, 0)))
-        official = wording.format(*source.counts.get(split, (0, 0, 0)))
+        here = describe_counts(counts.get(split, (0, 0, 0)))
+        official = describe_counts(source.counts.get(split, (0, 0, 0)))
         if here != official:
             yield Fault("unofficial_counts", f"{split} has {here}; the official {source.name} has {official}.")
 
@@ -149,6 +149,27 @@ def _noisy_captions(records: list[Record]) -> Iterator[Fault]:
                 yield Fault("garbled_caption", f"A caption of {record.path} has garbled characters: {caption!r}.")
             if re.search(r"</?[a-zA-Z][^<>]*>|&(#\d+|[a-z]{2,6});", caption):
                 yield Fault("markup_in_caption", f"A caption of {record.path} holds HTML markup: {caption!r}.")
+
+
+def check_fields(names: Sequence[str], records: RecordTable) -> None:
+    """Refuses a field that some pair lacks, or whose values are not all of one kind."""
+    first: dict[str, tuple[str, np.integer]] = {}  # each field's kind, and an image that has it
+    for image, text in zip(np.repeat(np.arange(len(records)), records.caption_counts), records.fields, strict=True):
+        for name, value in (dict.fromkeys(names) | dict(ChainMap(*json.loads(text or "[]")))).items():
+            if value in (None, "") or value != value:
+                fix = "Check --fields. Each training row needs one value, or a list with one for each caption."
+                raise UserError(f"The field {name!r} is missing for {records.paths[image]}. {fix}")
+            kind, other = first.setdefault(name, (_kind(value), image))
+            if _kind(value) != kind:
+                kinds = f"{kind} for {records.paths[other]}, but {_kind(value)} for {records.paths[image]}"
+                raise UserError(f"The field {name!r} is of mixed kinds: {kinds}. Give every row the same kind.")
+
+
+def _kind(value: object) -> str:
+    inner = " or ".join(sorted(set(map(_kind, value)))) if isinstance(value, list) else ""
+    if isinstance(value, list) and "number" in inner:  # they become a tensor, so their length counts
+        return f"{len(value)} times {inner}"
+    return {"str": "text", "list": "a list", "dict": "a table"}.get(type(value).__name__, "a number")
 
 
 # The images of a run

@@ -24,7 +24,7 @@ from tbps.models.model import method_class
 from tbps.models.run_folder import SPLITS
 from tbps.settings import ABOUT, Settings
 from tbps.settings.resolved import describe_settings, listed
-from tbps.training.checking import CheckedImages, check_run_images
+from tbps.training.checking import CheckedImages, check_fields, check_run_images
 from tbps.utils import distributed
 from tbps.utils.devices import environment
 from tbps.utils.errors import UserError
@@ -64,7 +64,8 @@ class PreparedRun:
 
 def read_training_data(settings: Settings, resumed: Checkpoint | None) -> TrainingData:
     """Reads the annotations, makes the missing splits, and checks the images that the run will open."""
-    annotations = load_annotations(settings.image_dir, settings.anno_dir, columns=settings.columns).sorted()
+    place = (settings.image_dir, settings.anno_dir)
+    annotations = load_annotations(*place, columns=settings.columns, fields=settings.fields).sorted()
     if resumed:
         annotations = legacy.without_inferred_splits(annotations, resumed)
     if settings.validate_on:  # nobody has to be held out
@@ -77,11 +78,15 @@ def read_training_data(settings: Settings, resumed: Checkpoint | None) -> Traini
     splits = {"train": annotations} | ({scored_split: other or annotations} if scored_split else {})
     fingerprints = {split: legacy.fingerprint(one, split, resumed) for split, one in splits.items()}
     further_sets = _further_sets(settings, annotations)
-    name = " + ".join(map(_training_name, (annotations, *further_sets)))
+    sets = (annotations, *further_sets)
+    name = " + ".join(f"{one.name} ({MODEL_LABELLED})" if one.is_model_labelled("train") else one.name for one in sets)
     for number, further in enumerate(further_sets, 2):
         fingerprints[f"train (set {number})"] = legacy.fingerprint(further, "train", resumed)
         table = annotations.records.joined(further.table_of("train"), further.image_root.as_posix(), f"\0{number} ")
         annotations = replace(annotations, records=table)
+    if settings.fields:
+        check_fields(settings.fields, trained := annotations.table_of("train"))
+        fingerprints["fields of the train"] = f"digest {digest(''.join(trained.fields).encode()) % 2**48:012x}"
     method_class(settings.method).check_data(settings, annotations)
 
     made_splits = sorted(SPLIT_CODES[code] for code in np.flatnonzero(np.bincount(made.splits)))
@@ -94,14 +99,10 @@ def read_training_data(settings: Settings, resumed: Checkpoint | None) -> Traini
     )
 
 
-def _training_name(annotations: Annotations) -> str:
-    return f"{annotations.name} ({MODEL_LABELLED})" if annotations.is_model_labelled("train") else annotations.name
-
-
-def _other_set(flag: str, folder: str, unsplit_as: str) -> Annotations:
+def _other_set(flag: str, folder: str, unsplit_as: str, fields: tuple[str, ...] = ()) -> Annotations:
     if not Path(folder).is_dir():
         raise UserError(f"{flag} {folder} is not a folder. Give a data set's folder.")
-    return apply_splits(load_annotations(folder).sorted(), {}, unsplit_as)
+    return apply_splits(load_annotations(folder, fields=fields).sorted(), {}, unsplit_as)
 
 
 def _is_same_set(one: Annotations, other: Annotations) -> bool:
@@ -139,7 +140,7 @@ def _further_sets(settings: Settings, first: Annotations) -> list[Annotations]:
     """Reads the sets of `--also_train_on`. One that has no splits is trained on whole."""
     found: list[Annotations] = []
     for folder in settings.also_train_on:
-        other = _other_set("--also_train_on", folder, "train")
+        other = _other_set("--also_train_on", folder, "train", settings.fields)
         if any(_is_same_set(other, one) for one in (first, *found)):
             raise UserError(f"--also_train_on {folder} names a data set that the run already has. Drop it.")
         found.append(other)

@@ -5,11 +5,11 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from timeit import timeit
 from typing import NoReturn
 
 import torch
@@ -92,7 +92,7 @@ def dry_run(settings: Settings, started: float) -> Plan:
             epoch = step * trainer.steps_per_epoch + _time_pair_weights(trainer)
             validation = _time_validation(trainer, run.data)
             refitting = _time_refitting(trainer)
-            save = _seconds(lambda: trainer.writer.save([LAST], trainer.model, trainer.state()))
+            save = timeit(lambda: trainer.writer.save([LAST], trainer.model, trainer.state()), number=1)
         size = Path(scratch, LAST).stat().st_size
 
     epochs = settings.num_epoches
@@ -116,12 +116,6 @@ def dry_run(settings: Settings, started: float) -> Plan:
         disk_bytes=disk,
         notes=notes,
     )
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
 
 
 def _time_steps(trainer: Trainer) -> tuple[float, float]:
@@ -153,7 +147,7 @@ def _time_pair_weights(trainer: Trainer) -> float:
         trainer.model.eval()
         with closing(trainer.batches()) as batches:
             batch = next(batches)
-        seconds = _seconds(lambda: trainer.stepper.features(batch, images_only=images_only)["image"].cpu())
+        seconds = timeit(lambda: trainer.stepper.features(batch, images_only=images_only)["image"].cpu(), number=1)
         raise _PassTimed(trainer.steps_per_epoch * seconds)
 
     try:
@@ -170,7 +164,7 @@ def _time_refitting(trainer: Trainer) -> float:
     encoder = TorchEncoder(trainer.model)
     some = images[: encoder.batch_size * distributed.world_size()]
     batches = scored_features(encoder, trainer.pairs, some, trainer.settings, "Timing the refit", mirrored=False)
-    return _seconds(lambda: list(batches)) * len(images) / len(some)
+    return timeit(lambda: list(batches), number=1) * len(images) / len(some)
 
 
 def _time_validation(trainer: Trainer, data: TrainingData) -> float:
@@ -186,8 +180,8 @@ def _time_validation(trainer: Trainer, data: TrainingData) -> float:
         table = evaluator.evaluate().table
         whole = time.perf_counter() - started
     texts = encoder.text_batch(list(islice(protocol.captions, 32)))
-    scoring = _seconds(lambda: encoder.score(texts, table.images)) * len(protocol.captions) / len(texts["embedding"])
-    scoring = min(whole, scoring / distributed.world_size())
+    each = timeit(lambda: encoder.score(texts, table.images), number=1) / len(texts["embedding"])
+    scoring = min(whole, each * len(protocol.captions) / distributed.world_size())
     growth = len(records) / len(part.records)
     return (whole - scoring) * growth + scoring * growth**2
 

@@ -1,9 +1,10 @@
 """One training step, the same on one device, on many, and in micro-batches."""
 
 import inspect
+import json
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -24,6 +25,7 @@ from tbps.utils.devices import (
     device_of,
     gpus_among,
     has_fast_bf16,
+    send,
     smallest_share,
     to_device,
 )
@@ -48,8 +50,7 @@ class DataParallel(nn.DataParallel):
 
     def replicate(self, module: nn.Module, device_ids: Sequence[Any]) -> list[nn.Module]:
         """Hides the towers' frozen weights from PyTorch, which would send them out and their gradients back."""
-        named = module.named_parameters(remove_duplicate=False)
-        frozen = {name: weight for name, weight in named if name.startswith(TOWERS) and not weight.requires_grad}
+        frozen = {name: x for name, x in module.named_parameters() if name.startswith(TOWERS) and not x.requires_grad}
         with _reparametrize_module(module, dict.fromkeys(frozen)):  # type: ignore[arg-type]
             replicas = super().replicate(module, device_ids)
         for replica, gpu in zip(replicas, device_ids, strict=True):
@@ -136,9 +137,19 @@ class Stepper:
         self.chunks = count_chunks(self.model, settings, len(self.gpus))
 
     def _split(self, batch: Features) -> list[Features]:
-        batch = to_device(batch, self.device, keep=(*self.model.host_inputs, *SWAPPED_ON_HOST))
+        tensors = {name: tensor for name, tensor in batch.items() if name != "fields"}
+        batch = to_device(tensors, self.device, keep=(*self.model.host_inputs, *SWAPPED_ON_HOST))
         pieces = [tensor.tensor_split(self.chunks) for tensor in batch.values()]
         return [dict(zip(batch, chunk, strict=True)) for chunk in zip(*pieces, strict=True)]
+
+    def _fields(self, texts: Any) -> dict[str, Any]:
+        """Gathers the whole batch's fields, which each pair brings as JSON. Numbers become tensors."""
+        pairs = [json.loads(text) for share in distributed.gather_objects(texts) for text in share]
+        fields: dict[str, Any] = {name: [pair[name] for pair in pairs] for name in pairs[0]}
+        for name, values in fields.items():
+            with suppress(TypeError, ValueError, RuntimeError):
+                fields[name] = send(torch.tensor(values), self.device)
+        return fields
 
     def _forward(self, network: nn.Module, chunks: list[Features], number: int, step: int, **options: bool) -> Features:
         seed = derive(self.settings.seed, "step", step)
@@ -185,7 +196,8 @@ class Stepper:
         with self._sharing_gradients(not cached):
             live = self._forward(self.network, chunks, len(cached), step)
             features = distributed.gather_rows(concatenate([*cached, live]) if cached else live)
-            terms = self.model.losses(features, settings, epochs_done)
+            fields: dict[str, Any] = {"fields": self._fields(batch["fields"])} if "fields" in batch else {}
+            terms = self.model.losses(features | fields, settings, epochs_done)
             total = torch.stack(list(terms.values())).sum()
             self._backward(live | {"loss": self.scaler.scale(total)}, {"loss": torch.ones_like(total)})
         for number, leaves in enumerate(cached):

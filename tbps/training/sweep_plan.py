@@ -39,7 +39,7 @@ SET_BY_THE_SWEEP = ("seed", "checkpoint_dir", "log_dir", "nsave", "resume", "ove
 FOLDER_NAME = re.compile(r'[^\x00-\x1f/\\:*?"<>|.][^\x00-\x1f/\\:*?"<>|]{0,199}')
 # The settings that decide what `read_training_data` gives. Variants that agree in them share it.
 DATA_SETTINGS = {
-    *("image_dir", "anno_dir", "generate_sample", "columns", "also_train_on", "validate_on"),
+    *("image_dir", "anno_dir", "generate_sample", "columns", "fields", "also_train_on", "validate_on"),
     *("skip_unreadable", "select_on", "holdout", "split_seed", "group_repeats", "num_classes"),
     *("scheduler", "plateau_metric", "adapt_setting", "adapt_metric", "eval_steps"),
 }

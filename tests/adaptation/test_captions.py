@@ -70,7 +70,7 @@ def test_every_format_holds_the_same_records(crops):
     for suffix in (".jsonl", ".json", ".csv", ".parquet"):
         caption(crops, f"labels{suffix}", captioner=Counting())
         found.append(load_annotations(str(crops), f"labels{suffix}"))
-    assert all(one.records == found[0].records and one.records.model_labelled.all() for one in found)
+    assert all([*one.records] == [*found[0].records] and one.records.model_labelled.all() for one in found)
     assert len(found[0].records) == 25 and "\n./=é.png," in Path("labels.csv").read_text("utf-8-sig")
 
 

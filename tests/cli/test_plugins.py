@@ -117,6 +117,9 @@ def test_a_run_keeps_its_code_and_goes_on_with_that_alone(pull, demo, tbps, refu
     shutil.move("run", "copied")
     assert len(train("copied/settings.toml", resume=True).history) == 1
     assert "from the plug-in `pull`" in (export_model("copied", "bundle") / "README.md").read_text()
+    shutil.copytree("copied", "other")
+    Path("other/plugins/pull.py").write_text(PULL + "# another version")
+    assert "same name as the module" in refused("train", recipe="other/settings.toml")
 
 
 def test_the_loss_of_a_script_counts_as_code_but_not_the_script(own_registry):

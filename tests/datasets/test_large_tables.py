@@ -92,8 +92,8 @@ def test_columns_give_the_records_that_rows_give(suffix, cells, shape):
         rows.append({"File name": path} | captions[shape % 3] | more[shape // 2] | source)
     small, large, faults = read_both_ways(write(f"set/labels{suffix}", rows))
     assert faults == [[], []] and large.records.stamp and not small.records.stamp
-    assert small.records == row_by_row(rows)
-    assert list(large.records) == small.records and large.sorted().records == small.sorted().records
+    assert list(small.records) == row_by_row(rows)
+    assert list(large.records) == list(small.records) and [*large.sorted().records] == [*small.sorted().records]
     assert list(large.records.names) == list(small.records.names) and large.describe() == small.describe()
     assert large.records.model_labelled.tolist() == small.records.model_labelled.tolist()
     assert len(large.warnings) == len(small.warnings)
@@ -135,7 +135,7 @@ def test_columns_find_the_faults_that_rows_find(change, rows):
 def test_an_untidy_large_file_is_read_as_a_small_one_is(name, text):
     Path(name).write_text(text)
     small, large, (of_rows, of_columns) = read_both_ways(name, 1)
-    assert list(large.records) == small.records and of_columns == of_rows
+    assert list(large.records) == list(small.records) and of_columns == of_rows
 
 
 def test_an_empty_file_among_large_ones_gets_a_message(refused, demo, monkeypatch):
@@ -152,7 +152,11 @@ def test_a_table_reads_and_sorts_like_its_list(values):
         for number, (identity, captions, reworded) in enumerate(values)
     ]
     table = RecordTable.of(records)
-    assert list(table) == records and table[1::2] == records[1::2] and [table[i] for i in range(len(table))] == records
+    assert (
+        list(table) == records
+        and list(table[1::2]) == records[1::2]
+        and [table[i] for i in range(len(table))] == records
+    )
     assert list(table.names) == sorted({record.identity for record in records}, key=lambda name: (len(name), name))
     assert [(r.path, r.captions) for r in table.sorted()] == sorted((r.path, sorted(r.captions)) for r in records)
 

@@ -195,12 +195,12 @@ def test_a_folder_that_lacks_one_picture_is_not_called_the_benchmark(lost, copy,
 
 
 def test_the_labels_and_the_folder_are_found_where_users_put_them(released, copy):
-    expected = load_annotations(str(released[0])).records
-    assert load_annotations(str(released[0].parent)).records == expected
+    expected = list(load_annotations(str(released[0])).records)
+    assert list(load_annotations(str(released[0].parent)).records) == expected
     Path("labels").mkdir()
     (copy / "market_attribute.mat").rename("labels/market_attribute.mat")
     for place in ("labels", "labels/market_attribute.mat"):
-        assert load_annotations(str(copy), place).records == expected
+        assert list(load_annotations(str(copy), place).records) == expected
     for table in (copy / "mine.csv", copy / "annotations/mine.csv"):
         table.parent.mkdir(exist_ok=True)
         table.write_text(f"image,caption\n{expected[0].path},my own words\n")

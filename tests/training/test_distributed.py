@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
+from tests.datasets.test_fields import write_fields
 from tests.helpers import TORCHRUN, assert_same_gradients, assert_same_run, load, metrics, run_python
 from tests.on_two_processes import caption
 
@@ -24,10 +25,11 @@ def uneven(data, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def out(models, uneven, tmp_path_factory):
+def out(models, data, uneven, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
     image = shutil.copytree(uneven, folder / "damaged") / "imgs/camera_2/00004.png"
     image.write_bytes(image.read_bytes()[:200])
+    write_fields(data, folder / "fields")
     done = run_python(*TORCHRUN, 2, "-m", "tests.on_two_processes", models, uneven, folder)
     assert done.returncode == 0, done.stderr[-6000:]
     (folder / "stderr").write_text(done.stderr)
@@ -62,6 +64,10 @@ def test_two_processes_take_the_steps_of_one(out, models, uneven, tbps):
 @pytest.mark.parametrize("method", ["nafs", "rde"])
 def test_two_processes_resume_exactly(method, out):
     assert_same_run(out / method, out / f"{method} resumed")
+
+
+def test_each_of_two_processes_sees_the_right_fields_of_every_pair(out):
+    assert [(out / f"checked {rank}").read_text() for rank in (0, 1)] == ["32", "32"]
 
 
 def test_two_processes_write_the_captions_that_one_does(out, models, uneven):

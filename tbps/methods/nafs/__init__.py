@@ -30,7 +30,6 @@ from tbps.utils.errors import UserError
 from tbps.utils.tensors import Features
 
 LEADING_UNITS = ("(caption)", "(sub-sentence 1)", "(sub-sentence 2)")  # the text units before the words
-UNSCORED = ("image", "image_tokens")  # of an image's features
 
 
 class NafsInputs(Inputs):
@@ -130,8 +129,9 @@ class Nafs(TwoBranch):
 
     def local_score(self, units: Features) -> Tensor:
         """Gives the local scores [captions, images], for the loss and for scoring. See `plain_local_score`."""
-        names = ("image_query", "image_value", "text_key", "text_value", "text_length")
-        return local_score(*(units[name] for name in names), self.settings.lambda_softmax, self.settings.focal_type)
+        images = units["image_query"], units["image_value"]
+        texts = units["text_key"], units["text_value"], units["text_length"]
+        return local_score(*images, *texts, self.settings.lambda_softmax, self.settings.focal_type)
 
     def loss(self, name: str, batch: Batch) -> Tensor:
         return self.local_loss(batch) if name == "cont" else super().loss(name, batch)
@@ -142,7 +142,7 @@ class Nafs(TwoBranch):
         return batch.settings.lambda_cont * losses.projection_matching(logits, batch.labels)
 
     def index_image(self, features: Features) -> Features:
-        return super().index_image(features) | {n: units for n, units in features.items() if n not in UNSCORED}
+        return super().index_image(features) | {n: x for n, x in features.items() if n not in ("image", "image_tokens")}
 
     def index_text(self, features: Features) -> Features:
         kept = super().index_text(features)
@@ -237,10 +237,9 @@ class Staircase(Cnn):
         units = [pool(top)]
         if self.stripe_counts:
             generator = torch.Generator().manual_seed(seed)  # it draws the stripes' order
-            units += self._branch(
-                low, self.stripe_counts[0], generator, f"branch2_{self.middle}", f"branch2_{self.top}"
-            )
-            units += self._branch(middle, self.stripe_counts[1], generator, f"branch3_{self.top}")
+            patches, regions = self.stripe_counts
+            units += self._branch(low, patches, generator, f"branch2_{self.middle}", f"branch2_{self.top}")
+            units += self._branch(middle, regions, generator, f"branch3_{self.top}")
         return torch.stack(units, dim=1), top.flatten(2).mT
 
     def _branch(self, x: Tensor, count: int, generator: torch.Generator, *stages: str) -> list[Tensor]:
