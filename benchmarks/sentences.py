@@ -62,7 +62,7 @@ def encode(model: BaseEncoder, split: EvalSplit, most: int, saved: Path | None =
 def scored_split(model: BaseEncoder, split: EvalSplit, saved: Path | None) -> ScoredSplit:
     """Scores a split as a training run's validation does, from its `saved` features if there are any."""
     if not saved:
-        return Evaluator(model, split, num_workers=0).evaluate()
+        return Evaluator(model, split).evaluate()
     images, texts = (torch.from_numpy(np.load(saved)[side]) for side in ("image", "text"))
     table = ScoreTable(
         score=lambda texts, images: texts["embedding"] @ images["embedding"].T,

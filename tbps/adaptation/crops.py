@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tbps.datasets.columns import cell_text, identity_text
-from tbps.datasets.formats import read_rows
+from tbps.datasets.columns import identity_text
+from tbps.datasets.formats import AnnotationFile
 from tbps.datasets.layout import CROP_TABLE
 from tbps.footage.cropping import CROP_NAME, HEADER
 from tbps.footage.files import describe_kinds, find_files, nothing_found
@@ -61,11 +61,14 @@ def find_crops(folder: Path) -> Crops:
 def _apply_table(crops: Crops, table: Path) -> None:
     """Takes each crop's identity and origin from the table of `tbps crop`, and drops those whose rows were deleted."""
     listed = set()
-    for _, row in read_rows(table, also=ORIGIN_COLUMNS):
-        name = posixpath.normpath(cell_text(row.get("image")).replace("\\", "/"))
-        listed.add(name)
-        if identity := identity_text(row.get("id")):
-            crops.columns[name] = {"id": identity} | {key: cell_text(row[key]) for key in ORIGIN_COLUMNS if key in row}
+    for raw in AnnotationFile(table, also=ORIGIN_COLUMNS).parts():
+        keys = {role: own[0] for role, own in raw.roles.items() if own and role in ("image", "id")}
+        keys |= {key: key for key in ORIGIN_COLUMNS if key in raw.columns}
+        for cells in zip(*map(raw.texts, keys.values()), strict=True):
+            row = dict(zip(keys, cells, strict=True))
+            listed.add(name := posixpath.normpath(row.pop("image").replace("\\", "/")))
+            if identity := identity_text(row.get("id")):
+                crops.columns[name] = row | {"id": identity}
     # An image with a name of the user's own was added by hand, and so never had a row.
     kept = [name for name in crops.names if name in listed or not CROP_NAME.fullmatch(name)]
     if not kept:

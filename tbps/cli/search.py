@@ -16,9 +16,7 @@ import tbps
 from tbps.cli.models import DETECT, DETECTION_THRESHOLD, DETECTOR, FPS, SCORING_HELP, plugin_flags
 from tbps.cli.parser import argument, command, repeatable, setting_flags, switch
 from tbps.settings import scopes
-from tbps.utils import limits
-from tbps.utils.directory import check_writable, read_text, write_bytes
-from tbps.utils.errors import UserError, require
+from tbps.utils import UserError, check_writable, limits, read_text, require, write_bytes
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import math
 import os
 import re
@@ -25,10 +24,8 @@ from tbps.datasets.market import UNOFFICIAL_MARKET, Labels, read_market
 from tbps.datasets.records import SPLIT_CODES, PackedStrings, Record, RecordTable
 from tbps.datasets.rows import check_rows
 from tbps.datasets.sources import Source, known_sources
+from tbps.utils import UserError, log
 from tbps.utils.cache import tidy_cache
-from tbps.utils.errors import UserError
-
-log = logging.getLogger(__name__)
 
 PLACEHOLDER_IDS = ("unknown", "unk", "none", "null", "nan", "na", "n/a", "?", "-", "-1")
 Headers = Mapping[str, str] | None  # those that `--columns` names
@@ -221,11 +218,6 @@ def log_annotations(annotations: Annotations) -> None:
     log.info("%s", annotations.describe())
     for message in abridged(annotations.warnings):
         log.warning("%s", message)
-
-
-def training_captions(image_dir: str, anno_dir: str = "") -> list[str]:
-    """Reads every caption of the training split."""
-    return list(load_annotations(image_dir, anno_dir).table_of("train").captions)
 
 
 # Whole frames. Each row is one person's box in one frame, and may describe that person.

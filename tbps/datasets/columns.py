@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from tbps.datasets import SPLITS
-from tbps.utils.errors import UserError
+from tbps.utils import UserError
 
 Row = dict[str, Any]  # a row as a file has it, by its columns' keys
 Cells: TypeAlias = Sequence[object] | pa.Array  # a column as a file has it

@@ -25,7 +25,6 @@ from tbps.datasets.columns import (
     RawRows,
     Roles,
     Row,
-    as_list,
     cell_text,
     choose_columns,
     column_key,
@@ -33,9 +32,7 @@ from tbps.datasets.columns import (
     role_of,
 )
 from tbps.datasets.sources import Reader
-from tbps.utils import limits
-from tbps.utils.directory import opened_text
-from tbps.utils.errors import UserError, first_line
+from tbps.utils import UserError, limits, opened_text, refusing
 
 STREAMED_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 SUFFIXES = (".json", *STREAMED_SUFFIXES)
@@ -88,14 +85,6 @@ class AnnotationFile:
         raw = _from_dicts(self, "row", list(enumerate(read(self.path), 1)))
         raw.roles = {role: [key for key in keys if key in raw.headers] for role, keys in OWN_NAMES.items()}
         return [raw] if raw else []
-
-
-def read_rows(path: Path, *, also: Collection[str] = ()) -> Iterator[tuple[str, Row]]:
-    """Yields each row unchecked, with its place in the file. Its keys are the roles, and those in `also`."""
-    for raw in AnnotationFile(path, also=also).parts():
-        keys = {role: keys[0] for role, keys in raw.roles.items() if keys} | {x: x for x in also if x in raw.columns}
-        for row, cells in enumerate(zip(*(as_list(raw.cells(key)) for key in keys.values()), strict=True)):
-            yield raw.place(row), dict(zip(keys, cells, strict=True))
 
 
 def are_large(paths: Collection[Path]) -> bool:
@@ -275,16 +264,15 @@ def _visible_sheets(path: Path) -> dict[str, list[list[str]]]:
     from openpyxl import load_workbook  # slow to import
 
     sheets = {}
-    try:
-        with warnings.catch_warnings(action="ignore"), path.open("rb") as file:  # of styles and other extras
-            for sheet in load_workbook(file, read_only=True, data_only=True).worksheets:
-                if sheet.sheet_state == "visible":
-                    sheet.reset_dimensions()  # some programs record a wrong size
-                    sheets[sheet.title] = [list(map(cell_text, row)) for row in sheet.iter_rows(values_only=True)]
-    except Exception as error:  # a damaged archive can raise anything
-        raise UserError(
-            f"Cannot read the workbook {path}: {first_line(error)}. Save it again as .xlsx or CSV."
-        ) from None
+    with (
+        refusing(f"Cannot read the workbook {path}", "Save it again as .xlsx or CSV."),
+        warnings.catch_warnings(action="ignore"),  # of styles and other extras
+        path.open("rb") as file,
+    ):
+        for sheet in load_workbook(file, read_only=True, data_only=True).worksheets:
+            if sheet.sheet_state == "visible":
+                sheet.reset_dimensions()  # some programs record a wrong size
+                sheets[sheet.title] = [list(map(cell_text, row)) for row in sheet.iter_rows(values_only=True)]
     return {title: rows for title, rows in sheets.items() if any(map(any, rows))}
 
 
@@ -401,12 +389,12 @@ def _coco_rows(file: AnnotationFile, content: Row) -> Iterator[JsonRow]:
 def _opened_parquet(path: Path) -> Iterator["pa.parquet.ParquetFile"]:
     from pyarrow.parquet import ParquetFile  # slow to import
 
-    try:
-        with ParquetFile(path, buffer_size=2**20, pre_buffer=False) as parquet:
-            yield parquet
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        reason = first_line(error).rstrip(".")
-        raise UserError(f"Cannot read the Parquet file {path}: {reason}. Write or copy it again.") from None
+    errors = (pa.ArrowException, OSError, UnicodeDecodeError)
+    with (
+        refusing(f"Cannot read the Parquet file {path}", "Write or copy it again.", *errors),
+        ParquetFile(path, buffer_size=2**20, pre_buffer=False) as parquet,
+    ):
+        yield parquet
 
 
 def _read_parquet(path: Path) -> Iterator[RawRows]:

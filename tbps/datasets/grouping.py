@@ -5,7 +5,6 @@ The records of large files are written into the cache, once. Later starts only m
 
 import hashlib
 import json
-import logging
 import shutil
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,12 +30,8 @@ from tbps.datasets.records import (
     number_identities,
 )
 from tbps.datasets.rows import check_rows, tidy_paths
-from tbps.utils import limits
+from tbps.utils import UserError, limits, log, read_json, write_json
 from tbps.utils.cache import cache_entry
-from tbps.utils.directory import read_json, write_json
-from tbps.utils.errors import UserError
-
-log = logging.getLogger(__name__)
 
 CACHE_VERSION = 5
 MOST_FAULTS = 1000  # of large files; reading stops after so many

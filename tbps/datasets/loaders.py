@@ -4,18 +4,14 @@ import gc
 import math
 import os
 import signal
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
-from torch.utils.data import DataLoader, Dataset, Sampler, default_collate
+from torch.utils.data import DataLoader, Dataset, Sampler
 
-from tbps.datasets.images import load_image
-from tbps.datasets.transforms import resize, to_pixels
 from tbps.utils import STOP_SIGNALS, UnreadableImage, UserError, distributed
 from tbps.utils.seeds import derive
 
@@ -131,42 +127,6 @@ class EpochSampler(Sampler[list[tuple[int, int]]]):
             yield [(int(self.batches[number, place]), derive(self._epoch_seed, number, place)) for place in places]
 
 
-@dataclass
-class ImageFiles(Dataset):
-    """Serves the pixels of each file, [3, H, W] uint8."""
-
-    root: Path
-    paths: Sequence[str]
-    size: Sequence[int]
-    resample: Image.Resampling
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def __getitem__(self, index: int) -> torch.Tensor:
-        return to_pixels(resize(load_image(self.root / self.paths[index]), self.size, self.resample))
-
-
-class ReadableImages(ImageFiles):
-    """Serves files like `ImageFiles`, but one that cannot be read is reported in its batch and stops nothing."""
-
-    def __getitem__(self, index: int) -> tuple[int, torch.Tensor | str]:  # type: ignore[override]
-        try:
-            return index, super().__getitem__(index)
-        except UnreadableImage as error:
-            return index, str(error)
-
-    @staticmethod
-    def collate(samples: list[tuple[int, torch.Tensor | str]]) -> dict[str, object]:
-        """Gives the readable files' `numbers` and `pixels`, and the others' `errors`."""
-        readable = {index: pixels for index, pixels in samples if isinstance(pixels, torch.Tensor)}
-        return {
-            "numbers": list(readable),
-            "pixels": default_collate(list(readable.values())) if readable else None,
-            "errors": [error for _, error in samples if isinstance(error, str)],
-        }
-
-
 def _start_worker(_: int) -> None:
     # Ctrl-C and clusters signal every process, but the run needs its workers until it has saved.
     for number in STOP_SIGNALS:
@@ -199,16 +159,12 @@ def make_loader(
 
 
 def batches_of(loader: DataLoader) -> Generator[Any, None, None]:
-    """Iterates with workers that ignore the stop signals. Close it when leaving early."""
+    """Iterates with workers that ignore the stop signals. Those of a persistent loader need `stop_workers`."""
     loader.worker_init_fn = _start_worker
-    iterator: Any = iter(loader)
     try:
-        yield from iterator
+        yield from loader
     except UnreadableImage as error:  # a worker wraps the message in its traceback
         raise UnreadableImage(str(error).rpartition("UnreadableImage: ")[2].strip()) from None
-    finally:
-        if loader.num_workers and not loader.persistent_workers:
-            iterator._shutdown_workers()  # see `stop_workers`
 
 
 def stop_workers(loader: DataLoader) -> None:

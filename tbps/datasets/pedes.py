@@ -18,8 +18,7 @@ from tbps.datasets.transforms import resize
 from tbps.datasets.vocabulary import build_vocabulary, read_vocabulary
 from tbps.datasets.words import numbered
 from tbps.settings import Settings
-from tbps.utils.directory import PathLike
-from tbps.utils.errors import UnreadableImage, UserError
+from tbps.utils import PathLike, UnreadableImage, UserError
 from tbps.utils.seeds import seeded
 
 STAND_INS = 100  # pairs that are tried in place of one whose image cannot be read

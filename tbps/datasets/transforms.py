@@ -14,9 +14,8 @@ from torch import Tensor
 from torchvision import transforms
 from torchvision.transforms import functional, v2
 
-from tbps.settings import Settings
-from tbps.settings.registry import ENTRIES
-from tbps.utils.errors import UserError
+from tbps.settings import ENTRIES, Settings
+from tbps.utils import UserError
 
 
 class Statistics(NamedTuple):

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -13,8 +14,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.flop_counter import FlopCounterMode
 
-from tbps.datasets.loaders import ImageFiles, batches_of, make_loader, stop_workers
-from tbps.datasets.records import PackedStrings
 from tbps.evaluation.metrics import Ranking, make_result, trapezoid_map
 from tbps.evaluation.results import Direction
 from tbps.evaluation.split import EvalSplit, SplitContent
@@ -22,7 +21,7 @@ from tbps.evaluation.table import ScoreTable, rank_photos
 from tbps.inference.encoder import BaseEncoder, as_array, chunks
 from tbps.inference.pytorch import TorchEncoder, as_tensors
 from tbps.inference.reranking import second_stages
-from tbps.utils import UserError, atomic_file, distributed, package_version, progress, refusing
+from tbps.utils import UnreadableImage, UserError, atomic_file, distributed, package_version, progress, refusing
 from tbps.utils.devices import CPU, environment, to_device
 from tbps.utils.results import MODEL_LABELLED, Example, Result, Summary
 from tbps.utils.tensors import Features, concatenate, take
@@ -32,26 +31,16 @@ MARKET_DIRECTIONS: tuple[Direction, ...] = ("t2i", "t2i_seen", "t2i_unseen", "i2
 EXAMPLES = 6  # typical queries, and as many failures
 
 
+@dataclass
 class Evaluator:
-    """Scores one split, as often as it is asked. Its loader's workers stay alive until `close`.
+    """Scores one split, as often as it is asked.
 
     With `content`, each result also says what the split is, and how much of it the model was trained on.
     """
 
-    def __init__(
-        self, encoder: BaseEncoder, split: EvalSplit, num_workers: int, content: SplitContent | None = None
-    ) -> None:
-        self.encoder = encoder
-        self.split = split
-        self.content = content
-        self._device = encoder.device if isinstance(encoder, TorchEncoder) else CPU  # of the features
-        paths = PackedStrings([*split.paths, *split.distractors])
-        files = ImageFiles(split.image_root, paths, encoder.image_size, encoder.resample)
-        self._gallery_batches = chunks(split.image_order.tolist(), encoder.batch_size)
-        distractor_batches = chunks(range(len(split.paths), len(paths)), encoder.batch_size)
-        # Whole batches go to each process in turn, so they are the ones that a single process would encode.
-        batches = distributed.my_share(self._gallery_batches + distractor_batches)
-        self._loader = make_loader(files, num_workers, device=self._device, persistent=True, batch_sampler=batches)
+    encoder: BaseEncoder
+    split: EvalSplit
+    content: SplitContent | None = None
 
     def evaluate(self, rerank_weight: float | None = None) -> "ScoredSplit":
         """Encodes and ranks with the model's present weights. The features stay on its device."""
@@ -74,20 +63,24 @@ class Evaluator:
 
     def _encode_images(self) -> tuple[Features, list[Tensor]]:
         """Gives the gallery's features, and the distractors' embeddings in batches."""
-        with distributed.shared_errors(), closing(batches_of(self._loader)) as loaded:
-            shown = progress(loaded, "Encoding images", total=len(self._loader), unit="batches")
-            mine = [as_tensors(self.encoder.image_batch(pixels)) for pixels in shown]
-        batches = distributed.gather_batches(mine, self._device)
-        count = len(self._gallery_batches)
-        return concatenate(batches[:count]), [batch["embedding"] for batch in batches[count:]]
+        encoder = self.encoder
+        paths = [*self.split.paths, *self.split.distractors]
+        gallery = chunks(self.split.image_order.tolist(), encoder.batch_size)
+        # Whole batches go to each process in turn, so they are the ones that a single process would encode.
+        mine = distributed.my_share(gallery + chunks(range(len(self.split.paths), len(paths)), encoder.batch_size))
+        encoded = []
+        with distributed.shared_errors():
+            read = encoder.read_files(self.split.image_root, paths, mine)
+            for _, pixels, errors in progress(read, "Encoding images", total=len(mine), unit="batches"):
+                if errors:
+                    raise UnreadableImage(errors[0])
+                encoded.append(as_tensors(encoder.image_batch(pixels)))
+        batches = distributed.gather_batches(encoded, encoder.device if isinstance(encoder, TorchEncoder) else CPU)
+        return concatenate(batches[: len(gallery)]), [batch["embedding"] for batch in batches[len(gallery) :]]
 
     @cached_property
     def _cut_captions(self) -> int:
         return sum(map(self.encoder.cuts, self.split.captions))
-
-    def close(self) -> None:
-        """Ends the loader's workers."""
-        stop_workers(self._loader)
 
 
 def add_scoring(result: Result, encoder: BaseEncoder, options: dict[str, object]) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -123,8 +123,7 @@ def _score_crops(checkpoint: Checkpoint | None, annotations: Annotations, job: S
         encoder = _open_encoder(checkpoint, job)
         if isinstance(encoder, TorchEncoder):
             distributed.join(gpus_among([encoder.device]))
-        with closing(Evaluator(encoder, split, settings.num_workers, content)) as evaluator:
-            scored = evaluator.evaluate(settings.rerank_weight if settings.reranking else None)
+        scored = Evaluator(encoder, split, content).evaluate(settings.rerank_weight if settings.reranking else None)
         add_reading(scored, encoder)
         if isinstance(encoder, TorchEncoder):
             scored.result["cost"] = cost(encoder)

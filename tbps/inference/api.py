@@ -9,8 +9,7 @@ from tbps.inference.onnx import OnnxEncoder
 from tbps.models.export_format import DESCRIPTION, UNFINISHED, ExportInfo, find_export, is_hub_id, recorded_place
 from tbps.settings import OLD_INDEX_DEFAULTS, load_named_plugins
 from tbps.settings.scopes import check_keywords
-from tbps.utils.directory import PathLike
-from tbps.utils.errors import UserError
+from tbps.utils import PathLike, UserError
 
 if TYPE_CHECKING:
     from tbps.inference.pytorch import TorchEncoder

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Self
@@ -18,14 +17,10 @@ from tbps.inference.encoder import Arrays, BaseEncoder, ModelRecord, as_arrays
 from tbps.models.checkpoint import Checkpoint, write_bundle_weights
 from tbps.models.export_format import DIGESTS, ExportInfo, Preparation, Provenance, is_hub_id, recorded_place
 from tbps.models.model import Model, in_fp32
-from tbps.settings import ABOUT, scoring_settings
-from tbps.settings.resolved import given_values
-from tbps.utils import devices
+from tbps.settings import ABOUT, given_values, scoring_settings
+from tbps.utils import devices, log, split_revision
 from tbps.utils.devices import CPU, autocast, send, to_device
-from tbps.utils.downloads import split_revision
 from tbps.utils.tensors import Features, concatenate
-
-log = logging.getLogger(__name__)
 
 CPU_BATCH = 64  # at most
 GPU_BATCH = 256

@@ -112,17 +112,10 @@ class AttributeModel(DualEncoder):
     """Two towers, with heads on the image tower and a reader beside the text tower."""
 
     own_losses = ("attributes", "reading")
+    needed_losses = (*own_losses, "centre_nce")
     reaches_into_towers = True
     scores_untrained = False  # its heads start at random
     inputs_class = InputsWithSyntheticCaption
-
-    @classmethod
-    def check(cls, settings: Settings) -> None:
-        if missing := [name for name in (*cls.own_losses, "centre_nce") if name not in settings.losses]:
-            raise UserError(
-                f"--method attributes trains one of its heads with the loss {missing[0]}. Add it to --losses."
-            )
-        super().check(settings)
 
     @classmethod
     def check_data(cls, settings: Settings, annotations: Annotations) -> None:

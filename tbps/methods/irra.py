@@ -17,9 +17,8 @@ from tbps.models.model import ImportedModel, unused_tensors
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PartsRecord, PretrainedParts
 from tbps.settings import ABOUT, register_method, resolve
+from tbps.utils import Plain, UserError
 from tbps.utils.devices import on_host, send
-from tbps.utils.directory import Plain
-from tbps.utils.errors import UserError
 from tbps.utils.tensors import Features
 
 NO_TARGET = -100

@@ -19,7 +19,7 @@ from tbps.models.model import FeaturePass, ImportedModel
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
 from tbps.models.towers import TowerOutput
-from tbps.settings import Settings, register_method
+from tbps.settings import register_method
 from tbps.utils import Plain, UserError, log, require
 from tbps.utils.seeds import derive
 from tbps.utils.tensors import Features
@@ -88,15 +88,10 @@ class Rde(DualEncoder):
     """Scores by the mean of two cosines: the towers' own, and that of the selected tokens."""
 
     default_recipe = "rde"
+    needed_losses = ("tal",)
     reaches_into_towers = True
     inputs_class = NoisyInputs
     inputs: NoisyInputs
-
-    @classmethod
-    def check(cls, settings: Settings) -> None:
-        if "tal" not in settings.losses:
-            raise UserError("--method rde trains its token heads with the loss `tal`. Add it to --losses.")
-        super().check(settings)
 
     @classmethod
     def import_checkpoint(cls, content: Plain) -> ImportedModel | None:

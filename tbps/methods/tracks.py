@@ -17,7 +17,7 @@ from tbps.models.model import FeaturePass
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
 from tbps.settings import Settings, register_method
-from tbps.utils import UserError, log
+from tbps.utils import log
 from tbps.utils.tensors import Features
 
 WITHOUT_CAPTIONS = {"keeping", "centre_nce", "image_nce"}
@@ -34,12 +34,7 @@ class Tracks(PhraseModel):
 
     default_recipe = "adapt"
     own_losses = ("keeping",)
-
-    @classmethod
-    def check(cls, settings: Settings) -> None:
-        if "centre_nce" not in settings.losses:
-            raise UserError("--method tracks trains its head with the loss centre_nce. Add it to --losses.")
-        super().check(settings)
+    needed_losses = ("centre_nce",)
 
     def build(self, parts: PretrainedParts) -> None:
         super().build(parts)

@@ -1,7 +1,6 @@
 """Checkpoints: what they hold, and the one place that reads and writes them. docs/files.md describes the format."""
 
 import json
-import logging
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TypedDict
@@ -17,17 +16,10 @@ from tbps.models.export_format import DIGESTS, LARGE_BYTES, WEIGHTS, ExportInfo,
 from tbps.models.model import TOWERS, Model, method_class, unused_tensors
 from tbps.models.pretrained import PartsRecord
 from tbps.models.run_folder import BEST, LAST, METRICS, read_metrics, read_record
-from tbps.settings import ABOUT, METHODS, Flags, Settings, overlay, validate
-from tbps.settings.legacy import upgraded
-from tbps.settings.resolved import DATA_PLACES, without_places
-from tbps.utils.directory import Plain
-from tbps.utils.downloads import fetching
-from tbps.utils.errors import UserError, first_line
+from tbps.settings import ABOUT, DATA_PLACES, METHODS, Flags, Settings, overlay, upgraded, validate, without_places
+from tbps.utils import Plain, UserError, check_format, fetching, first_line, log
 from tbps.utils.results import EpochLine, Result, StepValidation, Summary
 from tbps.utils.tensors import read_tensor_file, write_tensor_file
-
-log = logging.getLogger(__name__)
-
 
 FORMAT_VERSION = 4
 CHOOSE_HEADS = ("losses", "phrase_weight")  # with these, a user may leave a head out on purpose
@@ -295,8 +287,7 @@ def _open_bundle(folder: Path) -> Checkpoint:
 
 
 def _of_our_file(path: Path, content: Plain) -> Checkpoint:
-    if content["format_version"] not in range(1, FORMAT_VERSION + 1):
-        raise UserError(f"{path} has format version {content['format_version']}, which needs a newer tbps.")
+    check_format(path, content["format_version"], FORMAT_VERSION)
     if missing := [key for key in ("network", "settings", "parts", "data", "best") if key not in content]:
         raise NotACheckpoint(f"{path} is not a whole checkpoint of tbps: it lacks {missing[0]!r}. Use another.")
     content = legacy.in_current_format(content)

@@ -11,8 +11,8 @@ from tbps.models.open_clip_towers import OpenClipImageTower, OpenClipTextTower
 from tbps.models.pretrained import PretrainedParts
 from tbps.models.towers import KINDS, ImageTower, TextTower
 from tbps.settings import Settings
+from tbps.utils import UserError
 from tbps.utils.devices import on_host
-from tbps.utils.errors import UserError
 from tbps.utils.tensors import Features
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from tbps.datasets.words import words_with_letters
 from tbps.models.pretrained import PretrainedParts
 from tbps.models.tokenizer import Tokenizer, clean_caption
 from tbps.settings import Settings
-from tbps.utils.logs import progress
+from tbps.utils import progress
 from tbps.utils.tensors import Features
 
 SWAPPED = "swapped_"  # starts the names of a swapped caption's inputs

@@ -16,11 +16,9 @@ from tbps.models.hubness import Hubness
 from tbps.models.inputs import Inputs
 from tbps.models.objective import Batch, Objective, with_swapped_text
 from tbps.models.pretrained import PartsRecord, PretrainedParts
-from tbps.settings import Flags, Settings, as_settings
-from tbps.settings.registry import ENTRIES, METHODS, missing_plugin, registered_losses
+from tbps.settings import ENTRIES, METHODS, Flags, Settings, as_settings, missing_plugin, registered_losses
+from tbps.utils import Plain, UserError
 from tbps.utils.devices import autocast
-from tbps.utils.directory import Plain
-from tbps.utils.errors import UserError
 from tbps.utils.tensors import Features
 
 TOWERS = ("image_model.", "language_model.")  # how the names of their tensors start; the others are heads
@@ -80,6 +78,7 @@ class Model(nn.Module):
 
     default_recipe: ClassVar[str] = ""  # what `--method` starts from, if no recipe has the method's name
     own_losses: ClassVar[tuple[str, ...]] = ()  # beyond the shared ones; `loss` computes them
+    needed_losses: ClassVar[tuple[str, ...]] = ()  # without these, some of its heads would not be trained
     scores_untrained: ClassVar[bool] = False  # its pretrained parts already match text with images
     extends_embeddings: ClassVar[bool] = False  # its own scoring builds on `Model`'s, so `--hub_weight` applies
     unstored: ClassVar[tuple[str, ...]] = ()  # of `index_image`'s features; a search makes them again for its shortlist
@@ -115,6 +114,8 @@ class Model(nn.Module):
     @classmethod
     def check(cls, settings: Settings) -> None:
         """Refuses what the method does not support, before anything is downloaded."""
+        if missing := [name for name in cls.needed_losses if name not in settings.losses]:
+            raise UserError(f"--method {settings.method} trains a head with the loss {missing[0]}. Add it to --losses.")
         known = (*registered_losses(), *cls.own_losses)
         for name in settings.losses:
             # A checkpoint can be scored without the plug-in of one of its losses.

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from tbps import losses
 from tbps.datasets.pedes import Fields
 from tbps.models.inputs import SWAPPED
-from tbps.settings import Settings, register_loss
-from tbps.settings.registry import registered_losses
+from tbps.settings import Settings, register_loss, registered_losses
 from tbps.utils.devices import HOST_PREFIX, on_host, send
 from tbps.utils.tensors import Features
 

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from tbps.models.kernels import band_means
 from tbps.models.towers import TowerOutput
-from tbps.utils.directory import Plain
-from tbps.utils.errors import UserError, first_line, require
+from tbps.utils import Plain, UserError, refusing, require
 
 if TYPE_CHECKING:
     from open_clip import CustomTextCLIP
@@ -121,12 +120,10 @@ class OpenClipImageTower(_Tower):
     @torch.no_grad()
     def check_sizes(self, *sizes: Sequence[int]) -> None:
         """Refuses a size that the network cannot take. Each kind has rules of its own, so a blank image finds out."""
-        try:
-            for size in {tuple(size) for size in sizes} - {(self.native_side,) * 2}:
-                self.eval()(torch.zeros(1, 3, *size))
-        except (RuntimeError, AssertionError) as error:
-            fix = f"Use a larger --image_size, or its own, {self.native_side}, with no --training_scale."
-            raise UserError(f"This backbone cannot take {size[0]}x{size[1]}: {first_line(error)}. {fix}") from None
+        fix = f"Use a larger --image_size, or its own, {self.native_side}, with no --training_scale."
+        for height, width in {tuple(size) for size in sizes} - {(self.native_side,) * 2}:
+            with refusing(f"This backbone cannot take {height}x{width}", fix, RuntimeError, AssertionError):
+                self.eval()(torch.zeros(1, 3, height, width))
         self.train()
 
     def _fitted_positions(self, size: Sequence[int]) -> dict[str, Tensor]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import numpy as np
 import torch
 
-from tbps.datasets.annotations import training_captions
+from tbps.datasets.annotations import load_annotations
 from tbps.datasets.transforms import Statistics
 from tbps.datasets.vocabulary import build_vocabulary, read_vocabulary
 from tbps.models import open_clip_towers, towers
@@ -254,6 +254,6 @@ class PretrainedParts:
         return self.state["word_ids"]
 
     def _training_captions(self) -> Sequence[str]:
-        if self._captions is None:  # training passes them in, but NAFS's `Model(args)` has only the data's folder
-            self._captions = training_captions(self.settings.image_dir, self.settings.anno_dir)
-        return self._captions
+        if self._captions is not None:  # training passes them in, but NAFS's `Model(args)` has only the data's folder
+            return self._captions
+        return load_annotations(self.settings.image_dir, self.settings.anno_dir).table_of("train").captions

@@ -1,6 +1,5 @@
 """What the methods with a CNN and a separate text model share: the base class, the CNNs, and the text models."""
 
-import logging
 from pathlib import Path
 
 import torch
@@ -12,12 +11,9 @@ from tbps.models.kernels import Dropout, attention, dropout, run_block
 from tbps.models.model import Model, ParameterGroup
 from tbps.models.pretrained import PretrainedParts
 from tbps.settings import Settings
+from tbps.utils import UserError, download, fetching, log, split_revision
 from tbps.utils.devices import send
-from tbps.utils.downloads import download, fetching, split_revision
-from tbps.utils.errors import UserError
 from tbps.utils.tensors import read_tensor_file
-
-log = logging.getLogger(__name__)
 
 BRANCH_PREFIXES = ("", "branch2_", "branch3_")
 BERT_KINDS = ("bert", "distilbert", "electra", "roberta", "xlm-roberta")

@@ -22,11 +22,8 @@ from tbps.search.stores import open_store
 from tbps.search.stores.store import Store, write_folder
 from tbps.settings import Flags
 from tbps.settings.scopes import MACHINE, check_keywords
+from tbps.utils import PathLike, UserError, log, package_version
 from tbps.utils.cache import cache_entry
-from tbps.utils.directory import PathLike
-from tbps.utils.errors import UserError
-from tbps.utils.logs import log
-from tbps.utils.process import package_version
 
 
 class Index(Searcher):

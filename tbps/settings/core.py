@@ -10,8 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 
 from tbps.settings.plugins import plugin_names
 from tbps.settings.registry import ABOUT, AUGMENTATIONS, ENTRIES, METHODS, OWNERS, add_settings, setting_group, when
-from tbps.utils import limits
-from tbps.utils.errors import did_you_mean
+from tbps.utils import did_you_mean, limits
 
 DasslSchedule = Literal["single_step", "multi_step", "cosine"]
 StepSchedule = Literal[

@@ -5,7 +5,7 @@ from pathlib import Path
 from tbps.settings.core import CoreSettings, unknown_settings
 from tbps.settings.plugins import load_plugins
 from tbps.settings.registry import Flags
-from tbps.utils.errors import UserError
+from tbps.utils import UserError
 
 UNRECORDED = "unrecorded"  # the recipe of a run from before `from_recipe`
 # Each setting that was added after the first release, with the value that means what tbps did before it.

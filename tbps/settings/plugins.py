@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tbps.settings.registry import ENTRIES, METHODS, METHODS_FOLDER
-from tbps.utils.errors import UserError, first_line
+from tbps.utils import UserError, first_line
 
 ENTRY_POINT_GROUP = "tbps.plugins"
 COPIES = "plugins"  # the folder in which a run keeps their code

@@ -14,8 +14,7 @@ from tbps.settings.core import PER_STEP, WITH_MILESTONES, CoreSettings, unknown_
 from tbps.settings.legacy import FORMAT_1_DEFAULTS
 from tbps.settings.plugins import load_plugins, plugin_names
 from tbps.settings.registry import ABOUT, ENTRIES, FIELDS, Flags
-from tbps.utils.directory import read_text
-from tbps.utils.errors import UserError, did_you_mean
+from tbps.utils import UserError, check_format, did_you_mean, read_text
 
 S = TypeVar("S", bound=CoreSettings)
 
@@ -79,8 +78,7 @@ def read_recipe(name: str, derived: tuple[Path, ...] = (), *, plugins: bool = Tr
         raise UserError(f"The recipe {path} is its own base. Remove its `base` line.")
     values = read_toml(path) | ({"from_recipe": name} if name in RECIPES else {})
     values.pop(RULES_TABLE, None)
-    if (version := values.pop("format_version", FORMAT_VERSION)) not in (1, FORMAT_VERSION):
-        raise UserError(f"The recipe {path} has format version {version}, which needs a newer tbps.")
+    check_format(f"The recipe {path}", version := values.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
     inherited = {}
     if base := str(values.pop("base", "")):
         base = base if base in RECIPES else str(path.parent / base)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, get_origin
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
-from tbps.utils.errors import UserError
+from tbps.utils import UserError
 
 if TYPE_CHECKING:
     from tbps.settings.core import CoreSettings

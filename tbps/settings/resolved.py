@@ -23,7 +23,7 @@ from tbps.settings.recipes import (
     stretched_overlay,
 )
 from tbps.settings.registry import ABOUT, ENTRIES, PLUGIN_SETTINGS, Flags, parts_of
-from tbps.utils.errors import UserError
+from tbps.utils import UserError
 
 DATA_PLACES = ("image_dir", "anno_dir", "also_train_on", "validate_on", "vocab_path")
 OF_PLUGINS = ("plugin", "from_plugins", "plugin_digest")

@@ -4,7 +4,6 @@ Errors in the flags of `tbps check` must not wait for PyTorch, so nothing import
 """
 
 import json
-import logging
 import re
 from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,8 +19,7 @@ from tbps.datasets.images import load_image
 from tbps.datasets.records import PackedStrings, Record, RecordTable
 from tbps.datasets.scan import MANY_IMAGES, UNREADABLE, ImageTable, Scan, path_digests, scan_changed_images, scan_images
 from tbps.settings import Settings, resolve
-from tbps.utils.directory import PathLike
-from tbps.utils.errors import UserError
+from tbps.utils import PathLike, UserError, log
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,7 +27,6 @@ if TYPE_CHECKING:
     from tbps.datasets.pedes import PairDataset
     from tbps.models.checkpoint import Checkpoint, DataRecord
 
-log = logging.getLogger(__name__)
 
 EXPLAINED = 20_000  # unreadable images that are opened again for a run's message, at most
 

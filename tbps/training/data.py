@@ -1,6 +1,5 @@
 """Reads and checks the data of a run."""
 
-import logging
 import shutil
 import subprocess
 import uuid
@@ -22,15 +21,10 @@ from tbps.models import legacy
 from tbps.models.checkpoint import Checkpoint, DataRecord, open_checkpoint
 from tbps.models.model import method_class
 from tbps.models.run_folder import SPLITS
-from tbps.settings import ABOUT, Settings
-from tbps.settings.resolved import describe_settings, listed
+from tbps.settings import ABOUT, Settings, describe_settings, listed
 from tbps.training.checking import CheckedImages, check_fields, check_run_images
-from tbps.utils import distributed
+from tbps.utils import MODEL_LABELLED, UserError, distributed, log
 from tbps.utils.devices import environment
-from tbps.utils.errors import UserError
-from tbps.utils.results import MODEL_LABELLED
-
-log = logging.getLogger(__name__)
 
 LARGE_VALIDATION = 100_000  # images; every caption is scored against every one of them
 

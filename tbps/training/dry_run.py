@@ -175,10 +175,9 @@ def _time_validation(trainer: Trainer, data: TrainingData) -> float:
     encoder = trainer.evaluator.encoder
     part = replace(data.validation, records=records[:VALIDATED_IMAGES])
     protocol = eval_split(part, data.scored_split)
-    with closing(Evaluator(encoder, protocol, trainer.settings.num_workers)) as evaluator:
-        started = time.perf_counter()
-        table = evaluator.evaluate().table
-        whole = time.perf_counter() - started
+    started = time.perf_counter()
+    table = Evaluator(encoder, protocol).evaluate().table
+    whole = time.perf_counter() - started
     texts = encoder.text_batch(list(islice(protocol.captions, 32)))
     each = timeit(lambda: encoder.score(texts, table.images), number=1) / len(texts["embedding"])
     scoring = min(whole, each * len(protocol.captions) / distributed.world_size())

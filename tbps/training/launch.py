@@ -128,7 +128,7 @@ def build_trainer(run: PreparedRun, devices: list[torch.device]) -> Trainer:
     if run.data.scored_split:
         split = eval_split(run.data.validation, run.data.scored_split)
         content = SplitContent(split, run.data.images.scored, seen)
-        evaluator = Evaluator(TorchEncoder(model), split, run.settings.num_workers, content)
+        evaluator = Evaluator(TorchEncoder(model), split, content)
     model.train()
     trainer = Trainer(run, network, evaluator, record)
 

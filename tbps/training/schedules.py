@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, MultiStepLR, StepLR
 from torch.optim.optimizer import StateDict
 
 from tbps.settings import ABSOLUTE_WARMUP, PER_STEP, Settings
-from tbps.utils.errors import UserError
+from tbps.utils import UserError
 
 CHANGES = {"reduce": operator.sub, "add": operator.add, "multi": operator.mul, "div": operator.truediv}
 

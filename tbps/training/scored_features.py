@@ -4,15 +4,14 @@ A method gets those of the model that the run starts from, and those of the trai
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tbps.datasets.loaders import ReadableImages, batches_of, make_loader
 from tbps.datasets.pedes import PairDataset
 from tbps.inference.api import open_model
+from tbps.inference.encoder import chunks
 from tbps.inference.pytorch import TorchEncoder
 from tbps.models.model import Model, in_fp32
 from tbps.settings import Settings
@@ -33,31 +32,25 @@ def scored_features(
     With `mirrored`, the model's `--flip_test` counts. An image that cannot be read is left out, as training reports it.
     """
     model = encoder.model
-    mine = np.array(distributed.my_share(images.tolist()))
-    paths = [dataset.paths[image] for image in mine]
-    files = ReadableImages(dataset.image_root, paths, model.settings.image_size, model.inputs.resample)
-    loader = make_loader(
-        files, settings.num_workers, device=encoder.device, batch_size=encoder.batch_size, collate_fn=files.collate
-    )
+    mine = chunks(distributed.my_share(images.tolist()), encoder.batch_size)
+    batches = encoder.read_files(dataset.image_root, dataset.paths, mine)
     encode: Callable[[Tensor], Features] = model.scored_image_features if mirrored else model.image_features
-    with closing(batches_of(loader)) as batches:
-        for batch in progress(batches, title, total=len(loader), unit="batches"):
-            if not batch["numbers"]:
-                continue
-            with autocast(settings.precision, encoder.device):
-                features = in_fp32(encode(model.normalise(send(batch["pixels"], encoder.device))))
-            read = mine[batch["numbers"]]
-            features["label"] = torch.from_numpy(dataset.image_labels[read])
-            if dataset.attributes is not None:
-                features["attributes"] = dataset.attributes[read]
-            yield {name: rows.cpu() for name, rows in features.items()}
+    for read, pixels, _ in progress(batches, title, total=len(mine), unit="batches"):
+        if not read:
+            continue
+        with autocast(settings.precision, encoder.device):
+            features = in_fp32(encode(model.normalise(send(torch.from_numpy(pixels), encoder.device))))
+        features["label"] = torch.from_numpy(dataset.image_labels[read])
+        if dataset.attributes is not None:
+            features["attributes"] = dataset.attributes[read]
+        yield {name: rows.cpu() for name, rows in features.items()}
 
 
 def starting_features(dataset: PairDataset, settings: Settings, device: torch.device) -> Iterator[Features]:
     """Yields the features of the training images by the model in `--init_from`, or else by the untuned backbone."""
     untuned = {} if settings.init_from else {"backbone": settings.backbone}
     machine = {"device": str(device), "precision": settings.precision, "plugin": settings.plugin}
-    teacher = open_model(settings.init_from, machine | untuned)
+    teacher = open_model(settings.init_from, machine | untuned | {"num_workers": settings.num_workers})
     assert isinstance(teacher, TorchEncoder)  # a run cannot start from an ONNX export
     images = np.arange(len(dataset.image_labels))
     return scored_features(teacher, dataset, images, settings, "Asking the teacher", mirrored=True)

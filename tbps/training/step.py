@@ -17,7 +17,7 @@ from tbps.models.inputs import SWAPPED_ON_HOST
 from tbps.models.kernels import buffers_kept
 from tbps.models.model import TOWERS, Model, in_fp32
 from tbps.settings import Settings
-from tbps.utils import distributed
+from tbps.utils import UserError, distributed
 from tbps.utils.devices import (
     HOST_PREFIX,
     autocast,
@@ -29,7 +29,6 @@ from tbps.utils.devices import (
     smallest_share,
     to_device,
 )
-from tbps.utils.errors import UserError
 from tbps.utils.seeds import derive, seed_gpus
 from tbps.utils.tensors import Features, concatenate
 

@@ -5,7 +5,6 @@
 
 import itertools
 import json
-import logging
 import math
 import os
 import re
@@ -17,17 +16,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tbps.models.run_folder import METRICS, SETTINGS, read_metrics, read_record, read_settings
-from tbps.settings import Flags, Settings, overlay, validate
-from tbps.settings.plugins import plugin_names
-from tbps.settings.recipes import RECIPES, read_toml
-from tbps.settings.resolved import as_typed, changed_settings, resumed_settings
+from tbps.settings import (
+    RECIPES,
+    Flags,
+    Settings,
+    as_typed,
+    changed_settings,
+    overlay,
+    plugin_names,
+    read_toml,
+    resumed_settings,
+    validate,
+)
 from tbps.training.api import train, training_settings
-from tbps.utils import limits
-from tbps.utils.directory import read_json, write_text
-from tbps.utils.errors import Interrupted, UserError, did_you_mean
-
-log = logging.getLogger(__name__)
-
+from tbps.utils import Interrupted, UserError, check_format, did_you_mean, limits, log, read_json, write_text
 
 RESULT = Path("test.json")
 TEST_OPTIONS = Path(".test_options")  # what the sweep asked of that result
@@ -60,8 +62,7 @@ def read_sweep(path: Path, flags: Flags) -> Sweep:
         raise UserError(f"There is no file {path}. Give a sweep's TOML file.")
     if not (content := read_toml(path)):
         raise UserError(f"{path} is empty. Write a recipe into it, and the variants or a grid.")
-    if (version := content.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise UserError(f"{path} has format version {version}, which needs a newer tbps.")
+    check_format(path, content.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
     if unknown := [key for key in content if key not in KEYS]:
         hint = did_you_mean(unknown[0], KEYS) or " A setting goes below [settings]."
         raise UserError(f"{path} has the unknown key {unknown[0]!r}.{hint}")

@@ -121,10 +121,8 @@ class Trainer:
                     on_epoch(deepcopy(self.history[-1]))
 
     def close(self) -> None:
-        """Ends the loaders' workers, and closes the run's files."""
+        """Ends the loader's workers, and closes the run's files."""
         stop_workers(self.loader)
-        if self.evaluator:
-            self.evaluator.close()
         if distributed.is_writer():
             self.writer.close()
 

@@ -49,7 +49,7 @@ def test_the_wait_comes_after_the_backward_pass(gpus, models, data, monkeypatch)
 
 def test_evaluation_leaves_the_features_on_the_device(gpus, tbps, models, data):
     tbps("train", **tiny.recipe_flags("nafs", models, data, checkpoint_dir="run", device="cpu"))
-    table = Evaluator(load_model("run"), eval_split(load_annotations(str(data)), "test"), 0).evaluate().table
+    table = Evaluator(load_model("run"), eval_split(load_annotations(str(data)), "test")).evaluate().table
     assert all(features.is_cuda for features in (*table.images.values(), *table.caption(0).values()))
 
 

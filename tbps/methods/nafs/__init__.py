@@ -24,9 +24,8 @@ from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
 from tbps.models.two_branch import Bert, Cnn, TwoBranch
 from tbps.settings import Settings, register_method
+from tbps.utils import Plain, UserError
 from tbps.utils.devices import on_host
-from tbps.utils.directory import Plain
-from tbps.utils.errors import UserError
 from tbps.utils.tensors import Features
 
 LEADING_UNITS = ("(caption)", "(sub-sentence 1)", "(sub-sentence 2)")  # the text units before the words

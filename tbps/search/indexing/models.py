@@ -14,10 +14,8 @@ from tbps.search.records import Match
 from tbps.search.stores.store import FeatureBatches, SaveModel, Store
 from tbps.settings import Flags, overlay, validate
 from tbps.settings.scopes import DEFAULT_BACKBONE
+from tbps.utils import UnreadableImage, UnreadableVideo, UserError, progress, split_revision
 from tbps.utils.cache import remembered
-from tbps.utils.downloads import split_revision
-from tbps.utils.errors import UnreadableImage, UnreadableVideo, UserError
-from tbps.utils.logs import progress
 
 LEAVE_FEATURES_ALONE = ("device", "gpus", "batch_size", "micro_batch_size", "num_workers", "plugin")
 FILES_AT_ONCE = 2000
