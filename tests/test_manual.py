@@ -72,7 +72,7 @@ def test_every_command_is_accepted(page):
             case ["python", "benchmarks/run.py", *arguments]:
                 names = {benchmark.__name__ for benchmark in (*run.COMPARISONS, *run.FURTHER, *run.ON_A_VIDEO)}
                 assert set(takewhile(lambda word: word[0] != "-", arguments)) <= names
-            case ["bash", script, *_]:
+            case ["bash" | "python", script, *_] if not script.startswith("-"):
                 assert (ROOT / script).is_file()
             case ["pip", "install", package]:
                 folder, _, named = package.rstrip("]").partition("[")
@@ -92,7 +92,7 @@ def test_every_flag_and_name_in_the_text_exists():
     flags = {
         flag for command in re.findall(r"^    (\w+) ", parser.format_help(), re.M) for flag in parser.flags_of(command)
     }
-    scripts = "".join(path.read_text() for path in (ROOT / "scripts").glob("*.*"))
+    scripts = "".join(path.read_text() for name in ("scripts", "benchmarks") for path in (ROOT / name).glob("*.*"))
     assert {flag for flag in re.findall(r"`(--\w+)", text) if flag not in flags and flag not in scripts} == set()
     names = set(re.findall(r"`(tbps\.(?!json|plugins)[\w.]+)", text))
     assert len(names) > 20 and all(pkgutil.resolve_name(name) for name in names)

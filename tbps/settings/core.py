@@ -142,7 +142,7 @@ class CoreSettings(BaseModel):
         0.1, "share of the identities in each split that has to be made", gt=0, lt=0.5, splits_data=True, common=True
     )
     split_seed: int = data(0, "seed of the splits that have to be made", ge=0, splits_data=True)
-    group_repeats: bool = data(True, "made splits keep likely repeats of one person together", splits_data=True)
+    group_repeats: bool = data(True, "held-out splits keep likely repeats of a person together", splits_data=True)
     vocab_path: Text = data(
         "", "word vocabulary: JSON or NAFS's pickle", free=True, used=when("language_model", "bilstm")
     )
@@ -235,11 +235,11 @@ class CoreSettings(BaseModel):
     optimizer: Literal["adam", "adamw", "sgd", "rmsprop", "adadelta", "adagrad"] = update(
         "adam", "the optimizer", common=True
     )
-    lr: float = update(2e-4, "rate of the heads, or of the towers with --backbone", gt=0, common=True)
-    branch_lr_factor: float = update(0.1, "the CNN's and text model's rate, over --lr", ge=0, used=_has_cnn)
-    head_lr_factor: float = update(1.0, "the heads' rate, over --lr", ge=0, used=_has_towers)
-    bias_lr_factor: float = update(1.0, "the towers' biases' rate, over --lr", ge=0, used=_has_towers)
-    layer_decay: float = update(1.0, "each block's rate, over the next one's", gt=0, le=1, used=_has_towers)
+    lr: float = update(2e-4, "learning rate of the heads, or of the towers with --backbone", gt=0, common=True)
+    branch_lr_factor: float = update(0.1, "multiplies --lr for the CNN and the text model", ge=0, used=_has_cnn)
+    head_lr_factor: float = update(1.0, "multiplies --lr for the heads", ge=0, used=_has_towers)
+    bias_lr_factor: float = update(1.0, "multiplies --lr for the towers' biases", ge=0, used=_has_towers)
+    layer_decay: float = update(1.0, "layer-wise learning rate decay", gt=0, le=1, used=_has_towers)
     wd: float = update(4e-5, "weight decay", ge=0, common=True)
     decay_gains: bool = update(True, "decay also one-dimensional weights, such as gains", used=_has_towers)
     adam_alpha: float = update(
@@ -266,20 +266,20 @@ class CoreSettings(BaseModel):
         le=1,
         used=lambda s: _decays_in_steps(s) or s.scheduler in ("warmup_exp_decay_lr", "plateau"),
     )
-    lr_decay_type: Literal["exponential", "fixed"] = schedule("exponential", "fixed holds the rate")
-    end_lr: float = schedule(0.0, "floor of the first group's rate", ge=0)
+    lr_decay_type: Literal["exponential", "fixed"] = schedule("exponential", "fixed holds the learning rate")
+    end_lr: float = schedule(0.0, "lowest learning rate of the first group", ge=0)
     warmup_epochs: float = schedule(
         0.0, "length of the warm-up", ge=0, stretches=True, used=lambda s: s.scheduler != "constant_lr", common=True
     )
     warmup_type: Literal["linear", "constant"] = schedule("linear", "shape of the warm-up", used=_warms_up)
     warmup_factor: float = schedule(
         0.001,
-        "share of the rate that the warm-up starts at",
+        "share of the learning rate that the warm-up starts at",
         ge=0,
         le=1,
         used=lambda s: _warms_up(s) and s.scheduler not in ABSOLUTE_WARMUP,
     )
-    warmup_lr: float = schedule(1e-5, "absolute rate that the warm-up starts at", ge=0, used=_warms_up_absolutely)
+    warmup_lr: float = schedule(1e-5, "learning rate that the warm-up starts at", ge=0, used=_warms_up_absolutely)
     warmup_recount: bool = schedule(True, "the clock starts after the warm-up", used=_warms_up_absolutely)
     warmup_iters: int = schedule(0, "length of the warm-up in steps", ge=0, stretches=True)
     max_iters: int = schedule(0, "length of the schedule in steps (default: the run's)", ge=0, stretches=True)
@@ -304,7 +304,7 @@ class CoreSettings(BaseModel):
     adapt_cooldown: int = adapt(0, "epochs ignored at the start and after a change", ge=0)
 
     flip_test: bool = scoring(False, "average each image's features with its mirror image's", common=True)
-    hub_weight: float = scoring(0.0, "how far a picture that suits most training captions is marked down", ge=0)
+    hub_weight: float = scoring(0.0, "weight of the penalty on pictures that suit most training captions", ge=0)
     reranking: bool = scoring(False, "also report scores re-ranked by visual neighbours", free=True)
     rerank_weight: float = scoring(1.0, "weight of the neighbours' overlap", ge=0, free=True, scores=True)
     shortlist: int = scoring(
@@ -312,7 +312,7 @@ class CoreSettings(BaseModel):
     )
     look_alikes: bool = scoring(False, "each of the best matches shares its score with those that look like it")
     check_outfits: bool = scoring(
-        True, "with a backbone, a search marks down people whose top and trousers have each other's colours"
+        True, "with a backbone, a search demotes people whose top and trousers have each other's colours"
     )
 
     device: str = machine(
