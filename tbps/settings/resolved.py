@@ -91,10 +91,10 @@ def resolve(flags: Mapping[str, object], base: Mapping[str, object] | None = Non
     if "warmup_epochs" in flags and "warmup_iters" in flags:
         raise UserError("--warmup_epochs and --warmup_iters both give the warm-up's length. Give one of them.")
     settings._code, used = plugin_code(settings.plugin, parts_of(settings))
-    settings.plugin_digest = hashlib.sha256(repr(sorted(used.items())).encode()).hexdigest()[:10] if used else ""
+    digest = hashlib.sha256(repr(sorted(used.items())).encode()).hexdigest()[:10] if used else ""
     settings._flags = dict(flags)
     settings._base = dict(base)
-    return settings
+    return settings.replace(plugin_digest=digest)
 
 
 def at_length(settings: Settings, epochs: int) -> Settings:

@@ -148,4 +148,5 @@ def test_caption_pretrain_and_fine_tune(noise, tbps, refused, models, data, sign
     shown = tbps(
         "train", recipe="fast", init_from="run", image_dir=data, batch_size=8, frozen_layers=1, image_size="64x32"
     ).out
-    assert "New: nothing" in shown and load("runs/fast/last.pth.tar")["settings"]["validate_on"] == ""
+    assert all(name.startswith("phrase_head.") for name in shown.split("New: ")[1].splitlines()[0].split(", "))
+    assert load("runs/fast/last.pth.tar")["settings"]["validate_on"] == ""

@@ -140,6 +140,7 @@ def test_the_wheel_holds_only_tbps(site):
 @pytest.mark.slow
 def test_the_example_trains_resumes_and_is_tested_indexed_and_compared(python, site, models, data):
     flags = tiny.flags_for("best", models, data, recipe="mine/gated.toml", gate_width=8, num_workers=0)
+    flags["patch_dropout"] = 0  # its draws depend on how a batch is divided among processes
     Path("script.py").write_text(f"""
 import multiprocessing, signal, tbps
 if __name__ == "__main__":
