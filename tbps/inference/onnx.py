@@ -119,7 +119,8 @@ class OnnxEncoder(BaseEncoder[np.ndarray]):
         """Gives the settings with which the original model gives the same features."""
         settings = self.info.settings
         positions = {"image_positions": "selected"} if settings.get("image_positions") == "selected" else {}
-        return {"image_size": list(self.image_size), "flip_test": settings["flip_test"], **positions}
+        head = {"phrase_weight": settings["phrase_weight"]} if settings.get("phrase_weight") else {}
+        return {"image_size": list(self.image_size), "flip_test": settings["flip_test"], **positions, **head}
 
 
 def session_options() -> "SessionOptions":

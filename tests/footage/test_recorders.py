@@ -29,7 +29,9 @@ def test_nothing_is_left_out_in_silence(tbps, trained, blobs):
     remux(write_video("a.avi", codec="mjpeg"), "clips/parts.mjpg", format="mpjpeg")
     write_video("clips/odd colours.mkv", SHORT, codec="libx264", colorspace="ycgco")
     done = tbps("index", "clips", detect=True, model_path=trained("cmpm"), out="index")
-    problems = {Path(line.split("video ")[1].split(".mkv")[0]).name: line for line in done.err.splitlines()}
+    *warnings, advice = done.err.splitlines()
+    problems = {Path(line.split("video ")[1].split(".mkv")[0]).name: line for line in warnings}
+    assert advice.startswith("Next: tbps search")
     assert problems.keys() == {"cut", "two", "odd colours"}
     assert "claims a length" in problems["cut"] and "2 video streams" in problems["two"]
     assert len(Index("index").search("red", within="parts.mjpg")) == 3
@@ -61,8 +63,10 @@ def test_the_times_that_an_earlier_release_misread_are_mended_with_no_decoding(b
         store.replace_files({file.name: replace(file, taken=file.taken + 2)})
         store.set_info(replace(store.info(), clocks_applied=True))
     assert Index("index").search("red")[0].when().startswith("2026-03-01 14:00:02")
-    monkeypatch.delattr(Video, "_decode")
-    (walk,) = build().search("red")
+    with monkeypatch.context() as patched:
+        patched.delattr(Video, "_decode")
+        updated = build()
+    (walk,) = updated.search("red")
     assert walk.when() == "2026-03-01 14:00:00 to 14:00:01 +01:00 (by its name)"
 
 
@@ -82,8 +86,11 @@ def test_frigates_folders_give_the_camera_and_the_time_and_a_walk_goes_on_across
     assert len(index.search("red")) == 2
     for match in index.search("red", within="gate", every_sighting=True):
         assert match.box == pytest.approx(box_of("red", (match.taken - walk.seen_from).total_seconds()), abs=3)
+    # As it was drawn, the yard's video is a trimmed copy of the gate's, which `forget` would erase too.
+    write_video(yard := "clips/2026-03-01/14/yard/00.00.mp4", SHORT, who=["blue"], since=2.1)
+    index = build()
     tbps("forget", "index", walk.number)
-    assert [match.path for match in index.search("red")] == [str(Path("clips/2026-03-01/14/yard/00.00.mp4").resolve())]
+    assert [match.path for match in index.search("red")] == [str(Path(yard).resolve())]
 
 
 @pytest.mark.parametrize("suffix", ["m4s", "mp4"])

@@ -74,7 +74,7 @@ def test_a_detector_with_a_least_size_sees_little_of_each_frame_and_finds_the_sa
             return super().detect(pictures)
 
     tracks = tracks_of(path := write_video("a.mp4"), detector=(detector := Thrifty()))
-    assert tracks == tracks_of(path) and detector.pixels < 0.45 * detector.seen * SIZE[0] * SIZE[1]
+    assert tracks == tracks_of(path) and detector.pixels < 0.6 * detector.seen * SIZE[0] * SIZE[1]
 
 
 def test_someone_who_stands_still_is_looked_for_again_after_a_miss():

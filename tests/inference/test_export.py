@@ -114,7 +114,7 @@ def test_an_onnx_export_is_tested_and_searches_its_checkpoints_index(onnx, tbps,
 @pytest.mark.slow
 def test_int8_is_close_smaller_and_has_its_own_index(onnx, refused, data, monkeypatch):
     source, whole = onnx("best")
-    traced = (SimpleNamespace(model=onnx_ir.load(whole / name)) for name in ("image.onnx", "text.onnx"))
+    traced = (SimpleNamespace(model=onnx_ir.load(whole / name)) for name in ("text.onnx", "image.onnx"))
     monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: next(traced))  # it would take long to give the same
     export_model(source, "int8", format="onnx", int8=True)
     found, expected = scores_of(load_model("int8"), data), scores_of(load_model(whole), data)

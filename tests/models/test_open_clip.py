@@ -90,7 +90,7 @@ def test_best_trains_on_one_and_the_run_then_needs_no_backbone(kind, data, tmp_p
     folder = write_model(tmp_path / kind, kind)
     start = load_model(backbone=folder).model.state_dict()
     flags = {"image_size": "64x32", "batch_size": 8, "num_epoches": 1, "frozen_layers": 1, "select_on": "last"}
-    run = train("best", backbone=folder, image_dir=data, **flags)
+    run = train("best", backbone=folder, image_dir=data, frozen_text_layers=1, **flags)
     folder.rename(tmp_path / "gone")
     changed = [name for name, x in run.model().model.state_dict().items() if name in start and not x.equal(start[name])]
     assert any("resblocks.1." in name for name in changed) and any(name.startswith("image_") for name in changed)

@@ -5,11 +5,13 @@ import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 from tbps import Index, load_model
+from tbps.search import query
 from tests.database import running_server
 from tests.release import interface
 from tests.videos import Blobs, everything_in
@@ -102,7 +104,8 @@ def test_an_index_of_format_2_keeps_its_matches_and_its_erasures_through_an_upda
 
 
 def assert_same_answers(index, source, released, tolerance):
-    found = interface.answers(index, source)
+    with patch.multiple(query, LIKE_WEIGHT=0.3, _whitened=lambda example, _: example):  # as the release weighed a like
+        found = interface.answers(index, source)
     assert not [match for match in found["every sighting"].values() if "out_" in match["file"]]
     for search, matches in released.items():
         expected = {n: match | {"score": pytest.approx(match["score"], abs=tolerance)} for n, match in matches.items()}

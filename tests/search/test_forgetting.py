@@ -142,7 +142,7 @@ def test_under_the_same_name_a_likeness_is_held_back_and_another_person_is_index
     forget_red()
     monkeypatch.setitem(footage.WALKERS, "white", footage.WALKERS["red"])
     write_video("clips/a.mp4", FIRST_SIX, who=["white"])
-    assert not update().err and people() == ["white"]
+    assert update().err.startswith("Next: ") and people() == ["white"]  # with no warning before that
     monkeypatch.setitem(footage.WALKERS, "red", (0, 5, 10, 50, 90))  # as after cutting off a part of the frame
     write_video("clips/a.mp4", FIRST_SIX, who=["red"])
     assert "Held back" in update().err and people() == []
