@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from argon2 import PasswordHasher
@@ -27,7 +28,7 @@ from tbps.search.server.accounts import Accounts
 from tbps.search.server.security import auth_middleware
 from tbps.utils import limits
 from tests.browser import PASSWORD, Page, chromium, needs_browser, serving
-from tests.videos import COLOURS, Blobs, box_of, colour_of, scene, scene_at, write_video, yellow_box
+from tests.videos import COLOURS, WALKERS, Blobs, box_of, colour_of, scene, scene_at, write_video, yellow_box
 
 AWKWARD = """
 const controls = [...document.querySelector(arguments[0]).querySelectorAll("button, select, summary, .choose")];
@@ -65,7 +66,8 @@ def browser(opened):
 def indexed(trained, tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
     write_video(folder / "clips/gate/a.mp4", started="2026-03-01T14:02:10Z")
-    write_video(folder / "clips/yard/b.mp4", who=["blue"])
+    with patch.dict(WALKERS, blue=(0, 5, 280, -50, 102)):  # on the same path, `forget` would take it for a copy
+        write_video(folder / "clips/yard/b.mp4", who=["blue"])
     model = load_model(trained("cmpm"))
     Index.build(folder / "clips", folder / "index", model, detect=True, detector=Blobs())
     return folder / "index", model
