@@ -44,7 +44,8 @@ def test_two_gpus_have_the_cpus_gradients(method, gpus, models, data):
 
 def test_frozen_weights_are_sent_once_and_follow_a_change(gpus, models, data, monkeypatch):
     stepper, batch = tiny.build(tiny.recipe_flags("best", models, data))
-    frozen = [weight for weight in stepper.model.parameters() if not weight.requires_grad]
+    towers = (*stepper.model.image_model.parameters(), *stepper.model.language_model.parameters())
+    frozen = [weight for weight in towers if not weight.requires_grad]
     sent = []
     broadcast = comm.broadcast_coalesced
     with monkeypatch.context() as patch:
