@@ -149,7 +149,7 @@ def test_under_the_same_name_a_likeness_is_held_back_and_another_person_is_index
     blobs.seen = 0
     assert "a.mp4: someone was forgotten" in update().err and not blobs.seen
     Path("clips/a.mp4").rename("clips/someone else.mp4")
-    assert not update().err and people() == ["red"]
+    assert update().err.startswith("Next: ") and people() == ["red"]
 
 
 def test_a_forgotten_person_stays_out_of_a_still_that_is_saved_again(update):
