@@ -101,8 +101,9 @@ class Description:
 
         claims = {claim.question: claim for claim in claims_of(understood.wanted)}
         self._parts = [*filter(None, map(self._claimed, claims.values())), *honoured.values()]
-        self.is_full = length >= FULL_LENGTH and says_more(understood.wanted)
-        self._is_covered = self._parts and not (says_more(understood.wanted) or model.unknown_words(understood.wanted))
+        has_other_words = says_more(understood.wanted)
+        self.is_full = length >= FULL_LENGTH and has_other_words
+        self._is_covered = self._parts and not (has_other_words or model.unknown_words(understood.wanted))
         self.has_colours = any(word.text in COLOURS for word in words_of(" ".join([understood.wanted, *honoured])))
         outfit = self._outfit(claims) if checks_outfit else None
         self.outfit = None if outfit is None else OUTFIT_WEIGHT / length * min(FULL_LENGTH / length, 1) * outfit
