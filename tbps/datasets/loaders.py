@@ -25,6 +25,7 @@ class EpochSampler(Sampler[list[tuple[int, int]]]):
 
     The order depends on the seed and the epoch alone. With `pairs_per_identity`, a batch holds that many pairs of each
     of its identities. If it is `balanced`, every identity comes equally often, however many pairs it has.
+    With `most_batches`, an epoch ends early, and each one draws other pairs.
     """
 
     labels: np.ndarray
@@ -32,6 +33,7 @@ class EpochSampler(Sampler[list[tuple[int, int]]]):
     seed: int
     pairs_per_identity: int = 0
     balanced: bool = False
+    most_batches: int = 0
 
     def __post_init__(self) -> None:
         size = f"--batch_size {self.batch_size}"
@@ -67,6 +69,8 @@ class EpochSampler(Sampler[list[tuple[int, int]]]):
             self.batches = self._identity_batches(generator)
         else:
             self.batches = self._shuffled_groups(generator)
+        if self.most_batches and not feature_pass:
+            self.batches = self.batches[: self.most_batches]
 
     def _shuffle_within_identities(self, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Gives the pairs sorted by identity and shuffled within each, where each identity starts, and its size."""

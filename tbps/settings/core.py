@@ -219,6 +219,7 @@ class CoreSettings(BaseModel):
     micro_batch_size: int = training(
         0, "pairs in memory at once; the loss still sees the whole batch", ge=0, free=True, scores=True, common=True
     )
+    epoch_steps: int = training(0, "end each epoch after this many steps, for short runs of equal cost", ge=0)
     eval_steps: int = training(0, "also validate, and select the best model, every this many steps", ge=0, common=True)
     sampler: Literal["random", "identity", "balanced"] = training("random", "how batches are drawn", common=True)
     pairs_per_identity: int = training(

@@ -40,6 +40,7 @@ BEFORE_IT_EXISTED: Flags = {
     "refit_images": 0,
     "phrase_weight": 0.0,
     "fields": [],
+    "epoch_steps": 0,
 }
 # What an index of an untuned backbone used, if it does not record these.
 OLD_INDEX_DEFAULTS = {

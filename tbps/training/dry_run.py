@@ -148,7 +148,7 @@ def _time_pair_weights(trainer: Trainer) -> float:
         with closing(trainer.batches()) as batches:
             batch = next(batches)
         seconds = timeit(lambda: trainer.stepper.features(batch, images_only=images_only)["image"].cpu(), number=1)
-        raise _PassTimed(trainer.steps_per_epoch * seconds)
+        raise _PassTimed(len(trainer.pairs) / trainer.settings.batch_size * seconds)
 
     try:
         trainer.model.pair_weights(timed_pass, 0, trainer.record["source"])

@@ -108,7 +108,9 @@ def prepare_run(settings: Settings, resumed: Checkpoint | None = None, data: Tra
     pairs.shuffle_captions(settings.caption_noise, derive(settings.seed, "noise"))
     per_identity = 0 if settings.sampler == "random" else settings.pairs_per_identity
     balanced = settings.sampler == "balanced"
-    sampler = EpochSampler(pairs.labels, settings.batch_size, settings.seed, per_identity, balanced=balanced)
+    sampler = EpochSampler(
+        pairs.labels, settings.batch_size, settings.seed, per_identity, balanced, settings.epoch_steps
+    )
     return PreparedRun(settings, data, pairs, sampler, resumed, started_from)
 
 

@@ -85,6 +85,14 @@ def test_the_identity_sampler_gives_groups_of_distinct_identities():
     assert list(sampler) == first[2:]
 
 
+def test_a_shortened_epoch_is_the_start_of_the_whole_one_and_a_feature_pass_still_sees_every_pair():
+    labels = np.arange(40) // 4
+    short = EpochSampler(labels, 4, 0, most_batches=3)
+    assert list(short) == list(EpochSampler(labels, 4, 0))[:3]
+    short.set_epoch(1, feature_pass=True)
+    assert set(short.batches.flatten()) == set(range(40))
+
+
 def test_every_recipe_is_valid_and_no_recipe_means_nafs_defaults():
     assert {resolve({"recipe": name}).method for name in RECIPES} == set(tiny.METHODS) - {"best"} | {"phrases"}
     assert resolve({}).stored() == Settings().stored()
