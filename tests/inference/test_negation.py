@@ -11,6 +11,7 @@ from tbps.inference.language import negation
 from tbps.inference.language.negation import understand
 
 READINGS = {
+    "a cup in the hand not holding his bag": "a cup in the hand his bag; IGNORED not holding",
     "no backpack": "a person; NOT backpack",
     "A man without a safety vest": "A man; NOT a safety vest",
     "a woman in a red coat, no backpack, black trousers": "a woman in a red coat, black trousers; NOT backpack",

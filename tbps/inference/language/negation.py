@@ -85,6 +85,7 @@ NEGATION = re.compile(
     | a?(?<![sKw])(?P<subject>C)[:-]?B*NB*v(?![wb])  # "a backpack is not visible"
     | [Kb]?(?:[CT][:-]?N?D|w:[Dn])(?=[,.])  # "hat: unknown"
     | (?:[Nn][Bw]?D|DD|N[BWY]*[nm])[^,.+]*  # "not sure if he had a hat", "not without a hat"
+    | (?<=b)NY(?=s)  # "the hand not holding the phone" is about a hand, and there is a phone
     | (?:(?P<no>n)|m|N(?![wv])){LINKS}(?P<things>{LISTED}(?(no)|(?:&a?C)*)){WHERE}
     | [Nnm]{LINKS}(?:wa[Kw]*[CT]|V?[as]?K*[wvb]?(?:[aspe]*[wvb](?![CT]))?)  # the rest: "not quite visible"
     )""",
