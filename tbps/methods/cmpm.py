@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from tbps.datasets.transforms import IMAGENET
-from tbps.models.kernels import band_means, without_padding
+from tbps.models.kernels import band_means, real_positions, without_padding
 from tbps.models.pretrained import PretrainedParts
-from tbps.models.two_branch import Bert, BiLstm, Cnn, TwoBranch, real_positions
+from tbps.models.two_branch import Bert, BiLstm, Cnn, TwoBranch
 from tbps.settings import register_method
 from tbps.utils.devices import on_host
 from tbps.utils.tensors import Features

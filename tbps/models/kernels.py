@@ -78,6 +78,11 @@ def band_means(x: Tensor, count: int) -> Tensor:
     return torch.stack([band.flatten(1, -2).mean(1) for band in bands], dim=1)
 
 
+def real_positions(lengths: Tensor, size: int) -> Tensor:
+    """Marks the positions that are not padding, as [B, size]."""
+    return torch.arange(size, device=lengths.device) < lengths[:, None]
+
+
 def without_padding(tokens: Tensor, lengths: Tensor) -> Tensor:
     """Cuts off the positions that no caption of the batch uses. An exported graph keeps them."""
     return tokens if torch.compiler.is_compiling() else tokens[:, : int(lengths.max())]

@@ -14,6 +14,7 @@ from tbps.datasets.annotations import Annotations
 from tbps.datasets.pedes import PairDataset
 from tbps.models.hubness import Hubness
 from tbps.models.inputs import Inputs
+from tbps.models.kernels import real_positions
 from tbps.models.objective import Batch, Objective, with_swapped_text
 from tbps.models.pretrained import PartsRecord, PretrainedParts
 from tbps.settings import ENTRIES, METHODS, Flags, Settings, as_settings, missing_plugin, registered_losses
@@ -263,8 +264,7 @@ class Model(nn.Module):
         if not self.keeps_tokens:
             return {"text": pooled}
         tokens = F.pad(tokens, (0, 0, 0, self.inputs.length - tokens.shape[1]))
-        mask = torch.arange(self.inputs.length, device=tokens.device) < lengths[:, None]
-        return {"text": pooled, "text_tokens": tokens, "text_mask": mask}
+        return {"text": pooled, "text_tokens": tokens, "text_mask": real_positions(lengths, self.inputs.length)}
 
     def position_options(self) -> dict[str, str]:
         """Gives `image_positions` for a record, unless they are interpolated: older records do not name those."""

@@ -65,10 +65,6 @@ def clip_vocabulary() -> tuple[dict[str, int], list[tuple[str, str]]]:
     return {renamed.get(token, token): number for token, number in own.encoder.items()}, list(own.bpe_ranks)
 
 
-def _output(pooled: Tensor, tokens: Tensor | None = None) -> TowerOutput:
-    return TowerOutput(pooled, pooled[:, None][:, :0] if tokens is None else tokens, pooled[:, :0])
-
-
 class _Tower(nn.Module):
     def __init__(self, network: Any, recompute: bool) -> None:
         super().__init__()
@@ -142,9 +138,9 @@ class OpenClipImageTower(_Tower):
         if not is_fitted and (positions := self._fitted_positions(images.shape[2:])):
             return torch.func.functional_call(self, positions, (images, details), {"is_fitted": True})
         if not details:
-            return _output(self.network(images))
+            return TowerOutput(self.network(images))
         found = self.network.forward_intermediates(images, indices=1, output_fmt="NCHW")
-        return _output(found["image_features"], found["image_intermediates"][0].flatten(2).mT)
+        return TowerOutput(found["image_features"], found["image_intermediates"][0].flatten(2).mT)
 
     def stripes(self, output: TowerOutput, size: Sequence[int], count: int) -> Tensor:
         """Averages the tokens of each horizontal band, from the top, as [B, count, token_width]."""
@@ -163,6 +159,6 @@ class OpenClipTextTower(_Tower):
     def forward(self, tokens: Tensor, lengths: Tensor, details: bool = False) -> TowerOutput:
         tokens = nn.functional.pad(tokens, (0, self.network.context_length - tokens.shape[1]), value=self.pad_id)
         if not details:
-            return _output(self.network(tokens))
+            return TowerOutput(self.network(tokens))
         found = self.network.forward_intermediates(tokens, indices=1)
-        return _output(found["text_features"], found["text_intermediates"][0])
+        return TowerOutput(found["text_features"], found["text_intermediates"][0])

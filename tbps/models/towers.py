@@ -26,8 +26,8 @@ class TowerOutput(NamedTuple):
     """What a tower gives. `tokens` and `attention` are filled only with `details=True`."""
 
     pooled: Tensor  # [B, width]
-    tokens: Tensor  # [B, L, width], in the joint space; empty unless asked for
-    attention: Tensor  # [B, L]: what the pooled token gives each one, averaged over heads; likewise
+    tokens: Tensor = torch.empty(0)  # [B, L, width], in the joint space
+    attention: Tensor = torch.empty(0)  # [B, L]: what the pooled token gives each one, averaged over heads
     places: Tensor | None = None  # [B, L]: where each token stood, if some patches were dropped
 
 
@@ -124,7 +124,7 @@ class Tower(nn.Module):
         """Runs the last block and the head, and pools the token at `places`."""
         last = self.blocks()[-1]
         if not details:
-            return TowerOutput(head(last(x, causal, places))[:, 0], x[:, :0], x[:, :0, 0])
+            return TowerOutput(head(last(x, causal, places))[:, 0])
         tokens = head(run_block(last, self.recompute)(x, causal))
         return TowerOutput(_at(tokens, places)[:, 0], tokens, last.attention_row(x, causal, places))
 
@@ -305,8 +305,7 @@ class TextTower(Tower):
         lengths = distinct[:, -1]
         x = self._frozen_outputs(distinct[:, :-1])
         x = self._lower(without_padding(x, lengths) if self.causal else x, self.causal, None, self.remembered_blocks)
-        pooled = self._pooled(x, lengths, False).pooled.index_select(0, inverse)
-        return TowerOutput(pooled, pooled[:, None][:, :0], pooled[:, :0])
+        return TowerOutput(self._pooled(x, lengths, False).pooled.index_select(0, inverse))
 
     def _can_remember(self) -> bool:
         """Whether the lower blocks are all frozen. A plug-in may have put adapters into them."""

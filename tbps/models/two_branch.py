@@ -7,7 +7,7 @@ import torchvision
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock, ResNet
 
-from tbps.models.kernels import Dropout, attention, dropout, run_block
+from tbps.models.kernels import Dropout, attention, dropout, real_positions, run_block
 from tbps.models.model import Model, ParameterGroup
 from tbps.models.pretrained import PretrainedParts
 from tbps.settings import Settings
@@ -157,11 +157,6 @@ def _read_weights(name: str) -> tuple[dict[str, Tensor], dict[str, str]]:
 # The text branches. Each gives an output for every position, [B, L, width].
 
 
-def real_positions(lengths: Tensor, size: int) -> Tensor:
-    """Marks the positions that are not padding, as [B, size]."""
-    return torch.arange(size, device=lengths.device) < lengths[:, None]
-
-
 class BiLstm(nn.Module):
     """Word vectors, read by one LSTM in each direction."""
 
@@ -174,7 +169,7 @@ class BiLstm(nn.Module):
     def forward(self, tokens: Tensor, lengths: Tensor) -> Tensor:
         # Each caption is reversed within its own length. Packed sequences would miss the CPU's fused kernel.
         places = torch.arange(tokens.shape[1], device=tokens.device)
-        mirror = torch.where(places < lengths[:, None], lengths[:, None] - 1 - places, places)
+        mirror = torch.where(real_positions(lengths, tokens.shape[1]), lengths[:, None] - 1 - places, places)
         with torch.autocast(tokens.device.type, enabled=False):  # rounding would build up along the caption
             ahead, _ = self.forwards(self.embedding(tokens))
             behind, _ = self.backwards(self.embedding(tokens.gather(1, mirror)))

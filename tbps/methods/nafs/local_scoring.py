@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tbps.models.kernels import dot_products
-from tbps.models.two_branch import real_positions
+from tbps.models.kernels import dot_products, real_positions
 from tbps.utils.tensors import Features
 
 CAPTION_BLOCK = 16
