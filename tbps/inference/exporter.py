@@ -17,6 +17,7 @@ from tbps.inference.pytorch import TorchEncoder
 from tbps.models.checkpoint import Checkpoint, open_checkpoint, selection, write_bundle_weights
 from tbps.models.export_format import DESCRIPTION, DIGESTS, UNFINISHED, ExportInfo, Provenance
 from tbps.models.hubness import NEAREST
+from tbps.models.model import method_class
 from tbps.models.pretrained import PartsRecord
 from tbps.settings import ENTRIES
 from tbps.utils import PathLike, Result, UserError, first_line, log, makedir, write_text
@@ -105,10 +106,11 @@ def _write_files(
     precision = {} if form == "bundle" else {"precision": "fp32"}
     path = checkpoint.path if checkpoint else None
     results = _results(checkpoint)
-    if form == "transformers" and checkpoint and checkpoint.settings.get("phrase_weight"):
-        log.warning("transformers runs the towers without the phrase head. A bundle or an ONNX export ranks better")
-        flags = {**flags, "phrase_weight": 0}
-        results = []  # they were scored with the head
+    if form == "transformers" and checkpoint:
+        for weight in filter(checkpoint.settings.get, method_class(checkpoint.settings["method"]).head_weights):
+            log.warning("transformers leaves out the head of --%s. A bundle or an ONNX export ranks better", weight)
+            flags = {**flags, weight: 0}
+            results = []  # they were scored with the head
     encoder = open_model(path, {**flags, "device": "cpu", **precision}, checkpoint=checkpoint)
     assert isinstance(encoder, TorchEncoder)  # an ONNX export does not open as a checkpoint
     info = encoder.export_info(encoder.record(), _provenance(checkpoint))

@@ -6,11 +6,10 @@ from torch import Tensor, nn
 
 from tbps import losses
 from tbps.methods.phrases import PhraseModel
-from tbps.models.identity_head import features_with_parts
+from tbps.models.kernels import real_positions
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
 from tbps.settings import register_method
-from tbps.utils.devices import on_host
 from tbps.utils.tensors import Features
 
 HEAD_WIDTH = 32
@@ -50,6 +49,7 @@ class CrossEncoder(PhraseModel):
 
     default_recipe = "rerank"
     own_losses = ("matching",)
+    reads_tokens = True
     unstored = ("patches",)
 
     def build(self, parts: PretrainedParts) -> None:
@@ -64,15 +64,12 @@ class CrossEncoder(PhraseModel):
     def loss_parameters(self) -> dict[str, Tensor]:
         return super().loss_parameters() | dict(self.matcher.named_parameters("matcher"))
 
-    def image_features(self, images: Tensor, seed: int = 0) -> Features:
-        output = self.image_model(images, details=True)
-        return features_with_parts(self, images, output) | {"patches": self.narrow_patches(output.tokens)}
+    def image_outputs(self, pooled: Tensor, tokens: Tensor) -> Features:
+        return super().image_outputs(pooled, tokens) | {"patches": self.narrow_patches(tokens)}
 
-    def text_features(self, text: Features) -> Features:
-        output = self.language_model(text["tokens"], on_host(text, "length"), details=True)
-        is_word = torch.arange(output.tokens.shape[1], device=output.tokens.device) < text["length"][:, None]
-        own = {"words": self.narrow_words(output.tokens) * is_word[..., None], "token_ids": text["tokens"]}
-        return self.text_outputs(output.pooled, output.tokens, text["length"]) | own
+    def text_outputs(self, pooled: Tensor, tokens: Tensor, lengths: Tensor) -> Features:
+        words = self.narrow_words(tokens) * real_positions(lengths, tokens.shape[1])[..., None]
+        return super().text_outputs(pooled, tokens, lengths) | {"words": words}
 
     def loss(self, name: str, batch: Batch) -> Tensor:
         """Each caption picks its image from the other people's that the towers like best, and each image likewise."""

@@ -138,6 +138,7 @@ class PhraseModel(DualEncoder):
 
     default_recipe = "best"
     extends_embeddings = True
+    head_weights = ("phrase_weight",)
 
     def build(self, parts: PretrainedParts) -> None:
         super().build(parts)
@@ -175,9 +176,6 @@ class PhraseModel(DualEncoder):
             if len(twice := tokenizer.encode(f"{word} {word}")) == 2:  # a token differs with a space before it
                 ids.update(twice)
         return _padded(torch.tensor(sorted(ids)), MOST_FILLERS, NONE)
-
-    def scoring_options(self) -> dict[str, object]:
-        return super().scoring_options() | ({"phrase_weight": self.settings.phrase_weight} if self.phrase_head else {})
 
     def index_image(self, features: Features) -> Features:
         indexed = super().index_image(features)

@@ -22,7 +22,6 @@ from tbps.utils.results import EpochLine, Result, StepValidation, Summary
 from tbps.utils.tensors import read_tensor_file, write_tensor_file
 
 FORMAT_VERSION = 4
-CHOOSE_HEADS = ("losses", "phrase_weight")  # with these, a user may leave a head out on purpose
 PER_IDENTITY = (  # these tensors have a row for each training identity, so a new run never takes them
     "objective.W",
     "objective.classifier",
@@ -190,7 +189,8 @@ class Checkpoint:
             )
         unused = [key for key in self.weights if key not in own and not key.startswith("objective.")]
         trained = self.settings_with({})
-        if any(getattr(settings, name) != getattr(trained, name) for name in CHOOSE_HEADS):
+        choose_heads = ("losses", *model.head_weights)  # with these, a user may leave a head out on purpose
+        if any(getattr(settings, name) != getattr(trained, name) for name in choose_heads):
             unused = [key for key in unused if key.startswith(TOWERS) and "branch" not in key]
         if unused:
             raise unused_tensors(self.path, unused)

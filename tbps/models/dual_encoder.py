@@ -28,6 +28,7 @@ class DualEncoder(Model):
     default_recipe = "clip"
     scores_untrained = True
     reaches_into_towers: ClassVar[bool] = False  # it needs their layers, and so cannot use those of open_clip
+    reads_tokens: ClassVar[bool] = False  # its own `image_outputs` and `text_outputs` make something of the tokens
     clip_statistics: ClassVar[Statistics] = CLIP_STATISTICS
 
     @classmethod
@@ -115,11 +116,11 @@ class DualEncoder(Model):
             self.language_model.remembered_blocks = min(frozen_layers, len(self.language_model.layers) - 1)
 
     def image_features(self, images: Tensor, seed: int = 0) -> Features:
-        output = self.image_model(images, self.keeps_tokens)
+        output = self.image_model(images, self.keeps_tokens or self.reads_tokens)
         return self.image_outputs(output.pooled, output.tokens)
 
     def text_features(self, text: Features) -> Features:
-        output = self.language_model(text["tokens"], on_host(text, "length"), self.keeps_tokens)
+        output = self.language_model(text["tokens"], on_host(text, "length"), self.keeps_tokens or self.reads_tokens)
         return self.text_outputs(output.pooled, output.tokens, text["length"])
 
     def overrides(self, name: str) -> bool:

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tbps.models.model import Model
-from tbps.models.towers import ImageTower, TowerOutput
+from tbps.models.towers import ImageTower
 from tbps.utils.tensors import Features
 
 STRIPES = 4
@@ -13,9 +13,9 @@ EPSILON = 1e-5
 SHRINKAGE = 4.0  # of the whitening in `refitted`
 
 
-def features_with_parts(model: Model, images: Tensor, output: TowerOutput | None = None) -> Features:
+def features_with_parts(model: Model, images: Tensor) -> Features:
     """Gives the tower's `image` feature, and its `parts`: that feature followed by the mean token of each stripe."""
-    output = output or model.image_model(images, details=True)
+    output = model.image_model(images, details=True)
     stripes = model.image_model.stripes(output, images.shape[2:], STRIPES).flatten(1)
     return model.image_outputs(output.pooled, output.tokens) | {"parts": torch.cat([output.pooled, stripes], dim=1)}
 

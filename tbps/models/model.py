@@ -82,6 +82,7 @@ class Model(nn.Module):
     needed_losses: ClassVar[tuple[str, ...]] = ()  # without these, some of its heads would not be trained
     scores_untrained: ClassVar[bool] = False  # its pretrained parts already match text with images
     extends_embeddings: ClassVar[bool] = False  # its own scoring builds on `Model`'s, so `--hub_weight` applies
+    head_weights: ClassVar[tuple[str, ...]] = ()  # settings that weigh a head in the score; at 0, it has no such head
     unstored: ClassVar[tuple[str, ...]] = ()  # of `index_image`'s features; a search makes them again for its shortlist
     host_inputs: ClassVar[tuple[str, ...]] = ("length",)  # also kept on the CPU, for `on_host`
     keeps_tokens: ClassVar[bool] = False  # its features include the tokens; see `image_outputs` and `text_outputs`
@@ -251,7 +252,8 @@ class Model(nn.Module):
     def scoring_options(self) -> dict[str, object]:
         """The method's own settings that change its scores. A result records them."""
         own = self.settings.plugin_parts().get(f"method {self.settings.method}", [])
-        return self.settings.model_dump(mode="json", include=set(own))
+        weights = {name: weight for name in self.head_weights if (weight := getattr(self.settings, name))}
+        return self.settings.model_dump(mode="json", include=set(own)) | weights
 
     # The same for every method
 
