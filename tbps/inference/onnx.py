@@ -101,8 +101,8 @@ class OnnxEncoder(BaseEncoder[np.ndarray]):
         return as_array(texts["embedding"]) @ as_array(images["embedding"]).T
 
     def scored_with(self) -> dict[str, object]:
-        precision = "int8" if self.info.int8 else "fp32"
-        return self._fixed_settings() | {"max_length": self.max_length, "precision": precision}
+        own = {"max_length": self.max_length, "precision": "int8" if self.info.int8 else "fp32"}
+        return self._fixed_settings() | own | self.info.scoring_options
 
     def record(self) -> ModelRecord:
         """Gives it the fingerprint of the model which it was exported from, unless it was quantised."""
@@ -119,8 +119,8 @@ class OnnxEncoder(BaseEncoder[np.ndarray]):
         """Gives the settings with which the original model gives the same features."""
         settings = self.info.settings
         positions = {"image_positions": "selected"} if settings.get("image_positions") == "selected" else {}
-        head = {"phrase_weight": settings["phrase_weight"]} if settings.get("phrase_weight") else {}
-        return {"image_size": list(self.image_size), "flip_test": settings["flip_test"], **positions, **head}
+        options = {name: settings[name] for name in self.info.scoring_options if name in settings}
+        return {"image_size": list(self.image_size), "flip_test": settings["flip_test"], **positions, **options}
 
 
 def session_options() -> "SessionOptions":

@@ -131,8 +131,7 @@ class TorchEncoder(BaseEncoder[Tensor]):
     def record(self) -> ModelRecord:
         blank = self.encode_images([Image.new("RGB", (1, 1))])
         shapes = {name: list(rows.shape[1:]) for name, rows in blank.items() if name not in self.unstored}
-        options_of_method = self.settings.plugin_parts().get(f"method {self.settings.method}", [])
-        names = {*RECORDED_SETTINGS, *options_of_method, *self.model.scoring_options()}
+        names = {*RECORDED_SETTINGS, *self.model.scoring_options()}
         settings = self.settings.model_dump(mode="json", include=names) | self.model.position_options()
         if tokenizer := self.settings.tokenizer:
             settings["tokenizer"] = str(Path(tokenizer).resolve()) if Path(tokenizer).exists() else tokenizer
@@ -185,6 +184,7 @@ class TorchEncoder(BaseEncoder[Tensor]):
             tokenizer_digest=record.tokenizer or "",
             preparation=Preparation.model_validate(preparation),
             width=record.shapes["embedding"][0],
+            scoring_options=self.model.scoring_options(),
         )
 
 

@@ -64,6 +64,7 @@ class ExportInfo(BaseModel):
     tokenizer_digest: str
     preparation: Preparation
     width: int  # of an embedding
+    scoring_options: Plain = {}  # as the model gave them. Earlier releases noted none
     int8: bool = False
     files: dict[str, int] = {}  # the size of each of the others, in bytes
 

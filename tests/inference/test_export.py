@@ -19,6 +19,8 @@ from tbps import Index, export_model, load_model, train
 from tbps import test as score
 from tbps.cli import HEAVY_PACKAGES
 from tbps.inference import exporter
+from tbps.inference.onnx import OnnxEncoder
+from tbps.models.export_format import ExportInfo
 from tbps.utils.errors import EXTRAS
 from tests import tiny
 from tests.disk import full_disk
@@ -52,6 +54,12 @@ def test_a_bundle_scores_as_its_checkpoint_and_holds_nothing_private(method, tbp
     ours, theirs = (score(place, image_dir=tiny.data_for(method, data)) for place in ("bundle", trained(method)))
     assert all(ours[key] == theirs[key] for key in ("t2i", "trained_on", "selected_on", "seen_in_training"))
     assert 2 * Path("bundle/model.safetensors").stat().st_size < (trained(method) / "last.pth.tar").stat().st_size
+
+    # An ONNX export has the same description, and opens its graphs only to encode.
+    options = {"attributes": {"cosine_weight": 15}, "best": {"phrase_weight": 0.025}}.get(method, {})
+    described = OnnxEncoder(Path("bundle"), ExportInfo.read(Path("bundle")), options, {})
+    assert described.scored_with() == load_model("bundle", precision="fp32").scored_with()
+    assert options.items() <= described.record().settings.items() and "local_score" not in described.record().settings
 
 
 def test_a_bundle_starts_a_run_and_its_card_has_the_scores(demo, data):
