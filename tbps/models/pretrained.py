@@ -88,12 +88,16 @@ class PretrainedParts:
         self._flag = "--backbone" if settings.backbone else "--language_model"
         self._fix = f"Check the name and the connection, or give {self._flag} a folder that holds the model."
 
+    def _pinned(self, model: str = "") -> tuple[str, str | None]:
+        """Gives the repository of the main model or of another, and its commit, once `state` records one."""
+        repository = split_revision(model or self.name)[0]
+        return repository, self.state.get("revisions", {}).get(repository)
+
     def _from_pretrained(self, auto_class: str, name: str = "", **options: object) -> Any:
         """Loads from the folder, or from one commit of the hub repository, which `state` records."""
-        repository = split_revision(name or self.name)[0]
-        if repository not in self.state.get("revisions", {}):
+        if not self._pinned(name)[1]:
             self._file("tokenizer_config.json" if name else "config.json", name)
-        revision = self.state.get("revisions", {}).get(repository)
+        repository, revision = self._pinned(name)
         with quiet_transformers() as library:
             return getattr(library, auto_class).from_pretrained(repository, revision=revision, **options)
 
@@ -106,16 +110,15 @@ class PretrainedParts:
 
     def once(self, what: object, compute: Callable[[], Any]) -> Any:
         """Computes a fact of the pretrained model. Those of a commit on the hub never change, and so are cached."""
-        commit = self.state.get("revisions", {}).get(split_revision(self.name)[0])
+        _, commit = self._pinned()
         is_fixed = commit and self.pretrained and not self.settings.tokenizer
         key = (commit, what, package_version("transformers"))
         return remembered("backbones", key, compute) if is_fixed else compute()
 
     def _file(self, name: str, model: str = "") -> Path | None:
         """Finds a file in the model's folder or repository, if it is there. The first one pins the commit."""
-        repository = split_revision(model := model or self.name)[0]
-        commit = self.state.get("revisions", {}).get(repository)
-        file = model_file(f"{repository}@{commit}" if commit else model, name)
+        repository, commit = self._pinned(model)
+        file = model_file(f"{repository}@{commit}" if commit else model or self.name, name)
         if file and not commit and not Path(repository).exists():
             self.state.setdefault("revisions", {})[repository] = file.parent.name
             log.info("Using %s@%s", repository, file.parent.name)
@@ -205,8 +208,7 @@ class PretrainedParts:
     def _processor_config(self) -> Plain:
         if self.is_open_clip():
             return {f"image_{key}": value for key, value in self._config()["preprocess_cfg"].items()}
-        repository = split_revision(self.name)[0]
-        revision = self.state.get("revisions", {}).get(repository)
+        repository, revision = self._pinned()
         with suppress(OSError), quiet_transformers() as library:
             return library.ImageProcessingMixin.get_image_processor_dict(repository, revision=revision)[0]
         return {}
