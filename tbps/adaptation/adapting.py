@@ -78,86 +78,80 @@ class Adapted:
         )
 
 
-@dataclass(frozen=True)
-class Adaptation:
-    """One call of `tbps adapt`. The fields are its flags, and `flags` are those that it shares with `tbps train`."""
-
-    source: Path
-    out: Path
-    detect: bool
-    detector: PathLike | None
-    track_folders: bool
-    per_track: int
-    captioner: str
-    flags: Flags
-
-    def run(self) -> Adapted:
-        """Crops, captions and trains."""
-        settings = self._settings(self.source)
-        options = {name: getattr(self, name) for name in ("detect", "track_folders", "per_track", "captioner")}
-        options |= {name: getattr(settings, name) for name in ("init_from", "validate_on")}
-        _begin_job(self.out, settings, options | {"source": str(self.source.resolve())})
-        if self.detect and not distributed.on_writer((self.out / CROPS / CROP_TABLE).exists):
-            distributed.on_writer(self._crop)
-        crops = find_crops(self.out / CROPS if self.detect else self.source)
-        if not distributed.on_writer((self.out / LABELS).exists):
-            self._label(crops, settings)
-        run_training(self._settings(crops.root))
-        return Adapted.of_run(self.out)
-
-    def _settings(self, images: Path) -> Settings:
-        flags = self.flags | _run_flags("adapt", self.out, images)
-        settings = training_settings(flags)
-        if settings.validate_on:
-            check_paths(settings.validate_on, "")
-        if start := settings.init_from:
-            if Path(start).exists() and (method := open_checkpoint(start).settings["method"]) not in STARTING_METHODS:
-                raise UserError(
-                    f"--init_from {start} is a model of the method {method}, which cannot be adapted. "
-                    "Start from a run of the recipe best, or from an untuned --backbone."
-                )
-            if not self.captioner:  # captions from attributes would harm a model that has learned from better ones
-                return settings
-        return training_settings(flags | {"losses": settings.losses | {"identity_nce": 1.0}})
-
-    def _crop(self) -> None:
-        machine = {name: self.flags[name] for name in MACHINE if name in self.flags}
-        _warn(crop(self.source, self.out / CROPS, per_track=self.per_track, detector=self.detector, **machine).messages)
-
-    def _label(self, crops: Crops, settings: Settings) -> None:
-        """Writes the data set. A track's caption comes from its first crop."""
+def adapt_into(
+    out: Path,
+    source: Path,
+    flags: Flags,
+    detect: bool,
+    detector: PathLike | None,
+    track_folders: bool,
+    per_track: int,
+    captioner: str,
+) -> Adapted:
+    """Crops, captions and trains. `flags` are those that `tbps adapt` shares with `tbps train`."""
+    settings = _adapting_settings(out, source, flags, captioner)
+    options = {"detect": detect, "track_folders": track_folders, "per_track": per_track, "captioner": captioner}
+    options |= {"init_from": settings.init_from, "validate_on": settings.validate_on, "source": str(source.resolve())}
+    _begin_job(out, settings, options)
+    if detect and not distributed.on_writer((out / CROPS / CROP_TABLE).exists):
+        cropping = {name: flags[name] for name in MACHINE if name in flags} | {"detector": detector}
+        distributed.on_writer(lambda: _warn(crop(source, out / CROPS, per_track=per_track, **cropping).messages))
+    crops = find_crops(out / CROPS if detect else source)
+    if not distributed.on_writer((out / LABELS).exists):
         _warn(crops.messages)
-        tracks = find_tracks(crops, self.track_folders)
+        tracks = find_tracks(crops, track_folders)
         try:
             training, held_out = (tracks, []) if settings.validate_on else hold_out_tracks(tracks)
         except UserError:  # it asks for more footage, which the next call has to crop
-            shutil.rmtree(self.out / CROPS, ignore_errors=True)
+            shutil.rmtree(out / CROPS, ignore_errors=True)
             raise
-        if len(training) < (needed := settings.batch_size // settings.pairs_per_identity):
-            raise UserError(f"A batch needs {needed} tracks, but {len(training)} are left. Lower --batch_size.")
-        log.info("%s tracks to learn from, and %s held out", f"{len(training):,}", f"{len(held_out):,}")
-        training = [track.spread(self.per_track) for track in training]
+        _label(out / LABELS, crops.root, [track.spread(per_track) for track in training], held_out, settings, captioner)
+    run_training(_adapting_settings(out, crops.root, flags, captioner))
+    return Adapted.of_run(out)
 
-        job = caption_job(self.out / LABELS)
-        to_describe = training + held_out if "identity_nce" in settings.losses else held_out
-        first_crops = Crops(crops.root, sorted(track.crops[0] for track in to_describe))
-        source = MODEL_LABELLED
-        if to_describe:
-            flags = settings.model_dump(include={*MACHINE, *(() if self.captioner else ("image_size",))})
-            captioner = load_captioner(self.captioner or settings.init_from or settings.backbone, flags)
-            source += f" by {captioner.name}"
-            distributed.on_writer(lambda: job.begin({"captioner": captioner.name}))
-            describe_crops(first_crops, captioner, job, 1, seed=0)
-        with distributed.shared_errors():
-            if distributed.is_writer():
-                captions = {one.name: one.captions[0] for one in descriptions(job, first_crops.names) if one.captions}
-                if held_out and not any(track.crops[0] in captions for track in held_out):
-                    job.delete()
-                    raise UserError(
-                        f"None of the held-out crops in {crops.root} could be described. Name another --captioner."
-                    )
-                write_rows(job.out, _label_rows(training, held_out, captions, source))
+
+def _adapting_settings(out: Path, images: Path, flags: Flags, captioner: str) -> Settings:
+    flags = flags | _run_flags("adapt", out, images)
+    settings = training_settings(flags)
+    if settings.validate_on:
+        check_paths(settings.validate_on, "")
+    if start := settings.init_from:
+        if Path(start).exists() and (method := open_checkpoint(start).settings["method"]) not in STARTING_METHODS:
+            raise UserError(
+                f"--init_from {start} is a model of the method {method}, which cannot be adapted. "
+                "Start from a run of the recipe best, or from an untuned --backbone."
+            )
+        if not captioner:  # captions from attributes would harm a model that has learned from better ones
+            return settings
+    return training_settings(flags | {"losses": settings.losses | {"identity_nce": 1.0}})
+
+
+def _label(
+    table: Path, root: Path, training: list[CropTrack], held_out: list[CropTrack], settings: Settings, captioner: str
+) -> None:
+    """Writes the data set of the crops below `root`. A track's caption comes from its first crop."""
+    if len(training) < (needed := settings.batch_size // settings.pairs_per_identity):
+        raise UserError(f"A batch needs {needed} tracks, but {len(training)} are left. Lower --batch_size.")
+    log.info("%s tracks to learn from, and %s held out", f"{len(training):,}", f"{len(held_out):,}")
+
+    job = caption_job(table)
+    to_describe = training + held_out if "identity_nce" in settings.losses else held_out
+    first_crops = Crops(root, sorted(track.crops[0] for track in to_describe))
+    source = MODEL_LABELLED
+    if to_describe:
+        flags = settings.model_dump(include={*MACHINE, *(() if captioner else ("image_size",))})
+        model = load_captioner(captioner or settings.init_from or settings.backbone, flags)
+        source += f" by {model.name}"
+        distributed.on_writer(lambda: job.begin({"captioner": model.name}))
+        describe_crops(first_crops, model, job, 1, seed=0)
+    with distributed.shared_errors():
+        if distributed.is_writer():
+            captions = {one.name: one.captions[0] for one in descriptions(job, first_crops.names) if one.captions}
+            if held_out and not any(track.crops[0] in captions for track in held_out):
                 job.delete()
+                raise UserError(f"None of the held-out crops in {root} could be described. Name another --captioner.")
+            write_rows(table, _label_rows(training, held_out, captions, source))
+            job.delete()
 
 
 def distil_into(out: Path, source: Path, flags: Flags) -> None:

@@ -42,10 +42,9 @@ def adapt(
         raise UserError(f"--per_track is {per_track}. Give a number from 2 to {limits.CROPS_A_TRACK:,}.")
     if (detector and not detect) or (track_folders and detect):
         raise UserError("--detect and --detector are for footage, and --track_folders is for crops. Choose one kind.")
-    from tbps.adaptation.adapting import Adaptation
+    from tbps.adaptation.adapting import adapt_into
 
-    named = str(captioner or "")
-    return Adaptation(Path(source), Path(out), detect, detector, track_folders, per_track, named, flags).run()
+    return adapt_into(Path(out), Path(source), flags, detect, detector, track_folders, per_track, str(captioner or ""))
 
 
 def distil(source: PathLike, out: PathLike, **settings: Any) -> Run:
@@ -101,8 +100,6 @@ def caption(
 
 def _check_table(out: Path) -> None:
     """Refuses a file of an unknown kind, and any that exists but the still empty table of `tbps crop`."""
-    check_writable(out, "--out")
-    if out.suffix.lower() not in TABLE_SUFFIXES:
-        raise UserError(f"--out {out} has to end in one of {', '.join(TABLE_SUFFIXES)}. Rename it.")
+    check_writable(out, "--out", TABLE_SUFFIXES)
     if out.exists() and not awaits_captions(out):
         raise UserError(f"--out {out} already exists, and may hold captions. Choose another name, or delete it.")
