@@ -16,7 +16,17 @@ from tbps.adaptation.captioners import Captioner, usable
 from tbps.adaptation.crops import Crops
 from tbps.datasets.columns import SOURCE_COLUMN
 from tbps.datasets.images import load_image
-from tbps.utils import MODEL_LABELLED, UnreadableImage, UserError, as_text, atomic_file, distributed, log, progress
+from tbps.utils import (
+    MODEL_LABELLED,
+    UnreadableImage,
+    UserError,
+    as_text,
+    atomic_file,
+    chunks,
+    distributed,
+    log,
+    progress,
+)
 from tbps.utils.jobs import Job
 from tbps.utils.seeds import derive
 
@@ -61,11 +71,10 @@ def describe_crops(crops: Crops, captioner: Captioner, job: CaptionJob, count: i
     """Describes this process's share of the images that the job still lacks, with `count` answers for each."""
     with distributed.shared_errors():  # all must have read the journals before any adds to its own
         left = _batches_left(crops.names, captioner.batch_size, job)
-    at_once = BATCHES_IN_A_ROUND * distributed.world_size()
     with ThreadPoolExecutor(4) as pool, progress(None, "Captioning", total=len(distributed.my_share(left))) as bar:
-        for start in range(0, len(left), at_once):
+        for batches in chunks(left, BATCHES_IN_A_ROUND * distributed.world_size()):
             with distributed.shared_errors():
-                for names in distributed.my_share(left[start : start + at_once]):
+                for names in distributed.my_share(batches):
                     opened = dict(zip(names, pool.map(_open, (crops.root / name for name in names)), strict=True))
                     job.add(_describe_batch(opened, captioner, count, derive(seed, names[0])), distributed.rank())
                     bar.update()
@@ -85,7 +94,7 @@ def descriptions(job: CaptionJob, names: list[str]) -> Iterator[Described]:
 def _batches_left(names: list[str], size: int, job: CaptionJob) -> list[list[str]]:
     """Cuts the batches from all the names, so that they are the same after an interruption, and drops what is done."""
     done = {name for batch in job.records() for name, *_ in batch}
-    left = [[name for name in names[start : start + size] if name not in done] for start in range(0, len(names), size)]
+    left = [[name for name in batch if name not in done] for batch in chunks(names, size)]
     if done:
         log.info("Going on: %s of %s images are still to do", f"{sum(map(len, left)):,}", f"{len(names):,}")
     return [batch for batch in left if batch]

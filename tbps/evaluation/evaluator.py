@@ -18,10 +18,10 @@ from tbps.evaluation.metrics import Ranking, make_result, trapezoid_map
 from tbps.evaluation.results import Direction
 from tbps.evaluation.split import EvalSplit, SplitContent
 from tbps.evaluation.table import ScoreTable, rank_photos
-from tbps.inference.encoder import BaseEncoder, as_array, chunks
+from tbps.inference.encoder import BaseEncoder, as_array
 from tbps.inference.pytorch import TorchEncoder, as_tensors
 from tbps.inference.reranking import second_stages
-from tbps.utils import UnreadableImage, UserError, atomic_file, distributed, package_version, progress, refusing
+from tbps.utils import UnreadableImage, UserError, atomic_file, chunks, distributed, package_version, progress, refusing
 from tbps.utils.devices import CPU, environment, to_device
 from tbps.utils.results import MODEL_LABELLED, Example, Result, Summary
 from tbps.utils.tensors import Features, concatenate, take

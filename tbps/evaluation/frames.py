@@ -12,9 +12,9 @@ from tbps.evaluation.metrics import Gallery, Ranking, make_result
 from tbps.evaluation.split import Identities
 from tbps.footage.detection import Detector, box_iou
 from tbps.footage.scanning import scan_pictures
-from tbps.inference.encoder import Arrays, BaseEncoder, chunks
+from tbps.inference.encoder import Arrays, BaseEncoder
 from tbps.inference.reranking import rerank_in_place, second_stages
-from tbps.utils import Result, UserError, progress
+from tbps.utils import Result, UserError, chunks, progress
 
 NEVER = 2**62  # the rank of a person whom the detector missed everywhere
 

@@ -11,9 +11,8 @@ from torch import Tensor
 from tbps.evaluation.metrics import Gallery, Ranking
 from tbps.evaluation.results import Direction
 from tbps.evaluation.split import PhotoSearch
-from tbps.inference.encoder import chunks
 from tbps.inference.reranking import Stage, rerank_in_place
-from tbps.utils import distributed, progress
+from tbps.utils import chunks, distributed, progress
 from tbps.utils.devices import send
 from tbps.utils.tensors import Features, concatenate, take
 

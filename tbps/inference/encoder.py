@@ -14,7 +14,7 @@ from PIL import Image
 
 from tbps.datasets.images import as_seen, load_image
 from tbps.models.tokenizer import Tokenizer
-from tbps.utils import PathLike, Plain, UnreadableImage, UserError
+from tbps.utils import PathLike, Plain, UnreadableImage, UserError, chunks
 
 Arrays = dict[str, np.ndarray]  # fp32 features by name, one row a sample; `embedding` holds unit vectors
 Array = TypeVar("Array", bound=ArrayLike)  # a NumPy array or a tensor
@@ -167,11 +167,6 @@ class BaseEncoder(ABC, Generic[Array]):
     @abstractmethod
     def save(self, folder: Path, record: ModelRecord) -> None:
         """Fills an empty folder with all that `load_model` needs to open the model again. `record` is its own."""
-
-
-def chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
-    """Cuts the items into runs of `size`. The last may be shorter."""
-    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def as_array(rows: ArrayLike) -> np.ndarray:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tbps.models.kernels import attention, run_block, without_padding
+from tbps.utils import chunks
 from tbps.utils.devices import send
 
 if TYPE_CHECKING:
@@ -317,8 +318,7 @@ class TextTower(Tower):
         keys = [sentence.numpy().tobytes() for sentence in sentences]
         outputs = {key: self._remembered[key] for key in keys if key in self._remembered}
         new = [row for row, key in enumerate(keys) if key not in outputs]
-        for start in range(0, len(new), SENTENCES_AT_ONCE):
-            rows = new[start : start + SENTENCES_AT_ONCE]
+        for rows in chunks(new, SENTENCES_AT_ONCE):
             # A short group is filled up, since the rounding depends on the shape, and a resumed run has other groups.
             x = self.embeddings(input_ids=sentences[np.resize(rows, SENTENCES_AT_ONCE)])
             for block in self.blocks()[: self.remembered_blocks]:

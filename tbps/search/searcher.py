@@ -14,7 +14,7 @@ from PIL import Image
 from tbps.datasets.images import load_image
 from tbps.datasets.words import words_with_letters
 from tbps.footage.tracking import SIGHTINGS_EACH
-from tbps.inference.encoder import BaseEncoder, chunks
+from tbps.inference.encoder import BaseEncoder
 from tbps.inference.language.description import Description, Phrases, Verdict
 from tbps.inference.language.negation import Understood
 from tbps.inference.reranking import RESCORED_AT_ONCE, Candidates, Reranker, Stage, second_stages
@@ -25,7 +25,7 @@ from tbps.search.query import Answer, Blend, Exemplar, Order, Query, blend, chec
 from tbps.search.records import Filter, Match, nobody_fits
 from tbps.search.stores.store import Store, find_match
 from tbps.search.visits import with_visits
-from tbps.utils import PathLike, UserError, log
+from tbps.utils import PathLike, UserError, chunks, log
 
 SAMPLED_ROWS = 1024  # of the index, to weigh a query's examples against its sentence
 GREY_PROBES = 4  # how many of the greyest-looking sightings are opened

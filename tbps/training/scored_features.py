@@ -11,11 +11,10 @@ from torch import Tensor
 
 from tbps.datasets.pedes import PairDataset
 from tbps.inference.api import open_model
-from tbps.inference.encoder import chunks
 from tbps.inference.pytorch import TorchEncoder
 from tbps.models.model import Model, in_fp32
 from tbps.settings import Settings
-from tbps.utils import distributed, progress
+from tbps.utils import chunks, distributed, progress
 from tbps.utils.devices import autocast, send
 from tbps.utils.seeds import derive
 from tbps.utils.tensors import Features, concatenate

@@ -1,6 +1,9 @@
 """Files, errors, the log and processes. What every folder needs is offered here, and none of it needs PyTorch."""
 
 # ruff: noqa: F401
+from collections.abc import Sequence
+from typing import TypeVar
+
 from tbps.utils.directory import (
     FIGURE_FORMATS,
     LOCK_SECONDS,
@@ -54,3 +57,10 @@ from tbps.utils.process import (
     package_version,
 )
 from tbps.utils.results import LEAST_IDENTITIES, MODEL_LABELLED, EpochLine, Result, RunRecord, StepLine, Summary
+
+T = TypeVar("T")
+
+
+def chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    """Cuts the items into runs of `size`. The last may be shorter."""
+    return [items[start : start + size] for start in range(0, len(items), size)]

@@ -29,11 +29,11 @@ from tbps.footage.scanning import scan_pictures, scan_video
 from tbps.footage.tracking import Tracker, mark_forgotten
 from tbps.footage.tracks import Sighting, Track
 from tbps.footage.video import Video, is_video
-from tbps.inference.encoder import Arrays, BaseEncoder, chunks
+from tbps.inference.encoder import Arrays, BaseEncoder
 from tbps.search.indexing.erasures import Erasures, ForgottenVideo, Screening
 from tbps.search.records import A_CROP, LAST_STABLE, File, TracksByFile
 from tbps.search.stores.store import Store
-from tbps.utils import UnreadableImage, UnreadableVideo
+from tbps.utils import UnreadableImage, UnreadableVideo, chunks
 
 FILE_GAP = 1.5  # seconds between one file's end and the next one's start, since clocks state whole seconds
 STILL_WRITTEN = 60  # seconds. Hashing all of such a video each time that it grows would take longer than its new frames

@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from tbps.inference.api import load_model, load_recorded
-from tbps.inference.encoder import BaseEncoder, ModelRecord, chunks
+from tbps.inference.encoder import BaseEncoder, ModelRecord
 from tbps.inference.language.description import PHRASES, Phrases
 from tbps.search.indexing.adding import Changes
 from tbps.search.pictures import file_problem, read_picture
@@ -14,7 +14,7 @@ from tbps.search.records import Match
 from tbps.search.stores.store import FeatureBatches, SaveModel, Store
 from tbps.settings import Flags, overlay, validate
 from tbps.settings.scopes import DEFAULT_BACKBONE
-from tbps.utils import UnreadableImage, UnreadableVideo, UserError, progress, split_revision
+from tbps.utils import UnreadableImage, UnreadableVideo, UserError, chunks, progress, split_revision
 from tbps.utils.cache import remembered
 
 LEAVE_FEATURES_ALONE = ("device", "gpus", "batch_size", "micro_batch_size", "num_workers", "plugin")
