@@ -84,11 +84,15 @@ class TorchEncoder(BaseEncoder[Tensor]):
         return cls(model, origin)
 
     @torch.no_grad()
-    def image_batch(self, pixels: ArrayLike) -> Features:
-        images = self._normalised(pixels)
+    def image_features(self, pixels: ArrayLike, *, mirrored: bool) -> Features:
+        """Gives the model's `image_features` of one batch of `pixels`. With `mirrored`, its `--flip_test` counts."""
+        images = self.model.normalise(send(torch.as_tensor(pixels), self.device))
         with autocast(self.settings.precision, self.device):
-            features = self.model.scored_image_features(images)
-        return self.model.index_image(features)
+            return self.model.scored_image_features(images) if mirrored else in_fp32(self.model.image_features(images))
+
+    @torch.no_grad()
+    def image_batch(self, pixels: ArrayLike) -> Features:
+        return self.model.index_image(self.image_features(pixels, mirrored=True))
 
     @torch.no_grad()
     def text_batch(self, texts: Sequence[str]) -> Features:
@@ -104,16 +108,9 @@ class TorchEncoder(BaseEncoder[Tensor]):
 
     @torch.no_grad()
     def look_again(self, images: Sequence[Image.Image]) -> Arrays:
-        def unstored_features(pixels: ArrayLike) -> Features:
-            with autocast(self.settings.precision, self.device):  # mirror images play no part in these
-                features = in_fp32(self.model.image_features(self._normalised(pixels)))
-            indexed = self.model.index_image(features)
-            return {name: indexed[name] for name in self.unstored}
-
-        return as_arrays(self._collect(map(unstored_features, self._pixel_batches(images))))
-
-    def _normalised(self, pixels: ArrayLike) -> Tensor:
-        return self.model.normalise(send(torch.as_tensor(pixels), self.device))
+        batches = (self.image_features(pixels, mirrored=False) for pixels in self._pixel_batches(images))
+        indexed = map(self.model.index_image, batches)
+        return as_arrays(self._collect({name: batch[name] for name in self.unstored} for batch in indexed))
 
     def _collect(self, batches: Iterable[Features]) -> Features:
         return concatenate([to_device(batch, CPU) for batch in batches])

@@ -163,7 +163,7 @@ def _time_refitting(trainer: Trainer) -> float:
         return 0.0
     encoder = TorchEncoder(trainer.model)
     some = images[: encoder.batch_size * distributed.world_size()]
-    batches = scored_features(encoder, trainer.pairs, some, trainer.settings, "Timing the refit", mirrored=False)
+    batches = scored_features(encoder, trainer.pairs, some, "Timing the refit", mirrored=False)
     return timeit(lambda: list(batches), number=1) * len(images) / len(some)
 
 

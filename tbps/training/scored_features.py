@@ -3,7 +3,7 @@
 A method gets those of the model that the run starts from, and those of the trained model to refit its heads.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -12,33 +12,28 @@ from torch import Tensor
 from tbps.datasets.pedes import PairDataset
 from tbps.inference.api import open_model
 from tbps.inference.pytorch import TorchEncoder
-from tbps.models.model import Model, in_fp32
+from tbps.models.model import Model
 from tbps.settings import Settings
 from tbps.utils import chunks, distributed, progress
-from tbps.utils.devices import autocast, send
 from tbps.utils.seeds import derive
 from tbps.utils.tensors import Features, concatenate
 
 MOST_REFIT_IMAGES = 20_000  # roughly; their features are held in memory
 
 
-@torch.no_grad()
 def scored_features(
-    encoder: TorchEncoder, dataset: PairDataset, images: np.ndarray, settings: Settings, title: str, *, mirrored: bool
+    encoder: TorchEncoder, dataset: PairDataset, images: np.ndarray, title: str, *, mirrored: bool
 ) -> Iterator[Features]:
     """Yields the features of this process's share of the `images`, on the CPU, with their `label` and any `attributes`.
 
     With `mirrored`, the model's `--flip_test` counts. An image that cannot be read is left out, as training reports it.
     """
-    model = encoder.model
     mine = chunks(distributed.my_share(images.tolist()), encoder.batch_size)
     batches = encoder.read_files(dataset.image_root, dataset.paths, mine)
-    encode: Callable[[Tensor], Features] = model.scored_image_features if mirrored else model.image_features
     for read, pixels, _ in progress(batches, title, total=len(mine), unit="batches"):
         if not read:
             continue
-        with autocast(settings.precision, encoder.device):
-            features = in_fp32(encode(model.normalise(send(torch.from_numpy(pixels), encoder.device))))
+        features = encoder.image_features(pixels, mirrored=mirrored)
         features["label"] = torch.from_numpy(dataset.image_labels[read])
         if dataset.attributes is not None:
             features["attributes"] = dataset.attributes[read]
@@ -52,7 +47,7 @@ def starting_features(dataset: PairDataset, settings: Settings, device: torch.de
     teacher = open_model(settings.init_from, machine | untuned | {"num_workers": settings.num_workers})
     assert isinstance(teacher, TorchEncoder)  # a run cannot start from an ONNX export
     images = np.arange(len(dataset.image_labels))
-    return scored_features(teacher, dataset, images, settings, "Asking the teacher", mirrored=True)
+    return scored_features(teacher, dataset, images, "Asking the teacher", mirrored=True)
 
 
 def images_for_refitting(model: Model, dataset: PairDataset, seed: int) -> np.ndarray:
@@ -76,6 +71,6 @@ def refitted_heads(model: Model, dataset: PairDataset, settings: Settings) -> di
     weights mixed in, and sees whole pictures.
     """
     images = images_for_refitting(model, dataset, settings.seed)
-    mine = list(scored_features(TorchEncoder(model), dataset, images, settings, "Refitting the heads", mirrored=False))
+    mine = list(scored_features(TorchEncoder(model), dataset, images, "Refitting the heads", mirrored=False))
     batches = [batch for share in distributed.gather_objects(mine) for batch in share]
     return model.refitted(concatenate(batches))
