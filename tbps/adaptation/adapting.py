@@ -24,7 +24,6 @@ from tbps.training.api import training_settings
 from tbps.training.launch import run_training
 from tbps.training.step import training_devices
 from tbps.utils import MODEL_LABELLED, PathLike, UserError, distributed, limits, log
-from tbps.utils.devices import gpus_among
 from tbps.utils.jobs import Job
 
 # What the two commands keep in their run's folder, beside the run:
@@ -174,7 +173,7 @@ def _run_flags(recipe: str, out: Path, images: Path) -> dict[str, object]:
 
 def _begin_job(out: Path, settings: Settings, options: Mapping[str, object]) -> None:
     """Joins the other processes, and refuses a folder that holds anything but this command's earlier work."""
-    distributed.join(gpus_among(training_devices(settings)))
+    distributed.join(training_devices(settings)[0])
     job = Job[None](out, out / DATA)
     distributed.on_writer(job.check_out_folder)
     distributed.on_writer(lambda: job.begin(options, free=() if (out / LABELS).exists() else LABELLING_OPTIONS))

@@ -28,7 +28,6 @@ from tbps.models.export_format import ExportInfo, find_export
 from tbps.models.run_folder import LAST, METRICS, REPORT, read_metrics, read_steps
 from tbps.settings import Flags, Settings, describe_settings, overlay, scoring_settings, validate
 from tbps.utils import PathLike, Result, UserError, distributed, log, log_file, write_json
-from tbps.utils.devices import gpus_among
 
 UNSAFE_IN_NAMES = re.compile(r"[^\w-]+")
 NOT_FOR_THE_MODEL = (*DATA_SETTINGS, "checkpoint_dir", "reranking", "rerank_weight")
@@ -122,7 +121,7 @@ def _score_crops(checkpoint: Checkpoint | None, annotations: Annotations, job: S
     else:
         encoder = _open_encoder(checkpoint, job)
         if isinstance(encoder, TorchEncoder):
-            distributed.join(gpus_among([encoder.device]))
+            distributed.join(encoder.device)
         scored = Evaluator(encoder, split, content).evaluate(settings.rerank_weight if settings.reranking else None)
         add_reading(scored, encoder)
         if isinstance(encoder, TorchEncoder):

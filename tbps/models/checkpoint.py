@@ -125,7 +125,7 @@ class Checkpoint:
     @property
     def from_nafs(self) -> bool:
         """Whether NAFS's own code wrote the file."""
-        return self.written_by == "NAFS"
+        return self.imported and self.written_by == "NAFS"
 
     @property
     def step(self) -> int | None:

@@ -38,7 +38,7 @@ from tbps.training.scored_features import starting_features
 from tbps.training.step import count_chunks, place, training_devices
 from tbps.training.trainer import Trainer
 from tbps.utils import describe_environment, distributed, exclusive, log, log_file
-from tbps.utils.devices import compute_dtype, gpus_among
+from tbps.utils.devices import compute_dtype
 from tbps.utils.seeds import derive
 
 COUNTED_CAPTIONS = 2000  # a sample, to estimate how many training captions are cut
@@ -81,7 +81,7 @@ def start_processes(settings: Settings) -> list[torch.device]:
     """Chooses this process's devices, and joins the other processes. A wrong method is refused before that."""
     _check_method(settings)
     devices = training_devices(settings)
-    distributed.join(gpus_among(devices))
+    distributed.join(devices[0])
     return devices
 
 
@@ -173,7 +173,7 @@ def _claim_folders(settings: Settings, stack: ExitStack) -> None:
 def _settings_to_go_on_with(settings: Settings, resumed: Checkpoint) -> Settings:
     if resumed.training:
         settings = resumed_settings(settings, resumed.settings)
-    elif resumed.imported and resumed.from_nafs:
+    elif resumed.from_nafs:
         settings = settings.replace(**resumed.settings)
     # With --resume, model_path named the checkpoint. In settings.toml it must again mean the pretrained weights.
     return settings.replace(model_path=resumed.settings.get("model_path", ""))

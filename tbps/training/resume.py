@@ -64,7 +64,7 @@ def refuse_other_logs(checkpoint: Checkpoint, logs: Path) -> None:
 def _check_resumable(checkpoint: Checkpoint, settings: Settings, found: dict[str, str]) -> None:
     """Refuses settings or data that differ from the run's, and lists the differences."""
     if not checkpoint.training:
-        if checkpoint.from_nafs and checkpoint.imported:
+        if checkpoint.from_nafs:
             return
         raise UserError(
             f"{checkpoint.path} holds no run that tbps can resume. Start a new one from it with --init_from."

@@ -82,7 +82,7 @@ def training_devices(settings: Settings) -> list[torch.device]:
 def place(model: Model, devices: Sequence[torch.device]) -> Network:
     """Moves the model to its devices, and wraps it in `DataParallel` or, under torchrun, `DistributedDataParallel`."""
     gpus = gpus_among(devices)
-    distributed.join(gpus)
+    distributed.join(devices[0])
     model.move_to(devices[0])
     if gpus:
         torch.backends.cudnn.benchmark = True

@@ -20,14 +20,14 @@ def launched() -> bool:
     return "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
-def join(gpus: list[int]) -> None:
+def join(device: torch.device) -> None:
     """Joins the launch, unless the program has already made a process group. Tensors on the CPU travel by gloo."""
     if _joined() and "cpu" not in dist.get_backend_config():
         raise UserError('tbps also sends tensors on the CPU. Call init_process_group("cpu:gloo,cuda:nccl").')
     if launched() and not dist.is_initialized():
-        if gpus:
-            torch.cuda.set_device(gpus[0])
-        dist.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
+        if device.type == "cuda":
+            torch.cuda.set_device(device.index)
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
         atexit.register(_leave)
 
 
