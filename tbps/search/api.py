@@ -22,8 +22,8 @@ from tbps.search.stores import open_store
 from tbps.search.stores.store import Store, write_folder
 from tbps.settings import Flags
 from tbps.settings.scopes import MACHINE, check_keywords
-from tbps.utils import PathLike, UserError, log, package_version
-from tbps.utils.cache import cache_entry
+from tbps.utils import PathLike, UserError, log
+from tbps.utils.cache import cache_entry, model_code_digest
 
 
 class Index(Searcher):
@@ -96,7 +96,7 @@ def text_half(store: Store, flags: Flags) -> BaseEncoder | None:
     is_large = any(file.stat().st_size > LARGE_BYTES for file in copy.glob(WEIGHTS)) if copy else is_backbone
     if not is_large or len(record.shapes) > 1 or flags.keys() - {"look_alikes", "check_outfits", "device"}:
         return None
-    key = (copy and (copy / DESCRIPTION).read_bytes(), record.fingerprint, record.settings, package_version("tbps"))
+    key = (copy and (copy / DESCRIPTION).read_bytes(), record.fingerprint, record.settings, model_code_digest())
     with cache_entry("sentences", key, [copy] if copy else []) as folder, suppress(UserError, OSError):
         if not folder.exists() and folder.parent.name == "sentences":  # and not in a stand-in for the cache
             from tbps.inference.export_onnx import write_text_half

@@ -16,10 +16,11 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from tbps.utils.logs import log
-from tbps.utils.process import package_version
 
 KINDS = ("tables", "images", "phrases", "models", "backbones", "sentences")
 KEPT_SECONDS = 30 * 86400  # since an entry was last used
+PACKAGE = Path(__file__).parents[1]
+MODEL_CODE = ("inference", "methods", "models", "settings")  # the folders that decide what a model computes
 
 
 def _folder(kind: str) -> Path:
@@ -44,9 +45,16 @@ def cache_entry(kind: str, key: object, sources: Sequence[Path]) -> Iterator[Pat
         yield path
 
 
+@cache
+def model_code_digest() -> str:
+    """Hashes the `MODEL_CODE`, for the key of what a model yields. Unlike the version, it changes with every edit."""
+    files = sorted(file for folder in MODEL_CODE for file in (PACKAGE / folder).rglob("[!.]*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+
+
 def remembered(kind: str, key: object, compute: Callable[[], Any]) -> Any:
     """Gives the plain data that an earlier command computed for this key, or else computes and keeps it."""
-    with cache_entry(kind, (key, package_version("tbps")), []) as path:
+    with cache_entry(kind, (key, model_code_digest()), []) as path:
         with suppress(OSError, ValueError):  # it is absent, or was cut short
             return json.loads(path.read_bytes())
         value = compute()

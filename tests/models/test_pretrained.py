@@ -17,6 +17,7 @@ from tbps.models import pretrained as hub
 from tbps.models.dual_encoder import CLIP_STATISTICS
 from tbps.models.tokenizer import Tokenizer
 from tbps.search.indexing import Indexer
+from tbps.utils import cache
 from tests import tiny
 from tests.helpers import load, run_python
 
@@ -77,6 +78,15 @@ def test_a_commit_is_hashed_and_its_tokenizer_is_read_only_once(data, on_the_hub
     monkeypatch.setattr(Tokenizer, "describe", None)
     monkeypatch.setattr("tbps.models.towers.find_registers", None)
     assert record("second") == first and Index("first").model.origin == first.origin
+
+
+def test_what_a_model_yielded_is_forgotten_when_its_code_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "PACKAGE", tmp_path)
+    monkeypatch.setattr(cache, "model_code_digest", cache.model_code_digest.__wrapped__)  # as in a new process
+    for edit, (folder, expected) in enumerate([("models", 0), ("cli", 0), ("methods", 2), ("models", 3)]):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "code.py").write_text(f"edit = {edit}")
+        assert cache.remembered("backbones", "key", lambda edit=edit: edit) == expected
 
 
 def test_a_backbones_own_mean_and_deviation_are_used_and_kept(tbps, models, data):
