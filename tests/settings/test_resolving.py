@@ -32,7 +32,8 @@ def test_a_setting_that_this_version_does_not_know_is_named(refused, trained, da
     assert "'sparkle', which this version does not know" in refused("test", model_path="newer.pth.tar", image_dir=data)
 
 
-def test_each_built_in_method_has_a_recipe_and_the_rules_name_settings():
+def test_each_built_in_method_has_a_recipe_and_the_rules_name_settings(monkeypatch):
+    monkeypatch.setattr("tbps.settings.recipes.ENTRIES", {})  # as before any method has been imported
     for method in {read_recipe(name)["method"] for name in RECIPES}:
         settings = resolve({"method": method})
         assert read_recipe(settings.from_recipe)["method"] == method if settings.from_recipe else method == "nafs"
