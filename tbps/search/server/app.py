@@ -26,7 +26,6 @@ from tbps.search.records import Filter, Match, nobody_fits
 from tbps.search.saving import SHEET_IMAGES, Ranked, contact_sheet, describe_query, matches_csv, note_on, shown_name
 from tbps.search.searcher import Searcher
 from tbps.search.server.security import NO_FILES, HttpError, add_security, read_body
-from tbps.search.stores.store import sighting_of
 from tbps.utils import UnreadableImage, UnreadableVideo, UserError, limits
 
 DECODERS = 2  # each may hold a whole photograph
@@ -151,10 +150,9 @@ class MediaWorkers:
 
 
 def _look_up(index: Searcher, key: str) -> Match | None:
-    """Looks up the sighting of a `Key`. Its token tells whether the number still means the same picture."""
+    """Looks up the sighting of a `Key`."""
     number, _, token = key.partition("/")
-    found = sighting_of(index.store, int(number))
-    return found if found and token in ("", found.token) else None
+    return index.store.sighting(int(number), token)
 
 
 def _find(index: Searcher, key: str) -> Match:

@@ -31,10 +31,10 @@ class FolderStore(Store[Catalogue]):
     Each change of the model makes a new edition of the features' files and of the model's folder.
     """
 
+    _joined = (
+        "(SELECT *, 0 AS source, end AS stop, taken + coalesce(time, 0) AS seen FROM sightings JOIN files ON file = id)"
+    )
     _mine = "true"
-    _source_sql = "0"
-    _end_sql = "end"
-    _seen_sql = "(SELECT taken FROM files WHERE id = file) + coalesce(time, 0)"
     _add_erasure = "INSERT INTO erasures VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
     def __init__(self, folder: Path) -> None:
@@ -207,10 +207,10 @@ class FolderStore(Store[Catalogue]):
         return {name: catalogue.database.execute(PUT_FILE, row).lastrowid for name, row in rows.items()}
 
     def _remove_sightings(self, catalogue: Catalogue, condition: str, value: object) -> list[int]:
-        files = catalogue.column(f"SELECT file FROM sightings WHERE {condition}", value)
-        catalogue.run(f"INSERT INTO vacant SELECT row FROM sightings WHERE {condition}", value)
-        catalogue.run(f"DELETE FROM sightings WHERE {condition}", value)
-        return files
+        files = dict(catalogue.run(f"SELECT row, file FROM {self._joined} WHERE {condition}", value))
+        catalogue.run("INSERT INTO vacant SELECT row FROM sightings WHERE row IN ?", list(files))
+        catalogue.run("DELETE FROM sightings WHERE row IN ?", list(files))
+        return list(files.values())
 
     def replace_features(self, info: IndexInfo, batches: FeatureBatches, save_model: SaveModel | None) -> None:
         self._unscrubbed.touch()

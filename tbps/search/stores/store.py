@@ -1,4 +1,7 @@
-"""A `Store` keeps an index, in a folder or in PostgreSQL. Both have the SQL tables files, sightings and erasures."""
+"""A `Store` keeps an index, in a folder or in PostgreSQL. Both have the SQL tables files, sightings and erasures.
+
+`Backend` lists all that each of the two has to supply, and `Store` builds the rest on that.
+"""
 
 import json
 import os
@@ -55,14 +58,11 @@ class Sql(Protocol):
 Transaction = TypeVar("Transaction", bound=Sql)
 
 
-class Store(Protocol[Transaction]):
-    """Keeps an index. Each call sees it as it is at that moment, and each change is whole or absent."""
+class Backend(Protocol[Transaction]):
+    """What a store supplies."""
 
-    # Each store supplies these pieces of SQL, and the methods that have no body.
+    _joined: str  # SQL for the sightings beside their files. It has the columns `source`, `stop` and `seen`
     _mine: str  # the condition for a file or an erasure to belong to this part of the index
-    _source_sql: str  # a file's key in `_sources`
-    _end_sql: str  # the end of a sighting's track
-    _seen_sql: str  # a sighting's time by the clock
     _add_erasure: str  # inserts an `ErasureRow`
 
     def info(self) -> IndexInfo:
@@ -111,7 +111,7 @@ class Store(Protocol[Transaction]):
         """Opens a transaction for changes. After `erasing`, a `scrub` is due."""
 
     def _sources(self, sql: Transaction) -> Mapping[int, tuple[Path, str]]:
-        """Says where each indexed folder is now, and gives its `Match.site`."""
+        """Says for each `source` where that indexed folder is now, and gives its `Match.site`."""
 
     def _top_k(self, sql: Transaction, vector: np.ndarray, count: int, where: Filter) -> dict[int, float]:
         """Gives the scores for `nearest`, by number and best first."""
@@ -121,6 +121,10 @@ class Store(Protocol[Transaction]):
 
     def _remove_sightings(self, sql: Transaction, condition: str, value: object) -> list[int]:
         """Removes the sightings that meet the condition, and gives the id of each one's file."""
+
+
+class Store(Backend[Transaction]):
+    """Keeps an index. Each call sees it as it is at that moment, and each change is whole or absent."""
 
     # Reading
 
@@ -169,9 +173,9 @@ class Store(Protocol[Transaction]):
 
     def seen_before(self, time: float, most: int) -> tuple[int, list[Match]]:
         """Counts the sightings before this time, and lists at `most` the latest so many."""
-        query = f"SELECT number FROM sightings JOIN files ON file = id WHERE {self._mine} AND {self._seen_sql} < ?"
+        query = f"SELECT number FROM {self._joined} WHERE {self._mine} AND seen < ? ORDER BY seen DESC"
         with self._reading() as sql:
-            numbers = sql.column(f"{query} ORDER BY {self._seen_sql} DESC", time)
+            numbers = sql.column(query, time)
             return len(numbers), self._matches(sql, "number IN ?", numbers[:most])
 
     def track_of(self, number: int) -> list[Match]:
@@ -180,13 +184,17 @@ class Store(Protocol[Transaction]):
             found = self._matches(sql, "number = ?", number) if 0 <= number < 2**63 else []
             return self._matches(sql, "track = ?", found[0].track) if found and found[0].track is not None else found
 
+    def sighting(self, number: int, token: str = "") -> Match | None:
+        """Finds the sighting with this number, unless a `Match.token` shows that it is now of another picture."""
+        return next((one for one in self.track_of(number) if one.number == number and token in ("", one.token)), None)
+
     def _matches(self, sql: Transaction, condition: str, value: object) -> list[Match]:
         """Reads the sightings that meet the condition, in the order of their numbers."""
-        both = f"FROM sightings JOIN files ON file = id WHERE {self._mine}"
-        columns = f"number, track, place, start, {self._end_sql}, {self._source_sql}, {FILE_COLUMNS}"
-        rows = sorted(sql.run(f"SELECT {columns} {both} AND {condition}", value))
+        mine = f"FROM {self._joined} WHERE {self._mine}"
+        columns = f"number, track, place, start, stop, source, {FILE_COLUMNS}"
+        rows = sorted(sql.run(f"SELECT {columns} {mine} AND {condition}", value))
         tracks = list({track for _, track, *_ in rows} - {None})
-        query = f"SELECT track, min(taken + start), max(taken + {self._end_sql}) {both} AND track IN ? GROUP BY track"
+        query = f"SELECT track, min(taken + start), max(taken + stop) {mine} AND track IN ? GROUP BY track"
         spans = sql.run(query, tracks) if tracks else []
         seen = {track: (local_time(first), local_time(last)) for track, first, last in spans}
         sources = self._sources(sql)
@@ -233,7 +241,7 @@ class Store(Protocol[Transaction]):
         """
         kept_from = self.info().kept_from or before
         with self._writing(erasing=True) as sql:
-            files = self._remove_sightings(sql, f"{self._seen_sql} < ?", before)
+            files = self._remove_sightings(sql, "seen < ?", before)
             has_state = "coalesce(ending, progress) IS NOT NULL AND length > 0"
             sql.run(f"UPDATE files SET ending = NULL, progress = NULL WHERE {has_state} AND taken + length < ?", before)
             sql.run("DELETE FROM erasures WHERE person < 0 AND ? + person NOT BETWEEN 0 AND ?", before, MONTH)
@@ -250,16 +258,10 @@ class Store(Protocol[Transaction]):
         return len(files)
 
 
-def sighting_of(store: Store, number: int) -> Match | None:
-    """Finds the sighting with this number."""
-    return next((match for match in store.track_of(number) if match.number == number), None)
-
-
 def find_match(store: Store, earlier: Match | int) -> Match:
     """Finds the sighting that an earlier match or a number stands for, if the index still has that picture there."""
     number = earlier.number if isinstance(earlier, Match) else int(earlier)
-    found = sighting_of(store, number)
-    if not found or (isinstance(earlier, Match) and earlier.token != found.token):
+    if not (found := store.sighting(number, earlier.token if isinstance(earlier, Match) else "")):
         raise UserError(f"The index has no match {number}, or no longer has it. Search again for its number.")
     return found
 

@@ -40,9 +40,7 @@ class PostgresStore(Store[Connection]):
     All sources share the model, the way of finding people, and the retention period.
     """
 
-    _source_sql = "source"
-    _end_sql = "stop"
-    _seen_sql = "seen"
+    _joined = "sightings JOIN files ON file = id"
     _sources = staticmethod(sources_of)
 
     def __init__(self, database: Database, source: int | None = None, root: Path | None = None) -> None:
