@@ -1,6 +1,5 @@
 """The fixtures that every test can use."""
 
-import gc
 import logging
 import os
 import re
@@ -8,21 +7,21 @@ import sys
 import tempfile
 from contextlib import ExitStack
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import pytest
+import torch
 
-from tbps import load_detector
-from tbps.cli import build_parser, main
+from tbps import cli, load_detector
+from tbps.cli import main
 from tbps.datasets.sample import write_sample
 from tbps.evaluation import report
 from tbps.settings import registry
 from tests import tiny
 from tests.helpers import as_flags, signal_after_updates
+from tests.shortcuts import blank_chart, take_shortcuts
 from tests.videos import Blobs, write_detector
 
-gc.freeze()  # the libraries' million objects would be searched for garbage again and again
-gc.set_threshold(100_000)
+take_shortcuts()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -30,13 +29,6 @@ def caches(tmp_path_factory):
     """Gives the folder for the tests' caches. The fixtures that outlive a test share one more."""
     os.environ["TBPS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     return tmp_path_factory.mktemp("caches")
-
-
-@pytest.fixture(scope="session", autouse=True)
-def no_waiting_for_the_disk():
-    """No test cuts the power, and a tiny run would wait for a dozen files."""
-    with patch("os.fsync", lambda _: None):
-        yield
 
 
 @pytest.fixture(scope="session")
@@ -75,7 +67,8 @@ def trained(tmp_path_factory, models, data):
 
 @pytest.fixture(autouse=True)
 def own_folder_and_log(tmp_path, caches, monkeypatch):
-    """Each test runs in an empty folder with an empty cache, and leaves no log open."""
+    """Each test runs in an empty folder with an empty cache and the same seed, and leaves no log open."""
+    torch.default_generator.manual_seed(0)
     monkeypatch.setenv("TBPS_CACHE", tempfile.mkdtemp(dir=caches))
     monkeypatch.chdir(tmp_path)
     yield
@@ -108,9 +101,8 @@ def real_charts():
 
 @pytest.fixture(autouse=True)
 def blank_charts(request, monkeypatch):
-    """Drawing them takes longer than a tiny run trains."""
     if "real_charts" not in request.fixturenames:
-        monkeypatch.setattr(report, "draw", lambda title, *_: report.Chart(title, "data:,", "data:,", []))
+        monkeypatch.setattr(report, "draw", blank_chart)
 
 
 @pytest.fixture
@@ -136,7 +128,7 @@ def refused(tbps):
         assert message.startswith("error: ") and message.count("error: ") == 1 and "Traceback" not in message
         if not re.search("`tbps|torchrun", message):  # those hints say which command they mean
             named = set(re.findall(r"(?<![\w-])--\w+", message)) - {*map(str, arguments), *as_flags(flags)}
-            assert named <= set(build_parser().flags_of(arguments[0])), message
+            assert named <= set(cli.build_parser().flags_of(arguments[0])), message
         return message
 
     return run
