@@ -11,6 +11,7 @@ from tbps.evaluation.results import seen_warning, with_interval
 from tbps.settings import resolve
 from tbps.utils.directory import makedir, write_text
 from tbps.utils.logs import start_logging
+from tbps.utils.process import collect_garbage_rarely
 
 SEARCHES = {"t2i": "Attributes", "t2i_seen": "Seen categories", "t2i_unseen": "Unseen categories", "i2i": "Photo"}
 # The baselines take these settings from the recipe. They are trained and scored at the size that it trains on.
@@ -63,6 +64,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.also_test_on and not Path(options.also_test_on).is_dir():  # said now, and not after the training
         parser.error(f"--also_test_on {options.also_test_on} is not a folder")
+    collect_garbage_rarely()
     start_logging()
     try:
         text = table(score_models(options))
