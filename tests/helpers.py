@@ -1,11 +1,14 @@
 """Plain functions that many tests share."""
 
 import json
+import logging
 import multiprocessing
 import os
+import runpy
 import signal
 import subprocess
 import sys
+import tempfile
 from itertools import count
 from pathlib import Path
 
@@ -42,6 +45,32 @@ def forked(*arguments):
     process = multiprocessing.get_context("fork").Process(target=run)
     process.start()
     return process
+
+
+def run_forked(script, path=()):
+    """Runs a script to its end in a copy of this process, which has imported PyTorch already.
+
+    With a `path`, the copy forgets tbps and imports it anew from those folders.
+    """
+
+    def run():
+        sys.stdout, sys.stderr = out, err
+        logging.getLogger().handlers.clear()  # pytest's
+        if path:
+            sys.path[:0] = map(str, path)
+            for name in [name for name in sys.modules if name.split(".")[0] == "tbps"]:
+                del sys.modules[name]
+        sys.path.insert(0, str(Path(script).resolve().parent))
+        runpy.run_path(str(script), run_name="__main__")
+
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        process = multiprocessing.get_context("fork").Process(target=run)
+        process.start()
+        process.join(400)
+        process.kill()
+        out.seek(0)
+        err.seek(0)
+        return subprocess.CompletedProcess(script, process.exitcode, out.read(), err.read())
 
 
 def signal_after_updates(updates, number=signal.SIGUSR1):

@@ -10,11 +10,13 @@ from unittest.mock import patch
 import torch
 
 from tbps.cli import main
+from tbps.evaluation import report
 from tbps.training.step import Stepper
 from tbps.utils import distributed
 from tests import tiny
 from tests.datasets.test_fields import train_the_example
 from tests.helpers import as_flags
+from tests.shortcuts import blank_chart, take_shortcuts
 
 
 def train(flags, stop_after=0):
@@ -37,6 +39,8 @@ def caption(models, data, out):
 
 
 if __name__ == "__main__":
+    take_shortcuts()
+    report.draw = blank_chart
     models, data, out = map(Path, sys.argv[1:])
     caption(models, data, out / "two.jsonl")
     for micro in (0, 4):

@@ -13,7 +13,7 @@ from benchmarks import run
 from tbps.cli import build_parser
 from tbps.settings import resolve
 from tbps.settings.registry import ABOUT
-from tests.helpers import ROOT, run_python
+from tests.helpers import ROOT, run_forked, run_python
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -31,7 +31,7 @@ def test_the_python_examples_run(tmp_path):
             (tmp_path / page.stem).mkdir()
             script += [f"os.chdir({str(tmp_path / page.stem)!r})", code]
     Path("examples.py").write_text("\n".join(script))
-    done = run_python(tmp_path / "examples.py")
+    done = run_forked(tmp_path / "examples.py")
     assert done.returncode == 0, done.stderr[-4000:]
     assert len(script) > 3 and (tmp_path / "python/runs/demo/report.html").exists()
     tracked = next(tmp_path.glob("training/wandb/offline-run-*/*.wandb")).read_bytes()
