@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.common import ROOT, seconds
 from tbps.inference.encoder import ModelRecord
-from tbps.search.indexing.forgetting import forget_in
+from tbps.search.indexing.forgetting import forget
 from tbps.search.records import A_CROP, File, Filter, IndexInfo
 from tbps.search.stores import create_store, open_store
 from tbps.search.stores.store import Store
@@ -89,5 +89,5 @@ def database_search(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
                     results[f"{size:,} {name}"] = _race(exact, database, sentences, where)
                 results[f"{size:,} by photo"] = _race(exact, database, images[:QUERIES], Filter())
         size_gb = sum(file.stat().st_size for file in Path(data, "data/base").rglob("*")) / 1e9
-        forgetting = seconds(lambda: forget_in(open_store(url), [7]))
+        forgetting = seconds(lambda: forget(url, 7))
     return results | {"seconds_to_load": loading, "gb": size_gb, "seconds_to_forget": forgetting}

@@ -11,9 +11,9 @@ import numpy as np
 
 from benchmarks.common import in_own_process, peak_gigabytes, seconds
 from tbps.inference.encoder import Arrays, EmbeddedFiles, ModelRecord
+from tbps.search.index import Index
 from tbps.search.indexing import Indexer
 from tbps.search.records import A_CROP, File, IndexInfo
-from tbps.search.searcher import Searcher
 from tbps.search.stores.folder import FolderStore
 
 ITEMS = 1_000_000
@@ -59,7 +59,7 @@ def search(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
                 names = {n: b"camera_%d/%d.jpg" % (n % 10, n) for n in range(start, start + BLOCK)}
                 files = [File(name, 1, 1, 1, 1, FIRST_SECOND + number, "tag") for number, name in names.items()]
                 store.add(dict.fromkeys(files, A_CROP), model.rows(BLOCK))
-        index = Searcher(store, model, lambda: model)
+        index = Index(folder, model)
         halfway = datetime.fromtimestamp(FIRST_SECOND + ITEMS / 2, UTC)
 
         def median(**query: Any) -> float:

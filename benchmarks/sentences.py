@@ -25,8 +25,8 @@ from tbps.evaluation.split import EvalSplit, eval_split
 from tbps.evaluation.table import ScoreTable
 from tbps.inference.encoder import Arrays, BaseEncoder
 from tbps.inference.language.description import Description, Phrases
+from tbps.search.index import SAMPLED_ROWS
 from tbps.search.query import blend
-from tbps.search.searcher import SAMPLED_ROWS
 
 GALLERY = 20
 GALLERIES = 10  # for each description

@@ -10,8 +10,8 @@ from .footage.cropping import crop as crop
 from .footage.detectors import load_detector as load_detector
 from .inference.api import export_model as export_model
 from .inference.api import load_model as load_model
-from .search.api import Index as Index
-from .search.api import forget as forget
+from .search.index import Index as Index
+from .search.indexing.forgetting import forget as forget
 from .search.server import serve as serve
 from .settings import Options as Options
 from .settings import register_loss as register_loss

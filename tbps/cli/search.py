@@ -63,8 +63,8 @@ INDEX_MODEL = setting_flags(
 )
 def index(folder: str, out: str, watch: bool, time_zone: list[str], clock_offset: list[str], **settings: Any) -> None:
     from tbps.footage.clocks import Clocks
-    from tbps.search.api import text_half
     from tbps.search.indexing import Indexer
+    from tbps.search.indexing.models import text_half
     from tbps.search.stores import open_store, shown_place
 
     names = ("drop_missing", "new_model", "detect", "detector", "detection_threshold", "fps")

@@ -127,8 +127,7 @@ def test_the_evaluator_and_search_share_a_shortlist(trained, data):
 
 
 def test_the_store_and_ranking_import_no_pytorch():
-    modules = "tbps.search.searcher, tbps.search.server.app, tbps.search.stores.folder"
-    modules += ", tbps.search.api, tbps.training.api"
+    modules = "tbps.search.index, tbps.search.indexing.forgetting, tbps.search.server.app, tbps.training.api"
     assert run_python("-c", f"import sys, {modules}; print('torch' in sys.modules)").stdout.strip() == "False"
 
 

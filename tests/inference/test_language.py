@@ -23,8 +23,8 @@ from tbps.evaluation.reading import auc, reading_scores
 from tbps.inference.encoder import EmbeddedFiles, ModelRecord
 from tbps.inference.language.description import PHRASES, Description, Limits, Phrases
 from tbps.search import saving
+from tbps.search.index import GREY_PICTURES, Query
 from tbps.search.query import blend
-from tbps.search.searcher import GREY_PICTURES, Query
 from tbps.search.server.app import create_app
 from tbps.settings import resolve
 from tbps.training.launch import new_model
@@ -88,7 +88,7 @@ def index(monkeypatch):
     for number, person in enumerate(Careless.PEOPLE):
         Image.new("RGB", (8, 16), (number, 0, 255)).save(f"crops/{'-'.join(person)}.png")
     model = Careless()
-    monkeypatch.setattr("tbps.search.api.load_recorded", lambda *_, **__: model)
+    monkeypatch.setattr("tbps.search.indexing.models.load_recorded", lambda *_, **__: model)
     return Index.build("crops", "index", model)
 
 

@@ -164,7 +164,7 @@ def test_search_takes_a_file_of_queries(tbps, refused, trained, data):
 
 @pytest.mark.slow
 def test_a_large_model_answers_sentences_without_being_opened(tbps, trained, crops, monkeypatch):
-    monkeypatch.setattr("tbps.search.api.LARGE_BYTES", 0)
+    monkeypatch.setattr("tbps.search.indexing.models.LARGE_BYTES", 0)
     tbps("index", crops, model_path=trained("best"), out="index", precision="fp32")
     whole, photo = Index("index"), crops / "camera_1/00001.png"
 
@@ -188,7 +188,7 @@ def test_an_export_that_fails_is_neither_used_nor_tried_again(tbps, trained, cro
 
     tbps("index", crops, model_path=trained("best"), out="index")
     expected = found(tbps)
-    monkeypatch.setattr("tbps.search.api.LARGE_BYTES", 0)
+    monkeypatch.setattr("tbps.search.indexing.models.LARGE_BYTES", 0)
     monkeypatch.setattr("tbps.inference.export_onnx.write_onnx", write_onnx)
     first, second = (tbps("search", "index", "a red jacket", json=True, top_k=1000) for _ in range(2))
     assert json.loads(first.out) == json.loads(second.out) == expected

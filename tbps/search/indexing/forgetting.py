@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from functools import cache, partial
 from itertools import chain, count, dropwhile, groupby, islice, product, takewhile
 from pathlib import Path
@@ -24,6 +25,7 @@ from PIL import Image
 
 from tbps.datasets.images import are_dressed_alike, hash_rows, load_image, matches_hash, perceptual_hash
 from tbps.datasets.scan import digest
+from tbps.footage.clocks import parse_cut_off
 from tbps.footage.detection import as_box, box_iou
 from tbps.footage.files import file_digest, find_files
 from tbps.footage.scanning import FrameChanges, sample_frames
@@ -46,6 +48,7 @@ from tbps.search.indexing.erasures import (
 )
 from tbps.search.pictures import read_whole
 from tbps.search.records import LAST_STABLE, Filter, IndexInfo, Match
+from tbps.search.stores import open_store
 from tbps.search.stores.store import Store, StoreError, relative_name
 from tbps.utils import PathLike, UnreadableImage, UnreadableVideo, UserError, log, progress
 
@@ -68,15 +71,24 @@ class Forgotten(NamedTuple):
     files: list[str]  # the names of those that held them
 
 
-def forget_in(
-    store: Store, targets: Sequence[int | PathLike], before: float | None = None, yes: bool = False
+def forget(
+    index: PathLike, *targets: int | PathLike, before: str | datetime | None = None, yes: bool = False
 ) -> Forgotten:
-    """Erases the targets, and everyone who was seen `before` a time. See `tbps.forget`."""
+    """Erases matches by their numbers, and files or folders by their paths, as `tbps forget` does.
+
+    A number stands for its whole track. Copies of a file are erased with it. The files themselves are not touched.
+    `before` erases everyone who was seen before a time, or longer ago than a period such as "30d". If that is
+    most of the index, it has to be confirmed with `yes`, except in a daily run.
+    """
+    if not targets and not before:
+        raise UserError("Say what to forget: a match's number, a file or a folder, or a time with --before.")
+    cut_off = parse_cut_off(before) if before else None
+    store = open_store(index)
     outcome = "Nobody was erased."
     try:
         with store.changing():
-            is_unusual = before is not None and before - (store.info().kept_from or 0) > DAILY_SECONDS
-            if before and is_unusual and not yes and (items := store.seen_before(before, 0)[0]) > store.count() / 2:
+            is_unusual = cut_off is not None and cut_off - (store.info().kept_from or 0) > DAILY_SECONDS
+            if cut_off and is_unusual and not yes and (items := store.seen_before(cut_off, 0)[0]) > store.count() / 2:
                 raise UserError(f"--before would erase {items:,} of {store.count():,} items. To confirm, add --yes.")
             plans = [_Plan(part) for part in store.parts()] if targets else []
             for target in targets:
@@ -89,11 +101,11 @@ def forget_in(
             for plan in plans:
                 erased.append(plan.carry_out())
                 outcome = "Some of them may still be in the index. Repeat the command."
-            if before is not None:
-                _leave_erasures_of_expired(store, before)
-                erased.append(store.expire(before))
+            if cut_off is not None:
+                _leave_erasures_of_expired(store, cut_off)
+                erased.append(store.expire(cut_off))
                 outcome = "They are out of the index, but an update could add them again. Repeat the command."
-                store.set_info(replace(store.info(), kept_from=before))
+                store.set_info(replace(store.info(), kept_from=cut_off))
             outcome = "They are out of the index, but traces of them may be left on the disk. Repeat the command."
             store.scrub()
     except (StoreError, OSError) as error:

@@ -1,21 +1,33 @@
 """Keeps an index and its model together: loads the model when it is needed, refuses another, or changes over to it."""
 
-from contextlib import closing
+import os
+from contextlib import closing, suppress
 from dataclasses import asdict, replace
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 
 from tbps.inference.api import load_model, load_recorded
 from tbps.inference.encoder import BaseEncoder, ModelRecord
 from tbps.inference.language.description import PHRASES, Phrases
+from tbps.inference.onnx import OnnxEncoder
+from tbps.models.export_format import DESCRIPTION, LARGE_BYTES, WEIGHTS, ExportInfo
 from tbps.search.indexing.adding import Changes
 from tbps.search.pictures import file_problem, read_picture
 from tbps.search.records import Match
-from tbps.search.stores.store import FeatureBatches, SaveModel, Store
+from tbps.search.stores.store import FeatureBatches, SaveModel, Store, write_folder
 from tbps.settings import Flags, overlay, validate
 from tbps.settings.scopes import DEFAULT_BACKBONE
-from tbps.utils import UnreadableImage, UnreadableVideo, UserError, chunks, progress, split_revision
-from tbps.utils.cache import remembered
+from tbps.utils import (
+    PathLike,
+    UnreadableImage,
+    UnreadableVideo,
+    UserError,
+    chunks,
+    progress,
+    split_revision,
+)
+from tbps.utils.cache import cache_entry, model_code_digest, remembered
 
 LEAVE_FEATURES_ALONE = ("device", "gpus", "batch_size", "micro_batch_size", "num_workers", "plugin")
 FILES_AT_ONCE = 2000
@@ -101,6 +113,39 @@ def _is_recorded(store: Store, settings: Flags) -> bool:
     if not copy or not path.exists() or Path(named).resolve() not in (path, path.parent.parent):
         return False
     return all(file.stat().st_ctime_ns < copy.stat().st_mtime_ns for file in [path, *path.glob("*")])
+
+
+def checked_model(store: Store, model: BaseEncoder | PathLike | None, settings: Flags) -> BaseEncoder:
+    """Opens the model that is named, or else the index's, and refuses it unless it gives the index's features."""
+    model = model or settings.get("model_path") or settings.get("backbone") or None
+    record, copy = store.info().model, store.own_model()
+    changed = settings.keys() & {"image_size", "flip_test", "image_positions", "pixel_statistics", "tokenizer"}
+    is_its_own = model is None and not changed and (copy or (record.tokenizer and is_on_hub(record)))
+    if model is None or isinstance(model, str | os.PathLike):
+        model = load_recorded(record, model or copy, settings)
+    if not is_its_own:  # the check reads all the weights
+        check_model(store, model.record())
+    return model
+
+
+def text_half(store: Store, flags: Flags) -> BaseEncoder | None:
+    """Opens an ONNX export of a large model's text half, if it can have one. The first call puts it into the cache."""
+    record, copy = store.info().model, store.own_model()
+    is_backbone = is_on_hub(record) and "backbone" in record.origin  # an export on the hub may have to do without torch
+    is_large = any(file.stat().st_size > LARGE_BYTES for file in copy.glob(WEIGHTS)) if copy else is_backbone
+    if not is_large or len(record.shapes) > 1 or flags.keys() - {"look_alikes", "check_outfits", "device"}:
+        return None
+    key = (copy and (copy / DESCRIPTION).read_bytes(), record.fingerprint, record.settings, model_code_digest())
+    with cache_entry("sentences", key, [copy] if copy else []) as folder, suppress(UserError, OSError):
+        if not folder.exists() and folder.parent.name == "sentences":  # and not in a stand-in for the cache
+            from tbps.inference.export_onnx import write_text_half
+
+            whole = checked_model(store, None, {"device": "cpu", "precision": "fp32"})
+            write_folder(folder, partial(write_text_half, whole, record))
+        model = OnnxEncoder(folder, ExportInfo.read(folder), flags, record.origin)
+        model.whole_model = cache(lambda: checked_model(store, None, flags))
+        return model
+    return None
 
 
 def phrases_of(model: BaseEncoder, record: ModelRecord) -> Phrases:

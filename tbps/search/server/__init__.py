@@ -8,7 +8,7 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
-from tbps.search.api import Index
+from tbps.search.index import Index
 from tbps.settings.scopes import check_keywords
 from tbps.utils import PathLike, UserError, refusing, require, stop_heartbeat
 

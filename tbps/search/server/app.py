@@ -20,11 +20,11 @@ from starlette.middleware import Middleware
 from tbps.datasets.images import as_jpeg, decode_image
 from tbps.footage.clocks import local_time, parse_time
 from tbps.search.clips import clip_of, frame_at
+from tbps.search.index import Index
 from tbps.search.pictures import file_problem, read_picture
 from tbps.search.query import Exemplar, Query
 from tbps.search.records import Filter, Match, nobody_fits
 from tbps.search.saving import SHEET_IMAGES, Ranked, contact_sheet, describe_query, matches_csv, note_on, shown_name
-from tbps.search.searcher import Searcher
 from tbps.search.server.security import NO_FILES, HttpError, add_security, read_body
 from tbps.utils import UnreadableImage, UnreadableVideo, UserError, limits
 
@@ -149,19 +149,19 @@ class MediaWorkers:
         return await wrap_future(self._cutter.submit(clip_of, match, track, leaving.done))
 
 
-def _look_up(index: Searcher, key: str) -> Match | None:
+def _look_up(index: Index, key: str) -> Match | None:
     """Looks up the sighting of a `Key`."""
     number, _, token = key.partition("/")
     return index.store.sighting(int(number), token)
 
 
-def _find(index: Searcher, key: str) -> Match:
+def _find(index: Index, key: str) -> Match:
     if not (found := _look_up(index, key)):
         raise HttpError(404, f"The index has no image {key.partition('/')[0]} any more. Search again.", gone=key)
     return found
 
 
-def _search(index: Searcher, asked: SearchRequest, photo: Image.Image | None) -> JsonObject:
+def _search(index: Index, asked: SearchRequest, photo: Image.Image | None) -> JsonObject:
     """Answers with one page of a search's matches."""
     like: list[Exemplar] = [_find(index, key) for key in asked.like]
     like_names = [key.partition("/")[0] for key in asked.like]
@@ -189,7 +189,7 @@ def _search(index: Searcher, asked: SearchRequest, photo: Image.Image | None) ->
     }
 
 
-def _still_indexed(index: Searcher, chosen: SaveRequest) -> list[Ranked]:
+def _still_indexed(index: Index, chosen: SaveRequest) -> list[Ranked]:
     """Lists the chosen matches that the index still has, by search and then by rank."""
     matches = []
     for one in chosen.matches:
@@ -214,7 +214,7 @@ def _audit(request: Request, matches: list[Match], **details: object) -> None:
         raise HttpError(503, NO_FILES) from None
 
 
-def create_app(index: Searcher, auth: Middleware | None = None, token: str = "") -> FastAPI:
+def create_app(index: Index, auth: Middleware | None = None, token: str = "") -> FastAPI:
     """Makes the web application that searches `index`. Without `auth`, it answers only on its own machine."""
     # The pages of its docs load scripts from elsewhere, and its traces would hand the queries to any collector.
     silent: Any = {"tracing": False, "metrics": False, "logs": False}

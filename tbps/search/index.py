@@ -1,30 +1,36 @@
-"""Answers queries from a store and the model that filled it. `Searcher._answer` is one search, from top to bottom."""
+"""`tbps.Index`, which is a store together with its model. `Index._answer` is one search, from top to bottom."""
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 from PIL import Image
 
 from tbps.datasets.images import load_image
 from tbps.datasets.words import words_with_letters
+from tbps.footage.clocks import Clocks, PerCamera
+from tbps.footage.detection import Detector
 from tbps.footage.tracking import SIGHTINGS_EACH
 from tbps.inference.encoder import BaseEncoder
 from tbps.inference.language.description import Description, Phrases, Verdict
 from tbps.inference.language.negation import Understood
-from tbps.inference.reranking import RESCORED_AT_ONCE, Candidates, Reranker, Stage, second_stages
+from tbps.inference.reranking import RESCORED_AT_ONCE, Candidates, OtherModel, Reranker, Stage, second_stages
 from tbps.search.clips import write_clip
-from tbps.search.indexing.models import phrases_of
+from tbps.search.indexing import Indexer
+from tbps.search.indexing.models import checked_model, phrases_of, text_half
 from tbps.search.pictures import read_picture
 from tbps.search.query import Answer, Blend, Exemplar, Order, Query, blend, check_query
 from tbps.search.records import Filter, Match, nobody_fits
-from tbps.search.stores.store import Store, find_match
+from tbps.search.stores import open_store
+from tbps.search.stores.store import find_match
 from tbps.search.visits import with_visits
+from tbps.settings.scopes import MACHINE, check_keywords
 from tbps.utils import PathLike, UserError, chunks, log
 
 SAMPLED_ROWS = 1024  # of the index, to weigh a query's examples against its sentence
@@ -33,32 +39,71 @@ GREY_PICTURES = "Some pictures have no colour, as at night. Colours cannot find 
 UNKNOWN_SENTENCE = "The model knows no word of the sentence, so it cannot search by it. Use other words."
 
 
-class Searcher:
-    """Ranks by one dot product. A `reranker`, or else the model's own full score, then orders the `shortlist` best.
+class Index:
+    """The index in a folder or at a database's URL, ready to `search`.
 
-    It follows the store, which may be updated or made anew meanwhile. If that then has another model, `open_model` is
-    called for it.
+    It uses its own model, unless `model` is that one's path or is already loaded.
+    `reranker` orders the best matches again. It is any other model, or has the members of `Reranker`. Other keywords,
+    such as `device` and `plugin`, go to `load_model`. Opened `lazily`, as the commands open it, it starts without
+    PyTorch, and opens the whole model only for a photo.
+
+    The index may be updated, or made anew, while it is open. If it then has another model, that one is opened.
     """
 
     def __init__(
         self,
-        store: Store,
-        model: BaseEncoder,
-        open_model: Callable[[], BaseEncoder],
-        reranker: Reranker | None = None,
-        shortlist: int | None = None,
+        folder: PathLike,
+        model: BaseEncoder | PathLike | None = None,
+        *,
+        reranker: Reranker | BaseEncoder | None = None,
+        lazily: bool = False,
+        **settings: Any,
     ) -> None:
-        if shortlist is not None and shortlist < 1:
-            raise UserError(f"--shortlist is {shortlist}. Give at least 1.")
-        self.store = store
-        self.model = model
-        self.reranker = reranker
-        self.shortlist = shortlist
-        self._open_model = open_model
-        self._record = store.info().model  # of `self.model`
+        self.store = open_store(folder)
+        self.shortlist: int | None = settings.pop("shortlist", None)
+        if self.shortlist is not None and self.shortlist < 1:
+            raise UserError(f"--shortlist is {self.shortlist}. Give at least 1.")
+        check_keywords("Index", settings)
+        self.reranker = reranker if reranker is None or isinstance(reranker, Reranker) else OtherModel(reranker)
+        quick = text_half(self.store, settings) if lazily and model is None else None
+        self.model = quick or checked_model(self.store, model, settings)
+        self._given_model = model
+        self._settings = settings
+        self._record = self.store.info().model  # of `self.model`
         self._phrases: Phrases | None = None
         self._probed: tuple[object, bool] = None, False  # where `_has_grey` last looked, and what it found
         self._busy = threading.Lock()  # one query already uses every core
+
+    @classmethod
+    def build(
+        cls,
+        images: PathLike,
+        folder: PathLike,
+        model: BaseEncoder | None = None,
+        *,
+        drop_missing: bool = False,
+        new_model: bool = False,
+        detect: bool = False,
+        detector: Detector | PathLike | None = None,
+        detection_threshold: float | None = None,
+        fps: float | None = None,
+        time_zone: PerCamera | None = None,
+        clock_offset: PerCamera | None = None,
+        **settings: Any,
+    ) -> "Index":
+        """Makes or updates the index `folder` of the files in `images`, and opens it.
+
+        The keywords are the flags of `tbps index`. `detector` may also be an object.
+        """
+        check_keywords("Index.build", settings)
+        clocks = Clocks.parse(time_zone, clock_offset)
+        flags = (drop_missing, new_model, detect, detector, detection_threshold, fps)
+        update = Indexer(Path(images), folder, model, *flags, clocks, settings).prepare()
+        for message in update.run().messages():
+            log.warning("%s", message)
+        if update.model.loaded:
+            return cls(folder, update.model.loaded)
+        return cls(folder, **{name: value for name, value in settings.items() if name in MACHINE})
 
     def __len__(self) -> int:
         return self.store.count()
@@ -119,6 +164,12 @@ class Searcher:
                 else:
                     if self._record.is_same_as(self.store.info().model):
                         return answer
+
+    def _open_model(self) -> BaseEncoder:
+        """Opens the model that the index has now. It tries the one that was given first."""
+        with suppress(UserError):
+            return checked_model(self.store, self._given_model, self._settings)
+        return checked_model(self.store, None, self._settings | {"model_path": "", "backbone": ""})
 
     def _answer(self, query: Query, top_k: int) -> Answer:
         # 1. Embed the sentence, and move its vector away from whatever it negates.
