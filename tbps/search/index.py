@@ -2,10 +2,11 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -203,9 +204,10 @@ class Index:
         # 5. Say whether each match fits the sentence, and which matches are likely one person.
         if described and matches:
             verdicts = described.verdicts(self.store.features([match.number for match in matches])["embedding"])
-            if described.has_colours and self._has_grey(described, query.filter, matches):
+            is_grey = partial(_is_grey, known={})
+            if described.has_colours and self._has_grey(described, query.filter, matches, is_grey):
                 warnings.append(GREY_PICTURES)
-                verdicts = [Verdict() if _is_grey(one) else own for one, own in zip(matches, verdicts, strict=True)]
+                verdicts = [Verdict() if is_grey(one) else own for one, own in zip(matches, verdicts, strict=True)]
             matches = [replace(match, **verdict._asdict()) for match, verdict in zip(matches, verdicts, strict=True)]
         matches = with_visits(self.store, matches)
 
@@ -221,11 +223,13 @@ class Index:
         # A re-ranker of one's own is trusted to know which garment has which colour.
         return Description(sentence, self.model, self._phrases, self.model.checks_outfits and not self.reranker)
 
-    def _has_grey(self, described: Description, where: Filter, matches: list[Match]) -> bool:
+    def _has_grey(
+        self, described: Description, where: Filter, matches: list[Match], is_grey: Callable[[Match], bool]
+    ) -> bool:
         """Looks for pictures with no colour. They rank low, and frames are slow to read, so the model picks a few."""
         if self._probed[0] != (state := (len(self), where)):
-            self._probed = state, any(map(_is_grey, self.store.nearest(described.phrases.greyness, GREY_PROBES, where)))
-        return self._probed[1] or any(_is_grey(one) for one in matches if one.frame is None or one is matches[0])
+            self._probed = state, any(map(is_grey, self.store.nearest(described.phrases.greyness, GREY_PROBES, where)))
+        return self._probed[1] or any(is_grey(one) for one in matches if one.frame is None or one is matches[0])
 
     def _embedding(self, example: Exemplar) -> np.ndarray:
         if isinstance(example, int | np.integer | Match):
@@ -311,8 +315,13 @@ def _picture(match: Match, blank: str = "grey") -> Image.Image:
         return Image.new("RGB", (8, 16), blank)
 
 
-def _is_grey(match: Match) -> bool:
-    """Whether a match's picture has no colour, apart from a faint and even tint. One that is gone does not count."""
-    chroma = np.asarray(_picture(match, blank="red").resize((32, 64)).convert("YCbCr"))[..., 1:] - 128.0
-    tint = np.median(chroma, (0, 1))
-    return bool(abs(tint).max() <= 16 and np.quantile(abs(chroma - tint), 0.99) <= 2)
+def _is_grey(match: Match, known: dict[int, bool]) -> bool:
+    """Whether a match's picture has no colour, apart from a faint and even tint. One that is gone does not count.
+
+    `known` holds the answers by number, so that one search opens each picture only once.
+    """
+    if match.number not in known:
+        chroma = np.asarray(_picture(match, blank="red").resize((32, 64)).convert("YCbCr"))[..., 1:] - 128.0
+        tint = np.median(chroma, (0, 1))
+        known[match.number] = bool(abs(tint).max() <= 16 and np.quantile(abs(chroma - tint), 0.99) <= 2)
+    return known[match.number]

@@ -7,6 +7,7 @@ import os
 import re
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from tbps.inference.encoder import EmbeddedFiles, ModelRecord
 from tbps.inference.language.description import PHRASES, Description, Limits, Phrases
 from tbps.search import saving
 from tbps.search.index import GREY_PICTURES, Query
+from tbps.search.pictures import read_picture
 from tbps.search.query import blend
 from tbps.search.server.app import create_app
 from tbps.settings import resolve
@@ -143,7 +145,9 @@ def test_a_grey_picture_gets_no_verdict_on_colours_and_is_warned_of_even_if_it_r
     assert not index.answer(Query("a red shirt"), 27).warnings
     Image.new("RGB", (8, 16), (0, tint, 0)).save("crops/night-.png")  # the model takes it for someone in white
     index = Index.build("crops", "index", index.model)
-    answer = index.answer(Query("a red shirt"), 28)
+    with patch("tbps.search.index.read_picture", wraps=read_picture) as reading:
+        answer = index.answer(Query("a red shirt"), 28)
+    assert reading.call_count == 28  # each picture once
     verdicts = {Path(match.path).stem: match.fits for match in answer.matches}
     assert (verdicts["night-"], verdicts["white-white-"], verdicts["red-white-"]) == (None, False, True)
     assert answer.warnings == [GREY_PICTURES] == index.answer(Query("a red shirt"), 1).warnings
