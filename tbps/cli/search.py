@@ -206,9 +206,7 @@ def _print_warnings(answer: "Answer") -> None:
 
 def _print_notes(query: str, answer: "Answer", *, as_json: bool) -> None:
     """Says how the query was understood, and who does not fit. It goes to stderr, and so stays out of a pipe."""
-    from tbps.search.records import nobody_fits
-
-    no_fit = nobody_fits(answer.matches)
+    no_fit = answer.nobody_fits()
     notes = [no_fit, answer.understood and f"Understood as: {answer.understood}"]
     if no_fit and not sys.stdout.isatty() and not as_json:  # a terminal shows this below each match
         notes += [f"Rank {rank} {match.verdict()}" for rank, match in enumerate(answer.matches, 1)]

@@ -27,7 +27,7 @@ from tbps.search.indexing import Indexer
 from tbps.search.indexing.models import checked_model, phrases_of, text_half
 from tbps.search.pictures import read_picture
 from tbps.search.query import Answer, Blend, Exemplar, Order, Query, blend, check_query
-from tbps.search.records import Filter, Match, nobody_fits
+from tbps.search.records import Filter, Match
 from tbps.search.stores import open_store
 from tbps.search.stores.store import find_match
 from tbps.search.visits import with_visits
@@ -144,7 +144,7 @@ class Index:
         answer = self.answer(query, top_k)
         if answer.understood:
             log.info("Understood as: %s", answer.understood)
-        for warning in filter(None, [nobody_fits(answer.matches), *answer.warnings]):
+        for warning in filter(None, [answer.nobody_fits(), *answer.warnings]):
             log.warning("%s", warning)
         return sorted(answer.matches, key=Match.first_seen) if order == "time" else answer.matches
 

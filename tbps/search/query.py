@@ -36,6 +36,17 @@ class Answer(NamedTuple):
     warnings: list[str]
     understood: str = ""  # how the sentence was read, if that is not as it was typed
 
+    def nobody_fits(self) -> str:
+        """Gives the warning to show above the matches if none of them fits, and otherwise ""."""
+        if not self.matches or any(match.fits is not False for match in self.matches):
+            return ""
+        return "None of these matches fits the description. They are only the closest."
+
+    def note(self) -> str:
+        """Says all that a reader has to know before they look at the matches."""
+        understood = self.understood and f"Understood as: {self.understood}."
+        return " ".join(filter(None, [self.nobody_fits(), understood, *self.warnings]))
+
 
 def check_query(text: str, top_k: int, *, likes: int = 0, unlikes: int = 0) -> None:
     """Refuses a query that cannot be answered, before any model is loaded. `likes` and `unlikes` count its examples."""

@@ -218,10 +218,3 @@ class Match:
         """Says where it is within its file, or gives "" for a crop."""
         box = "box {},{},{},{}".format(*self.box) if self.box else ""
         return box if self.time is None else f"at {timecode(self.time)}, frame {self.frame}, {box}"
-
-
-def nobody_fits(matches: Sequence[Match]) -> str:
-    """Gives the warning to show above these matches if none of them fits, and otherwise ""."""
-    if not matches or any(match.fits is not False for match in matches):
-        return ""
-    return "None of these matches fits the description. They are only the closest."

@@ -15,7 +15,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from tbps.footage.video import timecode
 from tbps.search.pictures import file_problem, read_picture
 from tbps.search.query import Answer, Order
-from tbps.search.records import Match, nobody_fits
+from tbps.search.records import Match
 from tbps.utils import UserError, csv_bytes
 
 CELL = (150, 224)  # a picture's width and height
@@ -39,20 +39,14 @@ class Ranked(NamedTuple):
     query: str  # see `describe_query`
     rank: int | None  # in that search, counted from 1. None where it is not known
     match: Match  # its score is NaN if it is another sighting of the track that has this rank
-    note: str = ""  # on the whole search, of which only some matches may be saved. See `note_on`
+    note: str = ""  # on the whole search, of which only some matches may be saved. See `Answer.note`
 
 
 def ranked(query: str, answer: Answer, order: Order = "score") -> list[Ranked]:
     """Gives each match of a search its rank, and lists them in this `order`."""
-    note = note_on(answer)
+    note = answer.note()
     found = [Ranked(query, rank, match, note) for rank, match in enumerate(answer.matches, 1)]
     return sorted(found, key=lambda one: one.match.first_seen()) if order == "time" else found
-
-
-def note_on(answer: Answer) -> str:
-    """Says what a reader has to know about a search before they look at its matches."""
-    understood = answer.understood and f"Understood as: {answer.understood}."
-    return " ".join(filter(None, [nobody_fits(answer.matches), understood, *answer.warnings]))
 
 
 def shown_name(match: Match) -> str:

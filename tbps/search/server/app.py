@@ -23,8 +23,8 @@ from tbps.search.clips import clip_of, frame_at
 from tbps.search.index import Index
 from tbps.search.pictures import file_problem, read_picture
 from tbps.search.query import Exemplar, Query
-from tbps.search.records import Filter, Match, nobody_fits
-from tbps.search.saving import SHEET_IMAGES, Ranked, contact_sheet, describe_query, matches_csv, note_on, shown_name
+from tbps.search.records import Filter, Match
+from tbps.search.saving import SHEET_IMAGES, Ranked, contact_sheet, describe_query, matches_csv, shown_name
 from tbps.search.server.security import NO_FILES, HttpError, add_security, read_body
 from tbps.utils import UnreadableImage, UnreadableVideo, UserError, limits
 
@@ -176,11 +176,11 @@ def _search(index: Index, asked: SearchRequest, photo: Image.Image | None) -> Js
     answer = index.answer(query, end + 1)  # one more tells whether there is a next page
     shown = answer._replace(matches=answer.matches[:end])
     filters["every"] = "sighting" if asked.every_sighting else ""
-    note = note_on(shown)
+    note = shown.note()
     return {
         "query": asked.q,
         "title": describe_query(asked.q, like_names, [match.number for match in unlike], **filters),
-        "nobody_fits": nobody_fits(shown.matches) or None,
+        "nobody_fits": shown.nobody_fits() or None,
         "understood": answer.understood or None,
         "results": [_match_json(match, query.filter) | {"note": note} for match in shown.matches[asked.offset :]],
         "more": len(answer.matches) > end and end < limits.SERVED_MATCHES,
