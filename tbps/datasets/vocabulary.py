@@ -3,22 +3,22 @@
 import io
 import json
 import pickle
-import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
+import regex
+
 from tbps.utils import UserError, first_line
 
+WORD = regex.compile(r"\w+|[^\w\s]+")  # `re` would cut a word at a combining accent
 # Thai, Lao, Burmese, Khmer, Japanese and Chinese have no spaces between words, so each character counts as one.
-UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
+UNSPACED = regex.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
 
 
 def split_words(text: str) -> list[str]:
-    """Splits a text into its words and punctuation marks, in lower case."""
-    from nltk import wordpunct_tokenize  # slow to import, and only the Bi-LSTM needs it
-
-    return wordpunct_tokenize(text.lower())
+    """Splits a text into its words and punctuation marks, in lower case, as NLTK's `wordpunct_tokenize` does."""
+    return WORD.findall(text.lower())
 
 
 def build_vocabulary(captions: Iterable[str], min_word_count: int = 0) -> dict[str, int]:
