@@ -93,8 +93,10 @@ def adapt_into(
     options |= {"init_from": settings.init_from, "validate_on": settings.validate_on, "source": str(source.resolve())}
     _begin_job(out, settings, options)
     if detect and not distributed.on_writer((out / CROPS / CROP_TABLE).exists):
-        cropping = {name: flags[name] for name in MACHINE if name in flags} | {"detector": detector}
-        distributed.on_writer(lambda: _warn(crop(source, out / CROPS, per_track=per_track, **cropping).messages))
+        machine = {name: flags[name] for name in MACHINE if name in flags}
+        distributed.on_writer(
+            lambda: _warn(crop(source, out / CROPS, per_track=per_track, detector=detector, **machine).messages)
+        )
     crops = find_crops(out / CROPS if detect else source)
     if not distributed.on_writer((out / LABELS).exists):
         _warn(crops.messages)
