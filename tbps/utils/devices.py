@@ -15,7 +15,8 @@ from tbps.utils.tensors import Features
 CPU = torch.device("cpu")
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 HOST_PREFIX = "host_"  # marks a copy of an input that stays on the CPU
-PAIRS_PER_GPU = 8  # with fewer, BatchNorm's statistics are noisy and the GPU is mostly idle
+PAIRS_PER_GPU = 32  # DataParallel copies the trained weights to every GPU at each step, however few pairs it has
+LEAST_PAIRS = 8  # with fewer on a GPU, BatchNorm's statistics are noisy
 WHEEL_HINT = (
     "This build of PyTorch does not suit the GPU or its driver: install one that does (docs/devices.md lists them)"
 )
@@ -89,24 +90,11 @@ def _choose_gpus(device: str, gpus: Sequence[int], pairs: int) -> list[torch.dev
         indices = gpu_indices(gpus)
     if not pairs:
         indices = indices[:1]
-    elif not gpus:
-        available = len(indices)
-        while len(indices) > 1 and smallest_share(pairs, len(indices)) < PAIRS_PER_GPU:
-            indices.pop()
-        if len(indices) < available:
-            log.info(
-                "Using %d of the %d GPUs, so that each has %d pairs or more. A larger --batch_size uses more of them",
-                len(indices),
-                available,
-                PAIRS_PER_GPU,
-            )
-    elif len(indices) > 1 and (share := smallest_share(pairs, len(indices))) < PAIRS_PER_GPU:
-        log.warning(
-            "--gpus leaves a GPU only %d pairs at a time. With fewer than %d, BatchNorm's statistics are noisy and "
-            "the GPU is mostly idle. Name fewer GPUs, or raise --batch_size",
-            share,
-            PAIRS_PER_GPU,
-        )
+    elif not gpus and (worthwhile := max(1, pairs // PAIRS_PER_GPU)) < len(indices):
+        log.info("Using %d of the %d GPUs, as the batch is small. --gpus names more", worthwhile, len(indices))
+        indices = indices[:worthwhile]
+    elif len(indices) > 1 and (share := smallest_share(pairs, len(indices))) < LEAST_PAIRS:
+        log.warning("A GPU gets only %d pairs, so BatchNorm is noisy. Name fewer --gpus, or raise --batch_size", share)
     return [torch.device("cuda", index) for index in indices]
 
 

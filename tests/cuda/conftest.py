@@ -27,8 +27,9 @@ def scoring_recipe(request):
 
 
 @pytest.fixture
-def gpus(request):
+def gpus(request, monkeypatch):
     """As many GPUs as the module's `GPUS`. Gives a context manager that counts the host's waits by place."""
+    monkeypatch.setattr("tbps.utils.devices.PAIRS_PER_GPU", 8)  # so that the tests' small batches are divided
     if REAL:
         yield _real_waits
         return

@@ -40,6 +40,16 @@ def test_gpus_may_repeat_cuda_visible_devices(visible, named, expected, monkeypa
         devices.gpu_indices([5])
 
 
+@pytest.mark.parametrize(
+    ("pairs", "named", "expected"), [(16, [], 1), (32, [], 1), (64, [], 2), (100, [], 3), (320, [], 4), (32, [0, 1], 2)]
+)
+def test_a_gpu_is_added_only_for_32_more_pairs_unless_it_is_named(pairs, named, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(devices, "_kernel_failure", lambda _: "")
+    assert devices.gpus_among(devices.choose_devices("auto", named, pairs)) == list(range(expected))
+
+
 def test_a_gpu_that_pytorch_cannot_start_means_a_warning_and_the_cpu(tbps, refused, demo, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     assert "docs/devices.md" in refused("train", **demo, device="cuda")
