@@ -194,6 +194,8 @@ class PretrainedParts:
                 f"{self._flag} {self.name} has no weights that fit {unfilled[0]} ({len(unfilled)} tensors in all), so "
                 "they would stay random. Give a model that transformers saved whole, or add --no_pretrained."
             )
+        if self.settings.backbone and (unused := sorted(report["unexpected_keys"])):  # a BERT's are pretraining heads
+            raise UserError(f"--backbone {self.name} holds {unused[0]}, which would be ignored. Merge it or remove it.")
         return model.train()
 
     def pixel_statistics(self, usual: Statistics) -> Statistics:

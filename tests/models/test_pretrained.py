@@ -22,7 +22,7 @@ from tests import tiny
 from tests.helpers import load, run_python
 
 
-@pytest.mark.parametrize("damage", ["rename", "drop one", "reshape one"])
+@pytest.mark.parametrize("damage", ["rename", "drop one", "reshape one", "add an adapter"])
 def test_a_backbone_whose_weights_do_not_fit_is_refused(damage, refused, models, data, tmp_path):
     file = shutil.copytree(models / "clip", tmp_path / "clip") / "model.safetensors"
     weights = safetensors.torch.load_file(file)
@@ -30,10 +30,13 @@ def test_a_backbone_whose_weights_do_not_fit_is_refused(damage, refused, models,
         weights = {f"other.{number}": tensor for number, tensor in enumerate(weights.values())}
     elif damage == "drop one":
         del weights["text_projection.weight"]
+    elif damage == "add an adapter":
+        weights["vision_model.encoder.layers.0.adapter.weight"] = torch.ones(2, 2)
     else:
         weights["text_projection.weight"] = torch.zeros(3, 3)
     safetensors.torch.save_file({name: tensor.clone() for name, tensor in weights.items()}, file, {"format": "pt"})
-    assert "would stay random" in refused("test", backbone="clip", image_dir=data)
+    reason = "holds vision_model.encoder.layers.0.adapter.weight" if "adapter" in damage else "would stay random"
+    assert reason in refused("test", backbone="clip", image_dir=data)
 
 
 @pytest.fixture
