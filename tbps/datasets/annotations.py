@@ -54,6 +54,12 @@ class Annotations:
         """The annotation files, for a message."""
         return ", ".join(map(str, self.layout.files))
 
+    @property
+    def report_root(self) -> Path | None:
+        """The folder of the images that a report may show. None for `tbps adapt`'s data, which it must not outlive."""
+        file = next(iter(self.layout.files)).resolve()
+        return None if file.match("data/labels.jsonl") and file.with_name("options.json").exists() else self.image_root
+
     def title(self, split: str) -> str:
         """Names the data set for a score on this split. A benchmark's bare name goes only with its official split."""
         if self.market:  # which has no validation split of its own

@@ -52,7 +52,7 @@ def write_report(
     settings: Flags,
     history: list[EpochLine],
     evaluation: Summary | None,
-    image_root: Path,
+    image_root: Path | None,
     *,
     about: Mapping[str, str],
     step: int | None,
@@ -61,7 +61,8 @@ def write_report(
 ) -> None:
     """Writes the page. `evaluation` is of the model of this `step`, and `settings` are its training's.
 
-    `about` is listed at the top. `steps` are the lines of steps.jsonl, and `group_names` name their rates.
+    `about` is listed at the top. `steps` are the lines of steps.jsonl, and `group_names` name their rates. Without
+    `image_root`, the page has no sample queries.
     """
     from jinja2 import Environment, PackageLoader
 
@@ -78,7 +79,7 @@ def write_report(
     @cache
     def picture(name: str) -> str:
         try:
-            return data_url("jpeg", jpeg(image_root / name, THUMBNAIL))
+            return data_url("jpeg", jpeg(Path(image_root or "", name), THUMBNAIL))
         except UnreadableImage:  # it has gone since it was scored; the page then shows its name
             return "data:,"
 
@@ -93,7 +94,7 @@ def write_report(
         settings={name: as_typed(name, value) for name, value in without_places(settings, settings).items()},
         charts=charts,
         evaluation=evaluation,
-        picture=picture,
+        picture=image_root and picture,
         results=results,  # the page words its scores as the log does
     )
     write_text(path, page)

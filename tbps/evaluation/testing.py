@@ -71,8 +71,8 @@ def score_all(models: list[Path | None], data: Annotations | Frames, job: Scorin
                 scored.save_scores(Path(file))
             if file := job.files["save_features"]:
                 scored.save_features(Path(file))
-            if job.files["report"]:
-                _report_on(scored, None if _is_onnx(checkpoint) else checkpoint, data.name, job)
+            if job.files["report"] and isinstance(data, Annotations):
+                _report_on(scored, None if _is_onnx(checkpoint) else checkpoint, data, job)
         if job.files["figure"] and isinstance(data, Annotations):
             _draw(scored, models[0], data, job)
     return results if len(models) > 1 else results[0]
@@ -236,7 +236,7 @@ def _draw(scored: ScoredSplit, model: Path | None, annotations: Annotations, job
     distributed.on_writer(lambda: write_figure(Path(job.files["figure"]), models, queries, job.words))
 
 
-def _report_on(scored: ScoredSplit, checkpoint: Checkpoint | None, data_set: str, job: ScoringJob) -> None:
+def _report_on(scored: ScoredSplit, checkpoint: Checkpoint | None, data: Annotations, job: ScoringJob) -> None:
     """Writes the report. Its curves are those of the checkpoint's own run, whatever else lies in the folder."""
     result = scored.result
     state = checkpoint.training if checkpoint else None
@@ -244,7 +244,7 @@ def _report_on(scored: ScoredSplit, checkpoint: Checkpoint | None, data_set: str
     own_logs = checkpoint and _own_logs(checkpoint, job)  # they go on past the checkpoint
     path = folder / REPORT if job.files["report"] is True else Path(job.files["report"])
     if job.files["report"] is True and (folder / METRICS).is_file():  # that name is for training's report
-        path = path.with_stem(f"report_{UNSAFE_IN_NAMES.sub('_', data_set)}_{job.split}")
+        path = path.with_stem(f"report_{UNSAFE_IN_NAMES.sub('_', data.name)}_{job.split}")
     about = {"Model": result["model"]}
     if checkpoint:
         about = {"Run": str(folder), "Checkpoint": result["model"], "Trained on": result["trained_on"] or "unknown"}
@@ -255,7 +255,7 @@ def _report_on(scored: ScoredSplit, checkpoint: Checkpoint | None, data_set: str
         checkpoint.settings if checkpoint else {},
         read_metrics(own_logs) if own_logs else (state.history if state else []),
         scored.summary(),
-        scored.split.image_root,
+        data.report_root,
         about=about,
         step=result.get("step"),
         steps=read_steps(own_logs) if own_logs else [],

@@ -71,7 +71,7 @@ def run_training(settings: Settings, on_step: OnStep = None, on_epoch: OnEpoch =
             log.info("Resuming %s at epoch %d, step %d", resumed.path, trainer.epoch, trainer.step)
         else:
             trainer.model.start_run(partial(starting_features, run.pairs, run.settings, devices[0]))
-        image_root = run.data.validation.image_root
+        image_root = run.data.validation.report_root
         del run, resumed  # they are large, and the trainer has its own copy of what it needs
         trainer.run(on_step, on_epoch)
         distributed.on_writer(lambda: _report(trainer, image_root))
@@ -236,7 +236,7 @@ def departures(settings: Settings, devices: int) -> list[str]:
     return [f"This run has {own}. The published {name} run has {other}"] if changed else []
 
 
-def _report(trainer: Trainer, image_root: Path) -> None:
+def _report(trainer: Trainer, image_root: Path | None) -> None:
     """Names the best model in the log, and writes report.html."""
     if not (best := trainer.best):
         return
@@ -248,14 +248,11 @@ def _report(trainer: Trainer, image_root: Path) -> None:
     if not best["step"]:
         log.warning("No epoch beat the model that the run started with, so that is still the best. Try a lower --lr")
     about = {"Run": str(checkpoints), "Recipe": settings.recipe or "none", "Trained on": trainer.record["name"]}
-    evaluation = best["evaluation"]
-    if evaluation and settings.recipe == "adapt" and not settings.validate_on:
-        evaluation = evaluation | {"samples": [], "failures": []}  # no crop may outlive the run's data/
     write_report(
         logs / REPORT,
         settings.stored(),
         history,
-        evaluation,
+        best["evaluation"],
         image_root,
         about=about | {"Model": f"{place_in_run}, {SELECTIONS[settings.select_on]}"},
         step=best["step"],

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from tbps import Index, Run, adapt, distil, load_model
+from tbps import Index, Run, adapt, distil, load_model, train
 from tbps.adaptation.adapting import Adapted
 from tbps.adaptation.crops import Crops, find_tracks, hold_out_tracks
 from tbps.datasets.sample import write_sample
@@ -42,7 +42,10 @@ def test_one_command_adapts_a_model_and_goes_on_after_an_interruption(crops, tra
     assert_same_run(Path("whole"), Path("cut"))
     assert str(outcome).replace("cut", "whole") in said and outcome.after >= outcome.before
     assert outcome.after == max(outcome.before, *(line["val"]["t2i"]["mAP"] for line in metrics(Path("cut"))))
-    assert "Scored with" in (report := Path("cut/report.html").read_text()) and "image/jpeg" not in report
+    reports = [Path("cut/report.html").read_text()]
+    train("cut/settings.toml", resume=True).test(split="val", report="tested.html")
+    reports += [Path(name).read_text() for name in ("cut/report.html", "tested.html")]
+    assert all("Scored with" in report and "image/jpeg" not in report for report in reports)
     assert set(Run("cut").history[0]["loss"]) == {"total", "centre_nce", "keeping"}
 
     rows = [json.loads(line) for line in Path("cut/data/labels.jsonl").read_text().splitlines()]
