@@ -15,7 +15,7 @@ from tbps.datasets.annotations import Annotations
 from tbps.datasets.images import pairs_of_copies
 from tbps.datasets.pedes import PairDataset
 from tbps.datasets.records import PackedStrings
-from tbps.datasets.scan import SeenImages, perceptual_hashes
+from tbps.datasets.scan import MANY_IMAGES, SeenImages, perceptual_hashes
 from tbps.datasets.sentences import fixed_sentence
 from tbps.datasets.words import Person
 from tbps.evaluation.metrics import Ranking, query_metrics
@@ -160,5 +160,6 @@ class SplitContent(Identities):
             hashes = perceptual_hashes(split.image_root, paths, mirrored=True)
             trained_on[pairs_of_copies(hashes, seen.perceptual_hashes)[0] // 2] = True  # two rows an image
         shown = split.photos.people[np.flatnonzero(trained_on)]
-        can_tell = seen.complete or len(shown) > 0
+        unhashed = len(seen.digests) - len(seen.perceptual_hashes)  # too many to hash, though duplicates count once
+        can_tell = (seen.complete and unhashed <= MANY_IMAGES // 2) or len(shown) > 0
         super().__init__(people, {"images": len(shown), "identities": len(set(shown))} if can_tell else None)

@@ -41,6 +41,7 @@ class DataRecord(TypedDict, total=False):
     started_from: str  # the --model_path of the run's first command
     run_id: str  # drawn when the run starts
     training_digest: str  # of the training split's annotations and images
+    images_digest: int  # of the training and validation images. A run that stops at a damaged one has none
     made: list[str]  # the splits that the files lacked
     images: dict[str, Tensor]  # the columns of an `ImageTable`
     seen_before: Tensor  # digests of other images that the model has been trained on, as through --init_from

@@ -201,7 +201,7 @@ def check_run_images(
     records = annotations.records.where(is_recorded)
     path_keys = path_digests(records.paths)
     _refuse_if_mostly_missing(root, records.paths)
-    known = resumed.images if resumed else None
+    known = resumed.images if resumed and len(records) > MANY_IMAGES else None  # it trusts the files' sizes
     sizes, contents = on_writer(lambda: scan_changed_images(root, records.paths, path_keys, known))
 
     is_trained = records.is_in("train")

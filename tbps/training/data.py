@@ -162,6 +162,9 @@ def describe_data(
         log.warning("%s of the run's images have changed since it was last saved", f"{changed:,}")
 
     earlier = resumed.data if resumed else DataRecord()
+    contents = digest(trained.tobytes() + data.images.scored.tobytes())
+    if earlier.get("images_digest", contents) != contents and not settings.skip_unreadable:
+        raise UserError("Cannot resume with changed images. Restore them, or start a new run with --init_from.")
     source = data.annotations.layout.source
     annotated = "".join(text for split, text in data.fingerprints.items() if split.startswith("train"))
     record = DataRecord(
@@ -169,6 +172,7 @@ def describe_data(
         source=source.name if source else "",
         identities=data.annotations.counts()["train"][0],
         fingerprints=data.fingerprints,
+        images_digest=contents,
         made=data.made_splits,
         started_from=started_from,
         run_id=earlier.get("run_id") or distributed.gather_objects(uuid.uuid4().hex)[0],
@@ -203,7 +207,7 @@ def _new_hashes(data: TrainingData, before: SeenImages) -> np.ndarray | None:
     hashed = before.digests if len(before.perceptual_hashes) else contents[:0]
     rows = np.flatnonzero(~np.isin(contents, hashed))
     if len(rows) > MANY_IMAGES:
-        log.warning("So many images are known only by their bytes: a test will not notice a resized copy of one")
+        log.warning("So many images are known only by their bytes, so no result can rule out that it has a copy of one")
         return None
     return distributed.on_writer(lambda: perceptual_hashes(data.annotations.image_root, paths.take(rows)))
 

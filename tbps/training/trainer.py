@@ -257,7 +257,7 @@ class Trainer:
                 self.waited += time.perf_counter() - started
                 signal_number, failed = distributed.largest(self.signals[0] if self.signals else 0, len(fault))
                 if failed:
-                    raise UserError(f"{max(distributed.gather_objects(fault))} {self._pause()}")
+                    raise UserError(f"{max(distributed.gather_objects(fault))} {self._pause(for_repairs=True)}")
                 if signal_number:
                     raise Interrupted(
                         f"Stopped by {signal.Signals(signal_number).name}. {self._pause()}", signal_number
@@ -265,11 +265,13 @@ class Trainer:
                 if batch is None:
                     return
                 if too_many := self.unreadable.count(batch):
-                    raise UserError(f"{too_many} {self._pause()}")
+                    raise UserError(f"{too_many} {self._pause(for_repairs=True)}")
                 yield batch
 
-    def _pause(self) -> str:
-        """Saves the run, and gives the sentence that says how to go on."""
+    def _pause(self, *, for_repairs: bool = False) -> str:
+        """Saves the run, and gives the sentence that says how to go on. `for_repairs` lets its images be replaced."""
+        if for_repairs:
+            del self.record["images_digest"]
         if self.writer.replacing and not self.step:
             return "Nothing was trained yet, so the earlier run is still in its folder."
         self._save(LAST)
@@ -285,7 +287,7 @@ class Trainer:
                 if evaluation.split.name == "val":  # each checkpoint is saved with the limits for its own weights
                     self.model.parts["verdict_limits"] = fitted_limits(evaluation, self.evaluator.encoder)._asdict()
         except UnreadableImage as error:
-            raise UserError(f"{error} {self._pause()}") from None
+            raise UserError(f"{error} {self._pause(for_repairs=True)}") from None
         evaluation.result["selected_on"] = self.settings.select_on
         if self.validated_on:
             evaluation.result["validated_on"] = self.validated_on

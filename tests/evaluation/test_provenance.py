@@ -82,6 +82,16 @@ def test_a_training_picture_is_recognised_when_it_is_saved_again_resized_or_mirr
         assert score(model, image_dir="copies")["seen_in_training"] == {"images": 8, "identities": 8}
 
 
+def test_a_model_of_too_many_images_to_hash_does_not_claim_that_it_saw_no_copy(tbps, demo, data, monkeypatch):
+    for module in ("training.data", "evaluation.split"):
+        monkeypatch.setattr(f"tbps.{module}.MANY_IMAGES", 15, raising=False)
+    train(**demo)
+    Path("copies").mkdir()
+    Image.open(data / "imgs/camera_1/00001.png").save("copies/1.jpg")
+    Path("copies/a.csv").write_text("image,caption\n1.jpg,someone")
+    assert "unknown whether it was trained on" in tbps("test", model_path="run", image_dir="copies").out
+
+
 def test_a_start_that_no_epoch_beats_stays_the_best_model(tbps, signal_after, demo, data, monkeypatch):
     train(**demo)
     scores = iter([[5], [3], [5], [5], [9]])
