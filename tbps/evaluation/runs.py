@@ -123,6 +123,7 @@ def _results(
             chosen = how
         else:
             chosen = f"{position(result['epoch'], step, result.get('within_epoch', False))}, not selected"
+        chosen += ", CHANGED CODE" if "changed_code" in result.get("scored_with", {}) else ""
         key = split_title(result), chosen, _scoring(result)
         if results.setdefault(key, result)["t2i"] != result["t2i"]:  # otherwise it is the same test, saved twice
             results[f"{key[0]} ({path.name})", *key[1:]] = result

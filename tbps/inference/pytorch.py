@@ -17,7 +17,7 @@ from tbps.inference.encoder import Arrays, BaseEncoder, ModelRecord, as_arrays
 from tbps.models.checkpoint import Checkpoint, write_bundle_weights
 from tbps.models.export_format import DIGESTS, ExportInfo, Preparation, Provenance, is_hub_id, recorded_place
 from tbps.models.model import Model, in_fp32
-from tbps.settings import ABOUT, given_values, scoring_settings
+from tbps.settings import ABOUT, given_values, method_digest, scoring_settings
 from tbps.utils import devices, log, split_revision
 from tbps.utils.devices import CPU, autocast, send, to_device
 from tbps.utils.tensors import Features, concatenate
@@ -54,6 +54,7 @@ class TorchEncoder(BaseEncoder[Tensor]):
         self.rescores = model.rescores
         self.shortlist = settings.shortlist
         self.unstored = model.unstored
+        self.changed_code = ""  # the digest of a plug-in's method, if it is not what the model was trained with
         self.look_alikes = settings.look_alikes
         self.verdict_limits = model.parts.get("verdict_limits", {})
         self.checks_outfits = settings.check_outfits and bool(settings.backbone)
@@ -81,7 +82,11 @@ class TorchEncoder(BaseEncoder[Tensor]):
         model.move_to(device)
         if settings.compile:
             model.compile_blocks()
-        return cls(model, origin)
+        encoder = cls(model, origin)
+        if settings.method_digest not in ("", digest := method_digest(settings.method)):
+            log.warning("The method's code has changed since training. The run's plugins/ folder has the original")
+            encoder.changed_code = digest
+        return encoder
 
     @torch.no_grad()
     def image_features(self, pixels: ArrayLike, *, mirrored: bool) -> Features:
@@ -123,6 +128,7 @@ class TorchEncoder(BaseEncoder[Tensor]):
             "precision": devices.PRECISIONS[devices.compute_dtype(self.settings.precision, self.device)],
             **self.model.position_options(),
             **self.model.scoring_options(),
+            **({"changed_code": self.changed_code} if self.changed_code else {}),
         }
 
     def record(self) -> ModelRecord:

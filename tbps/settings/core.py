@@ -120,6 +120,7 @@ class CoreSettings(BaseModel):
         {}, "the parts of the run that came from plug-ins, each with its settings", flag=False
     )
     plugin_digest: str = data("", "a digest of those plug-ins' code", flag=False)
+    method_digest: str = housekeeping("", "a digest of the method's share of that code", flag=False, scores=True)
     from_recipe: str = housekeeping("", "the built-in recipe that the settings came from, if any", flag=False)
 
     image_dir: Text = source("", "the data set's folder, its imgs/, or its parent")
@@ -320,7 +321,7 @@ class CoreSettings(BaseModel):
         "auto", "auto, cpu, cuda, cuda:N or mps; auto takes a GPU where one works", saved=False, common=True
     )
     gpus: Annotated[tuple[Annotated[int, Field(ge=0)], ...], CommaList] = machine(
-        (), "GPUs to use, such as 0,1 (default: all that get 8 pairs or more)", saved=False, common=True
+        (), "GPUs to use, such as 0,1 (default: all that get 32 pairs or more)", saved=False, common=True
     )
     num_workers: int = machine(
         -1, "loader processes (default: with a GPU, the job's spare cores, up to 16)", ge=-1, common=True

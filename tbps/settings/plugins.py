@@ -1,16 +1,19 @@
 """Imports plug-ins, which are modules that register what they add, and reads their code for a run's record."""
 
 import ast
+import dis
+import hashlib
 import inspect
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from importlib import import_module, invalidate_caches
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
+from types import CodeType, FunctionType
 
 from tbps.settings.registry import ENTRIES, METHODS, METHODS_FOLDER
 from tbps.utils import UserError, first_line
@@ -33,13 +36,13 @@ def plugin_names(value: object, folder: Path = Path()) -> list[str]:
     return list(dict.fromkeys(str((folder / name).resolve()) if name.endswith(".py") else name for name in names))
 
 
-def load_plugins(names: Iterable[str] = ()) -> None:
-    """Imports the installed plug-ins, and then each of `names`, which are files or modules."""
+def load_plugins(names: Collection[str] = ()) -> None:
+    """Imports the installed plug-ins, and each of `names`, files or modules, anew if it has been edited."""
     for name in (*_installed(), *names):
         if name.endswith(".py"):
             _import(_as_module(Path(name).resolve()), name)
-        elif name not in sys.modules:
-            if str(Path.cwd()) not in sys.path and not find_spec(name.partition(".")[0]):
+        elif name in names or name not in sys.modules:
+            if name not in sys.modules and str(Path.cwd()) not in sys.path and not find_spec(name.partition(".")[0]):
                 sys.path.append(str(Path.cwd()))  # `python -m tbps` looks there, so `tbps` should too
             _import(name, name)
 
@@ -49,16 +52,57 @@ def load_named_plugins(flags: Mapping[str, object]) -> None:
     load_plugins(plugin_names(flags.get("plugin", [])))
 
 
-def plugin_code(plugins: Iterable[str], parts: Iterable[str]) -> tuple[Code, Code]:
-    """Reads the code of a run's plug-ins, and that share of it which its `parts`, such as "loss hinge", depend on."""
+def plugin_modules() -> list[str]:
+    """Lists the imported modules that have registered a part."""
+    return sorted({entry.module for entry in ENTRIES.values() if entry.from_plugin} & sys.modules.keys())
+
+
+def plugin_code(plugins: Iterable[str], parts: Iterable[str]) -> tuple[Code, str]:
+    """Reads the code of a run's plug-ins, and digests the share that its `parts`, such as "loss hinge", depend on."""
     named = {Path(name).stem if name.endswith(".py") else name for name in plugins}
+    code = {path: text for module in named for path, text in _code_of(module).items()}
     others = named - {entry.module for key, entry in ENTRIES.items() if not key.startswith("dataset ")}
     used = {path: text for module in others for path, text in _code_of(module).items()}  # they may change anything
     for part in parts:
         if (entry := ENTRIES.get(part)) and (entry.from_plugin or entry.module in _installed()):
+            files = _code_of(entry.module)
+            used |= files or {part: _as_compiled(entry.value, {entry.module, entry.value.__module__})}
             with suppress(OSError, TypeError):  # a notebook's classes have no source
-                used |= _code_of(entry.module) or {f"{part}.txt": inspect.getsource(entry.value).encode()}
-    return {path: text for module in named for path, text in _code_of(module).items()} | used, used
+                code |= files or {f"{part}.txt": inspect.getsource(entry.value).encode()}
+    return code, hashlib.sha256(repr(sorted(used.items())).encode()).hexdigest()[:10] if used else ""
+
+
+def method_digest(method: str) -> str:
+    """Digests the code that scoring depends on. A built-in method gives an empty text."""
+    return plugin_code((), [f"method {method}"])[1]
+
+
+def _as_compiled(value: object, modules: set[str]) -> bytes:
+    """Describes a function or a class of a script or a notebook, with the others and the constants that it uses."""
+    facts: list[object] = []
+    followed: set[object] = set()
+    names: dict[str, object] = {}
+    for one in (waiting := [value]):
+        match one:
+            case property(fget=f) | staticmethod(__func__=f) | classmethod(__func__=f) | FunctionType(__wrapped__=f):
+                waiting.append(f)
+            case FunctionType() | type() if one.__module__ not in modules or one in followed:
+                facts.append(one.__name__)
+            case FunctionType():
+                followed.add(one)
+                names = one.__globals__
+                waiting += [one.__code__, one.__defaults__, *inspect.getclosurevars(one).nonlocals.values()]
+            case type():
+                followed.add(one)
+                waiting += [*one.__bases__, *(item for item in vars(one).items() if item[0] != "__firstlineno__")]
+            case CodeType():
+                used = [names.get(step.argval) for step in dis.get_instructions(one) if step.opname == "LOAD_GLOBAL"]
+                waiting += [one.co_code, one.co_names, one.co_consts, *used]
+            case tuple():
+                waiting += one
+            case bytes() | str() | float() | int():
+                facts.append(one)
+    return repr(facts).encode()
 
 
 def _code_of(module: str) -> Code:
@@ -119,11 +163,11 @@ def _as_module(file: Path) -> str:
 
 def _import(module: str, given: str) -> None:
     try:
-        if _imported_code.get(given, code := _code_of(module)) != code:  # it was edited while a notebook was open
-            for path in _imported_code[given]:
+        if (code := _code_of(module)) and _imported_code.get(module, code) != code:  # as while a notebook is open
+            for path in _imported_code[module]:
                 sys.modules.pop(path.removesuffix(".py").removesuffix("/__init__").replace("/", "."), None)
         import_module(module)
-        _imported_code[given] = _code_of(module)
+        _imported_code[module] = _code_of(module)
     except UserError:
         raise
     except Exception as error:  # the plug-in's own code can raise anything

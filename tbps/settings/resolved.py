@@ -1,6 +1,5 @@
 """`Settings`, and the ways to arrive at them: from a recipe and flags, from a namespace, or from a checkpoint."""
 
-import hashlib
 import textwrap
 from collections.abc import Collection, Mapping
 from pathlib import Path, PureWindowsPath
@@ -11,7 +10,7 @@ from pydantic import PrivateAttr
 
 from tbps.settings.core import WITH_MILESTONES, CoreSettings
 from tbps.settings.legacy import may_come_from
-from tbps.settings.plugins import COPIES, Code, load_named_plugins, plugin_code
+from tbps.settings.plugins import COPIES, Code, load_named_plugins, method_digest, plugin_code
 from tbps.settings.recipes import (
     FORMAT_VERSION,
     RECIPES,
@@ -23,10 +22,10 @@ from tbps.settings.recipes import (
     stretched_overlay,
 )
 from tbps.settings.registry import ABOUT, ENTRIES, PLUGIN_SETTINGS, Flags, parts_of
-from tbps.utils import UserError
+from tbps.utils import UserError, log
 
 DATA_PLACES = ("image_dir", "anno_dir", "also_train_on", "validate_on", "vocab_path")
-OF_PLUGINS = ("plugin", "from_plugins", "plugin_digest")
+OF_PLUGINS = ("plugin", "from_plugins", "plugin_digest", "method_digest")
 UNTUNED = {"method": "clip", "losses": "infonce", "image_size": "native", "rerank_weight": 0.05}
 
 
@@ -90,11 +89,10 @@ def resolve(flags: Mapping[str, object], base: Mapping[str, object] | None = Non
         )
     if "warmup_epochs" in flags and "warmup_iters" in flags:
         raise UserError("--warmup_epochs and --warmup_iters both give the warm-up's length. Give one of them.")
-    settings._code, used = plugin_code(settings.plugin, parts_of(settings))
-    digest = hashlib.sha256(repr(sorted(used.items())).encode()).hexdigest()[:10] if used else ""
+    settings._code, digest = plugin_code(settings.plugin, parts_of(settings))
     settings._flags = dict(flags)
     settings._base = dict(base)
-    return settings.replace(plugin_digest=digest)
+    return settings.replace(plugin_digest=digest, method_digest=method_digest(settings.method))
 
 
 def at_length(settings: Settings, epochs: int) -> Settings:
@@ -127,7 +125,9 @@ def changed_settings(earlier: Settings, settings: Settings) -> list[str]:
     if settings.num_epoches > earlier.num_epoches:
         settings = at_length(settings, earlier.num_epoches)
     before = earlier.stored()
-    now = settings.stored()
+    now = settings.stored() | {"plugin_digest": settings.plugin_digest}  # which a plug-in that is left out empties
+    if settings.plugin_digest and not earlier.plugin_digest:
+        log.warning("The run has no record of its plug-ins' code, so tbps cannot tell whether that has changed")
 
     def may_differ(name: str) -> bool:
         if name in ("backbone", "language_model") and before[name] not in ("", "bilstm"):  # a folder may have moved

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from tbps.datasets import check_paths
 from tbps.evaluation.api import test
 from tbps.models.run_folder import BEST, DATA_PLACE, LAST, METRICS, read_metrics, refuse_to_replace, run_folders
-from tbps.settings import Flags, Settings, inherited_settings, load_named_plugins, resolve, validate
+from tbps.settings import Flags, Settings, inherited_settings, resolve, validate
+from tbps.settings.plugins import load_named_plugins, load_plugins, plugin_modules
 from tbps.utils import EpochLine, PathLike, Result, StepLine, UserError, read_json, require
 
 if TYPE_CHECKING:
@@ -126,6 +127,7 @@ def train(
 
 def training_settings(flags: Flags) -> Settings:
     """Resolves the flags of `tbps train`. With `init_from`, some settings come from that checkpoint."""
+    load_plugins(plugin_modules())  # or a notebook would record a module's edited code, and run the old
     if not flags.get("init_from"):
         return resolve(flags)
 

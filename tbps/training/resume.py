@@ -78,7 +78,7 @@ def _check_resumable(checkpoint: Checkpoint, settings: Settings, found: dict[str
         if found.get(split) != saved.get(split)
     ]
     if differences:
-        fix = "Give the same ones (its settings.toml works as --recipe), or start a new run from it with --init_from."
+        fix = "Resume with the same settings and data (its settings.toml works as --recipe), or start with --init_from."
         raise UserError("\n".join([f"Cannot resume {checkpoint.path} with other settings or data:", *differences, fix]))
     if settings.num_epoches > before.num_epoches:
         log.info(

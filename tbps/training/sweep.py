@@ -16,7 +16,7 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 from tbps.evaluation.compare import Comparison, compare
-from tbps.settings import ENTRIES, load_plugins, validate
+from tbps.settings import load_plugins, plugin_modules, validate
 from tbps.training.sweep_plan import ERROR, SweepRun, plan_sweep
 from tbps.utils import (
     Interrupted,
@@ -58,17 +58,13 @@ def sweep(file: PathLike, out: PathLike, *, in_process: bool = False, **settings
     """
     runs = plan_sweep(Path(file), Path(out), settings)
     failed: dict[str, str] = {}
-    if in_process or "__main__" in _plugin_modules():
+    if in_process or "__main__" in plugin_modules():
         _run_here(runs, failed)
     else:
         _run_in_processes(runs, failed)
     finished = [run.name for run in runs if run.is_finished()]
     elsewhere = [run.name for run in runs if run.name not in finished and run.name not in failed]
     return SweepOutcome(Path(out), finished, failed, elsewhere)
-
-
-def _plugin_modules() -> list[str]:
-    return sorted({entry.module for entry in ENTRIES.values() if entry.from_plugin})
 
 
 def _claimed(runs: list[SweepRun], failed: dict[str, str]) -> Iterator[tuple[SweepRun, BaseFileLock]]:
@@ -138,7 +134,7 @@ def _start(run: SweepRun, more: dict[str, object], at_once: int) -> subprocess.P
         [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment
     )
     assert process.stdin
-    pickle.dump((run, more, _plugin_modules()), process.stdin)
+    pickle.dump((run, more, plugin_modules()), process.stdin)
     process.stdin.flush()
     return process
 

@@ -3,6 +3,7 @@
 `--help` imports this module, so whatever needs PyTorch is imported only where it is used.
 """
 
+import hashlib
 import itertools
 import json
 import math
@@ -13,6 +14,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from tbps.models.run_folder import METRICS, SETTINGS, read_metrics, read_record, read_settings
@@ -129,6 +131,7 @@ class SweepRun:
     flags: Flags
     test: Flags
     epochs: int
+    annotations: str  # a digest of those files. If it changes, the run checks its data and is tested again
 
     def is_finished(self) -> bool:
         """Whether it has trained to its last epoch, and its selected model has been tested as the sweep asks."""
@@ -138,8 +141,10 @@ class SweepRun:
         is_trained = read_metrics(self.folder)[-1]["epoch"] + 1 >= self.epochs
         if not is_trained or result["split"] != self.test.get("split", "test"):
             return False
-        asked = self.folder / TEST_OPTIONS
-        if (read_json(asked) if asked.is_file() else {}) != json.loads(json.dumps(self.test, default=str)):
+        asked = read_json(self.folder / TEST_OPTIONS) if (self.folder / TEST_OPTIONS).is_file() else {}
+        if asked.pop("annotations", self.annotations) != self.annotations:
+            return False
+        if asked != json.loads(json.dumps(self.test, default=str)):
             return False
         record = read_record(self.folder)
         return not record or (result.get("run_id"), result.get("step")) == (record["run_id"], record["selected_step"])
@@ -152,7 +157,8 @@ class SweepRun:
             trained = train(**flags, checkpoint_dir=self.folder, resume=True)
             machine = {name: flags[name] for name in ("device", "gpus", "num_workers") if name in flags}
             trained.test(**machine | self.test, json=self.folder / RESULT, log_dir=self.folder)
-            write_text(self.folder / TEST_OPTIONS, json.dumps(self.test, default=str))
+            asked = self.test | {"annotations": self.annotations}
+            write_text(self.folder / TEST_OPTIONS, json.dumps(asked, default=str))
         except Interrupted:
             raise
         except Exception as error:
@@ -167,11 +173,13 @@ def plan_sweep(file: Path, out: Path, flags: Flags) -> list[SweepRun]:
     sweep = read_sweep(file, flags)
     runs: list[SweepRun] = []
     unfinished: dict[str, Settings] = {}  # of one run of each variant
+    digest_of = cache(_annotations_digest)
     for seed, (variant, values) in itertools.product(sweep.seeds, sweep.variants.items()):
         folder = out / variant / f"seed_{seed}"
         with _naming(variant):
             own, settings = _run_settings(values | {"seed": seed}, folder)
-        runs.append(SweepRun(f"{variant}/seed_{seed}", folder, own, sweep.test, settings.num_epoches))
+            digest = settings.image_dir and digest_of(settings.image_dir, settings.anno_dir)
+        runs.append(SweepRun(f"{variant}/seed_{seed}", folder, own, sweep.test, settings.num_epoches, digest))
         if not runs[-1].is_finished():
             unfinished.setdefault(variant, settings)
     tested_on = _test_settings(sweep.test)  # the variants have loaded their plug-ins by now
@@ -179,6 +187,13 @@ def plan_sweep(file: Path, out: Path, flags: Flags) -> list[SweepRun]:
     if unfinished:
         _preflight(unfinished, tested_on, sweep.test.get("split", "test"))
     return runs
+
+
+def _annotations_digest(image_dir: str, anno_dir: str) -> str:
+    from tbps.datasets.layout import find_layout
+
+    files = find_layout(image_dir, anno_dir).files
+    return " ".join(hashlib.sha256(file.read_bytes()).hexdigest()[:12] for file in files)
 
 
 @contextmanager
@@ -218,7 +233,6 @@ def _with_earlier_run(settings: Settings, folder: Path) -> Settings:
     before = read_settings(folder)
     settings = resumed_settings(settings, before.stored())
     changes = changed_settings(before, settings)
-    # A resumed run's data is checked by its content. A finished run is not opened again, so its paths must do.
     for name in ("image_dir", "anno_dir", "validate_on", "init_from"):
         old, new = getattr(before, name), getattr(settings, name)
         if old and new and Path(old).exists() and Path(new).exists() and not Path(old).samefile(new):

@@ -8,12 +8,13 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
-from tbps import UserError, export_model, load_model, sweep, train
-from tbps.settings import resolve
+from tbps import UserError, compare, export_model, load_model, sweep, train
+from tbps.settings import changed_settings, resolve
 from tests import tiny
 from tests.helpers import ROOT, TORCHRUN, as_flags, assert_same_run, forked, load, metrics, run_python
 
@@ -129,6 +130,61 @@ def test_the_loss_of_a_script_counts_as_code_but_not_the_script(own_registry):
         return resolve({"losses": "own"}).plugin_digest
 
     assert digest("return 1") == digest("return 1\nepochs = 9") != digest("return 22")
+
+
+NOTEBOOK = """
+import tbps, torch
+from tbps.methods.cmpm import Cmpm
+MARGIN, seed = 0.2, 0
+def soften(x, power=2): return x.clamp(min=MARGIN) ** power
+class Base(Cmpm):
+    own_losses = ("near",)
+    @property
+    def rescores(self): return False
+@tbps.register_method("own")
+class Own(Base):
+    @torch.no_grad()
+    def score(self, texts, images, seed=0):  # a remark
+        return [soften(row) for row in Own.__base__.score(self, texts, images) * self.settings.seed]
+"""
+
+
+def test_a_notebooks_class_counts_as_code_with_all_that_it_uses_there(own_registry):
+    def digest(old="", new=""):
+        exec(NOTEBOOK.replace(old, new), {"__name__": "__main__"})
+        return resolve({"recipe": "demo", "method": "own"}).plugin_digest
+
+    edits = [("* self", "/ self"), ("0.2", "0.3"), ("min=", "max="), ("=2", "=3"), ("near", "far"), ("False", "True")]
+    assert len({digest(), *(digest(*edit) for edit in edits)}) == 1 + len(edits)
+    assert digest() == digest("0.2, 0", "0.2, 1") == digest("a remark", "another") == digest("MARGIN,", "\nMARGIN,")
+
+
+def test_a_module_that_the_user_imported_is_run_as_it_is_recorded(pull, demo):
+    sys.path.append(str(pull.parent.resolve()))
+    import_module("pull")
+    flags = demo | {"losses": "pull", "batch_size": 32}
+    first = train(**flags).history[0]["loss"]["pull"]
+    Path("mine/pull_parts/sizes.py").write_text("SIZE = 10")
+    assert train(**flags, overwrite=True).history[0]["loss"]["pull"] == pytest.approx(10 * first)
+
+
+def test_a_score_by_other_code_than_the_methods_own_is_marked_and_kept_apart(pull, demo, data, tbps):
+    train(**demo, plugin=pull, method="pulled")
+    flags = {"model_path": "run", "image_dir": data}
+    assert "changed" not in tbps("test", **flags, plugin="run/plugins/pull.py").out
+    pull.write_text(PULL.replace("{}", "{'score': lambda *given: -Cmpm.score(*given)}"))
+    said = tbps("test", **flags, plugin=pull).out
+    assert "has changed since" in said and "changed_code=" in said
+    rows = compare("run", split="test")
+    assert sorted(row["checkpoint"] for row in rows) == ["selected on val", "selected on val, CHANGED CODE"]
+
+
+def test_a_plugin_that_is_left_out_is_a_change_and_an_older_run_says_that_it_cannot_tell(own_registry, caplog):
+    Path("patches.py").write_text("VALUE = 1")
+    patched = resolve({"plugin": "patches.py"})
+    assert changed_settings(patched, resolve({})) == [f"the plug-ins' code: was {patched.plugin_digest}, is now "]
+    assert not changed_settings(patched, patched) and not caplog.text
+    assert not changed_settings(patched.replace(plugin_digest=""), patched) and "cannot tell" in caplog.text
 
 
 def test_the_wheel_holds_only_tbps(site):

@@ -92,6 +92,22 @@ def test_a_grid_a_plugin_and_a_run_that_crashes(data, capfd):
     assert json.loads(Path("out/status=0/seed_0/test.json").read_text())["split"] == "val"
 
 
+def test_a_finished_sweep_notices_that_its_annotations_have_changed(data):
+    Path("s.toml").write_text('recipe = "demo"\nseeds = [0]')
+    rows = json.loads((data / "reid_raw.json").read_text())
+
+    def repeat():
+        Path("own.json").write_text(json.dumps(rows))
+        return sweep("s.toml", "out", image_dir=data, anno_dir="own.json", num_epoches=1, in_process=True)
+
+    repeat()
+    rows[-1]["captions"].append("one more for the test split")
+    assert repeat().finished and json.loads(Path("out/default/seed_0/test.json").read_text())["captions"] == 9
+    rows[0]["captions"][0] = "another for training"
+    outcome = repeat()
+    assert not outcome.finished and "the same settings and data" in outcome.failed["default/seed_0"]
+
+
 def test_a_failed_run_is_named_and_a_longer_sweep_goes_on(data):
     Path("s.toml").write_text('recipe = "demo"\nseeds = [0]\n[variants.wild]\nlr = 1e30\n[variants.calm]')
     for epochs in (1, 2):
