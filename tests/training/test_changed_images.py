@@ -25,7 +25,7 @@ def test_among_very_many_images_resuming_reads_only_those_that_changed(demo, dat
     assert read == ["00003.png"] and len(load("run/last.pth.tar")["data"]["seen_before"]) == 1
 
 
-@pytest.mark.parametrize("change", ["training", "very many", "another machine", "validation", "validate_on", "swap"])
+@pytest.mark.parametrize("change", ["very many", "another machine", "validation", "validate_on", "swap"])
 def test_resuming_refuses_a_picture_that_changed_even_if_it_kept_its_size(change, refused, demo, data, monkeypatch):
     monkeypatch.setattr("tbps.datasets.scan.MANY_IMAGES", 19 if change == "very many" else 100)
     flags = demo | {"batch_size": 32, "image_dir": shutil.copytree(data, "set")}

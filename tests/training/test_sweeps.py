@@ -93,7 +93,7 @@ def test_a_grid_a_plugin_and_a_run_that_crashes(data, capfd):
 
 
 def test_a_finished_sweep_notices_that_its_annotations_have_changed(data):
-    Path("s.toml").write_text('recipe = "demo"\nseeds = [0]')
+    Path("s.toml").write_text('recipe = "demo"\nseeds = [0]\n[settings]\nbatch_size = 32')
     rows = json.loads((data / "reid_raw.json").read_text())
 
     def repeat():
