@@ -130,6 +130,6 @@ def annotations(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
 def start_up(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     def median(*arguments: str) -> float:
         command = [sys.executable, "-m", "tbps", "train", *arguments]
-        return statistics.median(seconds(lambda: subprocess.run(command, capture_output=True)) for _ in range(5))
+        return statistics.median(seconds(lambda: subprocess.run(command, capture_output=True)) for _ in range(repeats))
 
     return {"help_seconds": median("--help"), "flag_error_seconds": median("--epoches_decay", "40_20")}

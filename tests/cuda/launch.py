@@ -19,6 +19,8 @@ def _environment(real):
 
 @cache
 def real_gpus():
+    if _environment(real=True).get("CUDA_VISIBLE_DEVICES") == "":
+        return 0
     code = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
     return int(check_output([sys.executable, "-c", code], env=_environment(real=True)))
 

@@ -19,8 +19,9 @@ def test_a_recipe_trains_resumes_tests_indexes_and_searches(scoring_recipe, gpus
     shared.train_resume_test_index_and_search(tbps, signal_after, flags, "cuda:0")
 
 
-def test_the_host_waits_once_a_step(recipe, gpus, models, data):
-    waits = shared.waits_of_a_step(gpus, tiny.recipe_flags(recipe, models, data, gpus=0))
+# The other recipes take the same test on two pretend GPUs.
+def test_the_host_waits_once_a_step(scoring_recipe, gpus, models, data):
+    waits = shared.waits_of_a_step(gpus, tiny.recipe_flags(scoring_recipe, models, data, gpus=0))
     assert waits.total() == 1, waits
 
 
@@ -48,7 +49,8 @@ def test_the_wait_comes_after_the_backward_pass(gpus, models, data, monkeypatch)
 
 
 def test_evaluation_leaves_the_features_on_the_device(gpus, tbps, models, data):
-    tbps("train", **tiny.recipe_flags("nafs", models, data, checkpoint_dir="run", device="cpu"))
+    with shared.off_the_gpus():
+        tbps("train", **tiny.recipe_flags("nafs", models, data, checkpoint_dir="run", device="cpu"))
     table = Evaluator(load_model("run"), eval_split(load_annotations(str(data)), "test")).evaluate().table
     assert all(features.is_cuda for features in (*table.images.values(), *table.caption(0).values()))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tbps import load_model
 from tbps.datasets.annotations import load_annotations
@@ -17,6 +18,8 @@ from tests.helpers import TORCHRUN, as_flags, assert_same_run, load, metrics, ru
 REAL = os.environ.get("TBPS_CUDA_CHECKS") == "real"
 only_real = pytest.mark.skipif(not REAL, reason="pretend GPUs do not cover this")
 only_pretend = pytest.mark.skipif(REAL, reason="this needs GPUs whose kind the test can choose")
+
+off_the_gpus = _disable_current_modes  # pretend GPUs would look at each of the CPU's operations, which takes long
 
 
 def train_resume_test_index_and_search(tbps, signal_after, flags, devices):
@@ -56,7 +59,8 @@ def waits_of_a_step(waits, flags):
 
 
 def has_the_cpus_gradients(flags):
-    losses, gradients = tiny.gradients(flags | {"device": "cpu"})
+    with off_the_gpus():
+        losses, gradients = tiny.gradients(flags | {"device": "cpu"})
     with torch.backends.cudnn.flags(enabled=False):  # its LSTM has no backward pass in evaluation mode
         found_losses, found = tiny.gradients(flags)
     assert found_losses == pytest.approx(losses, rel=1e-4)

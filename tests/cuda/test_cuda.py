@@ -32,7 +32,8 @@ def test_the_cuda_checks_pass():
     assert done.returncode == 0 and found["passed"]
 
 
-def test_the_gpu_check_ends_at_its_time_limit_and_says_so():
+def test_the_gpu_check_ends_at_its_time_limit_and_says_so(monkeypatch):
+    monkeypatch.setenv("TBPS_TEST_GPUS", "")
     assert gpu_check("--pretend", "--seconds", "0").returncode == 1
     found = json.loads(Path("gpu_check.json").read_text())
     assert {part["outcome"] for part in (*found["tests"].values(), *found["benchmarks"].values())} == {"out of time"}

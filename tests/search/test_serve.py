@@ -94,7 +94,7 @@ def test_the_api_keeps_its_limits_and_serves_only_indexed_images(served):
 @needs_browser
 def test_the_page_in_a_browser(served):
     with chromium() as browser:
-        wait, run = WebDriverWait(browser, 60).until, browser.execute_script
+        wait, run = WebDriverWait(browser, 60, 0.05).until, browser.execute_script
 
         def status():
             return browser.find_element("id", "status").text
