@@ -1,15 +1,15 @@
 """Evaluates a model, or a ready matrix, on a split: the result, the saved scores, and the report's examples."""
 
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.flop_counter import FlopCounterMode
@@ -97,13 +97,25 @@ def add_scoring(result: Result, encoder: BaseEncoder, options: dict[str, object]
         result["environment"] = environment(CPU) | {"onnxruntime": package_version("onnxruntime")}
 
 
+@contextmanager
+def _frozen(model: nn.Module) -> Iterator[None]:
+    """Switches off the model's gradients until the block ends."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    model.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)
+
+
 def cost(encoder: TorchEncoder) -> dict[str, int]:
     """Counts the parameters that scoring uses, and the FLOPs to score one image against one longest caption."""
     used: set[Tensor] = set()
-    encoder.model.requires_grad_(False)  # or the counter fails on a parameter's view
+    frozen = _frozen(encoder.model)  # or the counter fails on a parameter's view
     calls = register_module_forward_hook(lambda module, *_: used.update(module.parameters()))
     unfused = sdpa_kernel(SDPBackend.MATH)  # the counter does not know the CPU's fused attention
-    with calls, unfused, torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
+    with frozen, calls, unfused, torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
         image = encoder.image_batch(np.zeros((1, 3, *encoder.image_size), np.uint8))
         fused = encoder.settings.language_model != "bilstm"  # nor any fused LSTM
         with torch.backends.cudnn.flags(fused), torch.backends.mkldnn.flags(fused, allow_tf32=None):

@@ -11,6 +11,7 @@ from benchmarks import plain
 from tbps import evaluate_scores, load_model
 from tbps import test as score
 from tbps.evaluation import table
+from tbps.evaluation.evaluator import cost
 from tests.helpers import load
 
 
@@ -45,7 +46,11 @@ def test_saved_features_give_the_tests_own_scores(method, tbps, trained, data):
 def test_the_cost_is_of_what_scoring_uses(trained, data):
     irra, clip, cmpm = (score(trained(method), image_dir=data)["cost"] for method in ("irra", "clip", "cmpm"))
     assert irra == clip  # IRRA's further layers are for training
-    assert clip["parameters"] == sum(map(torch.numel, load_model(trained("clip")).model.parameters()))
+    encoder = load_model(trained("clip"))
+    first, *others = encoder.model.parameters()
+    assert clip["parameters"] == sum(map(torch.numel, (first, *others)))
+    first.requires_grad_(False)
+    assert cost(encoder) == clip and not first.requires_grad and all(one.requires_grad for one in others)
 
     def block(queries, tokens):  # multiplications: of width 32, with an MLP of width 48
         return 2 * tokens * 32 * 32 + queries * (2 * 32 * 32 + 2 * tokens * 32 + 2 * 32 * 48)
