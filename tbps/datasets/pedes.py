@@ -65,7 +65,6 @@ class PairDataset(Dataset):
     ) -> None:
         self._place = (str(image_root), str(anno_root or ""))
         annotations = annotations or self._read()
-        self.name = annotations.name
         self.image_root = annotations.image_root
         self.split = split.lower()
         self.max_length = max_length
@@ -84,7 +83,6 @@ class PairDataset(Dataset):
         is_present = records.has_identity()
         self._names = names = records.names.take(np.flatnonzero(is_present))
         self.num_identities = len(names)
-        self.model_labelled = bool(records.model_labelled.any())
         self.paths = records.paths
         self.image_labels = (np.cumsum(is_present) - 1)[records.identities]
         if self.split != "train" and all(n.isdecimal() and len(n) < 19 and str(int(n)) == n for n in names):

@@ -81,7 +81,7 @@ def eval_split(annotations: Annotations, split: str) -> EvalSplit:
         labels=pairs.labels,
         image_of_pair=pairs.image_of_pair,
         photos=PhotoSearch(pairs.image_labels, np.arange(len(every)), every, every),
-        model_labelled=pairs.model_labelled,
+        model_labelled=annotations.is_model_labelled(split),
     )
     return _by_markets_rules(plain, annotations, annotations.market) if annotations.market else plain
 

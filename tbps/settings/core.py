@@ -331,8 +331,6 @@ class CoreSettings(BaseModel):
         False, "recompute activations in the backward pass, to save memory", common=True
     )
 
-    start_epoch: int = Field(default=0, exclude=True)  # set by `network_config`; not a flag
-
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
@@ -428,7 +426,7 @@ def unknown_settings(values: Mapping[str, object]) -> list[str]:
     """Lists the names that are not declared, and that do not belong to a plug-in which the run records."""
     recorded = values.get("from_plugins")
     of_plugins = {name for names in recorded.values() for name in names} if isinstance(recorded, dict) else set()
-    return [name for name in values if name not in ABOUT and name not in of_plugins and name != "start_epoch"]
+    return [name for name in values if name not in ABOUT and name not in of_plugins]
 
 
 add_settings(CoreSettings)

@@ -14,7 +14,7 @@ from tbps.settings.core import PER_STEP, WITH_MILESTONES, CoreSettings, unknown_
 from tbps.settings.legacy import FORMAT_1_DEFAULTS
 from tbps.settings.plugins import load_plugins, plugin_names
 from tbps.settings.registry import ABOUT, ENTRIES, FIELDS, Flags
-from tbps.utils import UserError, check_format, did_you_mean, read_text
+from tbps.utils import UserError, check_format, did_you_mean, read_text, refusing
 
 S = TypeVar("S", bound=CoreSettings)
 
@@ -55,12 +55,8 @@ def method_recipe(method: str) -> str:
 
 def read_toml(path: Path) -> Flags:
     """Reads a TOML file, or raises a `UserError` that names the faulty line."""
-    try:
+    with refusing(f"{path} is not valid TOML", "Correct that line.", tomllib.TOMLDecodeError, RecursionError):
         return tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path} is not valid TOML: {error}. Correct that line.") from None
-    except RecursionError:
-        raise UserError(f"{path} is nested too deeply to hold settings. Check that it is the right file.") from None
 
 
 def read_recipe(name: str, derived: tuple[Path, ...] = (), *, plugins: bool = True, built_in: bool = True) -> Flags:

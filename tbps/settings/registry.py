@@ -131,14 +131,13 @@ def add_settings(owner: type[BaseModel], *, from_plugin: bool = False) -> None:
             raise UserError(f"{owner.__name__}.{name} has no default. Give it one.")
         new[name] = field
     for name, field in new.items():
-        about = next((item for item in field.metadata if isinstance(item, About)), None)
+        about = next((item for item in field.metadata if isinstance(item, About)), About("plug-ins"))
         if from_plugin:
-            about = _used_with_its_owner(name, about or About("plug-ins"))
+            about = _used_with_its_owner(name, about)
             PLUGIN_SETTINGS.add(name)
-        if about:
-            ABOUT[name] = about
-            FIELDS[name] = field
-            OWNERS[name] = owner
+        ABOUT[name] = about
+        FIELDS[name] = field
+        OWNERS[name] = owner
 
 
 def _used_with_its_owner(name: str, about: About) -> About:

@@ -75,7 +75,7 @@ class Trainer:
 
         # How far the run has come
         saved = run.resumed.training if run.resumed else None
-        self.epoch = run.resumed.epoch + 1 if run.resumed else settings.start_epoch
+        self.epoch = run.resumed.epoch + 1 if run.resumed else 0
         self.step = saved.step if saved else self.epoch * self.steps_per_epoch
         self.current = saved.current if saved else EpochState()
         self.best = saved.best if saved else None
