@@ -7,7 +7,7 @@ import hashlib
 import os
 import posixpath
 import zipfile
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -81,36 +81,25 @@ class Scan(Generic[T]):
         """The digest of each file's bytes, or `UNREADABLE`."""
         return self.facts[2]
 
-    def faults(self, *, each: bool = False, total: int = 0) -> list[Fault]:
-        """Lists the missing and the unreadable images. The missing ones are summed up, unless `each` is wanted.
-
-        If only the suspects among more images were scanned, `total` is the number of those.
-        """
-        missing = defaultdict(list)  # by folder
-        unreadable = []
+    def faults(self) -> Iterator[Fault]:
+        """Yields a fault for each image that is missing or cannot be read."""
+        fix = "Restore it, or point --image_dir at the folder that the paths start from."
         for path, error in self.errors.items():
-            if os.path.isfile(self.root / path):  # noqa: PTH113 (pathlib's fails on a name that is too long)
-                unreadable.append(Fault("unreadable_image", error))
+            if os.path.isfile(file := self.root / path):  # noqa: PTH113 (pathlib's fails on a name that is too long)
+                yield Fault("unreadable_image", error)
             else:
-                missing[posixpath.dirname(path)].append(path)
-        if each:
-            files = [self.root / path for paths in missing.values() for path in paths]
-            messages = [f"The image {file} is missing.{_other_case(file)}" for file in files]
-        else:
-            messages = [_sum_up_missing(self.root, missing, total or len(self.digests))] if missing else []
-        return [Fault("missing_images", message) for message in messages] + unreadable
+                yield Fault("missing_images", f"The image {file} is missing.{_other_case(file)} {fix}")
 
 
-def _sum_up_missing(root: Path, missing: dict[str, list[str]], total: int) -> str:
-    folders = sorted(missing, key=lambda folder: -len(missing[folder]))
-    counts = [f"{len(missing[name]):,} in {root / name} (such as {missing[name][0]})" for name in folders[:20]]
-    if len(folders) > 20:
-        counts.append(f"more in {len(folders) - 20:,} other folders")
-    return (
-        f"{sum(map(len, missing.values())):,} of {total:,} images are missing: {'; '.join(counts)}. "
-        "Restore them, or point --image_dir at the folder that the paths start from."
-        f"{_other_case(root / missing[folders[0]][0])}"
-    )
+def refuse_unreadable(root: Path, bad: Sequence[str], total: int, advice: str = "") -> None:
+    """Raises an error if any of the `total` images are `bad`. It explains the first, and counts them by folder."""
+    if not bad:
+        return
+    first = "".join(fault.message for fault in scan_images(root, [bad[0]]).faults())
+    folders = Counter(map(posixpath.dirname, bad)).most_common(20)
+    counts = "; ".join(f"{count:,} in {root / folder}" for folder, count in folders)
+    summary = f"In all, {len(bad):,} of {total:,} images are missing or damaged ({counts}). `tbps check` lists them."
+    raise UserError(f"{first} {summary} {advice}".strip())
 
 
 def _other_case(path: Path) -> str:
@@ -183,6 +172,13 @@ def _size_and_change(status: os.stat_result) -> tuple[int, int]:
 def content_digests(root: Path, paths: Sequence[str]) -> np.ndarray:
     """Gives the digest of each file's bytes."""
     return scan_images(root, paths, lambda path: None).digests
+
+
+def checked_digests(root: Path, paths: Sequence[str]) -> np.ndarray:
+    """Gives the digest of each image. One that is missing or damaged is an error."""
+    scan: Scan[None] = scan_images(root, paths)
+    refuse_unreadable(root, list(scan.errors), len(paths))
+    return scan.digests
 
 
 def perceptual_hashes(root: Path, paths: Sequence[str], *, mirrored: bool = False) -> np.ndarray:

@@ -6,8 +6,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tbps.datasets.annotations import Annotations, Frames, log_annotations, raise_first
-from tbps.datasets.scan import Scan, SeenImages, content_digests, digest, scan_images
+from tbps.datasets.annotations import Annotations, Frames, log_annotations
+from tbps.datasets.scan import SeenImages, checked_digests, content_digests, digest
 from tbps.datasets.splits import MadeSplits, apply_splits
 from tbps.evaluation.api import DATA_SETTINGS
 from tbps.evaluation.evaluator import Evaluator, ScoredSplit, cost, evaluate_matrix
@@ -96,13 +96,12 @@ def _open_encoder(checkpoint: Checkpoint | None, job: ScoringJob) -> BaseEncoder
 
 
 def _score_frames(checkpoint: Checkpoint | None, frames: Frames, job: ScoringJob) -> Result:
-    scan: Scan[None] = scan_images(frames.image_root, frames.paths)
-    raise_first(scan.faults())
+    digests = checked_digests(frames.image_root, frames.paths)
     log.info("%s", "\n  ".join([f"Data set {frames.name}, of whole frames under {frames.image_root}", *frames.notes]))
     encoder = _open_encoder(checkpoint, job)
     detector = load_detection(job.detector, job.detection_threshold, None, job.flags).detector
     seen = checkpoint.seen_images if checkpoint else SeenImages.none()
-    result = evaluate_frames(frames, scan.digests, encoder, detector, seen)
+    result = evaluate_frames(frames, digests, encoder, detector, seen)
     return result | {"split": job.split, "tested_on": f"{frames.name} (whole frames)"}
 
 
@@ -111,11 +110,10 @@ def _score_crops(checkpoint: Checkpoint | None, annotations: Annotations, job: S
     settings = None if job.matrix else _settings(checkpoint, job.flags)
     split = eval_split(annotations, job.split)
     find_queries(split.captions, job.queries, job.words)  # neither a wrong query nor a wrong flag waits for the images
-    scan: Scan[None] = scan_images(split.image_root, [*split.paths, *split.distractors])
-    raise_first(scan.faults())
+    digests = checked_digests(split.image_root, [*split.paths, *split.distractors])
     log_annotations(annotations)
     seen = SeenImages.none(complete=False) if job.matrix else _seen_images(checkpoint, annotations)
-    content = SplitContent(split, scan.digests[: len(split.paths)], seen)
+    content = SplitContent(split, digests[: len(split.paths)], seen)
     if settings is None:
         scored = evaluate_matrix(Path(job.matrix or ""), split, content)
     else:

@@ -1,8 +1,11 @@
 """Reads and checks the data of a run."""
 
+import json
 import shutil
 import subprocess
 import uuid
+from collections import ChainMap
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,8 +16,18 @@ from tbps.datasets.annotations import Annotations, describe_counts, load_annotat
 from tbps.datasets.loaders import EpochSampler
 from tbps.datasets.market import sighting_digests
 from tbps.datasets.pedes import PairDataset
-from tbps.datasets.records import SPLIT_CODES, RecordTable
-from tbps.datasets.scan import MANY_IMAGES, SeenImages, digest, perceptual_hashes
+from tbps.datasets.records import SPLIT_CODES, PackedStrings, RecordTable
+from tbps.datasets.scan import (
+    MANY_IMAGES,
+    UNREADABLE,
+    ImageTable,
+    SeenImages,
+    digest,
+    path_digests,
+    perceptual_hashes,
+    refuse_unreadable,
+    scan_changed_images,
+)
 from tbps.datasets.splits import apply_splits, hold_out
 from tbps.evaluation.results import SELECTIONS
 from tbps.models import legacy
@@ -22,11 +35,20 @@ from tbps.models.checkpoint import Checkpoint, DataRecord, open_checkpoint
 from tbps.models.model import method_class
 from tbps.models.run_folder import SPLITS
 from tbps.settings import ABOUT, Settings, describe_settings, listed
-from tbps.training.checking import CheckedImages, check_fields, check_run_images
 from tbps.utils import MODEL_LABELLED, UserError, distributed, log
 from tbps.utils.devices import environment
+from tbps.utils.tensors import Features
 
 LARGE_VALIDATION = 100_000  # images; every caption is scored against every one of them
+
+
+@dataclass(frozen=True)
+class CheckedImages:
+    """What the images of a run hold."""
+
+    table: ImageTable  # of the data set that is trained on
+    scored: np.ndarray  # the digests of the images that are validated on
+    skipped: np.ndarray  # digests of the paths that were left out
 
 
 @dataclass(frozen=True)
@@ -79,12 +101,12 @@ def read_training_data(settings: Settings, resumed: Checkpoint | None) -> Traini
         table = annotations.records.joined(further.table_of("train"), further.image_root.as_posix(), f"\0{number} ")
         annotations = replace(annotations, records=table)
     if settings.fields:
-        check_fields(settings.fields, trained := annotations.table_of("train"))
+        _check_fields(settings.fields, trained := annotations.table_of("train"))
         fingerprints["fields of the train"] = f"digest {digest(''.join(trained.fields).encode()) % 2**48:012x}"
     method_class(settings.method).check_data(settings, annotations)
 
     made_splits = sorted(SPLIT_CODES[code] for code in np.flatnonzero(np.bincount(made.splits)))
-    annotations, images = check_run_images(settings, annotations, other, scored_split, made_splits, resumed)
+    annotations, images = _check_images(settings, annotations, other, scored_split, made_splits, resumed)
     if 0 < settings.num_classes < (identities := annotations.counts()["train"][0]):
         raise UserError(f"--num_classes {settings.num_classes} is below the {identities} training identities. Drop it.")
     validation = other or annotations
@@ -139,6 +161,130 @@ def _further_sets(settings: Settings, first: Annotations) -> list[Annotations]:
             raise UserError(f"--also_train_on {folder} names a data set that the run already has. Drop it.")
         found.append(other)
     return found
+
+
+def _check_fields(names: Sequence[str], records: RecordTable) -> None:
+    """Refuses a field that some pair lacks, or whose values are not all of one kind."""
+    first: dict[str, tuple[str, np.integer]] = {}  # each field's kind, and an image that has it
+    for image, text in zip(np.repeat(np.arange(len(records)), records.caption_counts), records.fields, strict=True):
+        for name, value in (dict.fromkeys(names) | dict(ChainMap(*json.loads(text or "[]")))).items():
+            if value in (None, "") or value != value:
+                fix = "Check --fields. Each training row needs one value, or a list with one for each caption."
+                raise UserError(f"The field {name!r} is missing for {records.paths[image]}. {fix}")
+            kind, other = first.setdefault(name, (_kind(value), image))
+            if _kind(value) != kind:
+                kinds = f"{kind} for {records.paths[other]}, but {_kind(value)} for {records.paths[image]}"
+                raise UserError(f"The field {name!r} is of mixed kinds: {kinds}. Give every row the same kind.")
+
+
+def _kind(value: object) -> str:
+    inner = " or ".join(sorted(set(map(_kind, value)))) if isinstance(value, list) else ""
+    if isinstance(value, list) and "number" in inner:  # they become a tensor, so their length counts
+        return f"{len(value)} times {inner}"
+    return {"str": "text", "list": "a list", "dict": "a table"}.get(type(value).__name__, "a number")
+
+
+# The images of a run
+
+
+def _check_images(
+    settings: Settings,
+    annotations: Annotations,
+    other: Annotations | None,
+    scored_split: str,
+    made_splits: list[str],
+    resumed: Checkpoint | None,
+) -> tuple[Annotations, CheckedImages]:
+    """Checks the images that a run will open. `other` is a set to validate on.
+
+    Gives the annotations without the images that `--skip_unreadable` leaves out, and the digests.
+    """
+    root = annotations.image_root
+    own_split = scored_split if scored_split and not other else "train"
+    is_recorded = annotations.records.is_in("train", own_split, *made_splits)
+    records = annotations.records.where(is_recorded)
+    path_keys = path_digests(records.paths)
+    _refuse_if_mostly_missing(root, records.paths)
+    known = resumed.images if resumed and len(records) > MANY_IMAGES else None  # it trusts the files' sizes
+    sizes, contents = distributed.on_writer(lambda: scan_changed_images(root, records.paths, path_keys, known))
+
+    is_trained = records.is_in("train")
+    is_bad = contents == UNREADABLE
+    is_skipped = is_bad & is_trained
+    if resumed:  # the run keeps its pairs, even if an image has been repaired or damaged since it started
+        is_skipped = np.isin(path_keys, resumed.data["skipped"].numpy() if "skipped" in resumed.data else [])
+    if ((is_bad | is_skipped) & is_trained).sum() > settings.skip_unreadable * is_trained.sum():
+        is_blamed = is_bad & is_trained & ~is_skipped if resumed else is_skipped
+        advice = "To train without them, add --skip_unreadable with the share that you accept, such as 0.01."
+        if settings.skip_unreadable:
+            advice = f"More than --skip_unreadable {settings.skip_unreadable:g} of the training images cannot be read."
+        _refuse(root, records.paths, is_blamed, advice)
+    _refuse(root, records.paths, is_bad & ~is_trained & records.is_in(own_split))
+
+    scored = contents[records.is_in(scored_split)] if scored_split and not other else contents[:0]
+    if other:
+        paths = other.table_of(scored_split).paths
+        _, scored = distributed.on_writer(lambda: scan_changed_images(other.image_root, paths, path_digests(paths)))
+        _refuse(other.image_root, paths, scored == UNREADABLE)
+    table = ImageTable(path_keys, sizes, contents, np.array(records.splits))
+    if is_skipped.any():
+        table = ImageTable(**{name: column[~is_skipped] for name, column in vars(table).items()})
+        is_kept = np.ones(len(is_recorded), bool)
+        is_kept[is_recorded] = ~is_skipped
+        annotations = replace(annotations, records=annotations.records.where(is_kept))
+    return annotations, CheckedImages(table, scored, path_keys[is_skipped])
+
+
+def _refuse_if_mostly_missing(root: Path, paths: PackedStrings) -> None:
+    """Tries a sample of very many images first, so that a wrong folder does not take minutes to notice."""
+    if len(paths) > MANY_IMAGES:
+        sample = paths.take(np.arange(0, len(paths), len(paths) // 1000 + 1))
+        is_missing = np.array([not (root / path).is_file() for path in sample])
+        if is_missing.mean() > 0.6:
+            _refuse(root, sample, is_missing, "Only a sample of the images was tried.")
+
+
+def _refuse(root: Path, paths: PackedStrings, is_bad: np.ndarray, advice: str = "") -> None:
+    refuse_unreadable(root, paths.take(np.flatnonzero(is_bad)), len(paths), advice)
+
+
+@dataclass
+class UnreadableImages:
+    """Counts the training images that `--skip_unreadable` leaves out.
+
+    Some were left out at the start. Others have a sound header, and fail only when a loader decodes them.
+    """
+
+    dataset: PairDataset
+    share: float
+    data: DataRecord  # keeps the count, since the checkpoints hold it
+
+    @property
+    def total(self) -> int:
+        """How many there have been so far."""
+        return len(self.data["skipped"]) + len(self.data["unreadable"])
+
+    def count(self, batch: Features) -> str:
+        """Takes note of those in a batch. Gives a message if they would be more than the share that is allowed."""
+        if "unreadable" not in batch:
+            return ""
+        own = {row for row in batch.pop("unreadable").tolist() if row >= 0 and row not in self.data["unreadable"]}
+        if not distributed.largest(len(own))[0]:
+            return ""
+        found = sorted(set[int]().union(*distributed.gather_objects(own)))
+        names = ", ".join(str(self.dataset.image_root / self.dataset.paths[image]) for image in found)
+        if self.total + len(found) > self.share * (len(self.data["skipped"]) + len(self.dataset.paths)):
+            return (
+                f"With {names}, {self.total + len(found):,} training images cannot be read, which is more than "
+                f"--skip_unreadable {self.share:g} allows. Replace them, or raise that share."
+            )
+        self.data["unreadable"] = sorted([*self.data["unreadable"], *found])
+        if len(self.data["unreadable"]) - len(found) < 3:  # after these examples, each epoch's line counts them
+            log.warning("Skipped %s, which cannot be read (%s so far)", names, f"{self.total:,}")
+        return ""
+
+
+# What the checkpoints and the log say of the data
 
 
 def describe_data(

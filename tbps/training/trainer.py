@@ -21,8 +21,7 @@ from tbps.models.model import Model
 from tbps.models.run_folder import BEST, LAST
 from tbps.settings import PER_STEP
 from tbps.training.api import OnEpoch, OnStep
-from tbps.training.checking import UnreadableImages
-from tbps.training.data import PreparedRun
+from tbps.training.data import PreparedRun, UnreadableImages
 from tbps.training.optimizer import WeightAverage, group_names, optimizer_for
 from tbps.training.saving import RunWriter
 from tbps.training.schedules import RateOnPlateau, SettingOnPlateau, scheduler_for

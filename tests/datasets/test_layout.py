@@ -113,3 +113,10 @@ def test_a_name_is_found_however_its_accent_is_spelled(refused):
 def test_a_path_that_is_too_long_for_the_disk_is_a_missing_image(name, refused):
     lay_out({"a.csv": f"image,caption,split\n{name}.png,red,test\nb.png,pink,test"})
     assert "1 of 2 images are missing" in refused("test", image_dir="set", backbone="any")
+
+
+def test_missing_images_are_counted_by_folder(refused):
+    rows = [f"{name}.png,red,test" for name in ("a", "gate/1", "yard/1", "yard/2")]
+    lay_out({"a.csv": "\n".join(["image,caption,split", *rows])})
+    said, root = refused("test", image_dir="set", backbone="any"), Path("set").absolute()
+    assert f"{root / 'gate/1.png'} is missing" in said and f"(2 in {root / 'yard'}; 1 in {root / 'gate'})" in said
