@@ -1,7 +1,9 @@
 """Indexing a real video, given by --video, with untuned SigLIP 2. These download their models."""
 
+import compileall
 import csv
 import json
+import os
 import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -9,48 +11,60 @@ from typing import Any
 
 import av
 import numpy as np
+from PIL import Image
 from scipy.optimize import linear_sum_assignment
 
 import tbps
 from benchmarks.common import ROOT, run_python, unpack_release
-from tbps.footage.detection import Detection, box_iou
-from tbps.footage.scanning import scan_video
-from tbps.footage.tracking import Tracker
+from tbps.footage.detection import box_iou
+from tbps.footage.scanning import sample_frames
 from tbps.footage.video import Video
-from tbps.settings.scopes import DEFAULT_FPS
+from tbps.settings.scopes import DEFAULT_DETECTOR, DEFAULT_FPS
 
 BACKBONE = "google/siglip2-base-patch16-224"
 RELEASE = "dd64ac5"
 
 
-def _sampled_numbers(video: Path) -> list[int]:
-    """The numbers of the frames that an index looks at."""
-    with av.open(str(video)) as container:
-        stride = round(float(container.streams.video[0].average_rate or 25) / DEFAULT_FPS)
-        return [number for number, _ in enumerate(container.decode(video=0)) if number % stride == 0]
-
-
 def video_command(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
-    """The whole of `tbps index`, start-up included, beside the last release with the same detector."""
+    """The whole of `tbps index` beside the last release, start-up included, with --detector and the default one.
+
+    Both sides start with their bytecode compiled, and with the libraries and the weights in the system's file cache.
+    tbps's own cache is empty for the run `tbps, first`, and has the model's description after it. The release keeps
+    nothing of the kind. What each side found is counted in its last index.
+    """
+    video = Path(flags["video"])
+    detectors = [str(file.resolve()) if (file := Path(flags["detector"])).exists() else flags["detector"]]
+    detectors += [DEFAULT_DETECTOR] if flags["detector"] != DEFAULT_DETECTOR else []
     untuned = ("--backbone", BACKBONE, "--precision", flags["precision"])
-    detector = ("--detector", file.resolve() if (file := Path(flags["detector"])).exists() else flags["detector"])
     with tempfile.TemporaryDirectory() as folder:
-        sides: dict[str, tuple[Path, tuple[object, ...]]] = {
-            "release": (unpack_release(RELEASE, Path(folder, "code")), untuned + detector),
-            "tbps": (ROOT, untuned + detector),
-        }
+        release = unpack_release(RELEASE, Path(folder, "code"))
+        for code in (release, ROOT):
+            compileall.compile_dir(code / "tbps", quiet=1)
+        tbps.load_model(backbone=BACKBONE).embed_images([Image.new("RGB", (1, 1))])  # so that no side downloads
+        for detector in detectors:
+            tbps.load_detector(detector)
+        os.environ["TBPS_CACHE"] = str(Path(folder, "cache"))
+        sides = {"release": (release, untuned), "tbps": (ROOT, untuned)}
         if "small_model" in flags:
-            sides["small"] = ROOT, ("--model_path", flags["small_model"], *detector)
-        runs = defaultdict[str, list[tuple[float, float]]](list)
-        for repeat in range(repeats):
-            for name, (code, options) in sides.items():
-                command = ("-m", "tbps", "index", flags["video"], "--out", Path(folder, f"{name} {repeat}"))
-                runs[name].append(run_python(code, *command, "--detect", *options)[1:])
+            sides["small"] = ROOT, ("--model_path", flags["small_model"])
+
+        results: dict[str, dict[str, Any]] = {}
+        for number, detector in enumerate(detectors):
+            runs = defaultdict[str, list[tuple[float, float]]](list)
+            indexes = {}
+            first = [] if number else [("tbps, first", sides["tbps"])]
+            for run, (name, (code, options)) in enumerate([*first, *repeats * [*sides.items()]]):
+                indexes[name] = Path(folder, f"index {number} {run}")
+                command = ("-m", "tbps", "index", video, "--out", indexes[name])
+                runs[name].append(run_python(code, *command, "--detect", "--detector", detector, *options)[1:])
             runs["nothing new"].append(run_python(ROOT, *command)[1:])
-    medians = {name: np.median(own, axis=0).tolist() for name, own in runs.items()}
-    return {
-        name: {"seconds": s, "peak_gb": gb, "ratio": medians["release"][0] / s} for name, (s, gb) in medians.items()
-    }
+            medians = {name: np.median(own, axis=0).tolist() for name, own in runs.items()}
+            for name, (seconds, peak) in medians.items():
+                result = {"seconds": seconds, "peak_gb": peak, "ratio": medians["release"][0] / seconds}
+                if name in sides and video.with_name("boxes.csv").exists():
+                    result |= _quality(video, tbps.Index(indexes[name]))
+                results[f"{Path(detector).name}, {name}"] = result
+    return results
 
 
 def video_memory(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
@@ -79,46 +93,49 @@ def _repeat(video: Path, times: int, path: Path) -> None:
 
 
 def video_quality(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
-    """Against boxes.csv (frame, track, person, left, top, right, bottom) and captions.json, beside the video."""
+    """What an index of the video holds, and what a search of it finds."""
     video = Path(flags["video"])
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"detector": flags["detector"], "backbone": BACKBONE, "precision": flags["precision"]}
+        return _quality(video, tbps.Index.build(video, folder, detect=True, **options))
+
+
+def _quality(video: Path, index: "tbps.Index") -> dict[str, Any]:
+    """Against boxes.csv (frame, track, person, left, top, right, bottom) and captions.json, beside the video."""
     truth = defaultdict[int, list[dict[str, str]]](list)
     for row in csv.DictReader(video.with_name("boxes.csv").read_text().splitlines()):
         truth[int(row["frame"])].append(row)
 
-    def who(frame: int, boxes: list[Any]) -> dict[Any, str]:
-        """The person of each box that overlaps a true one by half. A true box is used once."""
+    def who(frame: int, boxes: list[Any]) -> dict[int, str]:
+        """The person of each box that overlaps a true one by half, by the box's place. A true box is used once."""
         true = np.array([[float(row[side]) for side in ("left", "top", "right", "bottom")] for row in truth[frame]])
         shared = box_iou(np.array(boxes), true.reshape(-1, 4))
         pairs = zip(*linear_sum_assignment(-shared), strict=True)
-        return {boxes[ours]: truth[frame][theirs]["person"] for ours, theirs in pairs if shared[ours, theirs] >= 0.5}
+        return {ours: truth[frame][theirs]["person"] for ours, theirs in pairs if shared[ours, theirs] >= 0.5}
 
-    detector = tbps.load_detector(flags["detector"], precision=flags["precision"])
     with Video(video) as opened:
-        segments = scan_video(opened, Detection(detector), Tracker(Detection(detector), 10**6))
-        tracks = [track for segment in segments for track in segment.tracks]
-    boxes = defaultdict(list)
-    for one in (one for track in tracks for one in track.sightings):
-        boxes[one.frame_ref and one.frame_ref.frame].append(one.box)
-    people = {frame: who(frame or 0, found) for frame, found in boxes.items()}
-    shown = [
-        Counter(people[one.frame_ref and one.frame_ref.frame].get(one.box) for one in track.sightings)
-        for track in tracks
-    ]
-    unmatched = sum(counts.pop(None, 0) for counts in shown)
-    matched = sum(counts.total() for counts in shown)
-    purities = [max(counts.values()) / counts.total() for counts in shown if counts]
+        frame_at = {round(ref.time, 2): ref.frame for _, ref in sample_frames(opened, DEFAULT_FPS)}
+    found = defaultdict(list)  # in each frame, the tracks with their boxes
+    for match in index.store.sightings_in([os.fsencode(video.name)]):
+        for time, *box in match.sighting.trajectory:
+            found[frame_at[time]].append((match.track, box))
+    shown = defaultdict[int | None, Counter[str | None]](Counter)  # how often each track shows each person
+    for frame, tracked in found.items():
+        people = who(frame, [box for _, box in tracked])
+        for place, (track, _) in enumerate(tracked):
+            shown[track][people.get(place)] += 1
+    unmatched = sum(counts.pop(None, 0) for counts in shown.values())
+    matched = sum(counts.total() for counts in shown.values())
+    purities = [max(counts.values()) / counts.total() for counts in shown.values() if counts]
 
-    with tempfile.TemporaryDirectory() as folder:
-        model = tbps.load_model(backbone=BACKBONE, precision=flags["precision"])
-        index = tbps.Index.build(video, Path(folder), model, detect=True, detector=detector)
-        captions = json.loads(video.with_name("captions.json").read_text())
-        firsts = {person: index.search(caption, 1)[0] for person, caption in captions.items()}
+    captions = json.loads(video.with_name("captions.json").read_text())
+    firsts = {person: index.search(caption, 1)[0] for person, caption in captions.items()}
     return {
-        "boxes_found": matched / sum(len(truth[number]) for number in _sampled_numbers(video)),
+        "boxes_found": matched / sum(len(truth[frame]) for frame in frame_at.values()),
         "boxes_without_a_true_one": unmatched / (matched + unmatched),
-        "tracks": len(tracks),
-        "purity": sum(max(counts.values(), default=0) for counts in shown) / matched,
+        "tracks": len(shown),
+        "purity": sum(max(counts.values(), default=0) for counts in shown.values()) / matched,
         "purity_of_the_mean_track": float(np.mean(purities)),
         "purity_of_the_worst_tracks": sorted(purities)[:5],
-        "captions_right": [one for one, m in firsts.items() if who(m.frame or 0, [m.box]).get(m.box) == one],
+        "captions_right": sum(who(m.frame or 0, [m.box]).get(0) == person for person, m in firsts.items()),
     }
