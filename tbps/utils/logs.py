@@ -9,8 +9,9 @@ import threading
 import time
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
+from subprocess import PIPE, Popen
 from typing import Any, TextIO, cast
 
 from tbps.utils.directory import makedir
@@ -24,6 +25,16 @@ SILENT_SECONDS = 25  # a log gets a line after this long, even if nothing has ad
 BEAT_SECONDS = 0.25
 HANDLER_NAME = "tbps"
 CHATTY = ("httpx", "httpcore", "huggingface_hub", "matplotlib", "filelock", "onnx_ir", "timm")
+# A process that turns the spinner while no beat reaches it. Opening a large tokenizer stops all threads for seconds.
+STAND_IN = r"""
+import itertools, os, select, signal
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+for mark in itertools.cycle(b"|/-\\"):
+    if not select.select([0], [], [], 1)[0]:
+        os.write(2, b"%c\b" % mark)
+    elif not os.read(0, 1):
+        break
+"""
 
 log = logging.getLogger("tbps")  # the whole package writes to this one
 progress_log = logging.getLogger("tbps.progress")
@@ -139,15 +150,19 @@ def progress(items: Iterable[object] | None, title: str, **options: Any) -> Prog
 def _beat() -> None:
     """Turns a spinner in a terminal, and logs a line whenever the log has been silent for long."""
     started = _Console.logged_at = time.monotonic()
-    while is_first_process() and not _finished_work.wait(BEAT_SECONDS):
-        bars: list[Any] = [bar for bar in cast(Any, tqdm)._instances.copy() if hasattr(bar, "start_t")]
-        if time.monotonic() - _Console.logged_at > SILENT_SECONDS:
-            lines = [bar.line() for bar in bars if isinstance(bar, Progress)]
-            progress_log.info("%s", "; ".join(lines) or f"Still working after {time.monotonic() - started:.0f} s")
-        if sys.stderr.isatty() and bars:
-            bars[0].refresh()  # its clock goes on, however long a step takes
-        elif sys.stderr.isatty():  # the cursor steps back, so whatever is written next covers the spinner
-            os.write(sys.stderr.fileno(), b"%c\b" % b"|/-\\"[int(time.monotonic() / BEAT_SECONDS) % 4])
+    command = [sys.executable, "-ISc", STAND_IN] if sys.stderr.isatty() and os.name == "posix" else None
+    with Popen(command, bufsize=0, stdin=PIPE, stderr=sys.stderr) if command else nullcontext() as stand_in:
+        while is_first_process() and not _finished_work.wait(BEAT_SECONDS):
+            if stand_in and stand_in.stdin and stand_in.poll() is None:
+                stand_in.stdin.write(b".")
+            bars: list[Any] = [bar for bar in cast(Any, tqdm)._instances.copy() if hasattr(bar, "start_t")]
+            if time.monotonic() - _Console.logged_at > SILENT_SECONDS:
+                lines = [bar.line() for bar in bars if isinstance(bar, Progress)]
+                progress_log.info("%s", "; ".join(lines) or f"Still working after {time.monotonic() - started:.0f} s")
+            if sys.stderr.isatty() and bars:
+                bars[0].refresh()  # its clock goes on, however long a step takes
+            elif sys.stderr.isatty():  # the cursor steps back, so whatever is written next covers the spinner
+                os.write(sys.stderr.fileno(), b"%c\b" % b"|/-\\"[int(time.monotonic() / BEAT_SECONDS) % 4])
 
 
 def start_heartbeat() -> None:

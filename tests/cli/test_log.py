@@ -1,8 +1,11 @@
 """What a long command says while it works, in a file and in a terminal."""
 
+import ctypes
 import logging
 import os
 import re
+import select
+import struct
 import sys
 import threading
 from contextlib import contextmanager
@@ -65,3 +68,18 @@ def test_a_silent_terminal_shows_a_spinner_that_leaves_no_trace(beating, monkeyp
             shown += os.read(screen, 1000)
     os.close(screen)
     assert re.match(rb"\S\x08", shown) and b" \b" in shown and re.sub(rb".\x08", b"", shown).strip() == b"done"
+
+
+@pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a terminal")
+def test_the_spinner_turns_while_a_library_stops_every_thread(beating, monkeypatch):
+    screen, terminal = os.openpty()
+    with open(terminal, "w") as stream, monkeypatch.context() as patch:  # noqa: PTH123
+        patch.setattr(sys, "stderr", stream)
+        with beating():
+            os.read(screen, 1000)
+            library = ctypes.PyDLL(None)  # its calls keep the interpreter's lock
+            waiting = ctypes.create_string_buffer(struct.pack("ihh", screen, select.POLLIN, 0))
+            while library.poll(waiting, 1, 50):  # the thread's last marks
+                library.read(screen, ctypes.create_string_buffer(1000), 1000)
+            assert library.poll(waiting, 1, 60_000) == 1
+    os.close(screen)
