@@ -38,7 +38,7 @@ def collect_garbage_rarely() -> None:
     Importing PyTorch makes a million lasting objects. Searching them for garbage, again and again and once more at the
     exit, would take a quarter of a short command's time.
     """
-    gc.set_threshold(100_000)
+    gc.set_threshold(100_000, 50)
     atexit.register(gc.freeze)
 
 
