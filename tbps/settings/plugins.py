@@ -84,7 +84,7 @@ def _as_compiled(value: object, modules: set[str]) -> bytes:
     names: dict[str, object] = {}
     for one in (waiting := [value]):
         match one:
-            case property(fget=f) | staticmethod(__func__=f) | classmethod(__func__=f) | FunctionType(__wrapped__=f):
+            case property(fget=f) | staticmethod(__func__=f) | classmethod(__func__=f) | FunctionType(__wrapped__=f):  # type: ignore[misc]
                 waiting.append(f)
             case FunctionType() | type() if one.__module__ not in modules or one in followed:
                 facts.append(one.__name__)

@@ -101,6 +101,16 @@ def test_best_trains_on_one_and_the_run_then_needs_no_backbone(kind, data, tmp_p
     assert second.history[0]["loss"]["matching"] > 0
 
 
+def test_a_tower_with_fixed_positions_refuses_another_size(tmp_path):
+    vision = {"timm_model_name": "vitamin_small_224", "timm_pool": "", "timm_model_kwargs": {"depth": 1}}
+    model = {"embed_dim": 24, "custom_text": True, "vision_cfg": vision, "text_cfg": TEXT}
+    (tmp_path / "open_clip_config.json").write_text(json.dumps({"model_cfg": model}))
+    weights = open_clip.create_model(f"local-dir:{tmp_path}").state_dict()
+    safetensors.torch.save_file(weights, tmp_path / "open_clip_model.safetensors")
+    with pytest.raises(UserError, match="cannot take 256x128"):
+        load_model(backbone=tmp_path, image_size="256x128")
+
+
 def test_what_cannot_work_is_refused_by_name(data, tmp_path, refused):
     folder = write_model(tmp_path / "plain", "plain")
     flags = {"backbone": folder, "image_dir": data, "batch_size": 8}
