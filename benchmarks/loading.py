@@ -5,7 +5,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from benchmarks.common import captions, in_own_process, peak_gigabytes, race, se
 from benchmarks.steps import model_folder
 from tbps.config import data_config
 from tbps.datasets.annotations import load_annotations
-from tbps.datasets.loaders import batches_of
+from tbps.datasets.loaders import start_worker
 from tbps.datasets.pedes import CuhkPedes
 from tbps.datasets.scan import scan_images
 from tbps.datasets.transforms import IMAGENET
@@ -114,8 +113,8 @@ def annotation_cost(folder: str) -> dict[str, Any]:
         )
         loader.dataset.load = lambda index: loader.dataset.paths[index] and Image.new("1", (1, 1))  # type: ignore
         loader.collate_fn = _private_megabytes
-        with closing(batches_of(loader)) as sizes:
-            first, *_, last = islice(sizes, 5, None)
+        loader.worker_init_fn = start_worker
+        first, *_, last = islice(loader, 5, None)
         result["worker_private_mb"] = {"epoch_start": first, "epoch_end": last}
     return result
 

@@ -4,7 +4,7 @@ import gc
 import math
 import os
 import signal
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from tbps.utils import STOP_SIGNALS, UnreadableImage, UserError, distributed
+from tbps.utils import STOP_SIGNALS, UserError, distributed
 from tbps.utils.seeds import derive
 
 MANY_PAIRS = 2_000_000  # past this number, the identities of a batch are drawn by arrays alone
@@ -131,7 +131,8 @@ class EpochSampler(Sampler[list[tuple[int, int]]]):
             yield [(int(self.batches[number, place]), derive(self._epoch_seed, number, place)) for place in places]
 
 
-def _start_worker(_: int) -> None:
+def start_worker(_: int) -> None:
+    """Sets up a worker of a training run's loader. Only `stop_workers` can end a persistent one after that."""
     # Ctrl-C and clusters signal every process, but the run needs its workers until it has saved.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
@@ -160,15 +161,6 @@ def make_loader(
         persistent_workers=persistent and num_workers > 0,
         **options,
     )
-
-
-def batches_of(loader: DataLoader) -> Generator[Any, None, None]:
-    """Iterates with workers that ignore the stop signals. Those of a persistent loader need `stop_workers`."""
-    loader.worker_init_fn = _start_worker
-    try:
-        yield from loader
-    except UnreadableImage as error:  # a worker wraps the message in its traceback
-        raise UnreadableImage(str(error).rpartition("UnreadableImage: ")[2].strip()) from None
 
 
 def stop_workers(loader: DataLoader) -> None:

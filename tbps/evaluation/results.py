@@ -35,16 +35,11 @@ SELECTIONS = {
 }
 
 
-def selection_score(settings: Settings, line: EpochLine) -> list[float]:
-    """Gives what an epoch is judged by. The first epoch with the highest is selected, and mAP breaks ties."""
-    if settings.select_on == "last" or not line["val"]:
-        return [line["epoch"]]
-    return validation_score(settings, line["val"])
-
-
-def validation_score(settings: Settings, result: Result) -> list[float]:
-    """Gives what a validation result is judged by."""
-    return [result["t2i"][settings.select_metric], result["t2i"]["mAP"]]
+def selection_score(settings: Settings, epoch: int, validation: Result | None) -> list[float]:
+    """Gives what a model is judged by. The first with the highest is selected, and mAP breaks ties."""
+    if settings.select_on == "last" or not validation:
+        return [epoch]
+    return [validation["t2i"][settings.select_metric], validation["t2i"]["mAP"]]
 
 
 def validations(history: Sequence[EpochLine]) -> dict[int, Result]:

@@ -105,7 +105,7 @@ def _results(
         best_step = record["selected_step"]
         validation = record["selected"]
     else:
-        best = max(lines, key=lambda line: selection_score(settings, line))
+        best = max(lines, key=lambda line: selection_score(settings, line["epoch"], line["val"]))
         best_step = best["step"]
         validation = best["val"]
     results = {}

@@ -123,16 +123,15 @@ def _time_steps(trainer: Trainer) -> tuple[float, float]:
     times: list[float] = []
     while True:  # an epoch may have fewer steps than are timed
         trainer.sampler.set_epoch(len(times))
-        with closing(trainer.batches()) as batches:
+        since = time.perf_counter()
+        for batch in trainer.batches():
+            trainer.take_step(batch, since)
+            times.append(time.perf_counter() - since)
+            timed = times[WARM_UP_STEPS:]
+            enough = len(timed) == MOST_STEPS or (len(timed) >= LEAST_STEPS and sum(timed) > STEP_SECONDS)
+            if distributed.largest(enough)[0]:
+                return max(0, sum(times) - len(times) * statistics.mean(timed)), statistics.mean(timed)
             since = time.perf_counter()
-            for batch in batches:
-                trainer.take_step(batch, since)
-                times.append(time.perf_counter() - since)
-                timed = times[WARM_UP_STEPS:]
-                enough = len(timed) == MOST_STEPS or (len(timed) >= LEAST_STEPS and sum(timed) > STEP_SECONDS)
-                if distributed.largest(enough)[0]:
-                    return max(0, sum(times) - len(times) * statistics.mean(timed)), statistics.mean(timed)
-                since = time.perf_counter()
 
 
 class _PassTimed(Exception):
@@ -145,8 +144,7 @@ def _time_pair_weights(trainer: Trainer) -> float:
     def timed_pass(*, images_only: bool = False) -> NoReturn:
         trainer.sampler.set_epoch(0)
         trainer.model.eval()
-        with closing(trainer.batches()) as batches:
-            batch = next(batches)
+        batch = next(trainer.batches())
         seconds = timeit(lambda: trainer.stepper.features(batch, images_only=images_only)["image"].cpu(), number=1)
         raise _PassTimed(len(trainer.pairs) / trainer.settings.batch_size * seconds)
 

@@ -4,7 +4,7 @@ import math
 import signal
 import time
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from copy import deepcopy
 from pathlib import Path
@@ -12,10 +12,10 @@ from typing import Any, cast
 
 import torch
 
-from tbps.datasets.loaders import batches_of, make_loader, stop_workers
+from tbps.datasets.loaders import make_loader, start_worker, stop_workers
 from tbps.evaluation.calibration import fitted_limits
 from tbps.evaluation.evaluator import Evaluator, ScoredSplit
-from tbps.evaluation.results import HEADERS, describe, selection_score, validation_score
+from tbps.evaluation.results import HEADERS, describe, selection_score
 from tbps.models.checkpoint import DataRecord, EpochState, TrainingState
 from tbps.models.model import Model
 from tbps.models.run_folder import BEST, LAST
@@ -67,6 +67,7 @@ class Trainer:
         self.loader = make_loader(
             run.pairs, settings.num_workers, device=device_of(self.model), persistent=True, batch_sampler=run.sampler
         )
+        self.loader.worker_init_fn = start_worker
         self.steps_per_epoch = len(self.sampler)
         self.record = record
         self.unreadable = UnreadableImages(self.pairs, settings.skip_unreadable, record)
@@ -115,7 +116,7 @@ class Trainer:
                     with self.average.applied():
                         heads = refitted_heads(self.model, self.pairs, self.settings)
                     self.average.set_refitted(heads)
-                self._finish_epoch(self._validate())
+                self._finish_epoch(self._validate() if self.evaluator else None)
                 if on_epoch and distributed.is_writer():
                     on_epoch(deepcopy(self.history[-1]))
 
@@ -161,9 +162,9 @@ class Trainer:
         total = len(self.sampler.batches)
         first = current.batches_done
         bar = progress(None, f"Epoch {self.epoch}", total=total, initial=first, unit="steps", leave=in_notebook())
-        with bar, closing(self.batches()) as batches:
+        with bar:
             since = time.perf_counter()
-            for batch in batches:
+            for batch in self.batches():
                 if self._validation_is_due():
                     self._validate_within_epoch()
                     since = time.perf_counter()
@@ -238,34 +239,31 @@ class Trainer:
         """Yields the features of every training pair, for `Model.pair_weights`."""
         self.sampler.set_epoch(self.epoch, feature_pass=True)
         self.model.eval()
-        with closing(self.batches()) as batches:
-            for batch in progress(batches, "Scoring the training pairs", total=len(self.sampler)):
-                yield self.stepper.features(batch, images_only=images_only)
+        for batch in progress(self.batches(), "Scoring the training pairs", total=len(self.sampler)):
+            yield self.stepper.features(batch, images_only=images_only)
 
-    def batches(self) -> Generator[Features, None, None]:
+    def batches(self) -> Iterator[Features]:
         """Yields the loader's batches. A run can be saved only between two, so signals and bad images stop it here."""
-        with closing(batches_of(self.loader)) as batches:
-            while True:
-                started = time.perf_counter()
-                batch = None
-                fault = ""
-                try:
-                    batch = next(batches, None)
-                except UserError as error:
-                    fault = str(error)
-                self.waited += time.perf_counter() - started
-                signal_number, failed = distributed.largest(self.signals[0] if self.signals else 0, len(fault))
-                if failed:
-                    raise UserError(f"{max(distributed.gather_objects(fault))} {self._pause(for_repairs=True)}")
-                if signal_number:
-                    raise Interrupted(
-                        f"Stopped by {signal.Signals(signal_number).name}. {self._pause()}", signal_number
-                    )
-                if batch is None:
-                    return
-                if too_many := self.unreadable.count(batch):
-                    raise UserError(f"{too_many} {self._pause(for_repairs=True)}")
-                yield batch
+        batches = iter(self.loader)
+        while True:
+            started = time.perf_counter()
+            batch = None
+            fault = ""
+            try:
+                batch = next(batches, None)
+            except UserError as error:  # a worker wraps the message in its traceback
+                fault = str(error).rpartition(f"{type(error).__name__}: ")[2].strip()
+            self.waited += time.perf_counter() - started
+            signal_number, failed = distributed.largest(self.signals[0] if self.signals else 0, len(fault))
+            if failed:
+                raise UserError(f"{max(distributed.gather_objects(fault))} {self._pause(for_repairs=True)}")
+            if signal_number:
+                raise Interrupted(f"Stopped by {signal.Signals(signal_number).name}. {self._pause()}", signal_number)
+            if batch is None:
+                return
+            if too_many := self.unreadable.count(batch):
+                raise UserError(f"{too_many} {self._pause(for_repairs=True)}")
+            yield batch
 
     def _pause(self, *, for_repairs: bool = False) -> str:
         """Saves the run, and gives the sentence that says how to go on. `for_repairs` lets its images be replaced."""
@@ -276,9 +274,8 @@ class Trainer:
         self._save(LAST)
         return f"The run is saved at step {self.step}: the same command with --resume goes on from there."
 
-    def _validate(self) -> ScoredSplit | None:
-        if self.evaluator is None:
-            return None
+    def _validate(self) -> ScoredSplit:
+        assert self.evaluator
         distributed.share_buffers(self.model)
         try:
             with self.average.applied():
@@ -296,9 +293,9 @@ class Trainer:
     def _validate_start(self) -> None:
         """Lets the starting model compete for the best, since training can harm a model that is good already."""
         log.info("Before training:")
-        if evaluation := self._validate():
-            self._select(validation_score(self.settings, evaluation.result), evaluation)
-            self.record["before_training"] = evaluation.result
+        evaluation = self._validate()
+        self._select(evaluation)
+        self.record["before_training"] = evaluation.result
         distributed.on_writer(lambda: self.writer.keep_start(self.model, self.state()))
 
     def _validation_is_due(self) -> bool:
@@ -309,16 +306,15 @@ class Trainer:
 
     def _validate_within_epoch(self) -> None:
         log.info("Epoch %d, step %d:", self.epoch, self.step)
-        if evaluation := self._validate():
-            selects = self.settings.select_on != "last"
-            improved = selects and self._select(validation_score(self.settings, evaluation.result), evaluation)
-            self.current.validations.append({"step": self.step, "val": _brief(evaluation.result)})
-            if improved:
-                self._save(BEST, LAST)
+        evaluation = self._validate()
+        self.current.validations.append({"step": self.step, "val": _brief(evaluation.result)})
+        if self.settings.select_on != "last" and self._select(evaluation):
+            self._save(BEST, LAST)
         self.stepper.network.train()
 
-    def _select(self, score: list[float], evaluation: ScoredSplit | None) -> bool:
+    def _select(self, evaluation: ScoredSplit | None) -> bool:
         """Makes the present model the best one, if it beats that."""
+        score = selection_score(self.settings, self.epoch, evaluation.result if evaluation else None)
         if self.best and score <= self.best["score"]:
             return False
         with self.average.applied():
@@ -337,7 +333,7 @@ class Trainer:
         if self.current.validations:
             line["val_steps"] = self.current.validations
         self._updating = True
-        files = [BEST] if self._select(selection_score(settings, line), evaluation) else []
+        files = [BEST] if self._select(evaluation) else []
         if self.best and result and settings.select_on != "last":
             score = f"{HEADERS[settings.select_metric]} {self.best['score'][0]:.2f}"
             where = f"in epoch {self.best['epoch']}" if self.best["step"] else "before training"

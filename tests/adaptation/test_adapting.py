@@ -61,8 +61,7 @@ def test_one_command_adapts_a_model_and_goes_on_after_an_interruption(crops, tra
 
 def test_if_it_does_harm_the_user_is_told_and_keeps_the_starting_model(crops, trained, data, monkeypatch):
     scores = iter([50, 40])
-    for name in ("validation_score", "selection_score"):
-        monkeypatch.setattr(f"tbps.training.trainer.{name}", lambda *_: [next(scores)])
+    monkeypatch.setattr("tbps.training.trainer.selection_score", lambda *_: [next(scores)])
     outcome = adapt(crops, "run", init_from=trained("best"), validate_on=data, num_epoches=1, per_track=2, **SMALL)
     assert not outcome.helped and "It did not help" in str(outcome)
     images = sorted(crops.rglob("0.png"))[:4]

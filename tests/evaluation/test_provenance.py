@@ -95,8 +95,7 @@ def test_a_model_of_too_many_images_to_hash_does_not_claim_that_it_saw_no_copy(t
 def test_a_start_that_no_epoch_beats_stays_the_best_model(tbps, signal_after, demo, data, monkeypatch):
     train(**demo)
     scores = iter([[5], [3], [5], [5], [9]])
-    for name in ("validation_score", "selection_score"):
-        monkeypatch.setattr(f"tbps.training.trainer.{name}", lambda *_: next(scores))
+    monkeypatch.setattr("tbps.training.trainer.selection_score", lambda *_: next(scores))
     flags = {"init_from": "run", "image_dir": data, "num_epoches": 2, "checkpoint_dir": "harmed", "resume": True}
     signal_after(1)
     tbps("train", **flags, status=138)

@@ -117,8 +117,8 @@ def _process_id(_):
 
 def test_workers_stay_alive_between_epochs_until_they_are_stopped():
     """This also notices if PyTorch drops the private names that stopping needs."""
-    loader = loaders.make_loader([0], 1, persistent=True, collate_fn=_process_id)
-    (first,), (second,) = list(loaders.batches_of(loader)), list(loaders.batches_of(loader))
+    loader = loaders.make_loader([0], 1, persistent=True, collate_fn=_process_id, worker_init_fn=loaders.start_worker)
+    (first,), (second,) = list(loader), list(loader)
     assert first == second != os.getpid()
     loaders.stop_workers(loader)
     with pytest.raises(ProcessLookupError):

@@ -180,9 +180,8 @@ def test_further_sets_keep_their_identities_apart(tbps, refused, signal_after, d
 def test_eval_steps_selects_within_an_epoch_and_resumes_exactly(tbps, signal_after, demo, data, monkeypatch):
     flags = demo | {"num_epoches": 2, "batch_size": 4, "ema_decay": 0.5, "cnn_dropout_keep": 0.8}
     tbps("train", **flags | {"checkpoint_dir": "plain"})
-    scores = iter([1, 3, 9, 4, 5] * 2)  # of the validations within epochs, in each of the two runs
-    monkeypatch.setattr("tbps.training.trainer.selection_score", lambda *_: [2])
-    monkeypatch.setattr("tbps.training.trainer.validation_score", lambda *_: [next(scores)])
+    scores = iter([1, 3, 2, 9, 4, 5, 2] * 2)  # of the validations in each of the two runs; a 2 is at an epoch's end
+    monkeypatch.setattr("tbps.training.trainer.selection_score", lambda *_: [next(scores)])
     tbps("train", **flags | {"checkpoint_dir": "whole"}, eval_steps=3)
     for updates in (3, 6, 1):
         signal_after(updates)
