@@ -21,6 +21,7 @@ from tbps.utils import progress
 SEGMENT_SECONDS = 10  # of work, which is the most that an interruption loses
 SHORTEST_SEGMENT = 1  # seconds of video
 LONGEST_STILL = 30  # seconds of video. A frame then counts as changed, so that a segment can end
+UNKNOWN_RATE_FACTOR = 5  # a stream that is taken for 25 frames a second may have only 5, so it is sampled more often
 STILL_CELL = 8  # a frame is unchanged if no cell of 8x8 pixels
 STILL_LEVELS = 6  # differs by more than 6 of 255
 
@@ -77,6 +78,7 @@ def scan_video(
 
 def sample_frames(video: Video, fps: float, after: FrameRef | None = None) -> Iterator[tuple[Image.Image, FrameRef]]:
     """Gives the first frame of each period of 1 / fps. That goes by the frames' times, so their rate may vary."""
+    fps *= UNKNOWN_RATE_FACTOR if video.is_rate_guessed else 1
 
     def period(seconds: float) -> int:
         return int((seconds + 1e-4) * fps)

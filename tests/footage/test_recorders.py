@@ -9,7 +9,7 @@ import pytest
 from tbps import Index, load_model
 from tbps.footage import scanning
 from tbps.footage.video import Video
-from tests.videos import SHORT, Blobs, box_of, colour_of, remux, write_fragments, write_video
+from tests.videos import SHORT, WALKERS, Blobs, box_of, colour_of, remux, write_fragments, write_video
 
 pytestmark = pytest.mark.usefixtures("in_berlin")
 
@@ -68,6 +68,13 @@ def test_the_times_that_an_earlier_release_misread_are_mended_with_no_decoding(b
         updated = build()
     (walk,) = updated.search("red")
     assert walk.when() == "2026-03-01 14:00:00 to 14:00:01 +01:00 (by its name)"
+
+
+def test_a_slow_stream_that_states_no_rate_loses_nobody(build, monkeypatch):
+    monkeypatch.setitem(WALKERS, "red", (0.3, 2.3, 10, 50, 10))  # between its frames 0 and 13
+    write_video("clips/a.mjpeg", [number / 5 for number in range(15)], who=["red"], codec="mjpeg")
+    (walk,) = build().search("red")
+    assert walk.time_source == "guess"
 
 
 def test_a_guess_is_shown_as_one(build, tbps):

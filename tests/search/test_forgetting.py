@@ -91,6 +91,33 @@ def test_a_copy_that_was_indexed_earlier_goes_and_another_occasion_stays(target,
     assert people() == left
 
 
+def test_a_copy_with_the_bystander_painted_out_goes_and_a_darker_coat_on_the_same_path_stays(update, monkeypatch):
+    write_video("clips/a.mp4", FIRST_SIX)
+    write_video("clips/redacted.mp4", FIRST_SIX, who=["red"])
+    with monkeypatch.context() as patch:
+        patch.setitem(footage.COLOURS, "dark red", (190, 30, 30))
+        patch.setitem(footage.WALKERS, "dark red", footage.WALKERS["red"])
+        write_video("clips/someone else.mp4", FIRST_SIX, who=["dark red", "blue"])
+    update(detect=True)
+    index = Index("index")
+    red = next(m for m in index.search("red", within="a.mp4") if colour_of(index.picture(m)) == "red")
+    assert forget("index", red.number).files == ["a.mp4", "redacted.mp4"] and people() == ["blue", "blue", "red"]
+
+
+def test_if_the_original_is_gone_its_copies_are_known_by_an_identical_one_or_forget_says_so(videos, update, tbps):
+    shutil.copytree(videos["original"].parent, "clips")
+    shutil.copy("clips/a.mp4", "clips/identical.mp4")
+    shutil.copy(videos["scaled"], "clips/scaled.mp4")
+    update(detect=True)
+    index = Index("index")
+    numbers = {colour_of(index.picture(match)): match.number for match in index.search("red", within="a.mp4")}
+    Path("clips/a.mp4").unlink()
+    done = tbps("forget", "index", numbers["red"])
+    assert "'a.mp4', 'identical.mp4', 'scaled.mp4'" in done.out and not done.err
+    Path("clips/identical.mp4").unlink()
+    assert "a.mp4 is gone, so copies" in tbps("forget", "index", numbers["blue"]).err
+
+
 @pytest.mark.parametrize("target", ["track", "file"])
 def test_any_second_of_a_forgotten_walk_stays_out(target, update):
     write_video("clips/a.mp4", FIRST_SIX, who=["red"])
@@ -335,6 +362,31 @@ def test_neither_a_touch_nor_a_fresh_copy_escapes_the_retention_period(update, m
     write_video("clips/copy.mp4", FIRST_SIX, codec="libx264")
     write_video(f"clips/gate_{datetime.now():%Y%m%d_%H%M%S}.mp4", FIRST_SIX, who=["red"])  # it states its time
     assert "2 people who were forgotten" in update().err and people() == ["red"]
+
+
+def test_a_clock_flag_moves_a_touched_files_time_by_just_its_offset(update):
+    film_days_ago("clips/gate/a.mp4", 40, who=["red"])
+    update(detect=True)
+    (first,) = FolderStore(Path("index")).files()
+    for flags, offset in (({"time_zone": "UTC"}, 0), ({"clock_offset": 90}, 90), ({"clock_offset": "gate=-5"}, -5)):
+        Path("clips/gate/a.mp4").touch()
+        update(**flags)
+        assert [file.taken - first.taken for file in FolderStore(Path("index")).files()] == [
+            pytest.approx(offset, 0, 0.1)
+        ]
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.png"])
+def test_an_identical_copy_of_any_expired_file_is_as_old_as_that(name, update, monkeypatch):
+    monkeypatch.setattr("tbps.search.indexing.forgetting.RECOGNISED_EXPIRED", 0)
+    path = write_video("clips/a.mp4", FIRST_SIX)
+    if name == "a.png":
+        path.unlink(), scene_at(1).save(path := Path("clips/a.png"))
+    os.utime(path, (time.time() - 40 * 86400,) * 2)
+    update()
+    assert forget("index", before="30d", yes=True).items
+    shutil.copy(path, f"clips/copy of {name}")
+    assert "from before the time" in update().err and people() == []
 
 
 @pytest.mark.parametrize("mend", ["offset", "name"])

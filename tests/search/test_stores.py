@@ -251,7 +251,7 @@ def test_a_killed_indexer_and_a_restarted_database_end_whole(url, server, traine
 
 
 @pytest.mark.database
-def test_an_update_outlasts_a_restart_and_a_doubled_folder_can_be_mended(url, server, trained, tbps, monkeypatch):
+def test_an_update_outlasts_a_restart_and_mends_a_doubled_folder(url, server, trained, tbps, monkeypatch):
     paths = write_camera("gate", 8)
     original = PostgresStore.add
 
@@ -264,14 +264,19 @@ def test_an_update_outlasts_a_restart_and_a_doubled_folder_can_be_mended(url, se
     tbps("index", "gate", model_path=trained("cmpm"), out=url, batch_size=4)
     assert [match.path for match in everyone(url)] == paths
 
+    forget(url, "gate/7.png")
     server.sql("UPDATE tbps.sources SET host = 'old'", url)
     server.sql(f"INSERT INTO tbps.sources (host, root) SELECT '{socket.gethostname()}', root FROM tbps.sources", url)
-    tbps("index", "gate", out=url)
-    assert len(everyone(url)) == 16
-    (empty := Path("empty").resolve()).mkdir()
-    server.sql(f"UPDATE tbps.sources SET root = '{empty}', host = '{socket.gethostname()}' WHERE host = 'old'", url)
-    tbps("index", empty, out=url, drop_missing=True)
-    assert [match.path for match in everyone(url)] == paths
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("tbps.search.stores.postgres.twins_of", lambda *_: [])
+        tbps("index", "gate", out=url)
+    assert len(everyone(url)) == 14
+    Path(write_camera("other", 1)[0]).replace(paths.pop())  # only the first part knows that this name is forgotten
+    Path(paths.pop(0)).unlink()
+    for host in (socket.gethostname(), "old"):
+        monkeypatch.setattr("socket.gethostname", lambda host=host: host)
+        assert "0 images encoded" in tbps("index", "gate", out=url).out
+        assert [match.path for match in everyone(url)] == paths
 
 
 @pytest.mark.database
@@ -355,6 +360,8 @@ def test_a_folder_is_known_under_a_new_host_name_by_its_newest_files(url, monkey
     for path in Path("mounted").iterdir():
         path.write_bytes(os.urandom(8))
     assert files_known("mounted", "one with other cameras") == 0
+    shutil.copy("backup/49.jpg", "mounted")  # one file in common makes no doubled folder
+    assert files_known("mounted", "one with other cameras") == 0 and open_store(url).count() == 50
 
 
 @pytest.mark.database
@@ -362,7 +369,9 @@ def test_a_path_is_forgotten_from_a_folder_that_was_indexed_twice_but_not_from_t
     def index_under(host, names):
         monkeypatch.setattr("socket.gethostname", lambda: host)
         server.sql(f"INSERT INTO tbps.sources (host, root) VALUES ('{host}', '{Path('site').resolve()}')", url)
-        recorded(url, "site", names)
+        with monkeypatch.context() as earlier_release:
+            earlier_release.setattr("tbps.search.stores.postgres.twins_of", lambda *_: [])
+            recorded(url, "site", names)
 
     recorded(url, "site", ["gate/old.jpg", "gate/both.jpg", "yard/both.jpg"])
     Path("site/gate/old.jpg").unlink()

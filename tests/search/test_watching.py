@@ -3,21 +3,24 @@
 import logging
 import os
 import random
+import re
 import shutil
 import signal
 import sqlite3
 import time
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from tbps import Index, forget
 from tbps.footage import scanning
-from tbps.footage.files import changed_paths
+from tbps.footage.files import FoundFile, changed_paths
 from tbps.search import indexing
 from tbps.search.indexing import updating
+from tbps.search.records import File
 from tbps.search.stores.folder import FolderStore
 from tbps.search.stores.store import StoreAway
 from tbps.utils import logs
@@ -165,6 +168,39 @@ def test_a_watcher_reads_only_what_has_changed_and_a_deletion_rewrites_little(wa
     assert compared == [4, 0, 1, 1] and "VACUUM" not in statements
     assert files_in_index() == ["gate/c.mp4", "gate/d.mp4", "gate/e.mp4"]
     assert vectors and not any(vector in everything_in("index") for vector in vectors)
+
+
+@pytest.mark.parametrize("is_watching", [True, False])
+def test_a_deleted_files_name_leaves_the_catalogues_pages(is_watching, watch, update, monkeypatch):
+    film("a.mp4"), update()
+    numbers = random.Random(2).sample(range(1000), 1000)
+    paths = [Path("clips", f"{number:04}_{'x' * 100}.ts") for number in numbers]
+    for path in paths:
+        path.touch()
+    with (store := FolderStore(Path("index"))).changing():  # with so many, SQLite moves rows between its pages
+        store.add({File(*FoundFile.of(path.name.encode(), path.stat()), 1, 1e9): () for path in paths}, {})
+
+    def delete():
+        for path in paths[:450]:
+            path.unlink()
+
+    def an_hour_later():
+        os.utime("index/.unvacuumed", (time.time() - 3601,) * 2)
+        Path("clips/a.mp4").touch()
+
+    watch(delete, an_hour_later) if is_watching else (delete(), update())
+    left = re.findall(rb"(\d{4})_xx", everything_in("index"))
+    assert set(map(int, left)) == set(numbers[450:])
+
+
+def test_the_index_is_counted_once_however_many_cameras_have_lost_files(update, monkeypatch):
+    for name in ("a/1", "a/2", "b/1", "b/2"):
+        film(f"{name}.mp4")
+    update()
+    for path in Path("clips").glob("*/1.mp4"):
+        path.unlink()
+    monkeypatch.setattr(FolderStore, "count", counting := Mock(return_value=12))
+    assert "2 dropped" in update().out and counting.call_count == 1
 
 
 def test_of_the_files_that_stay_only_the_latest_are_looked_at(monkeypatch):

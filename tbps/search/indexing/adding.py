@@ -84,6 +84,22 @@ class Adder:
         self.erasures = Erasures(self.store.erasures())
         self.with_expired = cache(lambda: Erasures(self.store.erasures(with_expired=True)))
         self.kept_from = self.info.kept_from or -math.inf
+        self.expired: dict[int | None, float] = {}  # the times of indexed files from before that, by their digests
+
+    def add(self, files: Sequence[FoundFile], detection: Detection | None) -> None:
+        """Adds the people whom the `detection` finds in these files, or without one the files as crops."""
+        if self.info.kept_from:
+            sizes = [file.size for file in files]
+            alike = self.store.files_where("digest != 0 AND taken < ? AND size IN ?", self.kept_from, sizes)
+            self.expired = {file.digest: file.taken for file in alike}
+        if detection:
+            self._add_footage(files, detection)
+        else:
+            self._add_crops(files)
+
+    def _dated(self, file: File) -> File:
+        """A copy that does not state its time is as old as its original, if that has expired."""
+        return replace(file, taken=self.expired.get(file.digest, file.taken)) if file.time_source == GUESS else file
 
     def _screening(self, file: File) -> Screening:
         """A file that does not state its time may also be a fresh copy of one that `forget --before` has erased."""
@@ -97,7 +113,7 @@ class Adder:
             is_growing = time.time() - found.modified / 1e9 < STILL_WRITTEN and is_video(path.name)
             if is_growing and not self.erasures.are_any and self.store.files_named([found.name]):
                 return File(*found._replace(stamp=0), None, *taken)  # an update that finds it unchanged adds its digest
-            return File(*found, file_digest(path), *taken)
+            return self._dated(File(*found, file_digest(path), *taken))
         except OSError as error:
             self.changes.unreadable.append(f"Cannot read {path}: {error.strerror}.")
             return None
@@ -136,7 +152,7 @@ class Adder:
 
     # Crops
 
-    def add_crops(self, files: Sequence[FoundFile]) -> None:
+    def _add_crops(self, files: Sequence[FoundFile]) -> None:
         """Encodes and stores crops. A thread writes each batch to the disk while the next one is encoded."""
         files = [file for file in files if not self.with_expired().are_any or self._screen_crop(file)]
         if not files:
@@ -179,7 +195,7 @@ class Adder:
 
     # Footage
 
-    def add_footage(self, files: Sequence[FoundFile], detection: Detection) -> None:
+    def _add_footage(self, files: Sequence[FoundFile], detection: Detection) -> None:
         """Finds, encodes and stores the people in pictures, by the batch, and then in videos, one after another."""
         pictures = [file for file in files if not is_video(os.fsdecode(file.name))]
         if pictures:  # asking for the batch size may load the detector
@@ -250,7 +266,7 @@ class Adder:
 
     def _timed(self, file: File, video: Video, length: float) -> File:
         taken, source = self.info.clocks.taken(self.root, os.fsdecode(file.name), video, length)
-        return replace(file, taken=taken, time_source=source, length=length)
+        return self._dated(replace(file, taken=taken, time_source=source, length=length))
 
     def _scan(self, video: Video, file: File, detection: Detection) -> None:
         """Stores a video's tracks segment by segment, from where an earlier scan of it stopped."""

@@ -46,7 +46,7 @@ from tbps.search.indexing.erasures import (
     pixel_checksum,
     to_row,
 )
-from tbps.search.pictures import read_whole
+from tbps.search.pictures import file_problem, read_whole
 from tbps.search.records import LAST_STABLE, Filter, IndexInfo, Match
 from tbps.search.stores import open_store
 from tbps.search.stores.store import Store, StoreError, relative_name
@@ -154,7 +154,6 @@ def _add_path(plans: list["_Plan"], path: str) -> None:
 
 def _add_copies(store: Store, plans: list["_Plan"]) -> None:
     """Adds the targets' copies, in whichever indexed folder. The other people in a copy of a video stay."""
-    rows = [to_row(erasure) for plan in plans for erasure in plan.take_erasures()]
     people = [match for plan in plans for match in plan.matches.values()]
     in_files = [track[0] for plan in plans for track in _tracks(plan.store.sightings_in(plan.files))]
     contents = {content for plan in plans for content in plan.files.values() if content}
@@ -166,6 +165,12 @@ def _add_copies(store: Store, plans: list["_Plan"]) -> None:
             if match.token in tokens:
                 plan.add_track(match.number)  # a copy's track may go on in other files
 
+    # The identical copies are in the plans by now, so they stand in for an original that cannot be read.
+    planned = [one for plan in plans for one in (*plan.matches.values(), *plan.store.sightings_in(plan.files))]
+    readable = {match.file.digest for match in planned if not file_problem(match)}
+    if lost := next((match for match in planned if match.file.digest not in readable), None):
+        log.warning("%s %s, so copies that were encoded again are not recognised.", lost.path, file_problem(lost))
+    rows = [to_row(erasure) for plan in plans for erasure in plan.take_erasures()]
     screening = Screening(Erasures(row._replace(whole_file=False) for row in rows if row.look), b"", None)
     is_copy = cache(partial(_shows_erased, store, screening))
     whole = {match.path for match in in_files}
@@ -234,8 +239,6 @@ class _Plan:
 
     def carry_out(self) -> tuple[int, set[bytes]]:
         """Leaves the erasures and removes the sightings. Gives their count, and the files that are newly affected."""
-        if (self.files or self.matches) and not self.root.is_dir():
-            log.warning("%s cannot be read here, so copies that were saved again will not be recognised.", self.root)
         erasures = self.take_erasures()
         removed = set(self.files)
         # An interrupted scan may hold the rest of a forgotten walk, though it has stored no sighting of that yet.

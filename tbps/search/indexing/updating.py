@@ -76,9 +76,9 @@ class Update:
                 self._keep_missing_drives(listing, root, changes)
             self._set_info(root)
             listing.keep([file.name for file in store.files_named(listing.grown()) if _reopen(store, file)])
-            _drop(store, listing, changes)
+            _drop(store, listing, changes, quickly=self.is_watching)
             _follow_moves(store, listing)
-            _apply_clocks(store)
+            _apply_clocks(store, self.clocks)
             if not store.info().model.is_same_as(self.model.record):
                 change_model(store, self.model, changes)
             self._add(listing, changes)
@@ -107,13 +107,13 @@ class Update:
             top, slash, _ = name.partition(b"/")  # a dated one is no camera's, and recorders delete it as a whole
             for folder in (b"", top) if slash and not DATE_FOLDER.match(os.fsdecode(top)) else (b"",):
                 gone[folder].append(name)
+        items_each = self.store.count() / self.store.count_files(b"") if gone else 0  # one video holds many
         for folder, names in gone.items():
             path = root / os.fsdecode(folder)
             known = self.store.count_files(folder)
-            items = len(names) * self.store.count() / self.store.count_files(b"")  # roughly, since one video holds many
             is_drive = not folder or self.detection or self.is_watching  # someone may delete a folder of a few crops
             is_empty = is_drive and not any(find_files(path, root, bool(self.detection), Counter(), []))
-            if is_empty or (max(len(names), items) >= MANY_IMAGES and len(names) > known / 2):
+            if is_empty or (len(names) * max(items_each, 1) >= MANY_IMAGES and len(names) > known / 2):
                 message = (
                     f"{len(names):,} of the {known:,} indexed files are no longer in {path}, but stay in the index. "
                     "Check that the drive is mounted. If they are really gone, index once with --drop_missing."
@@ -126,10 +126,8 @@ class Update:
     def _set_info(self, root: Path) -> None:
         """Notes where the images and the model are now, and sees to it that the index has its copy of the model."""
         earlier = self.store.info()
-        clocks = earlier.clocks.updated(self.clocks)
-        applied = earlier.clocks_applied if clocks == earlier.clocks else 0
         detection = self.detection.record() if self.detection else None
-        info = replace(earlier, images=str(root), detection=detection, clocks=clocks, clocks_applied=applied)
+        info = replace(earlier, images=str(root), detection=detection)
         record = self.model.record
         copy = self.store.own_model()
         is_the_copy = copy and record.origin == {"model_path": str(copy.resolve())}
@@ -145,10 +143,7 @@ class Update:
         with progress(None, "Indexing", unit="files", total=to_do) as bar:
             adder = Adder(self.store, self.model.get, changes, bar.update)
             for files in listing.to_do():
-                if self.detection:
-                    adder.add_footage(files, self.detection)
-                else:
-                    adder.add_crops(files)
+                adder.add(files, self.detection)
 
 
 def root_of(source: Path, store: Store | None) -> Path:
@@ -211,13 +206,13 @@ def _reopen(store: Store, file: File) -> bool:
     return True
 
 
-def _drop(store: Store, listing: "Listing", changes: Changes) -> None:
+def _drop(store: Store, listing: "Listing", changes: Changes, *, quickly: bool) -> None:
     changes.dropped += len(listing.gone())
     for names in listing.lost():
         store.erase(names)
     if any(listing.lost()):
         try:
-            store.scrub(quickly=True)
+            store.scrub(quickly=quickly)
         except StoreError as error:  # a backup must not stop the indexing
             changes.unreadable.append(f"{str(error).rstrip('.')}. A later update will remove their traces.")
 
@@ -245,7 +240,7 @@ def _follow_moves(store: Store, listing: "Listing") -> None:
 
 def _moved(info: IndexInfo, earlier: File, found: FoundFile, content: int) -> File:
     """Gives the record of a file under its new name."""
-    file = _timed(info, replace(earlier, **found._asdict(), digest=content))
+    file = _timed(info, replace(earlier, **found._asdict(), digest=content), info.clocks)
     if file.time_source == GUESS != earlier.time_source and found.name != earlier.name:  # the old name had its time
         file = replace(file, taken=earlier.taken, time_source=earlier.time_source)
     return _unread(file) if earlier.stamp is None and legacy.was_misread(info.path_of(file.name)) else file
@@ -256,28 +251,34 @@ def _unread(file: File) -> File:
     return replace(file, stamp=0, digest=0, progress=None)
 
 
-def _timed(info: IndexInfo, file: File) -> File:
-    """Reads a file's time again, which needs only its header. Touching or copying a file does not make it younger."""
+def _timed(info: IndexInfo, file: File, clocks: Clocks) -> File:
+    """Reads a file's time by these clocks, which needs only its header. Touching it does not make it younger."""
     name = os.fsdecode(file.name)
     try:
         with Video(info.path_of(file.name)) if is_video(name) else nullcontext() as video:
             length = (file.length or video.duration or 0) if video else 0
-            taken, source = info.clocks.taken(Path(info.images), name, video, length)
+            taken, source = clocks.taken(Path(info.images), name, video, length)
+            if source == GUESS and info.clocks_applied:
+                touched_after = info.clocks.taken(Path(info.images), name, video, length).seconds - file.taken
+                taken, source = (taken - touched_after, file.time_source) if touched_after > 0 else (taken, source)
     except (OSError, UnreadableVideo):
-        return file
-    if source == GUESS and taken > file.taken and info.clocks_applied:
         return file
     is_mended = info.kept_from and file.taken < info.kept_from <= taken + length and taken > file.taken
     return replace(_unread(file) if is_mended else file, taken=taken, time_source=source)
 
 
-def _apply_clocks(store: Store) -> None:
-    """Reads every file's time again, if the cameras' clocks have been set since, or an earlier release has read it."""
-    if (info := store.info()).clocks_applied != CLOCK_RULES:
+def _apply_clocks(store: Store, given: Clocks) -> None:
+    """Reads every file's time again, if these clocks are new to the index, or an earlier release has read it."""
+    info = store.info()
+    clocks = info.clocks.updated(given)
+    pending = info if clocks == info.clocks else replace(info, clocks=clocks, clocks_applied=0)
+    if pending.clocks_applied != CLOCK_RULES:
         files = iter(progress(store.files(), "Reading the files' times"))
         while part := list(islice(files, FILES_AT_ONCE)):
-            store.replace_files({file.name: _timed(info, file) for file in part})
-        store.set_info(replace(info, clocks_applied=CLOCK_RULES))
+            records = {file.name: _timed(info, file, clocks) for file in part}
+            store.set_info(pending)  # only now, since an interruption loses the earlier clocks
+            store.replace_files(records)
+        store.set_info(replace(pending, clocks_applied=CLOCK_RULES))
         raise StartAgain
 
 

@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict, fields, replace
@@ -22,6 +23,7 @@ GATHERED_AT_ONCE = 256  # vectors, so that their copy stays in the cache
 PUT_FILE = f"INSERT INTO files VALUES (?{', ?' * len(fields(File))})"
 HAS_ROW = "id IN (SELECT file FROM sightings WHERE row IN ?)"
 WANTED = ".wanted"  # a command holds this lock while it waits for the folder's
+VACUUM_SECONDS = 3600  # for so long, a quick scrub puts off rewriting the whole catalogue
 T = TypeVar("T")
 
 
@@ -40,6 +42,7 @@ class FolderStore(Store[Catalogue]):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._unscrubbed = folder / ".unscrubbed"  # exists while the folder may hold features of no sighting
+        self._unvacuumed = folder / ".unvacuumed"  # dates from the first quick scrub since the last whole one
         self._cache: dict[object, tuple[object, Any]] = {}
         self.revision()  # refuses a folder that is no index
         if self._unscrubbed.exists():  # a command was killed, unless it still has the lock
@@ -152,7 +155,8 @@ class FolderStore(Store[Catalogue]):
             lock = FileLock(self.folder / ".lock").acquire()
         with lock:
             self._keep_private()
-            if self._unscrubbed.exists():
+            is_due = self._unvacuumed.exists() and time.time() - self._unvacuumed.stat().st_mtime > VACUUM_SECONDS
+            if is_due or self._unscrubbed.exists():
                 self.scrub()
             yield
             self._keep_private()
@@ -243,6 +247,9 @@ class FolderStore(Store[Catalogue]):
         if not quickly:  # SQLite overwrites a row that it deletes, but not the places from which it has moved that row
             with connected(self.folder / CATALOGUE) as database:
                 database.execute("VACUUM")
+            self._unvacuumed.unlink(missing_ok=True)
+        elif not self._unvacuumed.exists():
+            self._unvacuumed.touch()
         self._unscrubbed.unlink(missing_ok=True)
 
     def repair(self) -> int:

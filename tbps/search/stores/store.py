@@ -102,7 +102,7 @@ class Backend(Protocol[Transaction]):
         """Changes to another model once all batches have come, and removes each file of which they lack a sighting."""
 
     def scrub(self, *, quickly: bool = False) -> None:
-        """Overwrites whatever is left of erased sightings, or `quickly` at least their features."""
+        """Overwrites whatever is left of erased sightings, or `quickly` their features, and the rest later."""
 
     def _reading(self) -> AbstractContextManager[Transaction]:
         """Opens a transaction that sees the index as it was at its start."""

@@ -19,7 +19,7 @@ from tbps.inference.encoder import Arrays
 from tbps.search.records import File, Filter, IndexInfo, TracksByFile
 from tbps.search.stores.postgres import blocks
 from tbps.search.stores.postgres.database import QUEUE_SPACE, WHOLE_INDEX, Connection, Database
-from tbps.search.stores.postgres.sources import cameras_of, condition_within, source_for, sources_of
+from tbps.search.stores.postgres.sources import cameras_of, condition_within, source_for, sources_of, twins_of
 from tbps.search.stores.store import FILE_COLUMNS, FeatureBatches, SaveModel, Store, StoreError, numbered, write_folder
 from tbps.utils import LOCK_SECONDS, UserError, limits
 from tbps.utils.cache import cache_entry
@@ -54,8 +54,14 @@ class PostgresStore(Store[Connection]):
         return str(self.database)
 
     def part_for(self, indexed: Path) -> "PostgresStore":
-        """Gives the part that holds this folder or file. If there is none, it is added."""
-        return PostgresStore(self.database, *source_for(self.database, indexed))
+        """Gives the part that holds this folder or file. If there is none, it is added. Any second one is emptied."""
+        source, root = source_for(self.database, indexed)
+        for twin in twins_of(self.database, source, root) if indexed.is_dir() else ():
+            with PostgresStore(self.database, twin, root).changing(), self._writing(erasing=True) as connection:
+                self._remove_files(connection, "source = ?", twin)
+                connection.run("UPDATE erasures SET source = ? WHERE source = ?", source, twin)
+                connection.run("UPDATE sources SET host = NULL WHERE id = ?", twin)
+        return PostgresStore(self.database, source, root)
 
     def parts(self) -> list[Store]:
         with self._reading() as connection:

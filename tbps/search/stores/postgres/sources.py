@@ -12,6 +12,8 @@ from tbps.search.stores.store import relative_name, unknown_place
 from tbps.utils import UserError
 
 COMPARED_FILES = 30
+FILES = "SELECT name, size, stamp, digest FROM files WHERE source = ? AND digest != 0 ORDER BY {} LIMIT ?"
+NEWEST = "taken DESC, name DESC"
 HAS_FILES = "EXISTS (SELECT FROM folders WHERE source = sources.id)"
 
 
@@ -73,6 +75,13 @@ def source_for(database: Database, given: Path) -> tuple[int, Path]:
         return connection.value(query, host, os.fsencode(folder)), folder
 
 
+def twins_of(database: Database, source: int, folder: Path) -> list[int]:
+    """Finds the other sources at this path whose newest files are mostly here. Earlier releases added such ones."""
+    with database.reading() as connection:
+        others = connection.column("SELECT id FROM sources WHERE root = ? AND id != ?", os.fsencode(folder), source)
+        return [other for other in others if _share_in(folder, connection, other, NEWEST) > 0.5]
+
+
 def _on_this_machine(connection: Connection, host: str, folder: Path, given: Path) -> tuple[int, Path] | None:
     found = None
     for source, stored, has_files in connection.run(f"SELECT id, root, {HAS_FILES} FROM sources WHERE host = ?", host):
@@ -104,13 +113,16 @@ def _is_source(folder: Path, connection: Connection, source: int, root: Path, sh
 
     Copies of the newest count only at its own path, `root`. Elsewhere, their update would drop all the other files.
     """
-    query = "SELECT name, size, stamp, digest FROM files WHERE source = ? AND digest != 0 ORDER BY {} LIMIT ?"
-    newest = connection.run(query.format("taken DESC, name DESC"), source, COMPARED_FILES)
+    newest = connection.run(FILES.format(NEWEST), source, COMPARED_FILES)
     found = accumulate(_has_file(folder, *file, or_a_copy=folder == root) for file in newest)
     if any(count > compared / 2 for compared, count in enumerate(found, 1)):
         return True
-    drawn = connection.run(query.format("digest"), source, COMPARED_FILES).fetchall()  # as good as at random
-    return sum(_has_file(folder, *file, or_a_copy=True) for file in drawn) > share * len(drawn)
+    return _share_in(folder, connection, source, "digest") > share  # that order is as good as random
+
+
+def _share_in(folder: Path, connection: Connection, source: int, order: str) -> float:
+    files = connection.run(FILES.format(order), source, COMPARED_FILES).fetchall()
+    return sum(_has_file(folder, *file, or_a_copy=True) for file in files) / max(len(files), 1)
 
 
 def _has_file(folder: Path, name: bytes, size: int, stamp: int, digest: int, *, or_a_copy: bool) -> bool:
