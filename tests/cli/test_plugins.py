@@ -16,7 +16,7 @@ import pytest
 from tbps import UserError, compare, export_model, load_model, sweep, train
 from tbps.settings import changed_settings, resolve
 from tests import tiny
-from tests.helpers import ROOT, TORCHRUN, as_flags, assert_same_run, forked, load, metrics, run_python
+from tests.helpers import ROOT, TORCHRUN, as_flags, assert_same_run, forked, load, metrics, run_forked, run_python
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def site(tmp_path_factory):
     """The unpacked wheel."""
     folder = tmp_path_factory.mktemp("wheel")
     source = shutil.copytree(
-        ROOT, folder / "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
+        ROOT, folder / "source", ignore=shutil.ignore_patterns(".*", "__pycache__", "runs", "build", "*.egg-info")
     )
     built = run_python("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", folder, source)
     assert built.returncode == 0, built.stderr
@@ -38,18 +38,26 @@ def python(site, tmp_path):
     """Runs Python in a folder that holds only a copy of the examples."""
     shutil.copytree(ROOT / "examples", "mine")
 
-    def run(*arguments, status=0, path=(site,)):
-        done = run_python(*arguments, cwd=tmp_path, env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))})
-        assert done.returncode == status, done.stderr[-4000:]
+    def run(*arguments):
+        done = run_python(*arguments, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
+        assert done.returncode == 0, done.stderr[-4000:]
         return done
 
     return run
 
 
-def commands(*lines):
-    """Python's arguments for running these commands in one process, which saves importing PyTorch for each."""
+def script(site, code):
+    """Runs the code in a process that has only PyTorch and the other libraries imported, and takes tbps from `site`."""
+    Path("script.py").write_text(f"import tbps\nassert tbps.__file__.startswith({str(site)!r})\n{code}")
+    done = run_forked("script.py", path=[site])
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done
+
+
+def commands(site, *lines):
+    """Runs these commands in one such process, which prints their exit statuses last."""
     lines = [list(map(str, line)) for line in lines]
-    return "-c", f"from tbps.cli import main; print([main(line) for line in {lines!r}])"
+    return script(site, f"from tbps.cli import main; print([main(line) for line in {lines!r}])")
 
 
 def test_the_lora_example_trains_only_its_changes(models, data):
@@ -197,10 +205,9 @@ def test_the_wheel_holds_only_tbps(site):
 def test_the_example_trains_resumes_and_is_tested_indexed_and_compared(python, site, models, data):
     flags = tiny.flags_for("best", models, data, recipe="mine/gated.toml", gate_width=8, num_workers=0)
     flags["patch_dropout"] = 0  # its draws depend on how a batch is divided among processes
-    Path("script.py").write_text(f"""
-import multiprocessing, signal, tbps
+    code = f"""
+import signal
 if __name__ == "__main__":
-    assert tbps.__file__.startswith({str(site)!r})
     flags = { {name: str(value) for name, value in flags.items()}!r}
     tbps.train(**flags, checkpoint_dir="whole")
     tbps.train(**flags, checkpoint_dir="wide", hinge_margin=0.5)
@@ -209,8 +216,8 @@ if __name__ == "__main__":
         tbps.train(**flags, checkpoint_dir="cut", on_step=stop)
     except tbps.Interrupted:
         pass
-""")
-    python("script.py")
+"""
+    script(site, code)
     saved = load("cut/last.pth.tar")
     assert saved["step"] == 5 and saved["settings"]["hinge_margin"] == 0.1
     assert (
@@ -221,9 +228,7 @@ if __name__ == "__main__":
     test = ("test", "--model_path", "cut", "--image_dir", data, "--split", "val", "--json", "val.json")
     index, plugin = ("index", data / "imgs", "--model_path", "cut", "--out", "index"), ("--plugin", "mine/hinge.py")
     resume = ("train", "--recipe", "cut/settings.toml", "--resume")
-    done = python(
-        *commands(test, index, resume, (*test, *plugin), (*index, *plugin), ("search", "index", "red", *plugin))
-    )
+    done = commands(site, test, index, resume, (*test, *plugin), (*index, *plugin), ("search", "index", "red", *plugin))
     assert done.stdout.splitlines()[-1] == "[2, 2, 0, 0, 0, 0]" and done.stderr.count("with --plugin") == 2
     assert_same_run(Path("whole"), Path("cut"))
     assert json.loads(Path("val.json").read_text())["t2i"] in [line["val"]["t2i"] for line in metrics(Path("cut"))]
@@ -240,18 +245,17 @@ if __name__ == "__main__":
 
 
 @pytest.mark.slow
-def test_a_model_is_used_without_the_plugin_of_its_loss(python, demo, data):
+def test_a_model_is_used_without_the_plugin_of_its_loss(python, site, demo, data):
     flags = as_flags(demo | {"losses": "hinge,center", "hinge_margin": 0.3})
     assert not python("-m", "tbps", "train", *flags, "--plugin", "mine/hinge.py").stderr
     Path("mine/hinge.py").write_text("raise SystemExit('a checkpoint must never import anything')")
-    done = python(
-        *commands(
-            ("test", "--model_path", "run", "--image_dir", data),
-            ("index", data / "imgs", "--model_path", "run", "--out", "index"),
-            ("search", "index", "red"),
-            ("compare", "run"),
-            ("train", "--init_from", "run", "--image_dir", data),
-        )
+    done = commands(
+        site,
+        ("test", "--model_path", "run", "--image_dir", data),
+        ("index", data / "imgs", "--model_path", "run", "--out", "index"),
+        ("search", "index", "red"),
+        ("compare", "run"),
+        ("train", "--init_from", "run", "--image_dir", data),
     )
     assert done.stdout.splitlines()[-1] == "[0, 0, 0, 0, 2]" and "The loss 'hinge' comes from a plug-in" in done.stderr
 
@@ -310,7 +314,7 @@ tbps.register_loss("{0}", options={0}Options)(lambda batch: batch.cosines.sum())
 
 
 @pytest.mark.slow
-def test_entry_points_modules_and_files_in_the_methods_folder_are_found(python, site, demo):
+def test_entry_points_modules_and_files_in_the_methods_folder_are_found(site, demo):
     copy = shutil.copytree(site, "site")
     Path("site/other-1.dist-info").mkdir()
     Path("site/other-1.dist-info/METADATA").write_text("Name: other\nVersion: 1\n")
@@ -328,7 +332,7 @@ def test_entry_points_modules_and_files_in_the_methods_folder_are_found(python, 
         "named_steps": "3,4",
         "installed_steps": 1,
     }
-    done = python(*commands(("train", *as_flags(flags)), ("train", "--help")), path=[Path(copy).resolve()])
+    done = commands(Path(copy).resolve(), ("train", *as_flags(flags)), ("train", "--help"))
     assert "how installed steps" in done.stdout and "no effect: --installed_steps" in done.stdout
     settings = load("run/last.pth.tar")["settings"]
     assert settings["named_steps"] == [3, 4] and settings["method"] == "dropped" and "installed_steps" not in settings
