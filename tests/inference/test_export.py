@@ -81,12 +81,13 @@ def onnx(trained, models, data, tmp_path_factory):
     def export(name):
         if torch.__version__ < "2.14":
             pytest.skip("exporting to ONNX needs PyTorch 2.14")
-        source = folder / "run" if name == "light" else trained(name)
+        own = {"light": {}, "demo": {"max_length": 12}}  # the exporter traces an LSTM word by word
+        source = folder / f"{name} run" if name in own else trained(name)
         if name == "best":  # only its last checkpoint has a fitted phrase head
             source = source / "last.pth.tar"
         if not (folder / name).exists():
-            if name == "light":
-                train(**tiny.recipe_flags(name, models, data, checkpoint_dir=source, precision="fp32"))
+            if name in own:
+                train(**tiny.recipe_flags(name, models, data, checkpoint_dir=source, precision="fp32", **own[name]))
             export_model(source, folder / name, format="onnx")
         return source, folder / name
 
@@ -94,7 +95,7 @@ def onnx(trained, models, data, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["cmpm", "light", "tbps_clip", "best", "rde"])
+@pytest.mark.parametrize("name", ["demo", "light", "tbps_clip", "best", "rde"])
 def test_onnx_gives_the_checkpoints_scores_at_any_batch_size(name, onnx, models, data):
     source, folder = onnx(name)
     for size in (1, 7):
@@ -112,7 +113,7 @@ def test_an_onnx_export_is_tested_and_searches_its_checkpoints_index(onnx, tbps,
     expected = Index.build(data / "imgs", "index", load_model(source)).search("red jacket", 24)
     found = Index("index", folder).search("red jacket", 24)
     assert {m.path: m.score for m in found} == pytest.approx({m.path: m.score for m in expected}, abs=1e-4)
-    assert "different model" in refused("search", "index", "red", model_path=onnx("cmpm")[1])
+    assert "different model" in refused("search", "index", "red", model_path=onnx("demo")[1])
     assert "--image_size is fixed" in refused("test", model_path=folder, image_dir=data, image_size=32)
     assert "can only score and search" in refused("train", init_from=folder, image_dir=data)
     assert "more than one vector" in refused("export", trained("nafs"), format="onnx", out="nafs")
@@ -145,7 +146,7 @@ import tbps
 from fastapi.testclient import TestClient
 from tbps.cli import main
 from tbps.search.server.app import create_app
-for name, model in {[(name, str(onnx(name)[1])) for name in ("cmpm", "tbps_clip")]!r}:
+for name, model in {[(name, str(onnx(name)[1])) for name in ("demo", "tbps_clip")]!r}:
     index = {str(tmp_path)!r} + "/" + name
     assert main(["index", {str(data / "imgs")!r}, "--model_path", model, "--out", index]) == 0
     assert main(["search", index, "--json", "a red jacket"]) == 0
@@ -190,7 +191,7 @@ def test_the_transformers_folder_gives_the_same_scores_without_tbps(trained, mod
 @pytest.mark.slow
 def test_an_export_opens_by_hub_id(onnx, tbps, refused, data, tmp_path, monkeypatch):
     assert "Check the path, or the hub id" in refused("test", model_path="nobody/nothing", image_dir=data)
-    snapshot, asked = shutil.copytree(onnx("cmpm")[1], tmp_path / "snapshots/abc123", copy_function=os.symlink), set()
+    snapshot, asked = shutil.copytree(onnx("demo")[1], tmp_path / "snapshots/abc123", copy_function=os.symlink), set()
 
     def download(repository, file, revision):
         asked.add((repository, revision))
