@@ -59,8 +59,8 @@ def attention(
 
     `mask` is True where a query may look. `causal` stands in for a triangular mask, which rules out flash attention.
     """
-    # The CPU's fused kernel has no dropout, and its bf16 backward pass takes four times as long as two products.
-    if query.device.type == "cpu" and (rate or (query.requires_grad and query.dtype == torch.bfloat16)):
+    # The CPU's fused kernel has no dropout, and in bf16 it is slower than two products, four times so backwards.
+    if query.device.type == "cpu" and (rate or query.dtype == torch.bfloat16):
         logits = (query * query.shape[-1] ** -0.5) @ key.mT
         if causal:
             mask = torch.ones(logits.shape[-2:], dtype=torch.bool).tril()
