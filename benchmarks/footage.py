@@ -44,7 +44,7 @@ def video_command(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
         for detector in detectors:
             tbps.load_detector(detector)
         os.environ["TBPS_CACHE"] = str(Path(folder, "cache"))
-        sides = {"release": (release, untuned), "tbps": (ROOT, untuned)}
+        sides: dict[str, tuple[Path, tuple[str, ...]]] = {"release": (release, untuned), "tbps": (ROOT, untuned)}
         if "small_model" in flags:
             sides["small"] = ROOT, ("--model_path", flags["small_model"])
 
