@@ -28,6 +28,7 @@ class Rewritten(Irra):
     keeps_tokens = True
     inputs_class = RewrittenInputs
     own_losses = (*Irra.own_losses, "rewritten", "attended")
+    needed_losses = ("attended",)  # the cross-attention learns from no other
 
     def build(self, parts: PretrainedParts) -> None:
         super().build(parts)

@@ -24,7 +24,8 @@ def find_queries(captions: Sequence[str], queries: Sequence[str | int], words: S
     for query in map(str, queries):
         found = [n for n, text in enumerate(captions) if (query == str(n) if query.isdecimal() else query in text)]
         if not found:
-            raise UserError(f"No caption has --query {query!r}. Quote one, or give a number below {len(captions)}.")
+            fix = f"Give a part of a caption, or its number from 0 to {len(captions) - 1}."
+            raise UserError(f"No caption of this split has --query {query!r}. {fix}")
         numbers.append(min(found, key=lambda n: captions[n] != query))
     if absent := [word for word in words if all(without(word, captions[n]) == captions[n] for n in numbers)]:
         raise UserError(f"--word {absent[0]!r} is in none of the queries. The first is: {captions[numbers[0]]!r}")

@@ -223,13 +223,17 @@ def _keep(result: Result, checkpoint: Checkpoint, job: ScoringJob) -> None:
 
 def _draw(scored: ScoredSplit, model: Path | None, annotations: Annotations, job: ScoringJob) -> None:
     """Writes the figure, once any second model has been scored."""
-    models = {Path(model or scored.result["model"]).name: scored}
+    path = Path(model or scored.result["model"])
+    models = {path.name: scored}
     if job.beside:
         flags = {name: value for name, value in job.flags.items() if name != "backbone"}
         other = _score_crops(_read_checkpoint(Path(job.beside)), annotations, job._replace(flags=flags, matrix=None))
         if other.result["data_digest"] != scored.result["data_digest"]:
             raise UserError(f"--beside {job.beside} held out other people. Use a data set with splits of its own.")
-        models[str(job.beside) if Path(job.beside).name in models else Path(job.beside).name] = other
+        # The rows are named by the last parts in which the paths differ, as `irra` in runs/irra/seed_0.
+        parts = zip(reversed(path.absolute().parts), reversed(Path(job.beside).absolute().parts), strict=False)
+        name, other_name = next((pair for pair in parts if pair[0] != pair[1]), (path.name, path.name))
+        models = {name: scored, other_name: other}
     queries = find_queries(scored.split.captions, job.queries, job.words)
     distributed.on_writer(lambda: write_figure(Path(job.files["figure"]), models, queries, job.words))
 

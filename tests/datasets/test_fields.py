@@ -43,6 +43,7 @@ def train_the_example(models, folder, **flags):
     """Trains it, and checks in the loss that every pair has its own fields. Gives how many pairs were checked."""
     example = runpy.run_path(ROOT / "examples/rewritten.py", run_name="rewritten")["Rewritten"]
     flags = tiny.flags_for("irra", models, folder, fields=FIELDS, num_epoches=1, **flags)
+    flags["losses"] = "sdm,id,mlm,rewritten,attended"
     pairs = prepare_run(resolve(flags | {"method": "rewritten"})).pairs
     checked = []
 
@@ -61,7 +62,7 @@ def train_the_example(models, folder, **flags):
             checked.extend(index)
             return super().loss(name, batch)
 
-    train(**flags, method="checked", losses="sdm,id,mlm,rewritten,attended")
+    train(**flags, method="checked")
     return len(set(checked))
 
 

@@ -23,8 +23,11 @@ def drawn(monkeypatch):
 def test_two_models_best_images_are_framed_as_right_or_wrong(tbps, trained, data, drawn):
     records = [record for record in json.loads((data / "reid_raw.json").read_text()) if record["split"] == "test"]
     caption = records[2]["captions"][1]
-    figure = {"figure": "top.pdf", "query": caption, "beside": trained("clip")}
-    tbps("test", model_path=trained("cmpm"), image_dir=data, save_scores="cmpm.npy", **figure)
+    for name in ("cmpm", "clip"):  # as a sweep lays them out
+        Path(name).mkdir()
+        Path(name, "seed_0").symlink_to(trained(name))
+    figure = {"figure": "top.pdf", "query": caption, "beside": "clip/seed_0"}
+    tbps("test", model_path="cmpm/seed_0", image_dir=data, save_scores="cmpm.npy", **figure)
     tbps("test", model_path=trained("clip"), image_dir=data, save_scores="clip.npy")
     assert Path("top.pdf").read_bytes().startswith(b"%PDF") and b"/Type3" not in Path("top.pdf").read_bytes()
     assert " ".join(drawn[0].subfigs[0].get_suptitle().split()).replace("- ", "-") == caption
@@ -41,7 +44,7 @@ def test_words_get_heat_maps_and_wrong_requests_an_error(tbps, refused, trained,
     tbps("test", **place, figure="heat.svg", query=0, word="AND")
     assert [(axes.get_title(), len(axes.images)) for axes in drawn[0].axes] == [("described", 1), ("AND", 2)]
     assert without("red", "A coloured, RED coat") == "A coloured, coat"
-    assert "below 8" in refused("test", **place, figure="f.pdf", query=8)
+    assert "from 0 to 7" in refused("test", **place, figure="f.pdf", query=8)
     assert "in none of the queries" in refused("test", **place, figure="f.pdf", query=0, word="umbrella")
     assert ".pdf" in refused("test", **place, figure="f.html", query=0)
     assert "--figure" in refused("test", **place, query=0)
