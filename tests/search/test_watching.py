@@ -163,6 +163,7 @@ def test_a_watcher_reads_only_what_has_changed_and_a_deletion_rewrites_little(wa
         updating.Listing, "compare", lambda own, *rest: compared.append(own.present) or compare(own, *rest)
     )
     monkeypatch.setattr(sqlite3, "connect", traced)
+    monkeypatch.setattr("tbps.search.stores.folder.VACUUM_BYTES", 0)  # as if the catalogue were large
     rename = partial(Path("clips/gate/b.mp4").rename, "clips/gate/e.mp4")
     watch(wait, Path("clips/gate/a.mp4").unlink, wait, rename, wait, lambda: film("gate/c.mp4", "green"))
     assert compared == [4, 0, 1, 1] and "VACUUM" not in statements
@@ -170,8 +171,10 @@ def test_a_watcher_reads_only_what_has_changed_and_a_deletion_rewrites_little(wa
     assert vectors and not any(vector in everything_in("index") for vector in vectors)
 
 
-@pytest.mark.parametrize("is_watching", [True, False])
-def test_a_deleted_files_name_leaves_the_catalogues_pages(is_watching, watch, update, monkeypatch):
+@pytest.mark.parametrize("is_large", [True, False])
+def test_a_deleted_files_name_leaves_the_catalogues_pages(is_large, watch, update, monkeypatch):
+    if is_large:
+        monkeypatch.setattr("tbps.search.stores.folder.VACUUM_BYTES", 0)
     film("a.mp4"), update()
     numbers = random.Random(2).sample(range(1000), 1000)
     paths = [Path("clips", f"{number:04}_{'x' * 100}.ts") for number in numbers]
@@ -180,15 +183,16 @@ def test_a_deleted_files_name_leaves_the_catalogues_pages(is_watching, watch, up
     with (store := FolderStore(Path("index"))).changing():  # with so many, SQLite moves rows between its pages
         store.add({File(*FoundFile.of(path.name.encode(), path.stat()), 1, 1e9): () for path in paths}, {})
 
-    def delete():
-        for path in paths[:450]:
-            path.unlink()
+    for path in paths[:450]:
+        path.unlink()
+    update()
 
     def an_hour_later():
         os.utime("index/.unvacuumed", (time.time() - 3601,) * 2)
         Path("clips/a.mp4").touch()
 
-    watch(delete, an_hour_later) if is_watching else (delete(), update())
+    if is_large:
+        watch(an_hour_later)
     left = re.findall(rb"(\d{4})_xx", everything_in("index"))
     assert set(map(int, left)) == set(numbers[450:])
 

@@ -76,7 +76,7 @@ class Update:
                 self._keep_missing_drives(listing, root, changes)
             self._set_info(root)
             listing.keep([file.name for file in store.files_named(listing.grown()) if _reopen(store, file)])
-            _drop(store, listing, changes, quickly=self.is_watching)
+            _drop(store, listing, changes)
             _follow_moves(store, listing)
             _apply_clocks(store, self.clocks)
             if not store.info().model.is_same_as(self.model.record):
@@ -206,13 +206,13 @@ def _reopen(store: Store, file: File) -> bool:
     return True
 
 
-def _drop(store: Store, listing: "Listing", changes: Changes, *, quickly: bool) -> None:
+def _drop(store: Store, listing: "Listing", changes: Changes) -> None:
     changes.dropped += len(listing.gone())
     for names in listing.lost():
         store.erase(names)
     if any(listing.lost()):
         try:
-            store.scrub(quickly=quickly)
+            store.scrub(quickly=True)
         except StoreError as error:  # a backup must not stop the indexing
             changes.unreadable.append(f"{str(error).rstrip('.')}. A later update will remove their traces.")
 

@@ -23,7 +23,8 @@ GATHERED_AT_ONCE = 256  # vectors, so that their copy stays in the cache
 PUT_FILE = f"INSERT INTO files VALUES (?{', ?' * len(fields(File))})"
 HAS_ROW = "id IN (SELECT file FROM sightings WHERE row IN ?)"
 WANTED = ".wanted"  # a command holds this lock while it waits for the folder's
-VACUUM_SECONDS = 3600  # for so long, a quick scrub puts off rewriting the whole catalogue
+VACUUM_SECONDS = 3600  # for so long, a quick scrub puts off rewriting the whole catalogue,
+VACUUM_BYTES = 2**22  # unless that is smaller than this
 T = TypeVar("T")
 
 
@@ -244,7 +245,8 @@ class FolderStore(Store[Catalogue]):
             path.unlink()
         for folder in {*self.folder.glob("model.[0-9]*"), *self.folder.glob("model.partial")} - {model}:
             shutil.rmtree(folder)
-        if not quickly:  # SQLite overwrites a row that it deletes, but not the places from which it has moved that row
+        # SQLite overwrites a row that it deletes, but not the places from which it has moved that row.
+        if not quickly or (self.folder / CATALOGUE).stat().st_size < VACUUM_BYTES:
             with connected(self.folder / CATALOGUE) as database:
                 database.execute("VACUUM")
             self._unvacuumed.unlink(missing_ok=True)
