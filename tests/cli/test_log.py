@@ -6,9 +6,8 @@ import os
 import re
 import select
 import struct
-import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 
 import pytest
 
@@ -56,30 +55,33 @@ def test_a_step_that_stalls_is_still_logged(beating, monkeypatch):
                 assert any(log.readline().startswith("Waiting: 0 of 7 files") for _ in range(100))
 
 
-@pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a terminal")
-def test_a_silent_terminal_shows_a_spinner_that_leaves_no_trace(beating, monkeypatch):
-    screen, terminal = os.openpty()
-    with open(terminal, "w") as stream, monkeypatch.context() as patch:  # noqa: PTH123
-        patch.setattr(sys, "stderr", stream)
-        with beating():
-            shown = os.read(screen, 1000)
-        print("done", file=stream)
-        while b"\n" not in shown:
-            shown += os.read(screen, 1000)
+@pytest.fixture
+def terminal():
+    """A terminal: the descriptor from which its screen is read, and the stream that writes to it."""
+    if not hasattr(os, "openpty"):
+        pytest.skip("needs a terminal")
+    screen, device = os.openpty()
+    with open(device, "w") as stream:  # noqa: PTH123
+        yield screen, stream
     os.close(screen)
+
+
+def test_a_silent_terminal_shows_a_spinner_that_leaves_no_trace(beating, terminal):
+    screen, stream = terminal
+    with redirect_stderr(stream), beating():
+        shown = os.read(screen, 1000)
+    print("done", file=stream)
+    while b"\n" not in shown:
+        shown += os.read(screen, 1000)
     assert re.match(rb"\S\x08", shown) and b" \b" in shown and re.sub(rb".\x08", b"", shown).strip() == b"done"
 
 
-@pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a terminal")
-def test_the_spinner_turns_while_a_library_stops_every_thread(beating, monkeypatch):
-    screen, terminal = os.openpty()
-    with open(terminal, "w") as stream, monkeypatch.context() as patch:  # noqa: PTH123
-        patch.setattr(sys, "stderr", stream)
-        with beating():
-            os.read(screen, 1000)
-            library = ctypes.PyDLL(None)  # its calls keep the interpreter's lock
-            waiting = ctypes.create_string_buffer(struct.pack("ihh", screen, select.POLLIN, 0))
-            while library.poll(waiting, 1, 50):  # the thread's last marks
-                library.read(screen, ctypes.create_string_buffer(1000), 1000)
-            assert library.poll(waiting, 1, 60_000) == 1
-    os.close(screen)
+def test_the_spinner_turns_while_a_library_stops_every_thread(beating, terminal):
+    screen, stream = terminal
+    with redirect_stderr(stream), beating():
+        os.read(screen, 1000)
+        library = ctypes.PyDLL(None)  # its calls keep the interpreter's lock
+        waiting = ctypes.create_string_buffer(struct.pack("ihh", screen, select.POLLIN, 0))
+        while library.poll(waiting, 1, 50):  # the thread's last marks
+            library.read(screen, ctypes.create_string_buffer(1000), 1000)
+        assert library.poll(waiting, 1, 60_000) == 1
