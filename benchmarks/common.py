@@ -17,8 +17,11 @@ from typing import Any
 
 import torch
 
+from tbps.footage.tracks import Appearance, Sighting, Track
+
 ROOT = Path(__file__).resolve().parents[1]
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+A_CROP = (Track((Sighting(appearance=Appearance("5a" * 32, (64, 128))),)),)  # its tracks, as an index stores them
 WORDS = (  # noqa: SIM905
     "the a man woman person is wearing wears has and with in carrying holding his her long short dark black white "
     "blue red grey green hair shirt jacket coat jeans pants shorts skirt shoes sneakers bag backpack purse striped"

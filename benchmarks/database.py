@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.common import ROOT, seconds
+from benchmarks.common import A_CROP, ROOT, seconds
 from tbps.inference.encoder import ModelRecord
 from tbps.search.indexing.forgetting import forget
-from tbps.search.records import A_CROP, File, Filter, IndexInfo
+from tbps.search.records import File, Filter, IndexInfo
 from tbps.search.stores import create_store, open_store
 from tbps.search.stores.store import Store
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.common import in_own_process, peak_gigabytes, seconds
+from benchmarks.common import A_CROP, in_own_process, peak_gigabytes, seconds
 from tbps.inference.encoder import Arrays, EmbeddedFiles, ModelRecord
 from tbps.search.index import Index
 from tbps.search.indexing import Indexer
-from tbps.search.records import A_CROP, File, IndexInfo
+from tbps.search.records import File, IndexInfo
 from tbps.search.stores.folder import FolderStore
 
 ITEMS = 1_000_000

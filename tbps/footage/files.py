@@ -1,6 +1,5 @@
 """Finds the pictures and videos below a folder, and counts what it passes over."""
 
-import hashlib
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -29,12 +28,6 @@ class FoundFile(NamedTuple):
     def of(cls, name: bytes, status: os.stat_result) -> Self:
         """Takes its size and times from what the file system says of it."""
         return cls(name, status.st_size, status.st_mtime_ns, (status.st_ctime_ns ^ status.st_ino) % 2**63)
-
-
-def file_digest(path: Path) -> int:
-    """64 bits of the SHA-256 of a file of any size."""
-    with path.open("rb") as file:
-        return int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:8], signed=True)
 
 
 def check_source(source: Path) -> None:

@@ -154,6 +154,7 @@ class Tracker:
         self._high_confidence = (1 + detection.detector.threshold) / 2
         self._keeps_unconfirmed = detection.fps < 1  # in so few frames, a real person may well be seen only once
         self.open: list[Tracklet] = []  # the tracks that have not ended
+        self.frame_size: Size = (1, 1)  # of the latest frame
         self._previous_time = 0.0
 
     def update(self, picture: Image.Image, ref: FrameRef, people: np.ndarray, forgotten: Sequence[bool]) -> list[Track]:
@@ -161,6 +162,7 @@ class Tracker:
         ended = [one for one in self.open if self._is_lost(one, ref.time, picture.size)]
         self.open = [one for one in self.open if one not in ended]
         self._previous_time = ref.time
+        self.frame_size = picture.size
 
         crops = [picture.crop(as_box(row)) for row in people]
         colours = np.array([clothes_histogram(crop) for crop in crops])

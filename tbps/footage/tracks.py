@@ -1,6 +1,7 @@
 """What footage gives: tracks of people, each with a few sightings."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -20,6 +21,13 @@ class FrameRef(NamedTuple):
     as_played: bool = False  # otherwise its boxes belong to the frame as it is stored, only turned upright
 
 
+class Appearance(NamedTuple):
+    """What an index keeps of a sighting's picture, so that `forget` knows its copies even if its file has gone."""
+
+    hash: str  # the crop's `perceptual_hash`, in hexadecimal
+    frame_size: Sequence[int]  # the width and the height of the whole picture
+
+
 @dataclass(frozen=True)
 class Sighting:
     """One person in one picture."""
@@ -28,16 +36,19 @@ class Sighting:
     frame_ref: FrameRef | None = None  # None in a still picture
     crop: Image.Image | None = field(default=None, compare=False)  # only on the way to an encoder
     trajectory: tuple[Waypoint, ...] = field(default=(), compare=False)  # the part of its track that is nearest to it
+    appearance: Appearance | None = field(default=None, compare=False)  # earlier releases stored none
 
-    def as_text(self) -> str | None:
+    def as_text(self) -> str:
         """The JSON that an index keeps of it."""
-        return json.dumps([self.box, self.frame_ref, *self.trajectory], separators=(",", ":")) if self.box else None
+        appearance = [self.appearance._asdict()] if self.appearance else []
+        return json.dumps([self.box, self.frame_ref, *self.trajectory, *appearance], separators=(",", ":"))
 
     @classmethod
     def from_text(cls, text: str | None) -> Self:
         """Reads what `as_text` wrote."""
-        box, ref, *trajectory = json.loads(text or "[null, null]")
-        return cls(box and tuple(box), ref and FrameRef(*ref), trajectory=tuple(map(tuple, trajectory)))
+        box, ref, *rest = json.loads(text or "[null, null]")
+        appearance = Appearance(**rest.pop()) if rest and isinstance(rest[-1], dict) else None
+        return cls(box and tuple(box), ref and FrameRef(*ref), None, tuple(map(tuple, rest)), appearance)
 
     @property
     def time(self) -> float:

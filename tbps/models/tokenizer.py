@@ -8,6 +8,7 @@ import html
 import json
 import re
 import string
+from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
@@ -15,7 +16,7 @@ import tokenizers
 
 from tbps.datasets.vocabulary import UNSPACED, split_words
 from tbps.datasets.words import words_with_letters
-from tbps.utils import UserError, fetching
+from tbps.utils import UserError, refusing
 from tbps.utils.cache import remembered
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ class Tokenizer:
 
     @cached_property
     def _pieces(self) -> tokenizers.Tokenizer:
-        with fetching("the model's tokenizer", "It is damaged: copy the model again."):
+        with refusing("Cannot open the model's tokenizer", "It is damaged: copy the model again."):
             pieces = tokenizers.Tokenizer.from_str(self.state["pieces"])
         pieces.no_padding()
         pieces.no_truncation()
@@ -154,13 +155,17 @@ class Tokenizer:
         """How many of `length` positions the start and end tokens leave for the text."""
         return length - len(self.prefix) - len(self.suffix)
 
+    def count_cut(self, texts: Iterable[str], length: int) -> int:
+        """Counts the texts that are too long for `length` positions."""
+        return sum(len(self.encode(text)) > self.room(length) for text in texts)
+
     def padded(self, ids: list[int], length: int, *, keep_end: bool = True) -> tuple[list[int], int]:
         """Adds start and end tokens, and cuts or pads to `length`. Also returns the count before padding."""
         framed = (self.prefix + (ids[: self.room(length)] if keep_end else ids) + self.suffix)[:length]
         return framed + [self.pad_id] * (length - len(framed)), len(framed)
 
 
-@fetching("the model's tokenizer", "It is damaged: copy the model again.")
+@refusing("Cannot open the model's tokenizer", "It is damaged: copy the model again.")
 def _for_ascii(pieces: str) -> str:
     """Leaves out the tokens and merges that lower-case ASCII text cannot reach. A space is written as ▁."""
     model = (content := json.loads(pieces))["model"]

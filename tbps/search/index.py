@@ -279,14 +279,14 @@ class Index:
 
     def _warnings(self, query: Query, understood: Understood, matches: list[Match]) -> list[str]:
         found = understood.warnings()
-        if self.model.cuts(understood.wanted):
+        if self.model.tokenizer.count_cut([understood.wanted], self.model.max_length):
             found.append(f"The model reads {self.model.max_length} tokens, so the query's end was cut off.")
         if words := self.model.unknown_words(understood.wanted):
             found.append(f"The model does not know these words, so they cannot guide it: {', '.join(words[:10])}.")
-        if query.filter.spans and (name := self.store.guessed_file()):
+        if query.filter.spans and (guessed := self.store.files_where("time_source = 'guess' LIMIT 1")):
             found.append(
-                f"The times of some files, such as {name.decode(errors='replace')!r}, are only guesses, so the time "
-                "filter may hide someone in them."
+                f"The times of some files, such as {guessed[0].name.decode(errors='replace')!r}, are only guesses, so "
+                "the time filter may hide someone in them."
             )
         if not matches:
             cause = "Nothing in the index passes the filters." if query.filter != Filter() else "Nobody else is left."

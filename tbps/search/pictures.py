@@ -6,11 +6,11 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 from tbps.datasets.images import load_image
-from tbps.footage.files import FoundFile, file_digest
+from tbps.footage.files import FoundFile
 from tbps.footage.tracks import Box
 from tbps.footage.video import has_frames, read_frame
 from tbps.search.records import Match
-from tbps.utils import UnreadableImage
+from tbps.utils import UnreadableImage, file_digest
 
 
 @lru_cache(maxsize=4096)

@@ -84,7 +84,6 @@ class File:
 
 
 TracksByFile = Mapping[File, Sequence[Track]]  # those that were found in each file, or in one more segment of a video
-A_CROP = (Track((Sighting(),)),)  # the tracks of a crop: one sighting of one person
 
 
 class ErasureRow(NamedTuple):

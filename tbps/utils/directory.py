@@ -1,6 +1,7 @@
 """Files and folders. The first four functions are NAFS's."""
 
 import csv
+import hashlib
 import io
 import json
 import os
@@ -83,6 +84,12 @@ def check_writable(path: PathLike, flag: str, suffixes: tuple[str, ...] = ()) ->
         raise UserError(f"{flag} {path} cannot be written: {nearest} is not a writable folder. Choose another place.")
 
 
+def file_digest(path: Path) -> int:
+    """64 bits of the SHA-256 of a file of any size."""
+    with path.open("rb") as file:
+        return int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:8], signed=True)
+
+
 def copy_file(source: Path, target: Path) -> None:
     """Copies a file, whole or not at all."""
     with source.open("rb") as original, atomic_file(target) as copy:
@@ -135,6 +142,11 @@ def exclusive(folder: Path, *, wait: bool = True) -> AbstractContextManager[obje
 def as_text(cell: str) -> str:
     """Puts an apostrophe before a cell that a spreadsheet would read as a formula."""
     return f"'{cell}" if re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, which must not act on a terminal."""
+    return text if text.isprintable() else ascii(text)
 
 
 def csv_bytes(rows: Iterable[Iterable[object]]) -> bytes:

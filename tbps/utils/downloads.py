@@ -1,17 +1,14 @@
 """Fetches files from the Hugging Face hub."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from tbps.utils.errors import refusing
 
 
-@contextmanager
-def fetching(name: str, fix: str) -> Iterator[None]:
+def fetching(name: str, fix: str) -> AbstractContextManager[None]:
     """Turns any failure to download or open `name` into one message, which ends with `fix`."""
-    with refusing(f"Cannot download or open {name}", fix):
-        yield
+    return refusing(f"Cannot download or open {name}", fix)
 
 
 def split_revision(name: str) -> tuple[str, str | None]:

@@ -57,7 +57,7 @@ def test_an_index_of_format_1_is_searched_unchanged_and_migrates_whole_or_not_at
 
     in_catalogue(folder, "DROP TRIGGER failing")
     tbps("forget", folder, before="1990-01-01")  # it erases nobody
-    assert b'"format_version": 3' in catalogue.read_bytes() and two_searches(index) == before
+    assert b'"format_version": 4' in catalogue.read_bytes() and two_searches(index) == before
 
 
 @first_release

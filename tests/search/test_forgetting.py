@@ -104,7 +104,7 @@ def test_a_copy_with_the_bystander_painted_out_goes_and_a_darker_coat_on_the_sam
     assert forget("index", red.number).files == ["a.mp4", "redacted.mp4"] and people() == ["blue", "blue", "red"]
 
 
-def test_if_the_original_is_gone_its_copies_are_known_by_an_identical_one_or_forget_says_so(videos, update, tbps):
+def test_if_the_original_is_gone_an_identical_copy_stands_in_or_else_the_stored_hashes(videos, update, tbps):
     shutil.copytree(videos["original"].parent, "clips")
     shutil.copy("clips/a.mp4", "clips/identical.mp4")
     shutil.copy(videos["scaled"], "clips/scaled.mp4")
@@ -115,7 +115,52 @@ def test_if_the_original_is_gone_its_copies_are_known_by_an_identical_one_or_for
     done = tbps("forget", "index", numbers["red"])
     assert "'a.mp4', 'identical.mp4', 'scaled.mp4'" in done.out and not done.err
     Path("clips/identical.mp4").unlink()
-    assert "a.mp4 is gone, so copies" in tbps("forget", "index", numbers["blue"]).err
+    done = tbps("forget", "index", numbers["blue"])
+    assert "'a.mp4', 'identical.mp4', 'scaled.mp4'" in done.out and "a.mp4 is gone, so not every kind" in done.err
+
+
+@pytest.mark.parametrize("target", ["track", "file", "period"])
+@pytest.mark.parametrize("copy", ["scaled", "encoded again"])
+def test_a_copy_stays_out_although_the_original_was_deleted_before_the_forget(copy, target, videos, update):
+    film_days_ago("clips/a.mp4", 40)
+    update(detect=True)
+    index = Index("index")
+    red = next(match for match in index.search("red") if colour_of(index.picture(match)) == "red")
+    Path("clips/a.mp4").unlink()
+    if target == "period":
+        forget("index", before="30d", yes=True)
+    else:
+        forget("index", red.number if target == "track" else "a.mp4")
+    shutil.copy(videos[copy], "clips/copy.mp4")
+    update(drop_missing=True)
+    assert people() == (["blue"] if target == "track" else [])
+
+
+@pytest.mark.parametrize("by_number", [True, False])
+def test_the_copies_of_a_deleted_crop_go_and_stay_out(by_number, crops, update, tbps):
+    picture = Image.open("clips/camera_1/00003.png").copy()
+    picture.save("clips/earlier.jpg", quality=85)
+    update()
+    number = crops.search("red", within="camera_1/00003.png")[0].number
+    Path("clips/camera_1/00003.png").unlink()
+    done = tbps("forget", "index", number if by_number else "camera_1/00003.png")
+    assert "'camera_1/00003.png', 'earlier.jpg'" in done.out and not done.err
+    picture.resize((70, 170)).save("clips/later.png")
+    update()
+    assert len(crops) == 23
+
+
+def test_a_person_in_a_deleted_still_stays_out_of_its_copy(update):
+    Path("clips").mkdir()
+    scene_at(1).save("clips/a.png")
+    update(detect=True)
+    index = Index("index")
+    red = next(match for match in index.search("red") if colour_of(index.picture(match)) == "red")
+    Path("clips/a.png").unlink()
+    forget("index", red.number)
+    scene_at(1).resize((480, 240)).save("clips/b.jpg", quality=90)
+    update()
+    assert people() == ["blue"]
 
 
 @pytest.mark.parametrize("target", ["track", "file"])
@@ -362,6 +407,17 @@ def test_neither_a_touch_nor_a_fresh_copy_escapes_the_retention_period(update, m
     write_video("clips/copy.mp4", FIRST_SIX, codec="libx264")
     write_video(f"clips/gate_{datetime.now():%Y%m%d_%H%M%S}.mp4", FIRST_SIX, who=["red"])  # it states its time
     assert "2 people who were forgotten" in update().err and people() == ["red"]
+
+
+def test_a_touched_file_that_a_longer_period_lets_in_again_keeps_its_age(update):
+    film_days_ago("clips/a.mp4", 40, who=["red"])
+    update(detect=True)
+    forget("index", before="30d", yes=True)
+    Path("clips/a.mp4").touch()
+    update()
+    forget("index", before="50d")
+    update()
+    assert people() == ["red"] and forget("index", before="35d", yes=True).items == 3
 
 
 def test_a_clock_flag_moves_a_touched_files_time_by_just_its_offset(update):

@@ -17,13 +17,15 @@ from fastapi.testclient import TestClient
 from PIL import Image
 
 from tbps import Index, UserError, crop, forget, load_model
-from tbps.footage.files import FoundFile, file_digest
+from tbps.footage.files import FoundFile
+from tbps.footage.tracks import Sighting, Track
 from tbps.inference.encoder import ModelRecord
-from tbps.search.records import A_CROP, File, Filter, IndexInfo
+from tbps.search.records import File, Filter, IndexInfo
 from tbps.search.server.app import create_app
 from tbps.search.stores import create_store, open_store, store_to_update
 from tbps.search.stores.postgres import Database, PostgresStore, blocks
 from tbps.search.stores.postgres.database import Connection
+from tbps.utils import file_digest
 from tests import tiny
 from tests.database import running_server
 from tests.helpers import as_flags, forked
@@ -31,6 +33,7 @@ from tests.videos import colour_of, everything_in, write_video
 
 server = pytest.fixture(scope="module")(running_server)
 SECRET = "hunter2secret"
+A_CROP = (Track((Sighting(),)),)
 
 
 @pytest.fixture

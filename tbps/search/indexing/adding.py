@@ -9,7 +9,7 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
@@ -20,20 +20,20 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tbps.datasets.images import load_image
+from tbps.datasets.images import load_image, perceptual_hash
 from tbps.footage.clocks import GUESS, local_time
 from tbps.footage.detection import Detection
-from tbps.footage.files import FoundFile, describe_kinds, file_digest
+from tbps.footage.files import FoundFile, describe_kinds
 from tbps.footage.names import camera_of, series_of
 from tbps.footage.scanning import scan_pictures, scan_video
 from tbps.footage.tracking import Tracker, mark_forgotten
-from tbps.footage.tracks import Sighting, Track
+from tbps.footage.tracks import Appearance, Sighting, Track
 from tbps.footage.video import Video, is_video
 from tbps.inference.encoder import Arrays, BaseEncoder
 from tbps.search.indexing.erasures import Erasures, ForgottenVideo, Screening
-from tbps.search.records import A_CROP, LAST_STABLE, File, TracksByFile
+from tbps.search.records import LAST_STABLE, File, TracksByFile
 from tbps.search.stores.store import Store
-from tbps.utils import UnreadableImage, UnreadableVideo, chunks
+from tbps.utils import UnreadableImage, UnreadableVideo, chunks, file_digest
 
 FILE_GAP = 1.5  # seconds between one file's end and the next one's start, since clocks state whole seconds
 STILL_WRITTEN = 60  # seconds. Hashing all of such a video each time that it grows would take longer than its new frames
@@ -77,6 +77,7 @@ class Adder:
     encoder: Callable[[], BaseEncoder]
     changes: Changes
     on_files: Callable[[int], object] = lambda _: None  # is told how many more are done
+    read_before: Mapping[tuple[bytes, int], float] = field(default_factory=dict)  # their times, by name and size
 
     def __post_init__(self) -> None:
         self.info = self.store.info()
@@ -98,8 +99,9 @@ class Adder:
             self._add_crops(files)
 
     def _dated(self, file: File) -> File:
-        """A copy that does not state its time is as old as its original, if that has expired."""
-        return replace(file, taken=self.expired.get(file.digest, file.taken)) if file.time_source == GUESS else file
+        """A file that does not state its time is as old as when it was first read, or as its expired original."""
+        taken = self.read_before.get((file.name, file.size)) or self.expired.get(file.digest, file.taken)
+        return replace(file, taken=taken) if file.time_source == GUESS else file
 
     def _screening(self, file: File) -> Screening:
         """A file that does not state its time may also be a fresh copy of one that `forget --before` has erased."""
@@ -186,12 +188,19 @@ class Adder:
 
     def _store_crops(self, found: list[FoundFile], features: Arrays) -> None:
         records = list(map(self._record, found))
-        if files := {file: self._unexpired(file, A_CROP) for file in records if file}:
+        if files := {file: self._unexpired(file, [self._track_of_crop(file)]) for file in records if file}:
             rows = [row for row, file in enumerate(records) if file and files[file]]
             self.store.add(files, {name: array[rows] for name, array in features.items()})
             self.changes.encoded += len(files)
         if self.store.is_wanted():
             raise StartAgain
+
+    def _track_of_crop(self, file: File) -> Track:
+        """Gives the one sighting that a crop is."""
+        with suppress(UnreadableImage):  # it has gone since it was encoded
+            crop = load_image(self.info.path_of(file.name), enough=(256, 256))
+            return _with_appearances(Track((Sighting(crop=crop),)), crop.size)
+        return Track((Sighting(),))
 
     # Footage
 
@@ -218,11 +227,11 @@ class Adder:
         if self.store.is_wanted():
             raise StartAgain
 
-    def _wanted(self, tracks: Sequence[Track]) -> list[Track]:
-        """Leaves out the tracks in which a screening has found someone."""
+    def _wanted(self, tracks: Sequence[Track], frame_size: Sequence[int]) -> list[Track]:
+        """Leaves out the tracks in which a screening has found someone, and notes how the others look."""
         if forgotten := sum(track.forgotten for track in tracks):
             self.changes.passed_over["people who were forgotten"] += forgotten
-        return [track for track in tracks if not track.forgotten]
+        return [_with_appearances(track, frame_size) for track in tracks if not track.forgotten]
 
     def _add_pictures(self, found: Sequence[FoundFile], detection: Detection) -> None:
         pictures = {}
@@ -239,8 +248,8 @@ class Adder:
             except ForgottenVideo:
                 self._hold_back(file, SAME_VIDEO)
                 continue
-            screened = zip(people, are_forgotten, strict=True)
-            tracks = self._wanted([Track((person,), forgotten=forgotten) for person, forgotten in screened])
+            screened = [Track((one,), forgotten=is_so) for one, is_so in zip(people, are_forgotten, strict=True)]
+            tracks = self._wanted(screened, pictures[file].size)
             if screening.is_in_doubt(_crops_of(tracks)):
                 self._hold_back(file, IN_DOUBT)
             else:
@@ -286,7 +295,7 @@ class Adder:
         unstored: list[Track] = []
         forgotten: list[Sighting] = []
         for tracks, progress in scan_video(video, detection, tracker, resumed, screening):
-            unstored += self._wanted(tracks)
+            unstored += self._wanted(tracks, tracker.frame_size)
             forgotten += [sighting for track in tracks if track.forgotten for sighting in track.sightings]
             if progress and (resumed or screening.is_settled):  # until then, the file may have to be held back
                 self.add_tracks({replace(file, progress=progress): unstored})
@@ -321,6 +330,14 @@ def without_people(progress: str, sightings: Collection[Sighting] = (), tracks: 
     """Applies `mark_forgotten` to the tracker's state in a scan's progress."""
     state = json.loads(progress)
     return json.dumps(state | {"tracks": mark_forgotten(state["tracks"], sightings, tracks)})
+
+
+def _with_appearances(track: Track, frame_size: Sequence[int]) -> Track:
+    sightings = (
+        replace(one, appearance=Appearance(perceptual_hash(one.crop).hex(), frame_size)) if one.crop else one
+        for one in track.sightings
+    )
+    return replace(track, sightings=tuple(sightings))
 
 
 def _crops_of(tracks: Sequence[Track]) -> list[Image.Image]:

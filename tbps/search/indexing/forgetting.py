@@ -27,7 +27,7 @@ from tbps.datasets.images import are_dressed_alike, hash_rows, load_image, match
 from tbps.datasets.scan import digest
 from tbps.footage.clocks import parse_cut_off
 from tbps.footage.detection import as_box, box_iou
-from tbps.footage.files import file_digest, find_files
+from tbps.footage.files import find_files
 from tbps.footage.scanning import FrameChanges, sample_frames
 from tbps.footage.tracking import mark_forgotten
 from tbps.footage.tracks import Box, FrameRef
@@ -50,10 +50,10 @@ from tbps.search.pictures import file_problem, read_whole
 from tbps.search.records import LAST_STABLE, Filter, IndexInfo, Match
 from tbps.search.stores import open_store
 from tbps.search.stores.store import Store, StoreError, relative_name
-from tbps.utils import PathLike, UnreadableImage, UnreadableVideo, UserError, log, progress
+from tbps.utils import PathLike, UnreadableImage, UnreadableVideo, UserError, file_digest, log, progress
 
 DAILY_SECONDS = 36 * 3600  # a daily `--before` moves its time on by less
-RECOGNISED_EXPIRED = 500  # of the sightings that one `--before` erases. Each costs the decoding of a frame
+RECOGNISED_EXPIRED = 500  # of the sightings that one `--before` erases. Each costs every later frame a comparison
 NEAREST_COPIES = 20  # a sighting's copies are sought among so many nearest neighbours, and on while there are more
 REACH = 30  # seconds before and after a sighting, in which each frame of a forgotten person is recognised
 MARGIN = 0.5  # seconds before a track's first box and after its last
@@ -168,8 +168,9 @@ def _add_copies(store: Store, plans: list["_Plan"]) -> None:
     # The identical copies are in the plans by now, so they stand in for an original that cannot be read.
     planned = [one for plan in plans for one in (*plan.matches.values(), *plan.store.sightings_in(plan.files))]
     readable = {match.file.digest for match in planned if not file_problem(match)}
-    if lost := next((match for match in planned if match.file.digest not in readable), None):
-        log.warning("%s %s, so copies that were encoded again are not recognised.", lost.path, file_problem(lost))
+    need_files = (match for match in planned if match.frame is not None or not match.sighting.appearance)
+    if lost := next((match for match in need_files if match.file.digest not in readable), None):
+        log.warning("%s %s, so not every kind of copy of it is recognised.", lost.path, file_problem(lost))
     rows = [to_row(erasure) for plan in plans for erasure in plan.take_erasures()]
     screening = Screening(Erasures(row._replace(whole_file=False) for row in rows if row.look), b"", None)
     is_copy = cache(partial(_shows_erased, store, screening))
@@ -278,10 +279,9 @@ def _tracks(matches: Iterable[Match]) -> list[list[Match]]:
 def _erasures_of_track(info: IndexInfo, track: list[Match], others: list[list[Match]]) -> Iterator[Erasure]:
     """Gives the erasures of one person in one file: what the file shows of them, and then one for each sighting."""
     file = track[0].file
-    shown = list(_looks(track, REACH, others))
-    # A file that shows nothing may have changed, so its bytes on the disk cannot stand in for a missing digest.
-    content = _digest_of(info, file.name, file.digest) if shown else file.digest
-    for erasure in [*shown, *map(_erasure_of_sighting, track)]:  # the latter need only the index
+    # The bytes on the disk stand in for a missing digest, unless the file has changed.
+    content = file.digest if file_problem(track[0]) else _digest_of(info, file.name, file.digest)
+    for erasure in [*_looks(track, REACH, others), *map(_erasure_of_sighting, track)]:
         yield replace(erasure, name=digest(file.name), content=content, person=track[0].track_key)
 
 
@@ -298,15 +298,15 @@ def _erasures_of_file(plan: _Plan, name: bytes, tracks: list[list[Match]]) -> It
     path = info.path_of(name)
     yield ErasedFile(digest(name), plan.files[name])
     with suppress(UnreadableImage, UnreadableVideo):
-        if not info.detection and not is_video(path.name):
+        if not info.detection and not is_video(path.name) and (not tracks or file_problem(tracks[0][0])):
             yield ErasedCrop(look=perceptual_hash(load_image(path)))
         elif info.detection and is_video(path.name) and not tracks and path.is_file():
             yield from _first_changes(path, info.detection["fps"])
-    for track in tracks if info.detection else []:
+    for track in tracks:
         reach = max(REACH / len(plan.files) / len(tracks), MARGIN / 2)  # or a large folder would take days
         for look in _looks(track, reach):
             yield replace(look, whole_file=_is_passing(look, track)) if isinstance(look, ErasedAppearance) else look
-        yield from (replace(_erasure_of_sighting(match), number=None) for match in track)
+        yield from (replace(_erasure_of_sighting(match), number=None) for match in track if match.box)
 
 
 def _is_passing(look: Look, track: list[Match]) -> bool:
@@ -324,17 +324,22 @@ def _first_changes(path: Path, fps: float) -> list[ErasedFrame]:
 
 
 def _looks(track: list[Match], reach: float = 0, others: Sequence[list[Match]] = ()) -> Iterator[Look]:
-    """Reads how a person looks at their sightings, and in a video within `reach` seconds of those, if it still can."""
+    """Gives how a person looks at their sightings, and if their video can be read, within `reach` seconds of those."""
     with suppress(UnreadableImage, UnreadableVideo):
         for match in track:
+            ref = match.sighting.frame_ref
+            if (stored := match.sighting.appearance) and (not reach or file_problem(match)):
+                look = bytes.fromhex(stored.hash)
+                yield _erased(match.box, ref, stored.frame_size, look) if match.box else ErasedCrop(look=look)
+                continue
             picture = read_whole(match)
             if not match.box:
                 yield ErasedCrop(pixels=pixel_checksum(picture), look=perceptual_hash(picture))
                 continue
-            yield (seen := _appearance(picture, match.box, ref := match.sighting.frame_ref))
-            for look in _looks_around(match, ref, reach, [track, *others]) if ref and reach else ():
-                if are_dressed_alike(hash_rows(seen.look), hash_rows(look.look)).all():  # or the box has lost them
-                    yield look
+            yield (seen := _appearance(picture, match.box, ref))
+            for near in _looks_around(match, ref, reach, [track, *others]) if ref and reach else ():
+                if are_dressed_alike(hash_rows(seen.look), hash_rows(near.look)).all():  # or the box has lost them
+                    yield near
 
 
 def _looks_around(match: Match, ref: FrameRef, reach: float, tracks: list[list[Match]]) -> Iterator[ErasedAppearance]:
@@ -358,6 +363,10 @@ def _waypoints(track: list[Match]) -> np.ndarray:
 
 
 def _appearance(picture: Image.Image, box: Box, ref: FrameRef | None) -> ErasedAppearance:
-    region = (np.array(box) / np.tile(picture.size, 2)).tolist()
-    pixels = ref.checksum if ref else pixel_checksum(picture)
-    return ErasedAppearance(list(box), ref and ref.frame, pixels, region, perceptual_hash(picture.crop(box)))
+    erasure = _erased(box, ref, picture.size, perceptual_hash(picture.crop(box)))
+    return erasure if ref else replace(erasure, pixels=pixel_checksum(picture))
+
+
+def _erased(box: Box, ref: FrameRef | None, frame_size: Sequence[int], look: bytes) -> ErasedAppearance:
+    region = (np.array(box) / np.tile(frame_size, 2)).tolist()
+    return ErasedAppearance(list(box), ref and ref.frame, ref and ref.checksum, region, look)

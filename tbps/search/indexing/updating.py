@@ -15,7 +15,7 @@ from typing import Any
 
 from tbps.footage.clocks import GUESS, Clocks
 from tbps.footage.detection import Detection
-from tbps.footage.files import FoundFile, file_digest, find_files
+from tbps.footage.files import FoundFile, find_files
 from tbps.footage.names import DATE_FOLDER
 from tbps.footage.tracks import FrameRef
 from tbps.footage.video import Video, damage_message, has_frames, is_video
@@ -25,7 +25,7 @@ from tbps.search.indexing.models import IndexModel, change_model, check_model, p
 from tbps.search.records import CLOCK_RULES, LAST_STABLE, File, IndexInfo
 from tbps.search.stores import legacy
 from tbps.search.stores.store import FILES_AT_ONCE, Store, StoreAway, StoreError
-from tbps.utils import UnreadableVideo, UserError, limits, log, progress, refusing
+from tbps.utils import UnreadableVideo, UserError, file_digest, limits, log, progress, refusing
 
 MANY_IMAGES = 50  # losing more than half of an index, and at least this many items, looks like an accident
 RETRY_SECONDS = (1, 2, 4, 8, 16)  # the pauses in which a database can restart
@@ -76,12 +76,13 @@ class Update:
                 self._keep_missing_drives(listing, root, changes)
             self._set_info(root)
             listing.keep([file.name for file in store.files_named(listing.grown()) if _reopen(store, file)])
+            to_read_again = store.files_where("time_source = 'guess' AND digest = 0")  # see `_unread`
             _drop(store, listing, changes)
             _follow_moves(store, listing)
             _apply_clocks(store, self.clocks)
             if not store.info().model.is_same_as(self.model.record):
                 change_model(store, self.model, changes)
-            self._add(listing, changes)
+            self._add(listing, changes, {(file.name, file.size): file.taken for file in to_read_again})
         for file in store.files(with_problem=True):
             if file.is_held_back:
                 changes.held_back[root / os.fsdecode(file.name)] = file.problem
@@ -137,11 +138,11 @@ class Update:
             needs_copy = not copy or record.origin != earlier.model.origin
             self.store.set_info(replace(info, model=record), self.model.saver() if needs_copy else None)
 
-    def _add(self, listing: "Listing", changes: Changes) -> None:
+    def _add(self, listing: "Listing", changes: Changes, read_before: Mapping[tuple[bytes, int], float]) -> None:
         to_do = sum(map(len, listing.to_do()))
         changes.unchanged = max(listing.present - to_do - changes.encoded, 0)  # an earlier try may have added some
         with progress(None, "Indexing", unit="files", total=to_do) as bar:
-            adder = Adder(self.store, self.model.get, changes, bar.update)
+            adder = Adder(self.store, self.model.get, changes, bar.update, read_before)
             for files in listing.to_do():
                 adder.add(files, self.detection)
 

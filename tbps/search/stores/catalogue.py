@@ -18,7 +18,7 @@ from tbps.search.stores.store import Sql, StoreError, below, exactly, relative_n
 from tbps.utils import UserError, check_format, exclusive, write_bytes
 
 CATALOGUE = "catalogue.sqlite"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4  # it has the tables of format 3, whose sightings had no `Appearance`
 SCHEMA = (
     "CREATE TABLE files (id INTEGER PRIMARY KEY, name BLOB UNIQUE, size INT, modified INT, stamp INT, digest INT,"
     " taken REAL, time_source TEXT, length REAL, progress TEXT, ending TEXT, problem TEXT, is_held_back INT)",
@@ -82,6 +82,9 @@ def transaction(folder: Path, *, writing: bool = False) -> Iterator["Catalogue"]
         check_format(folder, header["format_version"], FORMAT_VERSION)
         if header["format_version"] in legacy.QUERIES:
             header = legacy.upgrade(database, header, SCHEMA, for_good=writing)
+        if writing and header["format_version"] < FORMAT_VERSION:
+            header["format_version"] = FORMAT_VERSION
+            database.execute("UPDATE about SET json = ?", [json.dumps(header)])
         yield Catalogue(folder, database, header)
         if writing:
             database.execute("UPDATE counters SET revision = revision + 1")

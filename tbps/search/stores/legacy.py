@@ -1,6 +1,5 @@
 """Opens the catalogues of formats 1 and 2 as those of format 3. No other file knows their tables."""
 
-import json
 import sqlite3
 from contextlib import suppress
 from pathlib import Path
@@ -62,7 +61,6 @@ def upgrade(database: sqlite3.Connection, old: Plain, schema: tuple[str, ...], *
         database.execute(f"INSERT INTO {table} {query.format(old='old_')}")
     for table in TABLES[version]:
         database.execute(f"DROP TABLE old_{table}")
-    database.execute("UPDATE about SET json = ?", [json.dumps(header)])
     return header
 
 

@@ -155,10 +155,6 @@ class Store(Backend[Transaction]):
         """Lists those of these files that the index has."""
         return self.files_where("name IN ?", list(names))
 
-    def guessed_file(self) -> bytes | None:
-        """Names one file whose time is a guess."""
-        return next((file.name for file in self.files_where("time_source = 'guess' LIMIT 1")), None)
-
     def nearest(self, vector: np.ndarray, count: int, where: Filter) -> list[Match]:
         """Finds the sightings that pass the filter and have the highest dot products with `vector`, best first."""
         with self._reading() as sql:
@@ -270,7 +266,7 @@ class SightingRow(NamedTuple):
     """A sighting as both stores keep it. Outside of videos, it has no track and no times."""
 
     number: int
-    place: str | None  # see `Sighting.as_text`
+    place: str  # see `Sighting.as_text`
     track: int | None = None
     time: float | None = None  # seconds into the video, like the track's start and end
     start: float | None = None

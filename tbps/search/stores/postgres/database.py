@@ -19,7 +19,7 @@ from tbps.search.records import IndexInfo
 from tbps.search.stores.store import Sql, StoreAway, StoreError
 from tbps.utils import UserError, check_format, first_line
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it has the tables of format 1, whose sightings had no `Appearance`
 # `changed` and `erased` are revisions. Traces may be left on the disk until `scrubbed` has caught up with them.
 # The planner's statistics hold sample values, which would outlive `forget`, so the personal columns have none.
 # In a database that is published for replication, a table's rows can change only if it has a key.
@@ -182,7 +182,8 @@ class Database:
         """Opens one transaction for changes. Writers take turns at the header's row, and each gets a new revision."""
         with self._writer_lock, self.session() as connection, connection.transaction():
             erased = "revision + 1" if erasing else "erased"
-            connection.execute(f"UPDATE header SET revision = revision + 1, erased = {erased}")
+            query = f"UPDATE header SET revision = revision + 1, erased = {erased}, format_version = ?"
+            connection.run(query, FORMAT_VERSION)
             yield connection
 
     def has_index(self) -> bool:

@@ -6,10 +6,10 @@ from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 
-from tbps.footage.files import FoundFile, file_digest
+from tbps.footage.files import FoundFile
 from tbps.search.stores.postgres.database import Connection, Database
 from tbps.search.stores.store import relative_name, unknown_place
-from tbps.utils import UserError
+from tbps.utils import UserError, file_digest
 
 COMPARED_FILES = 30
 FILES = "SELECT name, size, stamp, digest FROM files WHERE source = ? AND digest != 0 ORDER BY {} LIMIT ?"
