@@ -3,7 +3,6 @@
 `--help` imports this module, so whatever needs PyTorch is imported only where it is used.
 """
 
-import hashlib
 import itertools
 import json
 import math
@@ -17,7 +16,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from tbps.models.run_folder import METRICS, SETTINGS, read_metrics, read_record, read_settings
+from tbps.models.run_folder import BEST, METRICS, SETTINGS, read_metrics, read_record, read_settings
 from tbps.settings import (
     RECIPES,
     Flags,
@@ -31,12 +30,25 @@ from tbps.settings import (
     validate,
 )
 from tbps.training.api import train, training_settings
-from tbps.utils import Interrupted, UserError, check_format, did_you_mean, limits, log, read_json, write_text
+from tbps.utils import (
+    Interrupted,
+    UserError,
+    check_format,
+    did_you_mean,
+    file_digest,
+    limits,
+    log,
+    read_json,
+    read_text,
+    write_text,
+)
 
 RESULT = Path("test.json")
 TEST_OPTIONS = Path(".test_options")  # what the sweep asked of that result
+STARTING_WEIGHTS = Path(".starting_weights")  # their digest, when the run began
 ERROR = Path("error.txt")
 
+START_AGAIN = "Delete that run, rename the variant, or change --out."
 FORMAT_VERSION = 1
 KEYS = ("format_version", "recipe", "plugin", "seeds", "settings", "variants", "grid", "test")
 SET_BY_THE_SWEEP = ("seed", "checkpoint_dir", "log_dir", "nsave", "resume", "overwrite")
@@ -131,7 +143,8 @@ class SweepRun:
     flags: Flags
     test: Flags
     epochs: int
-    annotations: str  # a digest of those files. If it changes, the run checks its data and is tested again
+    data: str  # a digest of all the annotations and images. If it changes, the run checks its data and is tested again
+    weights: str  # a digest of the local files that its model starts from
 
     def is_finished(self) -> bool:
         """Whether it has trained to its last epoch, and its selected model has been tested as the sweep asks."""
@@ -142,7 +155,7 @@ class SweepRun:
         if not is_trained or result["split"] != self.test.get("split", "test"):
             return False
         asked = read_json(self.folder / TEST_OPTIONS) if (self.folder / TEST_OPTIONS).is_file() else {}
-        if asked.pop("annotations", self.annotations) != self.annotations:
+        if asked.pop("data", self.data) != self.data:
             return False
         if asked != json.loads(json.dumps(self.test, default=str)):
             return False
@@ -154,10 +167,12 @@ class SweepRun:
         (self.folder / ERROR).unlink(missing_ok=True)
         try:
             flags: Flags = {**self.flags, **more}
+            if self.weights:
+                write_text(self.folder / STARTING_WEIGHTS, self.weights)
             trained = train(**flags, checkpoint_dir=self.folder, resume=True)
             machine = {name: flags[name] for name in ("device", "gpus", "num_workers") if name in flags}
             trained.test(**machine | self.test, json=self.folder / RESULT, log_dir=self.folder)
-            asked = self.test | {"annotations": self.annotations}
+            asked = self.test | {"data": self.data}
             write_text(self.folder / TEST_OPTIONS, json.dumps(asked, default=str))
         except Interrupted:
             raise
@@ -173,27 +188,45 @@ def plan_sweep(file: Path, out: Path, flags: Flags) -> list[SweepRun]:
     sweep = read_sweep(file, flags)
     runs: list[SweepRun] = []
     unfinished: dict[str, Settings] = {}  # of one run of each variant
-    digest_of = cache(_annotations_digest)
+    data_digest = cache(_data_digest)
+    weights_digest = cache(_weights_digest)
     for seed, (variant, values) in itertools.product(sweep.seeds, sweep.variants.items()):
         folder = out / variant / f"seed_{seed}"
         with _naming(variant):
             own, settings = _run_settings(values | {"seed": seed}, folder)
-            digest = settings.image_dir and digest_of(settings.image_dir, settings.anno_dir)
-        runs.append(SweepRun(f"{variant}/seed_{seed}", folder, own, sweep.test, settings.num_epoches, digest))
+        weights = weights_digest(settings.init_from, settings.backbone, settings.language_model, settings.model_path)
+        if weights and (noted := folder / STARTING_WEIGHTS).is_file() and read_text(noted) != weights:
+            raise UserError(f"{folder} started from weights that have changed since. {START_AGAIN}")
+        tested_on = _test_settings(sweep.test)  # the variant has loaded its plug-ins by now
+        data_sets = [(one.image_dir, one.anno_dir, *one.columns.items()) for one in (settings, tested_on)]
+        data_sets += [(other, "") for other in (settings.validate_on, *settings.also_train_on)]
+        with _naming(variant):
+            data = " ".join(data_digest(*place) for place in data_sets if place[0])
+        runs.append(SweepRun(f"{variant}/seed_{seed}", folder, own, sweep.test, settings.num_epoches, data, weights))
         if not runs[-1].is_finished():
             unfinished.setdefault(variant, settings)
-    tested_on = _test_settings(sweep.test)  # the variants have loaded their plug-ins by now
     log.info("Sweep: %d runs, of which %d are finished", len(runs), sum(run.is_finished() for run in runs))
     if unfinished:
         _preflight(unfinished, tested_on, sweep.test.get("split", "test"))
     return runs
 
 
-def _annotations_digest(image_dir: str, anno_dir: str) -> str:
-    from tbps.datasets.layout import find_layout
+def _data_digest(image_dir: str, anno_dir: str, *columns: tuple[str, str]) -> str:
+    """Digests a data set's annotation files and its images. The cache remembers the images that are unchanged."""
+    from tbps.datasets.annotations import load_annotations
+    from tbps.datasets.scan import digest, path_digests, scan_changed_images
 
-    files = find_layout(image_dir, anno_dir).files
-    return " ".join(hashlib.sha256(file.read_bytes()).hexdigest()[:12] for file in files)
+    annotations = load_annotations(image_dir, anno_dir, columns=dict(columns))
+    paths = annotations.records.paths
+    _, images = scan_changed_images(annotations.image_root, paths, path_digests(paths))
+    return str([*map(file_digest, annotations.layout.files), digest(images.tobytes())])
+
+
+def _weights_digest(*models: str) -> str:
+    """Digests the weights of those of these checkpoints, runs and model folders that are on this machine."""
+    places = [Path(model) for model in models if model]
+    files = (file for one in places for file in (one, one / BEST, *one.glob("*.safetensors"), *one.glob("*.bin")))
+    return " ".join(str(file_digest(file)) for file in sorted(files) if file.is_file())
 
 
 @contextmanager
@@ -238,8 +271,7 @@ def _with_earlier_run(settings: Settings, folder: Path) -> Settings:
         if old and new and Path(old).exists() and Path(new).exists() and not Path(old).samefile(new):
             changes.append(f"--{name}: was {old}, is now {new}")
     if changes:
-        fix = "Delete that run, rename the variant, or change --out."
-        raise UserError(f"{folder} was trained with other settings or code ({changes[0]}). {fix}")
+        raise UserError(f"{folder} was trained with other settings or code ({changes[0]}). {START_AGAIN}")
     return settings
 
 

@@ -11,7 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
+from tbps import UserError
 from tbps.datasets.sample import write_sample
 from tbps.evaluation.compare import compare
 from tbps.models.model import Model
@@ -106,6 +108,33 @@ def test_a_finished_sweep_notices_that_its_annotations_have_changed(data):
     rows[0]["captions"][0] = "another for training"
     outcome = repeat()
     assert not outcome.finished and "the same settings and data" in outcome.failed["default/seed_0"]
+
+
+def test_a_finished_sweep_notices_that_its_images_have_changed(data):
+    Path("s.toml").write_text('recipe = "demo"\nseeds = [0]\n[settings]\nbatch_size = 32\nnum_epoches = 1')
+    shutil.copytree(data, "own")
+    rows = json.loads((data / "reid_raw.json").read_text())
+
+    def repeat_with_blank(row):
+        Image.new("RGB", (48, 128)).save(Path("own/imgs", row["file_path"]))
+        return sweep("s.toml", "out", image_dir="own", in_process=True)
+
+    sweep("s.toml", "out", image_dir="own", in_process=True)
+    result = Path("out/default/seed_0/test.json")
+    scored = json.loads(result.read_text())["data_digest"]
+    assert repeat_with_blank(rows[-1]).finished and json.loads(result.read_text())["data_digest"] != scored
+    assert "changed images" in repeat_with_blank(rows[0]).failed["default/seed_0"]
+
+
+def test_a_sweep_is_refused_once_the_model_that_it_started_from_has_been_trained_again(swept, data):
+    Path("s.toml").write_text('seeds = [0]\n[settings]\ninit_from = "start"\nbatch_size = 32\nnum_epoches = 1')
+    shutil.copytree(swept / "out/full/seed_0", "start")
+    for _ in range(2):
+        assert sweep("s.toml", "out", image_dir=data, in_process=True).finished
+        Path("start/model_best/best_model.pth.tar").touch()
+    shutil.copytree(swept / "out/full/seed_1", "start", dirs_exist_ok=True)
+    with pytest.raises(UserError, match="seed_0 started from weights that have changed"):
+        sweep("s.toml", "out", image_dir=data, in_process=True)
 
 
 def test_a_failed_run_is_named_and_a_longer_sweep_goes_on(data):
