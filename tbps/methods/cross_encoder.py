@@ -47,7 +47,6 @@ def _narrowing(wide: int, narrow: int) -> nn.Module:
 class CrossEncoder(PhraseModel):
     """The towers rank everyone, and the matcher then orders the `shortlist` best."""
 
-    default_recipe = "rerank"
     own_losses = ("matching",)
     reads_tokens = True
     unstored = ("patches",)

@@ -80,7 +80,6 @@ def _initialise_mlp(first: nn.Linear, last: nn.Linear) -> None:
 class Irra(DualEncoder):
     """With the loss `mlm`, training also predicts masked words. Scoring uses the towers alone."""
 
-    default_recipe = "irra"
     reaches_into_towers = True
     own_losses: ClassVar[tuple[str, ...]] = ("mlm",)
     host_inputs = ("length", "targets")

@@ -136,7 +136,6 @@ def _padded(values: Tensor, length: int, filling: int) -> Tensor:
 class PhraseModel(DualEncoder):
     """Trains as `DualEncoder` does. With a `--phrase_weight` of 0 it has no head, and also scores so."""
 
-    default_recipe = "best"
     extends_embeddings = True
     head_weights = ("phrase_weight",)
 

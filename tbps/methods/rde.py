@@ -87,7 +87,6 @@ def clean_pairs(pair_losses: Tensor, long_fit: bool, seed: int) -> Tensor:
 class Rde(DualEncoder):
     """Scores by the mean of two cosines: the towers' own, and that of the selected tokens."""
 
-    default_recipe = "rde"
     needed_losses = ("tal",)
     reaches_into_towers = True
     inputs_class = NoisyInputs

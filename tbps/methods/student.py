@@ -22,7 +22,6 @@ from tbps.utils.tensors import Features
 class Student(DualEncoder):
     """Imitates its teacher, which is the model in `--init_from`, or else the untuned backbone."""
 
-    default_recipe = "small"
     own_losses = ("imitation",)
     scores_untrained = False
     reaches_into_towers = True

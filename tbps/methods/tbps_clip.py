@@ -47,7 +47,6 @@ class ViewInputs(Inputs):
 class TbpsClip(DualEncoder):
     """Differs from `DualEncoder` in training only."""
 
-    default_recipe = "tbps_clip"
     reaches_into_towers = True
     own_losses = ("n_itc", "multi_view", "ss")
     inputs_class = ViewInputs

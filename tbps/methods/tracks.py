@@ -32,7 +32,6 @@ BLOCK_SCORES = 2**24
 class Tracks(PhraseModel):
     """Two towers, and a head for the search by photo."""
 
-    default_recipe = "adapt"
     own_losses = ("keeping",)
     needed_losses = ("centre_nce",)
 

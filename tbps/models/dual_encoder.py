@@ -25,7 +25,7 @@ SIGLIP_STATISTICS = Statistics((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
 class DualEncoder(Model):
     """An image tower and a text tower from `--backbone`, scored by the cosine of their outputs."""
 
-    default_recipe = "clip"
+    default_recipe = "clip"  # for a method that subclasses it directly; see `method_recipe`
     scores_untrained = True
     reaches_into_towers: ClassVar[bool] = False  # it needs their layers, and so cannot use those of open_clip
     reads_tokens: ClassVar[bool] = False  # its own `image_outputs` and `text_outputs` make something of the tokens

@@ -77,7 +77,6 @@ class Model(nn.Module):
     vocabulary from them.
     """
 
-    default_recipe: ClassVar[str] = ""  # what `--method` starts from, if no recipe has the method's name
     own_losses: ClassVar[tuple[str, ...]] = ()  # beyond the shared ones; `loss` computes them
     needed_losses: ClassVar[tuple[str, ...]] = ()  # without these, some of its heads would not be trained
     scores_untrained: ClassVar[bool] = False  # its pretrained parts already match text with images

@@ -22,7 +22,7 @@ BERT_KINDS = ("bert", "distilbert", "electra", "roberta", "xlm-roberta")
 class TwoBranch(Model):
     """A CNN from `--image_model`, and a text model from `--language_model`."""
 
-    default_recipe = "cmpm"
+    default_recipe = "cmpm"  # for a method that subclasses it directly; see `method_recipe`
 
     @classmethod
     def check(cls, settings: Settings) -> None:

@@ -12,6 +12,7 @@ from functools import cache
 from importlib import import_module, invalidate_caches
 from importlib.metadata import entry_points
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FunctionType
 
@@ -25,6 +26,7 @@ BUILT_IN_METHODS = (
     *("nafs", "cmpm", "clip", "irra", "rde", "tbps_clip"),
     *("phrases", "nam", "attributes", "cross_encoder", "tracks", "student"),
 )
+COLLECTING = ("append", "extend", "update", "setdefault")  # a global with such a call holds output, and not settings
 
 Code = dict[str, bytes]  # files, by their paths from the folder that they are imported from
 _imported_code: dict[str, Code] = {}
@@ -96,12 +98,15 @@ def _as_compiled(value: object, modules: set[str]) -> bytes:
                 followed.add(one)
                 waiting += [*one.__bases__, *(item for item in vars(one).items() if item[0] != "__firstlineno__")]
             case CodeType():
-                used = [names.get(step.argval) for step in dis.get_instructions(one) if step.opname == "LOAD_GLOBAL"]
+                loads = [pair for pair in pairwise(dis.get_instructions(one)) if pair[0].opname == "LOAD_GLOBAL"]
+                used = [names.get(load.argval) for load, following in loads if following.argval not in COLLECTING]
                 waiting += [one.co_code, one.co_names, one.co_consts, *used]
-            case tuple():
-                waiting += one
+            case tuple() | list() | dict():
+                waiting += one.items() if isinstance(one, dict) else one
             case bytes() | str() | float() | int():
                 facts.append(one)
+            case object(tolist=values):  # type: ignore[misc]  # a tensor or an array
+                facts.append(values())
     return repr(facts).encode()
 
 

@@ -41,16 +41,17 @@ def rules_of(name: str) -> RecipeRules:
 
 
 def method_recipe(method: str) -> str:
-    """Names the recipe that `--method` starts from when none is given, or returns ""."""
+    """Names the recipe that `--method` starts from when none is given, or returns "".
+
+    A plug-in's method has the recipe of the nearest method that it subclasses.
+    """
     if method == FIELDS["method"].default:  # the flags' defaults are made for it
         return ""
-    if method in RECIPES:
-        return method
-    for name in RECIPES:
-        if method and rules_of(name).default_for_method == method:
-            return name
-    entry = ENTRIES.get(f"method {method}")
-    return entry.value.default_recipe if entry else ""
+    bases = entry.value.__mro__ if (entry := ENTRIES.get(f"method {method}")) else ()
+    inherited = [key.removeprefix("method ") for base in bases for key, one in ENTRIES.items() if one.value is base]
+    recipes = {known: name for name in RECIPES for known in (name, rules_of(name).default_for_method) if known}
+    otherwise = getattr(entry.value, "default_recipe", "") if entry else ""
+    return next((recipes[name] for name in (method, *inherited) if name in recipes), otherwise)
 
 
 def read_toml(path: Path) -> Flags:

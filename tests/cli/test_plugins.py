@@ -14,7 +14,10 @@ from pathlib import Path
 import pytest
 
 from tbps import UserError, compare, export_model, load_model, sweep, train
-from tbps.settings import changed_settings, resolve
+from tbps.models.dual_encoder import DualEncoder
+from tbps.models.model import method_class
+from tbps.models.two_branch import TwoBranch
+from tbps.settings import changed_settings, register_method, resolve
 from tests import tiny
 from tests.helpers import ROOT, TORCHRUN, as_flags, assert_same_run, forked, load, metrics, run_forked, run_python
 
@@ -144,7 +147,10 @@ NOTEBOOK = """
 import tbps, torch
 from tbps.methods.cmpm import Cmpm
 MARGIN, seed = 0.2, 0
-def soften(x, power=2): return x.clamp(min=MARGIN) ** power
+SCALES, SHIFT, calls = {"rows": [7]}, torch.tensor([5]), []
+def soften(x, power=2):
+    calls.append(len(x))
+    return x.clamp(min=MARGIN) ** power * SCALES["rows"][0] + SHIFT
 class Base(Cmpm):
     own_losses = ("near",)
     @property
@@ -163,6 +169,8 @@ def test_a_notebooks_class_counts_as_code_with_all_that_it_uses_there(own_regist
         return resolve({"recipe": "demo", "method": "own"}).plugin_digest
 
     edits = [("* self", "/ self"), ("0.2", "0.3"), ("min=", "max="), ("=2", "=3"), ("near", "far"), ("False", "True")]
+    edits += [("[7]", "[8]"), ("[5]", "[6]")]
+    assert digest() == digest("), []", "), [3]")  # what it collects is no part of its code
     assert len({digest(), *(digest(*edit) for edit in edits)}) == 1 + len(edits)
     assert digest() == digest("0.2, 0", "0.2, 1") == digest("a remark", "another") == digest("MARGIN,", "\nMARGIN,")
 
@@ -185,6 +193,26 @@ def test_a_score_by_other_code_than_the_methods_own_is_marked_and_kept_apart(pul
     assert "has changed since" in said and "changed_code=" in said
     rows = compare("run", split="test")
     assert sorted(row["checkpoint"] for row in rows) == ["selected on val", "selected on val, CHANGED CODE"]
+
+
+def test_an_index_refuses_other_code_than_it_was_encoded_with(pull, demo, data, tbps):
+    train(**demo, plugin=pull, method="pulled")
+    tbps("index", data / "imgs", model_path="run", plugin=pull, out="index")
+    original = tbps("search", "index", "red", plugin=pull).out
+    pull.write_text(PULL.replace("{}", "{'index_text': lambda *given: Cmpm.index_text(*given)}"))
+    assert "--new_model" in tbps("search", "index", "red", plugin=pull, status=2).err
+    tbps("index", data / "imgs", "--new_model", plugin=pull, out="index")
+    assert tbps("search", "index", "red", plugin=pull).out == original
+    pull.write_text(PULL)
+    assert "--new_model" in tbps("search", "index", "red", plugin=pull, status=2).err
+
+
+@pytest.mark.parametrize("base", ["nafs", "cmpm", "irra", "phrases", "nam", "attributes", "TwoBranch", "DualEncoder"])
+def test_a_method_starts_from_the_recipe_of_its_base_class(base, own_registry):
+    recipes = {"phrases": "best", "nam": "pretrain", "attributes": "market", "TwoBranch": "cmpm", "DualEncoder": "clip"}
+    parent = {"TwoBranch": TwoBranch, "DualEncoder": DualEncoder}.get(base) or method_class(base)
+    register_method("own")(type("Own", (parent,), {}))
+    assert resolve({"method": "own"}).from_recipe == recipes.get(base, base)
 
 
 def test_a_plugin_that_is_left_out_is_a_change_and_an_older_run_says_that_it_cannot_tell(own_registry, caplog):

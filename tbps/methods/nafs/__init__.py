@@ -56,7 +56,6 @@ def _global_head(inputs: int, width: int) -> nn.Sequential:
 class Nafs(TwoBranch):
     """Matches an image and a caption as wholes and unit by unit. Without the loss `cont`, it matches only wholes."""
 
-    default_recipe = "nafs"
     own_losses = ("cont",)
     host_inputs = ("length", "sentence_lengths")
     inputs_class = NafsInputs

@@ -123,7 +123,8 @@ def checked_model(store: Store, model: BaseEncoder | PathLike | None, settings: 
     is_its_own = model is None and not changed and (copy or (record.tokenizer and is_on_hub(record)))
     if model is None or isinstance(model, str | os.PathLike):
         model = load_recorded(record, model or copy, settings)
-    if not is_its_own:  # the check reads all the weights
+    # The check reads all the weights. The index's own model needs it only if a plug-in's code may have changed.
+    if not is_its_own or (hasattr(model, "settings") and model.settings.method_digest):
         check_model(store, model.record())
     return model
 
@@ -162,7 +163,7 @@ def check_model(store: Store, given: ModelRecord) -> None:
         name = f": {', '.join(own.origin.values())}, as it was then" if own.origin else ""
         raise UserError(
             f"{store} was made with a different model{name}. Name none to use the index's own, with its image size, "
-            f"positions and mirror averaging. {fix}"
+            f"positions and mirror averaging, and give any plug-in as it was. {fix}"
         )
     if own.tokenizer and given.tokenizer != own.tokenizer:
         raise UserError(
