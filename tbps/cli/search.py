@@ -16,7 +16,7 @@ import tbps
 from tbps.cli.models import DETECT, DETECTION_THRESHOLD, DETECTOR, FPS, SCORING_HELP, plugin_flags
 from tbps.cli.parser import argument, command, repeatable, setting_flags, switch
 from tbps.settings import scopes
-from tbps.utils import UserError, check_writable, limits, read_text, require, write_bytes
+from tbps.utils import UserError, check_writable, limits, printable, read_text, require, write_bytes
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -162,7 +162,7 @@ def search(text: str | None, queries: str | None, like: list[str], unlike: list[
         _print_notes(text if queries else "", answer, as_json=args.json)
         if not args.json:
             lines = _lines(ranking, with_camera=args.order == "time")
-            print(f"{_printable(text)}\n{lines}\n" if queries else lines, end="", flush=True)
+            print(f"{printable(text)}\n{lines}\n" if queries else lines, end="", flush=True)
     if args.json:
         listed = list(map(_as_json, texts, answers, rankings))
         print(dumps(listed if queries else listed[0]["matches"], indent=2))
@@ -199,9 +199,9 @@ def _print_warnings(answer: "Answer") -> None:
     from tbps.search.pictures import file_problem
 
     problems = {match.path: problem for match in answer.matches if (problem := file_problem(match))}
-    changed = [f"{_printable(path)} {problem}. Run `tbps index` again." for path, problem in problems.items()]
+    changed = [f"{printable(path)} {problem}. Run `tbps index` again." for path, problem in problems.items()]
     for warning in answer.warnings + changed:
-        print(f"warning: {_printable(warning)}", file=sys.stderr)
+        print(f"warning: {printable(warning)}", file=sys.stderr)
 
 
 def _print_notes(query: str, answer: "Answer", *, as_json: bool) -> None:
@@ -211,7 +211,7 @@ def _print_notes(query: str, answer: "Answer", *, as_json: bool) -> None:
     if no_fit and not sys.stdout.isatty() and not as_json:  # a terminal shows this below each match
         notes += [f"Rank {rank} {match.verdict()}" for rank, match in enumerate(answer.matches, 1)]
     for note in filter(None, notes):
-        print(_printable(f"{query}: {note}" if query else note), file=sys.stderr)
+        print(printable(f"{query}: {note}" if query else note), file=sys.stderr)
 
 
 def _as_json(text: str, answer: "Answer", found: "list[Ranked]") -> dict[str, object]:
@@ -229,16 +229,11 @@ def _lines(found: "list[Ranked]", *, with_camera: bool) -> str:
         if match.box or sys.stdout.isatty():
             columns.append(f"#{match.number:<5}")
         if match.box or with_camera:
-            columns += [match.when(), _printable(match.camera) if with_camera else "", match.where()]
-        lines.append("  ".join(filter(None, [*columns, _printable(match.path)])) + "\n")
+            columns += [match.when(), printable(match.camera) if with_camera else "", match.where()]
+        lines.append("  ".join(filter(None, [*columns, printable(match.path)])) + "\n")
         if sys.stdout.isatty():
-            lines += [f"{'':14}{_printable(note)}\n" for note in (match.verdict(), match.likely_same()) if note]
+            lines += [f"{'':14}{printable(note)}\n" for note in (match.verdict(), match.likely_same()) if note]
     return "".join(lines)
-
-
-def _printable(text: str) -> str:
-    """Escapes control characters, which must not act on the terminal."""
-    return text if text.isprintable() else ascii(text)
 
 
 @command(

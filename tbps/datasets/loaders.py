@@ -4,19 +4,56 @@ import gc
 import math
 import os
 import signal
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from tbps.datasets.words import words_with_letters
 from tbps.utils import STOP_SIGNALS, UserError, distributed
 from tbps.utils.seeds import derive
 
 MANY_PAIRS = 2_000_000  # past this number, the identities of a batch are drawn by arrays alone
 MOST_WORKERS = 16
+WORD_COLUMNS = 2**16  # that the words and the pairs of words are hashed to
+CANDIDATES = 256  # who are drawn for a batch's hard negatives, so that those get no harder as the data grows
+
+
+class HardNegatives:
+    """Finds `count` people who are described like a given one. In one batch, they teach the finer differences.
+
+    Each identity has a unit TF-IDF vector of the words, and the pairs of words, in its captions.
+    """
+
+    def __init__(self, captions: Iterable[str], labels: np.ndarray, count: int) -> None:
+        columns = [_columns(caption) for caption in captions]
+        rows = np.repeat(labels, [len(found) for found in columns])
+        counts = csr_array((np.ones(len(rows), np.float32), (rows, np.concatenate(columns))))
+        weighted = counts * np.log(counts.shape[0] / (counts > 0).sum(0).clip(min=1))
+        self.vectors = csr_array(weighted / np.sqrt((weighted**2).sum(1)).clip(min=1e-6)[:, None])
+        self.count = count
+
+    def draw(self, identities: np.ndarray, size: int, generator: np.random.Generator) -> np.ndarray:
+        """Gives `size` places in `identities`: random ones, each followed by those of its hard negatives."""
+        left = generator.choice(len(identities), min(len(identities), size + CANDIDATES), replace=False)
+        for start in range(0, size, self.count + 1):
+            vectors = self.vectors[identities[left[start:]]]
+            similarity = vectors[1:] @ vectors[0].toarray()
+            nearest = start + 1 + np.argsort(-similarity, kind="stable")[: self.count]
+            left = np.concatenate([left[: start + 1], left[nearest], np.delete(left, nearest)[start + 1 :]])
+        return left[:size]
+
+
+def _columns(caption: str) -> np.ndarray:
+    words = words_with_letters(caption.lower())
+    phrases = {"", *words, *map(" ".join, pairwise(words))}
+    return np.array([zlib.crc32(phrase.encode()) % WORD_COLUMNS for phrase in phrases], np.int32)
 
 
 @dataclass(eq=False)
@@ -25,7 +62,8 @@ class EpochSampler(Sampler[list[tuple[int, int]]]):
 
     The order depends on the seed and the epoch alone. With `pairs_per_identity`, a batch holds that many pairs of each
     of its identities. If it is `balanced`, every identity comes equally often, however many pairs it has.
-    With `most_batches`, an epoch ends early, and each one draws other pairs.
+    With `most_batches`, an epoch ends early, and each one draws other pairs. With `hard_negatives`, each
+    drawn identity brings similar ones into its batch.
     """
 
     labels: np.ndarray
@@ -34,6 +72,7 @@ class EpochSampler(Sampler[list[tuple[int, int]]]):
     pairs_per_identity: int = 0
     balanced: bool = False
     most_batches: int = 0
+    hard_negatives: HardNegatives | None = None
 
     def __post_init__(self) -> None:
         size = f"--batch_size {self.batch_size}"
@@ -100,13 +139,18 @@ class EpochSampler(Sampler[list[tuple[int, int]]]):
         for pairs in np.split(order, np.flatnonzero(np.diff(self.labels[order])) + 1):
             drawn = generator.choice(pairs, size) if len(pairs) < size else generator.permutation(pairs)
             groups.append(list(drawn[: len(drawn) // size * size].reshape(-1, size)))
+        owners = self._identities[[of_identity[0][0] for of_identity in groups]]
         batches = []
-        while len(groups) >= self.batch_size // size:
-            chosen = generator.choice(len(groups), self.batch_size // size, replace=False)
+        while len(groups) >= (needed := self.batch_size // size):
+            if self.hard_negatives:
+                chosen = self.hard_negatives.draw(owners[: len(groups)], needed, generator)
+            else:
+                chosen = generator.choice(len(groups), needed, replace=False)
             batches.append(np.concatenate([groups[identity].pop() for identity in chosen]))
             for identity in sorted(chosen, reverse=True):
                 if not groups[identity]:
                     groups[identity] = groups[-1]
+                    owners[identity] = owners[len(groups) - 1]
                     groups.pop()
         return np.stack(batches)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import regex
 
-from tbps.utils import UserError, first_line
+from tbps.utils import UserError, refusing
 
 WORD = regex.compile(r"\w+|[^\w\s]+")  # `re` would cut a word at a combining accent
 # Thai, Lao, Burmese, Khmer, Japanese and Chinese have no spaces between words, so each character counts as one.
@@ -39,12 +39,10 @@ class _PlainData(pickle.Unpickler):
 def read_vocabulary(path: str) -> dict[str, int]:
     """Reads a JSON object of word to index, or NAFS's pickle of the same dict."""
     fix = "Give a JSON object of word to index, or a pickle of such a dict."
-    try:
+    with refusing(f"Cannot read --vocab_path {path}", fix):
         content = Path(path).read_bytes()
         is_json = content.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
         vocabulary = json.loads(content) if is_json else _PlainData(io.BytesIO(content)).load()
-    except Exception as error:  # a damaged pickle can raise anything
-        raise UserError(f"Cannot read --vocab_path {path}: {first_line(error)}. {fix}") from None
     if not (
         isinstance(vocabulary, dict)
         and vocabulary

@@ -26,6 +26,7 @@ from tbps.utils import (
     as_text,
     check_writable,
     did_you_mean,
+    printable,
 )
 
 FORMATS = ("text", "markdown", "csv", "latex", "json")
@@ -365,21 +366,17 @@ def _csv(rows: Sequence[ComparisonRow]) -> str:
 
 def render(table: list[list[str]], style: str) -> str:
     """Lays out a header and its rows as `text` or `markdown`."""
-    cells = [[as_markdown(cell) if style == "markdown" else _printable(cell) for cell in row] for row in table]
+    cells = [[as_markdown(cell) if style == "markdown" else printable(cell) for cell in row] for row in table]
     return tabulate(cells, "firstrow", "github" if style == "markdown" else "simple", disable_numparse=True)
 
 
 def as_markdown(text: str) -> str:
     """Escapes a user's name for something, so that Markdown shows it as it is."""
-    return re.sub(r"([\\`*|<>&~]|\](?=\()|\b_|_\b)", r"\\\1", _printable(text))
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else ascii(text)
+    return re.sub(r"([\\`*|<>&~]|\](?=\()|\b_|_\b)", r"\\\1", printable(text))
 
 
 def _escaped(text: str) -> str:
-    return _printable(text).translate(str.maketrans(LATEX_ESCAPES))
+    return printable(text).translate(str.maketrans(LATEX_ESCAPES))
 
 
 def _latex(rows: Sequence[ComparisonRow]) -> str:

@@ -1,17 +1,18 @@
 """Evaluates a model, or a ready matrix, on a split: the result, the saved scores, and the report's examples."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.module import register_module_forward_hook
+from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils.flop_counter import FlopCounterMode
 
 from tbps.evaluation.metrics import Ranking, make_result, trapezoid_map
@@ -80,7 +81,7 @@ class Evaluator:
 
     @cached_property
     def _cut_captions(self) -> int:
-        return sum(map(self.encoder.cuts, self.split.captions))
+        return self.encoder.tokenizer.count_cut(self.split.captions, self.encoder.max_length)
 
 
 def add_scoring(result: Result, encoder: BaseEncoder, options: dict[str, object]) -> None:
@@ -97,22 +98,11 @@ def add_scoring(result: Result, encoder: BaseEncoder, options: dict[str, object]
         result["environment"] = environment(CPU) | {"onnxruntime": package_version("onnxruntime")}
 
 
-@contextmanager
-def _frozen(model: nn.Module) -> Iterator[None]:
-    """Switches off the model's gradients until the block ends."""
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    model.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in trainable:
-            parameter.requires_grad_(True)
-
-
 def cost(encoder: TorchEncoder) -> dict[str, int]:
     """Counts the parameters that scoring uses, and the FLOPs to score one image against one longest caption."""
     used: set[Tensor] = set()
-    frozen = _frozen(encoder.model)  # or the counter fails on a parameter's view
+    weights = {name: parameter.detach() for name, parameter in encoder.model.named_parameters()}
+    frozen = _reparametrize_module(encoder.model, weights, tie_weights=True)  # the counter fails on a parameter's view
     calls = register_module_forward_hook(lambda module, *_: used.update(module.parameters()))
     unfused = sdpa_kernel(SDPBackend.MATH)  # the counter does not know the CPU's fused attention
     with frozen, calls, unfused, torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:

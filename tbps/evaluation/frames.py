@@ -65,7 +65,7 @@ def evaluate_frames(
     result = make_result({"t2i": ranking}, len(frames.paths))
     result["detections"] = len(gallery["embedding"])
     result["boxes_found"] = 100 * float(np.mean([len(rows) > 0 for own in targets.values() for rows in own]))
-    result["cut_captions"] = sum(encoder.cuts(caption) for _, caption in frames.queries)
+    result["cut_captions"] = encoder.tokenizer.count_cut((text for _, text in frames.queries), encoder.max_length)
     _identities(frames, digests, people.tolist(), seen).add_to(result, ranking)
     add_scoring(result, encoder, {"detector": detector.name, "detection_threshold": detector.threshold})
     return result

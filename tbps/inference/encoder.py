@@ -121,10 +121,6 @@ class BaseEncoder(ABC, Generic[Array]):
         height, width = self.image_size
         return np.array(opened.resize((width, height), self.resample)).transpose(2, 0, 1)
 
-    def cuts(self, text: str) -> bool:
-        """Tells whether the sentence is longer than the model reads."""
-        return len(self.tokenizer.encode(text)) > self.tokenizer.room(self.max_length)
-
     def unknown_words(self, text: str) -> list[str]:
         """Lists the sentence's words that mean nothing to the model."""
         return self.tokenizer.unknown_words(text)

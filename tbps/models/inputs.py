@@ -1,7 +1,6 @@
 """What a method makes of an image and a caption. This runs in the loader's workers, so it holds no weights."""
 
 import random
-from collections.abc import Sequence
 
 import torch
 from PIL import Image
@@ -11,10 +10,8 @@ from tbps.datasets.pedes import Fields
 from tbps.datasets.records import RecordTable
 from tbps.datasets.transforms import Statistics, augment_caption, training_transform
 from tbps.datasets.words import words_with_letters
-from tbps.models.pretrained import PretrainedParts
 from tbps.models.tokenizer import Tokenizer, clean_caption
 from tbps.settings import Settings
-from tbps.utils import progress
 from tbps.utils.tensors import Features
 
 SWAPPED = "swapped_"  # starts the names of a swapped caption's inputs
@@ -51,10 +48,6 @@ class Inputs:
         places = torch.arange(size, device=lengths.device)
         return (places >= len(self.tokenizer.prefix)) & (places < lengths[:, None] - len(self.tokenizer.suffix))
 
-    def cuts(self, caption: str) -> bool:
-        """Whether the caption is longer than the model reads."""
-        return len(self.tokenizer.encode(caption)) > self.tokenizer.room(self.length)
-
     def training_images(self, image: Image.Image) -> Features:
         """Prepares an image for training: the augmented `pixels`, and any further views."""
         return {"pixels": self.augment(image)}
@@ -90,11 +83,3 @@ def unknown_words_warning(tokenizer: Tokenizer, records: RecordTable) -> str:
     words = words_with_letters(text)
     is_so = 2 * sum(word in unknown for word in words) > len(words)
     return "Most of the captions' words are unknown to the model. Choose one for their language." if is_so else ""
-
-
-def cut_captions(parts: PretrainedParts, captions: Sequence[str]) -> dict[str, str | float]:
-    """Counts the captions that are longer than the model reads."""
-    tokenizer = parts.tokenizer()
-    length = parts.text_length()
-    cut = sum(len(tokenizer.encode(caption)) > tokenizer.room(length) for caption in progress(captions, "Tokenising"))
-    return {"tokenizer": parts.name, "max_length": length, "captions": cut, "percent": 100 * cut / len(captions)}

@@ -226,6 +226,9 @@ class CoreSettings(BaseModel):
     pairs_per_identity: int = training(
         4, "for the identity and the balanced sampler", ge=1, used=when("sampler", "identity", "balanced")
     )
+    hard_negatives: int = training(
+        0, "similarly described people that join a person in a batch", ge=0, used=when("sampler", "identity")
+    )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = training(
         "auto", "auto is bf16 where that is faster", common=True
     )

@@ -41,6 +41,7 @@ BEFORE_IT_EXISTED: Flags = {
     "phrase_weight": 0.0,
     "fields": [],
     "epoch_steps": 0,
+    "hard_negatives": 0,
 }
 # What an index of an untuned backbone used, if it does not record these.
 OLD_INDEX_DEFAULTS = {

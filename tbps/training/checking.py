@@ -14,7 +14,7 @@ from tbps.datasets.images import load_image
 from tbps.datasets.records import Record
 from tbps.datasets.scan import UNREADABLE, Scan, scan_images
 from tbps.settings import Flags, resolve
-from tbps.utils import PathLike, UserError
+from tbps.utils import PathLike, UserError, progress
 
 
 @dataclass
@@ -57,13 +57,16 @@ def check(
     if not (records := annotations.records):
         return audit
 
-    from tbps.models.inputs import cut_captions, unknown_words_warning
+    from tbps.models.inputs import unknown_words_warning
     from tbps.models.pretrained import PretrainedParts
 
     parts = PretrainedParts(settings, captions=records.where(records.is_in("train")).captions or records.captions)
     try:
-        audit.cut_captions = cut_captions(parts, records.captions)
-        if warning := unknown_words_warning(parts.tokenizer(), records):
+        tokenizer = parts.tokenizer()
+        cut = tokenizer.count_cut(progress(records.captions, "Tokenising"), length := parts.text_length())
+        percent = 100 * cut / len(records.captions)
+        audit.cut_captions = {"tokenizer": parts.name, "max_length": length, "captions": cut, "percent": percent}
+        if warning := unknown_words_warning(tokenizer, records):
             audit.warnings.append(Fault("unknown_words", warning))
     except UserError as error:
         audit.warnings.append(Fault("no_tokenizer", f"Cut captions were not counted. {error}"))

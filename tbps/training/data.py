@@ -1,45 +1,33 @@
 """Reads and checks the data of a run."""
 
 import json
-import shutil
-import subprocess
-import uuid
 from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from tbps.datasets.annotations import Annotations, describe_counts, load_annotations, log_annotations
+from tbps.datasets.annotations import Annotations, load_annotations
 from tbps.datasets.loaders import EpochSampler
-from tbps.datasets.market import sighting_digests
 from tbps.datasets.pedes import PairDataset
 from tbps.datasets.records import SPLIT_CODES, PackedStrings, RecordTable
 from tbps.datasets.scan import (
     MANY_IMAGES,
     UNREADABLE,
     ImageTable,
-    SeenImages,
     digest,
     path_digests,
-    perceptual_hashes,
     refuse_unreadable,
     scan_changed_images,
 )
 from tbps.datasets.splits import apply_splits, hold_out
-from tbps.evaluation.results import SELECTIONS
 from tbps.models import legacy
-from tbps.models.checkpoint import Checkpoint, DataRecord, open_checkpoint
+from tbps.models.checkpoint import Checkpoint, DataRecord
 from tbps.models.model import method_class
-from tbps.models.run_folder import SPLITS
-from tbps.settings import ABOUT, Settings, describe_settings, listed
+from tbps.settings import Settings
 from tbps.utils import MODEL_LABELLED, UserError, distributed, log
-from tbps.utils.devices import environment
 from tbps.utils.tensors import Features
-
-LARGE_VALIDATION = 100_000  # images; every caption is scored against every one of them
 
 
 @dataclass(frozen=True)
@@ -282,119 +270,3 @@ class UnreadableImages:
         if len(self.data["unreadable"]) - len(found) < 3:  # after these examples, each epoch's line counts them
             log.warning("Skipped %s, which cannot be read (%s so far)", names, f"{self.total:,}")
         return ""
-
-
-# What the checkpoints and the log say of the data
-
-
-def describe_data(
-    settings: Settings, data: TrainingData, resumed: Checkpoint | None, started_from: str, device: torch.device
-) -> tuple[DataRecord, SeenImages]:
-    """Makes the checkpoints' record of the data, and lists all the images that the model will have been trained on.
-
-    Training adds only what it alone finds out: the score `before_training`, and the images that prove `unreadable`.
-    """
-    images = data.images.table
-    trained = images.contents_of("train")
-    with distributed.shared_errors():
-        if resumed:
-            before = legacy.seen_by_resumed(resumed)
-        else:
-            before = open_checkpoint(settings.init_from).seen_images if settings.init_from else SeenImages.none()
-    sightings = sighting_digests(data.annotations.table_of("train").paths)
-    before = before.including(sightings[sightings != 0])
-    seen = before.including(trained, _new_hashes(data, before))
-    if resumed and resumed.images and (changed := len(np.setdiff1d(images.content, resumed.images.content))):
-        log.warning("%s of the run's images have changed since it was last saved", f"{changed:,}")
-
-    earlier = resumed.data if resumed else DataRecord()
-    contents = digest(trained.tobytes() + data.images.scored.tobytes())
-    if earlier.get("images_digest", contents) != contents and not settings.skip_unreadable:
-        raise UserError("Cannot resume with changed images. Restore them, or start a new run with --init_from.")
-    source = data.annotations.layout.source
-    annotated = "".join(text for split, text in data.fingerprints.items() if split.startswith("train"))
-    record = DataRecord(
-        name=data.name,
-        source=source.name if source else "",
-        identities=data.annotations.counts()["train"][0],
-        fingerprints=data.fingerprints,
-        images_digest=contents,
-        made=data.made_splits,
-        started_from=started_from,
-        run_id=earlier.get("run_id") or distributed.gather_objects(uuid.uuid4().hex)[0],
-        skipped=torch.from_numpy(data.images.skipped),
-        unreadable=earlier.get("unreadable", []),
-        images={name: torch.from_numpy(column) for name, column in vars(images).items()},
-        seen_before=torch.from_numpy(before.without(trained)),
-        seen_completely=before.complete,
-        seen_looks=torch.from_numpy(seen.perceptual_hashes.copy()),
-        training_digest=f"{digest(annotated.encode() + trained.tobytes()) % 2**64:016x}",
-        environment=environment(device) | _commits(settings),
-    )
-    if "before_training" in earlier:
-        record["before_training"] = earlier["before_training"]
-    return record, seen
-
-
-def _commits(settings: Settings) -> dict[str, str]:
-    """Asks git at which commit tbps and each plug-in are. It adds "-dirty" if files have changed since."""
-    found = {}
-    for path in (Path(__file__).parents[1], *map(Path, settings.plugin)):
-        if shutil.which("git") and "site-packages" not in path.parts:
-            git = ["git", "-C", str(path.parent), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-            found[f"commit of {path.name}"] = subprocess.run(git, capture_output=True, text=True).stdout.strip()
-    return {name: commit for name, commit in found.items() if commit}
-
-
-def _new_hashes(data: TrainingData, before: SeenImages) -> np.ndarray | None:
-    """Computes the perceptual hashes of the training images that are new to the model, on one process for all."""
-    paths = data.annotations.table_of("train").paths
-    contents = data.images.table.contents_of("train")
-    hashed = before.digests if len(before.perceptual_hashes) else contents[:0]
-    rows = np.flatnonzero(~np.isin(contents, hashed))
-    if len(rows) > MANY_IMAGES:
-        log.warning("So many images are known only by their bytes, so no result can rule out that it has a copy of one")
-        return None
-    return distributed.on_writer(lambda: perceptual_hashes(data.annotations.image_root, paths.take(rows)))
-
-
-def log_plan(settings: Settings, data: TrainingData) -> None:
-    """Logs the settings, the data, and anything about them that the user should know."""
-    log.info("Settings: %s", describe_settings(settings))
-    schedule = {name: value for name, value in settings if name in ABOUT and ABOUT[name].in_schedule}
-    schedule = {name: value for name, value in schedule.items() if value and ABOUT[name].used(settings)}
-    plan = f"{settings.num_epoches} epochs, batch size {settings.batch_size}, learning rate {settings.lr:g}"
-    log.info("Plan: %s, %s", plan, listed(schedule))
-    last = settings.num_epoches - settings.given("epoches_decay")  # a recipe may have a milestone at its very end
-    if late := [epoch for epoch in schedule.get("epoches_decay", ()) if epoch > last]:
-        log.warning("The run ends before epoch %d, so that milestone of --epoches_decay has no effect", late[0])
-    log_annotations(data.annotations)
-    for other in data.further_sets:
-        log.info("The train split includes that of %s: %s", other.name, describe_counts(other.counts()["train"]))
-        log_annotations(other)
-    if data.validation is not data.annotations:
-        log.info("The run validates on %s:", data.validation.name)
-        log_annotations(data.validation)
-    if skipped := len(data.images.skipped):
-        log.warning("Skipped %s unreadable training image(s). `tbps check` lists them", f"{skipped:,}")
-    if len(data.images.scored) > LARGE_VALIDATION:
-        log.warning(
-            "Each validation scores %s images, which is slow. --validate_on takes a smaller set",
-            f"{len(data.images.scored):,}",
-        )
-    if "test" in data.made_splits:
-        log.info("The file has no splits, so they were made by identity (--split_seed). They are saved as %s", SPLITS)
-    elif data.made:
-        log.info(
-            "There is no validation split, so %d training identities are held out as one. "
-            "--select_on last trains on all of them",
-            data.annotations.counts()["val"][0],
-        )
-    if settings.select_on == "test":
-        log.warning("The best model will be %s", SELECTIONS["test"])
-    if idle := settings.idle_flags():
-        log.warning("With this method, losses and schedule, these flags have no effect: %s", ", ".join(idle))
-    if not data.made and (idle := [f"--{name}" for name in ("holdout", "split_seed") if settings.given(name)]):
-        log.warning("No split has to be made, so these flags have no effect: %s", ", ".join(idle))
-    if settings.back_translation and not data.annotations.table_of("train").has_paraphrases.any():
-        log.warning("--back_translation has no effect, because the annotations have no column captions_bt")

@@ -7,6 +7,7 @@ import tempfile
 import time
 from contextlib import closing
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from itertools import islice
 from pathlib import Path
 from timeit import timeit
@@ -19,8 +20,8 @@ from tbps.evaluation.split import eval_split
 from tbps.inference.pytorch import TorchEncoder
 from tbps.models.run_folder import LAST, earlier_run, run_folders
 from tbps.settings import Settings
-from tbps.training.data import TrainingData, log_plan
-from tbps.training.launch import build_trainer, departures, prepare_run, start_processes
+from tbps.training.data import TrainingData
+from tbps.training.launch import build_trainer, departures, log_plan, prepare_run, start_processes
 from tbps.training.scored_features import images_for_refitting, scored_features
 from tbps.training.trainer import LONG_EPOCH_SECONDS, Trainer
 from tbps.utils import distributed
@@ -57,19 +58,13 @@ class Plan:
         return "\n".join(
             [
                 f"Plan: {self.epochs} epochs of {self.steps_per_epoch:,} steps, into {self.folder}",
-                f"Expected time: {_duration(self.seconds)} "
+                f"Expected time: {timedelta(seconds=round(self.seconds))} "
                 f"({self.step_seconds:.2f} s a step, {self.validation_seconds:.1f} s a validation)",
                 *(f"{title}: {size / 1e9:.2f} GB" for title, size in sizes.items() if size),
                 *(f"Note: {note}." for note in self.notes),
                 "This was a dry run: nothing was saved.",
             ]
         )
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 def dry_run(settings: Settings, started: float) -> Plan:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from tbps.datasets.loaders import EpochSampler
+from tbps.datasets.annotations import describe_counts, log_annotations
+from tbps.datasets.loaders import EpochSampler, HardNegatives
 from tbps.datasets.pedes import PairDataset
 from tbps.datasets.sample import write_sample
 from tbps.evaluation.evaluator import Evaluator
@@ -19,12 +20,13 @@ from tbps.models.checkpoint import Checkpoint, open_checkpoint
 from tbps.models.inputs import unknown_words_warning
 from tbps.models.model import Model, method_class
 from tbps.models.pretrained import PartsRecord
-from tbps.models.run_folder import BEST, REPORT, make_run_folders, read_steps, refuse_to_replace, run_folders
+from tbps.models.run_folder import BEST, REPORT, SPLITS, make_run_folders, read_steps, refuse_to_replace, run_folders
 from tbps.settings import (
     ABOUT,
     ENTRIES,
     RECIPES,
     Settings,
+    describe_settings,
     given_values,
     listed,
     missing_plugin,
@@ -32,8 +34,9 @@ from tbps.settings import (
     resumed_settings,
 )
 from tbps.training.api import OnEpoch, OnStep
-from tbps.training.data import PreparedRun, TrainingData, describe_data, log_plan, read_training_data
+from tbps.training.data import PreparedRun, TrainingData, read_training_data
 from tbps.training.resume import checkpoint_to_resume, refuse_other_logs, take_over_run
+from tbps.training.saving import describe_data
 from tbps.training.scored_features import starting_features
 from tbps.training.step import count_chunks, place, training_devices
 from tbps.training.trainer import Trainer
@@ -41,6 +44,7 @@ from tbps.utils import describe_environment, distributed, exclusive, log, log_fi
 from tbps.utils.devices import compute_dtype
 from tbps.utils.seeds import derive
 
+LARGE_VALIDATION = 100_000  # images; every caption is scored against every one of them
 COUNTED_CAPTIONS = 2000  # a sample, to estimate how many training captions are cut
 # Each recipe that describes a published run, with that run's number of GPUs where its code says.
 PUBLISHED_GPUS = {"nafs": None, "clip": 1, "irra": 1, "rde": 1, "tbps_clip": 4, "tbps_clip_simplified": 4}
@@ -108,8 +112,10 @@ def prepare_run(settings: Settings, resumed: Checkpoint | None = None, data: Tra
     pairs.shuffle_captions(settings.caption_noise, derive(settings.seed, "noise"))
     per_identity = 0 if settings.sampler == "random" else settings.pairs_per_identity
     balanced = settings.sampler == "balanced"
+    captions = (pairs.captions[caption] for caption in pairs.caption_of_pair)
+    negatives = HardNegatives(captions, pairs.labels, settings.hard_negatives) if settings.hard_negatives else None
     sampler = EpochSampler(
-        pairs.labels, settings.batch_size, settings.seed, per_identity, balanced, settings.epoch_steps
+        pairs.labels, settings.batch_size, settings.seed, per_identity, balanced, settings.epoch_steps, negatives
     )
     return PreparedRun(settings, data, pairs, sampler, resumed, started_from)
 
@@ -203,6 +209,48 @@ def new_model(settings: Settings, captions: Sequence[str] | None) -> Model:
 # What the user is told
 
 
+def log_plan(settings: Settings, data: TrainingData) -> None:
+    """Logs the settings, the data, and anything about them that the user should know."""
+    log.info("Settings: %s", describe_settings(settings))
+    schedule = {name: value for name, value in settings if name in ABOUT and ABOUT[name].in_schedule}
+    schedule = {name: value for name, value in schedule.items() if value and ABOUT[name].used(settings)}
+    plan = f"{settings.num_epoches} epochs, batch size {settings.batch_size}, learning rate {settings.lr:g}"
+    log.info("Plan: %s, %s", plan, listed(schedule))
+    last = settings.num_epoches - settings.given("epoches_decay")  # a recipe may have a milestone at its very end
+    if late := [epoch for epoch in schedule.get("epoches_decay", ()) if epoch > last]:
+        log.warning("The run ends before epoch %d, so that milestone of --epoches_decay has no effect", late[0])
+    log_annotations(data.annotations)
+    for other in data.further_sets:
+        log.info("The train split includes that of %s: %s", other.name, describe_counts(other.counts()["train"]))
+        log_annotations(other)
+    if data.validation is not data.annotations:
+        log.info("The run validates on %s:", data.validation.name)
+        log_annotations(data.validation)
+    if skipped := len(data.images.skipped):
+        log.warning("Skipped %s unreadable training image(s). `tbps check` lists them", f"{skipped:,}")
+    if len(data.images.scored) > LARGE_VALIDATION:
+        log.warning(
+            "Each validation scores %s images, which is slow. --validate_on takes a smaller set",
+            f"{len(data.images.scored):,}",
+        )
+    if "test" in data.made_splits:
+        log.info("The file has no splits, so they were made by identity (--split_seed). They are saved as %s", SPLITS)
+    elif data.made:
+        log.info(
+            "There is no validation split, so %d training identities are held out as one. "
+            "--select_on last trains on all of them",
+            data.annotations.counts()["val"][0],
+        )
+    if settings.select_on == "test":
+        log.warning("The best model will be %s", SELECTIONS["test"])
+    if idle := settings.idle_flags():
+        log.warning("With this method, losses and schedule, these flags have no effect: %s", ", ".join(idle))
+    if not data.made and (idle := [f"--{name}" for name in ("holdout", "split_seed") if settings.given(name)]):
+        log.warning("No split has to be made, so these flags have no effect: %s", ", ".join(idle))
+    if settings.back_translation and not data.annotations.table_of("train").has_paraphrases.any():
+        log.warning("--back_translation has no effect, because the annotations have no column captions_bt")
+
+
 def log_size(model: Model) -> None:
     """Logs the number of parameters."""
     total = sum(parameter.numel() for parameter in model.parameters())
@@ -212,7 +260,7 @@ def log_size(model: Model) -> None:
 
 def _log_cut_captions(model: Model, dataset: PairDataset) -> None:
     pairs = range(0, len(dataset), len(dataset) // COUNTED_CAPTIONS + 1)
-    if cut := sum(model.inputs.cuts(dataset.captions[pair]) for pair in pairs):
+    if cut := model.inputs.tokenizer.count_cut((dataset.captions[pair] for pair in pairs), model.inputs.length):
         log.warning(
             "About %.1f%% of the training captions are longer than the %d tokens that the model reads, and are cut",
             100 * cut / len(pairs),

@@ -1,19 +1,38 @@
 """Writes a run's curves, description and checkpoints. Nothing is deleted before its replacement exists."""
 
 import json
+import shutil
+import subprocess
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
+from tbps.datasets.market import sighting_digests
 from tbps.datasets.records import SPLIT_CODES, RecordTable
-from tbps.models import run_folder
-from tbps.models.checkpoint import Best, DataRecord, TrainingState, write_checkpoint
+from tbps.datasets.scan import MANY_IMAGES, SeenImages, digest, perceptual_hashes
+from tbps.models import legacy, run_folder
+from tbps.models.checkpoint import Best, Checkpoint, DataRecord, TrainingState, open_checkpoint, write_checkpoint
 from tbps.models.model import Model
 from tbps.models.run_folder import BEST, DATA_PLACE, METRICS, RECORD, SETTINGS, SPLITS, STEPS, TENSORBOARD
 from tbps.settings import COPIES, Settings, recipe_text
-from tbps.utils import EpochLine, RunRecord, StepLine, UserError, atomic_file, copy_file, write_bytes, write_text
+from tbps.training.data import TrainingData
+from tbps.utils import (
+    EpochLine,
+    RunRecord,
+    StepLine,
+    UserError,
+    atomic_file,
+    copy_file,
+    distributed,
+    log,
+    write_bytes,
+    write_text,
+)
+from tbps.utils.devices import environment
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -175,3 +194,77 @@ def _refuse_broken_weights(model: Model, step: int) -> None:
             f"The weights ({broken[0]}) are not finite at step {step}, so they were not saved. "
             "Any last.pth.tar is from before. Start a new run with a lower --lr, or with --precision fp32."
         )
+
+
+# What the checkpoints say of the data
+
+
+def describe_data(
+    settings: Settings, data: TrainingData, resumed: Checkpoint | None, started_from: str, device: torch.device
+) -> tuple[DataRecord, SeenImages]:
+    """Makes the checkpoints' record of the data, and lists all the images that the model will have been trained on.
+
+    Training adds only what it alone finds out: the score `before_training`, and the images that prove `unreadable`.
+    """
+    images = data.images.table
+    trained = images.contents_of("train")
+    with distributed.shared_errors():
+        if resumed:
+            before = legacy.seen_by_resumed(resumed)
+        else:
+            before = open_checkpoint(settings.init_from).seen_images if settings.init_from else SeenImages.none()
+    sightings = sighting_digests(data.annotations.table_of("train").paths)
+    before = before.including(sightings[sightings != 0])
+    seen = before.including(trained, _new_hashes(data, before))
+    if resumed and resumed.images and (changed := len(np.setdiff1d(images.content, resumed.images.content))):
+        log.warning("%s of the run's images have changed since it was last saved", f"{changed:,}")
+
+    earlier = resumed.data if resumed else DataRecord()
+    contents = digest(trained.tobytes() + data.images.scored.tobytes())
+    if earlier.get("images_digest", contents) != contents and not settings.skip_unreadable:
+        raise UserError("Cannot resume with changed images. Restore them, or start a new run with --init_from.")
+    source = data.annotations.layout.source
+    annotated = "".join(text for split, text in data.fingerprints.items() if split.startswith("train"))
+    record = DataRecord(
+        name=data.name,
+        source=source.name if source else "",
+        identities=data.annotations.counts()["train"][0],
+        fingerprints=data.fingerprints,
+        images_digest=contents,
+        made=data.made_splits,
+        started_from=started_from,
+        run_id=earlier.get("run_id") or distributed.gather_objects(uuid.uuid4().hex)[0],
+        skipped=torch.from_numpy(data.images.skipped),
+        unreadable=earlier.get("unreadable", []),
+        images={name: torch.from_numpy(column) for name, column in vars(images).items()},
+        seen_before=torch.from_numpy(before.without(trained)),
+        seen_completely=before.complete,
+        seen_looks=torch.from_numpy(seen.perceptual_hashes.copy()),
+        training_digest=f"{digest(annotated.encode() + trained.tobytes()) % 2**64:016x}",
+        environment=environment(device) | _commits(settings),
+    )
+    if "before_training" in earlier:
+        record["before_training"] = earlier["before_training"]
+    return record, seen
+
+
+def _commits(settings: Settings) -> dict[str, str]:
+    """Asks git at which commit tbps and each plug-in are. It adds "-dirty" if files have changed since."""
+    found = {}
+    for path in (Path(__file__).parents[1], *map(Path, settings.plugin)):
+        if shutil.which("git") and "site-packages" not in path.parts:
+            git = ["git", "-C", str(path.parent), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            found[f"commit of {path.name}"] = subprocess.run(git, capture_output=True, text=True).stdout.strip()
+    return {name: commit for name, commit in found.items() if commit}
+
+
+def _new_hashes(data: TrainingData, before: SeenImages) -> np.ndarray | None:
+    """Computes the perceptual hashes of the training images that are new to the model, on one process for all."""
+    paths = data.annotations.table_of("train").paths
+    contents = data.images.table.contents_of("train")
+    hashed = before.digests if len(before.perceptual_hashes) else contents[:0]
+    rows = np.flatnonzero(~np.isin(contents, hashed))
+    if len(rows) > MANY_IMAGES:
+        log.warning("So many images are known only by their bytes, so no result can rule out that it has a copy of one")
+        return None
+    return distributed.on_writer(lambda: perceptual_hashes(data.annotations.image_root, paths.take(rows)))

@@ -83,7 +83,7 @@ def test_a_training_picture_is_recognised_when_it_is_saved_again_resized_or_mirr
 
 
 def test_a_model_of_too_many_images_to_hash_does_not_claim_that_it_saw_no_copy(tbps, demo, data, monkeypatch):
-    for module in ("training.data", "evaluation.split"):
+    for module in ("training.data", "training.saving", "evaluation.split"):
         monkeypatch.setattr(f"tbps.{module}.MANY_IMAGES", 15, raising=False)
     train(**demo)
     Path("copies").mkdir()

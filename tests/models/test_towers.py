@@ -66,7 +66,8 @@ def test_the_attention_row_is_transformers(models):
 def test_clip_cleans_text_and_keeps_the_end_token(models):
     inputs = load_model(backbone=str(models / "clip")).model.inputs
     assert inputs.tokenizer.encode("Red  &amp;amp; BLUE") == inputs.tokenizer.encode("red & blue")
-    assert inputs.text("red " * 99)["tokens"][-1:].tolist() == inputs.tokenizer.suffix and inputs.cuts("red " * 99)
+    assert inputs.text("red " * 99)["tokens"][-1:].tolist() == inputs.tokenizer.suffix
+    assert inputs.tokenizer.count_cut(["red " * 99, "red"], inputs.length) == 1
 
 
 def test_the_first_siglips_sentencepiece_tokenizer_is_reproduced(tmp_path):

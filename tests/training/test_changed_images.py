@@ -18,7 +18,8 @@ def test_among_very_many_images_resuming_reads_only_those_that_changed(demo, dat
     torch.save(saved, "run/last.pth.tar")
     read = images_that_are_checked(monkeypatch)
     monkeypatch.setenv("TBPS_CACHE", "as_on_another_machine")
-    monkeypatch.setattr("tbps.training.data.MANY_IMAGES", 19)
+    for module in ("data", "saving"):
+        monkeypatch.setattr(f"tbps.training.{module}.MANY_IMAGES", 19)
     image = Path("set/imgs/camera_1/00003.png")
     image.write_bytes(image.read_bytes() + b"repaired")
     train(**flags | {"num_epoches": 2}, resume=True)

@@ -3,13 +3,14 @@
 import json
 import shutil
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from tbps.datasets.loaders import EpochSampler
+from tbps.datasets.loaders import EpochSampler, HardNegatives
 from tbps.datasets.sample import write_sample
 from tbps.evaluation.api import test as score
 from tbps.evaluation.compare import compare
@@ -83,6 +84,18 @@ def test_the_identity_sampler_gives_groups_of_distinct_identities():
     assert list(sampler) != first
     sampler.set_epoch(0, first_batch=2)
     assert list(sampler) == first[2:]
+
+
+def test_hard_negatives_put_those_who_are_described_alike_into_one_batch():
+    labels = np.arange(96) // 4
+    outfits = np.array(["a red coat and blue jeans", "a blue coat and red jeans", "Green Dress!"])[labels % 3]
+    captions = [f"person {pair} in {outfit}" for pair, outfit in enumerate(outfits)]
+    sampler = EpochSampler(labels, 8, 0, pairs_per_identity=2, hard_negatives=HardNegatives(captions, labels, 1))
+    assert len(set(sampler.batches.ravel())) == sampler.batches.size >= 88
+    assert all(len(set(batch)) == 4 for batch in labels[sampler.batches])
+    early = outfits[sampler.batches[:6]].reshape(-1, 4)  # later on, an outfit may have nobody left
+    assert (early == early[:, :1]).all() and len(set(early[:, 0])) == 3
+    assert list(sampler) == list(replace(sampler)) != list(replace(sampler, hard_negatives=None))
 
 
 def test_a_shortened_epoch_is_the_start_of_the_whole_one_and_a_feature_pass_still_sees_every_pair():
