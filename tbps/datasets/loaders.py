@@ -44,7 +44,7 @@ class HardNegatives:
         left = generator.choice(len(identities), min(len(identities), size + CANDIDATES), replace=False)
         for start in range(0, size, self.count + 1):
             vectors = self.vectors[identities[left[start:]]]
-            similarity = vectors[1:] @ vectors[0].toarray()
+            similarity = vectors[1:] @ vectors[[0]].toarray()[0]
             nearest = start + 1 + np.argsort(-similarity, kind="stable")[: self.count]
             left = np.concatenate([left[: start + 1], left[nearest], np.delete(left, nearest)[start + 1 :]])
         return left[:size]

@@ -16,8 +16,8 @@ from tbps.evaluation import results
 from tbps.evaluation.results import HEADERS, validations
 from tbps.evaluation.runs import SeedGroup
 from tbps.models.run_folder import read_steps
-from tbps.settings import Flags, as_typed, without_places
-from tbps.utils import EpochLine, StepLine, Summary, UnreadableImage, atomic_file, describe_environment, write_text
+from tbps.settings import Flags, as_typed, listed, without_places
+from tbps.utils import EpochLine, StepLine, Summary, UnreadableImage, atomic_file, write_text
 
 THUMBNAIL = (96, 224)
 DIRECTION_CONTROLS = re.compile("[\u202a-\u202e\u2066-\u2069]")  # they could reverse the page's own text
@@ -72,7 +72,7 @@ def write_report(
     if evaluation:
         result = evaluation["result"]
         facts["Scored with"] = results.how_scored(result)
-        facts["Versions"] = describe_environment(result.get("environment", {}))
+        facts["Versions"] = listed(result.get("environment", {}))
         cmc = range(1, len(evaluation["cmc"]) + 1), evaluation["cmc"]
         charts.insert(0, draw("CMC curve (%)", "rank", {"text to image": cmc}))
 

@@ -12,7 +12,6 @@ from functools import cache
 from importlib import import_module, invalidate_caches
 from importlib.metadata import entry_points
 from importlib.util import find_spec
-from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FunctionType
 
@@ -26,10 +25,11 @@ BUILT_IN_METHODS = (
     *("nafs", "cmpm", "clip", "irra", "rde", "tbps_clip"),
     *("phrases", "nam", "attributes", "cross_encoder", "tracks", "student"),
 )
-COLLECTING = ("append", "extend", "update", "setdefault")  # a global with such a call holds output, and not settings
+BOOKKEEPING = ("__firstlineno__", "__pydantic_", "__annotations")  # a class's attributes that change without its code
 
 Code = dict[str, bytes]  # files, by their paths from the folder that they are imported from
 _imported_code: dict[str, Code] = {}
+_outputs: dict[int, object] = {}  # by id, the lists and dicts that were once empty, and so are for collecting results
 
 
 def plugin_names(value: object, folder: Path = Path()) -> list[str]:
@@ -96,17 +96,20 @@ def _as_compiled(value: object, modules: set[str]) -> bytes:
                 waiting += [one.__code__, one.__defaults__, *inspect.getclosurevars(one).nonlocals.values()]
             case type():
                 followed.add(one)
-                waiting += [*one.__bases__, *(item for item in vars(one).items() if item[0] != "__firstlineno__")]
+                own = (item for item in vars(one).items() if not item[0].startswith(BOOKKEEPING))
+                waiting += [*one.__bases__, *own]
             case CodeType():
-                loads = [pair for pair in pairwise(dis.get_instructions(one)) if pair[0].opname == "LOAD_GLOBAL"]
-                used = [names.get(load.argval) for load, following in loads if following.argval not in COLLECTING]
+                used = [names.get(step.argval) for step in dis.get_instructions(one) if step.opname == "LOAD_GLOBAL"]
                 waiting += [one.co_code, one.co_names, one.co_consts, *used]
-            case tuple() | list() | dict():
+            case list() | dict() if not one:
+                _outputs[id(one)] = one
+            case tuple():
+                waiting += one
+            case list() | dict() if id(one) not in followed and id(one) not in _outputs:
+                followed.add(id(one))
                 waiting += one.items() if isinstance(one, dict) else one
-            case bytes() | str() | float() | int():
+            case bytes() | str() | float() | int() | object(tolist=_):  # type: ignore[misc]  # or a tensor
                 facts.append(one)
-            case object(tolist=values):  # type: ignore[misc]  # a tensor or an array
-                facts.append(values())
     return repr(facts).encode()
 
 

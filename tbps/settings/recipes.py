@@ -43,15 +43,15 @@ def rules_of(name: str) -> RecipeRules:
 def method_recipe(method: str) -> str:
     """Names the recipe that `--method` starts from when none is given, or returns "".
 
-    A plug-in's method has the recipe of the nearest method that it subclasses.
+    A plug-in's method has the recipe of the nearest class that is a method with one, or has a `default_recipe`.
     """
     if method == FIELDS["method"].default:  # the flags' defaults are made for it
         return ""
-    bases = entry.value.__mro__ if (entry := ENTRIES.get(f"method {method}")) else ()
-    inherited = [key.removeprefix("method ") for base in bases for key, one in ENTRIES.items() if one.value is base]
+    names = [method]
+    for base in entry.value.__mro__ if (entry := ENTRIES.get(f"method {method}")) else ():
+        names += [vars(base).get("default_recipe"), *(key.split()[1] for key in ENTRIES if ENTRIES[key].value is base)]
     recipes = {known: name for name in RECIPES for known in (name, rules_of(name).default_for_method) if known}
-    otherwise = getattr(entry.value, "default_recipe", "") if entry else ""
-    return next((recipes[name] for name in (method, *inherited) if name in recipes), otherwise)
+    return next((recipes[name] for name in names if name in recipes), "")
 
 
 def read_toml(path: Path) -> Flags:

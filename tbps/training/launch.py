@@ -40,7 +40,7 @@ from tbps.training.saving import describe_data
 from tbps.training.scored_features import starting_features
 from tbps.training.step import count_chunks, place, training_devices
 from tbps.training.trainer import Trainer
-from tbps.utils import describe_environment, distributed, exclusive, log, log_file
+from tbps.utils import distributed, exclusive, log, log_file
 from tbps.utils.devices import compute_dtype
 from tbps.utils.seeds import derive
 
@@ -89,10 +89,10 @@ def start_processes(settings: Settings) -> list[torch.device]:
     return devices
 
 
-def prepare_run(settings: Settings, resumed: Checkpoint | None = None, data: TrainingData | None = None) -> PreparedRun:
+def prepare_run(settings: Settings, resumed: Checkpoint | None = None) -> PreparedRun:
     """Makes the settings final, and reads and checks the data. Training, a dry run and a sweep's check all start here.
 
-    It loads no weights. `data` may be that of another run which reads the same.
+    It loads no weights.
     """
     started_from = settings.model_path or (resumed.data.get("started_from", "") if resumed else "")
     if resumed:
@@ -103,10 +103,7 @@ def prepare_run(settings: Settings, resumed: Checkpoint | None = None, data: Tra
         if not distributed.on_writer((sample / "reid_raw.json").exists):
             distributed.on_writer(partial(write_sample, sample))
         settings = settings.replace(image_dir=str(sample))
-    if data:  # it was checked for that run's method
-        method_class(settings.method).check_data(settings, data.annotations)
-    else:
-        data = read_training_data(settings, resumed)
+    data = read_training_data(settings, resumed)
     pairs = PairDataset(settings.image_dir, None, "train", settings.max_length, annotations=data.annotations)
     pairs.skips_unreadable = settings.skip_unreadable > 0
     pairs.shuffle_captions(settings.caption_noise, derive(settings.seed, "noise"))
@@ -145,7 +142,7 @@ def build_trainer(run: PreparedRun, devices: list[torch.device]) -> Trainer:
         log.warning("%s", warning)
     for note in departures(run.settings, len(devices) * distributed.world_size()):
         log.info("%s", note)
-    log.info("Versions: %s", describe_environment(record["environment"]))
+    log.info("Versions: %s", listed(record["environment"]))
     log.info(
         "Training on %s in %s with %d process(es), %d steps an epoch",
         ", ".join(map(str, devices)),

@@ -39,7 +39,6 @@ from tbps.utils import (
     limits,
     log,
     read_json,
-    read_text,
     write_text,
 )
 
@@ -52,13 +51,9 @@ START_AGAIN = "Delete that run, rename the variant, or change --out."
 FORMAT_VERSION = 1
 KEYS = ("format_version", "recipe", "plugin", "seeds", "settings", "variants", "grid", "test")
 SET_BY_THE_SWEEP = ("seed", "checkpoint_dir", "log_dir", "nsave", "resume", "overwrite")
+WEIGHT_SETTINGS = ("init_from", "backbone", "language_model", "model_path")
+WEIGHT_FILES = (BEST.as_posix(), "best*", "*.safetensors", "*.bin")  # the first of these in a folder stands for it
 FOLDER_NAME = re.compile(r'[^\x00-\x1f/\\:*?"<>|.][^\x00-\x1f/\\:*?"<>|]{0,199}')
-# The settings that decide what `read_training_data` gives. Variants that agree in them share it.
-DATA_SETTINGS = {
-    *("image_dir", "anno_dir", "generate_sample", "columns", "fields", "also_train_on", "validate_on"),
-    *("skip_unreadable", "select_on", "holdout", "split_seed", "group_repeats", "num_classes"),
-    *("scheduler", "plateau_metric", "adapt_setting", "adapt_metric", "eval_steps"),
-}
 
 
 @dataclass(frozen=True)
@@ -144,7 +139,7 @@ class SweepRun:
     test: Flags
     epochs: int
     data: str  # a digest of all the annotations and images. If it changes, the run checks its data and is tested again
-    weights: str  # a digest of the local files that its model starts from
+    weights: dict[str, int]  # by setting, a digest of each local file that its model starts from
 
     def is_finished(self) -> bool:
         """Whether it has trained to its last epoch, and its selected model has been tested as the sweep asks."""
@@ -167,8 +162,7 @@ class SweepRun:
         (self.folder / ERROR).unlink(missing_ok=True)
         try:
             flags: Flags = {**self.flags, **more}
-            if self.weights:
-                write_text(self.folder / STARTING_WEIGHTS, self.weights)
+            write_text(self.folder / STARTING_WEIGHTS, json.dumps(self.weights))
             trained = train(**flags, checkpoint_dir=self.folder, resume=True)
             machine = {name: flags[name] for name in ("device", "gpus", "num_workers") if name in flags}
             trained.test(**machine | self.test, json=self.folder / RESULT, log_dir=self.folder)
@@ -186,22 +180,27 @@ def plan_sweep(file: Path, out: Path, flags: Flags) -> list[SweepRun]:
     if "LOCAL_RANK" in os.environ:
         raise UserError("A sweep shares out its runs by itself, one to a GPU. Start it without torchrun.")
     sweep = read_sweep(file, flags)
+    resolved = []
+    for seed, (variant, values) in itertools.product(sweep.seeds, sweep.variants.items()):
+        with _naming(variant):
+            resolved.append((variant, seed, *_run_settings(values | {"seed": seed}, out / variant / f"seed_{seed}")))
+    tested_on = _test_settings(sweep.test)  # the variants have loaded their plug-ins by now
+
     runs: list[SweepRun] = []
     unfinished: dict[str, Settings] = {}  # of one run of each variant
     data_digest = cache(_data_digest)
     weights_digest = cache(_weights_digest)
-    for seed, (variant, values) in itertools.product(sweep.seeds, sweep.variants.items()):
+    for variant, seed, own, settings in resolved:
         folder = out / variant / f"seed_{seed}"
-        with _naming(variant):
-            own, settings = _run_settings(values | {"seed": seed}, folder)
-        weights = weights_digest(settings.init_from, settings.backbone, settings.language_model, settings.model_path)
-        if weights and (noted := folder / STARTING_WEIGHTS).is_file() and read_text(noted) != weights:
-            raise UserError(f"{folder} started from weights that have changed since. {START_AGAIN}")
-        tested_on = _test_settings(sweep.test)  # the variant has loaded its plug-ins by now
         data_sets = [(one.image_dir, one.anno_dir, *one.columns.items()) for one in (settings, tested_on)]
         data_sets += [(other, "") for other in (settings.validate_on, *settings.also_train_on)]
         with _naming(variant):
             data = " ".join(data_digest(*place) for place in data_sets if place[0])
+        weights = {name: digest for name in WEIGHT_SETTINGS if (digest := weights_digest(getattr(settings, name)))}
+        has_trained = any(folder.rglob("[!.]*.pth.tar")) and (folder / STARTING_WEIGHTS).is_file()
+        noted = read_json(folder / STARTING_WEIGHTS) if has_trained else {}
+        if changed := [name for name in weights if noted.get(name, weights[name]) != weights[name]]:
+            raise UserError(f"{folder} started from weights that have changed since (--{changed[0]}). {START_AGAIN}")
         runs.append(SweepRun(f"{variant}/seed_{seed}", folder, own, sweep.test, settings.num_epoches, data, weights))
         if not runs[-1].is_finished():
             unfinished.setdefault(variant, settings)
@@ -222,11 +221,10 @@ def _data_digest(image_dir: str, anno_dir: str, *columns: tuple[str, str]) -> st
     return str([*map(file_digest, annotations.layout.files), digest(images.tobytes())])
 
 
-def _weights_digest(*models: str) -> str:
-    """Digests the weights of those of these checkpoints, runs and model folders that are on this machine."""
-    places = [Path(model) for model in models if model]
-    files = (file for one in places for file in (one, one / BEST, *one.glob("*.safetensors"), *one.glob("*.bin")))
-    return " ".join(str(file_digest(file)) for file in sorted(files) if file.is_file())
+def _weights_digest(model: str) -> int | None:
+    """Digests the weights of a checkpoint, a run or a model's folder. A model on the hub gives None."""
+    inner = (file for pattern in WEIGHT_FILES for file in sorted(Path(model).glob(pattern)))
+    return next(map(file_digest, filter(Path.is_file, itertools.chain([Path(model)], inner))), None) if model else None
 
 
 @contextmanager
@@ -278,17 +276,13 @@ def _with_earlier_run(settings: Settings, folder: Path) -> Settings:
 def _preflight(variants: dict[str, Settings], test: Settings, split: str) -> None:
     """Raises the `UserError` that training a variant, or testing it on this split, would start with."""
     from tbps.datasets.annotations import load_annotations
-    from tbps.training.data import TrainingData
     from tbps.training.launch import check_model, prepare_run
 
     other_set = load_annotations(test.image_dir, test.anno_dir, columns=test.columns) if test.image_dir else None
-    last_read: dict[str, TrainingData] = {}
     with tempfile.TemporaryDirectory() as scratch:  # for a drawn data set
         for variant, settings in variants.items():
             with _naming(variant):
-                key = settings.model_dump_json(include=DATA_SETTINGS)
-                run = prepare_run(settings.replace(checkpoint_dir=scratch), data=last_read.get(key))
-                last_read = {key: run.data}
+                run = prepare_run(settings.replace(checkpoint_dir=scratch))
                 tested = other_set or run.data.annotations
                 if not tested.has(""):  # a set without splits is tested whole
                     tested.table_of(split)

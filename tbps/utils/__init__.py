@@ -54,7 +54,6 @@ from tbps.utils.process import (
     STOP_SIGNALS,
     collect_garbage_rarely,
     deferred_signals,
-    describe_environment,
     is_first_process,
     package_version,
 )

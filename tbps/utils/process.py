@@ -22,11 +22,6 @@ def package_version(name: str) -> str:
         return package_version("tbps-search") if name == "tbps" else "not installed"
 
 
-def describe_environment(found: dict[str, str]) -> str:
-    """Puts a result's `environment` into one line."""
-    return ", ".join(f"{name} {value}" for name, value in found.items())
-
-
 def is_first_process() -> bool:
     """Whether this is the one process of a torchrun launch that logs."""
     return os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ

@@ -147,9 +147,11 @@ NOTEBOOK = """
 import tbps, torch
 from tbps.methods.cmpm import Cmpm
 MARGIN, seed = 0.2, 0
-SCALES, SHIFT, calls = {"rows": [7]}, torch.tensor([5]), []
+SCALES, SHIFT, calls = {"rows": [7]}, torch.tensor([5]), {"sizes": []}
+SCALES["all"] = SCALES
+class Sizes(tbps.Options): own_size: int = 4
 def soften(x, power=2):
-    calls.append(len(x))
+    calls["sizes"].append(Sizes().own_size)
     return x.clamp(min=MARGIN) ** power * SCALES["rows"][0] + SHIFT
 class Base(Cmpm):
     own_losses = ("near",)
@@ -170,9 +172,17 @@ def test_a_notebooks_class_counts_as_code_with_all_that_it_uses_there(own_regist
 
     edits = [("* self", "/ self"), ("0.2", "0.3"), ("min=", "max="), ("=2", "=3"), ("near", "far"), ("False", "True")]
     edits += [("[7]", "[8]"), ("[5]", "[6]")]
-    assert digest() == digest("), []", "), [3]")  # what it collects is no part of its code
     assert len({digest(), *(digest(*edit) for edit in edits)}) == 1 + len(edits)
     assert digest() == digest("0.2, 0", "0.2, 1") == digest("a remark", "another") == digest("MARGIN,", "\nMARGIN,")
+
+
+def test_what_a_notebooks_code_collects_is_no_change_but_an_edit_in_place_is(own_registry):
+    exec(NOTEBOOK, names := {"__name__": "__main__"})
+    before = resolve({"recipe": "demo", "method": "own"}).plugin_digest
+    names["soften"](names["SHIFT"])
+    assert names["calls"]["sizes"] and resolve({"recipe": "demo", "method": "own"}).plugin_digest == before
+    names["SCALES"]["rows"][0] = 8
+    assert resolve({"recipe": "demo", "method": "own"}).plugin_digest != before
 
 
 def test_a_module_that_the_user_imported_is_run_as_it_is_recorded(pull, demo):
@@ -213,6 +223,8 @@ def test_a_method_starts_from_the_recipe_of_its_base_class(base, own_registry):
     parent = {"TwoBranch": TwoBranch, "DualEncoder": DualEncoder}.get(base) or method_class(base)
     register_method("own")(type("Own", (parent,), {}))
     assert resolve({"method": "own"}).from_recipe == recipes.get(base, base)
+    register_method("own")(type("Own", (parent,), {"default_recipe": "light"}))
+    assert resolve({"method": "own"}).from_recipe == "light"
 
 
 def test_a_plugin_that_is_left_out_is_a_change_and_an_older_run_says_that_it_cannot_tell(own_registry, caplog):

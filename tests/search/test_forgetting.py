@@ -16,7 +16,7 @@ from PIL import Image
 from tbps import Index, UserError, forget
 from tbps.footage import scanning
 from tbps.footage.video import read_frame
-from tbps.search.indexing import erasures
+from tbps.search.indexing import adding, erasures
 from tbps.search.records import ErasureRow
 from tbps.search.stores.folder import FolderStore
 from tests import videos as footage
@@ -148,6 +148,19 @@ def test_the_copies_of_a_deleted_crop_go_and_stay_out(by_number, crops, update, 
     picture.resize((70, 170)).save("clips/later.png")
     update()
     assert len(crops) == 23
+
+
+@pytest.mark.parametrize("detect", [False, True])
+def test_a_copy_goes_too_while_neither_file_can_be_read(detect, update):
+    Path("clips").mkdir()
+    picture = scene_at(1) if detect else scene({"red": (20, 4, 150, 88), "blue": (90, 40, 300, 150)})
+    picture.save("clips/a.png")
+    picture.save("clips/b.jpg", quality=95)
+    scene({"green": (150, 4, 180, 88)}).save("clips/other.png")
+    update(**{"detect": True} if detect else {})
+    number = Index("index").search("red", within="a.png")[0].number
+    Path("clips").rename("unmounted")
+    assert forget("index", number) == (2, ["a.png", "b.jpg"])
 
 
 def test_a_person_in_a_deleted_still_stays_out_of_its_copy(update):
@@ -409,13 +422,16 @@ def test_neither_a_touch_nor_a_fresh_copy_escapes_the_retention_period(update, m
     assert "2 people who were forgotten" in update().err and people() == ["red"]
 
 
-def test_a_touched_file_that_a_longer_period_lets_in_again_keeps_its_age(update):
+def test_a_touched_file_that_a_longer_period_lets_in_again_keeps_its_age(update, tbps, monkeypatch):
     film_days_ago("clips/a.mp4", 40, who=["red"])
     update(detect=True)
     forget("index", before="30d", yes=True)
     Path("clips/a.mp4").touch()
     update()
     forget("index", before="50d")
+    with monkeypatch.context() as patch:
+        patch.setattr(adding, "scan_video", Mock(side_effect=KeyboardInterrupt))
+        tbps("index", "clips", out="index", status=130)
     update()
     assert people() == ["red"] and forget("index", before="35d", yes=True).items == 3
 

@@ -9,7 +9,7 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
@@ -77,7 +77,6 @@ class Adder:
     encoder: Callable[[], BaseEncoder]
     changes: Changes
     on_files: Callable[[int], object] = lambda _: None  # is told how many more are done
-    read_before: Mapping[tuple[bytes, int], float] = field(default_factory=dict)  # their times, by name and size
 
     def __post_init__(self) -> None:
         self.info = self.store.info()
@@ -86,9 +85,12 @@ class Adder:
         self.with_expired = cache(lambda: Erasures(self.store.erasures(with_expired=True)))
         self.kept_from = self.info.kept_from or -math.inf
         self.expired: dict[int | None, float] = {}  # the times of indexed files from before that, by their digests
+        self.read_before: dict[bytes, float] = {}  # the times of the files that are to be read again, by their names
 
     def add(self, files: Sequence[FoundFile], detection: Detection | None) -> None:
         """Adds the people whom the `detection` finds in these files, or without one the files as crops."""
+        earlier = self.store.files_where("digest = 0 AND name IN ?", [file.name for file in files])
+        self.read_before = {file.name: file.taken for file in earlier}
         if self.info.kept_from:
             sizes = [file.size for file in files]
             alike = self.store.files_where("digest != 0 AND taken < ? AND size IN ?", self.kept_from, sizes)
@@ -100,7 +102,7 @@ class Adder:
 
     def _dated(self, file: File) -> File:
         """A file that does not state its time is as old as when it was first read, or as its expired original."""
-        taken = self.read_before.get((file.name, file.size)) or self.expired.get(file.digest, file.taken)
+        taken = self.read_before.get(file.name) or self.expired.get(file.digest, file.taken)
         return replace(file, taken=taken) if file.time_source == GUESS else file
 
     def _screening(self, file: File) -> Screening:
@@ -160,14 +162,17 @@ class Adder:
         if not files:
             return
         with (
+            ThreadPoolExecutor(self.encoder().decoders) as readers,
             ThreadPoolExecutor(1) as writer,
             closing(self.encoder().embed_files(self.root, [os.fsdecode(file.name) for file in files])) as batches,
         ):
             writing = writer.submit(lambda: None)  # the first batch has nothing to wait for
             for batch in batches:
                 self.changes.unreadable += batch.errors
+                found = [files[number] for number in batch.numbers]
+                tracks = readers.map(self._track_of_crop, found)
                 writing.result()
-                writing = writer.submit(self._store_crops, [files[number] for number in batch.numbers], batch.features)
+                writing = writer.submit(self._store_crops, found, tracks, batch.features)
                 self.on_files(len(batch.numbers) + len(batch.errors))
             writing.result()
 
@@ -186,16 +191,16 @@ class Adder:
                 return False
         return True
 
-    def _store_crops(self, found: list[FoundFile], features: Arrays) -> None:
+    def _store_crops(self, found: list[FoundFile], tracks: Iterable[Track], features: Arrays) -> None:
         records = list(map(self._record, found))
-        if files := {file: self._unexpired(file, [self._track_of_crop(file)]) for file in records if file}:
+        if files := {file: self._unexpired(file, [one]) for file, one in zip(records, tracks, strict=True) if file}:
             rows = [row for row, file in enumerate(records) if file and files[file]]
             self.store.add(files, {name: array[rows] for name, array in features.items()})
             self.changes.encoded += len(files)
         if self.store.is_wanted():
             raise StartAgain
 
-    def _track_of_crop(self, file: File) -> Track:
+    def _track_of_crop(self, file: FoundFile) -> Track:
         """Gives the one sighting that a crop is."""
         with suppress(UnreadableImage):  # it has gone since it was encoded
             crop = load_image(self.info.path_of(file.name), enough=(256, 256))

@@ -10,7 +10,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
-from itertools import accumulate
+from itertools import accumulate, compress
 
 import numpy as np
 from PIL import Image
@@ -18,7 +18,7 @@ from PIL import Image
 from tbps.datasets.images import are_copies, are_dressed_alike, hash_rows, matches_hash, mirrored_hash, perceptual_hash
 from tbps.datasets.scan import digest
 from tbps.footage.detection import box_iou
-from tbps.footage.tracks import FrameRef
+from tbps.footage.tracks import Appearance, Box, FrameRef
 from tbps.search.records import ErasureRow
 
 SAME_BOX = 0.5  # intersection over union
@@ -180,6 +180,14 @@ class Screening:
             return True
         hashes = hash_rows(perceptual_hash(picture) + mirrored_hash(picture))
         return any(are_copies(self._known.crop_hashes, phash[None]).any() for phash in hashes)
+
+    def knows_stored(self, appearance: Appearance, box: Box | None) -> bool:
+        """Says whether an indexed sighting is a copy of a forgotten one, by just what the index has kept of it."""
+        hashes = self._known.crop_hashes
+        if box:
+            is_there = _in_boxes(self._known.regions * np.tile(appearance.frame_size, 2), np.array([box]))[:, 0]
+            hashes = _hashes_of(compress(self._known.appearances, is_there))
+        return bool(are_copies(hashes, hash_rows(bytes.fromhex(appearance.hash))).any())
 
     def __call__(self, picture: Image.Image, ref: FrameRef | None, people: np.ndarray) -> list[bool]:
         """Says for each detection whether it is someone who has been forgotten. It may raise `ForgottenVideo`."""

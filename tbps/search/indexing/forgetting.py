@@ -193,7 +193,7 @@ def _shows_erased(store: Store, screening: Screening, match: Match) -> bool:
             return screening.is_forgotten_crop(read_whole(match))
         boxes = [one.box for one in store.sightings_in([match.file.name]) if one.frame == match.frame]
         return screening(read_whole(match), None, np.array(boxes))[boxes.index(match.box)]
-    return False
+    return match.sighting.appearance is not None and screening.knows_stored(match.sighting.appearance, match.box)
 
 
 class _Plan:

@@ -75,14 +75,20 @@ class Update:
             if self.source.is_dir() and not self.drop_missing:
                 self._keep_missing_drives(listing, root, changes)
             self._set_info(root)
-            listing.keep([file.name for file in store.files_named(listing.grown()) if _reopen(store, file)])
-            to_read_again = store.files_where("time_source = 'guess' AND digest = 0")  # see `_unread`
+            listing.keep(
+                [
+                    file.name
+                    for file in store.files_named(listing.lost_but_named("p.size > k.size"))
+                    if _reopen(store, file)
+                ]
+            )
+            _clear_unread(store, listing)
             _drop(store, listing, changes)
             _follow_moves(store, listing)
             _apply_clocks(store, self.clocks)
             if not store.info().model.is_same_as(self.model.record):
                 change_model(store, self.model, changes)
-            self._add(listing, changes, {(file.name, file.size): file.taken for file in to_read_again})
+            self._add(listing, changes)
         for file in store.files(with_problem=True):
             if file.is_held_back:
                 changes.held_back[root / os.fsdecode(file.name)] = file.problem
@@ -138,11 +144,11 @@ class Update:
             needs_copy = not copy or record.origin != earlier.model.origin
             self.store.set_info(replace(info, model=record), self.model.saver() if needs_copy else None)
 
-    def _add(self, listing: "Listing", changes: Changes, read_before: Mapping[tuple[bytes, int], float]) -> None:
+    def _add(self, listing: "Listing", changes: Changes) -> None:
         to_do = sum(map(len, listing.to_do()))
         changes.unchanged = max(listing.present - to_do - changes.encoded, 0)  # an earlier try may have added some
         with progress(None, "Indexing", unit="files", total=to_do) as bar:
-            adder = Adder(self.store, self.model.get, changes, bar.update, read_before)
+            adder = Adder(self.store, self.model.get, changes, bar.update)
             for files in listing.to_do():
                 adder.add(files, self.detection)
 
@@ -207,6 +213,14 @@ def _reopen(store: Store, file: File) -> bool:
     return True
 
 
+def _clear_unread(store: Store, listing: "Listing") -> None:
+    """Removes the sightings of the `_unread` files. Their records, which hold their age, stay for now."""
+    if names := listing.lost_but_named("p.size = k.size AND k.stamp = 0 AND k.digest = 0"):
+        records = {file.name: replace(file, ending=None) for file in store.files_named(names)}
+        store.replace_files(records, [match.number for match in store.sightings_in(names)])
+        listing.keep(names)
+
+
 def _drop(store: Store, listing: "Listing", changes: Changes) -> None:
     changes.dropped += len(listing.gone())
     for names in listing.lost():
@@ -248,7 +262,7 @@ def _moved(info: IndexInfo, earlier: File, found: FoundFile, content: int) -> Fi
 
 
 def _unread(file: File) -> File:
-    """Gives a record that no file matches, so that an update drops it and adds the file afresh."""
+    """Gives a record that no file matches, so that an update adds the file afresh."""
     return replace(file, stamp=0, digest=0, progress=None)
 
 
@@ -340,9 +354,9 @@ class Listing:
         for part in self._in_parts("SELECT name FROM known"):
             yield [name for (name,) in part]
 
-    def grown(self) -> list[bytes]:
-        """Lists those of the `lost` names that a larger file has now."""
-        query = "SELECT name FROM known k JOIN present p USING (name) WHERE p.size > k.size AND was IS NULL"
+    def lost_but_named(self, condition: str) -> list[bytes]:
+        """Lists the `lost` names that a file still has, where `k` (known) and `p` (present) meet a condition."""
+        query = f"SELECT name FROM known k JOIN present p USING (name) WHERE {condition} AND was IS NULL"
         return [name for (name,) in self._run(query)]
 
     def keep(self, names: list[bytes]) -> None:
