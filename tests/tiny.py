@@ -70,7 +70,7 @@ def flags_for(method, models, data, **changes):
         "rde": {"backbone": models / "siglip", "caption_noise": 0.2},
         "tbps_clip": {"backbone": models / "clip"},
         "best": {"backbone": models / "siglip", "frozen_layers": 1, "frozen_text_layers": 1, "ema_decay": 0.9},
-        "nam": {"recipe": "pretrain", "backbone": models / "siglip", "frozen_layers": 0},
+        "nam": {"backbone": models / "siglip", "frozen_layers": 0},
         "cross_encoder": {
             "recipe": "rerank",
             "backbone": models / "clip",

@@ -9,7 +9,7 @@ import tbps
 from tbps.adaptation import CAPTIONS_EACH, DEFAULT_CAPTIONER
 from tbps.cli.parser import Parser, argument, command, repeatable, setting_flags, switch
 from tbps.datasets import abridged
-from tbps.settings import ABOUT, PLUGIN_SETTINGS, RECIPES, scopes
+from tbps.settings import ABOUT, LISTED_RECIPES, PLUGIN_SETTINGS, scopes
 from tbps.utils import is_first_process, write_json
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def plugin_flags(parser: Parser) -> None:
     lambda parser: parser.add_argument("--help-all", action="help", help="show this help with every flag, and exit"),
     _training_flags,
     usage="tbps train [--recipe NAME] [flags]",
-    epilog=f"Recipes: {', '.join(RECIPES)}. A flag --X that takes no value is turned off by --no_X.",
+    epilog=f"Recipes: {LISTED_RECIPES}. A flag --X that takes no value is turned off by --no_X.",
 )
 def train(**options: Any) -> None:
     outcome = tbps.train(**options)

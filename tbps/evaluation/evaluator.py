@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -58,7 +57,7 @@ class Evaluator:
             stages=second_stages(encoder),
         )
         scored = ScoredSplit(self.split, table, self.content, encoder, distractors, rerank_weight)
-        scored.result["cut_captions"] = self._cut_captions
+        scored.result["cut_captions"] = encoder.tokenizer.count_cut(self.split.captions, encoder.max_length)
         add_scoring(scored.result, encoder, {} if rerank_weight is None else {"rerank_weight": rerank_weight})
         return scored
 
@@ -78,10 +77,6 @@ class Evaluator:
                 encoded.append(as_tensors(encoder.image_batch(pixels)))
         batches = distributed.gather_batches(encoded, encoder.device if isinstance(encoder, TorchEncoder) else CPU)
         return concatenate(batches[: len(gallery)]), [batch["embedding"] for batch in batches[len(gallery) :]]
-
-    @cached_property
-    def _cut_captions(self) -> int:
-        return self.encoder.tokenizer.count_cut(self.split.captions, self.encoder.max_length)
 
 
 def add_scoring(result: Result, encoder: BaseEncoder, options: dict[str, object]) -> None:

@@ -4,8 +4,8 @@ import base64
 import io
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cache
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,17 +76,7 @@ def write_report(
         cmc = range(1, len(evaluation["cmc"]) + 1), evaluation["cmc"]
         charts.insert(0, draw("CMC curve (%)", "rank", {"text to image": cmc}))
 
-    @cache
-    def picture(name: str) -> str:
-        try:
-            return data_url("jpeg", jpeg(Path(image_root or "", name), THUMBNAIL))
-        except UnreadableImage:  # it has gone since it was scored; the page then shows its name
-            return "data:,"
-
-    def plain(value: object) -> object:
-        return DIRECTION_CONTROLS.sub("", value) if type(value) is str else value
-
-    pages = Environment(loader=PackageLoader("tbps", "evaluation"), autoescape=True, finalize=plain)
+    pages = Environment(loader=PackageLoader("tbps", "evaluation"), autoescape=True, finalize=_plain)
     pages.filters["name"] = lambda path: Path(path).name if path.startswith("..") or Path(path).is_absolute() else path
     page = pages.get_template("report.html").render(
         title=title,
@@ -94,10 +84,20 @@ def write_report(
         settings={name: as_typed(name, value) for name, value in without_places(settings, settings).items()},
         charts=charts,
         evaluation=evaluation,
-        picture=image_root and picture,
+        picture=image_root and cache(partial(_thumbnail, image_root)),
         results=results,  # the page words its scores as the log does
     )
     write_text(path, page)
+
+
+def _plain(value: object) -> object:
+    return DIRECTION_CONTROLS.sub("", value) if type(value) is str else value
+
+
+def _thumbnail(root: Path, name: str) -> str:
+    with suppress(UnreadableImage):
+        return data_url("jpeg", jpeg(root / name, THUMBNAIL))
+    return "data:,"  # it has gone since it was scored; the page then shows its name
 
 
 def data_url(kind: str, content: bytes) -> str:

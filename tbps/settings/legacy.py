@@ -56,8 +56,8 @@ FORMAT_1_DEFAULTS = OLD_INDEX_DEFAULTS | {
 def may_come_from(stored: Flags, settings: CoreSettings) -> bool:
     """Tells whether a stored run began with the recipe of `settings`. For an old run, only the method can tell."""
     if stored["from_recipe"] == UNRECORDED:
-        method_then = "clip" if settings.method == "phrases" else settings.method  # as `best` and `fast` had
-        return settings.from_recipe == UNRECORDED or stored["method"] == method_then
+        method_then = {"best": "clip", "fast": "clip", "pretrain": "nam"}.get(settings.from_recipe)
+        return settings.from_recipe == UNRECORDED or stored["method"] in (settings.method, method_then)
     return stored["from_recipe"] == settings.from_recipe
 
 

@@ -29,6 +29,7 @@ class RecipeRules:
     """What a built-in recipe says of itself, in its table `[built-in]`. In a user's file, that table is ignored."""
 
     default_for_method: str = ""  # `--method` with this name starts from the recipe
+    is_listed: bool = True  # one that is not has shown no gain, and is there for the runs and recipes that name it
     kept_of_init_from: Sequence[str] = ()  # these settings come from the checkpoint, and not from the recipe
     applied_to_a_cnn: Sequence[str] = ()  # if any, a checkpoint without a backbone takes only these from the recipe
 
@@ -60,6 +61,9 @@ def read_toml(path: Path) -> Flags:
         return tomllib.loads(read_text(path))
 
 
+LISTED_RECIPES = ", ".join(name for name in RECIPES if rules_of(name).is_listed)
+
+
 def read_recipe(name: str, derived: tuple[Path, ...] = (), *, plugins: bool = True, built_in: bool = True) -> Flags:
     """Reads a recipe's values, and lays them over those of the recipe that its `base` names.
 
@@ -70,7 +74,7 @@ def read_recipe(name: str, derived: tuple[Path, ...] = (), *, plugins: bool = Tr
         return {}
     path = FOLDER / f"{name}.toml" if name in RECIPES else Path(name)
     if not path.is_file():
-        raise UserError(f"There is no recipe {name!r}. Give --recipe a TOML file or one of: {', '.join(RECIPES)}.")
+        raise UserError(f"There is no recipe {name!r}. Give --recipe a TOML file or one of: {LISTED_RECIPES}.")
     if path.resolve() in derived:
         raise UserError(f"The recipe {path} is its own base. Remove its `base` line.")
     values = read_toml(path) | ({"from_recipe": name} if name in RECIPES else {})

@@ -219,7 +219,7 @@ def test_an_index_refuses_other_code_than_it_was_encoded_with(pull, demo, data, 
 
 @pytest.mark.parametrize("base", ["nafs", "cmpm", "irra", "phrases", "nam", "attributes", "TwoBranch", "DualEncoder"])
 def test_a_method_starts_from_the_recipe_of_its_base_class(base, own_registry):
-    recipes = {"phrases": "best", "nam": "pretrain", "attributes": "market", "TwoBranch": "cmpm", "DualEncoder": "clip"}
+    recipes = {"phrases": "best", "attributes": "market", "TwoBranch": "cmpm", "DualEncoder": "clip"}
     parent = {"TwoBranch": TwoBranch, "DualEncoder": DualEncoder}.get(base) or method_class(base)
     register_method("own")(type("Own", (parent,), {}))
     assert resolve({"method": "own"}).from_recipe == recipes.get(base, base)

@@ -12,7 +12,7 @@ REAL = os.environ.get("TBPS_CUDA_CHECKS") == "real"
 
 
 # These differ from another recipe only in their numbers. Pretend GPUs are slow, and would run the same code again.
-VARIANTS = () if REAL else ("best_v1", "fast", "clip", "cmpm", "tbps_clip_simplified")
+VARIANTS = () if REAL else ("best_v1", "fast", "pretrain", "clip", "cmpm", "tbps_clip_simplified")
 
 
 @pytest.fixture(params=[name for name in RECIPES if name not in VARIANTS])

@@ -17,7 +17,7 @@ def test_a_word_that_no_patch_resembles_is_masked_more_often():
 
 @pytest.mark.parametrize("kind", ["clip", "siglip"])
 def test_training_masks_the_stated_share_of_the_words_and_nothing_else(kind, models, data):
-    stepper, batch = tiny.build(tiny.recipe_flags("pretrain", models, data, backbone=models / kind, masked_share=0.4))
+    stepper, batch = tiny.build(tiny.recipe_flags("nam", models, data, backbone=models / kind, masked_share=0.4))
     model, read = stepper.model, []
     model.language_model.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0]))
     model(batch), model.eval()(batch)
@@ -36,5 +36,8 @@ def test_a_patch_is_projected_as_if_it_were_pooled_alone(models):
     torch.testing.assert_close(tower.project_patches(outputs[0])[:, 0], pooled)
 
 
-def test_the_method_nam_starts_from_the_pretraining_recipe():
-    assert resolve({"method": "nam"}).stored() == resolve({"recipe": "pretrain"}).stored()
+def test_the_method_nam_is_pretraining_with_masks_and_is_no_longer_offered(refused):
+    masked = resolve({"method": "nam"}).stored()
+    assert masked == resolve({"recipe": "pretrain"}).stored() | {"method": "nam", "from_recipe": "nam"}
+    offered = refused("train", recipe="unknown").split("one of: ")[1].rstrip(".\n").split(", ")
+    assert "pretrain" in offered and "nam" not in offered

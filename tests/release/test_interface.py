@@ -10,7 +10,11 @@ from tests.release import interface
 
 RENAMED_RECIPES = {  # as the changelog says
     "09b2e41": {"best": {"recipe": "best_v1"}},
-    "dd64ac5": {"best": {"recipe": "best_v2"}, "fast": {"recipe": "best_v2", "image_size": "192x96", "num_epoches": 2}},
+    "dd64ac5": {
+        "pretrain": {"recipe": "nam"},
+        "best": {"recipe": "best_v2"},
+        "fast": {"recipe": "best_v2", "image_size": "192x96", "num_epoches": 2},
+    },
 }
 each_release = pytest.mark.parametrize("release", RENAMED_RECIPES)
 

@@ -75,13 +75,8 @@ class Update:
             if self.source.is_dir() and not self.drop_missing:
                 self._keep_missing_drives(listing, root, changes)
             self._set_info(root)
-            listing.keep(
-                [
-                    file.name
-                    for file in store.files_named(listing.lost_but_named("p.size > k.size"))
-                    if _reopen(store, file)
-                ]
-            )
+            grown = store.files_named(listing.lost_but_named("p.size > k.size"))
+            listing.keep([file.name for file in grown if _reopen(store, file)])
             _clear_unread(store, listing)
             _drop(store, listing, changes)
             _follow_moves(store, listing)
