@@ -40,4 +40,4 @@ def test_the_method_nam_is_pretraining_with_masks_and_is_no_longer_offered(refus
     masked = resolve({"method": "nam"}).stored()
     assert masked == resolve({"recipe": "pretrain"}).stored() | {"method": "nam", "from_recipe": "nam"}
     offered = refused("train", recipe="unknown").split("one of: ")[1].rstrip(".\n").split(", ")
-    assert "pretrain" in offered and "nam" not in offered
+    assert "pretrain" in offered and {"nam", "rerank"}.isdisjoint(offered)
