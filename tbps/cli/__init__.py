@@ -1,14 +1,14 @@
 """The command line. It imports nothing heavy until the flags are known to be sound."""
 
 import io
-import logging
 import os
 import sys
 from collections.abc import Collection, Sequence
+from logging import INFO, WARNING
 from pathlib import Path
 
 from tbps.cli import models, search  # noqa: F401  importing each declares its commands
-from tbps.cli.parser import COMMANDS, Command, Parser, build_parser
+from tbps.cli.parser import COMMANDS, Parser, build_parser
 from tbps.settings import load_named_plugins, method_recipe, read_recipe
 from tbps.utils import (
     Interrupted,
@@ -52,7 +52,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser = _parser_for(arguments)
         name, options = parser.parse_command(arguments)
         own_flags = parser.flags_of(name)
-        _prepare(COMMANDS[name])
+        from tbps.utils.cache import tidy_cache  # --help does not wait for the libraries that the cache needs
+
+        tidy_cache()
+        log = COMMANDS[name].log
+        start_logging(None, sys.stdout if log == "stdout" else sys.stderr, WARNING if log == "warnings" else INFO)
         return COMMANDS[name].run(**options) or 0
     except BrokenPipeError:  # as in `tbps search ... | head`
         return 141
@@ -86,15 +90,6 @@ def _parser_for(arguments: Sequence[str] | None) -> Parser:
             for variant in read_sweep(Path(file), {}).variants.values():
                 load_named_plugins(variant)
     return build_parser(every_flag="--help-all" in others, recipe=recipe)
-
-
-def _prepare(command: Command) -> None:
-    """Tidies the cache, and starts the log. --help does not wait for the libraries that the cache needs."""
-    from tbps.utils.cache import tidy_cache
-
-    tidy_cache()
-    console = sys.stdout if command.log == "stdout" else sys.stderr
-    start_logging(console=console, level=logging.WARNING if command.log == "warnings" else logging.INFO)
 
 
 def _explain(error: Exception, own_flags: Collection[str]) -> str | None:

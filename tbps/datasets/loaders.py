@@ -21,6 +21,7 @@ from tbps.utils.seeds import derive
 
 MANY_PAIRS = 2_000_000  # past this number, the identities of a batch are drawn by arrays alone
 MOST_WORKERS = 16
+MOST_COMPARED_PAIRS = 250_000  # for `HardNegatives`, which needs about 1 GB for so many
 WORD_COLUMNS = 2**16  # that the words and the pairs of words are hashed to
 CANDIDATES = 256  # who are drawn for a batch's hard negatives, so that those get no harder as the data grows
 
@@ -32,7 +33,8 @@ class HardNegatives:
     """
 
     def __init__(self, captions: Iterable[str], labels: np.ndarray, count: int) -> None:
-        columns = [_columns(caption) for caption in captions]
+        phrases = ({"", *words, *map(" ".join, pairwise(words))} for words in map(words_with_letters, captions))
+        columns = [np.array([zlib.crc32(one.encode()) % WORD_COLUMNS for one in own], np.int32) for own in phrases]
         rows = np.repeat(labels, [len(found) for found in columns])
         counts = csr_array((np.ones(len(rows), np.float32), (rows, np.concatenate(columns))))
         weighted = counts * np.log(counts.shape[0] / (counts > 0).sum(0).clip(min=1))
@@ -48,12 +50,6 @@ class HardNegatives:
             nearest = start + 1 + np.argsort(-similarity, kind="stable")[: self.count]
             left = np.concatenate([left[: start + 1], left[nearest], np.delete(left, nearest)[start + 1 :]])
         return left[:size]
-
-
-def _columns(caption: str) -> np.ndarray:
-    words = words_with_letters(caption.lower())
-    phrases = {"", *words, *map(" ".join, pairwise(words))}
-    return np.array([zlib.crc32(phrase.encode()) % WORD_COLUMNS for phrase in phrases], np.int32)
 
 
 @dataclass(eq=False)

@@ -266,9 +266,10 @@ class ImageTable:
     content: np.ndarray  # digests of the files
     split: np.ndarray  # places in `SPLITS`
 
-    def contents_of(self, split: str) -> np.ndarray:
-        """Gives the digests of one split's images, in the records' order."""
-        return self.content[self.split == SPLITS.index(split)]
+    @property
+    def trained(self) -> np.ndarray:
+        """The digests of the training images, in the records' order."""
+        return self.content[self.split == SPLITS.index("train")]
 
     def splits_of(self, root: Path, paths: "PackedStrings") -> list[str]:
         """Gives each of these images the split that its content has here, or "". The path only breaks ties."""

@@ -161,7 +161,7 @@ class Checkpoint:
             return SeenImages.none(complete=False)
         hashes = [self.data["seen_looks"].numpy()] if "seen_looks" in self.data else []
         before = SeenImages(self.data["seen_before"].numpy(), self.data["seen_completely"], *hashes)
-        return before.including(images.contents_of("train"))
+        return before.including(images.trained)
 
     @property
     def scored_weights(self) -> dict[str, Tensor]:

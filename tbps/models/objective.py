@@ -97,11 +97,9 @@ register_loss("constraints_images")(lambda batch: losses.identity_spread(batch.f
 register_loss("constraints_text")(lambda batch: losses.identity_spread(batch.features["text"], batch.labels))
 register_loss("cmpm")(lambda batch: losses.cmpm(batch.pair[0], batch.pair[1], batch.labels))
 register_loss("cmpc")(lambda batch: losses.cmpc(batch.pair[0], batch.pair[1], batch.labels, batch.objective.W))
-
-
-@register_loss("image_nce")
-def _image_nce(batch: Batch) -> Tensor:
-    return losses.image_nce(batch.features["image"], batch.labels, batch.settings.view_temperature)
+register_loss("image_nce")(
+    lambda batch: losses.image_nce(batch.features["image"], batch.labels, batch.settings.view_temperature)
+)
 
 
 @register_loss("id")

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from tbps.datasets.annotations import describe_counts, log_annotations
-from tbps.datasets.loaders import EpochSampler, HardNegatives
+from tbps.datasets.loaders import MOST_COMPARED_PAIRS, EpochSampler, HardNegatives
 from tbps.datasets.pedes import PairDataset
 from tbps.datasets.sample import write_sample
 from tbps.evaluation.evaluator import Evaluator
@@ -109,8 +109,8 @@ def prepare_run(settings: Settings, resumed: Checkpoint | None = None) -> Prepar
     pairs.shuffle_captions(settings.caption_noise, derive(settings.seed, "noise"))
     per_identity = 0 if settings.sampler == "random" else settings.pairs_per_identity
     balanced = settings.sampler == "balanced"
-    captions = (pairs.captions[caption] for caption in pairs.caption_of_pair)
-    negatives = HardNegatives(captions, pairs.labels, settings.hard_negatives) if settings.hard_negatives else None
+    count = settings.hard_negatives if settings.sampler == "identity" and len(pairs) <= MOST_COMPARED_PAIRS else 0
+    negatives = HardNegatives(pairs.captions.take(pairs.caption_of_pair), pairs.labels, count) if count else None
     sampler = EpochSampler(
         pairs.labels, settings.batch_size, settings.seed, per_identity, balanced, settings.epoch_steps, negatives
     )
@@ -244,6 +244,8 @@ def log_plan(settings: Settings, data: TrainingData) -> None:
         log.warning("With this method, losses and schedule, these flags have no effect: %s", ", ".join(idle))
     if not data.made and (idle := [f"--{name}" for name in ("holdout", "split_seed") if settings.given(name)]):
         log.warning("No split has to be made, so these flags have no effect: %s", ", ".join(idle))
+    if settings.hard_negatives and data.annotations.counts()["train"][2] > MOST_COMPARED_PAIRS:
+        log.warning("--hard_negatives has no effect on more than %s training pairs", f"{MOST_COMPARED_PAIRS:,}")
     if settings.back_translation and not data.annotations.table_of("train").has_paraphrases.any():
         log.warning("--back_translation has no effect, because the annotations have no column captions_bt")
 

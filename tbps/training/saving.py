@@ -207,7 +207,6 @@ def describe_data(
     Training adds only what it alone finds out: the score `before_training`, and the images that prove `unreadable`.
     """
     images = data.images.table
-    trained = images.contents_of("train")
     with distributed.shared_errors():
         if resumed:
             before = legacy.seen_by_resumed(resumed)
@@ -215,12 +214,12 @@ def describe_data(
             before = open_checkpoint(settings.init_from).seen_images if settings.init_from else SeenImages.none()
     sightings = sighting_digests(data.annotations.table_of("train").paths)
     before = before.including(sightings[sightings != 0])
-    seen = before.including(trained, _new_hashes(data, before))
+    seen = before.including(images.trained, _new_hashes(data, before))
     if resumed and resumed.images and (changed := len(np.setdiff1d(images.content, resumed.images.content))):
         log.warning("%s of the run's images have changed since it was last saved", f"{changed:,}")
 
     earlier = resumed.data if resumed else DataRecord()
-    contents = digest(trained.tobytes() + data.images.scored.tobytes())
+    contents = digest(images.trained.tobytes() + data.images.scored.tobytes())
     if earlier.get("images_digest", contents) != contents and not settings.skip_unreadable:
         raise UserError("Cannot resume with changed images. Restore them, or start a new run with --init_from.")
     source = data.annotations.layout.source
@@ -237,10 +236,10 @@ def describe_data(
         skipped=torch.from_numpy(data.images.skipped),
         unreadable=earlier.get("unreadable", []),
         images={name: torch.from_numpy(column) for name, column in vars(images).items()},
-        seen_before=torch.from_numpy(before.without(trained)),
+        seen_before=torch.from_numpy(before.without(images.trained)),
         seen_completely=before.complete,
         seen_looks=torch.from_numpy(seen.perceptual_hashes.copy()),
-        training_digest=f"{digest(annotated.encode() + trained.tobytes()) % 2**64:016x}",
+        training_digest=f"{digest(annotated.encode() + images.trained.tobytes()) % 2**64:016x}",
         environment=environment(device) | _commits(settings),
     )
     if "before_training" in earlier:
@@ -261,7 +260,7 @@ def _commits(settings: Settings) -> dict[str, str]:
 def _new_hashes(data: TrainingData, before: SeenImages) -> np.ndarray | None:
     """Computes the perceptual hashes of the training images that are new to the model, on one process for all."""
     paths = data.annotations.table_of("train").paths
-    contents = data.images.table.contents_of("train")
+    contents = data.images.table.trained
     hashed = before.digests if len(before.perceptual_hashes) else contents[:0]
     rows = np.flatnonzero(~np.isin(contents, hashed))
     if len(rows) > MANY_IMAGES:

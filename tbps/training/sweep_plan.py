@@ -223,8 +223,8 @@ def _data_digest(image_dir: str, anno_dir: str, *columns: tuple[str, str]) -> st
 
 def _weights_digest(model: str) -> int | None:
     """Digests the weights of a checkpoint, a run or a model's folder. A model on the hub gives None."""
-    inner = (file for pattern in WEIGHT_FILES for file in sorted(Path(model).glob(pattern)))
-    return next(map(file_digest, filter(Path.is_file, itertools.chain([Path(model)], inner))), None) if model else None
+    files = [Path(model), *(file for pattern in WEIGHT_FILES for file in sorted(Path(model).glob(pattern)))]
+    return next(map(file_digest, filter(Path.is_file, files)), None) if model else None
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tbps.search.records import IndexInfo
+from tbps.search.stores.catalogue import CATALOGUE
 from tbps.search.stores.folder import FolderStore
 from tbps.search.stores.store import Store
 from tbps.utils import PathLike, UserError, require
@@ -45,7 +46,7 @@ def store_to_update(place: PathLike, indexed: Path) -> Store | None:
     """Opens the part of the index that holds the folder or file `indexed`. None if the place is free for an index."""
     if store := _database_at(place):
         return store.part_for(indexed) if store.database.has_index() else None
-    if FolderStore.exists(folder := Path(place)):
+    if ((folder := Path(place)) / CATALOGUE).is_file():
         return FolderStore(folder)
     if folder.is_file() or any(path.suffix != ".f32" for path in folder.glob("[!.]*")):
         raise UserError(f"--out {folder} exists and is not an index. Choose a new or empty folder.")

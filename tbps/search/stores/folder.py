@@ -53,17 +53,12 @@ class FolderStore(Store[Catalogue]):
     def __str__(self) -> str:
         return str(self.folder)
 
-    @staticmethod
-    def exists(folder: Path) -> bool:
-        """Says whether `folder` is an index."""
-        return (folder / CATALOGUE).is_file()
-
     @classmethod
     def create(cls, folder: Path, info: IndexInfo) -> Self:
         """Makes an empty index, unless another process has just made one there."""
         makedir(folder)
         with exclusive(folder):
-            if not cls.exists(folder):
+            if not (folder / CATALOGUE).is_file():
                 VectorFiles(folder, 0, info.model.shapes).start_afresh(0)
                 create_catalogue(folder, info)
         return cls(folder)
