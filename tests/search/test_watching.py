@@ -86,7 +86,7 @@ def test_a_watcher_that_is_killed_at_random_ends_with_the_people_of_one_run(trai
             watcher.join()
     watcher, deadline = forked("index", *arguments, "--out", "index"), time.monotonic() + 60
     update(out="at_once")
-    while not (FolderStore.exists(Path("index")) and people_in("index") == people_in("at_once")):
+    while not (Path("index/catalogue.sqlite").is_file() and people_in("index") == people_in("at_once")):
         assert time.monotonic() < deadline and watcher.is_alive()
         time.sleep(0.1)
     os.killpg(watcher.pid, signal.SIGKILL)
