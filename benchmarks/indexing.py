@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ class _RandomModel:
     shortlist = 0
     rescores = False
     checks_outfits = False
+    decoders = 2
+    tokenizer = SimpleNamespace(count_cut=lambda *_: 0)
 
     def __init__(self, width: int) -> None:
         self.width = width

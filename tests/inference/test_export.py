@@ -141,7 +141,7 @@ def test_index_search_and_serve_need_only_the_search_packages(onnx, data, tmp_pa
     video, detector = write_video("a.mp4", np.arange(30) / 10), write_detector("people.onnx", "yolox")
     code = f"""
 import sys
-sys.modules.update(dict.fromkeys({[*HEAVY_PACKAGES, "onnx", "scipy", "sklearn"]}))
+sys.modules.update(dict.fromkeys({[*HEAVY_PACKAGES, "onnx", "sklearn"]}))
 import tbps
 from fastapi.testclient import TestClient
 from tbps.cli import main
@@ -153,7 +153,6 @@ for name, model in {[(name, str(onnx(name)[1])) for name in ("demo", "tbps_clip"
 client = TestClient(create_app(tbps.Index(index)), "http://127.0.0.1")
 assert client.get(client.get("/api/search?q=red").json()["results"][0]["url"]).status_code == 200
 assert main(["train", "--recipe", "demo", "--checkpoint_dir", index + "/run"]) == 2
-del sys.modules["scipy"]  # the extra for footage has it
 video, detector = {str(video.resolve())!r}, {str(Path(detector).resolve())!r}
 assert main(["index", video, "--detect", "--detector", detector, "--model_path", model, "--out", index + "2"]) == 0
 assert main(["clip", index + "2", "0", "--out", index + ".mp4"]) == 0

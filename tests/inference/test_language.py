@@ -7,6 +7,7 @@ import os
 import re
 from pathlib import Path
 from types import SimpleNamespace
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -40,6 +41,7 @@ class Careless:
     """
 
     rescores, shortlist, unstored, look_alikes, checks_outfits = False, 0, (), False, True
+    decoders, max_length, tokenizer = 1, 64, SimpleNamespace(count_cut=lambda *_: 0)
     WORDS = (*words.BASIC_COLOURS, "backpack", "hat", "vest", "firefighter")
     PEOPLE = tuple(itertools.product(("white", "black", "red"), ("white", "black", "blue"), ("", "backpack", "vest")))
 
@@ -76,9 +78,6 @@ class Careless:
 
     def record(self):
         return ModelRecord({"backbone": "careless"}, "careless", "", {"embedding": [3 * len(self.WORDS) + 3]}, {})
-
-    def cuts(self, text):
-        return False
 
     def unknown_words(self, text):
         return re.findall("sombrero|shorts|skirt|dress", text)
