@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 
 from tbps.evaluation.results import SELECTIONS, position, selection_score, split_title
 from tbps.models import run_folder
-from tbps.models.run_folder import METRICS, SETTINGS
+from tbps.models.run_folder import ERROR, METRICS, SETTINGS
 from tbps.settings import ABOUT, Settings
 from tbps.utils import EpochLine, Result, RunRecord, UserError, log, read_json
 
@@ -89,6 +89,9 @@ def find_runs(folders: Sequence[Path]) -> list[RunLog]:
 
 def _runs_below(folder: Path) -> list[Path]:
     found = [path.parent for path in folder.rglob(METRICS.name) if (path.parent / SETTINGS).is_file()]
+    for path in [path for path in found if (path / ERROR).is_file()]:  # its results may be of data that has changed
+        log.warning("%s has failed, so it is left out. Its %s says why", path, ERROR)
+        found.remove(path)
     return sorted((path for path in found if path.name != run_folder.REPLACED.name), key=_natural_order)
 
 

@@ -22,7 +22,7 @@ TILE_EDGE = 4  # pixels. A box that comes so near to a tile's inner edge shows o
 TILE_NMS_IOU = 0.5
 MOTION_MARGIN = 24  # pixels of context
 LEAST_MOTION = 0.2  # of a box's pixels. With less, it shows a thing, or pieces that the cuts have brought together
-FRAME_SIZE = "tbps:frame_size"  # in the `info` of a frame's part, so that it is enlarged only if the frame would be
+FRAME_SIZE = "tbps:frame_size"  # in the `info` of a part of a picture, this is the size of the whole
 
 
 class Detector(Protocol):
@@ -163,6 +163,13 @@ def as_box(row: np.ndarray | Sequence[float]) -> Box:
     """The box of a detection, in whole pixels."""
     left, top, right, bottom = (math.floor(value) for value in row[:4])
     return left, top, right, bottom
+
+
+def cut_out(picture: Image.Image, box: Box) -> Image.Image:
+    """Gives a person's crop, which knows its `FRAME_SIZE`. That may change in the middle of a video."""
+    crop = picture.crop(box)
+    crop.info[FRAME_SIZE] = picture.size
+    return crop
 
 
 def box_area(boxes: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from tbps.footage.detection import Detection, Detector, as_box, find_moving_people, find_people
+from tbps.footage.detection import Detection, Detector, as_box, cut_out, find_moving_people, find_people
 from tbps.footage.tracking import Tracker
 from tbps.footage.tracks import FrameRef, Sighting, Track
 from tbps.footage.video import Video, read_frame
@@ -60,7 +60,7 @@ class FrameChanges:
 def scan_pictures(pictures: Sequence[Image.Image], detector: Detector) -> list[list[Sighting]]:
     """Finds the people in each picture."""
     found = zip(pictures, find_people(detector, pictures), strict=True)
-    return [[Sighting(box, None, picture.crop(box)) for box in map(as_box, people)] for picture, people in found]
+    return [[Sighting(box, None, cut_out(picture, box)) for box in map(as_box, people)] for picture, people in found]
 
 
 def scan_video(
@@ -149,7 +149,8 @@ def _joined(segments: list[Segment]) -> Segment:
 def _with_crops(path: Path, track: Track) -> Track:
     """Reads again the crops that an interruption has lost."""
     sightings = [
-        replace(one, crop=read_frame(path, one.frame_ref).crop(one.box)) if one.frame_ref and not one.crop else one
+        replace(one, crop=one.crop or cut_out(read_frame(path, one.frame_ref), one.box))
         for one in track.sightings
+        if one.frame_ref and one.box  # as all have in a video
     ]
     return replace(track, sightings=tuple(sightings))

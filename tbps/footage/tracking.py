@@ -14,7 +14,7 @@ from PIL import Image
 from pydantic import Field, InstanceOf, PlainSerializer, PlainValidator, TypeAdapter
 
 from tbps.datasets.images import clothes_histogram
-from tbps.footage.detection import Detection, as_box, box_area, box_intersection, box_iou
+from tbps.footage.detection import Detection, as_box, box_area, box_intersection, box_iou, cut_out
 from tbps.footage.tracks import Box, FrameRef, Sighting, Track, Waypoint
 
 SIGHTINGS_EACH = 3
@@ -154,7 +154,6 @@ class Tracker:
         self._high_confidence = (1 + detection.detector.threshold) / 2
         self._keeps_unconfirmed = detection.fps < 1  # in so few frames, a real person may well be seen only once
         self.open: list[Tracklet] = []  # the tracks that have not ended
-        self.frame_size: Size = (1, 1)  # of the latest frame
         self._previous_time = 0.0
 
     def update(self, picture: Image.Image, ref: FrameRef, people: np.ndarray, forgotten: Sequence[bool]) -> list[Track]:
@@ -162,9 +161,8 @@ class Tracker:
         ended = [one for one in self.open if self._is_lost(one, ref.time, picture.size)]
         self.open = [one for one in self.open if one not in ended]
         self._previous_time = ref.time
-        self.frame_size = picture.size
 
-        crops = [picture.crop(as_box(row)) for row in people]
+        crops = [cut_out(picture, as_box(row)) for row in people]
         colours = np.array([clothes_histogram(crop) for crop in crops])
         matched = self._match(people, colours, ref.time, picture.size)
         for number, (row, occlusion) in enumerate(zip(people, _occlusions(people), strict=True)):

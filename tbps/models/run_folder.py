@@ -20,6 +20,7 @@ REPORT = Path("report.html")
 TENSORBOARD = Path("tensorboard")
 STEPS = Path("steps.jsonl")
 RECORD = Path("run.json")
+ERROR = Path("error.txt")  # why a run of a sweep has failed
 REPLACED = Path("replaced")  # holds an overwritten run until the new one has a best model
 DATA_PLACE = Path(".data_place")  # beside the checkpoints, which are handed on and so do not say where the data lies
 RECORD_VERSION = 1

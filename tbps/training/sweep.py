@@ -16,8 +16,9 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 from tbps.evaluation.compare import Comparison, compare
+from tbps.models.run_folder import ERROR
 from tbps.settings import load_plugins, plugin_modules, validate
-from tbps.training.sweep_plan import ERROR, SweepRun, plan_sweep
+from tbps.training.sweep_plan import SweepRun, plan_sweep
 from tbps.utils import (
     Interrupted,
     PathLike,
@@ -90,8 +91,8 @@ def _claimed(runs: list[SweepRun], failed: dict[str, str]) -> Iterator[tuple[Swe
 
 
 def _fail(run: SweepRun, failed: dict[str, str], otherwise: str) -> None:
-    error = run.folder / ERROR
-    failed[run.name] = read_text(error).strip().splitlines()[-1] if error.is_file() else otherwise
+    error = read_text(run.folder / ERROR).strip() if (run.folder / ERROR).is_file() else otherwise
+    failed[run.name] = error.splitlines()[-1] if error.startswith("Traceback") else error
     log.warning("%s failed: %s", run.name, failed[run.name])
 
 

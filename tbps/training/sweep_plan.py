@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from tbps.models.run_folder import BEST, METRICS, SETTINGS, read_metrics, read_record, read_settings
+from tbps.models.run_folder import BEST, ERROR, METRICS, SETTINGS, read_metrics, read_record, read_settings
 from tbps.settings import (
     RECIPES,
     Flags,
@@ -45,7 +45,6 @@ from tbps.utils import (
 RESULT = Path("test.json")
 TEST_OPTIONS = Path(".test_options")  # what the sweep asked of that result
 STARTING_WEIGHTS = Path(".starting_weights")  # their digest, when the run began
-ERROR = Path("error.txt")
 
 START_AGAIN = "Delete that run, rename the variant, or change --out."
 FORMAT_VERSION = 1
@@ -202,7 +201,9 @@ def plan_sweep(file: Path, out: Path, flags: Flags) -> list[SweepRun]:
         if changed := [name for name in weights if noted.get(name, weights[name]) != weights[name]]:
             raise UserError(f"{folder} started from weights that have changed since (--{changed[0]}). {START_AGAIN}")
         runs.append(SweepRun(f"{variant}/seed_{seed}", folder, own, sweep.test, settings.num_epoches, data, weights))
-        if not runs[-1].is_finished():
+        if runs[-1].is_finished():
+            (folder / ERROR).unlink(missing_ok=True)  # it had failed on changed data, which is now restored
+        else:
             unfinished.setdefault(variant, settings)
     log.info("Sweep: %d runs, of which %d are finished", len(runs), sum(run.is_finished() for run in runs))
     if unfinished:

@@ -104,6 +104,21 @@ def test_a_copy_with_the_bystander_painted_out_goes_and_a_darker_coat_on_the_sam
     assert forget("index", red.number).files == ["a.mp4", "redacted.mp4"] and people() == ["blue", "blue", "red"]
 
 
+def test_a_deleted_video_whose_size_changes_is_known_by_each_frames_own_size(videos, update):
+    small = write_video("small.ts", FIRST_SIX[:52])
+    large = write_video("large.ts", FIRST_SIX[:10], since=6, size=(640, 320))
+    Path("clips").mkdir()
+    Path("clips/a.ts").write_bytes(small.read_bytes() + large.read_bytes())
+    update(detect=True)
+    index = Index("index")
+    red = next(match for match in index.search("red") if colour_of(index.picture(match)) == "red")
+    Path("clips/a.ts").unlink()
+    forget("index", red.number)
+    shutil.copy(videos["scaled"], "clips/copy.mp4")
+    update(drop_missing=True)
+    assert people() == ["blue"]
+
+
 def test_if_the_original_is_gone_an_identical_copy_stands_in_or_else_the_stored_hashes(videos, update, tbps):
     shutil.copytree(videos["original"].parent, "clips")
     shutil.copy("clips/a.mp4", "clips/identical.mp4")

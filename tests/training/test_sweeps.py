@@ -126,6 +126,17 @@ def test_a_finished_sweep_notices_that_its_images_have_changed(data):
     assert "changed images" in repeat_with_blank(rows[0]).failed["default/seed_0"]
 
 
+def test_a_run_that_fails_on_changed_data_is_in_no_table_until_that_is_restored(data, tbps):
+    Path("s.toml").write_text('recipe = "demo"\nseeds = [0]\n[grid]\nanno_dir = ["a.json", "b.json"]')
+    original = (data / "reid_raw.json").read_text()
+    Path("a.json").write_text(original)
+    for text, rows in ((original, 4), (original.replace("red", "pink", 1), 2), (original, 4)):
+        Path("b.json").write_text(text)
+        outcome = sweep("s.toml", "out", image_dir=data, batch_size=32, num_epoches=1, in_process=True)
+        assert len(outcome.compare()) == rows  # a run has one row for its validation, and one for its test
+        assert ("b.json/seed_0 has failed" in tbps("compare", "out").err) == bool(outcome.failed) == (rows == 2)
+
+
 def test_a_sweep_is_refused_once_the_model_that_it_started_from_has_been_trained_again(swept, data):
     Path("s.toml").write_text('seeds = [0]\n[settings]\ninit_from = "start"\nbatch_size = 32\nnum_epoches = 1')
     shutil.copytree(swept / "out/full/seed_0", "start")

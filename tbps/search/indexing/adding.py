@@ -22,7 +22,7 @@ from PIL import Image
 
 from tbps.datasets.images import load_image, perceptual_hash
 from tbps.footage.clocks import GUESS, local_time
-from tbps.footage.detection import Detection
+from tbps.footage.detection import FRAME_SIZE, Detection
 from tbps.footage.files import FoundFile, describe_kinds
 from tbps.footage.names import camera_of, series_of
 from tbps.footage.scanning import scan_pictures, scan_video
@@ -204,7 +204,7 @@ class Adder:
         """Gives the one sighting that a crop is."""
         with suppress(UnreadableImage):  # it has gone since it was encoded
             crop = load_image(self.info.path_of(file.name), enough=(256, 256))
-            return _with_appearances(Track((Sighting(crop=crop),)), crop.size)
+            return Track((Sighting(appearance=_appearance(crop)),))
         return Track((Sighting(),))
 
     # Footage
@@ -232,11 +232,11 @@ class Adder:
         if self.store.is_wanted():
             raise StartAgain
 
-    def _wanted(self, tracks: Sequence[Track], frame_size: Sequence[int]) -> list[Track]:
+    def _wanted(self, tracks: Sequence[Track]) -> list[Track]:
         """Leaves out the tracks in which a screening has found someone, and notes how the others look."""
         if forgotten := sum(track.forgotten for track in tracks):
             self.changes.passed_over["people who were forgotten"] += forgotten
-        return [_with_appearances(track, frame_size) for track in tracks if not track.forgotten]
+        return [_with_appearances(track) for track in tracks if not track.forgotten]
 
     def _add_pictures(self, found: Sequence[FoundFile], detection: Detection) -> None:
         pictures = {}
@@ -254,7 +254,7 @@ class Adder:
                 self._hold_back(file, SAME_VIDEO)
                 continue
             screened = [Track((one,), forgotten=is_so) for one, is_so in zip(people, are_forgotten, strict=True)]
-            tracks = self._wanted(screened, pictures[file].size)
+            tracks = self._wanted(screened)
             if screening.is_in_doubt(_crops_of(tracks)):
                 self._hold_back(file, IN_DOUBT)
             else:
@@ -300,7 +300,7 @@ class Adder:
         unstored: list[Track] = []
         forgotten: list[Sighting] = []
         for tracks, progress in scan_video(video, detection, tracker, resumed, screening):
-            unstored += self._wanted(tracks, tracker.frame_size)
+            unstored += self._wanted(tracks)
             forgotten += [sighting for track in tracks if track.forgotten for sighting in track.sightings]
             if progress and (resumed or screening.is_settled):  # until then, the file may have to be held back
                 self.add_tracks({replace(file, progress=progress): unstored})
@@ -337,11 +337,12 @@ def without_people(progress: str, sightings: Collection[Sighting] = (), tracks: 
     return json.dumps(state | {"tracks": mark_forgotten(state["tracks"], sightings, tracks)})
 
 
-def _with_appearances(track: Track, frame_size: Sequence[int]) -> Track:
-    sightings = (
-        replace(one, appearance=Appearance(perceptual_hash(one.crop).hex(), frame_size)) if one.crop else one
-        for one in track.sightings
-    )
+def _appearance(crop: Image.Image) -> Appearance:
+    return Appearance(perceptual_hash(crop).hex(), crop.info.get(FRAME_SIZE, crop.size))
+
+
+def _with_appearances(track: Track) -> Track:
+    sightings = (replace(one, appearance=_appearance(one.crop)) if one.crop else one for one in track.sightings)
     return replace(track, sightings=tuple(sightings))
 
 
