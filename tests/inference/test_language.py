@@ -7,7 +7,6 @@ import os
 import re
 from pathlib import Path
 from types import SimpleNamespace
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
