@@ -22,7 +22,7 @@ from tbps.utils import devices, log, split_revision
 from tbps.utils.devices import CPU, autocast, send, to_device
 from tbps.utils.tensors import Features, concatenate
 
-CPU_BATCH = 24  # at most. A ViT-B's activations then stay below 32 MB, above which glibc maps fresh pages for each
+CPU_BATCH = 16  # at most. A ViT-B's activations then stay below 32 MB, above which glibc maps fresh pages for each
 GPU_BATCH = 256
 RECORDED_SETTINGS = {
     "image_size",

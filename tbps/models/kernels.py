@@ -44,6 +44,13 @@ class Dropout(nn.Dropout):
         return dropout(input, self.p) if self.training else input
 
 
+class TanhGelu(nn.Module):
+    """SigLIP's activation. In bf16 a CPU takes the exact GELU, which is far faster and differs by at most 0.0005."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.gelu(x, approximate="none" if x.is_cpu and x.dtype == torch.bfloat16 else "tanh")
+
+
 def dot_products(rows: Tensor, columns: Tensor) -> Tensor:
     """Computes `rows @ columns.T`. On AMD processors oneDNN's fp32 product is faster, but it has no gradient."""
     plain_fp32 = rows.is_cpu and rows.dtype == torch.float32 and not (rows.requires_grad or columns.requires_grad)

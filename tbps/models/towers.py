@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tbps.models.kernels import attention, run_block, without_padding
+from tbps.models.kernels import TanhGelu, attention, run_block, without_padding
 from tbps.utils import chunks
 from tbps.utils.devices import send
 
@@ -52,6 +52,8 @@ class Block(nn.Module):
         self.self_attn = layer.self_attn
         self.layer_norm2 = layer.layer_norm2
         self.mlp = layer.mlp
+        if layer.mlp.config.hidden_act == "gelu_pytorch_tanh":
+            self.mlp.activation_fn = TanhGelu()
         self.dropout = layer.self_attn.dropout
 
     def _project(self, projection: nn.Module, x: Tensor) -> Tensor:
