@@ -17,10 +17,11 @@ from tbps.datasets.sample import write_sample
 from tbps.evaluation import report
 from tbps.settings import registry
 from tests import tiny
-from tests.helpers import as_flags, signal_after_updates
+from tests.helpers import as_flags, make_forking_safe, signal_after_updates
 from tests.shortcuts import blank_chart, take_shortcuts
 from tests.videos import Blobs, write_detector
 
+make_forking_safe()
 take_shortcuts()
 
 

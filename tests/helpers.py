@@ -1,5 +1,6 @@
 """Plain functions that many tests share."""
 
+import gc
 import json
 import logging
 import multiprocessing
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from tqdm.std import TqdmDefaultWriteLock, tqdm
 
 from tbps.cli import main
 from tbps.datasets import scan
@@ -33,6 +35,13 @@ def command(*arguments):
 
 def run_python(*arguments, **options):
     return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=400, **{"cwd": ROOT} | options)
+
+
+def make_forking_safe():
+    """Leaves a forked process nothing to wait for, and nothing that it could take along when it is killed."""
+    TqdmDefaultWriteLock.mp_lock = None  # parent and child would share it, and a killed child never lets go
+    tqdm.monitor_interval = 0  # that thread could hold tqdm's other lock at the moment of a fork
+    os.register_at_fork(after_in_child=gc.freeze)  # the parent's garbage may own threads, which the child lacks
 
 
 def forked(*arguments):

@@ -2,9 +2,11 @@
 
 import ctypes
 import logging
+import multiprocessing
 import os
 import re
 import select
+import signal
 import struct
 import threading
 from contextlib import contextmanager, redirect_stderr
@@ -85,3 +87,16 @@ def test_the_spinner_turns_while_a_library_stops_every_thread(beating, terminal)
         while library.poll(waiting, 1, 50):  # the thread's last marks
             library.read(screen, ctypes.create_string_buffer(1000), 1000)
         assert library.poll(waiting, 1, 60_000) == 1
+
+
+def test_a_forked_command_that_is_killed_while_it_logs_holds_up_no_later_test():
+    def die_while_logging():
+        with logs.tqdm.external_write_mode(), logs.Progress.get_lock():
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    locks = [*logs.tqdm.get_lock().locks, *logs.Progress.get_lock().locks]
+    (process := multiprocessing.get_context("fork").Process(target=die_while_logging)).start()
+    process.join()
+    for lock in locks:
+        assert lock.acquire(timeout=5)
+        lock.release()
