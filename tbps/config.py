@@ -119,9 +119,7 @@ def network_config(
 
 
 def _listed(parameters: Parameters) -> list[Tensor]:
-    if parameters is None:
-        return []
-    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    return [parameters] if isinstance(parameters, Tensor) else list(parameters or ())
 
 
 def lr_scheduler(

@@ -288,9 +288,8 @@ def _report(trainer: Trainer, image_root: Path | None) -> None:
     if not (best := trainer.best):
         return
     settings = trainer.settings
-    history = trainer.history
     checkpoints, logs = run_folders(settings)
-    place_in_run = position(best["epoch"], best["step"], all(line["step"] != best["step"] for line in history))
+    place_in_run = position(best["epoch"], best["step"], all(line["step"] != best["step"] for line in trainer.history))
     log.info("Best model: %s (%s, %s)", checkpoints / BEST, place_in_run, SELECTIONS[settings.select_on])
     if not best["step"]:
         log.warning("No epoch beat the model that the run started with, so that is still the best. Try a lower --lr")
@@ -298,7 +297,7 @@ def _report(trainer: Trainer, image_root: Path | None) -> None:
     write_report(
         logs / REPORT,
         settings.stored(),
-        history,
+        trainer.history,
         best["evaluation"],
         image_root,
         about=about | {"Model": f"{place_in_run}, {SELECTIONS[settings.select_on]}"},

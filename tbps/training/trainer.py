@@ -392,9 +392,7 @@ class Trainer:
 
 def _brief(result: Result) -> Result:
     """Copies a result without the long lists that only a comparison needs."""
-    brief = result.copy()
-    brief.pop("per_identity", None)
-    return brief
+    return cast(Result, {name: value for name, value in result.items() if name != "per_identity"})
 
 
 def _named(losses: dict[str, float]) -> str:
