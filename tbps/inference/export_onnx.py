@@ -54,7 +54,6 @@ def write_onnx(encoder: TorchEncoder, info: ExportInfo, folder: Path, *, text_on
             f"Use --format bundle{hint}."
         )
     model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-    batch = torch.export.Dim("batch")
     texts = [model.inputs.text(text) for text in PROBES]
     inputs: dict[str, dict[str, Tensor]] = {
         IMAGE_GRAPH: {"pixels": torch.zeros(len(PROBES), 3, *model.settings.image_size, dtype=torch.uint8)},
@@ -69,7 +68,7 @@ def write_onnx(encoder: TorchEncoder, info: ExportInfo, folder: Path, *, text_on
                 tuple(inputs[file].values()),
                 input_names=list(inputs[file]),
                 output_names=["vectors"],
-                dynamic_shapes=[{0: batch}] * len(inputs[file]),
+                dynamic_shapes=[{0: torch.export.Dim("batch")}] * len(inputs[file]),
                 dynamo=True,
                 verbose=False,
             )

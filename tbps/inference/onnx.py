@@ -17,7 +17,7 @@ from tbps.settings import overlay, validate
 from tbps.utils import UserError, fetching, refusing
 
 if TYPE_CHECKING:
-    from onnxruntime import InferenceSession, SessionOptions
+    from onnxruntime import InferenceSession
 
 IMAGE_GRAPH = "image.onnx"
 TEXT_GRAPH = "text.onnx"
@@ -76,23 +76,12 @@ class OnnxEncoder(BaseEncoder[np.ndarray]):
     def _run(self, graph: str, **inputs: np.ndarray) -> Arrays:
         with refusing(f"Cannot run {self.folder / graph}", FIX):
             if graph not in self._sessions:
-                self._sessions[graph] = self._open_session(graph)
+                # Packing the text's weights would take longer than a query does, and would copy them out of the file.
+                prepack = graph == IMAGE_GRAPH or self.info.int8
+                self._sessions[graph] = open_session(self.folder / graph, self._provider, prepack=prepack)
             session = self._sessions[graph]
             needed = {one.name: inputs[one.name] for one in session.get_inputs()}
             return {"embedding": session.run(None, needed)[0]}
-
-    def _open_session(self, graph: str) -> "InferenceSession":
-        import onnxruntime
-
-        options = session_options()
-        if graph == TEXT_GRAPH and not self.info.int8:
-            # Packing the weights would take longer than a query does, and would copy them out of the file.
-            options.add_session_config_entry("session.disable_prepacking", "1")
-        # In the hub's cache the weights are a link to another folder, which some versions refuse to follow.
-        if (weights := self.folder / f"{graph}.data").is_symlink():
-            content = np.memmap(weights, np.uint8, "c")
-            options.add_external_initializers_from_files_in_memory([weights.name], [content], [len(content)])
-        return onnxruntime.InferenceSession(self.folder / graph, options, [self._provider])
 
     def _collect(self, batches: Iterable[Arrays]) -> Arrays:
         return {"embedding": np.concatenate([batch["embedding"] for batch in batches])}
@@ -123,8 +112,8 @@ class OnnxEncoder(BaseEncoder[np.ndarray]):
         return {"image_size": list(self.image_size), "flip_test": settings["flip_test"], **positions, **options}
 
 
-def session_options() -> "SessionOptions":
-    """Gives the options of a session of ONNX Runtime. As PyTorch does, it keeps to OMP_NUM_THREADS."""
+def open_session(file: Path, provider: tuple[str, dict[str, int]], *, prepack: bool = True) -> "InferenceSession":
+    """Opens an ONNX file. As PyTorch does, it keeps to OMP_NUM_THREADS. `prepack` lays the weights out for speed."""
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()  # in case the caller imported it before tbps could say so
@@ -133,7 +122,12 @@ def session_options() -> "SessionOptions":
     options.log_severity_level = 4  # an error is raised as well as logged
     options.intra_op_num_threads = int(limit) if limit.isdecimal() else 0
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the next step down
-    return options
+    options.add_session_config_entry("session.disable_prepacking", "0" if prepack else "1")
+    # In the hub's cache the weights are a link to another folder, which some versions refuse to follow.
+    if (weights := Path(f"{file}.data")).is_symlink():
+        content = np.memmap(weights, np.uint8, "c")
+        options.add_external_initializers_from_files_in_memory([weights.name], [content], [len(content)])
+    return onnxruntime.InferenceSession(file, options, [provider])
 
 
 def execution_provider(device: str, gpus: Sequence[int]) -> tuple[str, dict[str, int]]:

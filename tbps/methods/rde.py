@@ -148,12 +148,9 @@ class Rde(DualEncoder):
         """Divides the pairs into clean (1) and noisy (0). Where the two branches disagree, a coin decides."""
         if not self.settings.consensus:
             return None
-        pairs = []
-        pair_losses = []
-        for features in survey():
-            pairs.append(features["index"])
-            pair_losses.append(self._pair_losses(Batch(features, self.settings, epoch, 1.0)))
-        by_pair = dict(zip(torch.cat(pairs).tolist(), torch.cat(pair_losses).tolist(), strict=True))
+        batches = [(one["index"], self._pair_losses(Batch(one, self.settings, epoch, 1.0))) for one in survey()]
+        pairs, pair_losses = (torch.cat(column).tolist() for column in zip(*batches, strict=True))
+        by_pair = dict(zip(pairs, pair_losses, strict=True))
         branches = torch.tensor([by_pair[index] for index in range(len(by_pair))]).T
         if not branches.isfinite().all():
             raise UserError("The loss term tal is not finite in RDE's division. Lower --lr.")

@@ -149,9 +149,7 @@ class SweepRun:
         if not is_trained or result["split"] != self.test.get("split", "test"):
             return False
         asked = read_json(self.folder / TEST_OPTIONS) if (self.folder / TEST_OPTIONS).is_file() else {}
-        if asked.pop("data", self.data) != self.data:
-            return False
-        if asked != json.loads(json.dumps(self.test, default=str)):
+        if asked.pop("data", self.data) != self.data or asked != json.loads(json.dumps(self.test, default=str)):
             return False
         record = read_record(self.folder)
         return not record or (result.get("run_id"), result.get("step")) == (record["run_id"], record["selected_step"])

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from tbps.footage.detection import LoadableDetector, nms
-from tbps.inference.onnx import execution_provider, session_options
+from tbps.inference.onnx import execution_provider, open_session
 from tbps.settings import Settings
 from tbps.utils import UserError, refusing
 
@@ -38,8 +38,6 @@ class OnnxDetector(LoadableDetector):
     batch_size = 1
 
     def __init__(self, path: Path, threshold: float | None, machine: Settings) -> None:
-        import onnxruntime
-
         self.name = str(path.resolve())
         self.threshold = threshold or THRESHOLD
         provider = execution_provider("cpu", ())
@@ -48,7 +46,7 @@ class OnnxDetector(LoadableDetector):
         if not path.is_file():
             raise UserError(f"There is no file {path}. Check --detector, or download a small one from {NANO_URL}")
         with refusing(f"{self.name} is no detector: it cannot be run on one picture", FIX):
-            self._session = onnxruntime.InferenceSession(path, session_options(), [provider])
+            self._session = open_session(path, provider)
             (self._input,) = self._session.get_inputs()
             self._metadata = self._session.get_modelmeta().custom_metadata_map
             sides = zip(self._input.shape, (1, 3, *np.broadcast_to(self._stated("imgsz", USUAL_SIZE), 2)), strict=True)
