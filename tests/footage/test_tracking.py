@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tbps.footage import scanning
+from tbps.footage import scanning, tracking
 from tbps.footage.detection import Detection
 from tbps.footage.scanning import scan_video
 from tbps.footage.tracking import Tracker
@@ -36,6 +36,19 @@ def assert_the_walkers(tracks, slack=2):
 @pytest.mark.parametrize("turn", [0, 90, 180, -90])
 def test_each_walker_is_one_track_in_the_upright_frame(turn):
     assert_the_walkers(tracks_of(write_video("a.mp4", turn=turn)))
+
+
+def test_a_long_walk_keeps_its_ends_and_its_turn_in_few_waypoints(monkeypatch):
+    monkeypatch.setattr(tracking, "MOST_WAYPOINTS", 3)
+    lefts = [100 + 4 * min(step, 40 - step) for step in range(41)]
+    frames = [
+        (scene({"red": (left, 50, left + 20, 106)}), FrameRef(step, step / 2, None, step))
+        for step, left in enumerate(lefts)
+    ]
+    segments = scanning.scan_frames(frames, Blobs(), Tracker(Detection(Blobs(), 2)))
+    (track,) = [track for segment in segments for track in segment.tracks]
+    waypoints = sorted(point[:2] for one in track.sightings for point in one.trajectory)
+    assert waypoints == [(0, 100), (10, 180), (20, 100)]
 
 
 def test_frames_are_sampled_by_their_own_times():

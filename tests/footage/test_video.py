@@ -53,6 +53,17 @@ def test_a_process_can_be_forked_after_a_thread_has_read_a_frame():
     assert worker.exitcode == 0
 
 
+def test_a_damaged_packet_costs_only_its_own_frames_and_is_named():
+    path = write_video("a.avi", codec="mjpeg")
+    with av.open(str(path)) as container:
+        packet = [bytes(packet) for packet in container.demux()][30]
+    path.write_bytes(path.read_bytes().replace(packet, bytes(len(packet))))
+    with Video(path) as video:
+        times = [frame.time for frame in video.frames()]
+        assert video.damage() == "1 of its frames cannot be decoded"
+    assert times == pytest.approx(np.delete(np.arange(120), 30) / 10)
+
+
 def test_a_playlist_is_not_followed():
     write_video("real.mp4")
     Path("list.mp4").write_text("ffconcat version 1.0\nfile real.mp4\n")

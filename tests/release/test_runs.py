@@ -126,3 +126,16 @@ def test_a_released_sweep_is_finished_and_grows_by_a_seed(tbps, monkeypatch, res
     sweep("sweep.toml", "sweep", in_process=True)
     (row,) = json.loads(tbps("compare", "sweep", split="test", format="json").out)
     assert row["seeds"] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("release", ["09b2e41_unsplit"])  # the first release's run on a file with no splits
+def test_a_released_run_that_made_its_own_splits_is_scored_on_them_and_knows_its_training_images(tbps, restore):
+    restore("run", "data")
+    tbps("test", model_path="run/last.pth.tar", image_dir="data", json="now.json", save_scores="now.npy")
+    np.testing.assert_allclose(np.load("now.npy"), np.load("run/scores.npy"), atol=1e-5)
+    assert json.loads(Path("now.json").read_text())["seen_in_training"] == {"images": 0, "identities": 0}
+
+    annotations = Path("data/reid_raw.json")
+    annotations.write_text(json.dumps([row | {"split": "test"} for row in json.loads(annotations.read_text())]))
+    tbps("test", model_path="run/last.pth.tar", image_dir="data", json="now.json")
+    assert json.loads(Path("now.json").read_text())["seen_in_training"] == {"images": 12, "identities": 6}

@@ -263,6 +263,29 @@ def test_a_forgotten_person_stays_out_of_a_still_that_is_saved_again(update):
     assert people() == ["blue"]
 
 
+def test_a_still_that_may_show_a_forgotten_person_somewhere_else_is_held_back(update):
+    Path("clips").mkdir()
+    scene_at(1).save("clips/a.png")
+    update(detect=True)
+    forget_red()
+    scene_at(4).save("clips/a.png")
+    assert "1 held back" in update().out and not people()
+
+
+def test_a_recording_that_grows_into_a_forgotten_one_goes(recording, update, monkeypatch):
+    Path("clips/whole.ts").write_bytes(recording)
+    update(detect=True)
+    forget("index", "whole.ts")
+    with monkeypatch.context() as patch:  # as if its first part had shown nobody who can be recognised
+        patch.setattr(erasures.Screening, "__call__", lambda *arguments: [False] * len(arguments[-1]))
+        Path("clips", NAME).write_bytes(recording[: len(recording) // 3])
+        update()
+    vectors = vectors_of(Index("index"), Index("index").search("a person", 99, every_sighting=True))
+    Path("clips", NAME).write_bytes(recording)
+    update()
+    assert vectors and not len(Index("index")) and not any(vector in everything_in("index") for vector in vectors)
+
+
 def test_a_still_that_is_forgotten_by_its_path_stays_out_as_a_jpeg(update):
     Path("clips").mkdir()
     (picture := scene({"white": (150, 4, 180, 88)})).save("clips/a.png")  # a plain figure has an unsteady hash

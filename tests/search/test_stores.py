@@ -122,6 +122,14 @@ def test_the_nearest_are_those_of_an_exact_scan_under_any_filter(place, small_bl
         store.nearest(vectors[0], 1, Filter("cam9"))
 
 
+def test_a_sample_is_spread_over_the_index_and_holds_nothing_erased(place, small_blocks):
+    store, vectors = filled(place, 3000)
+    forget(place, "cam0")
+    numbers = (store.sample(100) @ vectors.T).argmax(1)
+    assert 50 <= len(set(numbers)) == len(numbers) <= 100 and (numbers % 4).all()
+    assert np.bincount(numbers // 1000).min() > len(numbers) / 4
+
+
 def test_erased_vectors_are_in_none_of_the_files(place, small_blocks, traces):
     store, vectors = filled(place, 3000)
     gone, kept = [0, 1, 2, 5, 1500, 2999], [6, 1501, 2998]

@@ -19,7 +19,7 @@ from tbps.evaluation.compare import compare
 from tbps.models.model import Model
 from tbps.training import sweep as sweeping
 from tbps.training.sweep import sweep
-from tests.helpers import assert_same_run, forked
+from tests.helpers import assert_same_run, forked, load
 
 SWEEP = """
 recipe = "demo"
@@ -67,6 +67,19 @@ def test_a_sweep_killed_twice_and_then_shared_by_two_processes_gives_the_same_ta
         assert log.read_text().count("Training on") == 1
     assert tbps("compare", "out", baseline="full").out == tbps("compare", swept / "out", baseline="full").out
     assert_same_run(Path("out/no_cmpc&100%/seed_0"), swept / "out/no_cmpc&100%/seed_0")
+
+
+@pytest.mark.slow
+def test_a_sweep_that_is_told_to_stop_saves_its_run_and_starts_no_other(data, capfd):
+    Path("s.toml").write_text('recipe = "demo"\nseeds = [0, 1]\n[settings]\nbatch_size = 8\nnum_epoches = 1000')
+    process = forked("sweep", "s.toml", "--out", "out", "--image_dir", data)
+    while process.is_alive() and not Path("out/default/seed_0/metrics.jsonl").exists():
+        time.sleep(0.02)
+    os.kill(process.pid, signal.SIGTERM)
+    process.join(60)
+    assert process.exitcode == 143 and "The sweep is stopped" in capfd.readouterr().err
+    assert [path.name for path in Path("out/default").iterdir()] == ["seed_0"]
+    assert load("out/default/seed_0/last.pth.tar")["step"] >= 4 and not Path("out/default/seed_0/error.txt").exists()
 
 
 def test_a_finished_sweep_loads_no_model_and_refuses_other_settings(swept, data, tbps, refused, monkeypatch):
