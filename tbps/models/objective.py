@@ -136,16 +136,17 @@ def _binding(batch: Batch) -> Tensor:
 def with_swapped_text(model: "Model", arguments: tuple[Features, ...], features: Features) -> Features:
     """Adds what `binding` needs to the `features` of a forward pass: those of the captions with swapped colours.
 
-    Only the swapped captions are read. So is the first, so that every device has a gradient to pass back.
+    The swapped captions are read, and enough others to reach the next multiple of 8. Every device then has a gradient
+    to pass back, and few shapes occur. In bf16 a CPU keeps a kernel for each shape, which fragments its memory.
     """
     if not arguments or "is_swapped" not in (batch := arguments[0]):
         return features
-    is_read = on_host(batch, "is_swapped").clone()
-    is_read[0] = True
-    host_rows = is_read.nonzero()[:, 0]
+    is_swapped = on_host(batch, "is_swapped")
+    count = 8 * (int(is_swapped.sum()) // 8 + 1)
+    host_rows = is_swapped.argsort(descending=True, stable=True)[:count]
     rows = send(host_rows, batch["is_swapped"].device)
     text = {name.removeprefix(SWAPPED): one[rows] for name, one in batch.items() if name.startswith(SWAPPED)}
     text[HOST_PREFIX + "length"] = on_host(batch, SWAPPED + "length")[host_rows]
     read = model.text_features(text)["text"]
-    swapped = read.new_zeros(len(is_read), read.shape[1]).index_copy(0, rows, read)
+    swapped = read.new_zeros(len(is_swapped), read.shape[1]).index_copy(0, rows, read)
     return features | {"swapped_text": swapped, "is_swapped": batch["is_swapped"]}

@@ -336,3 +336,14 @@ def test_the_binding_loss_sets_each_swapped_caption_against_its_own(models, data
     choices = torch.stack([torch.cosine_similarity(features["image"], x) for x in (features["text"], swapped)], 1)
     expected = -(choices[rows] / 0.05).log_softmax(1)[:, 0].mean()
     torch.testing.assert_close(model.losses(features, stepper.settings, 0)["binding"], 0.5 * expected)
+
+
+def test_the_swapped_captions_are_read_in_batches_of_few_sizes(models, data):
+    stepper, batch = tiny.build(tiny.flags_for("best", models, data, batch_size=16, losses="binding"))
+    model, sizes = stepper.model, set()
+    every = model.text_features({"tokens": batch["swapped_tokens"], "length": batch["swapped_length"]})["text"]
+    model.language_model.register_forward_pre_hook(lambda _, inputs: sizes.add(len(inputs[0])))
+    for count in range(17):
+        rows = torch.randperm(16) < count
+        torch.testing.assert_close(model(batch | {"is_swapped": rows})["swapped_text"][rows], every[rows])
+    assert sizes == {8, 16}
