@@ -13,19 +13,16 @@ def _uses_temperature(settings: CoreSettings) -> object:
     return any_plugin or with_loss("infonce", "identity_nce", "sdm", "r_itc", "binding", "keeping")(settings)
 
 
-def _builds_on(method: str) -> Condition:
-    """Returns the condition that the run's method is this one, or a subclass of it."""
+def _builds_on(*methods: str) -> Condition:
+    """Returns the condition that the run's method is one of these, or a subclass of one."""
 
     def used(settings: CoreSettings) -> bool:
         own = ENTRIES.get(f"method {settings.method}")
-        base = ENTRIES.get(f"method {method}")  # it is registered as soon as a subclass has imported it
-        return settings.method == method or bool(own and base and issubclass(own.value, base.value))
+        # A method is registered as soon as a subclass has imported it.
+        bases = tuple(base.value for method in methods if (base := ENTRIES.get(f"method {method}")))
+        return settings.method in methods or bool(own and issubclass(own.value, bases))
 
     return used
-
-
-def _has_refitted_heads(settings: CoreSettings) -> object:
-    return _builds_on("phrases")(settings) or _builds_on("attributes")(settings)
 
 
 loss = setting_group("losses")
@@ -59,7 +56,10 @@ class BuiltInOptions(Options):
     # The head that predicts a picture's phrases.
     phrase_weight: float = phrases(0.0, "weight of the phrase head's score, beside the towers' cosine", ge=0)
     refit_images: int = phrases(
-        0, "after the last epoch, fit the heads on this many images of each person", ge=0, used=_has_refitted_heads
+        0,
+        "after the last epoch, fit the heads on this many images of each person",
+        ge=0,
+        used=_builds_on("phrases", "attributes"),
     )
 
     # How a model that learns attributes scores a sentence.
