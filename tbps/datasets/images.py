@@ -204,7 +204,8 @@ def clothes_histogram(crop: Image.Image) -> np.ndarray:
     # The square root gives dark clothes, which most people wear, more of the bins.
     levels = np.sqrt(np.asarray(middle).reshape(BANDS, -1, 3) / 255) * (LEVELS - 1)
     shares = (1 - np.abs(levels[..., None] - np.arange(LEVELS))).clip(0)  # each pixel is shared by its nearest bins
-    counts = np.einsum("bpi,bpj,bpk->bijk", *shares.transpose(2, 0, 1, 3)).flatten()
+    red, green, blue = shares.transpose(2, 0, 1, 3)  # each [bands, pixels, levels]
+    counts = ((red[..., None] * green[:, :, None]).reshape(BANDS, -1, LEVELS**2).mT @ blue).flatten()
     return counts / counts.sum()
 
 

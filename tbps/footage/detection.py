@@ -115,7 +115,9 @@ def find_moving_people(detector: Detector, frame: Image.Image, moving: np.ndarra
 
 def _lines_near(marked: np.ndarray, least: int) -> np.ndarray:
     """Picks the rows, or the columns, nearest to the `marked` ones. They come in multiples of a network's stride."""
-    distances = np.abs(np.arange(len(marked))[:, None] - np.flatnonzero(marked)).min(1)
+    from scipy.ndimage import distance_transform_edt
+
+    distances = distance_transform_edt(~marked)
     count = max(least, 32 * math.ceil((distances <= MOTION_MARGIN).sum() / 32))
     return np.sort(np.argsort(distances, kind="stable")[:count])
 

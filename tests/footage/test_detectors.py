@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from PIL import Image
 
 from tbps import UserError, load_detector
-from tbps.footage.detection import box_iou, find_moving_people, find_people
+from tbps.footage.detection import MOTION_MARGIN, _lines_near, box_iou, find_moving_people, find_people
 from tests import videos
 from tests.videos import GROUND, SIZE, Blobs, scene
 
@@ -157,6 +157,16 @@ def test_a_part_of_a_frame_is_enlarged_only_as_much_as_the_frame():
         moving = np.zeros((height, width), bool)
         find_moving_people(detector, Image.new("RGB", (width, height)), moving, [(10, 10, 30, 60)])
     assert [(8 * shape[3], 8 * shape[2]) for shape in shapes] == [(480, 320), (640, 432)]
+
+
+def test_the_lines_that_the_detector_gets_are_those_nearest_to_the_motion():
+    for seed in range(20):
+        marked = np.random.default_rng(seed).random(700) < 0.005
+        marked[seed * 35] = True
+        distances = np.abs(np.arange(700)[:, None] - np.flatnonzero(marked)).min(1)
+        is_taken = np.isin(np.arange(700), _lines_near(marked, 64))
+        assert is_taken[distances <= MOTION_MARGIN].all() and is_taken.sum() % 32 == 0
+        assert distances[is_taken].max() <= distances[~is_taken].min()
 
 
 def test_the_boxes_of_a_detector_that_pads_are_shares_of_the_padded_picture():
