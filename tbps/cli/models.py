@@ -169,7 +169,7 @@ def sample(folder: str, identities: int, **_: object) -> None:
 @command(
     "audit a data set, and change nothing",
     argument("--json", "FILE", "the findings as JSON, printed or in FILE", nargs="?", const="-"),
-    setting_flags(("image_dir", "anno_dir", "columns", "recipe", "backbone", "language_model", "max_length")),
+    setting_flags(("image_dir", "anno_dir", "columns", "fields", "recipe", "backbone", "language_model", "max_length")),
     log="stderr",
 )
 def check(json: str | None, **settings: Any) -> int:

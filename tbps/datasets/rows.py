@@ -3,6 +3,7 @@
 import ast
 import json
 import posixpath
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -29,7 +30,7 @@ from tbps.datasets.columns import (
     identity_text,
 )
 from tbps.datasets.records import BYTES, SPLIT_CODES, PackedStrings, RecordTable, text_lengths, to_bytes
-from tbps.utils import limits
+from tbps.utils import UserError, limits
 
 PER_CAPTION = 0.9  # a field is the captions' own if this share of its cells are lists with an entry for each
 
@@ -85,6 +86,27 @@ def check_rows(
         message = message.format(path=records.paths[row], split=PackedStrings(split_names)[row], longest=longest[row])
         faults.append(Fault(kind, f"{raw.place(row)} {message}"))
     return records, is_broken[:-1].sum(0) == 0, faults
+
+
+def check_fields(names: Sequence[str], records: RecordTable) -> None:
+    """Refuses a field that some pair lacks, or whose values are not all of one kind."""
+    first: dict[str, tuple[str, np.integer]] = {}  # each field's kind, and an image that has it
+    for image, text in zip(np.repeat(np.arange(len(records)), records.caption_counts), records.fields, strict=True):
+        for name, value in (dict.fromkeys(names) | dict(ChainMap(*json.loads(text or "[]")))).items():
+            if value in (None, "") or value != value:
+                fix = "Check --fields. Each training row needs one value, or a list with one for each caption."
+                raise UserError(f"The field {name!r} is missing for {records.paths[image]}. {fix}")
+            kind, other = first.setdefault(name, (_kind(value), image))
+            if _kind(value) != kind:
+                kinds = f"{kind} for {records.paths[other]}, but {_kind(value)} for {records.paths[image]}"
+                raise UserError(f"The field {name!r} is of mixed kinds: {kinds}. Give every row the same kind.")
+
+
+def _kind(value: object) -> str:
+    inner = " or ".join(sorted(set(map(_kind, value)))) if isinstance(value, list) else ""
+    if isinstance(value, list) and "number" in inner:  # they become a tensor, so their length counts
+        return f"{len(value)} times {inner}"
+    return {"str": "text", "list": "a list", "dict": "a table"}.get(type(value).__name__, "a number")
 
 
 # From cells to text. Arrow converts a column of one plain kind at once, and Python any other cell by cell.
@@ -206,7 +228,7 @@ def _beside(caption_rows: np.ndarray, paraphrases: pa.Array, paraphrase_rows: np
 
 
 def _packed_fields(raw: RawRows, names: Sequence[str], caption_rows: np.ndarray) -> pa.Array:
-    """Gives each caption its entry of `RecordTable.fields`. Only training checks them, as other splits need none."""
+    """Gives each caption its entry of `RecordTable.fields`. `check_fields` checks them, once the splits are known."""
     if not names:
         return pa.repeat(pa.scalar(b"", BYTES), len(caption_rows))
     counts = np.bincount(caption_rows, minlength=len(raw)).tolist()

@@ -12,6 +12,7 @@ from tbps.datasets import Fault, check_paths
 from tbps.datasets.annotations import Annotations, describe_counts, read_annotations
 from tbps.datasets.images import load_image
 from tbps.datasets.records import Record
+from tbps.datasets.rows import check_fields
 from tbps.datasets.scan import UNREADABLE, Scan, scan_images
 from tbps.settings import Flags, resolve
 from tbps.utils import PathLike, UserError, progress
@@ -33,6 +34,7 @@ def check(
     anno_dir: PathLike | None = None,
     *,
     columns: str | dict[str, str] | None = None,
+    fields: str | Sequence[str] | None = None,
     recipe: PathLike | None = None,
     backbone: PathLike | None = None,
     language_model: PathLike | None = None,
@@ -43,17 +45,26 @@ def check(
 
     `recipe`, `backbone` or `language_model` chooses the tokenizer with which cut captions are counted.
     """
-    flags: Flags = {"image_dir": image_dir, "anno_dir": anno_dir, "columns": columns, "plugin": plugin}
+    flags: Flags = {
+        "image_dir": image_dir,
+        "anno_dir": anno_dir,
+        "columns": columns,
+        "fields": fields,
+        "plugin": plugin,
+    }
     flags |= {"recipe": recipe, "max_length": max_length, "backbone": backbone, "language_model": language_model}
     settings = resolve({name: value for name, value in flags.items() if value not in (None, "")})
     check_paths(settings.image_dir, settings.anno_dir)
     audit = Audit()
     try:
-        annotations = read_annotations(settings.image_dir, settings.anno_dir, audit.faults, columns=settings.columns)
+        annotations = read_annotations(
+            settings.image_dir, settings.anno_dir, audit.faults, columns=settings.columns, fields=settings.fields
+        )
+        _examine(annotations, audit)
+        check_fields(settings.fields, annotations.records.where(annotations.records.is_in("train", "")))
     except UserError as error:
         audit.faults.append(Fault("bad_file", str(error)))
         return audit
-    _examine(annotations, audit)
     if not (records := annotations.records):
         return audit
 

@@ -1,8 +1,5 @@
 """Reads and checks the data of a run."""
 
-import json
-from collections import ChainMap
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +9,7 @@ from tbps.datasets.annotations import Annotations, load_annotations
 from tbps.datasets.loaders import EpochSampler
 from tbps.datasets.pedes import PairDataset
 from tbps.datasets.records import SPLIT_CODES, PackedStrings, RecordTable
+from tbps.datasets.rows import check_fields
 from tbps.datasets.scan import (
     MANY_IMAGES,
     UNREADABLE,
@@ -89,7 +87,7 @@ def read_training_data(settings: Settings, resumed: Checkpoint | None) -> Traini
         table = annotations.records.joined(further.table_of("train"), further.image_root.as_posix(), f"\0{number} ")
         annotations = replace(annotations, records=table)
     if settings.fields:
-        _check_fields(settings.fields, trained := annotations.table_of("train"))
+        check_fields(settings.fields, trained := annotations.table_of("train"))
         fingerprints["fields of the train"] = f"digest {digest(''.join(trained.fields).encode()) % 2**48:012x}"
     method_class(settings.method).check_data(settings, annotations)
 
@@ -149,27 +147,6 @@ def _further_sets(settings: Settings, first: Annotations) -> list[Annotations]:
             raise UserError(f"--also_train_on {folder} names a data set that the run already has. Drop it.")
         found.append(other)
     return found
-
-
-def _check_fields(names: Sequence[str], records: RecordTable) -> None:
-    """Refuses a field that some pair lacks, or whose values are not all of one kind."""
-    first: dict[str, tuple[str, np.integer]] = {}  # each field's kind, and an image that has it
-    for image, text in zip(np.repeat(np.arange(len(records)), records.caption_counts), records.fields, strict=True):
-        for name, value in (dict.fromkeys(names) | dict(ChainMap(*json.loads(text or "[]")))).items():
-            if value in (None, "") or value != value:
-                fix = "Check --fields. Each training row needs one value, or a list with one for each caption."
-                raise UserError(f"The field {name!r} is missing for {records.paths[image]}. {fix}")
-            kind, other = first.setdefault(name, (_kind(value), image))
-            if _kind(value) != kind:
-                kinds = f"{kind} for {records.paths[other]}, but {_kind(value)} for {records.paths[image]}"
-                raise UserError(f"The field {name!r} is of mixed kinds: {kinds}. Give every row the same kind.")
-
-
-def _kind(value: object) -> str:
-    inner = " or ".join(sorted(set(map(_kind, value)))) if isinstance(value, list) else ""
-    if isinstance(value, list) and "number" in inner:  # they become a tensor, so their length counts
-        return f"{len(value)} times {inner}"
-    return {"str": "text", "list": "a list", "dict": "a table"}.get(type(value).__name__, "a number")
 
 
 # The images of a run

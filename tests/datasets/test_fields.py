@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from tbps import Options, UserError, register_augmentation, register_loss, register_method, train
+from tbps import Options, UserError, check, register_augmentation, register_loss, register_method, train
 from tbps.datasets import formats
 from tbps.datasets.pedes import PairDataset
 from tbps.settings import resolve
@@ -126,6 +126,16 @@ def test_a_field_that_is_missing_or_of_mixed_kinds_is_named(change, message, ref
     Path("set/reid_raw.json").write_text(json.dumps(rows))
     said = refused("train", recipe="demo", image_dir="set", fields=FIELDS)
     assert message in said and row["file_path"] in said and not Path("runs").exists()
+    (fault,) = check("set", recipe="demo", fields=FIELDS).faults
+    assert message in fault.message and row["file_path"] in fault.message
+
+
+def test_check_wants_the_fields_only_of_training_rows(data):
+    rows = write_fields(data, Path("set"))
+    next(row for row in rows if row["split"] == "test")["age"] = None
+    Path("set/reid_raw.json").write_text(json.dumps(rows))
+    audit = check("set", recipe="demo", fields=FIELDS)
+    assert not audit.faults and "further fields from 'rewritten'" in audit.description
 
 
 def test_a_field_must_be_kept_and_cannot_change_under_a_run(demo, data, refused, tbps, signal_after):
