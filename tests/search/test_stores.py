@@ -130,6 +130,15 @@ def test_a_sample_is_spread_over_the_index_and_holds_nothing_erased(place, small
     assert np.bincount(numbers // 1000).min() > len(numbers) / 4
 
 
+def test_a_sample_stays_as_large_when_most_of_the_index_has_been_erased(place, small_blocks):
+    store, vectors = filled(place, 3000)
+    with store.changing():
+        store.erase((), range(2850))
+        store.scrub()
+    numbers = (store.sample(100) @ vectors.T).argmax(1)
+    assert 50 <= len(set(numbers)) <= 100 and numbers.min() >= 2850
+
+
 def test_erased_vectors_are_in_none_of_the_files(place, small_blocks, traces):
     store, vectors = filled(place, 3000)
     gone, kept = [0, 1, 2, 5, 1500, 2999], [6, 1501, 2998]

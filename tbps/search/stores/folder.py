@@ -105,7 +105,7 @@ class FolderStore(Store[Catalogue]):
     def _top_k(self, catalogue: Catalogue, vector: np.ndarray, count: int, where: Filter) -> dict[int, float]:
         vectors = self._cached(_arrays, catalogue)["embedding"]
         if where == Filter():
-            rows = np.delete(np.arange(catalogue.rows), catalogue.column("SELECT row FROM vacant"))
+            rows = _occupied_rows(catalogue)
         else:
             rows = self._cached(FilterTable, catalogue).rows(catalogue, where)
         if 5 * len(rows) < len(vectors):  # copying a few rows is faster than reading all
@@ -131,8 +131,8 @@ class FolderStore(Store[Catalogue]):
 
     def sample(self, count: int) -> np.ndarray:
         with self._reading() as catalogue:
-            vectors = self._cached(_arrays, catalogue)["embedding"][:: catalogue.rows // count + 1]
-            return vectors[vectors.any(1)]  # a vacant row holds zeros
+            rows = _occupied_rows(catalogue)
+            return self._cached(_arrays, catalogue)["embedding"][rows[:: len(rows) // count + 1]]
 
     def cameras(self) -> list[str]:
         with self._reading() as catalogue:
@@ -259,6 +259,10 @@ class FolderStore(Store[Catalogue]):
             catalogue.run("UPDATE counters SET rows = ?", whole)
         self.scrub()
         return lost
+
+
+def _occupied_rows(catalogue: Catalogue) -> np.ndarray:
+    return np.delete(np.arange(catalogue.rows), catalogue.column("SELECT row FROM vacant"))
 
 
 def _rows_of(catalogue: Catalogue, numbers: Sequence[int]) -> list[int]:
