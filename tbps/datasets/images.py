@@ -109,13 +109,6 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     return None
 
 
-def jpeg(path: Path, box: tuple[int, int]) -> bytes:
-    """Gives the image as a JPEG file, shrunk to fit `box`. Only its pixels are passed on."""
-    image = load_image(path, enough=box)
-    image.thumbnail(box)
-    return as_jpeg(image)
-
-
 def as_jpeg(image: Image.Image, quality: int = 88) -> bytes:
     """Encodes the image's pixels as a JPEG file, without any metadata."""
     buffer = io.BytesIO()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tbps.datasets.images import jpeg
+from tbps.datasets.images import as_jpeg, load_image
 from tbps.evaluation import results
 from tbps.evaluation.results import HEADERS, validations
 from tbps.evaluation.runs import SeedGroup
@@ -96,7 +96,9 @@ def _plain(value: object) -> object:
 
 def _thumbnail(root: Path, name: str) -> str:
     with suppress(UnreadableImage):
-        return data_url("jpeg", jpeg(root / name, THUMBNAIL))
+        image = load_image(root / name, enough=THUMBNAIL)
+        image.thumbnail(THUMBNAIL)
+        return data_url("jpeg", as_jpeg(image))
     return "data:,"  # it has gone since it was scored; the page then shows its name
 
 
