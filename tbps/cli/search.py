@@ -302,7 +302,7 @@ def _ask_for_password() -> str:
 
 
 @command(
-    "erase someone from an index for good",
+    "erase tracks, files or folders from an index for good, with their copies",
     INDEX,
     argument("targets", "NUMBER_OR_PATH", "a match's number, a file or a folder", nargs="*"),
     argument("--before", "TIME", "erase everyone who was seen before a time, or longer ago than 30d or 48h"),
@@ -316,8 +316,11 @@ def forget(index: str, targets: list[str], before: str | None, yes: bool, **_: o
     place = shown_place(index)
     if erased.files:
         names = ", ".join(map(repr, erased.files[:10])) + (" and more" if len(erased.files) > 10 else "")
-        print(f"{place}: erased {erased.items:,} items, from {names}.")
-        print("Later updates will leave them out. The pictures and videos themselves have not been touched.")
+        print(
+            f"{place}: erased {erased.items:,} items, from {names}.\n"
+            "Later updates will leave them out. The pictures and videos themselves have not been touched.\n"
+            "Any other tracks or pictures of the same people stay. Search again to find them."
+        )
     elif targets:
         print(f"{place}: all of that had been erased already, and nothing of it is left.")
     else:

@@ -157,7 +157,7 @@ def test_a_forgotten_track_is_gone_for_good(indexed, tbps, refused, clips):
     index = Index("index")
     red = [m for m in index.search("red", 99, every_sighting=True) if colour_of(index.picture(m)) == "red"]
     vectors = vectors_of(index, red)
-    assert "no item 99" in refused("forget", "index", red[0].number, 99) and "red" in people()
+    assert "no match 99" in refused("forget", "index", red[0].number, 99) and "red" in people()
     assert "erased 6 items" in tbps("forget", "index", red[0].number).out
     assert not any(vector in everything_in("index") for vector in vectors)
     write_video("clips/gate/a.mp4", np.arange(130) / 10)  # as a recording that has gone on

@@ -119,6 +119,7 @@ def _leave_erasures_of_expired(store: Store, before: float) -> None:
     for part in store.parts():
         tracks = _tracks(part.seen_before(before, RECOGNISED_EXPIRED)[1])
         looks = [one for track in tracks for one in _looks(track) if track[0].time is None or _is_passing(one, track)]
+        # In place of a track's number, `person` holds minus the time, by which `Store.expire` later drops the erasure.
         part.erase((), erasures=[to_row(replace(look, person=-int(before))) for look in looks])
 
 
@@ -130,7 +131,7 @@ def _add_number(plans: list["_Plan"], target: int | str) -> None:
     holders = [plan for plan in plans if plan.add_track(number)]
     if not holders and not any(number in plan.earlier.numbers for plan in plans):
         raise UserError(
-            f"{plans[0].store} has no item {number}, so nothing was erased. A file that is indexed again gets new "
+            f"{plans[0].store} has no match {number}, so nothing was erased. A file that is indexed again gets new "
             "numbers: search again to see whether that person is still there."
         )
 
@@ -154,36 +155,43 @@ def _add_path(plans: list["_Plan"], path: str) -> None:
 
 def _add_copies(store: Store, plans: list["_Plan"]) -> None:
     """Adds the targets' copies, in whichever indexed folder. The other people in a copy of a video stay."""
-    people = [match for plan in plans for match in plan.matches.values()]
-    in_files = [track[0] for plan in plans for track in _tracks(plan.store.sightings_in(plan.files))]
-    contents = {content for plan in plans for content in plan.files.values() if content}
-    tokens = {match.token for match in people}
-    for plan in plans:
-        same = plan.store.files_where("digest IN ?", [*contents, *(match.file.digest for match in people)])
-        plan.files |= {file.name: file.digest for file in same if file.digest in contents}
-        for match in plan.store.sightings_in([file.name for file in same]):
-            if match.token in tokens:
-                plan.add_track(match.number)  # a copy's track may go on in other files
+    by_number = [match for plan in plans for match in plan.matches.values()]
+    by_path = [track[0] for plan in plans for track in _tracks(plan.store.sightings_in(plan.files))]
+    _add_identical_copies(plans, by_number)  # first, since they stand in for an original that cannot be read
 
-    # The identical copies are in the plans by now, so they stand in for an original that cannot be read.
     planned = [one for plan in plans for one in (*plan.matches.values(), *plan.store.sightings_in(plan.files))]
     readable = {match.file.digest for match in planned if not file_problem(match)}
     need_files = (match for match in planned if match.frame is not None or not match.sighting.appearance)
     if lost := next((match for match in need_files if match.file.digest not in readable), None):
         log.warning("%s %s, so not every kind of copy of it is recognised.", lost.path, file_problem(lost))
-    rows = [to_row(erasure) for plan in plans for erasure in plan.take_erasures()]
+
+    # A re-encoded copy lies among its original's nearest neighbours, and the plans' erasures recognise it.
+    # With `whole_file`, the screening would raise `ForgottenVideo` instead of answering.
+    rows = [to_row(erasure) for plan in plans for erasure in plan.compute_erasures()]
     screening = Screening(Erasures(row._replace(whole_file=False) for row in rows if row.look), b"", None)
     is_copy = cache(partial(_shows_erased, store, screening))
-    whole = {match.path for match in in_files}
-    for original in progress(people + in_files, "Finding copies"):
+    named = {match.path for match in by_path}
+    for original in progress(by_number + by_path, "Finding copies"):
         embedding = store.features([original.number])["embedding"][0]
-        for wanted in (NEAREST_COPIES * 2**doublings for doublings in count()):
-            nearest = [replace(match, score=0) for match in store.nearest(embedding, wanted, Filter())]
-            copies = [one for one in nearest if one.path != original.path and one.path not in whole and is_copy(one)]
-            if set(copies).isdisjoint(nearest[wanted // 2 :]):
+        for size in (NEAREST_COPIES * 2**doublings for doublings in count()):
+            nearest = [replace(match, score=0) for match in store.nearest(embedding, size, Filter())]
+            copies = [one for one in nearest if one.path != original.path and one.path not in named and is_copy(one)]
+            if set(copies).isdisjoint(nearest[size // 2 :]):  # the farther half of the neighbours holds no copy
                 break
         for plan, match in product(plans, copies):
             plan.add_track(match.number)
+
+
+def _add_identical_copies(plans: list["_Plan"], sightings: list[Match]) -> None:
+    """Adds each file with the same bytes as a planned one, and these sightings in each file with the same as theirs."""
+    contents = {content for plan in plans for content in plan.files.values() if content}
+    tokens = {match.token for match in sightings}
+    for plan in plans:
+        same = plan.store.files_where("digest IN ?", [*contents, *(match.file.digest for match in sightings)])
+        plan.files |= {file.name: file.digest for file in same if file.digest in contents}
+        for match in plan.store.sightings_in([file.name for file in same]):
+            if match.token in tokens:
+                plan.add_track(match.number)  # a copy's track may go on in other files
 
 
 def _shows_erased(store: Store, screening: Screening, match: Match) -> bool:
@@ -226,8 +234,8 @@ class _Plan:
             self.folders.append(name)
         return bool(files)
 
-    def take_erasures(self) -> list[Erasure]:
-        """Gives the erasures. It reads only the files of what has been added since the last call."""
+    def compute_erasures(self) -> list[Erasure]:
+        """Reads the files for the plan's erasures, and returns all of them. Each track is read only once."""
         for name in progress({*self.files, *(match.file.name for match in self.matches.values())}, "Erasing"):
             tracks = _tracks(self.store.sightings_in([name]))
             for track in tracks:
@@ -240,7 +248,7 @@ class _Plan:
 
     def carry_out(self) -> tuple[int, set[bytes]]:
         """Leaves the erasures and removes the sightings. Gives their count, and the files that are newly affected."""
-        erasures = self.take_erasures()
+        erasures = self.compute_erasures()
         removed = set(self.files)
         # An interrupted scan may hold the rest of a forgotten walk, though it has stored no sighting of that yet.
         unfinished = self.store.files_where("progress NOT LIKE ?", f'%"{LAST_STABLE}":%')

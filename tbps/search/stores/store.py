@@ -240,6 +240,7 @@ class Store(Backend[Transaction]):
             files = self._remove_sightings(sql, "seen < ?", before)
             has_state = "coalesce(ending, progress) IS NOT NULL AND length > 0"
             sql.run(f"UPDATE files SET ending = NULL, progress = NULL WHERE {has_state} AND taken + length < ?", before)
+            # A negative `person` is minus the time of the `forget --before` that left the erasure.
             sql.run("DELETE FROM erasures WHERE person < 0 AND ? + person NOT BETWEEN 0 AND ?", before, MONTH)
             if before < kept_from:
                 was_cut = "taken < ? AND taken + coalesce(length, 0) >= ?"
