@@ -24,7 +24,7 @@ from tbps.evaluation.evaluator import Evaluator, ScoredSplit
 from tbps.evaluation.split import EvalSplit, eval_split
 from tbps.evaluation.table import ScoreTable
 from tbps.inference.encoder import Arrays, BaseEncoder
-from tbps.inference.language.description import Description, Phrases
+from tbps.inference.language.description import Description, Prompts
 from tbps.search.index import SAMPLED_ROWS
 from tbps.search.query import blend
 
@@ -50,11 +50,11 @@ def encode(model: BaseEncoder, split: EvalSplit, most: int, saved: Path | None =
     else:
         images = np.asarray(model.encode_images([split.image_root / path for path in split.paths])["embedding"])
         texts = model.embed_texts([split.captions[pair] for pair in pairs])["embedding"]
-    phrases = Phrases(model)
+    prompts = Prompts(model)
     described = []
     for pair, vector in zip(pairs, texts, strict=True):
         text: Arrays = {"embedding": vector[None]}
-        description = Description(split.captions[pair], model, phrases, model.checks_outfits, text)
+        description = Description(split.captions[pair], model, prompts, model.checks_outfits, text)
         described.append((description, int(split.labels[pair])))
     return Encoded(described, texts, images, split.image_labels)
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from tbps.evaluation.evaluator import ScoredSplit
 from tbps.inference.encoder import BaseEncoder, as_array, as_arrays
-from tbps.inference.language.description import NAMED_MARGIN, Description, Limits, Phrases
+from tbps.inference.language.description import NAMED_MARGIN, Description, Limits, Prompts
 from tbps.utils import distributed
 
 DESCRIPTIONS = 2000  # about so many are used
@@ -34,11 +34,11 @@ def _first_matches(scored: ScoredSplit, model: BaseEncoder) -> list[np.ndarray]:
     split, table = scored.split, scored.table
     images = as_array(table.images["embedding"])
     people = split.image_labels[split.image_order]
-    phrases = Phrases(model)
+    prompts = Prompts(model)
     found: list[np.ndarray] = []
     for row in (row for span in distributed.my_share(table.spans) for row in span[:: table.height // DESCRIPTIONS + 1]):
         pair = split.caption_order[row]
-        described = Description(split.captions[pair], model, phrases, False, as_arrays(table.caption(row)))
+        described = Description(split.captions[pair], model, prompts, False, as_arrays(table.caption(row)))
         is_own = people == split.labels[pair]
         if described.is_full and not is_own.all():
             generator = np.random.default_rng(row)

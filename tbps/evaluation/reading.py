@@ -12,7 +12,7 @@ import numpy as np
 from tbps.datasets.words import ATTRIBUTES, OTHER, THINGS, Person
 from tbps.evaluation.evaluator import ScoredSplit
 from tbps.inference.encoder import Arrays, BaseEncoder, as_array
-from tbps.inference.language.description import Description, Phrases
+from tbps.inference.language.description import Description, Prompts
 from tbps.utils.results import ReadingScore
 
 LEAST_PEOPLE = 5  # on each side of a query
@@ -61,10 +61,10 @@ def reading_scores(
 
     `people` and `identities` have an entry for each of the `images`.
     """
-    phrases = Phrases(model)
+    prompts = Prompts(model)
 
     def aucs(probe: Probe) -> list[float]:
-        described = Description(probe.sentence, model, phrases, model.checks_outfits)
+        described = Description(probe.sentence, model, prompts, model.checks_outfits)
         as_written = model.rescore(model.embed_texts([probe.sentence]), images)
         in_search = model.rescore(described.text, images) + described.correction(images["embedding"])
         return [auc(scores[probe.right], scores[probe.wrong]) for scores in (as_written, in_search)]

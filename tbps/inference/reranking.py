@@ -80,7 +80,8 @@ def second_stages(
 ) -> list[Stage]:
     """Lists the stages that follow the dot product, in their order. `shortlist` and `reranker` are the user's.
 
-    `has_outfit` says that the sentence's colours are to be checked, which a search does to any replaced score.
+    `has_outfit` says that the sentence gives colours for both top and trousers. A search then penalises swapped colours
+    after each stage that `replaces_scores`.
     `in_index` says that the images' features come from an index, which lacks the model's `unstored` ones.
     """
 

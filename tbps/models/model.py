@@ -198,7 +198,7 @@ class Model(nn.Module):
         return 1 / settings.temperature
 
     def loss(self, name: str, batch: Batch) -> Tensor:
-        """Computes one unweighted term. A method computes its `own_losses` here, and passes the others on."""
+        """Computes one term, before its weight in `--losses`. A method overrides this for its `own_losses`."""
         return self.objective.term(name, batch)
 
     def pair_weights(self, survey: FeaturePass, epoch: int, data_set: str) -> Tensor | None:

@@ -19,12 +19,12 @@ from tbps.footage.clocks import Clocks, PerCamera
 from tbps.footage.detection import Detector
 from tbps.footage.tracking import SIGHTINGS_EACH
 from tbps.inference.encoder import BaseEncoder
-from tbps.inference.language.description import Description, Phrases, Verdict
+from tbps.inference.language.description import Description, Prompts, Verdict
 from tbps.inference.language.negation import Understood
 from tbps.inference.reranking import RESCORED_AT_ONCE, Candidates, OtherModel, Reranker, Stage, second_stages
 from tbps.search.clips import write_clip
 from tbps.search.indexing import Indexer
-from tbps.search.indexing.models import checked_model, phrases_of, text_half
+from tbps.search.indexing.models import checked_model, prompts_of, text_half
 from tbps.search.pictures import read_picture
 from tbps.search.query import Answer, Blend, Exemplar, Order, Query, blend, check_query
 from tbps.search.records import Filter, Match
@@ -71,8 +71,8 @@ class Index:
         self._given_model = model
         self._settings = settings
         self._record = self.store.info().model  # of `self.model`
-        self._phrases: Phrases | None = None
-        self._probed: tuple[object, bool] = None, False  # where `_has_grey` last looked, and what it found
+        self._prompts: Prompts | None = None
+        self._found_grey: dict[tuple[int, Filter], bool] = {}  # for the last size of the index and the last filter
         self._busy = threading.Lock()  # one query already uses every core
 
     @classmethod
@@ -156,7 +156,7 @@ class Index:
                 if not self._record.is_same_as(record := self.store.info().model):
                     self.model = self._open_model()
                     self._record = record
-                    self._phrases = None
+                    self._prompts = None
                 try:
                     answer = self._answer(query, top_k)
                 except ValueError:  # as when the vectors have just become another model's
@@ -219,17 +219,20 @@ class Index:
         """Reads a sentence, unless the model knows none of its words. It would then rank by chance."""
         if set(words_with_letters(sentence)) <= set(self.model.unknown_words(sentence)):
             return None
-        self._phrases = self._phrases or phrases_of(self.model, self._record)
+        self._prompts = self._prompts or prompts_of(self.model, self._record)
         # A re-ranker of one's own is trusted to know which garment has which colour.
-        return Description(sentence, self.model, self._phrases, self.model.checks_outfits and not self.reranker)
+        return Description(sentence, self.model, self._prompts, self.model.checks_outfits and not self.reranker)
 
     def _has_grey(
         self, described: Description, where: Filter, matches: list[Match], is_grey: Callable[[Match], bool]
     ) -> bool:
         """Looks for pictures with no colour. They rank low, and frames are slow to read, so the model picks a few."""
-        if self._probed[0] != (state := (len(self), where)):
-            self._probed = state, any(map(is_grey, self.store.nearest(described.phrases.greyness, GREY_PROBES, where)))
-        return self._probed[1] or any(is_grey(one) for one in matches if one.frame is None or one is matches[0])
+        if (key := (len(self), where)) not in self._found_grey:
+            self._found_grey = {
+                key: any(map(is_grey, self.store.nearest(described.prompts.greyness, GREY_PROBES, where)))
+            }
+        # Of the matches, it opens every still picture, but only the best one's frame.
+        return self._found_grey[key] or any(is_grey(one) for one in matches if one.frame is None or one is matches[0])
 
     def _embedding(self, example: Exemplar) -> np.ndarray:
         if isinstance(example, int | np.integer | Match):

@@ -70,7 +70,7 @@ class BuiltInOptions(Options):
     part3: int = nafs(2, "number of region stripes", ge=1, shape=True)
     staircase_stages: int = nafs(4, "ResNet stages to keep", ge=3, le=4, shape=True, used=_builds_on("nafs"))
     focal_type: Literal["none", "equal", "prob"] = nafs("none", "which words a stripe attends to")
-    lambda_softmax: float = nafs(20.0, "sharpness of the local attention", gt=0)
+    lambda_softmax: float = nafs(20.0, "sharpness of the local attention, and scale of the local loss's logits", gt=0)
     lambda_cont: float = nafs(
         0.2, "weight of the local loss, in which each image picks its captions, and not also the other way round", ge=0
     )

@@ -65,10 +65,10 @@ def images_for_refitting(model: Model, dataset: PairDataset, seed: int) -> np.nd
 
 
 def refitted_heads(model: Model, dataset: PairDataset, settings: Settings) -> dict[str, Tensor]:
-    """Fits the heads again, to the tower as it is scored, and gives every process their new tensors by name.
+    """Fits the heads to the tower as it is scored, and gives every process their new tensors by name.
 
-    They learned from a tower that kept changing, and that saw parts of small pictures. The scored tower has pretrained
-    weights mixed in, and sees whole pictures.
+    In training, the tower kept changing, and saw parts of small pictures. The scored tower has pretrained weights mixed
+    in, and sees whole pictures.
     """
     images = images_for_refitting(model, dataset, settings.seed)
     mine = list(scored_features(TorchEncoder(model), dataset, images, "Refitting the heads", mirrored=False))

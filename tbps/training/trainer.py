@@ -87,6 +87,7 @@ class Trainer:
         self.group_names = group_names(self.model, self.optimizer)
         self.stepper = Stepper(network, self.optimizer, settings)
         self.scheduler = scheduler_for(self.optimizer, settings, self.steps_per_epoch, self.epoch, self.step)
+        # The weights that are validated and selected: a moving average, a mix with the initial ones, or both.
         self.average = WeightAverage(self.model, settings.ema_decay, settings.initial_share if settings.backbone else 0)
         self.adapted = SettingOnPlateau(settings) if settings.adapt_setting else None
         if saved:
@@ -112,6 +113,7 @@ class Trainer:
                 # long epoch is saved first.
                 if distributed.largest(int(seconds))[0] > LONG_EPOCH_SECONDS:
                     self._save(LAST)
+                # Heads with a closed form, such as the phrase head, are fitted after the last epoch alone.
                 if self.model.refit_images and self.epoch + 1 == self.settings.num_epoches:
                     with self.average.applied():
                         heads = refitted_heads(self.model, self.pairs, self.settings)

@@ -22,7 +22,7 @@ from tbps.datasets import words
 from tbps.evaluation.calibration import fitted_limits
 from tbps.evaluation.reading import auc, reading_scores
 from tbps.inference.encoder import EmbeddedFiles, ModelRecord
-from tbps.inference.language.description import PHRASES, Description, Limits, Phrases
+from tbps.inference.language.description import PROMPTS, Description, Limits, Prompts
 from tbps.search import saving
 from tbps.search.index import GREY_PICTURES, Query
 from tbps.search.pictures import read_picture
@@ -182,9 +182,9 @@ def test_fitted_limits_keep_their_promise_on_new_people_at_any_scale_of_scores(s
     json.dumps(model.verdict_limits, allow_nan=False)
 
     captions, texts, images = split_of(1)
-    phrases = Phrases(model)
+    prompts = Prompts(model)
     described = [
-        (Description(captions[row], model, phrases, False, {"embedding": texts[[row]]}), row) for row in range(55)
+        (Description(captions[row], model, prompts, False, {"embedding": texts[[row]]}), row) for row in range(55)
     ]
     found = benchmark.measure(benchmark.Encoded(described, texts[:55], images, ids))
     assert found["right_said_not_to_fit"] <= 5 and found["verdicts_that_are_right"] >= 90, found
@@ -296,9 +296,9 @@ def test_nothing_is_said_when_someone_fits(index, tbps):
 
 
 def test_a_query_encodes_only_itself_and_a_damaged_cache_is_made_again(index, monkeypatch):
-    assert index.model.read == PHRASES  # while it was indexed
+    assert index.model.read == PROMPTS  # while it was indexed
     expected = index.search("white top, black trousers, no backpack")
-    assert index.model.read == [*PHRASES, "white top, black trousers"]
+    assert index.model.read == [*PROMPTS, "white top, black trousers"]
     (kept,) = Path(os.environ["TBPS_CACHE"], "phrases").glob("[0-9a-f]" * 32)
     kept.write_bytes(kept.read_bytes()[:200])
     assert Index("index").search("white top, black trousers, no backpack") == expected

@@ -13,9 +13,9 @@ from tbps.datasets.words import COLOURS, words_of
 from tbps.inference.encoder import Arrays, BaseEncoder
 from tbps.inference.language.negation import understand
 
-ANSWERS = sorted({phrase for answers in QUESTIONS.values() for phrases in answers.values() for phrase in phrases})
-PHRASES = [*ANSWERS, "a black and white photo.", "a colour photo."]
-LEAST_PHRASES = 10  # a model that knows fewer cannot judge
+ANSWERS = sorted({prompt for answers in QUESTIONS.values() for prompts in answers.values() for prompt in prompts})
+PROMPTS = [*ANSWERS, "a black and white photo.", "a colour photo."]
+LEAST_PROMPTS = 10  # a model that knows fewer cannot judge
 
 # The more words a sentence has, the less one part of it counts.
 NEGATION_WEIGHT = 4.0  # is divided by the root of their number
@@ -23,7 +23,7 @@ OUTFIT_WEIGHT = 48.0  # is divided by their number, and fades faster in a full d
 FULL_LENGTH = 12  # in words, of a description that is meant to tell one person from all others
 TOP_IN_BOTTOM = 0.5  # this share of a top's colour shows in the scores for trousers of that colour
 
-# A part's margin is by how much a rival phrase beats it, in standard deviations of the picture's scores for `ANSWERS`.
+# A part's margin is by how much a rival prompt beats it, in standard deviations of the picture's scores for `ANSWERS`.
 NAMED_MARGIN = 0.4  # a part with less is never named as a misfit
 
 
@@ -37,24 +37,24 @@ class Limits(NamedTuple):
     fails_below: float = 0
 
 
-class Phrases:
-    """A model's vectors for those of the `PHRASES` whose words it knows. With these, a query encodes only itself."""
+class Prompts:
+    """A model's vectors for those of the `PROMPTS` whose words it knows. With these, a query encodes only itself."""
 
     def __init__(self, model: BaseEncoder, cached: Sequence[Sequence[float]] = ()) -> None:
-        vectors = np.array(cached, np.float32) if cached else model.embed_texts(PHRASES)["embedding"]
+        vectors = np.array(cached, np.float32) if cached else model.embed_texts(PROMPTS)["embedding"]
         self.greyness = vectors[-2] - vectors[-1]
-        self._known = {phrase: vectors[row] for row, phrase in enumerate(ANSWERS) if not model.unknown_words(phrase)}
-        self.vectors = self.of(ANSWERS)  # [phrases, width]
+        self._known = {prompt: vectors[row] for row, prompt in enumerate(ANSWERS) if not model.unknown_words(prompt)}
+        self.vectors = self.of(ANSWERS)  # [prompts, width]
 
-    def of(self, phrases: Collection[str]) -> np.ndarray:
-        """The vectors of those of these phrases that the model knows."""
-        return np.array([self._known[phrase] for phrase in phrases if phrase in self._known])
+    def of(self, prompts: Collection[str]) -> np.ndarray:
+        """The vectors of those of these prompts that the model knows."""
+        return np.array([self._known[prompt] for prompt in prompts if prompt in self._known])
 
     def sides(self, claim: Claim) -> tuple[np.ndarray, np.ndarray]:
-        """The vectors of the phrases that agree with a claim, and of their rivals."""
+        """The vectors of the prompts that agree with a claim, and of their rivals."""
         answers = QUESTIONS[claim.question].items()
-        agreeing = self.of([phrase for answer, own in answers if answer in claim.answers for phrase in own])
-        return agreeing, self.of([phrase for answer, own in answers if answer not in claim.answers for phrase in own])
+        agreeing = self.of([prompt for answer, own in answers if answer in claim.answers for prompt in own])
+        return agreeing, self.of([prompt for answer, own in answers if answer not in claim.answers for prompt in own])
 
 
 class Verdict(NamedTuple):
@@ -65,7 +65,7 @@ class Verdict(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """One part of a description: the vectors of phrases that agree with it, and of their rivals."""
+    """One part of a description: the vectors of prompts that agree with it, and of their rivals."""
 
     words: str
     agreeing: np.ndarray
@@ -80,10 +80,10 @@ class Description:
     """One sentence, read by one model. With `checks_outfit`, a picture with its colours swapped is marked down."""
 
     def __init__(
-        self, sentence: str, model: BaseEncoder, phrases: Phrases, checks_outfit: bool, text: Arrays | None = None
+        self, sentence: str, model: BaseEncoder, prompts: Prompts, checks_outfit: bool, text: Arrays | None = None
     ) -> None:
         """`text` are the features of the sentence as it was typed, if the caller has them."""
-        self.phrases = phrases
+        self.prompts = prompts
         self.limits = Limits(**model.verdict_limits)
         understood = understand(sentence)
         self.text = text if text and understood.wanted == sentence else model.embed_texts([understood.wanted])
@@ -110,9 +110,9 @@ class Description:
 
     def _claimed(self, claim: Claim) -> _Part | None:
         """Makes the part for a claim, or gives None if it allows every answer, or the model lacks the words."""
-        agreeing, rivals = self.phrases.sides(claim)
+        agreeing, rivals = self.prompts.sides(claim)
         if claim.question == "bottom colour":
-            top_agreeing, top_rivals = self.phrases.sides(claim._replace(question="top colour"))
+            top_agreeing, top_rivals = self.prompts.sides(claim._replace(question="top colour"))
             if (len(top_agreeing), len(top_rivals)) == (len(agreeing), len(rivals)):
                 agreeing = agreeing - TOP_IN_BOTTOM * top_agreeing
                 rivals = rivals - TOP_IN_BOTTOM * top_rivals
@@ -125,7 +125,7 @@ class Description:
         having = f"a person with {phrase}."
         if model.unknown_words(having):
             return None
-        return _Part(f"NOT {phrase}", self.phrases.of([PLAIN_PERSON]), model.embed_texts([having])["embedding"])
+        return _Part(f"NOT {phrase}", self.prompts.of([PLAIN_PERSON]), model.embed_texts([having])["embedding"])
 
     def _outfit(self, claims: dict[str, Claim]) -> np.ndarray | None:
         """The direction from the swapped outfit to the described one."""
@@ -134,7 +134,7 @@ class Description:
         if not top or not bottom or top.answers[0] in bottom.answers or bottom.answers[0] in top.answers:
             return None
         stated, swapped = (
-            self.phrases.of(QUESTIONS["top colour"][upper] + QUESTIONS["bottom colour"][lower])
+            self.prompts.of(QUESTIONS["top colour"][upper] + QUESTIONS["bottom colour"][lower])
             for upper, lower in ((top.answers[0], bottom.answers[0]), (bottom.answers[0], top.answers[0]))
         )
         return stated.sum(0) - swapped.sum(0) if len(stated) == len(swapped) == 2 else None
@@ -146,16 +146,16 @@ class Description:
 
     def evidence(self, embeddings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Gives each picture's margins, [pictures, parts], and its evidence on the whole sentence, [pictures, 4]."""
-        phrase_scores = embeddings @ self.phrases.vectors.T
-        usual = phrase_scores.mean(1)
-        unit = phrase_scores.std(1) + 1e-9
+        prompt_scores = embeddings @ self.prompts.vectors.T
+        usual = prompt_scores.mean(1)
+        unit = prompt_scores.std(1) + 1e-9
         margins = np.array([part.margin(embeddings) / unit for part in self._parts]).reshape(-1, len(embeddings)).T
         score = embeddings @ self.vector
         return margins, np.stack([score, usual, (score - usual) / unit, np.linalg.norm(margins.clip(0), axis=1)], 1)
 
     def verdicts(self, embeddings: np.ndarray) -> list[Verdict]:
         """Judges whether each picture fits. That depends on no other picture, so it is the same in any index."""
-        if len(self.phrases.vectors) < LEAST_PHRASES or self.understood.unread:
+        if len(self.prompts.vectors) < LEAST_PROMPTS or self.understood.unread:
             return [Verdict()] * len(embeddings)
         margins, evidence = self.evidence(embeddings)
         return list(map(self._verdict, margins, evidence @ self.limits.weights))

@@ -17,7 +17,10 @@ IMAGE_BLOCK = 128  # a block's attention then stays in a CPU's cache; a GPU take
 
 
 def plain_local_score(units: Features, sharpness: float = 20.0, focal_type: str = "none") -> Tensor:
-    """Gives the scores [C, N] as the paper writes them, one caption at a time. Start from this to change them."""
+    """Gives the scores [C, N] as the paper writes them, one caption at a time.
+
+    The model runs the quicker `local_score`. To try a change, make it here, and call this from `Nafs.local_score`.
+    """
     queries = F.normalize(units["image_query"], dim=2)
     rows = []
     for keys, values, length in zip(units["text_key"], units["text_value"], units["text_length"].tolist(), strict=True):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tbps.inference.api import load_model, load_recorded
 from tbps.inference.encoder import BaseEncoder, ModelRecord
-from tbps.inference.language.description import PHRASES, Phrases
+from tbps.inference.language.description import PROMPTS, Prompts
 from tbps.inference.onnx import OnnxEncoder
 from tbps.models.export_format import DESCRIPTION, LARGE_BYTES, WEIGHTS, ExportInfo
 from tbps.search.indexing.adding import Changes
@@ -149,10 +149,10 @@ def text_half(store: Store, flags: Flags) -> BaseEncoder | None:
     return None
 
 
-def phrases_of(model: BaseEncoder, record: ModelRecord) -> Phrases:
-    """Gives the features of the search's fixed phrases, from the user's cache if it has them for this record."""
-    key = (record.fingerprint, record.tokenizer, sorted(record.settings.items()), PHRASES)
-    return Phrases(model, remembered("phrases", key, lambda: model.embed_texts(PHRASES)["embedding"].tolist()))
+def prompts_of(model: BaseEncoder, record: ModelRecord) -> Prompts:
+    """Gives the features of the search's fixed prompts, from the user's cache if it has them for this record."""
+    key = (record.fingerprint, record.tokenizer, sorted(record.settings.items()), PROMPTS)
+    return Prompts(model, remembered("phrases", key, lambda: model.embed_texts(PROMPTS)["embedding"].tolist()))
 
 
 def check_model(store: Store, given: ModelRecord) -> None:

@@ -21,7 +21,7 @@ from tbps.footage.tracks import FrameRef
 from tbps.footage.video import Video, damage_message, has_frames, is_video
 from tbps.search.indexing.adding import Adder, Changes, StartAgain
 from tbps.search.indexing.erasures import Erasures
-from tbps.search.indexing.models import IndexModel, change_model, check_model, phrases_of
+from tbps.search.indexing.models import IndexModel, change_model, check_model, prompts_of
 from tbps.search.records import CLOCK_RULES, LAST_STABLE, File, IndexInfo
 from tbps.search.stores import legacy
 from tbps.search.stores.store import FILES_AT_ONCE, Store, StoreAway, StoreError
@@ -90,7 +90,7 @@ class Update:
             else:
                 changes.unreadable.append(damage_message(root / os.fsdecode(file.name), file.problem))
         if self.model.loaded and not self.detection:  # beside a detector, the text tower would take too much memory
-            phrases_of(self.model.loaded, self.model.record)  # now, so that the first search need not wait for them
+            prompts_of(self.model.loaded, self.model.record)  # now, so that the first search need not wait for them
         return changes
 
     def _check(self, listing: "Listing") -> None:
