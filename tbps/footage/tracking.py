@@ -206,9 +206,9 @@ class Tracker:
         more, the person has been forgotten.
         """
         for tracklet in _STORED.validate_python(state):
-            if tracklet.sightings and tracklet.is_confirmed:
+            if tracklet.sightings and not tracklet.doubtful:
                 tracklet.continues = number_of(Sighting(*tracklet.sightings[-1][:2]))
-                tracklet.forgotten |= tracklet.continues is None
+                tracklet.forgotten |= tracklet.continues is None and tracklet.is_confirmed  # others were never stored
                 self.open.append(replace(tracklet, sightings=[], trajectory=[], end=tracklet.end - length))
         self._previous_time = max((tracklet.end for tracklet in self.open), default=0.0)
 

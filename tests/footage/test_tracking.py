@@ -1,6 +1,7 @@
 """From frames to tracks, in segments that a scan can go on from."""
 
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -113,6 +114,22 @@ def test_colours_tell_apart_two_who_meet_and_turn_back():
         ["red"] * 5,
         ["blue"] * 5,
     ]
+
+
+@pytest.mark.parametrize(("speed", "is_kept"), [(3, True), (0, False)])
+def test_a_faint_slow_walker_is_confirmed_across_short_files_and_a_thing_is_not(speed, is_kept):
+    detection, state, tracks = Detection(Blobs()), [], []
+    for file in range(3):
+        tracker = Tracker(detection)
+        tracker.carry_over(state, 2, Mock(return_value=7 if tracks else None))
+        for step in range(4):
+            left = 100 + speed * (4 * file + step)
+            box = (left, 50, left + 20, 106)
+            faint = np.array([(*box, detection.detector.threshold)])
+            tracker.update(scene({"red": box}), FrameRef(step, step / 2), faint, [False])
+        state = tracker.state()
+        tracks += tracker.finish()
+    assert [(track.continues, track.forgotten) for track in tracks] == [(None, False), (7, False)] * is_kept
 
 
 def test_a_long_track_keeps_a_few_whole_crops_from_far_apart():
