@@ -27,12 +27,11 @@ def file_problem(match: Match) -> str:
         if not path.is_file():
             return "is gone"
         now = FoundFile.of(file.name, path.stat())
-        if (now.size, now.modified) == (file.size, file.modified) and file.stamp in (now.stamp, None):
-            return ""
         if (mark := match.sighting.frame_ref) and now.size > file.size and has_frames(path, [mark]):
             return ""  # it is still being recorded
-        # Copying a folder gives its files new times, so the bytes decide.
-        is_same = now.size == file.size and (file.digest is None or file.digest == _digest(path, now))
+        # Copying a folder gives its files new times, and then the bytes decide.
+        is_untouched = now.modified == file.modified and file.stamp in (now.stamp, None)
+        is_same = now.size == file.size and (is_untouched or file.digest is None or file.digest == _digest(path, now))
         return "" if is_same else "has changed since it was indexed"
     except OSError:
         return "cannot be read"

@@ -109,10 +109,11 @@ def test_a_watcher_outlasts_a_missing_drive_and_says_so_once(recording, tbps, tr
 def watch(tbps, trained, blobs, monkeypatch):
     """Runs a watcher. One of the events happens in each of its pauses, and then it is stopped."""
 
-    def run(*events):
+    def run(*events, **flags):
         left = iter([*events, lambda: signal.default_int_handler(0, None)])
         monkeypatch.setattr(indexing.time, "sleep", lambda _: next(left)())
-        return tbps("index", "clips", watch=True, detect=True, model_path=trained("cmpm"), out="index", status=130).out
+        flags |= {"watch": True, "detect": True, "model_path": trained("cmpm")}
+        return tbps("index", "clips", out="index", status=130, **flags).out
 
     return run
 
@@ -228,6 +229,37 @@ def test_a_watcher_tells_at_once_of_a_wrong_clock_and_follows_a_longer_period(wa
     reset = partial(film, "gate/gate_20000101_000000.mp4", "blue")
     out = watch(lambda: forget("index", before="30d"), reset, lambda: forget("index", before="1999-01-01"))
     assert out.count("dated 2000-01 by gate") == 1 and len(people_in("index")) == 2
+
+
+def test_a_watcher_leaves_a_clock_as_another_command_has_corrected_it(watch, tbps):
+    def times():
+        return [file.taken for file in FolderStore(Path("index")).files()]
+
+    def correct_the_clock():
+        before.extend(times())
+        tbps("index", "clips", out="index", clock_offset="gate=-30")
+
+    before = []
+    film("gate/gate_20260301_140000.mp4")
+    watch(correct_the_clock, wait, clock_offset="gate=-90")
+    assert abs(times()[0] - before[0]) == 60
+
+
+def test_a_new_model_waits_for_a_camera_whose_drive_has_gone(update, refused, trained):
+    film("gate/1.mp4"), film("yard/1.mp4", "blue"), film("yard/2.mp4", "blue")
+    update()
+    Path("clips/gate").rename("away")
+    assert "drive is mounted" in refused("index", "clips", out="index", new_model=True, model_path=trained("nafs"))
+    assert len(people_in("index")) == 3
+
+
+def test_an_update_does_not_read_a_forgotten_folder(update, monkeypatch):
+    film("gate/1.mp4"), film("yard/1.mp4", "blue")
+    update()
+    forget("index", "gate")
+    film("gate/2.mp4", "green")
+    monkeypatch.setattr("tbps.search.indexing.adding.file_digest", None)
+    assert "2.mp4: its folder was forgotten" in update().err and files_in_index() == ["yard/1.mp4"]
 
 
 @pytest.mark.parametrize("is_watching", [True, False])

@@ -118,6 +118,7 @@ def _updates(update: Update) -> Iterator[Changes]:
             basis = (info, started // 600)
             if (paths := changed | again) or is_due:
                 yield (changes := update.run(() if is_due or len(paths) > FILES_AT_ONCE else paths))
+                update = replace(update, clocks=Clocks())  # the index has them now, and another command may mend them
                 again = changed if changes.encoded or changes.unreadable else set()
         except (UserError, OSError) as error:  # a drive may come back, and a full disk may be cleared
             if is_first and not isinstance(error, StoreError | OSError):  # such as another model than the index's

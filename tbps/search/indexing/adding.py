@@ -124,12 +124,12 @@ class Adder:
 
     def _admit(self, found: FoundFile) -> File | None:
         """Gives a file's record, or None if it cannot be read, or has to stay out whatever it shows."""
-        file = self._record(found)
-        if file and self.erasures.has_file(file.name, file.digest):
-            self.changes.passed_over["files that were forgotten"] += 1
+        if self.erasures.has_folder_of(found.name) and not self.erasures.has_file(found.name):
+            self.changes.held_back[self.info.path_of(found.name)] = SAME_FOLDER
             return None
-        if file and self.erasures.has_folder_of(file.name):
-            self.changes.held_back[self.info.path_of(file.name)] = SAME_FOLDER
+        file = None if self.erasures.has_file(found.name) else self._record(found)  # which reads all of it
+        if self.erasures.has_file(found.name, file.digest if file else None):
+            self.changes.passed_over["files that were forgotten"] += 1
             return None
         return file
 

@@ -120,7 +120,8 @@ class Update:
                     f"{len(names):,} of the {known:,} indexed files are no longer in {path}, but stay in the index. "
                     "Check that the drive is mounted. If they are really gone, index once with --drop_missing."
                 )
-                if not folder and not self.is_watching:
+                # Encoding the index with a new model would drop them too.
+                if (not folder and not self.is_watching) or not self.store.info().model.is_same_as(self.model.record):
                     raise UserError(message)
                 changes.unreadable.append(message)
                 listing.keep(names)
