@@ -157,6 +157,4 @@ def _stretched(value: tuple[int, ...] | float, ratio: float, *, per_step: bool) 
         for epoch in value:
             milestones.append(max(round(epoch * ratio), milestones[-1] + 1) if epoch > 0 else epoch)
         return milestones[1:]
-    if isinstance(value, float) and per_step:
-        return value * ratio
-    return type(value)(round(value * ratio))
+    return value * ratio if isinstance(value, float) and per_step else type(value)(round(value * ratio))

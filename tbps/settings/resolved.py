@@ -111,13 +111,12 @@ def resumed_settings(settings: Settings, stored: Flags) -> Settings:
     flags = {name: value for name, value in settings._flags.items() if (name, value) != ("image_positions", "auto")}
     stated = overlay(read_recipe(settings.recipe, built_in=False) if settings.recipe else {}, flags)
     now = at_length(settings, stored["num_epoches"]).stored()
-    fixed = {name for name in stored if not _is_free(name) or name == "from_plugins"}
+    fixed = {name for name in stored if not _is_free(name) or name in ("from_plugins", "init_from")}
     kept = {name: stored[name] for name in fixed - stated.keys() if stored[name] != now.get(name)}
     stretching = {name for name, about in ABOUT.items() if about.stretches}
     if stretching & kept.keys():  # they are for the stored length
         kept = {name: now[name] for name in (*stretching, "num_epoches")} | kept
-    length = stated.get("num_epoches", stored["num_epoches"])
-    return resolve(flags | {"num_epoches": length}, settings._base | kept)
+    return resolve(flags | {"num_epoches": stated.get("num_epoches", stored["num_epoches"])}, settings._base | kept)
 
 
 def changed_settings(earlier: Settings, settings: Settings) -> list[str]:
@@ -134,7 +133,8 @@ def changed_settings(earlier: Settings, settings: Settings) -> list[str]:
             old = Path(before[name])
             new = Path(now[name])
             return old.name == new.name or (bool(now[name]) and new.is_dir() and not old.exists())
-        return (_is_free(name) and name != "num_epoches") or (name == "plugin_digest" and name not in before)
+        is_fixed = name == "num_epoches" or (name == "init_from" and not before[name])
+        return (_is_free(name) and not is_fixed) or (name == "plugin_digest" and name not in before)
 
     changed = [name for name, value in now.items() if value != before.get(name) and not may_differ(name)]
     titles = {name: f"--{name}" for name in changed} | {"plugin_digest": "the plug-ins' code"}

@@ -138,7 +138,9 @@ class SweepRun:
     test: Flags
     epochs: int
     data: str  # a digest of all the annotations and images. If it changes, the run checks its data and is tested again
-    weights: dict[str, int]  # by setting, a digest of each local file that its model starts from
+    origin: (
+        Flags  # by setting, a digest of each local file that its model starts from; and the `stated` settings' names
+    )
 
     def is_finished(self) -> bool:
         """Whether it has trained to its last epoch, and its selected model has been tested as the sweep asks."""
@@ -159,7 +161,7 @@ class SweepRun:
         (self.folder / ERROR).unlink(missing_ok=True)
         try:
             flags: Flags = {**self.flags, **more}
-            write_text(self.folder / STARTING_WEIGHTS, json.dumps(self.weights))
+            write_text(self.folder / STARTING_WEIGHTS, json.dumps(self.origin))
             trained = train(**flags, checkpoint_dir=self.folder, resume=True)
             machine = {name: flags[name] for name in ("device", "gpus", "num_workers") if name in flags}
             trained.test(**machine | self.test, json=self.folder / RESULT, log_dir=self.folder)
@@ -198,7 +200,8 @@ def plan_sweep(file: Path, out: Path, flags: Flags) -> list[SweepRun]:
         noted = read_json(folder / STARTING_WEIGHTS) if has_trained else {}
         if changed := [name for name in weights if noted.get(name, weights[name]) != weights[name]]:
             raise UserError(f"{folder} started from weights that have changed since (--{changed[0]}). {START_AGAIN}")
-        runs.append(SweepRun(f"{variant}/seed_{seed}", folder, own, sweep.test, settings.num_epoches, data, weights))
+        origin = {**weights, "stated": list(sweep.variants[variant])}
+        runs.append(SweepRun(f"{variant}/seed_{seed}", folder, own, sweep.test, settings.num_epoches, data, origin))
         if runs[-1].is_finished():
             (folder / ERROR).unlink(missing_ok=True)  # it had failed on changed data, which is now restored
         else:
@@ -261,7 +264,10 @@ def _test_settings(options: Flags) -> Settings:
 def _with_earlier_run(settings: Settings, folder: Path) -> Settings:
     """Gives the settings with which the run in this folder would go on, and refuses one that had others."""
     before = read_settings(folder)
-    settings = resumed_settings(settings, before.stored())
+    # A value that the sweep's file no longer states goes back to the recipe's. Any other default stays as it was.
+    stated = read_json(folder / STARTING_WEIGHTS).get("stated", []) if (folder / STARTING_WEIGHTS).is_file() else []
+    deleted = {name: value for name, value in settings.stored().items() if name in stated and not settings.given(name)}
+    settings = resumed_settings(settings, before.stored() | deleted)
     changes = changed_settings(before, settings)
     for name in ("image_dir", "anno_dir", "validate_on", "init_from"):
         old, new = getattr(before, name), getattr(settings, name)

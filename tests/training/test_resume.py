@@ -155,6 +155,16 @@ def test_init_from_takes_the_weights_and_rebuilds_the_classifier(tbps, trained, 
             torch.testing.assert_close(new[key], old[key])
 
 
+def test_a_resumed_run_keeps_the_model_that_it_started_from_and_gets_no_other(tbps, refused, demo):
+    tbps("train", **demo)
+    shutil.copytree("run", "copy")
+    assert "--init_from: was , is now copy" in refused("train", **demo, resume=True, init_from="copy")
+    second = demo | {"checkpoint_dir": "second"}
+    tbps("train", **second, init_from="copy")
+    tbps("train", **second | {"num_epoches": demo["num_epoches"] + 1}, resume=True)
+    assert 'init_from = "copy"' in Path("second/settings.toml").read_text()
+
+
 def test_more_epochs_do_not_excuse_another_schedule(tbps, refused, demo):
     tbps("train", **demo, epoches_decay="1_2")
     assert "--epoches_decay: was [1, 2]" in refused("train", **demo | {"num_epoches": 2}, resume=True, epoches_decay=7)

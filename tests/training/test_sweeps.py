@@ -89,6 +89,11 @@ def test_a_finished_sweep_loads_no_model_and_refuses_other_settings(swept, data,
     assert "--lr: was 0.002" in refused("sweep", swept / "sweep.toml", out=swept / "out", image_dir=data, lr=1)
 
 
+def test_a_setting_that_is_deleted_from_a_sweeps_file_is_a_change(swept, data, refused):
+    Path("s.toml").write_text(SWEEP.replace('losses = ["cmpm"]', ""))
+    assert "--losses: was {'cmpm': 1.0}, is now" in refused("sweep", "s.toml", out=swept / "out", image_dir=data)
+
+
 @pytest.mark.slow
 def test_a_grid_a_plugin_and_a_run_that_crashes(data, capfd):
     Path("files").mkdir()
