@@ -36,8 +36,12 @@ OTHER_NAMES = {
     "split": ("subset|set|partition|phase|splitname|datasplit",),
 }
 NUMBERED_CAPTION = re.compile(r"(caption|description|text|sentence)\d+")
-SPLIT_NAMES = {split: split for split in SPLITS}
-SPLIT_NAMES |= {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
+SPLIT_NAMES = {split: split for split in SPLITS} | {
+    "training": "train",
+    "valid": "val",
+    "validation": "val",
+    "testing": "test",
+}
 
 
 @dataclass

@@ -70,7 +70,7 @@ def _find_files(anno_dir: str, folders: list[Path], sources: list[Source]) -> tu
         return {place: ""}, []
     if not place.exists():  # a pattern, such as "labels/*.json"
         matched = [Path(name).absolute() for name in sorted(glob.glob(anno_dir))]  # noqa: PTH207
-        return _by_split(matched) or dict.fromkeys(matched, ""), []
+        return _by_split(matched, are_chosen=True) or dict.fromkeys(matched, ""), []
     files = _annotation_files([place] if anno_dir else folders, sources)
     return files, [path for path in _tables(next(iter(files)).parent, ANY_TABLE) if path not in files]
 
@@ -111,14 +111,17 @@ def _split_in(name: str) -> str:
     return splits.pop() if len(splits) == 1 else ""
 
 
-def _by_split(tables: list[Path]) -> dict[Path, str]:
-    """Gives the files with their splits, if their names differ in nothing but the split and the number of a part."""
+def _by_split(tables: list[Path], *, are_chosen: bool = False) -> dict[Path, str]:
+    """Gives the files with their splits, if each name has one.
+
+    Unless the user has chosen the files, their names may differ in nothing else but the number of a part.
+    """
     splits = {path: _split_in(path.stem) for path in tables}
     stems = {
         tuple(word for word in re.findall("[a-z]+", path.name.lower()) if word not in SPLIT_NAMES) for path in tables
     }
     one_each = len(set(splits.values())) == len(tables) or all(PART_FILE.fullmatch(p.stem.lower()) for p in tables)
-    return splits if len(tables) > 1 and all(splits.values()) and len(stems) == 1 and one_each else {}
+    return splits if len(tables) > 1 and all(splits.values()) and (are_chosen or (len(stems) == 1 and one_each)) else {}
 
 
 def _has_records(path: Path) -> bool:

@@ -30,8 +30,11 @@ OFFICIAL = {TRAIN: (751, 12936), QUERY: (750, 3368), GALLERY: (750, 13115), "dis
 SIGHTING = r"(?:^|/)(?P<frame>[0-9]{4}_c[0-9]s[0-9]_[0-9]{6})_[0-9]{2}\.[^/]*$"
 PICTURE_NAME = re.compile(r"(-1|[0-9]{4})_c([0-9])s[0-9]+_[0-9]+_[0-9]+(\.jpg)+", re.IGNORECASE)
 # Each of these fields of the label file counts from 1 through the values in `ATTRIBUTES`.
-FIELDS = {name: name for name in ("gender", "age", "hair", "hat", "backpack", "bag", "handbag")}
-FIELDS |= {"sleeves": "up", "bottom": "clothes", "bottom_length": "down"}
+FIELDS = {name: name for name in ("gender", "age", "hair", "hat", "backpack", "bag", "handbag")} | {
+    "sleeves": "up",
+    "bottom": "clothes",
+    "bottom_length": "down",
+}
 COLOUR_FIELDS = {"top_colour": "up", "bottom_colour": "down"}  # with a colour after it, as in `upblack`
 WORDINGS = 4  # for each training person. So few that a frozen text tower reads each once, and remembers it
 

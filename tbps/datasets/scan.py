@@ -271,14 +271,17 @@ class ImageTable:
         """The digests of the training images, in the records' order."""
         return self.content[self.split == SPLITS.index("train")]
 
-    def splits_of(self, root: Path, paths: "PackedStrings") -> list[str]:
-        """Gives each of these images the split that its content has here, or "". The path only breaks ties."""
+    def splits_of(self, root: Path, paths: "PackedStrings", skipped: "np.typing.ArrayLike") -> list[str]:
+        """Gives each of these images the split that its content has here, or "". The path only breaks ties.
+
+        `skipped` has the digests of the paths that training left out as unreadable. Those count as training images.
+        """
         contents = content_digests(root, paths)
         same_file, has_file = _look_up(self.path ^ self.content, path_digests(paths) ^ contents)
         same_content, has_content = _look_up(self.content, contents)
-        splits = self.split[np.where(has_file, same_file, same_content)]
+        splits = np.array(SPLITS)[self.split[np.where(has_file, same_file, same_content)]]
         is_known = has_content & (contents != UNREADABLE)
-        return [SPLITS[split] if known else "" for split, known in zip(splits, is_known, strict=True)]
+        return np.select([is_known, np.isin(path_digests(paths), skipped)], [splits, "train"], "").tolist()
 
 
 @dataclass(frozen=True)

@@ -157,7 +157,7 @@ def _made_splits(annotations: Annotations, checkpoint: Checkpoint) -> MadeSplits
         known = checkpoint.made_splits and not annotations.landmarks().isdisjoint(checkpoint.data["landmarks"])
         return checkpoint.made_splits if known else {}
     paths = annotations.records.where(annotations.records.is_in("", "train")).paths
-    splits = images.splits_of(annotations.image_root, paths)
+    splits = images.splits_of(annotations.image_root, paths, checkpoint.data.get("skipped", []))
     made = {path: split for path, split in zip(paths, splits, strict=True) if split}
     # A few shared images do not make it the same data set.
     return made if 2 * len(made) > min(len(paths), len(images.content)) else {}

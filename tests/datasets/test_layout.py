@@ -102,6 +102,26 @@ def test_a_pattern_joins_files_of_any_names():
     assert read("set/*.csv") == TWO_PEOPLE
 
 
+def test_a_pattern_keeps_the_splits_in_the_files_names():
+    rows = [("a", "1", "train", "red"), ("b", "2", "train", "pink"), ("c", "3", "test", "blue")]
+    files = {f"{name}_{split}.csv": ONE_ROW.format(name, caption, person) for name, person, split, caption in rows}
+    lay_out(files, ["a.png", "b.png", "c.png"])
+    assert read("set/*.csv") == rows
+
+
+def test_an_image_that_training_skipped_does_not_become_a_test_image(tbps, demo, data, records):
+    rows = [row[1::-1] for row in rows_of(records)]
+    folder = with_sample_images(data, "set", {"mine.csv": csv_text(rows, ("caption", "image"))})
+    flags = demo | {"image_dir": folder, "overwrite": True}
+    tbps("train", **flags)
+    trained = next(path for path, split in json.loads(Path("run/splits.json").read_text()).items() if split == "train")
+    damaged = next(Path(folder).rglob(Path(trained).name))
+    damaged.unlink()
+    damaged.write_bytes(b"no image")
+    tbps("train", **flags, skip_unreadable=0.2)
+    assert "4 captions, 2 images" in tbps("test", model_path="run", image_dir=folder).out
+
+
 def test_a_name_is_found_however_its_accent_is_spelled(refused):
     lay_out({"a.csv": ONE_ROW.format("caf\xe9", "red", 1)}, [unicodedata.normalize("NFD", "caf\xe9.png"), "b.png"])
     assert len(read()) == 1
