@@ -335,7 +335,7 @@ def _method(row: ComparisonRow, rows: Sequence[ComparisonRow]) -> str:
     notes = [f"{name}={value}" for name, value in row["differs_in"].items() if any(o[name] != value for o in namesakes)]
     if row["checkpoint"] != SELECTIONS["val"]:
         notes.append(row["checkpoint"])
-    if not row["scored_on"].startswith(row["trained_on"]):
+    if row["trained_on"] and not row["scored_on"].startswith(f"{row['trained_on']} "):
         notes.append(f"trained on {row['trained_on']}")
     return f"{row['name']} ({'; '.join(notes)})" if notes else row["name"]
 

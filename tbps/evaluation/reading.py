@@ -30,9 +30,9 @@ class Probe(NamedTuple):
 
 def auc(right: np.ndarray, wrong: np.ndarray) -> float:
     """Gives the chance that a right answer scores above a wrong one. A tie counts half."""
-    wrong = np.sort(wrong)
-    below = np.searchsorted(wrong, right, "left") + np.searchsorted(wrong, right, "right")
-    return float(below.mean() / 2 / len(wrong))
+    from scipy.stats import mannwhitneyu
+
+    return float(mannwhitneyu(right, wrong, method="asymptotic").statistic) / len(right) / len(wrong)
 
 
 def probes(people: Sequence[Person]) -> Iterator[tuple[str, list[Probe]]]:

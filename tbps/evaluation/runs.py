@@ -13,7 +13,7 @@ from tbps.settings import ABOUT, Settings
 from tbps.utils import EpochLine, Result, RunRecord, UserError, log, read_json
 
 SEED_FOLDER = re.compile(r"seed_\d+")
-DATA_IN_NAME = re.compile(r",(image_dir|anno_dir|columns)=[^,]*")  # of a variant in a sweep's grid
+DATA_IN_NAME = re.compile(r"(^|,|(?<=/))(image_dir|anno_dir|columns)=[^,]*")  # of a variant in a sweep's grid
 NO_RESULT = cast(Result, {})
 
 
@@ -57,11 +57,11 @@ class SeedGroup(NamedTuple):
     def name(self) -> str:
         """The variant's name without its data set, or else the runs' folders."""
         folders = [Path(run.name) for run in self.runs]
-        if variant := DATA_IN_NAME.sub("", self.runs[0].variant):
+        if variant := DATA_IN_NAME.sub("", self.runs[0].variant).replace("/,", "/").strip(",/"):
             data = Path(self.runs[0].settings["image_dir"]).name
             return "/".join(part for part in variant.split("/") if part != data) or variant
         if len({folder.parent for folder in folders}) == 1 and all(SEED_FOLDER.fullmatch(f.name) for f in folders):
-            return str(folders[0].parent)
+            return "default" if self.runs[0].variant else str(folders[0].parent)  # a grid of nothing but data sets
         return ", ".join(map(str, folders))
 
     @property

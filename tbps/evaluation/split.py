@@ -72,14 +72,15 @@ def eval_split(annotations: Annotations, split: str) -> EvalSplit:
     """Makes a query of every caption, and of every image. Market-1501 has its own rules for both."""
     pairs = PairDataset(annotations.image_root, None, split, 0, annotations=annotations)
     every = np.ones(len(pairs.paths), bool)
+    as_in_file = np.argsort(pairs.captions.rows)  # type: ignore[arg-type]  # the pairs come image by image
     plain = EvalSplit(
         name=split,
         image_root=pairs.image_root,
         paths=pairs.paths,
         image_labels=pairs.image_labels,
-        captions=pairs.captions,
-        labels=pairs.labels,
-        image_of_pair=pairs.image_of_pair,
+        captions=pairs.captions.take(as_in_file),
+        labels=pairs.labels[as_in_file],
+        image_of_pair=pairs.image_of_pair[as_in_file],
         photos=PhotoSearch(pairs.image_labels, np.arange(len(every)), every, every),
         model_labelled=annotations.is_model_labelled(split),
     )

@@ -81,6 +81,11 @@ def test_the_table_has_a_row_for_each_method_and_columns_for_each_data_set(data)
     for run in Path("out").glob("ours*"):  # runs that were started by hand
         shutil.copytree(run, Path("mine/ours", "other" if run.name.endswith("other") else "people"))
     assert [row["name"] for row in compare("mine", split="test")] == ["ours", "ours"]
+    for run in Path("out").glob("ours*"):  # a grid with no named variants
+        shutil.copytree(run, Path("grid", run.name.removeprefix("ours,")))
+    assert [row["name"] for row in compare("grid", split="test")] == ["default", "default"]
+    longer_name = [row | {"scored_on": "people2 test"} for row in rows if row["scored_on"] == "people test"]
+    assert "ours (trained on people)" in type(rows)(longer_name).format("latex")
     latex = rows.format("latex")
     assert r"& \multicolumn{7}{c}{people test} & \multicolumn{7}{c}{other test} \\" in latex
     assert r"\cmidrule(lr){5-11}\cmidrule(lr){12-18}" in latex and latex.isascii()

@@ -28,6 +28,14 @@ def test_the_interval_misses_the_true_difference_one_time_in_twenty(gain, seeds,
     assert 0.025 < misses / trials < 0.075
 
 
+def test_a_matrix_has_the_files_order_even_if_an_images_captions_lie_apart(data):
+    images = [str(path) for path in sorted(Path(data).rglob("*.png"))[:3]]
+    rows = [f"{image},caption {turn} of {person},{person}" for turn in (1, 2) for person, image in enumerate(images)]
+    Path("rows.csv").write_text("\n".join(["image,caption,id", *rows]))
+    np.save("perfect.npy", np.vstack([np.eye(3)] * 2))
+    assert score(scores="perfect.npy", image_dir=data, anno_dir="rows.csv")["t2i"]["rank1"] == 100
+
+
 def test_anyones_matrix_is_scored_as_ours_is(tbps, refused, trained, data):
     ours = score(trained("nafs"), image_dir=data, split="val", save_scores="s.npy")
     tbps("test", scores="s.npy", image_dir=data, split="val", json="r.json", report=True)
