@@ -190,10 +190,10 @@ class Stepper:
         """Leaves the whole batch's gradients on the parameters, and returns the losses."""
         chunks = self._split(batch)
         cached = self._without_graph(chunks, len(chunks) - 1, step)
-        for tensor in (tensor for features in cached for tensor in features.values()):
-            tensor.requires_grad_(tensor.is_floating_point())
         with self._sharing_gradients(not cached):
             live = self._forward(self.network, chunks, len(cached), step)
+            for name, tensor in (item for features in cached for item in features.items()):
+                tensor.requires_grad_(live[name].requires_grad)
             features = distributed.gather_rows(concatenate([*cached, live]) if cached else live)
             fields: dict[str, Any] = {"fields": self._fields(batch["fields"])} if "fields" in batch else {}
             terms = self.model.losses(features | fields, settings, epochs_done)
