@@ -31,10 +31,10 @@ warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
 
 
 @contextmanager
-def _opened(path: Path, content: io.BytesIO | None = None) -> Iterator[Image.Image]:
+def _opened(path: Path, content: bytes | None = None) -> Iterator[Image.Image]:
     too_large = UnreadableImage(f"The image {path} exceeds the limit of {limits.IMAGE_PIXELS:,} pixels. Shrink it.")
     try:
-        with Image.open(content or path, formats=FORMATS) as image:
+        with Image.open(path if content is None else io.BytesIO(content), formats=FORMATS) as image:
             if image.width * image.height > limits.IMAGE_PIXELS:
                 raise too_large
             yield image
@@ -45,14 +45,14 @@ def _opened(path: Path, content: io.BytesIO | None = None) -> Iterator[Image.Ima
     except Exception as error:  # each format's decoder has errors of its own
         is_file = os.path.isfile(path)  # noqa: PTH113 (pathlib's fails in a folder that is locked)
         reason = "the file is empty" if is_file and not path.stat().st_size else first_line(error)
-        if content:
+        if content is not None:
             reason = f"it is damaged, or none of {', '.join(FORMATS)}"
         elif path.suffix.lower() in UNREAD_SUFFIXES and is_file:
             reason = f"tbps does not read {path.suffix} files, so it has to be converted to JPEG or PNG"
         raise UnreadableImage(f"Cannot read the image {path}: {reason}. Replace the file, or leave it out.") from None
 
 
-def load_image(path: Path, *, enough: tuple[int, int] | None = None, content: io.BytesIO | None = None) -> Image.Image:
+def load_image(path: Path, *, enough: tuple[int, int] | None = None, content: bytes | None = None) -> Image.Image:
     """Decodes an image file, or its `content`, as a viewer would show it.
 
     If a picture of the size `enough` will do, a large JPEG is decoded at a fraction of its own, which saves memory.
@@ -62,11 +62,6 @@ def load_image(path: Path, *, enough: tuple[int, int] | None = None, content: io
             image.draft(None, (max(enough), max(enough)))
         image.load()
         return as_seen(image)
-
-
-def decode_image(content: bytes) -> Image.Image:
-    """Decodes a photo that is held in memory, as `load_image` does a file."""
-    return load_image(Path("that was sent"), enough=(limits.INPUT_SIDE // 2,) * 2, content=io.BytesIO(content))
 
 
 def read_exif(path: Path) -> dict[int, object]:
@@ -119,7 +114,7 @@ def as_jpeg(image: Image.Image, quality: int = 88) -> bytes:
 
 def has_sound_header(path: str, content: bytes) -> bool:
     """Says whether a file with this content starts as an image that tbps can read."""
-    with suppress(UnreadableImage), _opened(Path(path), io.BytesIO(content)):
+    with suppress(UnreadableImage), _opened(Path(path), content):
         return True
     return False
 

@@ -17,7 +17,7 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, TypeAdapter
 from starlette.middleware import Middleware
 
-from tbps.datasets.images import as_jpeg, decode_image
+from tbps.datasets.images import as_jpeg, load_image
 from tbps.footage.clocks import local_time, parse_time
 from tbps.search.clips import clip_of, frame_at
 from tbps.search.index import Index
@@ -258,7 +258,11 @@ def create_app(index: Index, auth: Middleware | None = None, token: str = "") ->
 
     @app.post("/api/search")
     async def search_by_photo(asked: Annotated[SearchRequest, InUrl()], content: Upload) -> JsonObject:
-        photo = await wrap_future(workers.decoders.submit(decode_image, content))
+        photo = await wrap_future(
+            workers.decoders.submit(
+                load_image, Path("that was sent"), enough=(limits.INPUT_SIDE // 2,) * 2, content=content
+            )
+        )
         asked.photo_name = f"{asked.photo_name} {hashlib.sha256(content).hexdigest():.8}".strip()  # names may repeat
         return await run_in_threadpool(_search, index, asked, photo)
 
