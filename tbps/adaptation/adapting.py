@@ -45,6 +45,7 @@ class Adapted:
     after: float
     interval: list[float] | None  # 95%, of their difference
     is_changed: bool  # False if no epoch beat the starting model, which the folder then holds
+    seen_images: int = 0  # of the validation data, which it was also trained on
 
     @classmethod
     def of_run(cls, folder: Path) -> Self:
@@ -55,13 +56,14 @@ class Adapted:
         before = checkpoint.data["before_training"]
         after = best["evaluation"]["result"]
         own, start = (np.array([result["per_identity"]["mAP"]]) for result in (after, before))
-        difference = paired_difference(own, start, np.array(after["per_identity"]["queries"]), same_seeds=True)
-        return cls(folder, before["t2i"]["mAP"], after["t2i"]["mAP"], difference["over_identities"], best["step"] > 0)
+        gain = paired_difference(own, start, np.array(after["per_identity"]["queries"]), same_seeds=True)
+        seen = after["seen_in_training"]["images"] if after["seen_in_training"] else 0
+        return cls(folder, before["t2i"]["mAP"], after["t2i"]["mAP"], gain["over_identities"], best["step"] > 0, seen)
 
     @property
     def helped(self) -> bool:
-        """Whether the gain is more than chance explains."""
-        return self.interval is not None and self.interval[0] > 0
+        """Whether the gain is more than chance explains, on images that it was not trained on."""
+        return self.interval is not None and self.interval[0] > 0 and not self.seen_images
 
     def __str__(self) -> str:
         if not self.is_changed:
@@ -70,9 +72,10 @@ class Adapted:
                 f"{self.model / BEST} is therefore the starting model."
             )
         interval = " [{:+.1f}, {:+.1f}]".format(*self.interval) if self.interval else ""
+        doubt = f"its training on {self.seen_images:,} of the validation images" if self.seen_images else "chance"
         return (
-            f"{'It helped' if self.helped else 'It may have helped, but chance could explain the gain'}: "
-            f"the mAP of sentences on the held-out people went from {self.before:.1f} to {self.after:.1f}, "
+            f"{'It helped' if self.helped else f'It may have helped, but {doubt} could explain the gain'}: "
+            f"the mAP of sentences on the validation data went from {self.before:.1f} to {self.after:.1f}, "
             f"a gain of {self.after - self.before:+.1f}{interval}. Use the model with --model_path {self.model}."
         )
 

@@ -102,7 +102,8 @@ def find_tracks(crops: Crops, in_folders: bool) -> list[CropTrack]:
         if in_folders:
             found[posixpath.dirname(folder), folder or name].append(name)
         elif row := crops.columns.get(name):
-            found[series_of(row.get("source", "")), row["id"]].append(name)
+            series = series_of(row.get("source", ""))  # without dates, so any folder that is left names a camera
+            found[posixpath.dirname(series).strip("/") or series, row["id"]].append(name)
         else:
             found[folder, name].append(name)
     if len(found) > limits.ADAPTED_TRACKS:

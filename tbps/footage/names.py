@@ -36,6 +36,7 @@ UNIX_TIME = re.compile(r"(?<!\d)(1[4-9]\d{8})(?:\d{3})?(?!\d)")
 DATE_FOLDER = re.compile(rf"{YEAR}[\d\-_./]*")  # such as 2026-03-01/14 and 2026/03
 COUNTERS = re.compile(
     rf"\d\d?(?:[-_.:]\d\d)+{HALF_OF_DAY}|\d{{4,}}|(?<![^\W_T])\d\d(?:[-_.:]\d\d(?!\d))+|\d\dH/\d\dM\d\dS\d*"
+    r"|(?<=/)\d\d(?=/|\.\w+$)"  # an hour's folder, or a minute's file
 )
 # Before the date, a folder's number or an IP address names the camera. Only the file's own name has counters there.
 LEADING_COUNTERS = re.compile(r"(?:\d{4,}|(?<![\d.])\d\d([-.:])\d\d\1\d\d(?![\d.]))(?=[^/]*$)")
@@ -87,8 +88,7 @@ def series_of(name: str) -> str:
     """Takes the time or the running number out of a file's name. What is left is the same for one camera's files."""
     if not (date := DATE.search(name)):
         return re.sub(r"\d+(?=[^\d/]*\.\w+$)", "", name)
-    without_hour_folders = re.sub(r"(?<=/)\d\d(?=/|\.\w+$)", "", name[date.end() :])
-    return LEADING_COUNTERS.sub("", name[: date.start()]) + COUNTERS.sub("", DATE.sub("", without_hour_folders))
+    return LEADING_COUNTERS.sub("", name[: date.start()]) + COUNTERS.sub("", DATE.sub("", name[date.end() :]))
 
 
 def camera_folder(name: bytes) -> bytes:

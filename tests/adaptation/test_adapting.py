@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -126,6 +127,28 @@ def test_the_last_tracks_of_each_camera_are_held_out():
         [f"{camera}/{track}/{crop}.jpg" for crop in (0, 2, 4)] for camera in "ab" for track in range(24, 30)
     ]
     assert len(training) == 48
+
+
+def test_a_folder_is_one_camera_whatever_its_files_are_called_and_loose_files_go_by_their_names():
+    sources = ["gate/event_9f3a2c.mp4", "gate/event_b1.mp4", "site/yard/1.mp4", "site/door/1.mp4"]
+    sources += [f"2026030{day}/ch0{channel}_140000.mp4" for channel in (1, 2) for day in (1, 2)]
+    columns = {str(number): {"id": str(number), "source": source} for number, source in enumerate(sources)}
+    cameras = [track.camera for track in find_tracks(Crops(Path(), list(columns), columns), in_folders=False)]
+    assert [cameras.index(camera) for camera in cameras] == [0, 0, 2, 3, 4, 4, 6, 6]
+
+
+def test_micro_batches_leave_the_stored_captions_alone(crops, trained):
+    flags = {"init_from": trained("best"), "captioner": trained("best"), "track_folders": True, "num_epoches": 1}
+    adapt(crops, "run", micro_batch_size=4, **flags, **SMALL)
+    before = load(trained("best") / "model_best/best_model.pth.tar")["network"]["hubness.captions"]
+    assert load("run/last.pth.tar")["network"]["hubness.captions"].equal(before)
+
+
+def test_validating_on_the_crops_that_it_trains_on_shows_no_gain(crops, trained):
+    flags = {"init_from": trained("best"), "track_folders": True, "num_epoches": 1}
+    outcome = adapt(crops, "run", validate_on=crops.parent / "people", **flags, **SMALL)
+    with_a_gain = replace(outcome, interval=[1, 5], is_changed=True)
+    assert not with_a_gain.helped and f"training on {outcome.seen_images} of the validation images" in str(with_a_gain)
 
 
 def test_a_gain_counts_only_if_chance_cannot_explain_it():
