@@ -21,10 +21,9 @@ def _digest(path: Path, version: FoundFile) -> int:
 
 def file_problem(match: Match) -> str:
     """Says why the match's file cannot be shown, such as "is gone", or gives "" if it is as it was indexed."""
-    path = Path(match.path)
     file = match.file
     try:
-        if not path.is_file():
+        if not (path := Path(match.path)).is_file():
             return "is gone"
         now = FoundFile.of(file.name, path.stat())
         if (mark := match.sighting.frame_ref) and now.size > file.size and has_frames(path, [mark]):

@@ -34,12 +34,12 @@ def check(
     anno_dir: PathLike | None = None,
     *,
     columns: str | dict[str, str] | None = None,
-    fields: str | Sequence[str] | None = None,
     recipe: PathLike | None = None,
     backbone: PathLike | None = None,
     language_model: PathLike | None = None,
     max_length: int | None = None,
     plugin: PathLike | Sequence[PathLike] | None = None,
+    fields: str | Sequence[str] | None = None,
 ) -> Audit:
     """Finds every fault and warning of a data set, as `tbps check` does. Nothing is changed.
 

@@ -318,8 +318,7 @@ class VectorFiles:
         """Overwrites the vacant rows with zeros, and cuts off any rows past the first so many."""
         for name, path in self.paths.items():
             present = self._rows_in(name)
-            shape = (present, self._row_bytes(name))
-            stored = np.asarray(np.memmap(path, np.uint8, "r", shape=shape) if present else [])
+            stored = np.asarray(np.memmap(path, "u1", "r", shape=(present, self._row_bytes(name))) if present else [])
             if stale := [row for row in vacant if row < present and stored[row].any()]:
                 self.write(stale, {name: np.broadcast_to(np.float32(0), (len(stale), *self.shapes[name]))})
             if path.is_file() and path.stat().st_size > rows * self._row_bytes(name):
