@@ -277,11 +277,11 @@ class ImageTable:
         `skipped` has the digests of the paths that training left out as unreadable. Those count as training images.
         """
         contents = content_digests(root, paths)
-        same_file, has_file = _look_up(self.path ^ self.content, path_digests(paths) ^ contents)
+        same_file, has_file = _look_up(self.path ^ self.content, (path_keys := path_digests(paths)) ^ contents)
         same_content, has_content = _look_up(self.content, contents)
         splits = np.array(SPLITS)[self.split[np.where(has_file, same_file, same_content)]]
         is_known = has_content & (contents != UNREADABLE)
-        return np.select([is_known, np.isin(path_digests(paths), skipped)], [splits, "train"], "").tolist()
+        return np.select([is_known, np.isin(path_keys, skipped)], [splits, "train"], "").tolist()
 
 
 @dataclass(frozen=True)

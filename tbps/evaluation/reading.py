@@ -30,9 +30,8 @@ class Probe(NamedTuple):
 
 def auc(right: np.ndarray, wrong: np.ndarray) -> float:
     """Gives the chance that a right answer scores above a wrong one. A tie counts half."""
-    from scipy.stats import mannwhitneyu
-
-    return float(mannwhitneyu(right, wrong, method="asymptotic").statistic) / len(right) / len(wrong)
+    below = [np.searchsorted(np.sort(wrong), right, side) for side in ("left", "right")]  # without ties, and with them
+    return float(np.mean(below) / len(wrong))
 
 
 def probes(people: Sequence[Person]) -> Iterator[tuple[str, list[Probe]]]:

@@ -44,7 +44,7 @@ from tbps.utils import (
 
 RESULT = Path("test.json")
 TEST_OPTIONS = Path(".test_options")  # what the sweep asked of that result
-STARTING_WEIGHTS = Path(".starting_weights")  # their digest, when the run began
+STARTING_WEIGHTS = Path(".starting_weights")  # holds a `SweepRun.origin`, as it was when the run began
 
 START_AGAIN = "Delete that run, rename the variant, or change --out."
 FORMAT_VERSION = 1
@@ -138,9 +138,7 @@ class SweepRun:
     test: Flags
     epochs: int
     data: str  # a digest of all the annotations and images. If it changes, the run checks its data and is tested again
-    origin: (
-        Flags  # by setting, a digest of each local file that its model starts from; and the `stated` settings' names
-    )
+    origin: Flags  # a digest of each local file of weights, by its setting, and the names of the `stated` settings
 
     def is_finished(self) -> bool:
         """Whether it has trained to its last epoch, and its selected model has been tested as the sweep asks."""
