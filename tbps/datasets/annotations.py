@@ -27,7 +27,7 @@ from tbps.datasets.sources import Source, known_sources
 from tbps.utils import UserError, log
 from tbps.utils.cache import tidy_cache
 
-PLACEHOLDER_IDS = ("unknown", "unk", "none", "null", "nan", "na", "n/a", "?", "-", "-1")
+PLACEHOLDER_IDS = ("unknown", "unk", "none", "null", "nan", "na", "n/a", "#n/a", "?", "-", "-1")
 Headers = Mapping[str, str] | None  # those that `--columns` names
 
 
@@ -229,7 +229,8 @@ def log_annotations(annotations: Annotations) -> None:
 # Whole frames. Each row is one person's box in one frame, and may describe that person.
 
 CORNERS = (("left", "top", "right", "bottom"), ("x1", "y1", "x2", "y2"), ("xmin", "ymin", "xmax", "ymax"))
-CORNER_AND_SIZE = (("left", "top", "width", "height"), ("x", "y", "width", "height"), ("x", "y", "w", "h"))
+# Beside w and h, a width and a height are the frame's.
+CORNER_AND_SIZE = (("x", "y", "w", "h"), ("left", "top", "width", "height"), ("x", "y", "width", "height"))
 BOX_COLUMNS = tuple(dict.fromkeys(("box", "bbox", *(name for names in CORNERS + CORNER_AND_SIZE for name in names))))
 BOX_FIX = "Give the columns left, top, right and bottom, or x, y, width and height, or one `box` of the former four."
 

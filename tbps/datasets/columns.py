@@ -128,6 +128,8 @@ def choose_columns(raw: RawRows, named: Roles) -> Roles:
             roles[role] = [key for key in names if key in free] or _guess(raw, role, free, roles)
     if "caption" not in named:  # "caption 2" goes with "caption" or "caption 1"
         numbered = [key for key in free if NUMBERED_CAPTION.fullmatch(_letters(key))]
+        if numbered and roles["caption"] == ["title"]:  # a title is taken only for want of anything better
+            roles["caption"] = []
         stem = _letters((roles["caption"] or numbered or [""])[0]).rstrip("s0123456789")
         roles["caption"] += [key for key in numbered if _letters(key).startswith(stem)]
     for role, word in (("image", "path"), ("caption", "caption")):

@@ -43,6 +43,7 @@ LINES_AT_ONCE = 2**15
 PARQUET_ROWS_AT_ONCE = 100_000
 DELIMITERS = ",;\t|"
 TITLE_LINES = 100  # how far down the header may be
+UNTITLED = "untitled"  # with its number, this names a column that has no header
 IMAGE_NAME = r"\.(jpe?g|png|bmp|webp|tiff?|gif|avif)"
 
 SheetRow = tuple[int, list[str]]  # a row's number, and its cells
@@ -108,7 +109,7 @@ def _read_any_format(file: AnnotationFile) -> Iterable[RawRows]:
     if suffix in WORKBOOK_SUFFIXES:
         return _read_workbook(file)
     if suffix == ".parquet":
-        return _read_parquet(file.path)
+        return _read_parquet(file)
     return _read_text(file, suffix, LINES_AT_ONCE if size >= LARGE_BYTES and suffix in STREAMED_SUFFIXES else None)
 
 
@@ -134,10 +135,10 @@ def _read_text(file: AnnotationFile, suffix: str, at_once: int | None) -> Iterat
             raise UserError(f"{file.path} is nested too deeply to be a list of records. {fix}") from None
 
 
-def _header_keys(path: Path, header: Sequence[str]) -> list[str]:
+def _header_keys(file: AnnotationFile, header: Sequence[str]) -> list[str]:
     keys = [column_key(cell) for cell in header]
-    if twice := [key for key in keys if role_of(key) and keys.count(key) > 1]:
-        raise UserError(f"{path} has two columns named {twice[0]}. Keep one, or number them, as in caption 2.")
+    if twice := [key for key in keys if (role_of(key) or key in chain(*file.named.values())) and keys.count(key) > 1]:
+        raise UserError(f"{file.path} has two columns named {twice[0]}. Keep one, or number them, as in caption 2.")
     return keys
 
 
@@ -157,7 +158,8 @@ def _header_score(cells: Sequence[str], named: Roles) -> tuple[bool, int, int]:
 
 def _from_sheet(file: AnnotationFile, label: str, header: Sequence[str], rows: Iterable[SheetRow]) -> RawRows:
     """Gathers the rows below a header, except those that are empty or repeat it."""
-    keys = _header_keys(file.path, header)
+    header = [cell.strip() or f"{UNTITLED} {number}" for number, cell in enumerate(header, 1)]
+    keys = _header_keys(file, header)
     telling = [place for place, key in enumerate(keys) if role_of(key)] or range(len(keys))
     kept = {}
     for number, cells in rows:
@@ -170,8 +172,10 @@ def _from_sheet(file: AnnotationFile, label: str, header: Sequence[str], rows: I
             )
         elif "".join(cells).strip() and not all(len(text) < 30 and column_key(text) == key for text, key in texts):
             kept[number] = cells
-    headers = {key: cell.strip() for key, cell in zip(keys, header, strict=True) if key}
     columns = dict(zip(keys, zip(*kept.values(), strict=False), strict=False))
+    headers = {
+        key: cell for key, cell in zip(keys, header, strict=True) if UNTITLED not in key or any(columns.get(key, ()))
+    }
     return RawRows(file.path, label, np.fromiter(kept, np.int32), headers, columns)
 
 
@@ -260,7 +264,7 @@ def _read_workbook(file: AnnotationFile) -> Iterable[RawRows]:
 
 
 def _visible_sheets(path: Path) -> dict[str, list[list[str]]]:
-    """Gives the cells of each sheet that has any, as text. A formula gives the value that was last saved with it."""
+    """Gives the cells of each sheet that has any, as text. A formula gives its saved value, or "" for an error."""
     from openpyxl import load_workbook  # slow to import
 
     sheets = {}
@@ -272,7 +276,7 @@ def _visible_sheets(path: Path) -> dict[str, list[list[str]]]:
         for sheet in load_workbook(file, read_only=True, data_only=True).worksheets:
             if sheet.sheet_state == "visible":
                 sheet.reset_dimensions()  # some programs record a wrong size
-                sheets[sheet.title] = [list(map(cell_text, row)) for row in sheet.iter_rows(values_only=True)]
+                sheets[sheet.title] = [["" if c.data_type == "e" else cell_text(c.value) for c in row] for row in sheet]
     return {title: rows for title, rows in sheets.items() if any(map(any, rows))}
 
 
@@ -397,10 +401,11 @@ def _opened_parquet(path: Path) -> Iterator["pa.parquet.ParquetFile"]:
         yield parquet
 
 
-def _read_parquet(path: Path) -> Iterator[RawRows]:
+def _read_parquet(file: AnnotationFile) -> Iterator[RawRows]:
+    path = file.path
     with _opened_parquet(path) as parquet:
         schema = parquet.schema_arrow
-        keys = _header_keys(path, schema.names)
+        keys = _header_keys(file, schema.names)
         if "image" in keys and pa.types.is_struct(schema.field(keys.index("image")).type):
             raise UserError(f"{path} holds the images themselves. Save them as files, and give their paths instead.")
         headers = dict(zip(keys, schema.names, strict=True))

@@ -33,7 +33,7 @@ from tbps.datasets.rows import check_rows, tidy_paths
 from tbps.utils import UserError, limits, log, read_json, write_json
 from tbps.utils.cache import cache_entry
 
-CACHE_VERSION = 5
+CACHE_VERSION = 6
 MOST_FAULTS = 1000  # of large files; reading stops after so many
 
 

@@ -3,6 +3,7 @@
 import ast
 import json
 import posixpath
+import re
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -33,6 +34,7 @@ from tbps.datasets.records import BYTES, SPLIT_CODES, PackedStrings, RecordTable
 from tbps.utils import UserError, limits
 
 PER_CAPTION = 0.9  # a field is the captions' own if this share of its cells are lists with an entry for each
+LIST_ITEM = re.compile(r"""(?:(?P<text>'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|nan|null)\s*,?""")
 
 
 def check_rows(
@@ -213,7 +215,8 @@ def _unfolded(cells: Cells, may_spell_lists: bool) -> tuple[pa.Array, np.ndarray
 def _as_captions(cell: object, may_spell_list: bool) -> list[object]:
     if may_spell_list and isinstance(cell, str) and cell.lstrip().startswith(("['", '["', "[]")):
         with suppress(ValueError, SyntaxError, RecursionError, MemoryError):  # a list that was saved into one cell
-            cell = ast.literal_eval(cell.strip()) or ""
+            # NumPy writes no commas between the items, and nan and null have to become None.
+            cell = ast.literal_eval(LIST_ITEM.sub(lambda item: f"{item['text']},", cell.strip())) or ""
     return cell if isinstance(cell, list) else [cell]
 
 

@@ -47,6 +47,11 @@ CASES = {
         [("a", "1", "", "x", "y"), ("b", "2", "", "z")],
     ),
     "only numbered": ({"a.csv": "image,Caption1,Caption2,id\na.png,x,y,1"}, [("a", "1", "", "x", "y")]),
+    "a title": ({"a.csv": "image,title,caption_1,caption_2,id\na.png,IMG 1,x,y,1"}, [("a", "1", "", "x", "y")]),
+    "lists in cells": (
+        {"a.tsv": "image\tcaption\tid\na.png\t['x, null' \"y's\"]\t1\nb.png\t['z', nan]\t2\nc.png\t['v', 'w']\t3"},
+        [("a", "1", "", "x, null", "y's"), ("b", "2", "", "z"), ("c", "3", "", "v", "w")],
+    ),
     "COCO": ({"captions_train.json": COCO}, NO_IDS),
     "parts": (
         {f"annotation/part_{i}.json": {"image": f"{n}.png", "caption": c} for i, (n, _, _, c) in enumerate(NO_IDS)},
@@ -137,6 +142,24 @@ def workbook(**sheets):
             sheet.append(row)
     lay_out({})
     book.save("set/people.xlsx")
+
+
+def test_an_error_in_a_workbook_is_a_blank_cell():
+    workbook(People=[["image", "caption", "id"], ["a.png", "red", 1], ["b.png", "pink", "#N/A"]])
+    with pytest.raises(UserError, match="no id"):
+        read()
+
+
+def test_a_column_without_a_header_is_named_in_the_log_and_can_be_chosen():
+    lay_out({"a.csv": "image,captions,,id,\na.png,x,y,1,"})
+    assert load_annotations("set").describe().endswith("ignored 'untitled 3'")
+    assert read(caption="captions+untitled 3") == [("a", "1", "", "x", "y")]
+
+
+def test_a_named_column_that_occurs_twice_is_refused():
+    lay_out({"a.csv": "image,Oben,Oben\na.png,x,y"})
+    with pytest.raises(UserError, match="two columns named oben"):
+        read(caption="Oben")
 
 
 def test_a_workbook():

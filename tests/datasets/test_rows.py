@@ -52,6 +52,11 @@ def test_the_rows_of_frames_get_the_same_check_but_need_no_caption():
         read_frames("set", "", "test")
 
 
+def test_the_size_of_a_frame_is_not_taken_for_that_of_a_box():
+    lay_out({"a.csv": "image,width,height,x,y,w,h,id,caption\na.png,1920,1080,100,200,50,120,7,red"})
+    assert read_frames("set", "", "test").boxes == {"7": {"a.png": (100, 200, 150, 320)}}
+
+
 def last_changed(**changes):
     return lambda records: {"a.json": [*records[:-1], records[-1] | changes]}
 
