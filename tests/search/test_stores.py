@@ -118,6 +118,7 @@ def test_the_nearest_are_those_of_an_exact_scan_under_any_filter(place, small_bl
             shares.append(np.isin(exact, numbers).mean())
         assert np.mean(shares) >= (1 if place == "index" else least)
     assert store.count() == 5000 and store.cameras() == ["cam0", "cam1", "cam2", "cam3"]
+    assert len(store.nearest(vectors[0], 9000, Filter("cam1"))) == 1250
     with pytest.raises(UserError, match="Did you mean cam"):
         store.nearest(vectors[0], 1, Filter("cam9"))
 
@@ -206,6 +207,23 @@ def write_camera(name, count):
     for number, pixels in enumerate(np.random.default_rng(list(name.encode())).integers(256, size=(count, 16, 8, 3))):
         Image.fromarray(pixels.astype(np.uint8)).save(f"{name}/{number}.png")
     return [str(Path(f"{name}/{number}.png").resolve()) for number in range(count)]
+
+
+def test_a_camera_is_searched_in_its_own_folder_and_in_those_of_dates(place, update):
+    for folder in ("gate", "2026-03-01/gate", "2026-03-01/yard"):
+        write_camera(f"clips/{folder}", 2)
+    update()
+    assert [match.camera for match in Index(place).search("red", within="gate")] == ["gate"] * 4
+
+
+@pytest.mark.database
+def test_indexed_folders_of_one_name_keep_their_cameras_apart(url, tbps, trained):
+    for site, count in (("north", 2), ("south", 3)):
+        write_camera(f"{site}/recordings/gate", count)
+        tbps("index", f"{site}/recordings", model_path=trained("cmpm"), out=url)
+    index = Index(url)
+    found = {camera: len(index.search("red", within=camera)) for camera in index.store.cameras()}
+    assert found == {"recordings-1/gate": 2, "recordings-2/gate": 3}
 
 
 def indexer(folder, url, model):

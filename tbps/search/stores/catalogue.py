@@ -40,6 +40,8 @@ BY_NAME = "files CROSS JOIN sightings ON file = id"
 FILTER_TABLE = [("row", "<i8"), ("file", "<i8"), ("person", "<i8"), ("time", "<f8"), ("start", "<f8"), ("end", "<f8")]
 FILTER_TIMES = "taken + coalesce(time, 0), taken + coalesce(start, 0), taken + coalesce(end, 0)"
 FILTER_QUERY = f"SELECT row, file, coalesce(track, number), {FILTER_TIMES} FROM {BY_NAME} ORDER BY name"
+NAMED_FILES = "SELECT id FROM files WHERE name >= ? AND name < ?"
+YEARS = (b"198", b"21")  # the name of a date's folder lies between these. A camera may have a folder in each date's
 LISTED_FOLDERS = 2000  # that are looked at for cameras
 
 
@@ -172,19 +174,21 @@ class FilterTable:
         return table["row"][np.any([_in_span(table, *span) for span in where.spans], axis=0)]
 
     def _within(self, catalogue: Catalogue, name: bytes) -> np.ndarray:
-        """Gives the part of the table for a top folder or a file, or else for the inner folders of this name."""
+        """Gives the part of the table for a top folder or a file, or else for all folders of this name."""
         files = self._table["file"]
-        for bounds in (below(name), exactly(name)):  # the table is in the order of the names, so these are slices
+        inner = b"/" + name + b"/"
+        is_below_a_date = catalogue.value(f"{NAMED_FILES} AND instr(name, ?) LIMIT 1", *YEARS, inner) is not None
+        for bounds in () if is_below_a_date else (below(name), exactly(name)):  # these are slices of the table
             query = f"SELECT file FROM {BY_NAME} WHERE name >= ? AND name < ? ORDER BY name"
             if first := catalogue.column(f"{query} LIMIT 1", *bounds):
                 last = catalogue.column(f"{query} DESC LIMIT 1", *bounds)
                 return self._table[np.flatnonzero(files == first[0])[0] : np.flatnonzero(files == last[0])[-1] + 1]
-            if catalogue.column("SELECT id FROM files WHERE name >= ? AND name < ? LIMIT 1", *bounds):
+            if catalogue.column(f"{NAMED_FILES} LIMIT 1", *bounds):
                 return self._table[:0]  # nobody was found there
         if name != self._last_inner[0]:
-            if not (inner := catalogue.column("SELECT id FROM files WHERE instr(name, ?)", b"/" + name + b"/")):
+            if not (found := catalogue.column(f"{NAMED_FILES} OR instr(name, ?)", *below(name), inner)):
                 raise unknown_place(os.fsdecode(name), catalogue.cameras())
-            self._last_inner = (name, self._table[np.isin(files, inner)])
+            self._last_inner = (name, self._table[np.isin(files, found)])
         return self._last_inner[1]
 
 

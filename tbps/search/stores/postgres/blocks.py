@@ -76,7 +76,7 @@ def top_k(
         found = connection.run(select, query, probed, *values, max(watched, LEAST_ROWS)).fetchall()
         best = sorted([*best, *found])[:watched]
         is_settled = len(found) >= LEAST_ROWS and len(set(best) & set(found)) <= NEGLIGIBLE * watched
-        if is_settled or end >= len(cells):
+        if (is_settled and len(best) == watched) or end >= len(cells):
             return {number: -distance for distance, number in best[:count]}
         probed = cells[end : 2 * end]
         end *= 2

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections import Counter
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
@@ -20,12 +21,12 @@ HAS_FILES = "EXISTS (SELECT FROM folders WHERE source = sources.id)"
 def sources_of(sql: Connection) -> dict[int, tuple[Path, str]]:
     """Gives each source's folder and site. If several have files, a site tells their cameras apart."""
     rows = sql.run(f"SELECT id, root, {HAS_FILES} FROM sources ORDER BY id").fetchall()
-    are_several = sum(has_files for *_, has_files in rows) > 1
-    sources = {}
-    for source, root, has_files in rows:
-        site = Path(root.decode(errors="replace")).name if has_files and are_several else ""
-        sources[source] = (Path(os.fsdecode(root)), site)
-    return sources
+    names = {source: Path(root.decode(errors="replace")).name for source, root, has_files in rows if has_files}
+    uses = Counter(names.values())
+    sites = {
+        source: name if uses[name] == 1 else f"{name}-{source}" for source, name in names.items() if len(names) > 1
+    }
+    return {source: (Path(os.fsdecode(root)), sites.get(source, "")) for source, root, _ in rows}
 
 
 def cameras_of(connection: Connection) -> list[str]:
@@ -46,10 +47,10 @@ def condition_within(connection: Connection, given: str) -> tuple[str, list[obje
     for source in named or sources:
         root, _ = sources[source]
         name = relative_name(root, root / rest if named else given)
-        query = "SELECT id, position(? IN '/' || name || '/') FROM folders WHERE source = ?"
-        positions = connection.run(query, b"/" + name + b"/", source).fetchall()
-        top_folders += [folder for folder, position in positions if position == 1 or not name]
-        inner_folders += [folder for folder, position in positions if position > 1]
+        query = "SELECT id, position(? IN '/' || name || '/'), camera = ? FROM folders WHERE source = ?"
+        folders = connection.run(query, b"/" + name + b"/", name.decode(errors="replace"), source).fetchall()
+        top_folders += [folder for folder, position, is_camera in folders if position == 1 or is_camera or not name]
+        inner_folders += [folder for folder, position, _ in folders if position > 1]
         files += connection.column("SELECT id FROM files WHERE source = ? AND name = ?", source, name)
     if files:
         return "(folder IN ? OR file IN ?)", [top_folders, files]
