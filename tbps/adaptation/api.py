@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tbps.adaptation import CAPTIONS_EACH, DEFAULT_CAPTIONER
-from tbps.adaptation.crops import find_crops
+from tbps.adaptation.crops import find_crops, has_only_crop_columns
 from tbps.datasets.layout import awaits_captions
 from tbps.footage.files import check_source
 from tbps.settings.scopes import ADAPT, CAPTION, CROPS_EACH, DISTIL, check_keywords
@@ -101,5 +101,5 @@ def caption(
 def _check_table(out: Path) -> None:
     """Refuses a file of an unknown kind, and any that exists but the still empty table of `tbps crop`."""
     check_writable(out, "--out", TABLE_SUFFIXES)
-    if out.exists() and not awaits_captions(out):
-        raise UserError(f"--out {out} already exists, and may hold captions. Choose another name, or delete it.")
+    if out.exists() and not (awaits_captions(out) and has_only_crop_columns(out)):
+        raise UserError(f"--out {out} already exists, and may hold your work. Choose another name, or delete it.")

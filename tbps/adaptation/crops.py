@@ -78,6 +78,11 @@ def _apply_table(crops: Crops, table: Path) -> None:
     crops.names = kept
 
 
+def has_only_crop_columns(table: Path) -> bool:
+    """Says whether the user has added no column to the table of `tbps crop`."""
+    return all(raw.headers.keys() <= set(HEADER) for raw in AnnotationFile(table).parts())
+
+
 def _can_stand_in_a_table(name: str) -> bool:
     return name.isprintable() and name == name.strip() and "\\" not in name
 

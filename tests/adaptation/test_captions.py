@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tbps import caption
+from tbps import UserError, caption
 from tbps.adaptation import captioners
 from tbps.datasets.annotations import load_annotations
 from tests import tiny
@@ -83,6 +83,16 @@ def test_the_identities_of_crop_are_kept(name, tbps, models):
     caption("people", Path("people", name), captioner=Counting())
     assert {record.path: record.identity for record in load_annotations("people").records} == identities
     assert len(set(identities.values())) < len(identities)
+
+
+def test_a_column_that_the_user_added_to_the_table_of_crop_is_not_overwritten(tbps, blobs):
+    tbps("crop", write_video("a.mp4"), out="people")
+    table = Path("people/captions.csv")
+    header, *rows = table.read_text().splitlines()
+    table.write_text(typed := "\n".join([f"{header},split", *(f"{row},test" for row in rows)]))
+    with pytest.raises(UserError, match="already exists"):
+        caption("people", table, captioner=Counting())
+    assert table.read_text() == typed
 
 
 def test_crops_whose_rows_were_deleted_stay_out_and_a_strip_stops_nothing(tbps, blobs):
