@@ -72,7 +72,7 @@ class BuiltInOptions(Options):
     focal_type: Literal["none", "equal", "prob"] = nafs("none", "which words a stripe attends to")
     lambda_softmax: float = nafs(20.0, "sharpness of the local attention, and scale of the local loss's logits", gt=0)
     lambda_cont: float = nafs(
-        0.2, "weight of the local loss, in which each image picks its captions, and not also the other way round", ge=0
+        0.2, "weight of the local loss. To switch the local score off as well, leave cont out of --losses", ge=0
     )
 
     # How the baseline pools each branch.
