@@ -13,7 +13,7 @@ EXTRAS = {
     "open_clip": ("open_clip",),
     "postgres": ("psycopg", "pgvector"),
     "rde": ("sklearn",),
-    "serve": ("argon2", "fastapi", "itsdangerous", "uvicorn"),
+    "serve": ("argon2", "fastapi", "uvicorn"),
     "tensorboard": ("tensorboard",),
 }
 # What other code bases call some of the settings.

@@ -165,7 +165,7 @@ def test_the_manuals_proxy_supplies_tls(index, users):
                         break
                     time.sleep(0.1)
                 answer = client.post("/login", data=ANN)
-                assert answer.headers["Location"] == "./" and "secure" in answer.headers["Set-Cookie"]
+                assert answer.headers["Location"] == "./" and "Secure" in answer.headers["Set-Cookie"]
                 assert len(client.get("/api/search?q=red").json()["results"]) == 24
                 assert audited()[-1]["user"] == "ann"
                 client.close()

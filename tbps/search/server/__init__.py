@@ -26,7 +26,7 @@ def serve(
 
     `index` is an open one, or else its place, and then the other keywords go to `Index`.
     """
-    require("`tbps serve`", "argon2", "fastapi", "itsdangerous", "uvicorn")
+    require("`tbps serve`", "argon2", "fastapi", "uvicorn")
 
     import uvicorn
 

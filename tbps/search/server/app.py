@@ -15,7 +15,6 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.staticfiles import StaticFiles
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, TypeAdapter
-from starlette.middleware import Middleware
 
 from tbps.datasets.images import as_jpeg, load_image
 from tbps.footage.clocks import local_time, parse_time
@@ -25,7 +24,7 @@ from tbps.search.pictures import file_problem, read_picture
 from tbps.search.query import Exemplar, Query
 from tbps.search.records import Filter, Match
 from tbps.search.saving import SHEET_IMAGES, Ranked, contact_sheet, describe_query, matches_csv, shown_name
-from tbps.search.server.security import NO_FILES, HttpError, add_security, read_body
+from tbps.search.server.security import NO_FILES, AuthMiddleware, HttpError, add_security, read_body
 from tbps.utils import UnreadableImage, UnreadableVideo, UserError, limits
 
 DECODERS = 2  # each may hold a whole photograph
@@ -214,12 +213,12 @@ def _audit(request: Request, matches: list[Match], **details: object) -> None:
         raise HttpError(503, NO_FILES) from None
 
 
-def create_app(index: Index, auth: Middleware | None = None, token: str = "") -> FastAPI:
+def create_app(index: Index, auth: AuthMiddleware | None = None, token: str = "") -> FastAPI:
     """Makes the web application that searches `index`. Without `auth`, it answers only on its own machine."""
     # The pages of its docs load scripts from elsewhere, and its traces would hand the queries to any collector.
     silent: Any = {"tracing": False, "metrics": False, "logs": False}
-    app = FastAPI(title="tbps", docs_url=None, redoc_url=None, telemetry=silent, middleware=[auth] if auth else [])
-    add_security(app, SearchRequest.model_fields, token, has_login=bool(auth))
+    app = FastAPI(title="tbps", docs_url=None, redoc_url=None, telemetry=silent)
+    add_security(app, SearchRequest.model_fields, token, auth)
     workers = MediaWorkers()
 
     async def readable(request: Request, number: int, token: str) -> Match:

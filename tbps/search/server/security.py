@@ -19,15 +19,13 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
-from starlette.middleware.sessions import SessionMiddleware
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tbps.search.server.accounts import Accounts, write_audit
 from tbps.search.stores.store import StoreError
 from tbps.utils import PathLike, UserError, did_you_mean, limits, log
 
 SESSION_SECONDS = 12 * 3600
+COOKIE_SECONDS = 14 * 24 * 3600  # the cookie outlives its session, and so tells that one has ended
 MOST_GUESSES = 10  # for one name from one address, within GUESS_SECONDS
 GUESS_SECONDS = 300
 FORM_BYTES = 2**16
@@ -47,6 +45,8 @@ NOT_LOGGED_HERE = ("/api/images/", "/api/clips/", "/api/gone")
 NO_TOKEN = "Open the address that `tbps serve` printed, with its token. Each start of the server makes a new one."
 NO_FILES = "The server cannot read its users or write its audit log. Tell its operator."
 SESSION_ENDED = "Your session has ended. Log in again: your search and this tab's list are kept."
+
+Respond = Callable[[Request], Awaitable[Response]]  # hands a request on to its route
 
 
 class HttpError(UserError):
@@ -89,23 +89,23 @@ def _is_local(request: Request) -> bool:
     return False
 
 
-def add_security(app: FastAPI, parameters: Collection[str], token: str, *, has_login: bool) -> None:
-    """Adds the headers, the check of who asks, and the errors' handlers. Call it after adding any other middleware.
+def add_security(app: FastAPI, parameters: Collection[str], token: str, auth: "AuthMiddleware | None") -> None:
+    """Adds the headers, the check of who asks, and the errors' handlers.
 
     `parameters` are the names to suggest for a misspelt one. A `token` has to come in the address, or in the cookie
     which that sets. It keeps out this machine's other users, and a proxy that does not give itself away.
     """
 
     @app.middleware("http")
-    async def guard(request: Request, respond: Callable[[Request], Awaitable[Response]]) -> Response:
+    async def guard(request: Request, respond: Respond) -> Response:
         cookie = f"tbps_token_{request.scope['server'][1]}"  # ports share cookies
         offered = request.query_params.get("token", ""), request.cookies.get(cookie, "")
-        if not has_login and not _is_local(request):
+        if not auth and not _is_local(request):
             response = error_response(request, 400, "Without --users, tbps answers only on its own machine.")
         elif token and not any(secrets.compare_digest(one.encode(), token.encode()) for one in offered):
             response = error_response(request, 403, NO_TOKEN)
         else:
-            response = await respond(request)
+            response = await (auth(request, respond) if auth else respond(request))
             if token:
                 response.set_cookie(cookie, token, httponly=True)
         for name, value in HEADERS.items():
@@ -153,30 +153,18 @@ class _Guess(NamedTuple):
 class AuthMiddleware:
     """Puts every route behind a login, and logs each use of the API with who asked.
 
-    The signed cookie holds only a random key, so a logout or a restart really ends a session.
+    The cookie holds only a random key, so a logout or a restart really ends a session.
     """
 
-    def __init__(self, app: ASGIApp, accounts: Accounts, audit: Callable[..., None], cookie: str) -> None:
-        self._app = app
+    def __init__(self, accounts: Accounts, audit: Callable[..., None], cookie: str) -> None:
         self._accounts = accounts
         self._audit = audit
         self._sessions: dict[str, _Login] = {}
         self._guesses: list[_Guess] = []  # the recent wrong ones
         self._verifier = ThreadPoolExecutor(1)  # a hash takes 64 MiB
-        self._cookie = cookie  # it outlives its session, and so tells that one has ended
-        self._with_session = {
-            scheme: SessionMiddleware(self._admit, secrets.token_hex(), cookie, https_only=scheme == "https")
-            for scheme in ("http", "https")
-        }
+        self._cookie = cookie
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            await self._app(scope, receive, send)
-        elif scope["type"] == "http":
-            await self._with_session[scope["scheme"]](scope, receive, send)
-
-    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
+    async def __call__(self, request: Request, respond: Respond) -> Response:
         try:
             answer = await self._own_answer(request)
         except HttpError as error:
@@ -184,7 +172,7 @@ class AuthMiddleware:
         except (UserError, OSError) as error:  # the cause names files, and is not for strangers
             log.error("%s", error)
             answer = error_response(request, 503, NO_FILES)
-        await (answer or self._app)(scope, receive, send)
+        return answer or await respond(request)
 
     async def _own_answer(self, request: Request) -> Response | None:
         """Answers a login, a logout or a stranger. It returns None if the request may pass."""
@@ -192,7 +180,7 @@ class AuthMiddleware:
         address = request.client.host if request.client else ""
         if path == "/login":
             return await self._log_in(request, address) if request.method == "POST" else _page(200)
-        key = request.session.get("key", "")
+        key = request.cookies.get(self._cookie, "")
         session = self._sessions.get(key)
         if not session or session.end < time.time() or self._accounts.hashes().get(session.user) != session.hashed:
             if path not in ("/", "/logout"):
@@ -206,9 +194,8 @@ class AuthMiddleware:
         audit = partial(self._audit, user=session.user, address=address, request=f"{request.method} {path}")
         if (request.method, path) == ("POST", "/logout"):
             del self._sessions[key]
-            request.session.clear()
             audit()
-            return RedirectResponse("./", 303)
+            return self._redirect(request, "./", "")
         request.state.user = session.user
         request.state.audit = partial(audit, parameters=asked)
         if path.startswith("/api/") and not path.startswith(NOT_LOGGED_HERE):
@@ -236,9 +223,15 @@ class AuthMiddleware:
             return _page(401, "The name or the password is wrong.", search)
         self._guesses = [one for one in self._guesses if one is not guess]
         self._sessions = {key: one for key, one in self._sessions.items() if one.end > time.time()}
-        request.session["key"] = key = secrets.token_hex()
+        key = secrets.token_hex()
         self._sessions[key] = _Login(name, hashed, time.time() + SESSION_SECONDS)
-        return RedirectResponse(f"./?{search}" if search else "./", 303)
+        return self._redirect(request, f"./?{search}" if search else "./", key)
+
+    def _redirect(self, request: Request, url: str, key: str) -> Response:
+        response = RedirectResponse(url, 303)
+        seconds = COOKIE_SECONDS if key else 0  # 0 deletes the cookie
+        response.set_cookie(self._cookie, key, seconds, secure=request.url.scheme == "https", httponly=True)
+        return response
 
 
 def _page(status: int, message: str = "", search: str = "", template: str = "login.html") -> Response:
@@ -248,7 +241,7 @@ def _page(status: int, message: str = "", search: str = "", template: str = "log
     return HTMLResponse(content, status, {"Content-Security-Policy": FORM_POLICY})
 
 
-def auth_middleware(users: Path, audit_log: PathLike | None, port: int) -> Middleware:
+def auth_middleware(users: Path, audit_log: PathLike | None, port: int) -> AuthMiddleware:
     """Checks a login's files, and makes its middleware. Ports share cookies, so the port names this one."""
     accounts = Accounts(users)
     audit_log = Path(audit_log or users.with_name("audit.jsonl"))
@@ -257,4 +250,4 @@ def auth_middleware(users: Path, audit_log: PathLike | None, port: int) -> Middl
     if audit_log.exists() and audit_log.samefile(users):
         raise UserError(f"The audit log would be written into {users}. Give another --audit_log.")
     write_audit(audit_log, started=port)
-    return Middleware(AuthMiddleware, accounts, partial(write_audit, audit_log), f"tbps_{port}")
+    return AuthMiddleware(accounts, partial(write_audit, audit_log), f"tbps_{port}")
