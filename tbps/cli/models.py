@@ -78,7 +78,7 @@ def sweep(file: str, out: str, **settings: Any) -> int:
     outcome = tbps.sweep(file, out, **settings)
     if outcome.finished:
         print()
-        _print_table(outcome.compare(), "text")
+        _print_table(tbps.compare(out), "text")
     if outcome.elsewhere:
         print(f"Other processes are still at work on: {', '.join(outcome.elsewhere)}.")
     for name, cause in outcome.failed.items():

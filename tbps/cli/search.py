@@ -137,10 +137,10 @@ def search(text: str | None, queries: str | None, like: list[str], unlike: list[
     check_query(texts[0], args.top_k, likes=len(like), unlikes=len(unlike))
     filters = {"within": args.within, "after": args.after, "before": args.before}
     query = Query("", [*map(_example, like)], [*map(_example, unlike)], Filter.parse(**filters), args.every_sighting)
-    sheet_format = saving.sheet_format(Path(args.sheet)) if args.sheet else ""
-    for flag, file in (("--csv", args.csv), ("--sheet", args.sheet)):
-        if file:
-            check_writable(file, flag)
+    if args.csv:
+        check_writable(args.csv, "--csv")
+    if args.sheet:
+        check_writable(args.sheet, "--sheet", (".png", ".jpg", ".jpeg", ".webp"))
 
     opened = tbps.Index(args.index, lazily=True, **{name: options[name] for name in options if name in scopes.MODEL})
     answers = []
@@ -154,7 +154,7 @@ def search(text: str | None, queries: str | None, like: list[str], unlike: list[
     if args.csv:
         write_bytes(args.csv, saving.matches_csv(found))
     if args.sheet and found:
-        write_bytes(args.sheet, saving.contact_sheet(found, sheet_format))
+        write_bytes(args.sheet, saving.contact_sheet(found, Path(args.sheet).suffix))
     elif args.sheet:
         print(f"warning: There are no matches, so {args.sheet} was not written.", file=sys.stderr)
 
@@ -247,12 +247,11 @@ def _lines(found: "list[Ranked]", *, with_camera: bool) -> str:
 def clip(index: str, number: str, out: str) -> None:
     from tbps.search.clips import write_clip
     from tbps.search.stores import open_store
-    from tbps.search.stores.store import find_match
 
     if not (digits := number.removeprefix("#")).isdecimal():
         raise UserError(f"{number!r} is not a match's number. Give one that `tbps search` printed, such as 412.")
     store = open_store(index)  # and no model
-    match = find_match(store, int(digits))
+    match = store.match(int(digits))
     write_clip(store, match, Path(out))
     print(f"Wrote {out}, with the person who was seen {match.when()}.")
 

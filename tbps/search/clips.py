@@ -41,11 +41,9 @@ def _span(match: Match) -> tuple[float, float]:
 
 def write_clip(store: Store, match: Match, out: Path) -> None:
     """Writes a match's clip. It never replaces a file, which could be a recording."""
-    if out.suffix.lower() != ".mp4":
-        raise UserError(f"A clip is an MP4 file, so end the name {out} with .mp4.")
     if out.exists():
         raise UserError(f"{out} exists already. Choose another name for the clip.")
-    check_writable(out, "The clip")
+    check_writable(out, "The clip", (".mp4",))
     content, _ = clip_of(match, store.track_of(match.number))
     write_bytes(out, content)
 

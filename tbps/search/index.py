@@ -29,7 +29,6 @@ from tbps.search.pictures import read_picture
 from tbps.search.query import Answer, Blend, Exemplar, Order, Query, blend, check_query
 from tbps.search.records import Filter, Match
 from tbps.search.stores import open_store
-from tbps.search.stores.store import find_match
 from tbps.search.visits import with_visits
 from tbps.settings.scopes import MACHINE, check_keywords
 from tbps.utils import PathLike, UserError, chunks, log
@@ -111,7 +110,7 @@ class Index:
 
     def match(self, earlier: Match | int) -> Match:
         """Finds the sighting that an earlier match or a number stands for, if the index still has that picture."""
-        return find_match(self.store, earlier)
+        return self.store.match(earlier)
 
     def picture(self, match: Match | int, *, whole_frame: bool = False) -> Image.Image:
         """Reads the person of a match. With `whole_frame`, it is the frame that they are in, with their box drawn."""

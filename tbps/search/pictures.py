@@ -25,6 +25,8 @@ def file_problem(match: Match) -> str:
     try:
         if not (path := Path(match.path)).is_file():
             return "is gone"
+        with path.open("rb") as opened:
+            opened.read(1)  # a drive may list a file that it cannot read
         now = FoundFile.of(file.name, path.stat())
         if (mark := match.sighting.frame_ref) and now.size > file.size and has_frames(path, [mark]):
             return ""  # it is still being recorded

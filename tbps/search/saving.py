@@ -37,7 +37,7 @@ class Ranked(NamedTuple):
     """A match, with the search that found it."""
 
     query: str  # see `describe_query`
-    rank: int | None  # in that search, counted from 1. None where it is not known
+    rank: int  # in that search, counted from 1
     match: Match  # its score is NaN if it is another sighting of the track that has this rank
     note: str = ""  # on the whole search, of which only some matches may be saved. See `Answer.note`
 
@@ -78,14 +78,7 @@ def matches_csv(found: Sequence[Ranked]) -> bytes:
     return csv_bytes(rows)
 
 
-def sheet_format(path: Path) -> str:
-    """Returns Pillow's name for the format that a sheet's file name asks for."""
-    if (kind := Image.registered_extensions().get(path.suffix.lower())) not in ("PNG", "JPEG", "WEBP"):
-        raise UserError(f"--sheet {path}: end the name with .png, .jpg or .webp.")
-    return str(kind)
-
-
-def contact_sheet(found: Sequence[Ranked], kind: str = "PNG") -> bytes:
+def contact_sheet(found: Sequence[Ranked], suffix: str = ".png") -> bytes:
     """Draws the searches, and below them each match over its rank, score, file and time."""
     if not 0 < len(found) <= SHEET_IMAGES:
         raise UserError(f"A contact sheet holds from 1 to {SHEET_IMAGES} images, not {len(found)}. Change --top_k.")
@@ -113,11 +106,11 @@ def contact_sheet(found: Sequence[Ranked], kind: str = "PNG") -> bytes:
             _write_lines(pen, ["file is gone", "or has changed"], x, y + CELL[1] // 2)
         _write_lines(pen, label, x, y + CELL[1] + 3)
     buffer = io.BytesIO()
-    sheet.save(buffer, kind)
+    sheet.save(buffer, Image.registered_extensions()[suffix.lower()])
     return buffer.getvalue()
 
 
-def _label(rank: int | None, match: Match) -> list[str]:
+def _label(rank: int, match: Match) -> list[str]:
     """Makes the lines below a match's picture."""
     if len(name := wrapped(shown_name(match), CELL[0])) > 4:
         name = [name[0], "...", *name[-2:]]
@@ -125,9 +118,8 @@ def _label(rank: int | None, match: Match) -> list[str]:
     hours, _, source = rest.partition(" (")
     hours, _, offset = hours.rpartition(" ")
     score = "other sighting" if math.isnan(match.score) else f"score {match.score:.3f}"
-    score = f"Rank {rank}, {score}" if rank else score.capitalize()
     said = [line for text in (match.verdict(), match.likely_same()) if text for line in wrapped(text, CELL[0])[:4]]
-    lines = [score, *said, f"Number {match.number}", *name, f"{day} {offset}", hours, f"({source}"]
+    lines = [f"Rank {rank}, {score}", *said, f"Number {match.number}", *name, f"{day} {offset}", hours, f"({source}"]
     return lines if match.time is None else [*lines, f"at {timecode(match.time)} in the video"]
 
 

@@ -15,7 +15,6 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from tbps.evaluation.compare import Comparison, compare
 from tbps.models.run_folder import ERROR
 from tbps.settings import load_plugins, plugin_modules, validate
 from tbps.training.sweep_plan import SweepRun, plan_sweep
@@ -43,12 +42,6 @@ class SweepOutcome:
     finished: list[str]  # by this call, or earlier
     failed: dict[str, str]  # each with the cause
     elsewhere: list[str]  # another process is still at work on these
-
-    def compare(
-        self, *, baseline: str | None = None, split: str | None = None, plot: PathLike | None = None
-    ) -> Comparison:
-        """Makes the sweep's table, as `tbps.compare` gives it."""
-        return compare(self.folder, baseline=baseline, split=split, plot=plot)
 
 
 def sweep(file: PathLike, out: PathLike, *, in_process: bool = False, **settings: Any) -> SweepOutcome:

@@ -77,7 +77,7 @@ def test_each_search_and_download_is_logged_with_who_asked(client, index):
     client.post("/login", data={"name": ANN["password"], "password": "x"})
     assert client.post("/login", data=ANN | {"search": "q=red"}).url == "http://search.example/?q=red"
     found = client.get("/api/search", params={"q": "red\n{}"}).json()["results"][0]
-    client.get(found["url"]), client.post("/api/save/csv", json={"matches": [[found["key"], 0.5]]})
+    client.get(found["url"]), client.post("/api/save/csv", json={"matches": [[found["key"], 0.5, 1, "red"]]})
     wrong, right, search, image, _, saved = audited()
     assert (wrong["user"], wrong["admitted"], right["admitted"]) == (None, False, True)
     assert (search["user"], search["parameters"]) == ("ann", {"q": ["red\n{}"]})

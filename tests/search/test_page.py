@@ -220,9 +220,9 @@ def test_uploads_have_a_limit_and_bad_requests_get_a_message(footage):
             (client.post("/api/save/csv", content=b"{"), 400, "JSON"),
         ):
             assert response.status_code == status and message in response.json()["error"]
-        saved = client.post("/api/save/csv", json={"title": "red", "matches": [(key, 0.5), (f"{key}0", 0.4)]})
+        saved = client.post("/api/save/csv", json={"matches": [(key, 0.5, 3, "red"), (f"{key}0", 0.4, 4, "red")]})
         assert saved.headers["Left-Out"] == "1" and len(saved.text.splitlines()) == 2
-        assert next(csv.DictReader(saved.text.splitlines()))["rank"] == ""
+        assert next(csv.DictReader(saved.text.splitlines()))["rank"] == "3"
 
 
 @needs_browser

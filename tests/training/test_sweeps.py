@@ -151,7 +151,7 @@ def test_a_run_that_fails_on_changed_data_is_in_no_table_until_that_is_restored(
     for text, rows in ((original, 4), (original.replace("red", "pink", 1), 2), (original, 4)):
         Path("b.json").write_text(text)
         outcome = sweep("s.toml", "out", image_dir=data, batch_size=32, num_epoches=1, in_process=True)
-        assert len(outcome.compare()) == rows  # a run has one row for its validation, and one for its test
+        assert len(compare(outcome.folder)) == rows  # a run has one row for its validation, and one for its test
         assert ("b.json/seed_0 has failed" in tbps("compare", "out").err) == bool(outcome.failed) == (rows == 2)
 
 
@@ -237,7 +237,7 @@ def test_three_seeds_are_the_default_and_give_a_paired_t_test(refused, data):
     write_sample(Path("set"), 70)
     Path("s.toml").write_text('recipe = "demo"\n[grid]\nlr = [1e-3, 2e-3]')
     outcome = sweep("s.toml", "out", image_dir="set", num_epoches=1, batch_size=98, image_size=32, in_process=True)
-    rows = outcome.compare(baseline="lr=0.001", split="test")
+    rows = compare(outcome.folder, baseline="lr=0.001", split="test")
     scores = [[json.loads(Path(run, "test.json").read_text())["t2i"]["mAP"] for run in row["runs"]] for row in rows]
     found, half_width = rows[1]["difference"]["mAP"], 4.3027 * np.subtract(*scores).std(ddof=1) / 3**0.5
     assert found["over_seeds"] == pytest.approx([found["mean"] - half_width, found["mean"] + half_width], abs=1e-3)

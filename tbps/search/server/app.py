@@ -37,7 +37,7 @@ Size = Literal["small", "large", "frame"]
 Key = Annotated[str, Field(pattern=r"^[0-9]{1,19}(/[0-9a-f]+)?$")]  # a number, or NUMBER/TOKEN
 Title = Annotated[str, Field(min_length=1, max_length=8 * limits.QUERY_CHARACTERS)]
 Upload = Annotated[bytes, Depends(read_body)]
-SavedMatch = tuple[Key, float | None, PositiveInt, Title] | tuple[Key, float]
+SavedMatch = tuple[Key, float | None, PositiveInt, Title]
 KEYS: TypeAdapter[list[str]] = TypeAdapter(Annotated[list[Key], Field(max_length=2 * limits.SERVED_MATCHES)])
 
 
@@ -71,11 +71,9 @@ class SavedVerdict(BaseModel):
 class SaveRequest(BaseModel):
     """Matches to save. Each has its score, and then its rank and the title of the search that found it.
 
-    For a match with only a score, the search is `title`, and the rank is left blank. Another sighting of a ranked track
-    has that rank, and no score.
+    Another sighting of a ranked track has that rank, and no score.
     """
 
-    title: Title = "unknown"
     matches: list[SavedMatch] = Field(min_length=1, max_length=SHEET_IMAGES)
     judgements: dict[Key, SavedVerdict] = {}
 
@@ -107,16 +105,6 @@ def _match_json(match: Match, wanted: Filter) -> JsonObject:
     return found | {"verdict": match.verdict()}
 
 
-def _unreadable(match: Match) -> str:
-    if not (problem := file_problem(match)):
-        try:
-            with Path(match.path).open("rb") as file:
-                file.read(1)
-        except OSError:
-            return "cannot be read"
-    return problem
-
-
 class MediaWorkers:
     """The threads that make pictures and clips, within bounded memory, and without holding up a search.
 
@@ -134,7 +122,7 @@ class MediaWorkers:
         """Says why the match's file cannot be shown, or returns ""."""
         key = match.path, match.file
         if (check := self._checking.get(key)) is None:
-            check = self._checking[key] = self._checkers.submit(_unreadable, match)
+            check = self._checking[key] = self._checkers.submit(file_problem, match)
             check.add_done_callback(lambda _: self._checking.pop(key))
         try:
             return await wait_for(shield(wrap_future(check)), CHECK_SECONDS)
@@ -191,8 +179,7 @@ def _search(index: Index, asked: SearchRequest, photo: Image.Image | None) -> Js
 def _still_indexed(index: Index, chosen: SaveRequest) -> list[Ranked]:
     """Lists the chosen matches that the index still has, by search and then by rank."""
     matches = []
-    for one in chosen.matches:
-        key, score, rank, title = one if len(one) == 4 else (*one, None, chosen.title)
+    for key, score, rank, title in chosen.matches:
         said = chosen.judgements.get(key, SavedVerdict())
         if found := _look_up(index, key):
             match = replace(found, score=math.nan if score is None else score, **said.model_dump(exclude={"note"}))
@@ -200,7 +187,7 @@ def _still_indexed(index: Index, chosen: SaveRequest) -> list[Ranked]:
     if not matches:
         raise HttpError(404, "None of the chosen matches is in the index any more.")
     titles = list(dict.fromkeys(one.query for one in matches))
-    return sorted(matches, key=lambda one: (titles.index(one.query), one.rank or 0, -one.match.score))
+    return sorted(matches, key=lambda one: (titles.index(one.query), one.rank, -one.match.score))
 
 
 def _audit(request: Request, matches: list[Match], **details: object) -> None:

@@ -184,6 +184,13 @@ class Store(Backend[Transaction]):
         """Finds the sighting with this number, unless a `Match.token` shows that it is now of another picture."""
         return next((one for one in self.track_of(number) if one.number == number and token in ("", one.token)), None)
 
+    def match(self, earlier: Match | int) -> Match:
+        """Finds the sighting that an earlier match or a number stands for, and refuses if it is no longer there."""
+        number, token = (earlier.number, earlier.token) if isinstance(earlier, Match) else (int(earlier), "")
+        if not (found := self.sighting(number, token)):
+            raise UserError(f"The index has no match {number}, or no longer has it. Search again for its number.")
+        return found
+
     def _matches(self, sql: Transaction, condition: str, value: object) -> list[Match]:
         """Reads the sightings that meet the condition, in the order of their numbers."""
         mine = f"FROM {self._joined} WHERE {self._mine}"
@@ -253,14 +260,6 @@ class Store(Backend[Transaction]):
         self._remove_sightings(sql, "file IN ?", files)
         sql.run("DELETE FROM files WHERE id IN ?", files)
         return len(files)
-
-
-def find_match(store: Store, earlier: Match | int) -> Match:
-    """Finds the sighting that an earlier match or a number stands for, if the index still has that picture there."""
-    number = earlier.number if isinstance(earlier, Match) else int(earlier)
-    if not (found := store.sighting(number, earlier.token if isinstance(earlier, Match) else "")):
-        raise UserError(f"The index has no match {number}, or no longer has it. Search again for its number.")
-    return found
 
 
 class SightingRow(NamedTuple):
