@@ -147,7 +147,6 @@ def search(text: str | None, queries: str | None, like: list[str], unlike: list[
     rankings = []
     for text in texts:
         answers.append(answer := opened.answer(query._replace(text=text), args.top_k))
-        _print_warnings(answer)
         rankings.append(saving.ranked(saving.describe_query(text, like, unlike, **filters), answer, args.order))
 
     found = [one for ranking in rankings for one in ranking]
@@ -194,18 +193,14 @@ def _example(typed: str) -> "int | Image":
     return int(number) if number.isdecimal() else load_image(Path(typed))
 
 
-def _print_warnings(answer: "Answer") -> None:
-    """Prints the search's own warnings, and one for each match whose file is no longer as it was indexed."""
+def _print_notes(query: str, answer: "Answer", *, as_json: bool) -> None:
+    """Prints a search's warnings, how its query was understood, and who does not fit. All of it stays out of a pipe."""
     from tbps.search.pictures import file_problem
 
     problems = {match.path: problem for match in answer.matches if (problem := file_problem(match))}
     changed = [f"{printable(path)} {problem}. Run `tbps index` again." for path, problem in problems.items()]
     for warning in answer.warnings + changed:
         print(f"warning: {printable(warning)}", file=sys.stderr)
-
-
-def _print_notes(query: str, answer: "Answer", *, as_json: bool) -> None:
-    """Says how the query was understood, and who does not fit. It goes to stderr, and so stays out of a pipe."""
     no_fit = answer.nobody_fits()
     notes = [no_fit, answer.understood and f"Understood as: {answer.understood}"]
     if no_fit and not sys.stdout.isatty() and not as_json:  # a terminal shows this below each match

@@ -137,12 +137,8 @@ def read_attributes(path: Path) -> dict[str, dict[str, Person]]:
 
 
 def _people(fields: Mapping[str, np.ndarray]) -> dict[str, Person]:
-    people: dict[str, Person] = {}
-    for number, *values in zip(fields["image_index"], *fields.values(), strict=True):
-        if (identity := str(int(number))) in people:
-            raise ValueError(f"person {number} is listed twice")
-        people[identity] = _person(number, dict(zip(fields, values, strict=True)))
-    return people
+    rows = (dict(zip(fields, values, strict=True)) for values in zip(*fields.values(), strict=True))
+    return {str(int(row["image_index"])): _person(row["image_index"], row) for row in rows}
 
 
 def _person(number: str, labels: Mapping[str, int]) -> Person:

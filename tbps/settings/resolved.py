@@ -148,7 +148,6 @@ def _is_free(name: str) -> bool:
 
 def inherited_settings(flags: Mapping[str, object], stored: Mapping[str, object]) -> Settings:
     """Makes the settings for `--init_from`. The checkpoint fixes the shape, and is the recipe if none is named."""
-    load_named_plugins(flags)
     for name in ("backbone", "language_model"):
         if name in flags and name in stored and str(flags[name]) != stored[name]:
             raise UserError(f"--init_from brings its own --{name}, {stored[name]!r}. Drop that flag.")

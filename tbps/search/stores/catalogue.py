@@ -4,7 +4,7 @@ import json
 import os
 import sqlite3
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -110,9 +110,6 @@ class Catalogue(Sql):
         query = query.replace("IN ?", "IN (SELECT value FROM json_each(?))")
         return self.database.execute(query, _bound(values))
 
-    def run_many(self, query: str, rows: Iterable[Sequence[object]]) -> None:
-        self.database.executemany(query, map(_bound, rows))
-
     def write_header(self, info: IndexInfo, edition: int) -> None:
         """Replaces the header, which also notes where the index is now."""
         self.header |= {"edition": edition, "folder": str(self.folder.resolve()), "about": asdict(info)}
@@ -163,7 +160,6 @@ class FilterTable:
                     for earlier in catalogue.folder.glob(".filters_*"):
                         earlier.unlink()
                     write_bytes(catalogue.filter_file, self._table.tobytes())
-        self._last_inner = (b"", self._table)  # the inner folder that was last asked for, and its part of the table
 
     def rows(self, catalogue: Catalogue, where: Filter) -> np.ndarray:
         """Gives the rows of the sightings that pass the filter."""
@@ -185,11 +181,9 @@ class FilterTable:
                 return self._table[np.flatnonzero(files == first[0])[0] : np.flatnonzero(files == last[0])[-1] + 1]
             if catalogue.column(f"{NAMED_FILES} LIMIT 1", *bounds):
                 return self._table[:0]  # nobody was found there
-        if name != self._last_inner[0]:
-            if not (found := catalogue.column(f"{NAMED_FILES} OR instr(name, ?)", *below(name), inner)):
-                raise unknown_place(os.fsdecode(name), catalogue.cameras())
-            self._last_inner = (name, self._table[np.isin(files, found)])
-        return self._last_inner[1]
+        if not (found := catalogue.column(f"{NAMED_FILES} OR instr(name, ?)", *below(name), inner)):
+            raise unknown_place(os.fsdecode(name), catalogue.cameras())
+        return self._table[np.isin(files, found)]
 
 
 def _in_span(table: np.ndarray, after: float, before: float) -> np.ndarray:

@@ -43,9 +43,6 @@ class Sql(Protocol):
     def run(self, query: str, *values: object) -> Iterable[Any]:
         """Runs a query, and gives its rows."""
 
-    def run_many(self, query: str, rows: Iterable[Sequence[object]]) -> None:
-        """Runs a query once for each row of values."""
-
     def column(self, query: str, *values: object) -> list[Any]:
         """Runs a query, and gives the first value of each row."""
         return [row[0] for row in self.run(query, *values)]
@@ -235,7 +232,8 @@ class Store(Backend[Transaction]):
         with self._writing(erasing=True) as sql:
             self._remove_files(sql, f"{self._mine} AND name IN ?", list(names))
             self._remove_sightings(sql, "number IN ?", list(numbers))
-            sql.run_many(self._add_erasure, erasures)
+            for erasure in erasures:
+                sql.run(self._add_erasure, *erasure)
 
     def expire(self, before: float) -> tuple[int, set[bytes]]:
         """Erases the sightings before this time, and trackers' states of them. Gives their count and their files.

@@ -244,7 +244,7 @@ class PostgresStore(Store[Connection]):
             connection.run("CREATE TEMP TABLE encoded (own bigint, vector halfvec, others bytea)")
             for numbers, features in batches:
                 rows = ((number, *packed) for number, packed in zip(numbers, _packed(features, info), strict=True))
-                connection.run_many("INSERT INTO encoded VALUES (?, %b, %b)", rows)
+                connection.cursor().executemany("INSERT INTO encoded VALUES (%s, %b, %b)", rows)
             with self._writing(erasing=True):
                 lacking = "SELECT file FROM sightings WHERE NOT EXISTS (SELECT FROM encoded WHERE own = number)"
                 self._remove_files(connection, f"id IN ({lacking})")

@@ -6,7 +6,7 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
@@ -78,9 +78,6 @@ class Connection(psycopg.Connection[tuple[Any, ...]], Sql):
 
     def run(self, query: str, *values: object) -> psycopg.Cursor[Any]:
         return self.execute(query.replace("IN ?", "= ANY(?)").replace("?", "%s"), values)
-
-    def run_many(self, query: str, rows: Iterable[Sequence[object]]) -> None:
-        self.cursor().executemany(query.replace("?", "%s"), rows)
 
     def __del__(self, *_: object) -> None:
         """Spares an idle connection psycopg's warning. It is closed all the same, though not by a forked worker."""
