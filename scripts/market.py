@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import tbps
-from tbps.evaluation.compare import render
+from tbps.evaluation.comparison import render
 from tbps.evaluation.results import seen_warning, with_interval
 from tbps.settings import resolve
 from tbps.utils.directory import makedir, write_text

@@ -22,8 +22,9 @@ from tbps.datasets.transforms import normalised
 from tbps.models.checkpoint import Checkpoint, open_checkpoint
 from tbps.models.run_folder import LAST, make_run_folders, run_folders
 from tbps.settings import Settings, as_settings, describe_settings, given_values
-from tbps.training.launch import log_size, new_model
+from tbps.training.launch import new_model
 from tbps.training.optimizer import optimizer_for
+from tbps.training.plan import log_size
 from tbps.training.schedules import scheduler_for
 from tbps.training.step import place, training_devices
 from tbps.utils import PathLike, log, start_logging

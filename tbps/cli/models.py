@@ -13,7 +13,7 @@ from tbps.settings import ABOUT, LISTED_RECIPES, PLUGIN_SETTINGS, scopes
 from tbps.utils import is_first_process, write_json
 
 if TYPE_CHECKING:
-    from tbps.evaluation.compare import Comparison
+    from tbps.evaluation.comparison import Comparison
     from tbps.training.checking import Audit
 
 LISTED_FAULTS = 50  # of one kind, in the text of `check`

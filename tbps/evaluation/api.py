@@ -77,7 +77,8 @@ def test(
     elif detector or detection_threshold is not None:
         raise UserError("--detector and --detection_threshold are for whole frames. Add --detect.")
 
-    from tbps.datasets.annotations import load_annotations, read_frames
+    from tbps.datasets.annotations import load_annotations
+    from tbps.datasets.frames import read_frames
 
     data = (
         read_frames(given.image_dir, given.anno_dir, split, given.columns)

@@ -4,7 +4,7 @@ from itertools import count
 
 import numpy as np
 
-from tbps.datasets.annotations import Frames, TrueBox
+from tbps.datasets.frames import Frames, TrueBox
 from tbps.datasets.images import load_image
 from tbps.datasets.scan import SeenImages, digest
 from tbps.evaluation.evaluator import add_scoring

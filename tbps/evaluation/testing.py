@@ -6,7 +6,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tbps.datasets.annotations import Annotations, Frames, log_annotations
+from tbps.datasets.annotations import Annotations, log_annotations
+from tbps.datasets.frames import Frames
 from tbps.datasets.scan import SeenImages, checked_digests, content_digests, digest
 from tbps.datasets.splits import MadeSplits, apply_splits
 from tbps.evaluation.api import DATA_SETTINGS

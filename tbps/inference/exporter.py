@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 
 from tbps.datasets.scan import SeenImages, write_digests
 from tbps.evaluation import results
-from tbps.evaluation.compare import as_markdown
+from tbps.evaluation.comparison import as_markdown
 from tbps.evaluation.runs import run_folder_of, saved_results
 from tbps.inference.api import open_model
 from tbps.inference.export_transformers import HUB_CAPTIONS, write_transformers_folder

@@ -21,7 +21,8 @@ from tbps.inference.pytorch import TorchEncoder
 from tbps.models.run_folder import LAST, earlier_run, run_folders
 from tbps.settings import Settings
 from tbps.training.data import TrainingData
-from tbps.training.launch import build_trainer, departures, log_plan, prepare_run, start_processes
+from tbps.training.launch import build_trainer, prepare_run, start_processes
+from tbps.training.plan import departures, log_plan
 from tbps.training.scored_features import images_for_refitting, scored_features
 from tbps.training.trainer import LONG_EPOCH_SECONDS, Trainer
 from tbps.utils import distributed

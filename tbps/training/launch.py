@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from tbps.datasets.annotations import describe_counts, log_annotations
 from tbps.datasets.loaders import MOST_COMPARED_PAIRS, EpochSampler, HardNegatives
 from tbps.datasets.pedes import PairDataset
 from tbps.datasets.sample import write_sample
@@ -20,21 +19,11 @@ from tbps.models.checkpoint import Checkpoint, open_checkpoint
 from tbps.models.inputs import unknown_words_warning
 from tbps.models.model import Model, method_class
 from tbps.models.pretrained import PartsRecord
-from tbps.models.run_folder import BEST, REPORT, SPLITS, make_run_folders, read_steps, refuse_to_replace, run_folders
-from tbps.settings import (
-    ABOUT,
-    ENTRIES,
-    RECIPES,
-    Settings,
-    describe_settings,
-    given_values,
-    listed,
-    missing_plugin,
-    resolve,
-    resumed_settings,
-)
+from tbps.models.run_folder import BEST, REPORT, make_run_folders, read_steps, refuse_to_replace, run_folders
+from tbps.settings import ENTRIES, Settings, given_values, listed, missing_plugin, resumed_settings
 from tbps.training.api import OnEpoch, OnStep
-from tbps.training.data import PreparedRun, TrainingData, read_training_data
+from tbps.training.data import PreparedRun, read_training_data
+from tbps.training.plan import departures, log_cut_captions, log_plan, log_size
 from tbps.training.resume import checkpoint_to_resume, refuse_other_logs, take_over_run
 from tbps.training.saving import describe_data
 from tbps.training.scored_features import starting_features
@@ -43,11 +32,6 @@ from tbps.training.trainer import Trainer
 from tbps.utils import distributed, exclusive, log, log_file
 from tbps.utils.devices import compute_dtype
 from tbps.utils.seeds import derive
-
-LARGE_VALIDATION = 100_000  # images; every caption is scored against every one of them
-COUNTED_CAPTIONS = 2000  # a sample, to estimate how many training captions are cut
-# Each recipe that describes a published run, with that run's number of GPUs where its code says.
-PUBLISHED_GPUS = {"nafs": None, "clip": 1, "irra": 1, "rde": 1, "tbps_clip": 4, "tbps_clip_simplified": 4}
 
 
 def run_training(settings: Settings, on_step: OnStep = None, on_epoch: OnEpoch = None) -> None:
@@ -137,7 +121,7 @@ def build_trainer(run: PreparedRun, devices: list[torch.device]) -> Trainer:
     model.train()
     trainer = Trainer(run, network, evaluator, record)
 
-    _log_cut_captions(model, run.pairs)
+    log_cut_captions(model, run.pairs)
     if warning := unknown_words_warning(model.inputs.tokenizer, run.data.validation.records):
         log.warning("%s", warning)
     for note in departures(run.settings, len(devices) * distributed.world_size()):
@@ -201,86 +185,6 @@ def new_model(settings: Settings, captions: Sequence[str] | None) -> Model:
     model = Model(settings.replace(pretrained=False, model_path=""), parts=source.parts, captions=captions)
     source.initialise(model)
     return model
-
-
-# What the user is told
-
-
-def log_plan(settings: Settings, data: TrainingData) -> None:
-    """Logs the settings, the data, and anything about them that the user should know."""
-    log.info("Settings: %s", describe_settings(settings))
-    schedule = {name: value for name, value in settings if name in ABOUT and ABOUT[name].in_schedule}
-    schedule = {name: value for name, value in schedule.items() if value and ABOUT[name].used(settings)}
-    plan = f"{settings.num_epoches} epochs, batch size {settings.batch_size}, learning rate {settings.lr:g}"
-    log.info("Plan: %s, %s", plan, listed(schedule))
-    last = settings.num_epoches - settings.given("epoches_decay")  # a recipe may have a milestone at its very end
-    if late := [epoch for epoch in schedule.get("epoches_decay", ()) if epoch > last]:
-        log.warning("The run ends before epoch %d, so that milestone of --epoches_decay has no effect", late[0])
-    log_annotations(data.annotations)
-    for other in data.further_sets:
-        log.info("The train split includes that of %s: %s", other.name, describe_counts(other.counts()["train"]))
-        log_annotations(other)
-    if data.validation is not data.annotations:
-        log.info("The run validates on %s:", data.validation.name)
-        log_annotations(data.validation)
-    if skipped := len(data.images.skipped):
-        log.warning("Skipped %s unreadable training image(s). `tbps check` lists them", f"{skipped:,}")
-    if len(data.images.scored) > LARGE_VALIDATION:
-        log.warning(
-            "Each validation scores %s images, which is slow. --validate_on takes a smaller set",
-            f"{len(data.images.scored):,}",
-        )
-    if "test" in data.made_splits:
-        log.info("The file has no splits, so they were made by identity (--split_seed). They are saved as %s", SPLITS)
-    elif data.made:
-        log.info(
-            "There is no validation split, so %d training identities are held out as one. "
-            "--select_on last trains on all of them",
-            data.annotations.counts()["val"][0],
-        )
-    if settings.select_on == "test":
-        log.warning("The best model will be %s", SELECTIONS["test"])
-    if idle := settings.idle_flags():
-        log.warning("With this method, losses and schedule, these flags have no effect: %s", ", ".join(idle))
-    if not data.made and (idle := [f"--{name}" for name in ("holdout", "split_seed") if settings.given(name)]):
-        log.warning("No split has to be made, so these flags have no effect: %s", ", ".join(idle))
-    if settings.hard_negatives and data.annotations.counts()["train"][2] > MOST_COMPARED_PAIRS:
-        log.warning("--hard_negatives has no effect on more than %s training pairs", f"{MOST_COMPARED_PAIRS:,}")
-    if settings.back_translation and not data.annotations.table_of("train").has_paraphrases.any():
-        log.warning("--back_translation has no effect, because the annotations have no column captions_bt")
-
-
-def log_size(model: Model) -> None:
-    """Logs the number of parameters."""
-    total = sum(parameter.numel() for parameter in model.parameters())
-    trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    log.info("%s", f"{model.settings.method}: {total:,} parameters, {trainable:,} of them trainable")
-
-
-def _log_cut_captions(model: Model, dataset: PairDataset) -> None:
-    pairs = range(0, len(dataset), len(dataset) // COUNTED_CAPTIONS + 1)
-    if cut := model.inputs.tokenizer.count_cut((dataset.captions[pair] for pair in pairs), model.inputs.length):
-        log.warning(
-            "About %.1f%% of the training captions are longer than the %d tokens that the model reads, and are cut",
-            100 * cut / len(pairs),
-            model.inputs.length,
-        )
-
-
-def departures(settings: Settings, devices: int) -> list[str]:
-    """Notes every setting that is not that of the recipe's published run, and another number of devices."""
-    if (name := settings.from_recipe if settings.from_recipe in RECIPES else settings.method) not in PUBLISHED_GPUS:
-        return []
-    ours = settings.stored() | {"devices": devices}
-    published = resolve({"recipe": name}).stored().items()
-    # What a new run would inherit from a checkpoint is the recipe. The rest says where the data lies and how to run.
-    theirs = {
-        key: one for key, one in published if ABOUT[key].inherited and ABOUT[key].used(settings) and one != "auto"
-    }
-    theirs |= {"init_from": "", "also_train_on": [], "devices": PUBLISHED_GPUS[name] or devices}
-    changed = [key for key in theirs if theirs[key] != ours[key]]
-    own, other = (listed({key: values[key] for key in changed}) for values in (ours, theirs))
-    return [f"This run has {own}. The published {name} run has {other}"] if changed else []
 
 
 def _report(trainer: Trainer, image_root: Path | None) -> None:

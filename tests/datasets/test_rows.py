@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tbps.datasets.annotations import load_annotations, read_frames
+from tbps.datasets.annotations import load_annotations
+from tbps.datasets.frames import read_frames
 from tbps.datasets.pedes import CuhkPedes
 from tbps.utils import limits
 from tbps.utils.errors import UserError

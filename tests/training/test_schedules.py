@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import MultiStepLR, StepLR
 
 from tbps.config import lr_scheduler
 from tbps.settings import resolve
-from tbps.training.launch import departures
+from tbps.training.plan import departures
 from tbps.training.schedules import SettingOnPlateau
 from tests.helpers import metrics, reference
 
