@@ -23,7 +23,7 @@ from tbps.datasets.sources import Source, known_sources
 from tbps.utils import UserError, log
 from tbps.utils.cache import tidy_cache
 
-PLACEHOLDER_IDS = ("unknown", "unk", "none", "null", "nan", "na", "n/a", "#n/a", "?", "-", "-1")
+PLACEHOLDER_IDS = ("unknown", "unk", "none", "null", "nan", "na", "n/a", "?", "-", "-1")
 Headers = Mapping[str, str] | None  # those that `--columns` names
 
 

@@ -43,6 +43,7 @@ LINES_AT_ONCE = 2**15
 PARQUET_ROWS_AT_ONCE = 100_000
 DELIMITERS = ",;\t|"
 TITLE_LINES = 100  # how far down the header may be
+FORMULA_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"}
 UNTITLED = "untitled"  # with its number, this names a column that has no header
 IMAGE_NAME = r"\.(jpe?g|png|bmp|webp|tiff?|gif|avif)"
 
@@ -160,7 +161,7 @@ def _from_sheet(file: AnnotationFile, label: str, header: Sequence[str], rows: I
     """Gathers the rows below a header, except those that are empty or repeat it."""
     header = [cell.strip() or f"{UNTITLED} {number}" for number, cell in enumerate(header, 1)]
     keys = _header_keys(file, header)
-    telling = [place for place, key in enumerate(keys) if role_of(key)] or range(len(keys))
+    telling = [place for place, key in enumerate(keys) if role_of(key) or key in chain(*file.named.values())]
     kept = {}
     for number, cells in rows:
         cells += [""] * (len(keys) - len(cells))
@@ -169,6 +170,10 @@ def _from_sheet(file: AnnotationFile, label: str, header: Sequence[str], rows: I
             file.report(
                 f"{file.path}, {label} {number} has more values than the header has columns. "
                 "Put quotes around a caption that holds the separator."
+            )
+        elif errors := FORMULA_ERRORS.intersection(cells[place] for place in telling):
+            file.report(
+                f"{file.path}, {label} {number} has the failed formula {min(errors)}. Correct or empty that cell."
             )
         elif "".join(cells).strip() and not all(len(text) < 30 and column_key(text) == key for text, key in texts):
             kept[number] = cells
@@ -264,7 +269,7 @@ def _read_workbook(file: AnnotationFile) -> Iterable[RawRows]:
 
 
 def _visible_sheets(path: Path) -> dict[str, list[list[str]]]:
-    """Gives the cells of each sheet that has any, as text. A formula gives its saved value, or "" for an error."""
+    """Gives the cells of each sheet that has any, as text. A formula gives the value that was last saved with it."""
     from openpyxl import load_workbook  # slow to import
 
     sheets = {}
@@ -276,7 +281,7 @@ def _visible_sheets(path: Path) -> dict[str, list[list[str]]]:
         for sheet in load_workbook(file, read_only=True, data_only=True).worksheets:
             if sheet.sheet_state == "visible":
                 sheet.reset_dimensions()  # some programs record a wrong size
-                sheets[sheet.title] = [["" if c.data_type == "e" else cell_text(c.value) for c in row] for row in sheet]
+                sheets[sheet.title] = [list(map(cell_text, row)) for row in sheet.iter_rows(values_only=True)]
     return {title: rows for title, rows in sheets.items() if any(map(any, rows))}
 
 
@@ -402,8 +407,7 @@ def _opened_parquet(path: Path) -> Iterator["pa.parquet.ParquetFile"]:
 
 
 def _read_parquet(file: AnnotationFile) -> Iterator[RawRows]:
-    path = file.path
-    with _opened_parquet(path) as parquet:
+    with _opened_parquet(path := file.path) as parquet:
         schema = parquet.schema_arrow
         keys = _header_keys(file, schema.names)
         if "image" in keys and pa.types.is_struct(schema.field(keys.index("image")).type):

@@ -34,7 +34,7 @@ from tbps.datasets.records import BYTES, SPLIT_CODES, PackedStrings, RecordTable
 from tbps.utils import UserError, limits
 
 PER_CAPTION = 0.9  # a field is the captions' own if this share of its cells are lists with an entry for each
-LIST_ITEM = re.compile(r"""(?:(?P<text>'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|nan|null)\s*,?""")
+LIST_ITEM = re.compile(r"""(?:(?P<text>'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|nan|NaN|None|null)\s*,?""")
 
 
 def check_rows(

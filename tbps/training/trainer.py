@@ -187,8 +187,9 @@ class Trainer:
         """Gives the rest of a line of progress: the epoch's mean losses so far, the learning rate and the speed."""
         steps_left = max(0, self.settings.num_epoches * self.steps_per_epoch - self.step)
         return (
-            f" ({Progress.format_interval(steps_left * seconds_a_step)} in the run); {_named(self.current.losses)}; "
-            f"learning rate {line['lr'][0]:.3g}; {self.settings.batch_size / seconds_a_step:,.1f} pairs a second"
+            f" ({Progress.format_interval(steps_left * seconds_a_step)} left in the run); "
+            f"{_named(self.current.losses)}; learning rate {line['lr'][0]:.3g}; "
+            f"{self.settings.batch_size / seconds_a_step:,.1f} pairs a second"
         )
 
     def take_step(self, batch: Features, since: float) -> StepLine:

@@ -49,7 +49,10 @@ CASES = {
     "only numbered": ({"a.csv": "image,Caption1,Caption2,id\na.png,x,y,1"}, [("a", "1", "", "x", "y")]),
     "a title": ({"a.csv": "image,title,caption_1,caption_2,id\na.png,IMG 1,x,y,1"}, [("a", "1", "", "x", "y")]),
     "lists in cells": (
-        {"a.tsv": "image\tcaption\tid\na.png\t['x, null' \"y's\"]\t1\nb.png\t['z', nan]\t2\nc.png\t['v', 'w']\t3"},
+        {
+            "a.tsv": "image\tcaption\tid\na.png\t['x, null' \"y's\"]\t1\n"
+            "b.png\t['z' nan None None]\t2\nc.png\t['v', 'w']\t3"
+        },
         [("a", "1", "", "x, null", "y's"), ("b", "2", "", "z"), ("c", "3", "", "v", "w")],
     ),
     "COCO": ({"captions_train.json": COCO}, NO_IDS),
@@ -144,9 +147,9 @@ def workbook(**sheets):
     book.save("set/people.xlsx")
 
 
-def test_an_error_in_a_workbook_is_a_blank_cell():
-    workbook(People=[["image", "caption", "id"], ["a.png", "red", 1], ["b.png", "pink", "#N/A"]])
-    with pytest.raises(UserError, match="no id"):
+def test_a_failed_formula_is_refused_only_in_a_column_that_is_read():
+    workbook(People=[["image", "caption", "id", "age"], ["a.png", "red", 1, "#REF!"], ["b.png", "pink", "#N/A", 3]])
+    with pytest.raises(UserError, match="3 has the failed formula #N/A"):
         read()
 
 
@@ -154,6 +157,11 @@ def test_a_column_without_a_header_is_named_in_the_log_and_can_be_chosen():
     lay_out({"a.csv": "image,captions,,id,\na.png,x,y,1,"})
     assert load_annotations("set").describe().endswith("ignored 'untitled 3'")
     assert read(caption="captions+untitled 3") == [("a", "1", "", "x", "y")]
+
+
+def test_a_repeated_header_is_skipped_also_when_its_columns_have_to_be_named():
+    lay_out({"a.csv": ",Bild,Oben,Wer\n0,a.png,x,1\n,Bild,Oben,Wer\n0,b.png,y,2"})
+    assert read(image="Bild", caption="Oben", id="Wer") == [("a", "1", "", "x"), ("b", "2", "", "y")]
 
 
 def test_a_named_column_that_occurs_twice_is_refused():

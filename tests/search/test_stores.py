@@ -210,7 +210,7 @@ def write_camera(name, count):
 
 
 def test_a_camera_is_searched_in_its_own_folder_and_in_those_of_dates(place, update):
-    for folder in ("gate", "2026-03-01/gate", "2026-03-01/yard"):
+    for folder in ("gate", "2026-03-01/gate", "2026-03-01/yard/gate", "1st_floor/gate", "yard/gate"):
         write_camera(f"clips/{folder}", 2)
     update()
     assert [match.camera for match in Index(place).search("red", within="gate")] == ["gate"] * 4
@@ -223,7 +223,7 @@ def test_indexed_folders_of_one_name_keep_their_cameras_apart(url, tbps, trained
         tbps("index", f"{site}/recordings", model_path=trained("cmpm"), out=url)
     index = Index(url)
     found = {camera: len(index.search("red", within=camera)) for camera in index.store.cameras()}
-    assert found == {"recordings-1/gate": 2, "recordings-2/gate": 3}
+    assert found == {"recordings@1/gate": 2, "recordings@2/gate": 3}
 
 
 def indexer(folder, url, model):

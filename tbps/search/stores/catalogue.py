@@ -170,18 +170,18 @@ class FilterTable:
         return table["row"][np.any([_in_span(table, *span) for span in where.spans], axis=0)]
 
     def _within(self, catalogue: Catalogue, name: bytes) -> np.ndarray:
-        """Gives the part of the table for a top folder or a file, or else for all folders of this name."""
+        """Gives the part of the table for a camera, a top folder or a file, or else for the inner folders so named."""
         files = self._table["file"]
-        inner = b"/" + name + b"/"
-        is_below_a_date = catalogue.value(f"{NAMED_FILES} AND instr(name, ?) LIMIT 1", *YEARS, inner) is not None
-        for bounds in () if is_below_a_date else (below(name), exactly(name)):  # these are slices of the table
+        inner = ("SELECT id, name FROM files WHERE instr(name, ?) AND name >= ? AND name < ?", b"/" + name + b"/")
+        dated = [file for file, path in catalogue.run(*inner, *YEARS) if camera_of(path) == os.fsdecode(name)]
+        for bounds in () if dated else (below(name), exactly(name)):  # these are slices of the table
             query = f"SELECT file FROM {BY_NAME} WHERE name >= ? AND name < ? ORDER BY name"
             if first := catalogue.column(f"{query} LIMIT 1", *bounds):
                 last = catalogue.column(f"{query} DESC LIMIT 1", *bounds)
                 return self._table[np.flatnonzero(files == first[0])[0] : np.flatnonzero(files == last[0])[-1] + 1]
             if catalogue.column(f"{NAMED_FILES} LIMIT 1", *bounds):
                 return self._table[:0]  # nobody was found there
-        if not (found := catalogue.column(f"{NAMED_FILES} OR instr(name, ?)", *below(name), inner)):
+        if not (found := dated + catalogue.column(NAMED_FILES, *below(name)) or catalogue.column(*inner, *below(b""))):
             raise unknown_place(os.fsdecode(name), catalogue.cameras())
         return self._table[np.isin(files, found)]
 

@@ -2,7 +2,6 @@
 
 import os
 import socket
-from collections import Counter
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
@@ -22,9 +21,10 @@ def sources_of(sql: Connection) -> dict[int, tuple[Path, str]]:
     """Gives each source's folder and site. If several have files, a site tells their cameras apart."""
     rows = sql.run(f"SELECT id, root, {HAS_FILES} FROM sources ORDER BY id").fetchall()
     names = {source: Path(root.decode(errors="replace")).name for source, root, has_files in rows if has_files}
-    uses = Counter(names.values())
     sites = {
-        source: name if uses[name] == 1 else f"{name}-{source}" for source, name in names.items() if len(names) > 1
+        source: name if list(names.values()).count(name) == 1 else f"{name}@{source}"
+        for source, name in names.items()
+        if len(names) > 1
     }
     return {source: (Path(os.fsdecode(root)), sites.get(source, "")) for source, root, _ in rows}
 
