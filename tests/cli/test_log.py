@@ -19,8 +19,8 @@ from tbps.utils import logs
 def test_a_redirected_log_has_totals_and_the_time_left(tbps, demo, data, monkeypatch):
     monkeypatch.setattr(logs, "LOGGED_SECONDS", 0)
     line = (
-        r"^Epoch 0: 3 of 4 steps, \d\d:\d\d left \(\d\d:\d\d in the run\); total [\d.]+, cmpm [\d.]+, cmpc [\d.]+; "
-        r"learning rate 0.002; [\d.,]+ pairs a second$"
+        r"^Epoch 0: 3 of 4 steps, \d\d:\d\d left \(\d\d:\d\d left in the run\); "
+        r"total [\d.]+, cmpm [\d.]+, cmpc [\d.]+; learning rate 0.002; [\d.,]+ pairs a second$"
     )
     assert re.search(line, tbps("train", **demo).out, re.MULTILINE)
     assert "Encoding images: 1 of 1 " in tbps("test", model_path="run", image_dir=data).out
