@@ -37,7 +37,6 @@ Size = Literal["small", "large", "frame"]
 Key = Annotated[str, Field(pattern=r"^[0-9]{1,19}(/[0-9a-f]+)?$")]  # a number, or NUMBER/TOKEN
 Title = Annotated[str, Field(min_length=1, max_length=8 * limits.QUERY_CHARACTERS)]
 Upload = Annotated[bytes, Depends(read_body)]
-SavedMatch = tuple[Key, float | None, PositiveInt, Title]
 KEYS: TypeAdapter[list[str]] = TypeAdapter(Annotated[list[Key], Field(max_length=2 * limits.SERVED_MATCHES)])
 
 
@@ -74,7 +73,7 @@ class SaveRequest(BaseModel):
     Another sighting of a ranked track has that rank, and no score.
     """
 
-    matches: list[SavedMatch] = Field(min_length=1, max_length=SHEET_IMAGES)
+    matches: list[tuple[Key, float | None, PositiveInt, Title]] = Field(min_length=1, max_length=SHEET_IMAGES)
     judgements: dict[Key, SavedVerdict] = {}
 
 

@@ -40,7 +40,7 @@ BY_NAME = "files CROSS JOIN sightings ON file = id"
 FILTER_TABLE = [("row", "<i8"), ("file", "<i8"), ("person", "<i8"), ("time", "<f8"), ("start", "<f8"), ("end", "<f8")]
 FILTER_TIMES = "taken + coalesce(time, 0), taken + coalesce(start, 0), taken + coalesce(end, 0)"
 FILTER_QUERY = f"SELECT row, file, coalesce(track, number), {FILTER_TIMES} FROM {BY_NAME} ORDER BY name"
-NAMED_FILES = "SELECT id FROM files WHERE name >= ? AND name < ?"
+NAMED_FILES = "SELECT id, name FROM files WHERE name >= ? AND name < ?"
 YEARS = (b"198", b"21")  # the name of a date's folder lies between these. A camera may have a folder in each date's
 LISTED_FOLDERS = 2000  # that are looked at for cameras
 
@@ -172,18 +172,19 @@ class FilterTable:
     def _within(self, catalogue: Catalogue, name: bytes) -> np.ndarray:
         """Gives the part of the table for a camera, a top folder or a file, or else for the inner folders so named."""
         files = self._table["file"]
-        inner = ("SELECT id, name FROM files WHERE instr(name, ?) AND name >= ? AND name < ?", b"/" + name + b"/")
-        dated = [file for file, path in catalogue.run(*inner, *YEARS) if camera_of(path) == os.fsdecode(name)]
-        for bounds in () if dated else (below(name), exactly(name)):  # these are slices of the table
+        below_dates = catalogue.run(f"{NAMED_FILES} AND instr(name, ?)", *YEARS, b"/" + name + b"/")
+        if dated := [file for file, path in below_dates if camera_of(path) == os.fsdecode(name)]:
+            return self._table[np.isin(files, dated + catalogue.column(NAMED_FILES, *below(name)))]
+        for bounds in (below(name), exactly(name)):  # the table is in the order of the names, so these are slices
             query = f"SELECT file FROM {BY_NAME} WHERE name >= ? AND name < ? ORDER BY name"
             if first := catalogue.column(f"{query} LIMIT 1", *bounds):
                 last = catalogue.column(f"{query} DESC LIMIT 1", *bounds)
                 return self._table[np.flatnonzero(files == first[0])[0] : np.flatnonzero(files == last[0])[-1] + 1]
             if catalogue.column(f"{NAMED_FILES} LIMIT 1", *bounds):
                 return self._table[:0]  # nobody was found there
-        if not (found := dated + catalogue.column(NAMED_FILES, *below(name)) or catalogue.column(*inner, *below(b""))):
+        if not (inner := catalogue.column("SELECT id FROM files WHERE instr(name, ?)", b"/" + name + b"/")):
             raise unknown_place(os.fsdecode(name), catalogue.cameras())
-        return self._table[np.isin(files, found)]
+        return self._table[np.isin(files, inner)]
 
 
 def _in_span(table: np.ndarray, after: float, before: float) -> np.ndarray:
