@@ -12,10 +12,9 @@ import pyarrow.compute as pc
 
 from tbps.datasets import Fault
 from tbps.datasets.records import PackedStrings, Record
-from tbps.datasets.scan import digest
 from tbps.datasets.sentences import fixed_sentence, training_sentence
 from tbps.datasets.words import ATTRIBUTES, OTHER, Person
-from tbps.utils import UserError, first_line
+from tbps.utils import UserError, digest, first_line
 
 NAME = "Market-1501"
 UNOFFICIAL_MARKET = f"{NAME} (unofficial)"

@@ -27,7 +27,7 @@ from tbps.datasets.images import (
     mirrored_hash,
     perceptual_hash,
 )
-from tbps.utils import UnreadableImage, UserError, atomic_file, log, progress, refusing
+from tbps.utils import UnreadableImage, UserError, atomic_file, digest, log, progress, refusing
 from tbps.utils.cache import cache_entry
 
 if TYPE_CHECKING:
@@ -45,11 +45,6 @@ FILES_A_THREAD = 256  # at a time
 FILES_A_PROCESS = 2048
 CACHE_VERSION = 1
 PATH, SIZE, CHANGED, CONTENT = range(4)  # the rows of what the cache remembers of the files
-
-
-def digest(content: bytes) -> int:
-    """Gives 64 bits of SHA-256. Among ten million images, a chance match has a probability of 3 in a million."""
-    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
 
 
 def path_digests(paths: "PackedStrings") -> np.ndarray:

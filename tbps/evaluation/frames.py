@@ -6,7 +6,7 @@ import numpy as np
 
 from tbps.datasets.frames import Frames, TrueBox
 from tbps.datasets.images import load_image
-from tbps.datasets.scan import SeenImages, digest
+from tbps.datasets.scan import SeenImages
 from tbps.evaluation.evaluator import add_scoring
 from tbps.evaluation.metrics import Gallery, Ranking, make_result
 from tbps.evaluation.split import Identities
@@ -14,7 +14,7 @@ from tbps.footage.detection import Detector, box_iou
 from tbps.footage.scanning import scan_pictures
 from tbps.inference.encoder import Arrays, BaseEncoder
 from tbps.inference.reranking import rerank_in_place, second_stages
-from tbps.utils import Result, UserError, chunks, progress
+from tbps.utils import Result, UserError, chunks, digest, progress
 
 NEVER = 2**62  # the rank of a person whom the detector missed everywhere
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tbps.datasets.annotations import Annotations, log_annotations
 from tbps.datasets.frames import Frames
-from tbps.datasets.scan import SeenImages, checked_digests, content_digests, digest
+from tbps.datasets.scan import SeenImages, checked_digests, content_digests
 from tbps.datasets.splits import MadeSplits, apply_splits
 from tbps.evaluation.api import DATA_SETTINGS
 from tbps.evaluation.evaluator import Evaluator, ScoredSplit, cost, evaluate_matrix
@@ -28,7 +28,7 @@ from tbps.models.checkpoint import Checkpoint, logs_belong_to, open_checkpoint, 
 from tbps.models.export_format import ExportInfo, find_export
 from tbps.models.run_folder import LAST, METRICS, REPORT, read_metrics, read_steps
 from tbps.settings import Flags, Settings, describe_settings, overlay, scoring_settings, validate
-from tbps.utils import PathLike, Result, UserError, distributed, log, log_file, write_json
+from tbps.utils import PathLike, Result, UserError, digest, distributed, log, log_file, write_json
 
 UNSAFE_IN_NAMES = re.compile(r"[^\w-]+")
 NOT_FOR_THE_MODEL = (*DATA_SETTINGS, "checkpoint_dir", "reranking", "rerank_weight")

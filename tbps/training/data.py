@@ -14,7 +14,6 @@ from tbps.datasets.scan import (
     MANY_IMAGES,
     UNREADABLE,
     ImageTable,
-    digest,
     path_digests,
     refuse_unreadable,
     scan_changed_images,
@@ -24,7 +23,7 @@ from tbps.models import legacy
 from tbps.models.checkpoint import Checkpoint, DataRecord
 from tbps.models.model import method_class
 from tbps.settings import Settings
-from tbps.utils import MODEL_LABELLED, UserError, distributed, log
+from tbps.utils import MODEL_LABELLED, UserError, digest, distributed, log
 from tbps.utils.tensors import Features
 
 

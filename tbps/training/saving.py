@@ -13,7 +13,7 @@ import torch
 
 from tbps.datasets.market import sighting_digests
 from tbps.datasets.records import SPLIT_CODES, RecordTable
-from tbps.datasets.scan import MANY_IMAGES, SeenImages, digest, perceptual_hashes
+from tbps.datasets.scan import MANY_IMAGES, SeenImages, perceptual_hashes
 from tbps.models import legacy, run_folder
 from tbps.models.checkpoint import Best, Checkpoint, DataRecord, TrainingState, open_checkpoint, write_checkpoint
 from tbps.models.model import Model
@@ -27,6 +27,7 @@ from tbps.utils import (
     UserError,
     atomic_file,
     copy_file,
+    digest,
     distributed,
     log,
     write_bytes,

@@ -35,6 +35,7 @@ from tbps.utils import (
     UserError,
     check_format,
     did_you_mean,
+    digest,
     file_digest,
     limits,
     log,
@@ -213,7 +214,7 @@ def plan_sweep(file: Path, out: Path, flags: Flags) -> list[SweepRun]:
 def _data_digest(image_dir: str, anno_dir: str, *columns: tuple[str, str]) -> str:
     """Digests a data set's annotation files and its images. The cache remembers the images that are unchanged."""
     from tbps.datasets.annotations import load_annotations
-    from tbps.datasets.scan import digest, path_digests, scan_changed_images
+    from tbps.datasets.scan import path_digests, scan_changed_images
 
     annotations = load_annotations(image_dir, anno_dir, columns=dict(columns))
     paths = annotations.records.paths

@@ -15,6 +15,7 @@ from tbps.utils.directory import (
     check_writable,
     copy_file,
     csv_bytes,
+    digest,
     exclusive,
     file_digest,
     makedir,

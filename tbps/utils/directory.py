@@ -84,8 +84,13 @@ def check_writable(path: PathLike, flag: str, suffixes: tuple[str, ...] = ()) ->
         raise UserError(f"{flag} {path} cannot be written: {nearest} is not a writable folder. Choose another place.")
 
 
+def digest(content: bytes) -> int:
+    """Gives 64 bits of SHA-256. Among ten million images, a chance match has a probability of 3 in a million."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+
+
 def file_digest(path: Path) -> int:
-    """64 bits of the SHA-256 of a file of any size."""
+    """Gives the `digest` of a file of any size."""
     with path.open("rb") as file:
         return int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:8], signed=True)
 

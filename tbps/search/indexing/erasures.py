@@ -16,10 +16,10 @@ import numpy as np
 from PIL import Image
 
 from tbps.datasets.images import are_copies, are_dressed_alike, hash_rows, matches_hash, mirrored_hash, perceptual_hash
-from tbps.datasets.scan import digest
 from tbps.footage.detection import box_iou
 from tbps.footage.tracks import Appearance, Box, FrameRef
 from tbps.search.records import ErasureRow
+from tbps.utils import digest
 
 SAME_BOX = 0.5  # intersection over union
 

@@ -24,7 +24,6 @@ import numpy as np
 from PIL import Image
 
 from tbps.datasets.images import are_dressed_alike, hash_rows, load_image, matches_hash, perceptual_hash
-from tbps.datasets.scan import digest
 from tbps.footage.clocks import parse_cut_off
 from tbps.footage.detection import as_box, box_iou
 from tbps.footage.files import find_files
@@ -50,7 +49,7 @@ from tbps.search.pictures import file_problem, read_whole
 from tbps.search.records import LAST_STABLE, Filter, IndexInfo, Match
 from tbps.search.stores import open_store
 from tbps.search.stores.store import Store, StoreError, relative_name
-from tbps.utils import PathLike, UnreadableImage, UnreadableVideo, UserError, file_digest, log, progress
+from tbps.utils import PathLike, UnreadableImage, UnreadableVideo, UserError, digest, file_digest, log, progress
 
 DAILY_SECONDS = 36 * 3600  # a daily `--before` moves its time on by less
 RECOGNISED_EXPIRED = 500  # of the sightings that one `--before` erases. Each costs every later frame a comparison
