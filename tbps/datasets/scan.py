@@ -1,7 +1,4 @@
-"""The one pass over a set of image files, and the digests by which a checkpoint knows what it was trained on.
-
-Search imports this module, and is installed without Arrow.
-"""
+"""The one pass over a set of image files, and the digests by which a checkpoint knows what it was trained on."""
 
 import hashlib
 import os
@@ -14,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
 import numpy as np
 
@@ -27,12 +24,9 @@ from tbps.datasets.images import (
     mirrored_hash,
     perceptual_hash,
 )
+from tbps.datasets.records import PackedStrings
 from tbps.utils import UnreadableImage, UserError, atomic_file, digest, log, progress, refusing
 from tbps.utils.cache import cache_entry
-
-if TYPE_CHECKING:
-    from tbps.datasets.records import PackedStrings
-
 
 T = TypeVar("T")
 
@@ -47,7 +41,7 @@ CACHE_VERSION = 1
 PATH, SIZE, CHANGED, CONTENT = range(4)  # the rows of what the cache remembers of the files
 
 
-def path_digests(paths: "PackedStrings") -> np.ndarray:
+def path_digests(paths: PackedStrings) -> np.ndarray:
     """Gives the digest of each path's text."""
     whole = (hashlib.sha256(text).digest() for part in paths.parts() for text in part.to_pylist())
     return np.fromiter(whole, "S8", len(paths)).view(">i8").astype(np.int64)
@@ -194,7 +188,7 @@ def perceptual_hashes(root: Path, paths: Sequence[str], *, mirrored: bool = Fals
 
 
 def scan_changed_images(
-    root: Path, paths: "PackedStrings", path_keys: np.ndarray, known: "ImageTable | None" = None
+    root: Path, paths: PackedStrings, path_keys: np.ndarray, known: "ImageTable | None" = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Gives each file's size, and its digest or `UNREADABLE`. `path_keys` are the `path_digests`.
 
@@ -266,7 +260,7 @@ class ImageTable:
         """The digests of the training images, in the records' order."""
         return self.content[self.split == SPLITS.index("train")]
 
-    def splits_of(self, root: Path, paths: "PackedStrings", skipped: "np.typing.ArrayLike") -> list[str]:
+    def splits_of(self, root: Path, paths: PackedStrings, skipped: "np.typing.ArrayLike") -> list[str]:
         """Gives each of these images the split that its content has here, or "". The path only breaks ties.
 
         `skipped` has the digests of the paths that training left out as unreadable. Those count as training images.

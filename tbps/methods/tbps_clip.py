@@ -16,6 +16,7 @@ from tbps.utils.tensors import Features
 MAX_SCALE = 100.0
 STRONG_VIEWS = ("strong_a", "strong_b")
 SOFTNESS = 0.5  # the second pass's share of the targets, reached after one epoch
+PREPROCESSING = {"statistics": IMAGENET._asdict(), "resample": int(Image.Resampling.BICUBIC), "drops_punctuation": True}
 
 
 def _finished(pixels: Tensor, draws: Tensor) -> Tensor:
@@ -26,9 +27,6 @@ def _finished(pixels: Tensor, draws: Tensor) -> Tensor:
 
 class ViewInputs(Inputs):
     """Adds a second view of the image for `multi_view`, and two strongly distorted ones for `ss`."""
-
-    resample = Image.Resampling.BICUBIC
-    drops_punctuation = True
 
     def training_images(self, image: Image.Image) -> Features:
         resized = resize(image, self.settings.training_size)  # once, for both views
@@ -45,12 +43,12 @@ class ViewInputs(Inputs):
 
 @register_method("tbps_clip")
 class TbpsClip(DualEncoder):
-    """Differs from `DualEncoder` in training only."""
+    """Differs from `DualEncoder` in its training and its preprocessing, but not in how it scores."""
 
     reaches_into_towers = True
     own_losses = ("n_itc", "multi_view", "ss")
     inputs_class = ViewInputs
-    clip_statistics = IMAGENET  # as the original normalises
+    preprocessing = PREPROCESSING
 
     def build(self, parts: PretrainedParts) -> None:
         super().build(parts)

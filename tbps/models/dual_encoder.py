@@ -29,7 +29,6 @@ class DualEncoder(Model):
     scores_untrained = True
     reaches_into_towers: ClassVar[bool] = False  # it needs their layers, and so cannot use those of open_clip
     reads_tokens: ClassVar[bool] = False  # its own `image_outputs` and `text_outputs` make something of the tokens
-    clip_statistics: ClassVar[Statistics] = CLIP_STATISTICS
 
     @classmethod
     def check(cls, settings: Settings) -> None:
@@ -89,15 +88,27 @@ class DualEncoder(Model):
             raise UserError(f"--image_size is smaller than one patch of {patch} pixels. Raise it.")
         if min(settings.training_size) < patch:
             raise UserError(f"--training_scale makes the images smaller than one patch of {patch} pixels. Raise it.")
-        statistics = SIGLIP_STATISTICS if self.image_model.kind.startswith("siglip") else self.clip_statistics
-        if statistics in (CLIP_STATISTICS, SIGLIP_STATISTICS):  # unless the method has its own
-            statistics = parts.pixel_statistics(statistics)
-        self.inputs = self.inputs_class(settings, parts.tokenizer(), parts.text_length(), statistics)
+        self._build_inputs(parts)
         self.language_model.pad_id = self.inputs.tokenizer.pad_id
 
         for tower, frozen in ((self.image_model, settings.frozen_layers), (self.language_model, frozen_text_layers)):
             for name, parameter in tower.named_parameters():
                 parameter.requires_grad_(not frozen or tower.level(name) > min(frozen, tower.top - 1))
+
+    def _build_inputs(self, parts: PretrainedParts) -> None:
+        """Follows the backbone's preprocessing, unless the method or the checkpoint that it started from has another.
+
+        That may set the `resample` and `drops_punctuation` of `Inputs`, and for CLIP also the pixels' `statistics`.
+        """
+        own = self.preprocessing or parts.state.get("preprocessing", {})
+        if self.image_model.kind.startswith("siglip"):
+            statistics = parts.pixel_statistics(SIGLIP_STATISTICS)
+        else:
+            statistics = Statistics(**own["statistics"]) if own else parts.pixel_statistics(CLIP_STATISTICS)
+        self.inputs = self.inputs_class(self.settings, parts.tokenizer(), parts.text_length(), statistics)
+        if own:
+            self.inputs.resample = own["resample"]
+            self.inputs.drops_punctuation = own["drops_punctuation"]
 
     def _build_image_tower(self, backbone: "PreTrainedModel", parts: PretrainedParts) -> None:
         grid = parts.state.get("position_grid")

@@ -20,7 +20,7 @@ from tbps.models.inputs import unknown_words_warning
 from tbps.models.model import Model, method_class
 from tbps.models.pretrained import PartsRecord
 from tbps.models.run_folder import BEST, REPORT, make_run_folders, read_steps, refuse_to_replace, run_folders
-from tbps.settings import ENTRIES, Settings, given_values, listed, missing_plugin, resumed_settings
+from tbps.settings import ENTRIES, METHODS, Settings, given_values, listed, missing_plugin, resumed_settings
 from tbps.training.api import OnEpoch, OnStep
 from tbps.training.data import PreparedRun, read_training_data
 from tbps.training.plan import departures, log_cut_captions, log_plan, log_size
@@ -182,6 +182,8 @@ def new_model(settings: Settings, captions: Sequence[str] | None) -> Model:
     if source.parts:
         source.parts.pop("word_ids", None)  # the new run's captions have words of their own
         source.parts.pop("verdict_limits", None)  # they hold only for the weights that they were fitted to
+        if (method := source.settings["method"]) in METHODS and method_class(method).preprocessing:
+            source.parts["preprocessing"] = method_class(method).preprocessing  # the weights are used to it
     model = Model(settings.replace(pretrained=False, model_path=""), parts=source.parts, captions=captions)
     source.initialise(model)
     return model

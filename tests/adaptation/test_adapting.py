@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from tbps import Index, Run, adapt, distil, load_model, train
+from tbps import Index, Run, adapt, distil, export_model, load_model, train
 from tbps.adaptation.adapting import Adapted
 from tbps.adaptation.crops import Crops, find_tracks, hold_out_tracks
 from tbps.datasets.sample import write_sample
@@ -154,3 +154,17 @@ def test_validating_on_the_crops_that_it_trains_on_shows_no_gain(crops, trained)
 def test_a_gain_counts_only_if_chance_cannot_explain_it():
     sure, unsure = (Adapted(Path("run"), 50, 53, interval, True) for interval in ([1, 5], [-1, 7]))
     assert sure.helped and str(sure).startswith("It helped") and not unsure.helped and "chance" in str(unsure)
+
+
+def test_a_model_of_tbps_clip_keeps_its_own_preprocessing(crops, trained, data, monkeypatch):
+    start = trained("tbps_clip")
+    scores = iter([50, 40])  # so the starting model stays the best
+    monkeypatch.setattr("tbps.training.trainer.selection_score", lambda *_: [next(scores)])
+    outcome = adapt(crops, "run", init_from=start, validate_on=data, num_epoches=1, per_track=2, **SMALL)
+    export_model(outcome.model, "bundle")
+    images = sorted(crops.rglob("0.png"))[:4]
+    expected, *found = (
+        model.score(model.encode_texts("A red jacket; and (blue) jeans!"), model.encode_images(images))
+        for model in (load_model(path, precision="fp32") for path in (start, outcome.model, "bundle"))
+    )
+    torch.testing.assert_close(found, [expected] * 2)
