@@ -16,7 +16,7 @@ from tbps.utils.tensors import Features
 MAX_SCALE = 100.0
 STRONG_VIEWS = ("strong_a", "strong_b")
 SOFTNESS = 0.5  # the second pass's share of the targets, reached after one epoch
-PREPROCESSING = {"statistics": IMAGENET._asdict(), "resample": int(Image.Resampling.BICUBIC), "drops_punctuation": True}
+PREPROCESSING = {"statistics": tuple(IMAGENET), "resample": int(Image.Resampling.BICUBIC), "drops_punctuation": True}
 
 
 def _finished(pixels: Tensor, draws: Tensor) -> Tensor:

@@ -104,11 +104,10 @@ class DualEncoder(Model):
         if self.image_model.kind.startswith("siglip"):
             statistics = parts.pixel_statistics(SIGLIP_STATISTICS)
         else:
-            statistics = Statistics(**own["statistics"]) if own else parts.pixel_statistics(CLIP_STATISTICS)
+            statistics = Statistics(*own["statistics"]) if own else parts.pixel_statistics(CLIP_STATISTICS)
         self.inputs = self.inputs_class(self.settings, parts.tokenizer(), parts.text_length(), statistics)
-        if own:
-            self.inputs.resample = own["resample"]
-            self.inputs.drops_punctuation = own["drops_punctuation"]
+        self.inputs.resample = own.get("resample", self.inputs.resample)
+        self.inputs.drops_punctuation = own.get("drops_punctuation", self.inputs.drops_punctuation)
 
     def _build_image_tower(self, backbone: "PreTrainedModel", parts: PretrainedParts) -> None:
         grid = parts.state.get("position_grid")
