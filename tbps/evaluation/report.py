@@ -117,7 +117,6 @@ def draw(title: str, x_label: str, curves: Mapping[str, Curve], mark: float | No
     """Draws one chart. `mark` is the place of the model that the report is about."""
     from matplotlib import rc_context  # slow to import, and needed only at a run's end
     from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
 
     inked = ("text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color")
     ink: Any = dict.fromkeys(inked, INK["light"])
@@ -137,8 +136,8 @@ def draw(title: str, x_label: str, curves: Mapping[str, Curve], mark: float | No
         low, high = axes.get_xlim()
         if high - low < 1:  # a single point
             axes.set_xlim((low + high) / 2 - 0.6, (low + high) / 2 + 0.6)
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-        axes.yaxis.set_major_locator(MaxNLocator(5))
+        axes.locator_params(nbins=5)
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.3)
         figure.savefig(buffer, format="svg", transparent=True, metadata={"Date": None})

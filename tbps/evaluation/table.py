@@ -13,7 +13,6 @@ from tbps.evaluation.results import Direction
 from tbps.evaluation.split import PhotoSearch
 from tbps.inference.reranking import Stage, rerank_in_place
 from tbps.utils import chunks, distributed, progress
-from tbps.utils.devices import send
 from tbps.utils.tensors import Features, concatenate, take
 
 KEPT_SCORES = 2**28  # 1 GiB. A larger table is computed once for each direction instead
@@ -158,15 +157,12 @@ def rank_photos(embeddings: Tensor, search: PhotoSearch, order: np.ndarray) -> R
     if not len(queries) or not in_gallery.any():
         return Ranking(np.empty((0, 4)), people[:0])
 
-    def rows_of(places: np.ndarray) -> Tensor:
-        return embeddings[send(torch.from_numpy(places), embeddings.device)]
-
     gallery = Gallery(people[in_gallery], views[in_gallery])
-    candidates = rows_of(np.flatnonzero(in_gallery))
+    candidates = embeddings[np.flatnonzero(in_gallery)]
     size = max(1, BLOCK_SCORES // len(candidates))
     blocks = distributed.my_share(np.split(queries, range(size, len(queries), size)))
     with distributed.shared_errors():
-        mine = [gallery.rank((rows_of(block) @ candidates.T).cpu(), people[block], views[block]) for block in blocks]
+        mine = [gallery.rank((embeddings[rows] @ candidates.T).cpu(), people[rows], views[rows]) for rows in blocks]
     ranked = np.concatenate(distributed.gather_shares(mine))
     has_match = ranked[:, 0] > 0
     return Ranking(ranked[has_match], people[queries][has_match])

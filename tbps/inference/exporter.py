@@ -67,7 +67,7 @@ def _write_files(
         write_bundle_weights(encoder.model, folder)
         info.write(folder)
     else:
-        from tbps.inference.export_onnx import write_onnx  # it needs an extra
+        from tbps.inference.export_onnx import write_onnx  # slow to import
 
         info = info.model_copy(update={"format": "onnx", "int8": int8})
         write_onnx(encoder, info, folder)

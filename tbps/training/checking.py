@@ -51,8 +51,11 @@ def check(
         "columns": columns,
         "fields": fields,
         "plugin": plugin,
+        "recipe": recipe,
+        "max_length": max_length,
+        "backbone": backbone,
+        "language_model": language_model,
     }
-    flags |= {"recipe": recipe, "max_length": max_length, "backbone": backbone, "language_model": language_model}
     settings = resolve({name: value for name, value in flags.items() if value not in (None, "")})
     check_paths(settings.image_dir, settings.anno_dir)
     audit = Audit()

@@ -86,9 +86,7 @@ def start_logging(file: Path | None = None, console: TextIO | None = None, level
         handler.close()
     handlers: list[logging.Handler] = [logging.NullHandler()]
     if is_first_process():
-        handlers = [_Console(console or sys.stdout)]
-        if file:
-            handlers.append(_File(file))
+        handlers = [_Console(console or sys.stdout), *([_File(file)] if file else [])]
     for handler in handlers:
         handler.name = HANDLER_NAME
         handler.addFilter(lambda record: record.levelno > logging.WARNING or not record.name.startswith(CHATTY))

@@ -23,9 +23,9 @@ def crops(tbps, trained, data):
 def test_an_emptied_folder_does_not_empty_its_index(tbps, refused, crops, monkeypatch):
     shutil.rmtree("crops/camera_1")
     next(Path("crops/camera_2").iterdir()).unlink()
-    monkeypatch.setattr(updating, "MANY_IMAGES", 10)
+    monkeypatch.setattr(updating, "MANY_LOST", 10)
     assert "13 of the 24" in refused("index", "crops", **crops)
-    monkeypatch.setattr(updating, "MANY_IMAGES", 50)
+    monkeypatch.setattr(updating, "MANY_LOST", 50)
     shutil.rmtree("crops/camera_2")
     assert "--drop_missing" in refused("index", "crops", **crops) and len(Index("index")) == 24
     assert "24 dropped" in tbps("index", "crops", **crops, drop_missing=True).out

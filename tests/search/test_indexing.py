@@ -89,7 +89,7 @@ def test_files_that_swap_names_or_move_keep_their_own_vectors_and_numbers(update
     with pytest.raises(ValueError, match="has changed"):
         index.picture(0)
     assert "0 images encoded, 2 unchanged" in update().out
-    monkeypatch.setattr("tbps.search.indexing.updating.MANY_IMAGES", 1)
+    monkeypatch.setattr("tbps.search.indexing.updating.MANY_LOST", 1)
     Path("clips/one").rename("clips/two")
     assert "0 images encoded, 2 unchanged, 0 dropped" in update().out
     assert {m.number: (m.score, colour_of(index.picture(m))) for m in index.search("red")} == before

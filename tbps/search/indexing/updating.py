@@ -27,7 +27,7 @@ from tbps.search.stores import legacy
 from tbps.search.stores.store import FILES_AT_ONCE, Store, StoreAway, StoreError
 from tbps.utils import UnreadableVideo, UserError, file_digest, limits, log, progress, refusing
 
-MANY_IMAGES = 50  # losing more than half of an index, and at least this many items, looks like an accident
+MANY_LOST = 50  # losing more than half of an index, and at least this many items, looks like an accident
 RETRY_SECONDS = (1, 2, 4, 8, 16)  # the pauses in which a database can restart
 
 
@@ -115,7 +115,7 @@ class Update:
             known = self.store.count_files(folder)
             is_drive = not folder or self.detection or self.is_watching  # someone may delete a folder of a few crops
             is_empty = is_drive and not any(find_files(path, root, bool(self.detection), Counter(), []))
-            if is_empty or (len(names) * max(items_each, 1) >= MANY_IMAGES and len(names) > known / 2):
+            if is_empty or (len(names) * max(items_each, 1) >= MANY_LOST and len(names) > known / 2):
                 message = (
                     f"{len(names):,} of the {known:,} indexed files are no longer in {path}, but stay in the index. "
                     "Check that the drive is mounted. If they are really gone, index once with --drop_missing."
@@ -347,8 +347,7 @@ class Listing:
 
     def lost(self) -> Iterator[list[bytes]]:
         """Lists in parts the names in the index whose bytes are no longer in the folder."""
-        for part in self._in_parts("SELECT name FROM known"):
-            yield [name for (name,) in part]
+        return ([name for (name,) in part] for part in self._in_parts("SELECT name FROM known"))
 
     def lost_but_named(self, condition: str) -> list[bytes]:
         """Lists the `lost` names that a file still has, where `k` (known) and `p` (present) meet a condition."""
