@@ -115,15 +115,14 @@ def thinned(x: Sequence[float], y: Sequence[float]) -> Curve:
 
 def draw(title: str, x_label: str, curves: Mapping[str, Curve], mark: float | None = None) -> Chart:
     """Draws one chart. `mark` is the place of the model that the report is about."""
-    from matplotlib import rc_context  # slow to import, and needed only at a run's end
-    from matplotlib.figure import Figure
+    import matplotlib.figure  # slow to import, and needed only at a run's end
 
     inked = ("text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color")
     ink: Any = dict.fromkeys(inked, INK["light"])
     legend = []
     buffer = io.StringIO()
-    with rc_context(ink | {"font.size": 10, "svg.fonttype": "none", "axes.formatter.limits": (-3, 6)}):
-        figure = Figure((3.6, 2.3))
+    with matplotlib.rc_context(ink | {"font.size": 10, "svg.fonttype": "none", "axes.formatter.limits": (-3, 6)}):
+        figure = matplotlib.figure.Figure((3.6, 2.3))
         axes = figure.add_axes((0.16, 0.19, 0.8, 0.72), xlabel=x_label)
         for number, (label, curve) in enumerate(curves.items()):
             colour, marker, symbol = STYLES[number % len(STYLES)]
@@ -185,12 +184,11 @@ def _rates(lines: Sequence[StepLine | EpochLine], names: Sequence[str]) -> dict[
 @contextmanager
 def figure_file(path: Path, inches: tuple[float, float], font_size: int = 10) -> Iterator[Any]:
     """Gives a Matplotlib figure to draw on, and then saves it. A PDF gets TrueType fonts, as publishers ask."""
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
+    import matplotlib.figure
 
     style: Any = {"text.parse_math": False, "pdf.fonttype": 42, "font.size": font_size, "image.interpolation": "none"}
-    with rc_context(style), atomic_file(path) as file:
-        yield (figure := Figure(inches, layout="constrained"))
+    with matplotlib.rc_context(style), atomic_file(path) as file:
+        yield (figure := matplotlib.figure.Figure(inches, layout="constrained"))
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=300)
 
 

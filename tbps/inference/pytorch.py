@@ -145,6 +145,7 @@ class TorchEncoder(BaseEncoder[Tensor]):
         digest = hashlib.sha256(repr((self.settings.image_size, self.settings.flip_test)).encode())
         digest.update("".join(self.model.position_options().values()).encode())
         digest.update(str(self.model.parts.get("pixel_statistics", "")).encode())
+        digest.update(self.model.parts.get("preprocessing_of", "").encode())
         digest.update(f"{self.settings.hub_weight or ''}{self.changed_code}".encode())
         for name, tensor in sorted(self.model.state_dict().items()):
             if tensor.is_floating_point() and not name.startswith("objective."):

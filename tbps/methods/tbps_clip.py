@@ -16,7 +16,6 @@ from tbps.utils.tensors import Features
 MAX_SCALE = 100.0
 STRONG_VIEWS = ("strong_a", "strong_b")
 SOFTNESS = 0.5  # the second pass's share of the targets, reached after one epoch
-PREPROCESSING = {"statistics": tuple(IMAGENET), "resample": int(Image.Resampling.BICUBIC), "drops_punctuation": True}
 
 
 def _finished(pixels: Tensor, draws: Tensor) -> Tensor:
@@ -27,6 +26,9 @@ def _finished(pixels: Tensor, draws: Tensor) -> Tensor:
 
 class ViewInputs(Inputs):
     """Adds a second view of the image for `multi_view`, and two strongly distorted ones for `ss`."""
+
+    resample = Image.Resampling.BICUBIC
+    drops_punctuation = True
 
     def training_images(self, image: Image.Image) -> Features:
         resized = resize(image, self.settings.training_size)  # once, for both views
@@ -48,7 +50,7 @@ class TbpsClip(DualEncoder):
     reaches_into_towers = True
     own_losses = ("n_itc", "multi_view", "ss")
     inputs_class = ViewInputs
-    preprocessing = PREPROCESSING
+    clip_statistics = IMAGENET  # as the original normalises
 
     def build(self, parts: PretrainedParts) -> None:
         super().build(parts)

@@ -1,12 +1,12 @@
 """What the methods on a pretrained image and text model share."""
 
 from collections import defaultdict
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 
 from tbps.datasets.transforms import Statistics
-from tbps.models.model import TOWERS, Model, ParameterGroup
+from tbps.models.model import TOWERS, Model, ParameterGroup, method_class
 from tbps.models.open_clip_towers import OpenClipImageTower, OpenClipTextTower
 from tbps.models.pretrained import PretrainedParts
 from tbps.models.towers import KINDS, ImageTower, TextTower
@@ -29,6 +29,7 @@ class DualEncoder(Model):
     scores_untrained = True
     reaches_into_towers: ClassVar[bool] = False  # it needs their layers, and so cannot use those of open_clip
     reads_tokens: ClassVar[bool] = False  # its own `image_outputs` and `text_outputs` make something of the tokens
+    clip_statistics: ClassVar[Statistics] = CLIP_STATISTICS
 
     @classmethod
     def check(cls, settings: Settings) -> None:
@@ -96,18 +97,14 @@ class DualEncoder(Model):
                 parameter.requires_grad_(not frozen or tower.level(name) > min(frozen, tower.top - 1))
 
     def _build_inputs(self, parts: PretrainedParts) -> None:
-        """Follows the backbone's preprocessing, unless the method or the checkpoint that it started from has another.
-
-        That may set the `resample` and `drops_punctuation` of `Inputs`, and for CLIP also the pixels' `statistics`.
-        """
-        own = self.preprocessing or parts.state.get("preprocessing", {})
-        if self.image_model.kind.startswith("siglip"):
-            statistics = parts.pixel_statistics(SIGLIP_STATISTICS)
-        else:
-            statistics = Statistics(*own["statistics"]) if own else parts.pixel_statistics(CLIP_STATISTICS)
+        earlier: Any = method_class(name) if (name := parts.state.get("preprocessing_of")) else None
+        statistics = SIGLIP_STATISTICS if "siglip" in self.image_model.kind else (earlier or self).clip_statistics
+        if statistics in (CLIP_STATISTICS, SIGLIP_STATISTICS):  # unless the method has its own
+            statistics = parts.pixel_statistics(statistics)
         self.inputs = self.inputs_class(self.settings, parts.tokenizer(), parts.text_length(), statistics)
-        self.inputs.resample = own.get("resample", self.inputs.resample)
-        self.inputs.drops_punctuation = own.get("drops_punctuation", self.inputs.drops_punctuation)
+        if earlier:
+            self.inputs.resample = earlier.inputs_class.resample
+            self.inputs.drops_punctuation = earlier.inputs_class.drops_punctuation
 
     def _build_image_tower(self, backbone: "PreTrainedModel", parts: PretrainedParts) -> None:
         grid = parts.state.get("position_grid")

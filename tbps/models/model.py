@@ -86,7 +86,6 @@ class Model(nn.Module):
     host_inputs: ClassVar[tuple[str, ...]] = ("length",)  # also kept on the CPU, for `on_host`
     keeps_tokens: ClassVar[bool] = False  # its features include the tokens; see `image_outputs` and `text_outputs`
     inputs_class: ClassVar[type[Inputs]] = Inputs
-    preprocessing: ClassVar[Plain] = {}  # where it departs from the backbone's; see `DualEncoder._build_inputs`
     settings: Settings  # as `decided_settings` gave them; they never change
     image_model: Any
     language_model: Any

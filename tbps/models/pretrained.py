@@ -69,7 +69,7 @@ class PartsRecord(TypedDict, total=False):
     logit_bias: float  # SigLIP's; only an export to transformers uses it
     position_grid: list[int]  # rows and columns of the image positions, where they are not a square
     pixel_statistics: list[list[float]]  # mean and deviation, where they are not the usual ones of its family
-    preprocessing: Plain  # the `Model.preprocessing` of the checkpoint that the run started from
+    preprocessing_of: str  # the method that the run started from, if it goes on with that one's preprocessing
     registers: list[int]  # see `towers.find_registers`
     revisions: dict[str, str]  # the commit of each hub repository that was used
 

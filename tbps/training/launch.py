@@ -16,11 +16,11 @@ from tbps.evaluation.results import SELECTIONS, position
 from tbps.evaluation.split import SplitContent, eval_split
 from tbps.inference.pytorch import TorchEncoder
 from tbps.models.checkpoint import Checkpoint, open_checkpoint
-from tbps.models.inputs import unknown_words_warning
+from tbps.models.inputs import Inputs, unknown_words_warning
 from tbps.models.model import Model, method_class
 from tbps.models.pretrained import PartsRecord
 from tbps.models.run_folder import BEST, REPORT, make_run_folders, read_steps, refuse_to_replace, run_folders
-from tbps.settings import ENTRIES, METHODS, Settings, given_values, listed, missing_plugin, resumed_settings
+from tbps.settings import ENTRIES, Settings, given_values, listed, missing_plugin, resumed_settings
 from tbps.training.api import OnEpoch, OnStep
 from tbps.training.data import PreparedRun, read_training_data
 from tbps.training.plan import departures, log_cut_captions, log_plan, log_size
@@ -182,8 +182,10 @@ def new_model(settings: Settings, captions: Sequence[str] | None) -> Model:
     if source.parts:
         source.parts.pop("word_ids", None)  # the new run's captions have words of their own
         source.parts.pop("verdict_limits", None)  # they hold only for the weights that they were fitted to
-        if (method := source.settings["method"]) in METHODS and method_class(method).preprocessing:
-            source.parts["preprocessing"] = method_class(method).preprocessing  # the weights are used to it
+        # TBPS-CLIP's weights are used to its preprocessing, so a method that has none of its own goes on with that.
+        earlier = source.parts.pop("preprocessing_of", source.settings["method"])
+        if earlier == "tbps_clip" and method_class(settings.method).inputs_class is Inputs:
+            source.parts["preprocessing_of"] = earlier
     model = Model(settings.replace(pretrained=False, model_path=""), parts=source.parts, captions=captions)
     source.initialise(model)
     return model

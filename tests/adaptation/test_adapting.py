@@ -158,8 +158,7 @@ def test_a_gain_counts_only_if_chance_cannot_explain_it():
 
 def test_a_model_of_tbps_clip_keeps_its_own_preprocessing(crops, trained, data, monkeypatch):
     start = trained("tbps_clip")
-    scores = iter([50, 40])  # so the starting model stays the best
-    monkeypatch.setattr("tbps.training.trainer.selection_score", lambda *_: [next(scores)])
+    monkeypatch.setattr("tbps.training.trainer.selection_score", lambda *_: [0])  # so the starting model stays the best
     outcome = adapt(crops, "run", init_from=start, validate_on=data, num_epoches=1, per_track=2, **SMALL)
     export_model(outcome.model, "bundle")
     images = sorted(crops.rglob("0.png"))[:4]
@@ -168,3 +167,10 @@ def test_a_model_of_tbps_clip_keeps_its_own_preprocessing(crops, trained, data, 
         for model in (load_model(path, precision="fp32") for path in (start, outcome.model, "bundle"))
     )
     torch.testing.assert_close(found, [expected] * 2)
+
+    model = load_model(outcome.model)
+    fingerprint = model.fingerprint()
+    del model.model.parts["preprocessing_of"]  # as an earlier release adapted it
+    assert model.fingerprint() != fingerprint
+    noisy = train("rde", init_from=outcome.model, image_dir=data, num_epoches=1, **SMALL).model()
+    assert not noisy.model.inputs.drops_punctuation  # its training captions keep theirs
