@@ -42,7 +42,6 @@ BEFORE_IT_EXISTED: Flags = {
     "fields": [],
     "epoch_steps": 0,
     "hard_negatives": 0,
-    "symmetric_cont": False,
 }
 # What an index of an untuned backbone used, if it does not record these.
 OLD_INDEX_DEFAULTS = {

@@ -74,7 +74,6 @@ class BuiltInOptions(Options):
     lambda_cont: float = nafs(
         0.2, "weight of the local loss. To switch the local score off as well, leave cont out of --losses", ge=0
     )
-    symmetric_cont: bool = nafs(False, "add the local loss from captions to images, which NAFS's own code leaves out")
 
     # How the baseline pools each branch.
     cnn_stages: int = cmpm(

@@ -33,21 +33,6 @@ def test_nafs_has_the_plain_versions_loss_and_gradients(kind, models, data, tmp_
     assert_same_gradients(found, wanted)
 
 
-def test_the_symmetric_local_loss_also_lets_each_caption_pick_its_images(models, data):
-    stepper, batch = tiny.build(tiny.flags_for("nafs", models, data, lambda_cont=0.5))
-    model = stepper.model.eval()
-    features = model(batch) | {"label": batch["label"]}
-    one_way, both_ways = (
-        model.losses(features, stepper.settings.replace(symmetric_cont=is_symmetric), 0)["cont"]
-        for is_symmetric in (False, True)
-    )
-    chances = (20 * model.local_score(features)).softmax(1)  # of each image, for each caption
-    is_same = (batch["label"][:, None] == batch["label"]).float()
-    targets = is_same / is_same.sum(1, keepdim=True).sqrt()
-    expected = 0.5 * (chances * (chances / (targets + 1e-8)).log()).sum(1).mean()
-    torch.testing.assert_close(both_ways - one_way, expected, rtol=1e-4, atol=1e-4)
-
-
 def test_nafs_cuts_captions_and_sub_sentences(models, data):
     inputs = tiny.build(tiny.flags_for("nafs", models, data, max_length=6))[0].model.inputs
     red, blue = inputs.tokenizer.encode("red blue")

@@ -135,13 +135,9 @@ class Nafs(TwoBranch):
         return self.local_loss(batch) if name == "cont" else super().loss(name, batch)
 
     def local_loss(self, batch: Batch) -> Tensor:
-        """Computes the loss `cont`: by the local score, each image should pick the captions of its own person.
-
-        With `--symmetric_cont`, each caption should also pick the images of its person, as it has to in a search.
-        """
+        """Computes the loss `cont`: by the local score, each image should pick the captions of its own person."""
         logits = batch.settings.lambda_softmax * self.local_score(batch.features).T  # [images, captions]
-        reverse = losses.projection_matching(logits.T, batch.labels) if batch.settings.symmetric_cont else 0
-        return batch.settings.lambda_cont * (losses.projection_matching(logits, batch.labels) + reverse)
+        return batch.settings.lambda_cont * losses.projection_matching(logits, batch.labels)
 
     def index_image(self, features: Features) -> Features:
         return super().index_image(features) | {n: x for n, x in features.items() if n not in ("image", "image_tokens")}
