@@ -86,7 +86,9 @@ def start_logging(file: Path | None = None, console: TextIO | None = None, level
         handler.close()
     handlers: list[logging.Handler] = [logging.NullHandler()]
     if is_first_process():
-        handlers = [_Console(console or sys.stdout), *([_File(file)] if file else [])]
+        handlers = [_Console(console or sys.stdout)]
+        if file:
+            handlers.append(_File(file))
     for handler in handlers:
         handler.name = HANDLER_NAME
         handler.addFilter(lambda record: record.levelno > logging.WARNING or not record.name.startswith(CHATTY))
