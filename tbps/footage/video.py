@@ -91,7 +91,7 @@ class Video(ExitStack):
         """Gives every frame, or those from `start` on."""
         if self.length:
             self._open()
-        found = self._frames_from(start) if start and start.frame else None
+        found = self._frames_from(start) if start else None
         for frame in found or self._all_frames():
             self.length = frame.time + (float((frame.decoded.duration or 0) * self._stream.time_base) or self.step)
             if not start or frame.number >= start.frame:

@@ -68,13 +68,15 @@ def test_a_clip_begins_before_the_person_and_follows_them(name, options, build, 
     assert played == pytest.approx(COLOURS["green"], abs=8)
 
 
-def test_a_clip_needs_only_the_frames_near_it():
-    with Video(write_video("a.ts", bf="2")) as video:
+@pytest.mark.parametrize("name", ["a.ts", "a.mp4"])
+def test_a_clip_needs_only_the_frames_near_it(name):
+    with Video(write_video(name, bf="2")) as video:
         refs = [video.picture(frame)[1] for frame in video.frames()]
-    for time in (5.05, 8.9):
-        with Video(Path("a.ts")) as video:
+    for time in (0.0, 0.05, 5.05, 8.9):
+        with Video(Path(name)) as video:
             start = video.frame_before(refs[90], time)
-        assert start[:4] == refs[start.frame][:4] and time - 0.11 < start.time <= time
+            assert start[:4] == refs[start.frame][:4] and time - 0.11 < start.time <= time
+            assert [video.picture(frame)[1] for frame in video.frames(start)] == refs[start.frame :]
 
 
 def test_a_clip_goes_on_across_files_and_is_cut_to_its_longest(build, monkeypatch):
