@@ -4,7 +4,7 @@ import os
 import posixpath
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from itertools import filterfalse
+from itertools import accumulate, filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
@@ -127,7 +127,10 @@ def hold_out_tracks(tracks: list[CropTrack]) -> tuple[list[CropTrack], list[Crop
             candidates[track.camera].append(number)
     count = sum(map(len, candidates.values()))
     share = min(HELD_OUT_SHARE, MOST_HELD_OUT / max(count, 1))
-    held_out = {number for own in candidates.values() for number in own[round((1 - share) * len(own)) :]}
+    held_out = set[int]()
+    # The share is rounded over all the cameras so far, or those with only a track or two would never give one.
+    for own, so_far in zip(candidates.values(), accumulate(map(len, candidates.values())), strict=True):
+        held_out.update(own[::-1][: round(share * so_far) - len(held_out)])
     if len(held_out) < LEAST_IDENTITIES:
         raise UserError(
             f"{count:,} tracks have several crops, and it takes about {LEAST_IDENTITIES / HELD_OUT_SHARE:.0f} to tell "

@@ -129,6 +129,13 @@ def test_the_last_tracks_of_each_camera_are_held_out():
     assert len(training) == 48
 
 
+def test_many_cameras_with_two_tracks_each_still_give_a_fifth():
+    names = [f"{camera}/{track}/{crop}.jpg" for camera in range(100) for track in "ab" for crop in range(2)]
+    training, held_out = hold_out_tracks(find_tracks(Crops(Path(), names), in_folders=True))
+    assert len(training) == 160 and len(held_out) == 40
+    assert all("/b/" in track.crops[0] for track in held_out)
+
+
 def test_a_folder_is_one_camera_whatever_its_files_are_called_and_loose_files_go_by_their_names():
     sources = ["gate/event_9f3a2c.mp4", "gate/event_b1.mp4", "site/yard/1.mp4", "site/door/1.mp4"]
     sources += [f"2026030{day}/ch0{channel}_140000.mp4" for channel in (1, 2) for day in (1, 2)]
