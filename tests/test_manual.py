@@ -82,9 +82,9 @@ def test_every_command_is_accepted(page):
 
 
 def accept(arguments):
-    options = build_parser().parse_args(arguments)
-    flags = {name: value for name, value in vars(options).items() if name in ABOUT and value is not None}
-    assert not resolve(flags).idle_flags() or options.command != "train", arguments
+    command, options = build_parser().parse_command(arguments)
+    flags = {name: value for name, value in options.items() if name in ABOUT and value is not None}
+    assert not resolve(flags).idle_flags() or command != "train", arguments
 
 
 def test_every_flag_and_name_in_the_text_exists():

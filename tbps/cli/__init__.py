@@ -41,7 +41,7 @@ def run_as_process(command: Sequence[str] = ()) -> int:
     return main([*command, *sys.argv[1:]])
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str]) -> int:
     """Runs a command, and returns its exit status."""
     # Large tensors then sit on huge pages, which spares a CPU step most of its page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -73,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
 
 
-def _parser_for(arguments: Sequence[str] | None) -> Parser:
+def _parser_for(arguments: Sequence[str]) -> Parser:
     """Builds the parser, once the plug-ins are loaded whose flags it has to know."""
     early = Parser(prog="tbps", add_help=False)
     early.add_argument("--plugin", action="append", default=[])

@@ -131,25 +131,17 @@ class Parser(argparse.ArgumentParser):
         """Lists every flag that this command takes."""
         return list(self.commands[command]._option_string_actions)
 
-    def parse_command(self, arguments: Sequence[str] | None) -> tuple[str, dict[str, object]]:
+    def parse_command(self, arguments: Sequence[str]) -> tuple[str, dict[str, object]]:
         """Returns the command's name and its arguments, or refuses the first one that it does not take."""
-        namespace, unknown = self.parse_known_args(arguments)
-        options = vars(namespace)
-        name = options.pop("command")
-        # argparse gives up on an optional positional once a flag has come before it.
-        for action in self.commands[name]._get_positional_actions():
-            if action.nargs == "?" and options[action.dest] is None:
-                match unknown:
-                    case ["--", value, *rest]:
-                        options[action.dest] = value
-                        unknown = rest
-                    case [value, *_] if not value.startswith("--"):
-                        options[action.dest] = unknown.pop(0)
+        if not arguments or arguments[0] not in self.commands:
+            self.parse_args(arguments[:1])  # prints the help or the version, or refuses
+        name, *rest = arguments
+        namespace, unknown = self.commands[name].parse_known_intermixed_args(rest)
         if unknown:
             hint = did_you_mean(unknown[0].partition("=")[0], self.flags_of(name))
             table = ", or the table of IRRA's flags in docs/coming-from.md" if name in ("train", "test") else ""
             raise UserError(f"`tbps {name}` does not take {unknown[0]}.{hint} See its --help{table}.")
-        return name, options
+        return name, vars(namespace)
 
 
 def build_parser(*, every_flag: bool = False, recipe: Flags | None = None) -> Parser:
@@ -160,7 +152,7 @@ def build_parser(*, every_flag: bool = False, recipe: Flags | None = None) -> Pa
     """
     parser = Parser(prog="tbps", description="Text-based person search.")
     parser.add_argument("--version", action="version", version=f"tbps {package_version('tbps')}")
-    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, declared in COMMANDS.items():
         parser.commands[name] = subparsers.add_parser(
             name,

@@ -52,7 +52,7 @@ INDEX_MODEL = setting_flags(
     switch("--watch", "keep running, and take new and growing files as they come"),
     switch("--new_model", "encode the whole index again with another model"),
     repeatable(
-        "--time_zone", "[CAMERA=]ZONE", "the zone of the clocks, such as Europe/Berlin, or of one camera's folder"
+        "--time_zone", "[CAMERA=]ZONE", "the zone of the clocks, or of one camera's: Europe/Berlin, --time_zone=-05:00"
     ),
     repeatable("--clock_offset", "[CAMERA=]SECONDS", "seconds to add to the cameras' times, or to one camera's"),
     setting_flags(scopes.SCORING, SCORING_HELP | {"backbone": f"a model to use untuned ({scopes.DEFAULT_BACKBONE})"}),

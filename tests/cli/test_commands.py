@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tbps.cli import main
+from tbps.cli.parser import build_parser
 from tbps.settings import ABOUT
 from tests.helpers import ROOT, run_python
 
@@ -95,3 +96,9 @@ def test_a_flag_of_another_code_base_gets_the_right_hint(typed, meant, refused):
 def test_sample_does_not_replace_a_data_set(tbps, refused):
     tbps("sample", "set", identities=3)
     assert "already holds" in refused("sample", "set")
+
+
+@pytest.mark.parametrize("typed", ["12 13 --yes", "--yes 12 13", "12 --yes 13"])
+def test_a_flag_may_stand_among_the_other_arguments(typed):
+    parse = build_parser().parse_command
+    assert parse(["forget", "index", *typed.split()]) == parse(["forget", "--yes", "index", "12", "13"])

@@ -282,8 +282,8 @@ def test_every_output_says_first_that_nobody_fits(sentence, index, tbps, monkeyp
     assert page.post("/api/save/csv", json=chosen).content == Path("found.csv").read_bytes()
 
 
-def test_a_query_can_start_with_a_minus(index, tbps):
-    assert "NOT backpack" in tbps("search", "index", "-backpack").err
+def test_a_query_can_start_with_a_minus_after_two_dashes(index, tbps):
+    assert "NOT backpack" in tbps("search", "index", "--top_k", "3", "--", "-backpack").err
     assert "NOT hat" in tbps("search", "index", "--", "-hat").err
 
 
