@@ -206,7 +206,7 @@ def _unfolded(cells: Cells, may_spell_lists: bool) -> tuple[pa.Array, np.ndarray
         if not _matches(texts, r"^\[['\"\]]").any():  # no cell spells a list
             is_filled = pc.binary_length(cells.cast(pa.large_string())).fill_null(0).to_numpy() > 0
             return _filtered(texts, is_filled), rows[is_filled]
-    lists = [_as_captions(cell, may_spell_lists) if cell else [] for cell in as_list(cells)]
+    lists = [_as_captions(cell, may_spell_lists) if cell and cell == cell else [] for cell in as_list(cells)]  # or NaN
     values = [value for one in lists for value in one]
     is_text = pa.array([isinstance(value, str | None) for value in values], pa.bool_())
     return pc.if_else(is_text, _as_text(values), None), np.repeat(rows, list(map(len, lists)))
@@ -214,7 +214,9 @@ def _unfolded(cells: Cells, may_spell_lists: bool) -> tuple[pa.Array, np.ndarray
 
 def _as_captions(cell: object, may_spell_list: bool) -> list[object]:
     if may_spell_list and isinstance(cell, str) and cell.lstrip().startswith(("['", '["', "[]")):
-        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):  # a list that was saved into one cell
+        with suppress(ValueError):  # a list that was saved into one cell, as JSON or else by Python
+            return from_json(cell, allow_inf_nan=False) or [""]
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
             # NumPy writes no commas between the items, and nan and null have to become None.
             cell = ast.literal_eval(LIST_ITEM.sub(lambda item: f"{item['text']},", cell.strip())) or ""
     return cell if isinstance(cell, list) else [cell]

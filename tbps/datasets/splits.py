@@ -5,6 +5,7 @@ import random
 from collections import defaultdict, deque
 from dataclasses import replace
 from itertools import chain
+from unicodedata import normalize
 
 import numpy as np
 
@@ -76,8 +77,9 @@ def apply_splits(annotations: Annotations, made: MadeSplits, unseen: str = "test
 def _may_repeat_people(annotations: Annotations) -> bool:
     """Says whether one person may have several ids: they are tracks, or there are none."""
     records = annotations.records
-    has_no_ids = len(records.names) == len(records) and records.names[records.identities[0]] == records.paths[0]
-    return annotations.are_tracks or has_no_ids
+    # Without ids, each image is named by its path. The disk may since have respelled that path's accents.
+    name, path = (normalize("NFC", text) for text in (records.names[records.identities[0]], records.paths[0]))
+    return annotations.are_tracks or (len(records.names) == len(records) and name == path)
 
 
 def _groups_of_repeats(annotations: Annotations, shuffled: np.ndarray, seed: int) -> list[np.ndarray]:

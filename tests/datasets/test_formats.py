@@ -55,6 +55,14 @@ CASES = {
         },
         [("a", "1", "", "x, null", "y's"), ("b", "2", "", "z"), ("c", "3", "", "v", "w")],
     ),
+    "JSON in a cell": (
+        {"a.tsv": 'image\tcaption\tid\na.png\t["x\\/y", "\\ud83d\\ude42"]\t1'},
+        [("a", "1", "", "x/y", "🙂")],
+    ),
+    "a blank of pandas": (
+        {"a.json": [{"image": "a.png", "caption_1": "x", "caption_2": float("nan"), "id": 1}]},
+        [("a", "1", "", "x")],
+    ),
     "COCO": ({"captions_train.json": COCO}, NO_IDS),
     "parts": (
         {f"annotation/part_{i}.json": {"image": f"{n}.png", "caption": c} for i, (n, _, _, c) in enumerate(NO_IDS)},

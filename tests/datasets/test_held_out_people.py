@@ -22,14 +22,15 @@ def unsplit(record):
     return record | {"split": ""}
 
 
-@pytest.mark.parametrize("ids", ["tracks", "none"])
+@pytest.mark.parametrize("ids", ["tracks", "none", "none, and accents that the disk spells in two characters"])
 def test_people_who_come_back_stay_on_one_side_of_a_made_split(ids):
     rows = []
     Path("set").mkdir()
+    in_table, on_disk = ("\xe9", "e\u0301") if "accents" in ids else ("", "")
     for number, colour in enumerate(list(COLOURS) * 10):
-        scene({colour: (number % 3, 0, 20, 56)}).crop((0, 0, 20, 56)).save(f"set/{number:02}.jpg")
+        scene({colour: (number % 3, 0, 20, 56)}).crop((0, 0, 20, 56)).save(f"set/{on_disk}{number:02}.jpg")
         origin = {"id": number, "source_box": "0 0 20 56"} if ids == "tracks" else {}
-        rows.append({"image": f"{number:02}.jpg", "caption": colour, **origin})
+        rows.append({"image": f"{in_table}{number:02}.jpg", "caption": colour, **origin})
     Path("set/captions.json").write_text(json.dumps(rows))
     made = hold_out(load_annotations("set"), resolve({}))[0]
     assert sorted(split for split, _ in {(r.split, *r.captions) for r in made.records}) == [
