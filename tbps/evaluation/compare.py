@@ -122,6 +122,7 @@ def _difference(group: SeedGroup, bases: Sequence[SeedGroup]) -> dict[str, Diffe
     candidates = [base for base in bases if base.test_set == group.test_set and base.results[0]]
     if not candidates:
         return None
+    candidates.sort(key=lambda one: one.runs[0].training_digest != group.runs[0].training_digest)
     alike = [(key, group.results[0].get(key)) for key in ("trained_on", "scored_with")]
     candidates.sort(key=lambda one: [one.results[0].get(key) != value for key, value in alike])
     base = max(candidates, key=lambda one: one.checkpoint in SELECTIONS.values())

@@ -1,6 +1,7 @@
 """`tbps compare`: which runs share a row, and what tells the rows apart."""
 
 import csv
+import json
 import shutil
 import statistics
 from pathlib import Path
@@ -89,3 +90,16 @@ def test_the_table_has_a_row_for_each_method_and_columns_for_each_data_set(data)
     latex = rows.format("latex")
     assert r"& \multicolumn{7}{c}{people test} & \multicolumn{7}{c}{other test} \\" in latex
     assert r"\cmidrule(lr){5-11}\cmidrule(lr){12-18}" in latex and latex.isascii()
+
+
+def test_a_row_is_paired_with_the_baseline_that_was_trained_on_the_same_data():
+    write_sample(data := Path("people"), 30)
+    records = json.loads((data / "reid_raw.json").read_text())
+    Path("whole.json").write_text(json.dumps(records))
+    Path("part.json").write_text(json.dumps([row for row in records if row["id"] > 10]))
+    grid = f"[grid]\nanno_dir = {[str(Path(name).resolve()) for name in ('part.json', 'whole.json')]}"
+    Path("s.toml").write_text(f"recipe = 'demo'\nseeds = [0]\n[variants.base]\n[variants.ours]\nlr = 1e-3\n{grid}")
+    sweep("s.toml", "out", image_dir=data, num_epoches=1, in_process=True)
+    bases = [row for row in compare("out", baseline="base", split="test") if row["name"] == "base"]
+    assert len({row["scores"]["mAP"]["mean"] for row in bases}) == 2
+    assert [row["difference"]["mAP"]["mean"] for row in bases] == [0, 0]
