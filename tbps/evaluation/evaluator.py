@@ -75,8 +75,11 @@ class Evaluator:
                 if errors:
                     raise UnreadableImage(errors[0])
                 encoded.append(as_tensors(encoder.image_batch(pixels)))
-        batches = distributed.gather_batches(encoded, encoder.device if isinstance(encoder, TorchEncoder) else CPU)
-        return concatenate(batches[: len(gallery)]), [batch["embedding"] for batch in batches[len(gallery) :]]
+        if distributed.world_size() > 1:  # a pickled tensor would come back on its sender's GPU
+            on_cpu = distributed.gather_shares([to_device(batch, CPU) for batch in encoded])
+            device = encoder.device if isinstance(encoder, TorchEncoder) else CPU
+            encoded = [to_device(batch, device) for batch in on_cpu]
+        return concatenate(encoded[: len(gallery)]), [batch["embedding"] for batch in encoded[len(gallery) :]]
 
 
 def add_scoring(result: Result, encoder: BaseEncoder, options: dict[str, object]) -> None:

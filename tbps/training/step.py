@@ -29,7 +29,7 @@ from tbps.utils.devices import (
     smallest_share,
     to_device,
 )
-from tbps.utils.seeds import derive, seed_gpus
+from tbps.utils.seeds import derive
 from tbps.utils.tensors import Features, concatenate
 
 CARRIED = ("label", "index", "weight", "attributes", "camera")  # go from the batch to the losses as they are
@@ -154,7 +154,8 @@ class Stepper:
         seed = derive(self.settings.seed, "step", step)
         torch.manual_seed(derive(seed, distributed.rank(), number))
         if len(self.gpus) > 1:  # or every replica would draw the same dropout masks
-            seed_gpus({gpu: derive(seed, "replica", replica, number) for replica, gpu in enumerate(self.gpus)})
+            for replica, gpu in enumerate(self.gpus):
+                torch.cuda.default_generators[gpu].manual_seed(derive(seed, "replica", replica, number))
         with autocast(self.precision, self.device):
             features = in_fp32(network(chunks[number], seed, **options))
         return features | {name: chunks[number][name] for name in CARRIED if name in chunks[number]}

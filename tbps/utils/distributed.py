@@ -85,24 +85,6 @@ def gather_at(owner: int, value: T) -> list[T]:
     return values
 
 
-def gather_batches(mine: list[dict[str, torch.Tensor]], device: torch.device) -> list[dict[str, torch.Tensor]]:
-    """Does `gather_shares` for batches of tensors. They go from device to device, and only shapes are pickled."""
-    if world_size() == 1:
-        return mine
-    layouts = gather_shares([{name: (rows.shape, rows.dtype) for name, rows in batch.items()} for batch in mine])
-    batches = []
-    for number, layout in enumerate(layouts):
-        turn, owner = divmod(number, world_size())
-        if owner == rank():
-            batch = {name: rows.contiguous() for name, rows in mine[turn].items()}
-        else:
-            batch = {name: torch.empty(shape, dtype=dtype, device=device) for name, (shape, dtype) in layout.items()}
-        for rows in batch.values():
-            dist.broadcast(rows, owner)
-        batches.append(batch)
-    return batches
-
-
 def largest(*numbers: int) -> list[int]:
     """Returns the maximum of each number over all processes."""
     values = torch.tensor(numbers)

@@ -13,15 +13,6 @@ def derive(*place: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=7).digest())
 
 
-def seed_gpus(seeds: dict[int, int]) -> None:
-    """Gives each GPU its own seed. `torch.manual_seed` gives them all the same."""
-    current = torch.cuda.current_device()
-    for gpu, seed in seeds.items():
-        torch.cuda.set_device(gpu)
-        torch.cuda.manual_seed(seed)
-    torch.cuda.set_device(current)
-
-
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seeds PyTorch's CPU generator and Python's, and puts them back afterwards."""
