@@ -111,10 +111,6 @@ class BaseEncoder(ABC, Generic[Array]):
         """Gives one sentence's `score` against each of the images."""
         return as_array(self.score(text, images))[0]
 
-    def look_again(self, images: Sequence[Image.Image]) -> Arrays:
-        """Computes the `unstored` features of these images."""
-        return {}
-
     def pixels(self, image: Image.Image | PathLike) -> np.ndarray:
         """Stretches one image to the model's input size, [3, H, W] uint8."""
         opened = as_seen(image) if isinstance(image, Image.Image) else load_image(Path(image))

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from tbps.datasets.scan import SeenImages, write_digests
-from tbps.inference.encoder import Arrays, BaseEncoder, ModelRecord, as_arrays
+from tbps.inference.encoder import BaseEncoder, ModelRecord
 from tbps.models.checkpoint import Checkpoint, write_bundle_weights
 from tbps.models.export_format import DIGESTS, ExportInfo, Preparation, Provenance, is_hub_id, recorded_place
 from tbps.models.model import Model, in_fp32
@@ -110,12 +110,6 @@ class TorchEncoder(BaseEncoder[Tensor]):
     @torch.no_grad()
     def score(self, texts: Mapping[str, ArrayLike], images: Mapping[str, ArrayLike]) -> Tensor:
         return self.model.score(*(to_device(as_tensors(side), self.device) for side in (texts, images))).cpu()
-
-    @torch.no_grad()
-    def look_again(self, images: Sequence[Image.Image]) -> Arrays:
-        batches = (self.image_features(pixels, mirrored=False) for pixels in self._pixel_batches(images))
-        indexed = map(self.model.index_image, batches)
-        return as_arrays(self._collect({name: batch[name] for name in self.unstored} for batch in indexed))
 
     def _collect(self, batches: Iterable[Features]) -> Features:
         return concatenate([to_device(batch, CPU) for batch in batches])

@@ -89,7 +89,7 @@ def second_stages(
         return model.rescore(candidates.text, candidates.images)
 
     def second_look(candidates: Candidates) -> np.ndarray:
-        return model.rescore(candidates.text, candidates.images | model.look_again(list(candidates.pictures)))
+        return model.rescore(candidates.text, model.embed_images(list(candidates.pictures)) | candidates.images)
 
     def look_alikes(candidates: Candidates) -> np.ndarray:
         return with_look_alikes(candidates.scores, as_array(candidates.images["embedding"]))
@@ -138,6 +138,8 @@ def rerank_in_place(
         best = np.sort(np.argpartition(scores, -size)[-size:])
         parts = np.split(best, range(RESCORED_AT_ONCE, size, RESCORED_AT_ONCE))
         rescored = np.concatenate([stage.rerank(candidates(part)) for part in parts])
-        if stage.replaces_scores:  # the other images keep their order, behind the shortlist
+        if stage.replaces_scores and stage is stages[-1]:  # the other images keep their order, behind the shortlist
             scores += rescored.min() - scores.max() - 1
+        elif stage.replaces_scores:  # the next stage mixes their scores in, so as in a search they fall no further
+            scores -= max(0, np.delete(scores, best).max(initial=-np.inf) - rescored.min())
         scores[best] = rescored

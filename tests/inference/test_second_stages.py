@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from tbps import Index, load_model, test, train
 from tbps.inference.pytorch import TorchEncoder
-from tbps.inference.reranking import with_look_alikes
+from tbps.inference.reranking import Stage, rerank_in_place, with_look_alikes
 from tbps.models.hubness import CAPTIONS, NEAREST, Hubness
 from tests import tiny
 
@@ -35,10 +35,10 @@ def test_adding_it_leaves_the_first_stage_as_it_was(second, trained, data):
 
 def test_a_search_looks_again_at_its_shortlist_alone_and_stores_no_patches(second, data, monkeypatch, tmp_path):
     shutil.copytree(data / "imgs", "crops")
-    index, looked, own = Index.build("crops", "index", model_path=second.folder), [], TorchEncoder.look_again
+    index, looked, own = Index.build("crops", "index", model_path=second.folder), [], TorchEncoder.embed_images
     assert [path.name for path in (tmp_path / "index").glob("*.f32")] == ["embedding.f32"]
     monkeypatch.setattr(
-        TorchEncoder, "look_again", lambda self, images: looked.append(len(images)) or own(self, images)
+        TorchEncoder, "embed_images", lambda self, images: looked.append(len(images)) or own(self, images)
     )
     matches = index.search(QUERY, 20)
     assert looked == [6] and len(matches) == 20
@@ -98,6 +98,17 @@ def test_a_picture_rises_with_its_look_alike():
     mixed = with_look_alikes(scores, people)
     assert np.argsort(-mixed)[:2].tolist() == [0, 3] and mixed.min() >= 0.1
     assert mixed[3] == pytest.approx(0.6 * 0.3 + 0.4 * 0.5, abs=1e-3)
+
+
+def test_a_short_stage_that_changes_no_score_does_not_change_what_look_alikes_do():
+    random = np.random.default_rng(0)
+    images = {"embedding": random.normal(size=(30, 8))}
+    unchanged = Stage(lambda candidates: candidates.scores, 5)
+    mix = Stage(lambda them: with_look_alikes(them.scores, them.images["embedding"]), 20, replaces_scores=False)
+    alone, after = np.tile(random.random(30), (2, 1))
+    rerank_in_place(alone, [mix], {}, images)
+    rerank_in_place(after, [unchanged, mix], {}, images)
+    np.testing.assert_allclose(after, alone)
 
 
 def test_search_and_test_rank_look_alikes_in_the_same_way(trained, data, tbps):
