@@ -199,7 +199,7 @@ class Model(nn.Module):
 
     def loss(self, name: str, batch: Batch) -> Tensor:
         """Computes one term, before its weight in `--losses`. A method overrides this for its `own_losses`."""
-        return self.objective.term(name, batch)
+        return getattr(self.objective, f"loss_{name}", registered_losses()[name])(batch)  # a module, or else a function
 
     def pair_weights(self, survey: FeaturePass, epoch: int, data_set: str) -> Tensor | None:
         """Called before each epoch, to give each training pair the `weight` that the losses see. None means all 1."""
@@ -309,7 +309,7 @@ class Model(nn.Module):
 
     def losses(self, features: Features, settings: Settings, epochs_done: float) -> dict[str, Tensor]:
         """Computes each weighted term of the loss, by name, from the features of the whole batch."""
-        batch = Batch(features, settings, epochs_done, self.logit_scale(settings))
+        batch = Batch(features, settings, epochs_done, self.logit_scale(settings), self.objective)
         batch.fields.update(features.pop("fields", {}))
         if self.hubness and self.training and "text" in features and features["text"].requires_grad:
             self.hubness.remember(features["text"])

@@ -80,11 +80,6 @@ class Objective(nn.Module):
                 asked = inspect.signature(loss).parameters
                 self.add_module(f"loss_{name}", loss(**{key: value for key, value in offered.items() if key in asked}))
 
-    def term(self, name: str, batch: Batch) -> Tensor:
-        """Computes the registered loss of that name."""
-        batch.objective = self
-        return getattr(self, f"loss_{name}", registered_losses()[name])(batch)
-
 
 # Losses that only hand parts of the batch to their formula in `tbps.losses`
 register_loss("infonce")(lambda batch: losses.infonce(batch.logits))
