@@ -31,6 +31,7 @@ from tbps.utils import (
     start_heartbeat,
     start_logging,
     stop_heartbeat,
+    write_text,
 )
 
 
@@ -61,36 +62,33 @@ def sweep(file: PathLike, out: PathLike, *, in_process: bool = False, **settings
     return SweepOutcome(Path(out), finished, failed, elsewhere)
 
 
-def _claimed(runs: list[SweepRun], failed: dict[str, str]) -> Iterator[tuple[SweepRun, BaseFileLock]]:
+def _claimed(runs: list[SweepRun]) -> Iterator[tuple[SweepRun, BaseFileLock]]:
     """Yields each unfinished run that no other process has taken, with its lock. A lock ends with its process."""
-    taken: list[SweepRun] = []
-    for attempt in (runs, taken):  # a second look, in case the process that had a run has died since
-        for run in [run for run in attempt if not run.is_finished()]:
-            makedir(run.folder)
-            claim = FileLock(run.folder / ".claim", timeout=0)
-            try:
-                claim.acquire()
-            except Timeout:
-                taken.append(run)
-                continue
-            if run.is_finished():
-                claim.release()
-            elif attempt is taken and (run.folder / ERROR).exists():
-                claim.release()
-                _fail(run, failed, "")
-            else:
-                log.info("Sweep: %s, run %d of %d", run.name, runs.index(run) + 1, len(runs))
-                yield run, claim
+    for run in [run for run in runs if not run.is_finished()]:
+        makedir(run.folder)
+        claim = FileLock(run.folder / ".claim", timeout=0)
+        try:
+            claim.acquire()
+        except Timeout:
+            continue
+        if run.is_finished():  # by another process, in the meantime
+            claim.release()
+        else:
+            log.info("Sweep: %s, run %d of %d", run.name, runs.index(run) + 1, len(runs))
+            yield run, claim
 
 
 def _fail(run: SweepRun, failed: dict[str, str], otherwise: str) -> None:
-    error = read_text(run.folder / ERROR).strip() if (run.folder / ERROR).is_file() else otherwise
+    """Notes a run's failure. One that was killed has left no error of its own, and gets the `otherwise`."""
+    if not (run.folder / ERROR).is_file():
+        write_text(run.folder / ERROR, f"{otherwise}\n")
+    error = read_text(run.folder / ERROR).strip()
     failed[run.name] = error.splitlines()[-1] if error.startswith("Traceback") else error
     log.warning("%s failed: %s", run.name, failed[run.name])
 
 
 def _run_here(runs: list[SweepRun], failed: dict[str, str]) -> None:
-    for run, claim in _claimed(runs, failed):
+    for run, claim in _claimed(runs):
         try:
             run.run()
         except Interrupted:
@@ -135,7 +133,7 @@ def _start(run: SweepRun, more: dict[str, object], at_once: int) -> subprocess.P
 
 def _run_in_processes(runs: list[SweepRun], failed: dict[str, str]) -> None:
     slots = _slots(runs)
-    waiting = _claimed(runs, failed)
+    waiting = _claimed(runs)
     running: dict[int, tuple[SweepRun, BaseFileLock, subprocess.Popen[bytes]]] = {}
     if len(slots) == 1:  # that run's own process reports
         stop_heartbeat()

@@ -109,6 +109,7 @@ def test_a_grid_a_plugin_and_a_run_that_crashes(data, capfd):
     flags = ("--image_dir", data, "--losses", "crash", "--num_epoches", 1)
     (process := forked("sweep", "files/grid.toml", "--out", "out", *flags)).join()
     assert process.exitcode == 1 and "status=9/seed_0 failed: its process ended with status 9" in capfd.readouterr().err
+    assert "status 9" in Path("out/status=9/seed_0/error.txt").read_text()
     assert json.loads(Path("out/status=0/seed_0/test.json").read_text())["split"] == "val"
 
 
