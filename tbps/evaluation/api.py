@@ -56,8 +56,6 @@ def test(
         log.info("These flags are for training, and change no score: %s", ", ".join(ignored))
     flags = {name: value for name, value in settings.items() if name not in NAFS_TRAINING_FLAGS}
     models = _models(model_path or given.checkpoint_dir, epoch_start)
-    if json and Path(json).is_dir():
-        json = Path(json, "data.json")  # as NAFS's write_json does
     files = {"save_scores": save_scores, "save_features": save_features, "report": report, "figure": figure}
     for name, file in (files | {"json": json}).items():
         if file and file is not True:

@@ -56,6 +56,8 @@ class Run:
 
     def test(self, **options: Any) -> Result:
         """Scores the selected model, as `tbps.test` does. The data is the run's own, unless `image_dir` is given."""
+        if self.log_dir != self.folder and not options.get("detect"):  # the result belongs beside the metrics
+            options.setdefault("log_dir", self.log_dir)
         return test(self.folder, **options if "image_dir" in options else self._own_data() | options)
 
     def _own_data(self) -> Flags:

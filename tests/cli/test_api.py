@@ -145,3 +145,9 @@ def test_everything_public_has_a_docstring():
                 if not re.search(r"overload|command\(", ast.unparse(item.decorator_list)):
                     missing.append(f"{path.relative_to(ROOT)}:{item.name}")
     assert missing == []
+
+
+def test_a_runs_result_is_saved_beside_its_metrics(demo):
+    result = tbps.train(**demo | {"log_dir": "logs"}).test()
+    (row,) = tbps.compare("logs", split="test")
+    assert row["scores"]["mAP"]["mean"] == pytest.approx(result["t2i"]["mAP"])
