@@ -25,7 +25,7 @@ from tbps.search.stores.folder import FolderStore
 from tbps.search.stores.store import StoreAway
 from tbps.utils import logs
 from tests.helpers import forked
-from tests.videos import SHORT, Blobs, everything_in, vectors_of, write_video
+from tests.videos import SHORT, Blobs, everything_in, scene_at, vectors_of, write_video
 
 NAME = "gate/gate_20260301_140000.ts"
 
@@ -300,6 +300,15 @@ def test_an_update_with_nothing_new_loads_no_model_and_changes_nothing(recording
         monkeypatch.setattr(f"tbps.search.indexing.{name}", None)
     assert "1 unchanged" in tbps("index", "clips", out="index").out and "1 unchanged" in update().out
     assert FolderStore(Path("index")).revision() == revision
+
+
+def test_a_forgotten_still_is_no_reason_to_load_the_detector(update, tbps, monkeypatch):
+    Path("clips").mkdir()
+    scene_at(1).save("clips/a.png")
+    update()
+    tbps("forget", "index", "clips/a.png", yes=True)
+    monkeypatch.setattr("tbps.search.indexing.load_detection", None)
+    assert "files that were forgotten" in tbps("index", "clips", out="index").err
 
 
 def test_a_detector_object_is_asked_for_and_not_downloaded(recording, trained, refused):

@@ -9,12 +9,12 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +33,7 @@ from tbps.inference.encoder import Arrays, BaseEncoder
 from tbps.search.indexing.erasures import Erasures, ForgottenVideo, Screening
 from tbps.search.records import LAST_STABLE, File, TracksByFile
 from tbps.search.stores.store import Store
-from tbps.utils import UnreadableImage, UnreadableVideo, chunks, file_digest
+from tbps.utils import UnreadableImage, UnreadableVideo, file_digest
 
 FILE_GAP = 1.5  # seconds between one file's end and the next one's start, since clocks state whole seconds
 STILL_WRITTEN = 60  # seconds. Hashing all of such a video each time that it grows would take longer than its new frames
@@ -211,11 +211,9 @@ class Adder:
 
     def _add_footage(self, files: Sequence[FoundFile], detection: Detection) -> None:
         """Finds, encodes and stores the people in pictures, by the batch, and then in videos, one after another."""
-        pictures = [file for file in files if not is_video(os.fsdecode(file.name))]
-        if pictures:  # asking for the batch size may load the detector
-            for batch in chunks(pictures, detection.detector.batch_size):
-                self._add_pictures(batch, detection)
-                self.on_files(len(batch))
+        pictures = self._pictures([file for file in files if not is_video(os.fsdecode(file.name))])
+        for first in pictures:  # asking for the batch size may load the detector, which forgotten files do not need
+            self._add_pictures(dict([first, *islice(pictures, detection.detector.batch_size - 1)]), detection)
         for found in files:
             if is_video(os.fsdecode(found.name)):
                 self._add_video(found, detection)
@@ -238,13 +236,17 @@ class Adder:
             self.changes.passed_over["people who were forgotten"] += forgotten
         return [_with_appearances(track) for track in tracks if not track.forgotten]
 
-    def _add_pictures(self, found: Sequence[FoundFile], detection: Detection) -> None:
-        pictures = {}
-        for file in filter(None, map(self._admit, found)):
+    def _pictures(self, files: Sequence[FoundFile]) -> Iterator[tuple[File, Image.Image]]:
+        """Opens each of these pictures that `_admit` lets in."""
+        for found in files:
+            self.on_files(1)
             try:
-                pictures[file] = load_image(self.info.path_of(file.name))
+                if file := self._admit(found):
+                    yield file, load_image(self.info.path_of(file.name))
             except UnreadableImage as error:
                 self.changes.unreadable.append(str(error))
+
+    def _add_pictures(self, pictures: dict[File, Image.Image], detection: Detection) -> None:
         wanted = {}
         for file, people in zip(pictures, scan_pictures(list(pictures.values()), detection.detector), strict=True):
             screening = self._screening(file)
