@@ -7,7 +7,7 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import cycle
+from itertools import cycle, product
 from pathlib import Path
 
 import numpy as np
@@ -98,6 +98,20 @@ def filled(place, count):
             files = [File(b"cam%d/%d.jpg" % (n % 4, n), 1 + n, 0, 0, n, 1e9 + n, "name") for n in rows.tolist()]
             store.add(dict.fromkeys(files, A_CROP), {"embedding": vectors[rows]})
     return open_store(place), vectors
+
+
+def test_a_camera_that_joins_after_thousands_of_dated_folders_is_listed(place):
+    store, vectors = filled(place, 7)
+    names = [
+        f"2026-{month:02}-{day:02}/{hour:02}/gate/a.jpg" for month, day, hour in product(*[range(1, 13)] * 2, range(24))
+    ]
+    files = [
+        File(name.encode(), 1, 0, 0, n, 1e9, "name") for n, name in enumerate([*names, "2027-01-01/00/yard/a.jpg"])
+    ]
+    (part,) = store.parts()
+    with part.changing():
+        part.add(dict.fromkeys(files, A_CROP), {"embedding": vectors[[0] * len(files)]})
+    assert store.cameras() == ["cam0", "cam1", "cam2", "cam3", "gate", "yard"]
 
 
 def test_the_nearest_are_those_of_an_exact_scan_under_any_filter(place, small_blocks):

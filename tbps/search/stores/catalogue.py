@@ -42,7 +42,7 @@ FILTER_TIMES = "taken + coalesce(time, 0), taken + coalesce(start, 0), taken + c
 FILTER_QUERY = f"SELECT row, file, coalesce(track, number), {FILTER_TIMES} FROM {BY_NAME} ORDER BY name"
 NAMED_FILES = "SELECT id, name FROM files WHERE name >= ? AND name < ?"
 YEARS = (b"198", b"21")  # the name of a date's folder lies between these. A camera may have a folder in each date's
-LISTED_FOLDERS = 2000  # that are looked at for cameras
+LISTED_CAMERAS = 2000
 
 
 @contextmanager
@@ -128,13 +128,11 @@ class Catalogue(Sql):
         return Path(self.located(self.header["about"]["images"]))
 
     def cameras(self) -> list[str]:
-        """Lists the top folders, by jumping from the first name in each to the next one."""
+        """Lists the cameras, by jumping from the first name in each camera's folder to the next folder."""
         query = "SELECT name FROM files WHERE name >= ? AND instr(name, x'2f') ORDER BY name LIMIT 1"
-        found = set()
+        found = set[str]()
         after = b""
-        for _ in range(LISTED_FOLDERS):
-            if not (name := self.value(query, after)):
-                break
+        while len(found) < LISTED_CAMERAS and (name := self.value(query, after)):
             found.add(camera_of(name))
             _, after = below(camera_folder(name))
         return sorted(found)

@@ -136,7 +136,7 @@ class FolderStore(Store[Catalogue]):
 
     def cameras(self) -> list[str]:
         with self._reading() as catalogue:
-            return catalogue.cameras()
+            return self._cached(Catalogue.cameras, catalogue)
 
     def own_model(self) -> Path | None:
         with self._reading() as catalogue:

@@ -78,7 +78,7 @@ class Backend(Protocol[Transaction]):
         """Gives the embeddings of up to so many sightings, spread over the index."""
 
     def cameras(self) -> list[str]:
-        """Lists the top folders, apart from those that only state a date."""
+        """Lists the cameras, each by its `camera_of`."""
 
     def own_model(self) -> Path | None:
         """Gives the folder with the index's own copy of its model, if it keeps one."""
