@@ -20,7 +20,7 @@ from fastapi.testclient import TestClient
 from tbps import Index, load_model
 from tbps.search.server import accounts, security
 from tbps.search.server.app import create_app
-from tbps.search.server.security import auth_middleware
+from tbps.search.server.security import AuthMiddleware
 from tests.browser import serving
 from tests.helpers import ROOT
 
@@ -53,7 +53,7 @@ def index(trained, data, tmp_path_factory):
 
 @pytest.fixture
 def client(index, users):
-    return TestClient(create_app(index, auth_middleware(Path("users.json"), None, 0)), "http://search.example")
+    return TestClient(create_app(index, AuthMiddleware(Path("users.json"), None, 0)), "http://search.example")
 
 
 def audited():
@@ -151,7 +151,7 @@ def test_the_manuals_proxy_supplies_tls(index, users):
     (example,) = re.findall(r"```caddyfile\n(.*?)```", (ROOT / "docs/team.md").read_text(), re.DOTALL)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    with serving(index, auth_middleware(Path("users.json"), None, 0)) as direct:
+    with serving(index, AuthMiddleware(Path("users.json"), None, 0)) as direct:
         site = example.replace("search.example.org", f"localhost:{port}").replace("8000", str(direct.base_url.port))
         Path("Caddyfile").write_text(f"{ONLY_ON_THIS_MACHINE}\n{site}")
         at_home = os.environ | dict.fromkeys(("HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"), str(Path.cwd()))

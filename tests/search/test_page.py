@@ -25,7 +25,7 @@ from tbps.inference.language.description import Description, Verdict
 from tbps.search import clips, saving
 from tbps.search.server import accounts, app
 from tbps.search.server.accounts import Accounts
-from tbps.search.server.security import auth_middleware
+from tbps.search.server.security import AuthMiddleware
 from tbps.utils import limits
 from tests.browser import PASSWORD, Page, chromium, needs_browser, serving
 from tests.videos import COLOURS, WALKERS, Blobs, box_of, colour_of, scene, scene_at, write_video, yellow_box
@@ -314,7 +314,7 @@ def test_log_in_search_play_group_choose_and_save(width, browser, footage):
     Accounts(Path("users.json")).add("ann", lambda: PASSWORD)
     page, screen = Page(browser), {"width": width, "height": 700, "deviceScaleFactor": 1, "mobile": width < 600}
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
-    with serving(footage, auth_middleware(Path("users.json"), None, 0)) as client:
+    with serving(footage, AuthMiddleware(Path("users.json"), None, 0)) as client:
         browser.get(f"{client.base_url}?q=blue")
         assert "ended" not in browser.page_source
         page.log_in("Ann ")
@@ -353,7 +353,7 @@ def test_each_user_has_their_own_list_which_outlives_a_session(browser, footage,
     users, page = Accounts(Path("users.json")), Page(browser)
     for name in ("änn", "bo"):
         users.add(name, lambda: PASSWORD)
-    with serving(footage, auth_middleware(users.file, None, 0)) as client:
+    with serving(footage, AuthMiddleware(users.file, None, 0)) as client:
         browser.get(f"{client.base_url}?q=red")
         page.log_in("änn"), page.cards(4)
         assert not page.run(ASKS_BEFORE_LEAVING)

@@ -31,7 +31,7 @@ def serve(
     import uvicorn
 
     from tbps.search.server.app import create_app
-    from tbps.search.server.security import auth_middleware
+    from tbps.search.server.security import AuthMiddleware
 
     if isinstance(index, Index):
         check_keywords("serve", settings, ())
@@ -52,7 +52,7 @@ def serve(
                 f"Other machines could reach --host {host}, so it needs a login. Run `tbps users users.json add NAME`, "
                 "and give --users users.json."
             )
-        auth = auth_middleware(Path(users), audit_log, port) if users else None
+        auth = AuthMiddleware(Path(users), audit_log, port) if users else None
         index = index if isinstance(index, Index) else Index(index, lazily=True, **settings)
         kind = "sightings" if index.store.info().detection else "images"
         url_host = f"[{host}]" if ":" in host else host

@@ -156,13 +156,19 @@ class AuthMiddleware:
     The cookie holds only a random key, so a logout or a restart really ends a session.
     """
 
-    def __init__(self, accounts: Accounts, audit: Callable[..., None], cookie: str) -> None:
-        self._accounts = accounts
-        self._audit = audit
+    def __init__(self, users: Path, audit_log: PathLike | None, port: int) -> None:
+        self._accounts = Accounts(users)
+        if not self._accounts.hashes():
+            raise UserError(f"{users} lets nobody in. Run `tbps users {users} add NAME`.")
+        audit_log = Path(audit_log or users.with_name("audit.jsonl"))
+        if audit_log.exists() and audit_log.samefile(users):
+            raise UserError(f"The audit log would be written into {users}. Give another --audit_log.")
+        self._audit = partial(write_audit, audit_log)
+        self._audit(started=port)
         self._sessions: dict[str, _Login] = {}
         self._guesses: list[_Guess] = []  # the recent wrong ones
         self._verifier = ThreadPoolExecutor(1)  # a hash takes 64 MiB
-        self._cookie = cookie
+        self._cookie = f"tbps_{port}"  # a browser shares cookies between the ports of one host
 
     async def __call__(self, request: Request, respond: Respond) -> Response:
         try:
@@ -239,15 +245,3 @@ def _page(status: int, message: str = "", search: str = "", template: str = "log
     page = Template((Path(__file__).parent / "page" / template).read_text("utf-8"))
     content = page.substitute(message=html.escape(message), search=html.escape(search))
     return HTMLResponse(content, status, {"Content-Security-Policy": FORM_POLICY})
-
-
-def auth_middleware(users: Path, audit_log: PathLike | None, port: int) -> AuthMiddleware:
-    """Checks a login's files, and makes its middleware. Ports share cookies, so the port names this one."""
-    accounts = Accounts(users)
-    audit_log = Path(audit_log or users.with_name("audit.jsonl"))
-    if not accounts.hashes():
-        raise UserError(f"{users} lets nobody in. Run `tbps users {users} add NAME`.")
-    if audit_log.exists() and audit_log.samefile(users):
-        raise UserError(f"The audit log would be written into {users}. Give another --audit_log.")
-    write_audit(audit_log, started=port)
-    return AuthMiddleware(accounts, partial(write_audit, audit_log), f"tbps_{port}")
