@@ -7,7 +7,8 @@ The other folders import what they need from here, or from `scopes`. Nothing her
 from tbps.settings import core, options  # importing each declares its settings
 from tbps.settings.core import ABSOLUTE_WARMUP, METRICS, PER_STEP, WITH_MILESTONES
 from tbps.settings.legacy import OLD_INDEX_DEFAULTS, upgraded
-from tbps.settings.plugins import COPIES, load_named_plugins, load_plugins, method_digest, plugin_modules, plugin_names
+from tbps.settings.plugin_code import COPIES, method_digest
+from tbps.settings.plugins import load_named_plugins, load_plugins, plugin_modules, plugin_names
 from tbps.settings.recipes import LISTED_RECIPES, RECIPES, method_recipe, overlay, read_recipe, read_toml
 from tbps.settings.registry import (
     ABOUT,

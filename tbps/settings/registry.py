@@ -4,7 +4,8 @@ import pkgutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, get_origin
 
@@ -83,6 +84,12 @@ def when(name: str, *values: str) -> Condition:
 METHODS_FOLDER = Path(__file__).parents[1] / "methods"
 # The modules there need PyTorch, so each is imported, and registers itself, only when its method is asked for.
 METHODS = sorted(module.name for module in pkgutil.iter_modules([str(METHODS_FOLDER)]))
+# Any other file in tbps/methods is a plug-in that was dropped there.
+BUILT_IN_METHODS = (
+    *("nafs", "cmpm", "clip", "irra", "rde", "tbps_clip"),
+    *("phrases", "nam", "attributes", "cross_encoder", "tracks", "student"),
+)
+ENTRY_POINT_GROUP = "tbps.plugins"
 AUGMENTATIONS = ("flip", "jitter", "crop", "erase", "pool")  # the built-in ones
 
 ABOUT: dict[str, About] = {}
@@ -109,6 +116,16 @@ class Entry:
 
 
 ENTRIES: dict[str, Entry] = {}  # under keys such as "method nafs" and "loss sdm"
+
+
+@cache
+def installed_plugins() -> list[str]:
+    """Lists the entry points, and the files dropped into tbps/methods that may bring settings or losses."""
+    dropped = [METHODS_FOLDER / f"{name}.py" for name in METHODS if name not in BUILT_IN_METHODS]
+    return [
+        *(f"tbps.methods.{file.stem}" for file in dropped if file.is_file() and b"register_" in file.read_bytes()),
+        *(point.module for point in entry_points(group=ENTRY_POINT_GROUP)),
+    ]
 
 
 def parts_of(settings: "CoreSettings") -> list[str]:

@@ -10,7 +10,8 @@ from pydantic import PrivateAttr
 
 from tbps.settings.core import WITH_MILESTONES, CoreSettings
 from tbps.settings.legacy import may_come_from
-from tbps.settings.plugins import COPIES, Code, load_named_plugins, method_digest, plugin_code
+from tbps.settings.plugin_code import COPIES, Code, method_digest, plugin_code
+from tbps.settings.plugins import load_named_plugins
 from tbps.settings.recipes import (
     FORMAT_VERSION,
     RECIPES,
