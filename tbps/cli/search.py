@@ -121,7 +121,7 @@ def _done(changes: "Changes") -> str:
     log="warnings",
 )
 def search(text: str | None, queries: str | None, like: list[str], unlike: list[str], **options: Any) -> None:
-    from tbps.search import saving
+    from tbps.search import contact_sheets, saving
     from tbps.search.query import Query, check_query
     from tbps.search.records import Filter
 
@@ -153,7 +153,7 @@ def search(text: str | None, queries: str | None, like: list[str], unlike: list[
     if args.csv:
         write_bytes(args.csv, saving.matches_csv(found))
     if args.sheet and found:
-        write_bytes(args.sheet, saving.contact_sheet(found, Path(args.sheet).suffix))
+        write_bytes(args.sheet, contact_sheets.contact_sheet(found, Path(args.sheet).suffix))
     elif args.sheet:
         print(f"warning: There are no matches, so {args.sheet} was not written.", file=sys.stderr)
 

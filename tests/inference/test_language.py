@@ -23,7 +23,7 @@ from tbps.evaluation.calibration import fitted_limits
 from tbps.evaluation.reading import auc, reading_scores
 from tbps.inference.encoder import EmbeddedFiles, ModelRecord
 from tbps.inference.language.description import PROMPTS, Description, Limits, Prompts
-from tbps.search import saving
+from tbps.search import contact_sheets
 from tbps.search.index import GREY_PICTURES, Query
 from tbps.search.pictures import read_picture
 from tbps.search.query import blend
@@ -261,8 +261,8 @@ def test_a_match_names_the_part_that_does_not_fit(index):
 def test_every_output_says_first_that_nobody_fits(sentence, index, tbps, monkeypatch, caplog):
     said = "None of these matches fits"
     assert not any(match.fits for match in index.search(sentence)) and said in caplog.text
-    written, wrapped = [], saving.wrapped
-    monkeypatch.setattr(saving, "wrapped", lambda text, *more: written.append(text) or wrapped(text, *more))
+    written, wrapped = [], contact_sheets.wrapped
+    monkeypatch.setattr(contact_sheets, "wrapped", lambda text, *more: written.append(text) or wrapped(text, *more))
     done = tbps("search", "index", sentence, top_k=3, csv="found.csv", sheet="found.png")
     assert done.err.startswith(said) and "Rank 3 likely does not fit" in done.err and len(done.out.splitlines()) == 3
     assert ("Understood as: a green shirt; NOT hat" in done.err) == ("hat" in sentence)

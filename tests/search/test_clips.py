@@ -14,7 +14,7 @@ from PIL import Image
 from tbps import Index, UserError, load_model
 from tbps.footage.tracks import Sighting
 from tbps.footage.video import Video
-from tbps.search import clips, saving
+from tbps.search import clips, contact_sheets
 from tbps.search.records import File, Match
 from tbps.search.visits import grouped
 from tests.videos import COLOURS, Blobs, box_of, colour_of, write_video, yellow_box
@@ -165,9 +165,9 @@ def test_a_sentence_with_no_known_word_finds_nobody(sentence, build, tbps):
 
 
 def test_a_sheet_takes_a_letter_from_any_font_that_has_it(monkeypatch):
-    fonts, letter = list(saving._fonts()[:1]), "\u2a3f"
-    monkeypatch.setattr(saving, "_fonts", lambda: fonts)
-    monkeypatch.setattr(saving, "_font_of", saving._font_of.__wrapped__)
-    assert saving.wrapped(f"é {letter}门\n", 999) == ["é \\u2a3f\\u95e8\\n"]
+    fonts, letter = list(contact_sheets._fonts()[:1]), "\u2a3f"
+    monkeypatch.setattr(contact_sheets, "_fonts", lambda: fonts)
+    monkeypatch.setattr(contact_sheets, "_font_of", contact_sheets._font_of.__wrapped__)
+    assert contact_sheets.wrapped(f"é {letter}门\n", 999) == ["é \\u2a3f\\u95e8\\n"]
     fonts.append(fonts[0].font_variant(Path(fonts[0].path).with_name("STIXGeneral.ttf")))
-    assert saving.wrapped(f"é {letter}", 999) == [f"é {letter}"] and saving._font_of(letter) is fonts[1]
+    assert contact_sheets.wrapped(f"é {letter}", 999) == [f"é {letter}"] and contact_sheets._font_of(letter) is fonts[1]

@@ -22,7 +22,7 @@ from tbps import Index, forget, load_model
 from tbps.datasets.images import load_image
 from tbps.footage.clocks import parse_time
 from tbps.inference.language.description import Description, Verdict
-from tbps.search import clips, saving
+from tbps.search import clips, contact_sheets, saving
 from tbps.search.server import accounts, app
 from tbps.search.server.accounts import Accounts
 from tbps.search.server.security import AuthMiddleware
@@ -539,7 +539,7 @@ def test_a_stalled_file_holds_up_nothing_else(footage, monkeypatch):
 
 
 def test_a_sheet_breaks_lines_between_words():
-    assert saving.wrapped("likely does not fit: red jacket", 150) == ["likely does not fit: red", "jacket"]
+    assert contact_sheets.wrapped("likely does not fit: red jacket", 150) == ["likely does not fit: red", "jacket"]
 
 
 def test_a_large_photograph_is_decoded_small_for_a_thumbnail():

@@ -19,11 +19,12 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, TypeAdapter
 from tbps.datasets.images import as_jpeg, load_image
 from tbps.footage.clocks import local_time, parse_time
 from tbps.search.clips import clip_of, frame_at
+from tbps.search.contact_sheets import SHEET_IMAGES, contact_sheet
 from tbps.search.index import Index
 from tbps.search.pictures import file_problem, read_picture
 from tbps.search.query import Exemplar, Query
 from tbps.search.records import Filter, Match
-from tbps.search.saving import SHEET_IMAGES, Ranked, contact_sheet, describe_query, matches_csv, shown_name
+from tbps.search.saving import Ranked, describe_query, matches_csv, shown_name
 from tbps.search.server.security import NO_FILES, AuthMiddleware, HttpError, add_security, read_body
 from tbps.utils import UnreadableImage, UnreadableVideo, UserError, limits
 
