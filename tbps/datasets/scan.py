@@ -1,4 +1,4 @@
-"""The one pass over a set of image files, and the digests by which a checkpoint knows what it was trained on."""
+"""The one pass over a set of image files, which checks each and takes its digest."""
 
 import hashlib
 import os
@@ -7,11 +7,11 @@ import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import Generic, Self, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from tbps.datasets.images import (
     perceptual_hash,
 )
 from tbps.datasets.records import PackedStrings
-from tbps.utils import UnreadableImage, UserError, atomic_file, digest, log, progress, refusing
+from tbps.utils import UnreadableImage, UserError, atomic_file, digest, log, progress
 from tbps.utils.cache import cache_entry
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ def path_digests(paths: PackedStrings) -> np.ndarray:
     return np.fromiter(whole, "S8", len(paths)).view(">i8").astype(np.int64)
 
 
-def _look_up(keys: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def look_up(keys: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Gives a row of `keys` for each wanted value, and whether that row really holds it."""
     order = np.argsort(keys, kind="stable")
     wanted_order = np.argsort(wanted)  # searching in order is many times as fast
@@ -187,8 +187,35 @@ def perceptual_hashes(root: Path, paths: Sequence[str], *, mirrored: bool = Fals
 # A run's scan, which the cache remembers
 
 
+@dataclass(frozen=True)
+class ImageTable:
+    """The images of a run, one row each. A checkpoint stores it, so it names no file."""
+
+    path: np.ndarray  # digests of the paths
+    size: np.ndarray  # in bytes
+    content: np.ndarray  # digests of the files
+    split: np.ndarray  # places in `SPLITS`
+
+    @property
+    def trained(self) -> np.ndarray:
+        """The digests of the training images, in the records' order."""
+        return self.content[self.split == SPLITS.index("train")]
+
+    def splits_of(self, root: Path, paths: PackedStrings, skipped: "np.typing.ArrayLike") -> list[str]:
+        """Gives each of these images the split that its content has here, or "". The path only breaks ties.
+
+        `skipped` has the digests of the paths that training left out as unreadable. Those count as training images.
+        """
+        contents = content_digests(root, paths)
+        same_file, has_file = look_up(self.path ^ self.content, (path_keys := path_digests(paths)) ^ contents)
+        same_content, has_content = look_up(self.content, contents)
+        splits = np.array(SPLITS)[self.split[np.where(has_file, same_file, same_content)]]
+        is_known = has_content & (contents != UNREADABLE)
+        return np.select([is_known, np.isin(path_keys, skipped)], [splits, "train"], "").tolist()
+
+
 def scan_changed_images(
-    root: Path, paths: PackedStrings, path_keys: np.ndarray, known: "ImageTable | None" = None
+    root: Path, paths: PackedStrings, path_keys: np.ndarray, known: ImageTable | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Gives each file's size, and its digest or `UNREADABLE`. `path_keys` are the `path_digests`.
 
@@ -217,7 +244,7 @@ def scan_changed_images(
                 found[SIZE:, done] = part.facts
         finally:  # also after Ctrl-C
             if (found[CONTENT, unread] != UNREADABLE).any():
-                others = earlier[:, ~_look_up(found[PATH], earlier[PATH])[1]] if earlier.size else earlier
+                others = earlier[:, ~look_up(found[PATH], earlier[PATH])[1]] if earlier.size else earlier
                 with suppress(UserError), atomic_file(file) as output:  # a full cache must not stop the run
                     np.save(output, np.hstack([found, others]) if others.size else found)
     return found[SIZE].copy(), found[CONTENT].copy()
@@ -237,78 +264,7 @@ def _statuses(root: str, paths: list[str]) -> np.ndarray:
 def _take_over(found: np.ndarray, earlier: dict[int, np.ndarray]) -> None:
     """Gives the files that `earlier` has their digests from there, or `UNREADABLE` if their other facts changed."""
     is_same_list = np.array_equal(earlier[PATH], found[PATH])
-    rows, is_there = (np.s_[:], np.True_) if is_same_list else _look_up(earlier[PATH], found[PATH])
+    rows, is_there = (np.s_[:], np.True_) if is_same_list else look_up(earlier[PATH], found[PATH])
     np.copyto(found[CONTENT], earlier[CONTENT][rows], where=is_there)
     for fact in earlier.keys() & {SIZE, CHANGED}:
         found[CONTENT, is_there & (earlier[fact][rows] != found[fact])] = UNREADABLE
-
-
-# What a checkpoint or an export stores, without naming any file
-
-
-@dataclass(frozen=True)
-class ImageTable:
-    """The images of a run, one row each."""
-
-    path: np.ndarray  # digests of the paths
-    size: np.ndarray  # in bytes
-    content: np.ndarray  # digests of the files
-    split: np.ndarray  # places in `SPLITS`
-
-    @property
-    def trained(self) -> np.ndarray:
-        """The digests of the training images, in the records' order."""
-        return self.content[self.split == SPLITS.index("train")]
-
-    def splits_of(self, root: Path, paths: PackedStrings, skipped: "np.typing.ArrayLike") -> list[str]:
-        """Gives each of these images the split that its content has here, or "". The path only breaks ties.
-
-        `skipped` has the digests of the paths that training left out as unreadable. Those count as training images.
-        """
-        contents = content_digests(root, paths)
-        same_file, has_file = _look_up(self.path ^ self.content, (path_keys := path_digests(paths)) ^ contents)
-        same_content, has_content = _look_up(self.content, contents)
-        splits = np.array(SPLITS)[self.split[np.where(has_file, same_file, same_content)]]
-        is_known = has_content & (contents != UNREADABLE)
-        return np.select([is_known, np.isin(path_keys, skipped)], [splits, "train"], "").tolist()
-
-
-@dataclass(frozen=True)
-class SeenImages:
-    """The images that a model, or any model that it started from, was trained on."""
-
-    digests: np.ndarray
-    complete: bool  # False if one of those models does not say what it was trained on
-    perceptual_hashes: np.ndarray = field(default_factory=lambda: hash_rows(b""))  # of those decoded, each once
-
-    @classmethod
-    def none(cls, *, complete: bool = True) -> Self:
-        """Stands for a model that tbps has not trained, or, if not `complete`, for one that cannot tell."""
-        return cls(np.empty(0, np.int64), complete)
-
-    def without(self, digests: np.ndarray) -> np.ndarray:
-        """Gives its digests that are not among the given ones."""
-        return self.digests[~_look_up(digests, self.digests)[1]] if len(self.digests) else self.digests
-
-    def including(self, digests: np.ndarray, hashes: np.ndarray | None = None) -> Self:
-        """Adds more images, by their digests and perceptual hashes."""
-        digests = np.sort(np.concatenate([self.digests, digests]))
-        is_new = np.ones(len(digests), bool)  # NumPy's `unique` takes several times as long for millions
-        is_new[1:] = digests[1:] != digests[:-1]
-        if hashes is None:
-            return replace(self, digests=digests[is_new])
-        hashes = np.unique(np.concatenate([self.perceptual_hashes, hashes[hashes.any(1)]]), axis=0)
-        return replace(self, digests=digests[is_new], perceptual_hashes=hashes)
-
-
-def write_digests(path: Path, seen: SeenImages, images: ImageTable | None) -> None:
-    """Saves what an exported model was trained on, so that its scores can still say so."""
-    np.savez(path, seen=seen.digests, looks=seen.perceptual_hashes, **(vars(images) if images else {}))
-
-
-def read_digests(path: Path, complete: bool) -> tuple[SeenImages, ImageTable | None]:
-    """Reads what `write_digests` saved."""
-    with refusing(f"{path} is damaged", "Copy the whole export again."), np.load(path, allow_pickle=False) as saved:
-        columns = dict(saved)
-        seen = SeenImages(columns.pop("seen"), complete, columns.pop("looks", hash_rows(b"")))
-        return seen, ImageTable(**columns) if columns else None

@@ -6,7 +6,7 @@ import numpy as np
 
 from tbps.datasets.frames import Frames, TrueBox
 from tbps.datasets.images import load_image
-from tbps.datasets.scan import SeenImages
+from tbps.datasets.seen import SeenImages
 from tbps.evaluation.evaluator import add_scoring
 from tbps.evaluation.metrics import Gallery, Ranking, make_result
 from tbps.evaluation.split import Identities

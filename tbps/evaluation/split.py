@@ -15,7 +15,8 @@ from tbps.datasets.annotations import Annotations
 from tbps.datasets.images import pairs_of_copies
 from tbps.datasets.pedes import PairDataset
 from tbps.datasets.records import PackedStrings
-from tbps.datasets.scan import MANY_IMAGES, SeenImages, perceptual_hashes
+from tbps.datasets.scan import MANY_IMAGES, perceptual_hashes
+from tbps.datasets.seen import SeenImages
 from tbps.datasets.sentences import fixed_sentence
 from tbps.datasets.words import Person
 from tbps.evaluation.metrics import Ranking, query_metrics

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from tbps.datasets.annotations import Annotations, log_annotations
 from tbps.datasets.frames import Frames
-from tbps.datasets.scan import SeenImages, checked_digests, content_digests
+from tbps.datasets.scan import checked_digests, content_digests
+from tbps.datasets.seen import SeenImages
 from tbps.datasets.splits import MadeSplits, apply_splits
 from tbps.evaluation.api import DATA_SETTINGS
 from tbps.evaluation.evaluator import Evaluator, ScoredSplit, cost, evaluate_matrix

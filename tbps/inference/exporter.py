@@ -8,7 +8,7 @@ from typing import cast
 from jinja2 import Environment, PackageLoader
 from safetensors import SafetensorError
 
-from tbps.datasets.scan import SeenImages, write_digests
+from tbps.datasets.seen import SeenImages, write_digests
 from tbps.evaluation import results
 from tbps.evaluation.comparison import as_markdown
 from tbps.evaluation.runs import run_folder_of, saved_results

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from tbps.datasets.scan import SeenImages, write_digests
+from tbps.datasets.seen import SeenImages, write_digests
 from tbps.inference.encoder import BaseEncoder, ModelRecord
 from tbps.models.checkpoint import Checkpoint, write_bundle_weights
 from tbps.models.export_format import DIGESTS, ExportInfo, Preparation, Provenance, is_hub_id, recorded_place

@@ -9,7 +9,8 @@ import safetensors.torch
 from torch import Tensor
 from torch.optim.optimizer import StateDict
 
-from tbps.datasets.scan import ImageTable, SeenImages, read_digests
+from tbps.datasets.scan import ImageTable
+from tbps.datasets.seen import SeenImages, read_digests
 from tbps.datasets.splits import MadeSplits
 from tbps.models import legacy
 from tbps.models.export_format import DIGESTS, LARGE_BYTES, WEIGHTS, ExportInfo, find_export

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from tbps.datasets.annotations import Annotations
 from tbps.datasets.records import RecordTable
-from tbps.datasets.scan import SeenImages
+from tbps.datasets.seen import SeenImages
 from tbps.utils import Plain
 
 if TYPE_CHECKING:

@@ -13,7 +13,8 @@ import torch
 
 from tbps.datasets.market import sighting_digests
 from tbps.datasets.records import SPLIT_CODES, RecordTable
-from tbps.datasets.scan import MANY_IMAGES, SeenImages, perceptual_hashes
+from tbps.datasets.scan import MANY_IMAGES, perceptual_hashes
+from tbps.datasets.seen import SeenImages
 from tbps.models import legacy, run_folder
 from tbps.models.checkpoint import Best, Checkpoint, DataRecord, TrainingState, open_checkpoint, write_checkpoint
 from tbps.models.model import Model
