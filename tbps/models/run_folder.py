@@ -29,8 +29,9 @@ RECORD_VERSION = 1
 def run_folders(settings: Settings) -> tuple[Path, Path]:
     """Gives the checkpoint folder and the log folder. One that is not given is the other, or else lies under runs/."""
     default = str(Path("runs") / (settings.nsave or Path(settings.recipe).stem or settings.method))
-    if settings.resume and not settings.nsave and Path(settings.recipe).name == SETTINGS.name:
-        default = str(Path(settings.recipe).parent)
+    # A run's settings.toml resumes that run, unless the same command without --resume has begun to repeat it.
+    if settings.resume and Path(settings.recipe).name == SETTINGS.name and not Path(default, LAST).exists():
+        default = default if settings.nsave else str(Path(settings.recipe).parent)
     return (
         Path(settings.checkpoint_dir or settings.log_dir or default),
         Path(settings.log_dir or settings.checkpoint_dir or default),
@@ -67,10 +68,16 @@ def refuse_to_replace(settings: Settings) -> None:
 
 
 def set_earlier_run_aside(settings: Settings) -> None:
-    """Moves the files of the run that is in this one's folders into `replaced/`."""
+    """Moves the files of the run that is in this one's folders into `replaced/`.
+
+    If an older run is still there, the one in between never had a best model. So it is that one which is deleted.
+    """
     checkpoints, logs = run_folders(settings)
+    is_taken = (checkpoints / REPLACED / BEST).is_file()
     for path in (*earlier_run(settings), *(logs / name for name in (SETTINGS, RECORD, STEPS, REPORT, SPLITS))):
-        if path.is_file():
+        if is_taken:
+            path.unlink(missing_ok=True)
+        elif path.is_file():
             folder = checkpoints if path.suffix == ".tar" else logs
             makedir(target := (folder / REPLACED / path.relative_to(folder)).parent)
             path.replace(target / path.name)

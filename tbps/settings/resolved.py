@@ -122,10 +122,14 @@ def resumed_settings(settings: Settings, stored: Flags) -> Settings:
 
 def changed_settings(earlier: Settings, settings: Settings) -> list[str]:
     """Lists each difference that forbids resuming. A run may grow longer, and its files may move."""
+    before = earlier.stored()
+    # In an edited recipe, the old warm-up may stand beside a new length. It must not then be scaled back.
+    unchanged = {name: value for name, value in settings.stored().items() if value == before.get(name)}
     if settings.num_epoches > earlier.num_epoches:
         settings = at_length(settings, earlier.num_epoches)
-    before = earlier.stored()
-    now = settings.stored() | {"plugin_digest": settings.plugin_digest}  # which a plug-in that is left out empties
+    now = (
+        settings.stored() | unchanged | {"plugin_digest": settings.plugin_digest}
+    )  # which a plug-in that is left out empties
     if settings.plugin_digest and not earlier.plugin_digest:
         log.warning("The run has no record of its plug-ins' code, so tbps cannot tell whether that has changed")
 

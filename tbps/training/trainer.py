@@ -275,7 +275,8 @@ class Trainer:
         if self.writer.replacing and not self.step:
             return "Nothing was trained yet, so the earlier run is still in its folder."
         self._save(LAST)
-        return f"The run is saved at step {self.step}: the same command with --resume goes on from there."
+        flag = "--resume in place of --overwrite" if self.settings.overwrite else "--resume"
+        return f"The run is saved at step {self.step}: the same command with {flag} goes on from there."
 
     def _validate(self) -> ScoredSplit:
         assert self.evaluator

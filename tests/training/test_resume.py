@@ -198,3 +198,19 @@ def test_going_back_to_an_earlier_checkpoint_keeps_the_later_best_aside(tbps, si
     assert [load(f"run/model_best/{name}.pth.tar")["epoch"] for name in ("best_model", "earlier_best_2")] == [0, 2]
     assert "step 5" in tbps("train", **flags, resume=True, model_path="run/0.pth.tar").out
     assert 'model_path = ""' in Path("run/settings.toml").read_text()
+
+
+def test_a_repeat_of_a_run_is_resumed_and_the_original_is_left_alone(tbps, signal_after, demo):
+    tbps("train", **demo)
+    original = Path("run/last.pth.tar").read_bytes()
+    signal_after(2)
+    tbps("train", recipe="run/settings.toml", num_epoches=2, status=138)
+    tbps("train", recipe="run/settings.toml", num_epoches=2, resume=True)
+    assert len(metrics(Path("runs/settings"))) == 2 and Path("run/last.pth.tar").read_bytes() == original
+
+
+def test_a_run_grows_when_only_the_length_in_its_recipe_is_raised(tbps, data):
+    for epochs in (1, 4):
+        Path("mine.toml").write_text(f'base = "demo"\nnum_epoches = {epochs}\nwarmup_epochs = 1')
+        tbps("train", recipe="mine.toml", image_dir=data, epoch_steps=1, resume=True)
+    assert len(metrics(Path("runs/mine"))) == 4

@@ -39,6 +39,15 @@ def test_the_old_best_model_stays_until_there_is_a_new_one(tbps, signal_after, d
     assert not Path("run/replaced").exists() and not Path("run/0.pth.tar").exists()
 
 
+def test_the_old_run_outlasts_several_short_attempts_to_overwrite_it(tbps, signal_after, demo):
+    tbps("train", **demo)
+    old = Path("run/last.pth.tar").read_bytes()
+    for seed in (1, 2):
+        signal_after(2)
+        assert "--resume in place of --overwrite" in tbps("train", **demo, seed=seed, overwrite=True, status=138).err
+    assert Path("run/replaced/last.pth.tar").read_bytes() == old and "seed = 2" in Path("run/settings.toml").read_text()
+
+
 def test_two_runs_never_share_a_log_folder(tbps, refused, signal_after, demo, monkeypatch):
     signal_after(2)
     tbps("train", **demo, log_dir="logs", status=138)
