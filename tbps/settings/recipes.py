@@ -116,7 +116,9 @@ def overlay(base: Mapping[str, Any], changes: Mapping[str, object]) -> Flags:
     if changes.get("lr_decay_type") == "fixed" or ("epoches_decay" in changes and not has_milestones):
         base.pop("scheduler", None)  # which leaves `step`
     if {**base, **changes}.get("scheduler") not in PER_STEP and was_per_step:  # it now moves once an epoch
-        base |= {"warmup_epochs": math.ceil(base.get("warmup_epochs", 0)), "max_iters": 0}
+        base.pop("max_iters", None)
+        if "warmup_epochs" in base:
+            base["warmup_epochs"] = math.ceil(base["warmup_epochs"])
     if "plugin" in changes:
         changes["plugin"] = [*plugin_names(base.get("plugin", [])), *plugin_names(changes["plugin"])]
     return {**base, **changes}

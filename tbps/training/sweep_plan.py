@@ -25,10 +25,11 @@ from tbps.settings import (
     changed_settings,
     overlay,
     plugin_names,
+    read_recipe,
     read_toml,
     resumed_settings,
-    validate,
 )
+from tbps.settings.scopes import TEST, check_keywords
 from tbps.training.api import train, training_settings
 from tbps.utils import (
     Interrupted,
@@ -51,7 +52,8 @@ START_AGAIN = "Delete that run, rename the variant, or change --out."
 FORMAT_VERSION = 1
 KEYS = ("format_version", "recipe", "plugin", "seeds", "settings", "variants", "grid", "test")
 SET_BY_THE_SWEEP = ("seed", "checkpoint_dir", "log_dir", "nsave", "resume", "overwrite")
-WEIGHT_SETTINGS = ("init_from", "backbone", "language_model", "model_path")
+STARTS = ("init_from", "model_path")
+WEIGHT_SETTINGS = (*STARTS, "backbone", "language_model")
 WEIGHT_FILES = (BEST.as_posix(), "best*", "*.safetensors", "*.bin")  # the first of these in a folder stands for it
 FOLDER_NAME = re.compile(r'[^\x00-\x1f/\\:*?"<>|.][^\x00-\x1f/\\:*?"<>|]{0,199}')
 
@@ -162,8 +164,8 @@ class SweepRun:
             flags: Flags = {**self.flags, **more}
             write_text(self.folder / STARTING_WEIGHTS, json.dumps(self.origin))
             trained = train(**flags, checkpoint_dir=self.folder, resume=True)
-            machine = {name: flags[name] for name in ("device", "gpus", "num_workers") if name in flags}
-            trained.test(**machine | self.test, json=self.folder / RESULT, log_dir=self.folder)
+            shared = {name: flags[name] for name in ("device", "gpus", "num_workers", "reranking") if name in flags}
+            trained.test(**shared | self.test, json=self.folder / RESULT, log_dir=self.folder)
             asked = self.test | {"data": self.data}
             write_text(self.folder / TEST_OPTIONS, json.dumps(asked, default=str))
         except Interrupted:
@@ -190,7 +192,10 @@ def plan_sweep(file: Path, out: Path, flags: Flags) -> list[SweepRun]:
     weights_digest = cache(_weights_digest)
     for variant, seed, own, settings in resolved:
         folder = out / variant / f"seed_{seed}"
-        data_sets = [(one.image_dir, one.anno_dir, *one.columns.items()) for one in (settings, tested_on)]
+        data_sets = [
+            (one.image_dir or (one.anno_dir and settings.image_dir), one.anno_dir, *one.columns.items())
+            for one in (settings, tested_on)  # a test may name only other annotations of the same images
+        ]
         data_sets += [(other, "") for other in (settings.validate_on, *settings.also_train_on)]
         with _naming(variant):
             data = " ".join(data_digest(*place) for place in data_sets if place[0])
@@ -199,7 +204,7 @@ def plan_sweep(file: Path, out: Path, flags: Flags) -> list[SweepRun]:
         noted = read_json(folder / STARTING_WEIGHTS) if has_trained else {}
         if changed := [name for name in weights if noted.get(name, weights[name]) != weights[name]]:
             raise UserError(f"{folder} started from weights that have changed since (--{changed[0]}). {START_AGAIN}")
-        origin = {**weights, "stated": list(sweep.variants[variant])}
+        origin = {**weights, "stated": _stated(sweep.variants[variant], settings.recipe)}
         runs.append(SweepRun(f"{variant}/seed_{seed}", folder, own, sweep.test, settings.num_epoches, data, origin))
         if runs[-1].is_finished():
             (folder / ERROR).unlink(missing_ok=True)  # it had failed on changed data, which is now restored
@@ -219,7 +224,7 @@ def _data_digest(image_dir: str, anno_dir: str, *columns: tuple[str, str]) -> st
     annotations = load_annotations(image_dir, anno_dir, columns=dict(columns))
     paths = annotations.records.paths
     _, images = scan_changed_images(annotations.image_root, paths, path_digests(paths))
-    return str([*map(file_digest, annotations.layout.files), digest(images.tobytes())])
+    return str([*map(file_digest, annotations.layout.files), digest(images.tobytes()), *columns])
 
 
 def _weights_digest(model: str) -> int | None:
@@ -244,7 +249,7 @@ def _run_settings(flags: Flags, folder: Path) -> tuple[Flags, Settings]:
     place = {"checkpoint_dir": folder, "resume": True}
     settings = training_settings(flags | place)
     if (folder / SETTINGS).is_file():
-        return flags, _with_earlier_run(settings, folder)
+        return flags, _with_earlier_run(settings, _stated(flags, settings.recipe), folder)
     if other_seed := min(folder.parent.glob(f"seed_*/{SETTINGS}"), default=None):
         today = settings.stored()
         then = resumed_settings(settings, read_settings(other_seed.parent).stored()).stored()
@@ -253,25 +258,31 @@ def _run_settings(flags: Flags, folder: Path) -> tuple[Flags, Settings]:
     return flags, settings
 
 
+def _stated(flags: Flags, recipe: str) -> list[str]:
+    """Names the settings that the user has chosen, in the sweep's file or in a recipe of their own."""
+    return [*flags, *(read_recipe(recipe, built_in=False) if recipe else ())]
+
+
 def _test_settings(options: Flags) -> Settings:
     """Checks the table `[test]`, and gives the settings in it."""
     if options.get("split", "test") not in ("val", "test"):
         raise UserError("In [test], split must be val or test.")
-    return validate(overlay({}, {name: value for name, value in options.items() if name not in ("split", "report")}))
+    return check_keywords("test", {name: options[name] for name in options if name not in ("split", "report")}, TEST)
 
 
-def _with_earlier_run(settings: Settings, folder: Path) -> Settings:
+def _with_earlier_run(settings: Settings, stated: list[str], folder: Path) -> Settings:
     """Gives the settings with which the run in this folder would go on, and refuses one that had others."""
     before = read_settings(folder)
-    # A value that the sweep's file no longer states goes back to the recipe's. Any other default stays as it was.
-    stated = read_json(folder / STARTING_WEIGHTS).get("stated", []) if (folder / STARTING_WEIGHTS).is_file() else []
-    deleted = {name: value for name, value in settings.stored().items() if name in stated and not settings.given(name)}
+    # A value that the user no longer states goes back to the recipe's. Any other default stays as it was.
+    then = read_json(folder / STARTING_WEIGHTS).get("stated", []) if (folder / STARTING_WEIGHTS).is_file() else []
+    deleted = {name: value for name, value in settings.stored().items() if name in then and name not in stated}
     settings = resumed_settings(settings, before.stored() | deleted)
     changes = changed_settings(before, settings)
-    for name in ("image_dir", "anno_dir", "validate_on", "init_from"):
+    for name in ("image_dir", "anno_dir", "validate_on", *STARTS):
         old, new = getattr(before, name), getattr(settings, name)
-        if old and new and Path(old).exists() and Path(new).exists() and not Path(old).samefile(new):
-            changes.append(f"--{name}: was {old}, is now {new}")
+        are_there = old and new and Path(old).exists() and Path(new).exists()
+        if (name in STARTS and bool(old) != bool(new)) or (are_there and not Path(old).samefile(new)):
+            changes.append(f"--{name}: was {old or 'not given'}, is now {new or 'not given'}")
     if changes:
         raise UserError(f"{folder} was trained with other settings or code ({changes[0]}). {START_AGAIN}")
     return settings

@@ -17,8 +17,10 @@ from tbps import UserError
 from tbps.datasets.sample import write_sample
 from tbps.evaluation.compare import compare
 from tbps.models.model import Model
+from tbps.settings import resolve
 from tbps.training import sweep as sweeping
 from tbps.training.sweep import sweep
+from tbps.training.sweep_plan import read_sweep
 from tests.helpers import assert_same_run, forked, load
 
 SWEEP = """
@@ -165,6 +167,43 @@ def test_a_sweep_is_refused_once_the_model_that_it_started_from_has_been_trained
     shutil.copytree(swept / "out/full/seed_1", "start", dirs_exist_ok=True)
     with pytest.raises(UserError, match="seed_0 started from weights that have changed"):
         sweep("s.toml", "out", image_dir=data, in_process=True)
+
+
+@pytest.mark.parametrize("line", ["lr = 1e-5", 'init_from = "start"'])
+def test_a_line_that_is_deleted_from_a_sweeps_own_recipe_is_a_change(line, swept, data):
+    shutil.copytree(next(swept.glob("out/*/seed_0")), "start")
+    Path("s.toml").write_text('recipe = "mine.toml"\nseeds = [0]')
+    Path("mine.toml").write_text(f'base = "demo"\n{line}')
+    assert sweep("s.toml", "out", image_dir=data, num_epoches=1, in_process=True).finished
+    Path("mine.toml").write_text('base = "demo"')
+    with pytest.raises(UserError, match=f"--{line.split()[0]}: was"):
+        sweep("s.toml", "out", image_dir=data, num_epoches=1, in_process=True)
+
+
+def test_a_sweep_notices_other_columns_and_edits_to_the_tests_own_annotations(data):
+    rows = [row | {"more": "a person"} for row in json.loads((data / "reid_raw.json").read_text())]
+    Path("own.json").write_text(json.dumps(rows))
+    Path("s.toml").write_text(
+        'recipe = "demo"\nseeds = [0]\n[settings]\nreranking = true\n[test]\nanno_dir = "test.json"'
+    )
+    flags = {"image_dir": data, "anno_dir": "own.json", "num_epoches": 1, "in_process": True}
+    for tested, images in ((rows, 4), (rows[:-1], 3)):
+        Path("test.json").write_text(json.dumps(tested))
+        sweep("s.toml", "out", **flags)
+        result = json.loads(Path("out/default/seed_0/test.json").read_text())
+        assert result["images"] == images and "t2i_reranked" in result
+    assert "same settings and data" in sweep("s.toml", "out", **flags, columns="caption=more").failed["default/seed_0"]
+
+
+def test_a_variant_with_another_kind_of_schedule_keeps_the_recipes_warm_up():
+    text = '[settings]\nscheduler = "annealed_cosine_lr"\n[variants.a]\nscheduler = "annealed_cosine"'
+    Path("s.toml").write_text(f'recipe = "irra"\n{text}')
+    assert resolve(read_sweep(Path("s.toml"), {}).variants["a"]).warmup_epochs == 5
+
+
+def test_a_test_option_that_only_training_takes_is_refused_at_once(refused, data):
+    Path("s.toml").write_text('recipe = "demo"\n[test]\nwarmup_epochs = 2')
+    assert "does not take warmup_epochs" in refused("sweep", "s.toml", out="out", image_dir=data)
 
 
 def test_a_failed_run_is_named_and_a_longer_sweep_goes_on(data):
