@@ -9,7 +9,7 @@ import numpy as np
 
 from tbps.evaluation.comparison import Comparison, ComparisonRow, Difference, MeanScore
 from tbps.evaluation.report import plot_curves
-from tbps.evaluation.results import SELECTIONS, seen_warning
+from tbps.evaluation.results import SELECTIONS, how_scored, seen_warning
 from tbps.evaluation.runs import SeedGroup, find_runs, group_runs
 from tbps.settings import METRICS, as_typed
 from tbps.utils import FIGURE_FORMATS, LEAST_IDENTITIES, PathLike, Result, UserError, check_writable, did_you_mean
@@ -117,15 +117,23 @@ def _baselines(groups: Sequence[SeedGroup], name: str) -> list[SeedGroup]:
     return found or by_last_part
 
 
+def _mismatch(group: SeedGroup, base: SeedGroup) -> tuple[int, ...]:
+    """Measures how poor a baseline is for the group, with what matters most first."""
+    scoring = [set(how_scored(one.results[0]).split(", ")) for one in (group, base)]
+    return (
+        base.checkpoint not in SELECTIONS.values(),
+        base.results[0].get("trained_on") != group.results[0].get("trained_on"),
+        base.runs[0].training_digest != group.runs[0].training_digest,
+        len(scoring[0] ^ scoring[1]),
+    )
+
+
 def _difference(group: SeedGroup, bases: Sequence[SeedGroup]) -> dict[str, Difference] | None:
     """Pairs a group with the baseline on the same test set, at best one that was made and scored alike."""
     candidates = [base for base in bases if base.test_set == group.test_set and base.results[0]]
     if not candidates:
         return None
-    candidates.sort(key=lambda one: one.runs[0].training_digest != group.runs[0].training_digest)
-    alike = [(key, group.results[0].get(key)) for key in ("trained_on", "scored_with")]
-    candidates.sort(key=lambda one: [one.results[0].get(key) != value for key, value in alike])
-    base = max(candidates, key=lambda one: one.checkpoint in SELECTIONS.values())
+    base = min(candidates, key=lambda one: _mismatch(group, one))
     same_seeds = [run.seed for run in group.runs] == [run.seed for run in base.runs]
     by_identity = all("per_identity" in result for result in (*group.results, *base.results))
 

@@ -1,7 +1,5 @@
 """The rows that `tbps.compare` gives, and their layout as text, Markdown, CSV or LaTeX."""
 
-import csv
-import io
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -11,7 +9,7 @@ from typing import NotRequired, TypedDict
 from tabulate import tabulate
 
 from tbps.evaluation.results import HEADERS, SELECTIONS
-from tbps.utils import UserError, as_text, printable
+from tbps.utils import UserError, csv_bytes, printable
 
 FORMATS = ("text", "markdown", "csv", "latex", "json")
 MAIN_METRICS = ("rank1", "mAP")
@@ -150,7 +148,7 @@ def _method(row: ComparisonRow, rows: Sequence[ComparisonRow]) -> str:
     notes = [f"{name}={value}" for name, value in row["differs_in"].items() if any(o[name] != value for o in namesakes)]
     if row["checkpoint"] != SELECTIONS["val"]:
         notes.append(row["checkpoint"])
-    if row["trained_on"] and not row["scored_on"].startswith(f"{row['trained_on']} "):
+    if row["trained_on"] and not re.match(rf"{re.escape(row['trained_on'])}( \(.*\))? (val|test)\b", row["scored_on"]):
         notes.append(f"trained on {row['trained_on']}")
     return f"{row['name']} ({'; '.join(notes)})" if notes else row["name"]
 
@@ -172,11 +170,9 @@ def _numbers(row: ComparisonRow) -> dict[str, float | None]:
 
 def _csv(rows: Sequence[ComparisonRow]) -> str:
     """Lays out the table for a spreadsheet, followed by columns with one number in each cell."""
-    numbers = [["" if value is None else f"{value:.4f}" for value in _numbers(row).values()] for row in rows]
-    text = io.StringIO()
-    for cells, more in zip(_table(rows), [list(_numbers(rows[0])), *numbers], strict=True):
-        csv.writer(text, lineterminator="\n").writerow([*map(as_text, cells), *more])
-    return text.getvalue().removesuffix("\n")
+    numbers: list[Iterable[object]] = [[value and round(value, 4) for value in _numbers(row).values()] for row in rows]
+    table = [[*cells, *more] for cells, more in zip(_table(rows), [_numbers(rows[0]), *numbers], strict=True)]
+    return csv_bytes(table).decode("utf-8-sig").replace("\r\n", "\n").removesuffix("\n")
 
 
 def render(table: list[list[str]], style: str) -> str:

@@ -58,7 +58,7 @@ class SeedGroup(NamedTuple):
         """The variant's name without its data set, or else the runs' folders."""
         folders = [Path(run.name) for run in self.runs]
         if variant := DATA_IN_NAME.sub("", self.runs[0].variant).replace("/,", "/").strip(",/"):
-            data = Path(self.runs[0].settings["image_dir"]).name
+            data = Path(self.runs[0].settings["image_dir"].rstrip("/").removesuffix("/imgs")).name
             return "/".join(part for part in variant.split("/") if part != data) or variant
         if len({folder.parent for folder in folders}) == 1 and all(SEED_FOLDER.fullmatch(f.name) for f in folders):
             return "default" if self.runs[0].variant else str(folders[0].parent)  # a grid of nothing but data sets
@@ -112,9 +112,9 @@ def _results(
         best_step = best["step"]
         validation = best["val"]
     results = {}
+    done = lines[-1]["epoch"] + 1
+    unfinished = f", {done} of {settings.num_epoches} epochs" if done < settings.num_epoches else ""
     if validation:
-        done = lines[-1]["epoch"] + 1
-        unfinished = f", {done} of {settings.num_epoches} epochs" if done < settings.num_epoches else ""
         if record:
             validation.setdefault("validated_on", record["trained_on"])
         results[f"{split_title(validation)}, in training{unfinished}", how, _scoring(validation)] = validation
@@ -123,7 +123,7 @@ def _results(
         if step is None:
             chosen = "NOT OF THIS RUN"
         elif step == best_step and result["selected_on"] != "none":
-            chosen = how
+            chosen = how + unfinished
         else:
             chosen = f"{position(result['epoch'], step, result.get('within_epoch', False))}, not selected"
         chosen += ", CHANGED CODE" if "changed_code" in result.get("scored_with", {}) else ""

@@ -87,6 +87,8 @@ def test_the_table_has_a_row_for_each_method_and_columns_for_each_data_set(data)
     assert [row["name"] for row in compare("grid", split="test")] == ["default", "default"]
     longer_name = [row | {"scored_on": "people2 test"} for row in rows if row["scored_on"] == "people test"]
     assert "ours (trained on people)" in type(rows)(longer_name).format("latex")
+    two_words = [row | {"scored_on": "people at night test"} for row in longer_name]
+    assert "ours (trained on people)" in type(rows)(two_words).format("latex")
     latex = rows.format("latex")
     assert r"& \multicolumn{7}{c}{people test} & \multicolumn{7}{c}{other test} \\" in latex
     assert r"\cmidrule(lr){5-11}\cmidrule(lr){12-18}" in latex and latex.isascii()
@@ -103,3 +105,28 @@ def test_a_row_is_paired_with_the_baseline_that_was_trained_on_the_same_data():
     bases = [row for row in compare("out", baseline="base", split="test") if row["name"] == "base"]
     assert len({row["scores"]["mAP"]["mean"] for row in bases}) == 2
     assert [row["difference"]["mAP"]["mean"] for row in bases] == [0, 0]
+
+
+def test_an_unfinished_runs_test_is_not_averaged_with_finished_ones(tbps, signal_after, demo, data):
+    flags = demo | {"num_epoches": 2, "epoch_steps": 2}
+    tbps("train", **flags | {"checkpoint_dir": "a/seed_0"}, seed=0)
+    signal_after(3)
+    tbps("train", **flags | {"checkpoint_dir": "a/seed_1"}, seed=1, status=138)
+    for run in Path("a").iterdir():
+        score(run, image_dir=data)
+    assert [row["checkpoint"] for row in compare("a", split="test")] == [
+        "selected on val",
+        "selected on val, 1 of 2 epochs",
+    ]
+
+
+def test_a_row_is_paired_with_the_baseline_that_was_scored_most_like_it(demo):
+    write_sample(data := Path("people"), 30)
+    for name, size in (("full", "96x32"), ("small", "48x16")):
+        run = train(**demo | {"checkpoint_dir": f"a/{name}", "image_dir": data, "image_size": size})
+        run.test(), run.test(flip_test=True)
+    rows = compare("a", baseline="full", split="test")
+    scores = {(row["name"], row["differs_in"]["scored with flip_test"]): row["scores"]["mAP"]["mean"] for row in rows}
+    assert len(set(scores.values())) == 4
+    for row, ((_, flip), own) in zip(rows, scores.items(), strict=True):
+        assert row["difference"]["mAP"]["mean"] == pytest.approx(own - scores["full", flip], abs=1e-3)
