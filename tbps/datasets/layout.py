@@ -70,7 +70,7 @@ def _find_files(anno_dir: str, folders: list[Path], sources: list[Source]) -> tu
         return {place: ""}, []
     if not place.exists():  # a pattern, such as "labels/*.json"
         matched = [Path(name).absolute() for name in sorted(glob.glob(anno_dir))]  # noqa: PTH207
-        return _by_split(matched, are_chosen=True) or dict.fromkeys(matched, ""), []
+        return {path: _split_in(path.stem) if len(matched) > 1 else "" for path in matched}, []
     files = _annotation_files([place] if anno_dir else folders, sources)
     return files, [path for path in _tables(next(iter(files)).parent, ANY_TABLE) if path not in files]
 
@@ -105,23 +105,23 @@ def _tables(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     return [path for path in _listing(folder) if path.suffix.lower() in suffixes]
 
 
+def _words(name: str) -> list[str]:
+    """Lists a name's words. `TestData`, `testset` and `trainval` each give just the name of their split."""
+    return re.findall("[a-z]+", re.sub(r"(?<=train)val|(train|val|test)(?:set|data)", r"\1", name.lower()))
+
+
 def _split_in(name: str) -> str:
     """Gives the one split that a name such as `cuhk_train` or `validation` mentions, or ""."""
-    splits = {SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_NAMES}
+    splits = {SPLIT_NAMES[word] for word in _words(name) if word in SPLIT_NAMES}
     return splits.pop() if len(splits) == 1 else ""
 
 
-def _by_split(tables: list[Path], *, are_chosen: bool = False) -> dict[Path, str]:
-    """Gives the files with their splits, if each name has one.
-
-    Unless the user has chosen the files, their names may differ in nothing else but the number of a part.
-    """
+def _by_split(tables: list[Path]) -> dict[Path, str]:
+    """Gives the files with their splits, if each name has one, and they differ in nothing else but a part's number."""
     splits = {path: _split_in(path.stem) for path in tables}
-    stems = {
-        tuple(word for word in re.findall("[a-z]+", path.name.lower()) if word not in SPLIT_NAMES) for path in tables
-    }
+    stems = {tuple(word for word in _words(path.name) if word not in SPLIT_NAMES) for path in tables}
     one_each = len(set(splits.values())) == len(tables) or all(PART_FILE.fullmatch(p.stem.lower()) for p in tables)
-    return splits if len(tables) > 1 and all(splits.values()) and (are_chosen or (len(stems) == 1 and one_each)) else {}
+    return splits if len(tables) > 1 and all(splits.values()) and len(stems) == 1 and one_each else {}
 
 
 def _has_records(path: Path) -> bool:

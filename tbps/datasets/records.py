@@ -101,8 +101,8 @@ class PackedStrings(Sequence[str]):
 
 
 @dataclass(frozen=True, eq=False)
-class RecordTable(Sequence[Record]):
-    """Records as columns, which can be read like a list. The arrays, like `paths`, have an entry for each image."""
+class RecordTable:
+    """Records as columns. Iterating gives each `Record`. The arrays, like `paths`, have an entry for each image."""
 
     paths: PackedStrings
     names: PackedStrings  # of the identities, each once, the shorter first, so that numbers go by value
@@ -134,10 +134,6 @@ class RecordTable(Sequence[Record]):
 
     def __len__(self) -> int:
         return len(self.paths)
-
-    def __getitem__(self, index: int | slice) -> Any:
-        rows = range(len(self))[index]
-        return self.take(np.array(rows, int)) if isinstance(rows, range) else next(iter(self.take(np.array([rows]))))
 
     def __iter__(self) -> Iterator[Record]:
         captions = iter(self.captions)

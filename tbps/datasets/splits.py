@@ -35,7 +35,7 @@ def hold_out(annotations: Annotations, settings: Settings) -> tuple[Annotations,
     if settings.select_on == "val" and not annotations.has("val"):
         wanted.append("val")
     if not wanted:
-        return annotations, records[:0]
+        return annotations, RecordTable.of([])
 
     pool = np.flatnonzero((records if is_unsplit else annotations.table_of("train")).has_identity())
     # A seeded hash orders them the same on every machine, whatever the file's order.

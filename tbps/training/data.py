@@ -70,7 +70,7 @@ def read_training_data(settings: Settings, resumed: Checkpoint | None) -> Traini
     if resumed:
         annotations = legacy.without_inferred_splits(annotations, resumed)
     if settings.validate_on:  # nobody has to be held out
-        made = annotations.records[:0]
+        made = RecordTable.of([])
         annotations = apply_splits(annotations, {}, "train")
     else:
         annotations, made = hold_out(annotations, settings)
@@ -78,7 +78,7 @@ def read_training_data(settings: Settings, resumed: Checkpoint | None) -> Traini
     scored_split = _scored_split(settings, other or annotations)
     splits = {"train": annotations} | ({scored_split: other or annotations} if scored_split else {})
     fingerprints = {split: legacy.fingerprint(one, split, resumed) for split, one in splits.items()}
-    further_sets = _further_sets(settings, annotations)
+    further_sets = _further_sets(settings, annotations, other)
     sets = (annotations, *further_sets)
     name = " + ".join(f"{one.name} ({MODEL_LABELLED})" if one.is_model_labelled("train") else one.name for one in sets)
     for number, further in enumerate(further_sets, 2):
@@ -137,13 +137,15 @@ def _scored_split(settings: Settings, annotations: Annotations) -> str:
     return ""
 
 
-def _further_sets(settings: Settings, first: Annotations) -> list[Annotations]:
+def _further_sets(settings: Settings, first: Annotations, validation: Annotations | None) -> list[Annotations]:
     """Reads the sets of `--also_train_on`. One that has no splits is trained on whole."""
     found: list[Annotations] = []
     for folder in settings.also_train_on:
         other = _other_set("--also_train_on", folder, "train", settings.fields)
         if any(_is_same_set(other, one) for one in (first, *found)):
             raise UserError(f"--also_train_on {folder} names a data set that the run already has. Drop it.")
+        if validation and _is_same_set(other, validation) and not validation.has("train"):
+            raise UserError(f"{folder} has no splits, so --also_train_on and --validate_on would share its images.")
         found.append(other)
     return found
 

@@ -154,6 +154,8 @@ def test_caption_pretrain_and_fine_tune(noise, tbps, refused, models, data, sign
     assert "model-labelled captions" in tbps("test", model_path="run", image_dir="crops", json="run/crops.json").out
     assert "crops test (model-labelled)" in tbps("compare", "run").out
     assert "trains on" in refused("train", **flags | {"validate_on": "crops"})
+    shared = {"image_dir": data, "validate_on": "crops", "also_train_on": "crops"}
+    assert "would share its images" in refused("train", **flags | shared)
 
     shown = tbps(
         "train", recipe="fast", init_from="run", image_dir=data, batch_size=8, frozen_layers=1, image_size="64x32"

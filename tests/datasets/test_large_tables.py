@@ -152,11 +152,7 @@ def test_a_table_reads_and_sorts_like_its_list(values):
         for number, (identity, captions, reworded) in enumerate(values)
     ]
     table = RecordTable.of(records)
-    assert (
-        list(table) == records
-        and list(table[1::2]) == records[1::2]
-        and [table[i] for i in range(len(table))] == records
-    )
+    assert list(table) == records and list(table.take(np.arange(len(table))[1::2])) == records[1::2]
     assert list(table.names) == sorted({record.identity for record in records}, key=lambda name: (len(name), name))
     assert [(r.path, r.captions) for r in table.sorted()] == sorted((r.path, sorted(r.captions)) for r in records)
 

@@ -109,6 +109,21 @@ def test_a_pattern_keeps_the_splits_in_the_files_names():
     assert read("set/*.csv") == rows
 
 
+@pytest.mark.parametrize("names", [("trainval", "test"), ("trainset", "testset"), ("TrainData", "TestData")])
+def test_a_split_may_be_joined_to_another_word_in_a_files_name(names):
+    rows = [("a", "1", "train", "red"), ("c", "3", "test", "blue")]
+    lay_out(
+        {f"{name}.csv": ONE_ROW.format(row[0], row[3], row[1]) for name, row in zip(names, rows, strict=True)},
+        ["a.png", "c.png"],
+    )
+    assert sorted(read("set/*.csv")) == rows
+
+
+def test_a_patterns_test_file_is_never_pooled_with_a_file_that_names_no_split(refused):
+    lay_out({"gate.csv": ONE_ROW.format("a", "red", 1), "test.csv": ONE_ROW.format("b", "blue", 2)})
+    assert "has no split" in refused("train", recipe="demo", image_dir="set", anno_dir="set/*.csv")
+
+
 def test_an_image_that_training_skipped_does_not_become_a_test_image(tbps, demo, data, records):
     rows = [row[1::-1] for row in rows_of(records)]
     folder = with_sample_images(data, "set", {"mine.csv": csv_text(rows, ("caption", "image"))})
