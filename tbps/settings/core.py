@@ -62,6 +62,10 @@ def _downloads_resnet(settings: "CoreSettings") -> bool:
     return from_hub and settings.image_model in ("resnet50", "resnet18")
 
 
+def _makes_vocabulary(settings: "CoreSettings") -> bool:
+    return settings.language_model == "bilstm" and not settings.init_from
+
+
 def _has_towers(settings: "CoreSettings") -> bool:
     return bool(settings.backbone)
 
@@ -108,7 +112,11 @@ class CoreSettings(BaseModel):
     nsave: Text = run("", "name of the default folder under runs/ (default: the recipe's or method's)")
     resume: bool = run(False, "go on from last.pth.tar, or from the checkpoint in --model_path", common=True)
     overwrite: bool = run(False, "replace the run that is in the folder", common=True)
-    model_path: Text = start("", "pretrained CNN weights (file or hub id); with --resume, a checkpoint")
+    model_path: Text = start(
+        "",
+        "pretrained CNN weights (file or hub id); with --resume, a checkpoint",
+        used=lambda s: s.resume or not s.init_from,
+    )
     init_from: Text = start("", "start a new run from this checkpoint's weights, with a new classifier")
     ckpt_steps: int = housekeeping(5000, "save last.pth.tar every this many steps", ge=1)
     save_every: int = housekeeping(0, "also keep <epoch>.pth.tar every this many epochs", ge=0, common=True)
@@ -144,10 +152,8 @@ class CoreSettings(BaseModel):
     )
     split_seed: int = data(0, "seed of the splits that have to be made", ge=0, splits_data=True)
     group_repeats: bool = data(True, "held-out splits keep likely repeats of a person together", splits_data=True)
-    vocab_path: Text = data(
-        "", "word vocabulary: JSON or NAFS's pickle", free=True, used=when("language_model", "bilstm")
-    )
-    min_word_count: int = data(0, "rarer words become unknown", ge=0, used=when("language_model", "bilstm"))
+    vocab_path: Text = data("", "word vocabulary: JSON or NAFS's pickle", free=True, used=_makes_vocabulary)
+    min_word_count: int = data(0, "rarer words become unknown", ge=0, used=_makes_vocabulary)
     num_classes: int = data(0, "size of the identity classifier (default: from the data)", ge=0, shape=True)
 
     method: str = shape("nafs", f"one of {', '.join(METHODS)}, or a plug-in's", common=True)
