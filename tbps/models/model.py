@@ -108,7 +108,7 @@ class Model(nn.Module):
         self.hubness = Hubness(self.width, self.settings.hub_weight) if self.settings.hub_weight else None
         self.parts = source.state
         if parts is None:
-            self.load_pretrained()
+            self.load_pretrained(source)
         for name, values in self.inputs.statistics._asdict().items():
             self.register_buffer(f"pixel_{name}", 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
 
@@ -175,7 +175,7 @@ class Model(nn.Module):
         """The parameters that the losses use, and `forward` does not."""
         return dict(self.objective.named_parameters("objective"))
 
-    def load_pretrained(self) -> None:
+    def load_pretrained(self, parts: PretrainedParts) -> None:
         """Loads the weights that `build` did not."""
 
     def prepare_dataset(self, dataset: PairDataset) -> None:

@@ -97,7 +97,7 @@ class PretrainedParts:
     def _from_pretrained(self, auto_class: str, name: str = "", **options: object) -> Any:
         """Loads from the folder, or from one commit of the hub repository, which `state` records."""
         if not self._pinned(name)[1]:
-            self._file("tokenizer_config.json" if name else "config.json", name)
+            self.file("tokenizer_config.json" if name else "config.json", name)
         repository, revision = self._pinned(name)
         with quiet_transformers() as library:
             return getattr(library, auto_class).from_pretrained(repository, revision=revision, **options)
@@ -116,7 +116,7 @@ class PretrainedParts:
         key = (commit, what, package_version("transformers"))
         return remembered("backbones", key, compute) if is_fixed else compute()
 
-    def _file(self, name: str, model: str = "") -> Path | None:
+    def file(self, name: str, model: str = "") -> Path | None:
         """Finds a file in the model's folder or repository, if it is there. The first one pins the commit."""
         repository, commit = self._pinned(model)
         file = model_file(f"{repository}@{commit}" if commit else model or self.name, name)
@@ -127,8 +127,8 @@ class PretrainedParts:
 
     def _open_clip_config(self) -> str:
         """Gives open_clip's configuration, or "" if the model is not open_clip's or transformers has it too."""
-        usual = self._file("config.json")
-        if (usual and "model_type" in read_json(usual)) or not (file := self._file(open_clip_towers.CONFIG)):
+        usual = self.file("config.json")
+        if (usual and "model_type" in read_json(usual)) or not (file := self.file(open_clip_towers.CONFIG)):
             return ""
         return json.dumps(open_clip_towers.described(read_json(file), self.name))
 
@@ -152,7 +152,7 @@ class PretrainedParts:
     def open_clip(self) -> "CustomTextCLIP":
         """Builds the backbone with open_clip."""
         with fetching(self.name, self._fix):
-            weights = next(filter(None, map(self._file, open_clip_towers.WEIGHTS)), None) if self.pretrained else None
+            weights = next(filter(None, map(self.file, open_clip_towers.WEIGHTS)), None) if self.pretrained else None
             if self.pretrained and not weights:
                 raise UserError(f"{self.name} has no weights: neither {' nor '.join(open_clip_towers.WEIGHTS)}.")
             return open_clip_towers.build_open_clip(self._config(), weights)

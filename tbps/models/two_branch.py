@@ -11,7 +11,7 @@ from tbps.models.kernels import Dropout, attention, dropout, real_positions, run
 from tbps.models.model import Model, ParameterGroup
 from tbps.models.pretrained import PretrainedParts
 from tbps.settings import Settings
-from tbps.utils import UserError, download, fetching, log, split_revision
+from tbps.utils import UserError, fetching, log, split_revision
 from tbps.utils.devices import send
 from tbps.utils.tensors import read_tensor_file
 
@@ -35,8 +35,8 @@ class TwoBranch(Model):
             raise UserError(f"--method {settings.method} has no native --image_size. Give one, such as 384x128.")
         super().check(settings)
 
-    def load_pretrained(self) -> None:
-        self.parts.setdefault("revisions", {}).update(self.image_model.load_pretrained(self.settings))
+    def load_pretrained(self, parts: PretrainedParts) -> None:
+        self.image_model.load_pretrained(parts)
 
     def drop(self, pooled: Tensor) -> Tensor:
         """Applies dropout to pooled image features."""
@@ -105,13 +105,14 @@ class Cnn(nn.Module):
     def blocks(self) -> list[nn.Module]:
         return [block for stage in self.children() if isinstance(stage, nn.Sequential) for block in stage]
 
-    def load_pretrained(self, settings: Settings) -> dict[str, str]:
-        """Loads ImageNet's weights, or `--model_path`. Returns their hub repository and commit, if they have one."""
+    def load_pretrained(self, parts: PretrainedParts) -> None:
+        """Loads ImageNet's weights, or `--model_path`."""
+        settings = parts.settings
         on_hub = f"timm/{settings.image_model}.{settings.imagenet_weights}_in1k"
         name = settings.model_path or ("" if settings.image_model == "mobilenet_v2" else on_hub)
         if not settings.model_path and (not settings.pretrained or settings.image_model == "resnet_tiny"):
-            return {}
-        weights, revisions = _read_weights(name)
+            return
+        weights = _read_weights(name, parts)
         name = name or "torchvision's MobileNetV2"
         own = self.state_dict()
         filled: dict[str, Tensor] = {}
@@ -131,27 +132,22 @@ class Cnn(nn.Module):
         log.info("Filled %d of the CNN's %d tensors from %s", len(filled), len(own), name)
         if missing := [key for key in own if key not in filled and not key.endswith("num_batches_tracked")]:
             log.warning("That file lacks %s (%d tensors in all), which stay random", missing[0], len(missing))
-        return revisions
 
 
-def _read_weights(name: str) -> tuple[dict[str, Tensor], dict[str, str]]:
+def _read_weights(name: str, parts: PretrainedParts) -> dict[str, Tensor]:
     fix = "Check the connection, give --model_path a weights file, or start from random weights with --no_pretrained."
     if not name:
         url = torchvision.models.MobileNet_V2_Weights.DEFAULT.url
         with fetching(url, fix):
-            return torch.hub.load_state_dict_from_url(url, check_hash=True, weights_only=True), {}
+            return torch.hub.load_state_dict_from_url(url, check_hash=True, weights_only=True)
     path = Path(name)
-    revisions = {}
-    if not path.exists():
-        repository = split_revision(name)[0]
-        if repository.count("/") != 1 or path.suffix in (".pth", ".pt", ".tar", ".bin", ".safetensors"):
-            raise UserError(f"--model_path {name} does not exist. Give a weights file or a hub id.")
-        with fetching(name, fix):
-            path, commit = download(name, "model.safetensors")
-        revisions[repository] = commit
-        log.info("Using %s@%s", repository, commit)
-    weights = read_tensor_file(path / "model.safetensors" if path.is_dir() else path)
-    return weights.get("state_dict", weights), revisions
+    is_file_name = path.suffix in (".pth", ".pt", ".tar", ".bin", ".safetensors")
+    if not path.exists() and (is_file_name or split_revision(name)[0].count("/") != 1):
+        raise UserError(f"--model_path {name} does not exist. Give a weights file or a hub id.")
+    with fetching(name, fix):
+        file = path if path.is_file() else parts.file("model.safetensors", name)
+    weights = read_tensor_file(file or path / "model.safetensors")
+    return weights.get("state_dict", weights)
 
 
 # The text branches. Each gives an output for every position, [B, L, width].
