@@ -1,7 +1,5 @@
 """Describes crops batch by batch, so that it can be shared out and resumed, and writes the captions as a table."""
 
-import codecs
-import csv
 import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +21,7 @@ from tbps.utils import (
     as_text,
     atomic_file,
     chunks,
+    csv_bytes,
     distributed,
     log,
     progress,
@@ -166,19 +165,15 @@ def write_rows(out: Path, rows: Iterator[TextRow]) -> None:
                 file.writelines(f"{',' if n else '['}\n{json.dumps(row)}".encode() for n, row in enumerate(rows))
                 file.write(b"\n]\n")
             case ".csv":
-                _write_csv(file, rows)
+                first = next(rows)
+                file.write(csv_bytes(chain([list(first)], map(_cells, chain([first], rows)))))
             case _:
                 _write_parquet(file, rows)
 
 
-def _write_csv(file: IO[bytes], rows: Iterator[TextRow]) -> None:
-    first = next(rows)
-    writer = csv.DictWriter(codecs.getwriter("utf-8-sig")(file), first)  # Excel needs the byte-order mark
-    writer.writeheader()
-    for row in chain([first], rows):
-        # An apostrophe would change a path. A leading "./" keeps it from being a formula, and names the same file.
-        path = row["image"] if as_text(row["image"]) == row["image"] else f"./{row['image']}"
-        writer.writerow({key: as_text(value) for key, value in row.items()} | {"image": path})
+def _cells(row: TextRow) -> list[str]:
+    """An apostrophe would change a path. A leading "./" keeps it from being a formula, and names the same file."""
+    return [f"./{cell}" if key == "image" and as_text(cell) != cell else cell for key, cell in row.items()]
 
 
 def _write_parquet(file: IO[bytes], rows: Iterator[TextRow]) -> None:
@@ -186,7 +181,4 @@ def _write_parquet(file: IO[bytes], rows: Iterator[TextRow]) -> None:
     import pyarrow.parquet as pq
 
     tables = map(pa.Table.from_pylist, iter(lambda: list(islice(rows, ROWS_AT_ONCE)), []))
-    first = next(tables)
-    with pq.ParquetWriter(file, first.schema) as writer:
-        for table in chain([first], tables):
-            writer.write_table(table)
+    pq.write_table(pa.concat_tables(tables), file)
