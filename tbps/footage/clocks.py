@@ -147,8 +147,8 @@ def _zone_between(reading: datetime, created: datetime, length: float) -> tzinfo
     """Infers the camera's zone, if its clock's `reading` lies whole quarters of an hour from the tag's start or end."""
     ahead = (reading.replace(tzinfo=UTC) - created.astimezone(UTC)).total_seconds()
     for seconds in (ahead, ahead + length):
-        if 0 < abs(quarters := round(seconds / 900)) <= 56 and math.isclose(seconds, 900 * quarters, abs_tol=5):
-            return timezone(timedelta(minutes=15 * quarters))
+        if abs(quarters := round(seconds / 900)) <= 56 and math.isclose(seconds, 900 * quarters, abs_tol=5):
+            return timezone(timedelta(minutes=15 * quarters)) if quarters else None  # a tag may hold the local time
     return None
 
 

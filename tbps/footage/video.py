@@ -123,7 +123,9 @@ class Video(ExitStack):
                     own_time = round(ref.time - float((ref.timestamp - decoded.pts) * time_base), 6)
                 else:
                     later.append(decoded.pts)
-            if found and later[-1:] == [ref.timestamp] and len(later) <= ref.frame:
+            is_bridged = later[-1:] == [ref.timestamp] and len(later) <= ref.frame
+            # `frames` may leave a longer gap out of its times, so counting back across one would miss.
+            if found and is_bridged and np.diff([found.pts, *later]).max() <= LONGEST_GAP / time_base:
                 return FrameRef(ref.frame - len(later), own_time, found.pts, _checksum(self._pixels(found)))
         return None
 

@@ -31,6 +31,9 @@ def start_of(path, **clocks):
         "ch01_20260301140000.mp4",
         "RecM01_20260301_140000_140030_6D28808.mp4",
         "2026-03-01T14-00-00.mp4",
+        "Camera_1_2026-03-01_14-00-00.mp4",
+        "01_gate_2026-03-01_14-00-00.mp4",
+        "192.168.1.10_2026-03-01_14-00-00.mp4",
         "2026-03-01_14-00-00-front.mp4",
         "2026-03-01T13.00.00Z.mp4",
         "Door 3-1-2026, 15.00.00 GMT+2.mp4",
@@ -96,6 +99,11 @@ def test_the_best_tag_counts():
     assert start_of(write_video("VID_20260301_080000.mp4", SHORT, started="2026-03-01T13:00:02Z")) == (TWO_PM, "name")
 
 
+def test_a_length_of_a_quarter_of_an_hour_is_no_time_zone():
+    path = write_video("gate_20260301_140000.mp4", [0, 450, 899.9, 900], started="2026-03-01T14:00:00Z")
+    assert start_of(path) == (TWO_PM, "name")
+
+
 def test_dahuas_frames_hold_the_clock():
     with av.open(str(write_video("a.h264", SHORT, codec="libx264", bf="0"))) as raw, Path("a.dav").open("wb") as file:
         for number, packet in enumerate(packet for packet in raw.demux() if packet.size):
@@ -111,6 +119,9 @@ def test_dahuas_frames_hold_the_clock():
     ("one", "other", "is_same"),
     [
         ("ch01_20260301135958.mp4", "ch01_20260301140000.mp4", True),
+        ("2026-03-01_13-59-00_01.mp4", "2026-03-01_14-00-00_01.mp4", True),
+        ("2026-03-01_13-59-00_01.mp4", "2026-03-01_14-00-00_02.mp4", False),
+        ("Camera_1_2026-03-01_13-59-00.mp4", "Camera_2_2026-03-01_14-00-00.mp4", False),
         ("ch01_20260301135958.mp4", "ch02_20260301140000.mp4", False),
         ("2026-03-01/001/dav/13/13.59.00-14.00.00.dav", "2026-03-02/001/dav/14/14.00.00-14.01.00.dav", True),
         ("2026-03-01/001/dav/13/13.59.00-14.00.00.dav", "2026-03-01/002/dav/14/14.00.00-14.01.00.dav", False),

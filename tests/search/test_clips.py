@@ -79,6 +79,15 @@ def test_a_clip_needs_only_the_frames_near_it(name):
             assert [video.picture(frame)[1] for frame in video.frames(start)] == refs[start.frame :]
 
 
+def test_no_frame_is_found_by_counting_back_across_a_pause_that_the_times_leave_out():
+    times = np.r_[0:50, 200:300] / 10
+    with Video(write_video("a.ts", times, codec="libx264", bf="0")) as video:
+        refs = [video.picture(frame)[1] for frame in video.frames()]
+    with Video(Path("a.ts")) as video:
+        found = [video.picture(frame)[1] for frame in video.frames(video.frame_before(refs[54], 3.4))]
+    assert found == refs[found[0].frame :] and found[0].time <= 3.4
+
+
 def test_a_clip_goes_on_across_files_and_is_cut_to_its_longest(build, monkeypatch):
     for since, count in ((0, 30), (3, 50)):
         write_video(f"clips/gate_20260301_14000{since}.ts", np.arange(count) / 10, since=since)
