@@ -199,16 +199,19 @@ class Tracker:
         self.open = _STORED.validate_python(state)
         self._previous_time = time
 
-    def carry_over(self, state: list[object], length: float, number_of: Callable[[Sighting], int | None]) -> None:
+    def carry_over(
+        self, state: list[object], length: float, number_of: Callable[[Sighting], int | None], kept_from: float = 0
+    ) -> None:
         """Expects those who were in sight at the end of the recorder's previous file, which had this `length`.
 
         `number_of` gives the number of the track that one of that file's sightings belongs to. If it has none any
-        more, the person has been forgotten.
+        more, the person has been forgotten, unless it lies before the second `kept_from`, and so has merely expired.
+        An unconfirmed track was never stored.
         """
         for tracklet in _STORED.validate_python(state):
             if tracklet.sightings and not tracklet.doubtful:
-                tracklet.continues = number_of(Sighting(*tracklet.sightings[-1][:2]))
-                tracklet.forgotten |= tracklet.continues is None and tracklet.is_confirmed  # others were never stored
+                tracklet.continues = number_of(last := Sighting(*tracklet.sightings[-1][:2]))
+                tracklet.forgotten |= tracklet.continues is None and tracklet.is_confirmed and last.time >= kept_from
                 self.open.append(replace(tracklet, sightings=[], trajectory=[], end=tracklet.end - length))
         self._previous_time = max((tracklet.end for tracklet in self.open), default=0.0)
 

@@ -66,12 +66,9 @@ def _label(rank: int, match: Match) -> list[str]:
     """Makes the lines below a match's picture."""
     if len(name := wrapped(shown_name(match), CELL[0])) > 4:
         name = [name[0], "...", *name[-2:]]
-    day, _, rest = match.when().partition(" ")
-    hours, _, source = rest.partition(" (")
-    hours, _, offset = hours.rpartition(" ")
     score = "other sighting" if math.isnan(match.score) else f"score {match.score:.3f}"
     said = [line for text in (match.verdict(), match.likely_same()) if text for line in wrapped(text, CELL[0])[:4]]
-    lines = [f"Rank {rank}, {score}", *said, f"Number {match.number}", *name, f"{day} {offset}", hours, f"({source}"]
+    lines = [f"Rank {rank}, {score}", *said, f"Number {match.number}", *name, *wrapped(match.when(), CELL[0])]
     return lines if match.time is None else [*lines, f"at {timecode(match.time)} in the video"]
 
 

@@ -499,6 +499,34 @@ def test_an_identical_copy_of_any_expired_file_is_as_old_as_that(name, update, m
     assert "from before the time" in update().err and people() == []
 
 
+def test_a_corrected_clock_brings_back_footage_whose_time_is_a_guess(update):
+    film_days_ago("clips/a.mp4", 40)
+    update(detect=True)
+    forget("index", before="30d", yes=True)
+    update(clock_offset=39 * 86400)
+    assert people() == ["blue", "red"]
+
+
+def test_a_walk_across_the_cut_off_goes_on_in_the_next_file(update):
+    write_video("clips/gate_20260301_150000.mp4", FIRST_SIX[:10], who=[])
+    update(detect=True)
+    forget("index", before="2026-03-01 14:00:03")
+    for since in (0, 3):
+        write_video(f"clips/gate_20260301_14000{since}.mp4", FIRST_SIX[:30], since=since)
+    update()
+    assert people() == ["blue", "red"]
+
+
+def test_a_longer_period_brings_back_those_who_expired_before_the_last_person_was_forgotten(update):
+    write_video("clips/gate_20260301_140000.mp4", np.arange(130) / 10, who=["red", "green"])
+    update(detect=True)
+    forget("index", before="2026-03-01 14:00:07", yes=True)
+    forget("index", Index("index").search("a person")[0].number)
+    forget("index", before="2026-01-01")
+    update()
+    assert people() == ["red"]
+
+
 @pytest.mark.parametrize("mend", ["offset", "name"])
 def test_a_camera_whose_clock_was_reset_is_named_and_is_indexed_once_that_is_mended(mend, update):
     write_video("clips/yard/a.mp4", FIRST_SIX, who=["blue"])

@@ -114,6 +114,13 @@ def test_a_camera_that_joins_after_thousands_of_dated_folders_is_listed(place):
     assert store.cameras() == ["cam0", "cam1", "cam2", "cam3", "gate", "yard"]
 
 
+def test_a_copy_that_states_no_time_expires_with_its_original(place, update):
+    write_video("clips/gate_20260301_140000.mp4", np.arange(40) / 10)
+    shutil.copy("clips/gate_20260301_140000.mp4", "clips/copy.mp4")
+    update(detect=True)
+    assert len(forget(place, before="30d", yes=True).files) == 2 and not everyone(place)
+
+
 def test_the_nearest_are_those_of_an_exact_scan_under_any_filter(place, small_blocks):
     store, vectors = filled(place, 5000)
     rows, generator = np.arange(5000), np.random.default_rng(1)

@@ -107,7 +107,8 @@ class Adder:
 
     def _screening(self, file: File) -> Screening:
         """A file that does not state its time may also be a fresh copy of one that `forget --before` has erased."""
-        return Screening(self.with_expired() if file.time_source == GUESS else self.erasures, file.name, file.digest)
+        may_be_fresh = file.time_source == GUESS and file.name not in self.read_before
+        return Screening(self.with_expired() if may_be_fresh else self.erasures, file.name, file.digest)
 
     def _record(self, found: FoundFile) -> File | None:
         """Reads a file's digest and time, or gives None if it cannot be read. A video's time has yet to be set."""
@@ -329,7 +330,9 @@ class Adder:
         for earlier in self.store.files_where(ends_with_people, file.taken - FILE_GAP, file.taken + FILE_GAP):
             if earlier.ending and earlier.length and series_of(os.fsdecode(earlier.name)) == series:
                 tracks = {match.sighting: match.track for match in self.store.sightings_in([earlier.name])}
-                tracker.carry_over(json.loads(earlier.ending), earlier.length, tracks.get)
+                tracker.carry_over(
+                    json.loads(earlier.ending), earlier.length, tracks.get, kept_from=self.kept_from - earlier.taken
+                )
                 return
 
 

@@ -24,7 +24,7 @@ import numpy as np
 from PIL import Image
 
 from tbps.datasets.images import are_dressed_alike, hash_rows, load_image, matches_hash, perceptual_hash
-from tbps.footage.clocks import parse_cut_off
+from tbps.footage.clocks import GUESS, parse_cut_off
 from tbps.footage.detection import as_box, box_iou
 from tbps.footage.files import find_files
 from tbps.footage.scanning import FrameChanges, sample_frames
@@ -101,6 +101,7 @@ def forget(
                 erased.append(plan.carry_out())
                 outcome = "Some of them may still be in the index. Repeat the command."
             if cut_off is not None:
+                _date_copies(store, cut_off)
                 _leave_erasures_of_expired(store, cut_off)
                 erased.append(store.expire(cut_off))
                 outcome = "They are out of the index, but an update could add them again. Repeat the command."
@@ -111,6 +112,16 @@ def forget(
         raise UserError(f"{str(error).rstrip('.')}. {outcome}") from None
     names = {os.fsdecode(name) for _, files in erased for name in files}
     return Forgotten(sum(items for items, _ in erased), sorted(names))
+
+
+def _date_copies(store: Store, before: float) -> None:
+    """Gives each file that does not state its time that of an identical file from before this time."""
+    is_copy = f"time_source = '{GUESS}' AND taken >= ? AND digest IN (SELECT digest FROM files WHERE taken < ?)"
+    for part in store.parts():
+        if copies := part.files_where(f"digest != 0 AND {is_copy}", before, before):
+            originals = store.files_where("taken < ? AND digest IN ?", before, [file.digest for file in copies])
+            times = {file.digest: file.taken for file in originals}
+            part.replace_files({file.name: replace(file, taken=times[file.digest]) for file in copies})
 
 
 def _leave_erasures_of_expired(store: Store, before: float) -> None:
@@ -254,7 +265,8 @@ class _Plan:
         for file in {*unfinished, *(match.file for match in self.matches.values())}:
             matches = self.store.sightings_in([file.name])
             forgotten = [match.sighting for match in matches if match.number in self.matches]
-            is_empty = len(forgotten) == len(matches) and not file.is_unfinished
+            has_expired = file.taken < (self.info.kept_from or 0)  # a longer period may bring others back
+            is_empty = len(forgotten) == len(matches) and not file.is_unfinished and not has_expired
             if is_empty:
                 erasures.append(ErasedFile(content=file.digest))
             # A walk that the file's end cuts off is kept out of the recorder's next file by this record's `ending`.

@@ -16,7 +16,7 @@ from typing import Any
 from tbps.footage.clocks import GUESS, Clocks
 from tbps.footage.detection import Detection
 from tbps.footage.files import FoundFile, find_files
-from tbps.footage.names import DATE_FOLDER
+from tbps.footage.names import DATE, DATE_FOLDER
 from tbps.footage.tracks import FrameRef
 from tbps.footage.video import Video, damage_message, has_frames, is_video
 from tbps.search.indexing.adding import Adder, Changes, StartAgain
@@ -84,7 +84,7 @@ class Update:
             if not store.info().model.is_same_as(self.model.record):
                 change_model(store, self.model, changes)
             self._add(listing, changes)
-        for file in store.files(with_problem=True):
+        for file in store.files_where("problem != '' ORDER BY name"):
             if file.is_held_back:
                 changes.held_back[root / os.fsdecode(file.name)] = file.problem
             else:
@@ -107,7 +107,8 @@ class Update:
         gone = defaultdict[bytes, list[bytes]](list)
         for name in listing.gone():
             top, slash, _ = name.partition(b"/")  # a dated one is no camera's, and recorders delete it as a whole
-            for folder in (b"", top) if slash and not DATE_FOLDER.match(os.fsdecode(top)) else (b"",):
+            is_dated = DATE.match(os.fsdecode(top)) or DATE_FOLDER.fullmatch(os.fsdecode(top))
+            for folder in (b"", top) if slash and not is_dated else (b"",):
                 gone[folder].append(name)
         items_each = self.store.count() / self.store.count_files(b"") if gone else 0  # one video holds many
         for folder, names in gone.items():

@@ -135,11 +135,10 @@ class Store(Backend[Transaction]):
         with self._reading() as sql:
             return [File(*row) for row in sql.run(query, *values)]
 
-    def files(self, within: bytes = b"", *, with_problem: bool = False) -> Iterator[File]:
+    def files(self, within: bytes = b"") -> Iterator[File]:
         """Lists the file of that name or those below that folder, by name. The index may be changed meanwhile."""
-        condition = IN_RANGE + (" AND problem != ''" if with_problem else "")
         for first, end in (exactly(within), below(within)):
-            while part := self.files_where(f"{condition} ORDER BY name LIMIT ?", first, end, FILES_AT_ONCE):
+            while part := self.files_where(f"{IN_RANGE} ORDER BY name LIMIT ?", first, end, FILES_AT_ONCE):
                 yield from part
                 _, first = exactly(part[-1].name)
 
