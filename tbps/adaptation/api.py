@@ -80,11 +80,10 @@ def caption(
 
     from tbps.adaptation.captioners import ENCODER_SETTINGS, load_captioner
     from tbps.adaptation.labelling import caption_job, describe_crops, write_captions
-    from tbps.utils import distributed
-    from tbps.utils.devices import choose_devices
+    from tbps.utils import devices, distributed
 
     job = caption_job(out)
-    distributed.join(choose_devices(given.device, given.gpus)[0])
+    distributed.join(devices.choose_devices(given.device, given.gpus)[0])
     with ExitStack() as stack:
         with distributed.shared_errors():
             model = load_captioner(str(captioner), settings) if isinstance(captioner, str | os.PathLike) else captioner

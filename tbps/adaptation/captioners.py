@@ -3,7 +3,6 @@
 import random
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import product
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -166,8 +165,7 @@ SURE = 0.6  # the least probability of an attribute that is written down
 
 def phrases(part: Part) -> list[str]:
     """Lists the texts that the model chooses between."""
-    pairs = product(part.kinds, part.colours)
-    found = [part.phrase.format(kind=kind, colour=colour) for kind, colour in pairs]
+    found = [part.phrase.format(kind=kind, colour=colour) for kind in part.kinds for colour in part.colours]
     return [f"{text}." for text in (*found, *(f"a person with {text}" for text in part.otherwise))]
 
 

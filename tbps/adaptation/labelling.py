@@ -177,8 +177,7 @@ def _cells(row: TextRow) -> list[str]:
 
 
 def _write_parquet(file: IO[bytes], rows: Iterator[TextRow]) -> None:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
+    import pyarrow.parquet
 
-    tables = map(pa.Table.from_pylist, iter(lambda: list(islice(rows, ROWS_AT_ONCE)), []))
-    pq.write_table(pa.concat_tables(tables), file)
+    tables = map(pyarrow.Table.from_pylist, iter(lambda: list(islice(rows, ROWS_AT_ONCE)), []))
+    pyarrow.parquet.write_table(pyarrow.concat_tables(tables), file)

@@ -19,10 +19,8 @@ from tbps.settings import scopes
 from tbps.utils import UserError, check_writable, limits, printable, read_text, require, write_bytes
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
-
     from tbps.search.indexing.adding import Changes
-    from tbps.search.query import Answer
+    from tbps.search.query import Answer, Exemplar
     from tbps.search.saving import Ranked
 
 INDEX = argument("index", "INDEX")
@@ -143,11 +141,9 @@ def search(text: str | None, queries: str | None, like: list[str], unlike: list[
         check_writable(args.sheet, "--sheet", (".png", ".jpg", ".jpeg", ".webp"))
 
     opened = tbps.Index(args.index, lazily=True, **{name: options[name] for name in options if name in scopes.MODEL})
-    answers = []
-    rankings = []
-    for text in texts:
-        answers.append(answer := opened.answer(query._replace(text=text), args.top_k))
-        rankings.append(saving.ranked(saving.describe_query(text, like, unlike, **filters), answer, args.order))
+    answers = [opened.answer(query._replace(text=text), args.top_k) for text in texts]
+    titles = [saving.describe_query(text, like, unlike, **filters) for text in texts]
+    rankings = [saving.ranked(title, answer, args.order) for title, answer in zip(titles, answers, strict=True)]
 
     found = [one for ranking in rankings for one in ranking]
     if args.csv:
@@ -185,7 +181,7 @@ def _read_queries(file: Path) -> list[str]:
     return list(queries.values())
 
 
-def _example(typed: str) -> "int | Image":
+def _example(typed: str) -> "Exemplar":
     """Reads a match's number, or opens a photo."""
     from tbps.datasets.images import load_image
 

@@ -152,14 +152,14 @@ def _valid_steps(job: Job[CropStep], files: list[FoundFile]) -> list[CropStep]:
 def _scan(path: Path, detection: Detection, resumed: str | None, per_track: int) -> Iterator[tuple[Segment, str]]:
     """Gives a file's segments. The last one comes with a message if the file is damaged."""
     try:
-        if not is_video(path.name):
+        if is_video(path.name):
+            with Video(path) as video:
+                for segment in scan_video(video, detection, Tracker(detection, per_track), resumed):
+                    damage = "" if segment.progress else video.damage()
+                    yield segment, damage and damage_message(path, damage)
+        else:
             (sightings,) = scan_pictures([load_image(path)], detection.detector)
             yield Segment([Track((one,)) for one in sightings], None), ""
-            return
-        with Video(path) as video:
-            for segment in scan_video(video, detection, Tracker(detection, per_track), resumed):
-                damage = "" if segment.progress else video.damage()
-                yield segment, damage and damage_message(path, damage)
     except (UnreadableImage, UnreadableVideo) as error:
         yield Segment([], None), str(error)
 

@@ -1,7 +1,6 @@
 """Finds the people in pictures, and the tracks in frames. A video's scan can stop, and go on later."""
 
 import json
-import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -47,7 +46,7 @@ class FrameChanges:
         cells = np.asarray(picture.reduce(STILL_CELL), np.int16)  # [rows, columns, 3]
         period = int(seconds // LONGEST_STILL)
         is_comparable = period == self._period and cells.shape == self._cells.shape
-        change = np.abs(cells - (self._cells if is_comparable else math.inf)).max(2)
+        change = np.abs(cells - (self._cells if is_comparable else np.inf)).max(2)
         if change.max() <= STILL_LEVELS:
             return False
         is_moving = change > min(change.max() / 2, 2 * STILL_LEVELS)  # beside real motion, a faint change is noise
@@ -106,7 +105,7 @@ def scan_frames(
     since = time.monotonic()
     ended: list[Track] = []
     last = None
-    start = -math.inf  # of the present segment
+    start = -np.inf  # of the present segment
     for picture, ref, people, has_changed in _detections(frames, detector, tracker):
         if has_changed and last and last.time >= start + SHORTEST_SEGMENT:
             held.append(Segment(ended, json.dumps({"last": last, "tracks": tracker.state()})))

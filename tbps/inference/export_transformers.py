@@ -6,7 +6,6 @@ from types import ModuleType
 import numpy as np
 import tokenizers
 import torch
-import torch.nn.functional as F
 from tokenizers import normalizers
 from torch import Tensor, nn
 
@@ -78,7 +77,7 @@ def _square_positions(model: Model) -> Tensor:
     identity = torch.eye(side, dtype=torch.float64)[None, None]
     mode = "bilinear" if tower.kind == "siglip2" else "bicubic"
     undo_rows, undo_columns = (
-        F.interpolate(identity, (count, side), mode=mode, antialias=mode == "bilinear")[0, 0].pinverse()
+        nn.functional.interpolate(identity, (count, side), mode=mode, antialias=mode == "bilinear")[0, 0].pinverse()
         for count in wanted.shape[1:]
     )
     square = (undo_rows @ wanted @ undo_columns.T).float()

@@ -19,7 +19,6 @@ from tbps.models.export_format import DIGESTS, ExportInfo, Preparation, Provenan
 from tbps.models.model import Model, in_fp32
 from tbps.settings import ABOUT, given_values, method_digest, scoring_settings
 from tbps.utils import devices, log, split_revision
-from tbps.utils.devices import CPU, autocast, send, to_device
 from tbps.utils.tensors import Features, concatenate
 
 CPU_BATCH = 16  # at most. A ViT-B's activations then stay below 32 MB, above which glibc maps fresh pages for each
@@ -91,8 +90,8 @@ class TorchEncoder(BaseEncoder[Tensor]):
     @torch.no_grad()
     def image_features(self, pixels: ArrayLike, *, mirrored: bool) -> Features:
         """Gives the model's `image_features` of one batch of `pixels`. With `mirrored`, its `--flip_test` counts."""
-        images = self.model.normalise(send(torch.as_tensor(pixels), self.device))
-        with autocast(self.settings.precision, self.device):
+        images = self.model.normalise(devices.send(torch.as_tensor(pixels), self.device))
+        with devices.autocast(self.settings.precision, self.device):
             return self.model.scored_image_features(images) if mirrored else in_fp32(self.model.image_features(images))
 
     @torch.no_grad()
@@ -102,17 +101,17 @@ class TorchEncoder(BaseEncoder[Tensor]):
     @torch.no_grad()
     def text_batch(self, texts: Sequence[str]) -> Features:
         inputs = default_collate([self.model.inputs.text(text) for text in texts])
-        inputs = to_device(inputs, self.device, keep=self.model.host_inputs)
-        with autocast(self.settings.precision, self.device):
+        inputs = devices.to_device(inputs, self.device, keep=self.model.host_inputs)
+        with devices.autocast(self.settings.precision, self.device):
             features = in_fp32(self.model.text_features(inputs))
         return self.model.index_text(features)
 
     @torch.no_grad()
     def score(self, texts: Mapping[str, ArrayLike], images: Mapping[str, ArrayLike]) -> Tensor:
-        return self.model.score(*(to_device(as_tensors(side), self.device) for side in (texts, images))).cpu()
+        return self.model.score(*(devices.to_device(as_tensors(side), self.device) for side in (texts, images))).cpu()
 
     def _collect(self, batches: Iterable[Features]) -> Features:
-        return concatenate([to_device(batch, CPU) for batch in batches])
+        return concatenate([devices.to_device(batch, devices.CPU) for batch in batches])
 
     def scored_with(self) -> dict[str, object]:
         return {

@@ -5,7 +5,6 @@ Whoever has been forgotten stays out. Each file has to pass `_admit`, which goes
 """
 
 import json
-import math
 import os
 import time
 from collections import Counter
@@ -83,7 +82,7 @@ class Adder:
         self.root = Path(self.info.images)
         self.erasures = Erasures(self.store.erasures())
         self.with_expired = cache(lambda: Erasures(self.store.erasures(with_expired=True)))
-        self.kept_from = self.info.kept_from or -math.inf
+        self.kept_from = self.info.kept_from or -np.inf
         self.expired: dict[int | None, float] = {}  # the times of indexed files from before that, by their digests
         self.read_before: dict[bytes, float] = {}  # the times of the files that are to be read again, by their names
 

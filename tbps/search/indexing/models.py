@@ -18,15 +18,7 @@ from tbps.search.records import Match
 from tbps.search.stores.store import FeatureBatches, SaveModel, Store, write_folder
 from tbps.settings import Flags, overlay, validate
 from tbps.settings.scopes import DEFAULT_BACKBONE
-from tbps.utils import (
-    PathLike,
-    UnreadableImage,
-    UnreadableVideo,
-    UserError,
-    chunks,
-    progress,
-    split_revision,
-)
+from tbps.utils import PathLike, UnreadableImage, UnreadableVideo, UserError, chunks, progress, split_revision
 from tbps.utils.cache import cache_entry, model_code_digest, remembered
 
 LEAVE_FEATURES_ALONE = ("device", "gpus", "batch_size", "micro_batch_size", "num_workers", "plugin")

@@ -130,8 +130,7 @@ class Update:
     def _set_info(self, root: Path) -> None:
         """Notes where the images and the model are now, and sees to it that the index has its copy of the model."""
         earlier = self.store.info()
-        detection = self.detection.record() if self.detection else None
-        info = replace(earlier, images=str(root), detection=detection)
+        info = replace(earlier, images=str(root), detection=self.detection.record() if self.detection else None)
         record = self.model.record
         copy = self.store.own_model()
         is_the_copy = copy and record.origin == {"model_path": str(copy.resolve())}

@@ -269,10 +269,9 @@ def create_app(index: Index, auth: AuthMiddleware | None = None, token: str = ""
 
         match = await readable(request, number, token)
         try:
-            content = await wrap_future(workers.decoders.submit(picture))
+            return Response(await wrap_future(workers.decoders.submit(picture)), media_type="image/jpeg")
         except (UnreadableImage, UnreadableVideo):
             raise HttpError(404, f"Image {number} can no longer be read. Bring the index up to date.") from None
-        return Response(content, media_type="image/jpeg")
 
     @app.get("/api/clips/{number}/{token}")
     async def clip(request: Request, number: int, token: str) -> Response:

@@ -4,7 +4,7 @@ import json
 import os
 import sqlite3
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -108,7 +108,8 @@ class Catalogue(Sql):
         """Runs a query, in which `name IN ?` takes a list of names, and any other `IN ?` a list of numbers."""
         query = query.replace("name IN ?", "name IN (SELECT from_hex(value) FROM json_each(?))")
         query = query.replace("IN ?", "IN (SELECT value FROM json_each(?))")
-        return self.database.execute(query, _bound(values))
+        bound = [json.dumps(value, default=bytes.hex) if isinstance(value, list) else value for value in values]
+        return self.database.execute(query, bound)
 
     def write_header(self, info: IndexInfo, edition: int) -> None:
         """Replaces the header, which also notes where the index is now."""
@@ -136,10 +137,6 @@ class Catalogue(Sql):
             found.add(camera_of(name))
             _, after = below(camera_folder(name))
         return sorted(found)
-
-
-def _bound(values: Sequence[object]) -> list[object]:
-    return [json.dumps(value, default=bytes.hex) if isinstance(value, list) else value for value in values]
 
 
 class FilterTable:

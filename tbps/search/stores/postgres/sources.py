@@ -116,9 +116,8 @@ def _is_source(folder: Path, connection: Connection, source: int, root: Path, sh
     """
     newest = connection.run(FILES.format(NEWEST), source, COMPARED_FILES)
     found = accumulate(_has_file(folder, *file, or_a_copy=folder == root) for file in newest)
-    if any(count > compared / 2 for compared, count in enumerate(found, 1)):
-        return True
-    return _share_in(folder, connection, source, "digest") > share  # that order is as good as random
+    has_newest = any(count > compared / 2 for compared, count in enumerate(found, 1))
+    return has_newest or _share_in(folder, connection, source, "digest") > share  # that order is as good as random
 
 
 def _share_in(folder: Path, connection: Connection, source: int, order: str) -> float:
