@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -111,6 +112,7 @@ def test_a_negation_puts_those_who_have_the_thing_last(thing, index):
     [
         "a woman with curly blonde hair",
         "a bald man",
+        "a person in a red shirt, not tall",
         "a firefighter",
         "a red shirt and a yellow hat",
         "a person in a red shirt carrying a black bag",
@@ -232,7 +234,9 @@ def test_a_negation_holds_with_examples_and_with_any_reranker(index):
 @pytest.mark.parametrize("negated", ["not without a backpack", "no sombrero"])
 def test_a_negation_that_cannot_be_honoured_is_named_and_does_not_turn_round(negated, index):
     answer = index.answer(Query(f"a red shirt, {negated}"), 27)
-    assert answer.matches == index.search("a red shirt", 27) and "IGNORED" in answer.understood
+    plain = index.search("a red shirt", 27)  # which it ranks alike, though nobody can be said to fit all of it
+    assert answer.matches == [replace(match, fits=None) if match.fits else match for match in plain]
+    assert "IGNORED" in answer.understood
     assert (
         len(answer.warnings) == 1 and "did not understand" in answer.warnings[0] and negated[4:] in answer.warnings[0]
     )
@@ -280,6 +284,11 @@ def test_every_output_says_first_that_nobody_fits(sentence, index, tbps, monkeyp
         "judgements": {one["key"]: one for one in answer["results"]},
     }
     assert page.post("/api/save/csv", json=chosen).content == Path("found.csv").read_bytes()
+
+
+def test_a_negation_that_the_prompts_take_for_what_is_wanted_is_ignored(index):
+    answer = index.answer(Query("a person in a red shirt, not a red jacket"), 9)
+    assert {top for top, _, _ in people_in(answer.matches)} == {"red"} and "not a red jacket" in answer.warnings[0]
 
 
 def test_a_query_can_start_with_a_minus_after_two_dashes(index, tbps):

@@ -66,6 +66,12 @@ READINGS = {
     "jacket not zipped black trousers": "jacket black trousers; IGNORED not zipped",
     "a man without a red sombrero": "a man; IGNORED without a red sombrero",
     "unknown if he had a backpack": "a person; IGNORED unknown if he had a backpack",
+    # Lists and exceptions
+    "a man without a jacket, coat or sweater": "a man; NOT a jacket; NOT coat; NOT sweater",
+    "a man not wearing red, blue or green": "a man; NOT red clothes; NOT blue clothes; NOT green clothes",
+    "a man with no beard, mustache or glasses": "a man; NOT beard; NOT mustache; NOT glasses",
+    "a man with no luggage except a backpack": "a man, with a backpack; NOT luggage",
+    "a man in blue jeans and a top other than red": "a man in blue jeans and a top; NOT red top",
     # Forms and shorthand
     "Hat: no Backpack: yes": "Backpack; NOT Hat",
     "Shirt: red Pants: blue Hat: N Shoulder bag: no": "Shirt: red, Pants: blue; NOT Hat; NOT Shoulder bag",

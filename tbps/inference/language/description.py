@@ -90,7 +90,8 @@ class Description:
         self.vector = self.text["embedding"][0]
         length = max(sum(word.text.isalnum() for word in words_of(understood.wanted)), 1)
 
-        ruled_out = {phrase: self._ruled_out(phrase, model) for phrase in understood.unwanted}
+        claims = {claim.question: claim for claim in claims_of(understood.wanted)}
+        ruled_out = {phrase: self._ruled_out(phrase, claims, model) for phrase in understood.unwanted}
         honoured = {phrase: part for phrase, part in ruled_out.items() if part}
         left_out = (*understood.left_out, *(f"not {phrase}" for phrase in ruled_out if phrase not in honoured))
         self.understood = understood._replace(unwanted=tuple(honoured), left_out=left_out)
@@ -99,11 +100,10 @@ class Description:
             direction = part.agreeing.mean(0) - part.rivals.mean(0)
             self.negation_offset += NEGATION_WEIGHT / length**0.5 / len(honoured) * direction
 
-        claims = {claim.question: claim for claim in claims_of(understood.wanted)}
         self._parts = [*filter(None, map(self._claimed, claims.values())), *honoured.values()]
         has_other_words = says_more(understood.wanted)
         self.is_full = length >= FULL_LENGTH and has_other_words
-        self._is_covered = self._parts and not (has_other_words or model.unknown_words(understood.wanted))
+        self._is_covered = self._parts and not (has_other_words or left_out or model.unknown_words(understood.wanted))
         self.has_colours = any(word.text in COLOURS for word in words_of(" ".join([understood.wanted, *honoured])))
         outfit = self._outfit(claims) if checks_outfit else None
         self.outfit = None if outfit is None else OUTFIT_WEIGHT / length * min(FULL_LENGTH / length, 1) * outfit
@@ -118,10 +118,14 @@ class Description:
                 rivals = rivals - TOP_IN_BOTTOM * top_rivals
         return _Part(claim.words, agreeing, rivals) if len(agreeing) and len(rivals) else None
 
-    def _ruled_out(self, phrase: str, model: BaseEncoder) -> _Part | None:
-        """Makes the part for a phrase that is ruled out, or gives None if the model does not know its words."""
+    def _ruled_out(self, phrase: str, wanted: dict[str, Claim], model: BaseEncoder) -> _Part | None:
+        """Makes the part for a phrase that is ruled out.
+
+        It gives None if the model lacks its words, or the prompts take it for what is wanted: "a skirt, not a dress".
+        """
         if (claim := only_claim(phrase)) and (part := self._claimed(claim)):
-            return _Part(f"NOT {phrase}", part.rivals, part.agreeing)
+            is_wanted = claim.question in wanted and wanted[claim.question].answers[0] in claim.answers
+            return None if is_wanted else _Part(f"NOT {phrase}", part.rivals, part.agreeing)
         having = f"a person with {phrase}."
         if model.unknown_words(having):
             return None

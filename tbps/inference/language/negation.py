@@ -29,8 +29,11 @@ REWORDINGS = {rf"\b{short}\b": word for short, word in (pair.split("=") for pair
     r"([:=][^:=,;.\n]*?\w) +(?=(?:shoulder |long |short )?\w+ ?[:=])": r"\1, ",  # between the fields of a form
     r" ?[:=] *(?:yes|y|true)\b": "",
     r" ?[:=] *(?:n|false)\b": ": no",
+    # An exception to a negation is wanted, as in "no luggage except a backpack".
+    r"(\b(?:no|not|without|\w+n\Wt)\b(?:(?!\b(?:and|any|every))[^.,;])*?),? except(?: for)?\b": r"\1, with",
     # An exception to a colour is wanted, as in "all in black, except for his shoes".
     rf"(\b(?:{'|'.join(COLOURS | vocabulary.SHADES)})\b(?:(?!any|every)[^.])*?)\bexcept(?: for)?\b"
+    rf"(?! (?:{'|'.join(COLOURS)}) *(?:[,.;]|$))"  # but not in "blue jeans, and a top other than red"
     r"(?! (?:for )?(?:the one|those|with|(?:an? )?(?:bag|backpack|hat)))": r"\1with",
 }
 GARMENT = rf"(?:(?:{'|'.join(ADJECTIVES)}) )+(?:{'|'.join(NOUNS)})\b"
@@ -77,7 +80,9 @@ WORDS_BY_TAG = {
 
 LINKS = "(?:[BWYi]|V(?!s)|[as]?e)*"  # "appear to be wearing", "the one with", "any kind of"
 THING = "[as]?(?:K+(?:&K+)?)?[wbv]{0,2}[CT]|[as]?K+e?(?![Kw])|(?<=Y)a?K*w{1,2}"  # "a red safety vest", "a red one"
-LISTED = f"(?:{THING})(?:(?:,a?C)*,?o{LINKS}(?:{THING}))*"  # commas only belong to a list that ends with "or"
+# Commas only belong to a list that ends with "or", and that has only colours, garments or carried things.
+MIDDLE = "(?<=K)(?:,K)+|(?:,a?C|(?<=T),a?T|,a?T(?=,?oa?C))*"
+LISTED = f"(?:{THING})(?:(?:{MIDDLE}),?o{LINKS}(?:{THING}))*"
 WHERE = "(?:[pW]s?b|p(?=[,.]))?(?:B*v)?"  # "on his head", "is visible"
 NEGATION = re.compile(
     rf"""(?:[&+]?[iBWY]*|a(?=N))(?:
