@@ -37,12 +37,13 @@ def open_model(
 ) -> "TorchEncoder | OnnxEncoder":
     """Opens the model at `path`, or else the untuned backbone that the `settings` name. Every model is opened here.
 
-    `defaults` fill the gaps in `settings`, except for an ONNX export, whose own are fixed. `checkpoint` is the one at
+    `defaults` fill the gaps in `settings`, except those that an ONNX export fixes. `checkpoint` is the one at
     `path`, if the caller has read it already.
     """
     folder = find_export(path) if path else None
     if path and folder and (info := ExportInfo.read(folder)).format == "onnx":
-        return OnnxEncoder(folder, info, settings, {"model_path": recorded_place(path, folder)})
+        ranking = {name: value for name, value in (defaults or {}).items() if name in ("look_alikes", "check_outfits")}
+        return OnnxEncoder(folder, info, {**ranking, **settings}, {"model_path": recorded_place(path, folder)})
 
     from tbps.inference.pytorch import TorchEncoder
     from tbps.models.checkpoint import open_checkpoint

@@ -97,7 +97,8 @@ class OnnxEncoder(BaseEncoder[np.ndarray]):
         """Gives it the fingerprint of the model which it was exported from, unless it was quantised."""
         fingerprint = self.info.fingerprint + (" int8" if self.info.int8 else "")
         shapes = {"embedding": [self.info.width]}
-        return ModelRecord(self.origin, fingerprint, self.info.tokenizer_digest, shapes, self._fixed_settings())
+        settings = self._fixed_settings() | {"look_alikes": self.look_alikes, "check_outfits": self.checks_outfits}
+        return ModelRecord(self.origin, fingerprint, self.info.tokenizer_digest, shapes, settings)
 
     def save(self, folder: Path, record: ModelRecord) -> None:
         """Copies the export."""

@@ -147,3 +147,14 @@ def test_a_picture_that_suits_every_caption_loses_its_first_place():
     bias = (images @ hubness.captions.T).sort().values[:, -NEAREST:].mean(1)
     torch.testing.assert_close(scores, (plain - 0.5 * bias) / (1.25 * (1 + bias**2)).sqrt())
     assert (hubness.captions @ captions[:32].T).max() < 0.99  # the oldest have made room
+
+
+def test_an_update_records_look_alikes_and_the_models_onnx_export_keeps_them(trained, data, tbps):
+    tbps("index", data / "imgs", model_path=trained("cmpm"), out="index")
+    origin = Index("index").store.info().model.origin
+    tbps("index", data / "imgs", out="index", look_alikes=True)
+    assert Index("index").model.look_alikes and Index("index").store.info().model.origin == origin
+    tbps("export", trained("cmpm"), format="onnx", out="onnx")
+    assert Index("index", "onnx").model.look_alikes
+    tbps("index", data / "imgs", model_path="onnx", out="other", look_alikes=True)
+    assert Index("other").model.look_alikes

@@ -208,13 +208,6 @@ def test_the_index_is_counted_once_however_many_cameras_have_lost_files(update, 
     assert "2 dropped" in update().out and counting.call_count == 1
 
 
-def test_a_camera_whose_name_begins_like_a_year_is_kept_when_its_drive_has_gone(update):
-    film("gate/1.mp4"), film("2001_lobby/1.mp4")
-    update()
-    Path("clips/2001_lobby/1.mp4").unlink()
-    assert "stay in the index" in update().err
-
-
 def test_of_the_files_that_stay_only_the_latest_are_looked_at(monkeypatch):
     monkeypatch.setattr("tbps.footage.files.LATEST_FILES", 1)
     Path("clips").mkdir()

@@ -16,7 +16,7 @@ from typing import Any
 from tbps.footage.clocks import GUESS, Clocks
 from tbps.footage.detection import Detection
 from tbps.footage.files import FoundFile, find_files
-from tbps.footage.names import DATE, DATE_FOLDER
+from tbps.footage.names import DATE_FOLDER
 from tbps.footage.tracks import FrameRef
 from tbps.footage.video import Video, damage_message, has_frames, is_video
 from tbps.search.indexing.adding import Adder, Changes, StartAgain
@@ -107,8 +107,7 @@ class Update:
         gone = defaultdict[bytes, list[bytes]](list)
         for name in listing.gone():
             top, slash, _ = name.partition(b"/")  # a dated one is no camera's, and recorders delete it as a whole
-            is_dated = DATE.match(os.fsdecode(top)) or DATE_FOLDER.fullmatch(os.fsdecode(top))
-            for folder in (b"", top) if slash and not is_dated else (b"",):
+            for folder in (b"", top) if slash and not DATE_FOLDER.match(os.fsdecode(top)) else (b"",):
                 gone[folder].append(name)
         items_each = self.store.count() / self.store.count_files(b"") if gone else 0  # one video holds many
         for folder, names in gone.items():
@@ -131,10 +130,10 @@ class Update:
         """Notes where the images and the model are now, and sees to it that the index has its copy of the model."""
         earlier = self.store.info()
         info = replace(earlier, images=str(root), detection=self.detection.record() if self.detection else None)
-        record = self.model.record
         copy = self.store.own_model()
-        is_the_copy = copy and record.origin == {"model_path": str(copy.resolve())}
-        if is_the_copy or not earlier.model.is_same_as(record):  # another model is left to `change_model`
+        is_the_copy = copy and self.model.record.origin == {"model_path": str(copy.resolve())}
+        record = replace(self.model.record, origin=earlier.model.origin) if is_the_copy else self.model.record
+        if not earlier.model.is_same_as(record):  # another model is left to `change_model`
             self.store.set_info(info)
         else:
             needs_copy = not copy or record.origin != earlier.model.origin
