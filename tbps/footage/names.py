@@ -11,7 +11,7 @@ from dateutil import parser
 
 YEAR = r"(?:19[89]|20\d)\d"
 # In Camera_1_2026-03-01_14-00-00, the year begins a date, and does not end "Camera_1_2026".
-BEGINS_A_DATE = r"[-_.][01]\d[-_.][0-3]\d\D{1,4}\d\d\D?\d\d\D?\d\d(?!\d)"
+BEGINS_A_DATE = r"(?P<dash>[-_.])[01]\d(?P=dash)[0-3]\d\D{1,4}\d\d(?P<colon>\D?)\d\d(?P=colon)\d\d(?!\d)"
 DATE = re.compile(
     rf"(?<!\d)(?:(?P<year>{YEAR})(?P<between>[-_./ Y]?)(?P<month>[01]\d)(?:(?P=between)|M?)(?P<day>[0-3]\d)"
     rf"|(?:\d\d?[-_. ](?:\d\d?|[A-Za-z]{{3,9}})|[A-Za-z]{{3,9}}[-_. ]\d\d?)[-_., ]+{YEAR}"
@@ -38,8 +38,8 @@ UNSURE_TIMES = (re.compile(rf".*/[^/]*?(?<!\d){PACKED}(?!\d)[^/]*$"), re.compile
 UNIX_TIME = re.compile(r"(?<!\d)(1[4-9]\d{8})(?:\d{3})?(?!\d)")
 DATE_FOLDER = re.compile(rf"{YEAR}[\d\-_./]*")  # such as 2026-03-01/14 and 2026/03
 COUNTERS = re.compile(
-    rf"\d\d?(?:[-_.:]\d\d)+{HALF_OF_DAY}|\d{{4,}}|(?<![^\W_T])\d\d(?:[-_.:]\d\d(?!\d)){{1,2}}(?:\.\d\d(?!\d))?"
-    r"|\d\dH/\d\dM\d\dS\d*|(?<=/)\d\d(?=/|\.\w+$)"  # an hour's folder, or a minute's file
+    rf"\d\d?(?:[-_.:]\d\d)+{HALF_OF_DAY}|\d{{4,}}|(?<![^\W_T])\d\d(?:[-_.:]\d\d(?!\d))+|\d\dH/\d\dM\d\dS\d*"
+    r"|(?<=/)\d\d(?=/|\.\w+$)"  # an hour's folder, or a minute's file
 )
 # Before the date, a folder's number or an IP address names the camera. Only the file's own name has counters there.
 LEADING_COUNTERS = re.compile(r"(?:\d{4,}|(?<![\d.])\d\d([-.:])\d\d\1\d\d(?![\d.]))(?=[^/]*$)")

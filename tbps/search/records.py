@@ -19,7 +19,7 @@ from tbps.inference.encoder import ModelRecord
 from tbps.utils import PathLike, Plain, UserError
 
 LAST_STABLE = "kept"  # in a finished scan's `progress`: the number of the last sighting that stays if the file grows
-CLOCK_RULES = 2  # rises when times are read in another way, so that each index reads its own again
+CLOCK_RULES = 3  # rises when times are read in another way, so that each index reads its own again
 DETAILS = (
     *("taken", "time_source", "camera", "box", "frame", "time", "track", "start", "end", "seen_from", "seen_to"),
     "likely_same_as",

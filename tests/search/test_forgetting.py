@@ -507,6 +507,17 @@ def test_a_corrected_clock_brings_back_footage_whose_time_is_a_guess(update):
     assert people() == ["blue", "red"]
 
 
+@pytest.mark.parametrize("numbers", [("01", "02"), ("02", "02")], ids=["a counter", "a channel"])
+def test_a_forgotten_walk_stays_out_of_the_next_file_whatever_its_number_means(numbers, update):
+    if numbers[0] == numbers[1]:
+        write_video("clips/2026-03-01_14-00-00_01.mp4", FIRST_SIX[:30], who=["blue"])
+    write_video(f"clips/2026-03-01_14-00-00_{numbers[0]}.mp4", FIRST_SIX[:30], who=["red"])
+    update(detect=True)
+    forget_red()
+    write_video(f"clips/2026-03-01_14-00-03_{numbers[1]}.mp4", FIRST_SIX[:30], who=["red"], since=3)
+    assert "1 people who were forgotten" in update().err
+
+
 def test_a_walk_across_the_cut_off_goes_on_in_the_next_file(update):
     write_video("clips/gate_20260301_150000.mp4", FIRST_SIX[:10], who=[])
     update(detect=True)

@@ -118,6 +118,8 @@ def test_a_copy_that_states_no_time_expires_with_its_original(place, update):
     write_video("clips/gate_20260301_140000.mp4", np.arange(40) / 10)
     shutil.copy("clips/gate_20260301_140000.mp4", "clips/copy.mp4")
     update(detect=True)
+    with pytest.raises(UserError, match="add --yes"):
+        forget(place, before="30d")
     assert len(forget(place, before="30d", yes=True).files) == 2 and not everyone(place)
 
 

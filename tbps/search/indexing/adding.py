@@ -326,12 +326,14 @@ class Adder:
         """Lets the tracks of the recorder's previous file go on in this one."""
         series = series_of(os.fsdecode(file.name))
         ends_with_people = "ending IS NOT NULL AND taken + length BETWEEN ? AND ?"
-        for earlier in self.store.files_where(ends_with_people, file.taken - FILE_GAP, file.taken + FILE_GAP):
+        ended = self.store.files_where(ends_with_people, file.taken - FILE_GAP, file.taken + FILE_GAP)
+        # The number at a name's end may be a counter or a channel. So of several files, take the one that ends alike.
+        ended.sort(key=lambda one: -len(os.path.commonprefix([one.name[::-1], file.name[::-1]])))  # noqa: RUF071
+        for earlier in ended:
             if earlier.ending and earlier.length and series_of(os.fsdecode(earlier.name)) == series:
                 tracks = {match.sighting: match.track for match in self.store.sightings_in([earlier.name])}
-                tracker.carry_over(
-                    json.loads(earlier.ending), earlier.length, tracks.get, kept_from=self.kept_from - earlier.taken
-                )
+                kept_from = self.kept_from - earlier.taken  # in seconds into that file
+                tracker.carry_over(json.loads(earlier.ending), earlier.length, tracks.get, kept_from)
                 return
 
 

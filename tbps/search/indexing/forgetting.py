@@ -86,6 +86,8 @@ def forget(
     outcome = "Nobody was erased."
     try:
         with store.changing():
+            if cut_off:
+                _date_copies(store, cut_off)
             is_unusual = cut_off is not None and cut_off - (store.info().kept_from or 0) > DAILY_SECONDS
             if cut_off and is_unusual and not yes and (items := store.seen_before(cut_off, 0)[0]) > store.count() / 2:
                 raise UserError(f"--before would erase {items:,} of {store.count():,} items. To confirm, add --yes.")
@@ -101,7 +103,6 @@ def forget(
                 erased.append(plan.carry_out())
                 outcome = "Some of them may still be in the index. Repeat the command."
             if cut_off is not None:
-                _date_copies(store, cut_off)
                 _leave_erasures_of_expired(store, cut_off)
                 erased.append(store.expire(cut_off))
                 outcome = "They are out of the index, but an update could add them again. Repeat the command."
