@@ -188,6 +188,10 @@ class RecordReader:
         for column, is_blank in lacks.items():
             if (is_kept & ~is_blank).any():
                 fix = f"has no {column}, though other rows have one. Fill it in, or remove that column from every row."
+                if column == "split" and any(self.layout.files.values()):
+                    fix = (
+                        "has no split, though another file's name gives one. Put a split into every name, or into none."
+                    )
                 for row in np.flatnonzero(is_kept & is_blank)[: self._most_faults].tolist():
                     report(row, "bad_record", f"({rows.paths[row]}) {fix}")
 

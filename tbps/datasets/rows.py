@@ -206,7 +206,8 @@ def _unfolded(cells: Cells, may_spell_lists: bool) -> tuple[pa.Array, np.ndarray
         if not _matches(texts, r"^\[['\"\]]").any():  # no cell spells a list
             is_filled = pc.binary_length(cells.cast(pa.large_string())).fill_null(0).to_numpy() > 0
             return _filtered(texts, is_filled), rows[is_filled]
-    lists = [_as_captions(cell, may_spell_lists) if cell and cell == cell else [] for cell in as_list(cells)]  # or NaN
+    # NaN, which is pandas's blank, does not equal itself.
+    lists = [_as_captions(cell, may_spell_lists) if cell and cell == cell else [] for cell in as_list(cells)]
     values = [value for one in lists for value in one]
     is_text = pa.array([isinstance(value, str | None) for value in values], pa.bool_())
     return pc.if_else(is_text, _as_text(values), None), np.repeat(rows, list(map(len, lists)))

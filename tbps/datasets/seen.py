@@ -6,9 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from tbps.datasets.images import (
-    hash_rows,
-)
+from tbps.datasets.images import hash_rows
 from tbps.datasets.scan import ImageTable, look_up
 from tbps.utils import refusing
 

@@ -29,9 +29,12 @@ RECORD_VERSION = 1
 def run_folders(settings: Settings) -> tuple[Path, Path]:
     """Gives the checkpoint folder and the log folder. One that is not given is the other, or else lies under runs/."""
     default = str(Path("runs") / (settings.nsave or Path(settings.recipe).stem or settings.method))
-    # A run's settings.toml resumes that run, unless the same command without --resume has begun to repeat it.
-    if settings.resume and Path(settings.recipe).name == SETTINGS.name and not Path(default, LAST).exists():
-        default = default if settings.nsave else str(Path(settings.recipe).parent)
+    is_named = settings.nsave or settings.checkpoint_dir or settings.log_dir
+    if settings.resume and not is_named and Path(settings.recipe).name == SETTINGS.name:
+        original = Path(settings.recipe).parent
+        if Path(default, LAST).is_file() and not original.samefile(default):  # without --resume, a repeat goes there
+            raise UserError(f"Which run do you want to resume, {original} or {default}? Give it as --checkpoint_dir.")
+        default = str(original)
     return (
         Path(settings.checkpoint_dir or settings.log_dir or default),
         Path(settings.log_dir or settings.checkpoint_dir or default),

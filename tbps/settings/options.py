@@ -10,15 +10,8 @@ def _uses_temperature(settings: CoreSettings) -> object:
     if settings.method == "tbps_clip":  # it learns its own
         return False
     any_plugin = any(ENTRIES[part].from_plugin for part in parts_of(settings) if part in ENTRIES)
-    return any_plugin or {*settings.losses} & {
-        "infonce",
-        "identity_nce",
-        "sdm",
-        "r_itc",
-        "binding",
-        "keeping",
-        "imitation",
-    }
+    with_softmax = with_loss("infonce", "identity_nce", "sdm", "r_itc", "binding", "keeping", "imitation")
+    return any_plugin or with_softmax(settings)
 
 
 def _builds_on(*methods: str) -> Condition:

@@ -168,7 +168,7 @@ def _time_validation(trainer: Trainer, data: TrainingData) -> float:
         return 0.0
     records = data.validation.table_of(data.scored_split)
     encoder = trainer.evaluator.encoder
-    part = replace(data.validation, records=records.take(np.arange(len(records))[:VALIDATED_IMAGES]))
+    part = replace(data.validation, records=records.take(np.arange(min(len(records), VALIDATED_IMAGES))))
     protocol = eval_split(part, data.scored_split)
     started = time.perf_counter()
     table = Evaluator(encoder, protocol).evaluate().table

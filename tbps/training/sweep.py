@@ -62,20 +62,26 @@ def sweep(file: PathLike, out: PathLike, *, in_process: bool = False, **settings
     return SweepOutcome(Path(out), finished, failed, elsewhere)
 
 
-def _claimed(runs: list[SweepRun]) -> Iterator[tuple[SweepRun, BaseFileLock]]:
+def _claimed(runs: list[SweepRun], failed: dict[str, str]) -> Iterator[tuple[SweepRun, BaseFileLock]]:
     """Yields each unfinished run that no other process has taken, with its lock. A lock ends with its process."""
-    for run in [run for run in runs if not run.is_finished()]:
-        makedir(run.folder)
-        claim = FileLock(run.folder / ".claim", timeout=0)
-        try:
-            claim.acquire()
-        except Timeout:
-            continue
-        if run.is_finished():  # by another process, in the meantime
-            claim.release()
-        else:
-            log.info("Sweep: %s, run %d of %d", run.name, runs.index(run) + 1, len(runs))
-            yield run, claim
+    taken: list[SweepRun] = []
+    for attempt in (runs, taken):  # a second look, in case the process that had a run has died since
+        for run in [run for run in attempt if not run.is_finished()]:
+            makedir(run.folder)
+            claim = FileLock(run.folder / ".claim", timeout=0)
+            try:
+                claim.acquire()
+            except Timeout:
+                taken.append(run)
+                continue
+            if run.is_finished():
+                claim.release()
+            elif attempt is taken and (run.folder / ERROR).exists():
+                claim.release()
+                _fail(run, failed, "")
+            else:
+                log.info("Sweep: %s, run %d of %d", run.name, runs.index(run) + 1, len(runs))
+                yield run, claim
 
 
 def _fail(run: SweepRun, failed: dict[str, str], otherwise: str) -> None:
@@ -88,7 +94,7 @@ def _fail(run: SweepRun, failed: dict[str, str], otherwise: str) -> None:
 
 
 def _run_here(runs: list[SweepRun], failed: dict[str, str]) -> None:
-    for run, claim in _claimed(runs):
+    for run, claim in _claimed(runs, failed):
         try:
             run.run()
         except Interrupted:
@@ -133,7 +139,7 @@ def _start(run: SweepRun, more: dict[str, object], at_once: int) -> subprocess.P
 
 def _run_in_processes(runs: list[SweepRun], failed: dict[str, str]) -> None:
     slots = _slots(runs)
-    waiting = _claimed(runs)
+    waiting = _claimed(runs, failed)
     running: dict[int, tuple[SweepRun, BaseFileLock, subprocess.Popen[bytes]]] = {}
     if len(slots) == 1:  # that run's own process reports
         stop_heartbeat()

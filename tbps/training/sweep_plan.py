@@ -164,8 +164,9 @@ class SweepRun:
             flags: Flags = {**self.flags, **more}
             write_text(self.folder / STARTING_WEIGHTS, json.dumps(self.origin))
             trained = train(**flags, checkpoint_dir=self.folder, resume=True)
-            shared = {name: flags[name] for name in ("device", "gpus", "num_workers", "reranking") if name in flags}
-            trained.test(**shared | self.test, json=self.folder / RESULT, log_dir=self.folder)
+            machine = {name: flags[name] for name in ("device", "gpus", "num_workers") if name in flags}
+            options = machine | {"reranking": trained.settings.reranking} | self.test
+            trained.test(**options, json=self.folder / RESULT, log_dir=self.folder)
             asked = self.test | {"data": self.data}
             write_text(self.folder / TEST_OPTIONS, json.dumps(asked, default=str))
         except Interrupted:

@@ -200,12 +200,14 @@ def test_going_back_to_an_earlier_checkpoint_keeps_the_later_best_aside(tbps, si
     assert 'model_path = ""' in Path("run/settings.toml").read_text()
 
 
-def test_a_repeat_of_a_run_is_resumed_and_the_original_is_left_alone(tbps, signal_after, demo):
+def test_a_repeat_of_a_run_is_resumed_and_the_original_is_left_alone(tbps, refused, signal_after, demo):
     tbps("train", **demo)
     original = Path("run/last.pth.tar").read_bytes()
     signal_after(2)
     tbps("train", recipe="run/settings.toml", num_epoches=2, status=138)
-    tbps("train", recipe="run/settings.toml", num_epoches=2, resume=True)
+    again = {"recipe": "run/settings.toml", "num_epoches": 2, "resume": True}
+    assert "run or runs/settings?" in refused("train", **again)
+    tbps("train", **again, checkpoint_dir="runs/settings")
     assert len(metrics(Path("runs/settings"))) == 2 and Path("run/last.pth.tar").read_bytes() == original
 
 
