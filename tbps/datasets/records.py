@@ -153,8 +153,7 @@ class RecordTable:
         captions = self.captions.take(pairs)
         facts = {name: getattr(self, name)[rows] for name in ("identities", *FACTS)}
         facts |= {name: PackedStrings(getattr(self, name).strings, captions.rows) for name in ("paraphrases", "fields")}
-        paths = self.paths.take(rows)
-        return replace(self, paths=paths, captions=captions, sorted_order=None, **facts)
+        return replace(self, paths=self.paths.take(rows), captions=captions, sorted_order=None, **facts)
 
     def where(self, chosen: np.ndarray) -> Self:
         """Picks the images for which `chosen` is true."""

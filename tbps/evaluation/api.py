@@ -106,5 +106,4 @@ def _models(model_path: PathLike | None, epoch_start: int | None) -> list[Path |
     numbered = [path for epoch, path in numbered_checkpoints(Path(model_path)).items() if epoch >= epoch_start]
     if not numbered:  # NAFS's test.sh always has this flag, and its run.sh does not ask for those files
         log.warning("%s has no <epoch>.pth.tar from %d on, so its best model is scored", model_path, epoch_start)
-        return [Path(model_path)]
-    return list(numbered)
+    return [*numbered] or [Path(model_path)]

@@ -67,7 +67,6 @@ def write_report(
     from jinja2 import Environment, PackageLoader
 
     facts = dict(about)
-    title = Path(facts.get("Run") or facts["Model"]).absolute().name
     charts = training_charts(history, steps, group_names, step)
     if evaluation:
         result = evaluation["result"]
@@ -79,7 +78,7 @@ def write_report(
     pages = Environment(loader=PackageLoader("tbps", "evaluation"), autoescape=True, finalize=_plain)
     pages.filters["name"] = lambda path: Path(path).name if path.startswith("..") or Path(path).is_absolute() else path
     page = pages.get_template("report.html").render(
-        title=title,
+        title=Path(about.get("Run") or about["Model"]).absolute().name,
         facts={"Method": settings.get("method", "")} | without_places(facts, facts),
         settings={name: as_typed(name, value) for name, value in without_places(settings, settings).items()},
         charts=charts,

@@ -165,9 +165,8 @@ def group_runs(runs: Sequence[RunLog]) -> list[SeedGroup]:
     """Makes a group for each experiment, and for each thing that it was scored on."""
     groups: dict[str, SeedGroup] = {}
     for run in sorted(runs, key=lambda run: run.seed):
-        settings = run.settings | run.idle_settings
         for (scored_on, checkpoint, scoring), result in run.results.items():
-            key = [run.variant, settings, run.training_digest, scored_on, checkpoint, scoring]
+            key = [run.variant, run.settings | run.idle_settings, run.training_digest, scored_on, checkpoint, scoring]
             group = groups.setdefault(json.dumps(key, sort_keys=True), SeedGroup(scored_on, checkpoint, [], []))
             if original := next((other for other in group.runs if other.losses == run.losses), None):
                 log.warning("%s repeats %s exactly, so it is counted once (%s)", run.name, original.name, scored_on)

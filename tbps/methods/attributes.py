@@ -141,11 +141,9 @@ class AttributeModel(DualEncoder):
     def image_features(self, images: Tensor, seed: int = 0) -> Features:
         return features_with_parts(self, images)
 
-    def _read(self, tokens: Tensor) -> Tensor:
-        return self.reader(self.language_model.embeddings.token_embedding(tokens).detach())
-
     def text_features(self, text: Features) -> Features:
-        return super().text_features(text) | {"reading": self._read(text.get("synthetic_tokens", text["tokens"]))}
+        words = self.language_model.embeddings.token_embedding(text.get("synthetic_tokens", text["tokens"]))
+        return super().text_features(text) | {"reading": self.reader(words.detach())}
 
     def forward(self, batch: Features, seed: int = 0) -> Features:
         return super().forward(batch, seed) | {"stated": batch["stated"]}

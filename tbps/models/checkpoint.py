@@ -247,9 +247,8 @@ class NotACheckpoint(UserError):
     """The file opens, but holds something else, such as a CNN's weights."""
 
 
-def find_checkpoint(path: str | Path) -> Path:
+def find_checkpoint(path: Path) -> Path:
     """Finds the file that `path` means. A run's folder means its best checkpoint."""
-    path = Path(path)
     if not path.exists():
         raise UserError(f"There is no checkpoint {path}. Give a checkpoint file or a run's folder.")
     if not path.is_dir():
@@ -272,7 +271,7 @@ def open_checkpoint(path: str | Path, *, mapped: bool = True) -> Checkpoint:
     """
     if folder := find_export(path):
         return _open_bundle(folder)
-    path = find_checkpoint(path)
+    path = find_checkpoint(Path(path))
     content = read_tensor_file(path, mapped=mapped)
     return _of_our_file(path, content) if "format_version" in content else _of_foreign_file(path, content)
 
@@ -297,8 +296,7 @@ def _of_our_file(path: Path, content: Plain) -> Checkpoint:
     training = None
     if "step" in content:
         values = {field.name: content[field.name] for field in fields(TrainingState)}
-        values["current"] = EpochState(**values["current"])
-        training = TrainingState(**values)
+        training = TrainingState(**values | {"current": EpochState(**values["current"])})
     epoch = content.get("epoch", -1)
     return Checkpoint(path, content["network"], settings, content["parts"], content["data"], epoch, training=training)
 

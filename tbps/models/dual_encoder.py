@@ -1,9 +1,9 @@
 """What the methods on a pretrained image and text model share."""
 
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from tbps.datasets.transforms import Statistics
 from tbps.models.model import TOWERS, Model, ParameterGroup, method_class
@@ -14,9 +14,6 @@ from tbps.settings import Settings
 from tbps.utils import UserError
 from tbps.utils.devices import on_host
 from tbps.utils.tensors import Features
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
 
 CLIP_STATISTICS = Statistics((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
 SIGLIP_STATISTICS = Statistics((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
@@ -106,7 +103,7 @@ class DualEncoder(Model):
             self.inputs.resample = earlier.inputs_class.resample
             self.inputs.drops_punctuation = earlier.inputs_class.drops_punctuation
 
-    def _build_image_tower(self, backbone: "PreTrainedModel", parts: PretrainedParts) -> None:
+    def _build_image_tower(self, backbone: nn.Module, parts: PretrainedParts) -> None:
         grid = parts.state.get("position_grid")
         self.image_model = ImageTower(backbone, self.settings.activation_checkpointing, grid=grid)
         self.image_model.patch_dropout = self.settings.patch_dropout
@@ -115,7 +112,7 @@ class DualEncoder(Model):
                 parts.state["registers"] = parts.once("registers", self.image_model.find_registers)
             self.image_model.registers = tuple(parts.state.get("registers", ()))
 
-    def _build_text_tower(self, backbone: "PreTrainedModel", frozen_layers: int) -> None:
+    def _build_text_tower(self, backbone: nn.Module, frozen_layers: int) -> None:
         self.language_model = TextTower(backbone, self.settings.activation_checkpointing)
         for block in self.language_model.blocks():
             block.dropout = self.settings.text_dropout

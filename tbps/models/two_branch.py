@@ -83,9 +83,8 @@ class Cnn(nn.Module):
             self.width = network.last_channel if settings.image_model == "mobilenet_v2" else network.fc.in_features
         self.stages = [name for name, _ in network.named_children() if name not in ("avgpool", "fc", "classifier")]
         if isinstance(network, ResNet):
-            for _ in range(4 - resnet_stages):  # each stage doubles the width
-                self.stages.pop()
-                self.width //= 2
+            del self.stages[self.stages.index(f"layer{resnet_stages}") + 1 :]
+            self.width //= 2 ** (4 - resnet_stages)  # each stage doubles the width
         self.token_width = self.width
         for name in self.stages:
             self.add_module(name, getattr(network, name))

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from tbps.settings.core import CoreSettings
+from tbps.settings.core import CoreSettings, loss
 from tbps.settings.registry import ENTRIES, Condition, Options, add_settings, parts_of, setting_group, when, with_loss
 
 
@@ -26,7 +26,6 @@ def _builds_on(*methods: str) -> Condition:
     return used
 
 
-loss = setting_group("losses")
 nafs = setting_group("method nafs", used=with_loss("cont"))
 cmpm = setting_group("method cmpm", shape=True, used=_builds_on("cmpm"))
 irra = setting_group("method irra", used=with_loss("mlm"))

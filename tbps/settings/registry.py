@@ -89,7 +89,6 @@ BUILT_IN_METHODS = (
     *("nafs", "cmpm", "clip", "irra", "rde", "tbps_clip"),
     *("phrases", "nam", "attributes", "cross_encoder", "tracks", "student"),
 )
-ENTRY_POINT_GROUP = "tbps.plugins"
 AUGMENTATIONS = ("flip", "jitter", "crop", "erase", "pool")  # the built-in ones
 
 ABOUT: dict[str, About] = {}
@@ -124,7 +123,7 @@ def installed_plugins() -> list[str]:
     dropped = [METHODS_FOLDER / f"{name}.py" for name in METHODS if name not in BUILT_IN_METHODS]
     return [
         *(f"tbps.methods.{file.stem}" for file in dropped if file.is_file() and b"register_" in file.read_bytes()),
-        *(point.module for point in entry_points(group=ENTRY_POINT_GROUP)),
+        *(point.module for point in entry_points(group="tbps.plugins")),
     ]
 
 

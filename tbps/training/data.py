@@ -94,9 +94,8 @@ def read_training_data(settings: Settings, resumed: Checkpoint | None) -> Traini
     annotations, images = _check_images(settings, annotations, other, scored_split, made_splits, resumed)
     if 0 < settings.num_classes < (identities := annotations.counts()["train"][0]):
         raise UserError(f"--num_classes {settings.num_classes} is below the {identities} training identities. Drop it.")
-    validation = other or annotations
     return TrainingData(
-        annotations, further_sets, made, made_splits, validation, scored_split, images, name, fingerprints
+        annotations, further_sets, made, made_splits, other or annotations, scored_split, images, name, fingerprints
     )
 
 

@@ -167,8 +167,7 @@ class SweepRun:
             machine = {name: flags[name] for name in ("device", "gpus", "num_workers") if name in flags}
             options = machine | {"reranking": trained.settings.reranking} | self.test
             trained.test(**options, json=self.folder / RESULT, log_dir=self.folder)
-            asked = self.test | {"data": self.data}
-            write_text(self.folder / TEST_OPTIONS, json.dumps(asked, default=str))
+            write_text(self.folder / TEST_OPTIONS, json.dumps(self.test | {"data": self.data}, default=str))
         except Interrupted:
             raise
         except Exception as error:

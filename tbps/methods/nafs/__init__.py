@@ -164,8 +164,7 @@ class Nafs(TwoBranch):
         query = F.normalize(image["image_query"], dim=-1).transpose(0, 1)
         key = F.normalize(text["text_key"], dim=-1)
         weights = attention_weights(query, key, text["text_length"], settings.lambda_softmax, settings.focal_type)
-        pieces = self.inputs.tokenizer.pieces(caption)
-        words = [*LEADING_UNITS, *_numbered(pieces), *["(end)"] * key.shape[1]]
+        words = [*LEADING_UNITS, *_numbered(self.inputs.tokenizer.pieces(caption)), *["(end)"] * key.shape[1]]
         explained = {}
         for part, shares in zip(self.explained_bands(), F.normalize(weights[0, :, :, 0].T, p=1).tolist(), strict=True):
             totals: Counter[str] = Counter()
