@@ -127,7 +127,8 @@ def changed_settings(earlier: Settings, settings: Settings) -> list[str]:
     unchanged = {name: value for name, value in settings.stored().items() if value == before.get(name)}
     if settings.num_epoches > earlier.num_epoches:
         settings = at_length(settings, earlier.num_epoches)
-    now = settings.stored() | unchanged | {"plugin_digest": settings.plugin_digest}  # which may now be empty
+    # A plug-in that is left out empties the digest.
+    now = settings.stored() | unchanged | {"plugin_digest": settings.plugin_digest}
     if settings.plugin_digest and not earlier.plugin_digest:
         log.warning("The run has no record of its plug-ins' code, so tbps cannot tell whether that has changed")
 

@@ -1,7 +1,7 @@
 """Keeps an index and its model together: loads the model when it is needed, refuses another, or changes over to it."""
 
 import os
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict, replace
 from functools import cache, partial
 from itertools import islice
@@ -179,13 +179,21 @@ def change_model(store: Store, model: IndexModel, changes: Changes) -> None:
 
 
 def _encode_part(part: Store, model: BaseEncoder, changes: Changes) -> FeatureBatches:
+    encode = _encode_sightings if part.info().detection else _encode_crops
     files = part.files()
     with progress(None, "Encoding again", total=part.count()) as bar:
         while names := [file.name for file in islice(files, FILES_AT_ONCE)]:
-            for numbers, features in _encode_sightings(model, part.sightings_in(names), changes.unreadable):
+            for numbers, features in encode(model, part.sightings_in(names), changes.unreadable):
                 yield numbers, features
                 changes.encoded_again += len(numbers)
                 bar.update(len(numbers))
+
+
+def _encode_crops(model: BaseEncoder, matches: list[Match], errors: list[str]) -> FeatureBatches:
+    with closing(model.embed_files(Path(), [match.path for match in matches])) as batches:
+        for batch in batches:
+            errors += batch.errors
+            yield [matches[place].number for place in batch.numbers], batch.features
 
 
 def _encode_sightings(model: BaseEncoder, matches: list[Match], errors: list[str]) -> FeatureBatches:
