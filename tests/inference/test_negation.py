@@ -72,6 +72,11 @@ READINGS = {
     "a man with no beard, mustache or glasses": "a man; NOT beard; NOT mustache; NOT glasses",
     "a man with no luggage except a backpack": "a man, with a backpack; NOT luggage",
     "a man in blue jeans and a top other than red": "a man in blue jeans and a top; NOT red top",
+    "blue jeans and a top other than red or green": "blue jeans and a top; NOT red top; NOT green top",
+    "men in a green t-shirt except those with a backpack": "men in a green t-shirt; NOT a backpack",
+    "men without hats except the one with a bag": "men; NOT hats; NOT a bag",
+    "a man with no hat wearing something other than jeans": "a man wearing something; NOT hat; NOT jeans",
+    "his jacket is not black, blue or gray jeans": "his jacket, blue or gray jeans; NOT black jacket",
     # Forms and shorthand
     "Hat: no Backpack: yes": "Backpack; NOT Hat",
     "Shirt: red Pants: blue Hat: N Shoulder bag: no": "Shirt: red, Pants: blue; NOT Hat; NOT Shoulder bag",

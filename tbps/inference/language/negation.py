@@ -17,6 +17,8 @@ SHORTHAND = (
     "jkt=jacket, t -shirt=t-shirt, n/a=unknown, w/o=without, w/out=without, bareheaded=no hat, other than=except, "
     "rather than=not, instead of=not, anything but=not, anyone but=not"
 )
+# After "except", these always say whom or what to leave out: "except those with a bag", "a top other than red".
+EXCLUDED = rf"(?:for )?(?:the one|those|with)|(?:dark |light )?(?:{'|'.join(COLOURS)}) *(?:[,.;]|$|or\b|with\b)"
 # These put other wordings into the words that the grammar knows.
 REWORDINGS = {rf"\b{short}\b": word for short, word in (pair.split("=") for pair in SHORTHAND.split(", "))} | {
     r"\bw/": "with ",
@@ -30,11 +32,11 @@ REWORDINGS = {rf"\b{short}\b": word for short, word in (pair.split("=") for pair
     r" ?[:=] *(?:yes|y|true)\b": "",
     r" ?[:=] *(?:n|false)\b": ": no",
     # An exception to a negation is wanted, as in "no luggage except a backpack".
-    r"(\b(?:no|not|without|\w+n\Wt)\b(?:(?!\b(?:and|any|every))[^.,;])*?),? except(?: for)?\b": r"\1, with",
+    r"(\b(?:no|not|without|\w+n['\u2019]t)\b(?: \w+ing)?(?:(?!\b(?:and|any|every|but\b|in\b|wear))[^.,;])*?),? except"
+    rf"(?! (?:{EXCLUDED}))(?: for)?\b": r"\1, with",
     # An exception to a colour is wanted, as in "all in black, except for his shoes".
-    rf"(\b(?:{'|'.join(COLOURS | vocabulary.SHADES)})\b(?:(?!any|every)[^.])*?)\bexcept(?: for)?\b"
-    rf"(?! (?:{'|'.join(COLOURS)}) *(?:[,.;]|$))"  # but not in "blue jeans, and a top other than red"
-    r"(?! (?:for )?(?:the one|those|with|(?:an? )?(?:bag|backpack|hat)))": r"\1with",
+    rf"(\b(?:{'|'.join(COLOURS | vocabulary.SHADES)})\b(?:(?!any|every)[^.])*?)\bexcept(?! (?:{EXCLUDED}))(?: for)?\b"
+    r"(?! (?:for )?(?:an? )?(?:bag|backpack|hat))": r"\1with",
 }
 GARMENT = rf"(?:(?:{'|'.join(ADJECTIVES)}) )+(?:{'|'.join(NOUNS)})\b"
 MINUS = re.compile(rf'(?<![^\s,;(])-(?:["“] *(\w[^"”]*)["”]|({GARMENT}|[^\W\d][^\s,;.)]*))', re.IGNORECASE)
@@ -81,7 +83,7 @@ WORDS_BY_TAG = {
 LINKS = "(?:[BWYi]|V(?!s)|[as]?e)*"  # "appear to be wearing", "the one with", "any kind of"
 THING = "[as]?(?:K+(?:&K+)?)?[wbv]{0,2}[CT]|[as]?K+e?(?![Kw])|(?<=Y)a?K*w{1,2}"  # "a red safety vest", "a red one"
 # Commas only belong to a list that ends with "or", and that has only colours, garments or carried things.
-MIDDLE = "(?<=K)(?:,K)+|(?:,a?C|(?<=T),a?T|,a?T(?=,?oa?C))*"
+MIDDLE = "(?<=aK)(?:,K)+|(?<=K)(?:,K)+(?=,?oK+[,.])|(?:,a?C|(?<=T),a?T|,a?T(?=,?oa?C))*"
 LISTED = f"(?:{THING})(?:(?:{MIDDLE}),?o{LINKS}(?:{THING}))*"
 WHERE = "(?:[pW]s?b|p(?=[,.]))?(?:B*v)?"  # "on his head", "is visible"
 NEGATION = re.compile(
