@@ -11,7 +11,10 @@ from dateutil import parser
 
 YEAR = r"(?:19[89]|20\d)\d"
 # In Camera_1_2026-03-01_14-00-00, the year begins a date, and does not end "Camera_1_2026".
-BEGINS_A_DATE = r"(?P<dash>[-_.])[01]\d(?P=dash)[0-3]\d\D{1,4}\d\d(?P<colon>\D?)\d\d(?P=colon)\d\d(?!\d)"
+BEGINS_A_DATE = (
+    r"(?!(?P<same>[-_.])\d\d(?:(?P=same)\d\d){5})"  # those are two times, as in 01-03-2026_10_15_00_10_16_00
+    r"(?P<dash>[-_.])[01]\d(?P=dash)[0-3]\d\D{1,4}\d\d(?:(?P<colon>\D?)\d\d(?P=colon)|[h/]\d\d\D)\d\d(?!\d)"
+)
 DATE = re.compile(
     rf"(?<!\d)(?:(?P<year>{YEAR})(?P<between>[-_./ Y]?)(?P<month>[01]\d)(?:(?P=between)|M?)(?P<day>[0-3]\d)"
     rf"|(?:\d\d?[-_. ](?:\d\d?|[A-Za-z]{{3,9}})|[A-Za-z]{{3,9}}[-_. ]\d\d?)[-_., ]+{YEAR}"

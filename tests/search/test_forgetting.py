@@ -507,10 +507,10 @@ def test_a_corrected_clock_brings_back_footage_whose_time_is_a_guess(update):
     assert people() == ["blue", "red"]
 
 
-@pytest.mark.parametrize("numbers", [("01", "02"), ("02", "02")], ids=["a counter", "a channel"])
+@pytest.mark.parametrize("numbers", [("01", "02"), ("02", "02"), ("02_0005", "02_0006")])
 def test_a_forgotten_walk_stays_out_of_the_next_file_whatever_its_number_means(numbers, update):
-    if numbers[0] == numbers[1]:
-        write_video("clips/2026-03-01_14-00-00_01.mp4", FIRST_SIX[:30], who=["blue"])
+    if numbers[0].startswith("02"):  # a channel, and not a counter
+        write_video(f"clips/2026-03-01_14-00-00_01{numbers[0][2:]}.mp4", FIRST_SIX[:30], who=["blue"])
     write_video(f"clips/2026-03-01_14-00-00_{numbers[0]}.mp4", FIRST_SIX[:30], who=["red"])
     update(detect=True)
     forget_red()

@@ -328,7 +328,7 @@ class Adder:
         ends_with_people = "ending IS NOT NULL AND taken + length BETWEEN ? AND ?"
         ended = self.store.files_where(ends_with_people, file.taken - FILE_GAP, file.taken + FILE_GAP)
         # The number at a name's end may be a counter or a channel. So of several files, take the one that ends alike.
-        ended.sort(key=lambda one: -len(os.path.commonprefix([one.name[::-1], file.name[::-1]])))  # noqa: RUF071
+        ended.sort(key=lambda one: [a != b for a, b in zip(reversed(one.name), reversed(file.name), strict=False)])
         for earlier in ended:
             if earlier.ending and earlier.length and series_of(os.fsdecode(earlier.name)) == series:
                 tracks = {match.sighting: match.track for match in self.store.sightings_in([earlier.name])}
