@@ -52,7 +52,7 @@ class TwoBranch(Model):
         return [
             {"params": groups["heads"], "lr": self.settings.lr, "weight_decay": 0.0},
             {"params": groups["image_model"], "lr": branch_rate, "weight_decay": self.settings.wd},
-            {"params": groups["language_model"], "lr": branch_rate, "weight_decay": 0.0},
+            {"params": groups["language_model"], "lr": branch_rate * self.settings.text_lr_factor, "weight_decay": 0.0},
         ]
 
 

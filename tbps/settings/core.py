@@ -248,6 +248,7 @@ class CoreSettings(BaseModel):
     )
     lr: float = update(2e-4, "learning rate of the heads, or of the towers with --backbone", gt=0, common=True)
     branch_lr_factor: float = update(0.1, "multiplies --lr for the CNN and the text model", ge=0, used=_has_cnn)
+    text_lr_factor: float = update(1.0, "multiplies the text model's rate once more", ge=0, used=_has_cnn)
     head_lr_factor: float = update(1.0, "multiplies --lr for the heads", ge=0, used=_has_towers)
     bias_lr_factor: float = update(1.0, "multiplies --lr for the towers' biases", ge=0, used=_has_towers)
     layer_decay: float = update(1.0, "layer-wise learning rate decay", gt=0, le=1, used=_has_towers)

@@ -42,6 +42,7 @@ BEFORE_IT_EXISTED: Flags = {
     "fields": [],
     "epoch_steps": 0,
     "hard_negatives": 0,
+    "text_lr_factor": 1.0,
 }
 # What an index of an untuned backbone used, if it does not record these.
 OLD_INDEX_DEFAULTS = {

@@ -75,6 +75,12 @@ def test_a_vocabulary_file_is_read_without_running_code(data):
         _ = CuhkPedes(data, data, "train", 100, vocab_path="bad.pkl").vocabulary
 
 
+def test_the_text_models_learning_rate_can_be_lowered_alone(args):
+    args.text_lr_factor = 0.2
+    groups = config.network_config(args, "train")[1].param_groups
+    assert [group["lr"] for group in groups] == pytest.approx([2e-4, 2e-5, 4e-6])
+
+
 def test_network_config_makes_nafs_three_groups(args, caplog):
     caplog.set_level(logging.INFO)
     extra, more = torch.nn.Parameter(torch.ones(2)), torch.nn.Linear(1, 1)
