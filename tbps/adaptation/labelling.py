@@ -172,7 +172,7 @@ def write_rows(out: Path, rows: Iterator[TextRow]) -> None:
 
 
 def _cells(row: TextRow) -> list[str]:
-    """An apostrophe would change a path. A leading "./" keeps it from being a formula, and names the same file."""
+    """Gives a row's cells. A path that looks like a formula gets "./", since an apostrophe would name another file."""
     return [f"./{cell}" if key == "image" and as_text(cell) != cell else cell for key, cell in row.items()]
 
 

@@ -205,8 +205,8 @@ class Tracker:
         """Expects those who were in sight at the end of the recorder's previous file, which had this `length`.
 
         `number_of` gives the number of the track that one of that file's sightings belongs to. If it has none any
-        more, the person has been forgotten, unless it lies before the second `kept_from`, and so has merely expired.
-        An unconfirmed track was never stored.
+        more, the person has been forgotten. That does not hold for an unconfirmed track, which was never stored, or
+        for a sighting that has expired. Those lie less than `kept_from` seconds into that file.
         """
         for tracklet in _STORED.validate_python(state):
             if tracklet.sightings and not tracklet.doubtful:

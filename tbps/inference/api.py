@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from tbps.inference.encoder import ModelRecord
-from tbps.inference.onnx import OnnxEncoder
+from tbps.inference.onnx import CHOSEN_AT_USE, OnnxEncoder
 from tbps.models.export_format import DESCRIPTION, UNFINISHED, ExportInfo, find_export, is_hub_id, recorded_place
 from tbps.settings import OLD_INDEX_DEFAULTS, load_named_plugins
 from tbps.settings.scopes import check_keywords
@@ -42,8 +42,8 @@ def open_model(
     """
     folder = find_export(path) if path else None
     if path and folder and (info := ExportInfo.read(folder)).format == "onnx":
-        ranking = {name: value for name, value in (defaults or {}).items() if name in ("look_alikes", "check_outfits")}
-        return OnnxEncoder(folder, info, {**ranking, **settings}, {"model_path": recorded_place(path, folder)})
+        not_fixed = {name: value for name, value in (defaults or {}).items() if name in CHOSEN_AT_USE}
+        return OnnxEncoder(folder, info, {**not_fixed, **settings}, {"model_path": recorded_place(path, folder)})
 
     from tbps.inference.pytorch import TorchEncoder
     from tbps.models.checkpoint import open_checkpoint
