@@ -73,7 +73,7 @@ class File:
     # Where `scan_video` can go on, as JSON. With `LAST_STABLE` in it, the scan is finished, and goes on if the file
     # grows. Without that key, it was interrupted. With None, a changed file is scanned from its start.
     progress: str | None = None
-    ending: str | None = None  # the tracker's state after a video's last frame, if anyone was still in sight
+    ending: str | None = None  # the tracker's state after a video's last frame: who was still in sight
     problem: str = ""  # why some or all of it was left out. Every update repeats this
     is_held_back: bool = False  # it may show someone who has been forgotten
 

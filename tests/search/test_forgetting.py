@@ -518,6 +518,32 @@ def test_a_forgotten_walk_stays_out_of_the_next_file_whatever_its_number_means(n
     assert "1 people who were forgotten" in update().err
 
 
+@pytest.mark.parametrize("removal", ["deleted", "forgotten", "expired"])
+def test_a_forgotten_walk_stays_out_of_the_next_file_after_its_own_has_gone(removal, update):
+    write_video("clips/gate_20260301_150000.mp4", FIRST_SIX[:10], who=[])
+    first = write_video("clips/gate_20260301_140000.mp4", FIRST_SIX[:30])
+    update(detect=True)
+    forget_red()
+    if removal == "deleted":
+        first.unlink()
+        update()
+    elif removal == "forgotten":
+        forget("index", first)
+    else:
+        forget("index", before="2026-03-01 14:00:04", yes=True)
+    write_video("clips/gate_20260301_140003.mp4", FIRST_SIX[:30], since=3)
+    assert "1 people who were forgotten" in update().err
+    assert people() == ["blue"]
+
+
+def test_a_track_does_not_go_on_in_another_channel_that_was_empty(update):
+    write_video("clips/2026-03-01_14-00-00_01.mp4", FIRST_SIX[:30], who=["red"])
+    write_video("clips/2026-03-01_14-00-00_02.mp4", FIRST_SIX[:30], who=[])
+    write_video("clips/2026-03-01_14-00-03_02.mp4", FIRST_SIX[:30], who=["red"], since=3)
+    update(detect=True)
+    assert people() == ["red", "red"]
+
+
 def test_a_walk_across_the_cut_off_goes_on_in_the_next_file(update):
     write_video("clips/gate_20260301_150000.mp4", FIRST_SIX[:10], who=[])
     update(detect=True)

@@ -23,13 +23,13 @@ from tbps.datasets.images import load_image, perceptual_hash
 from tbps.footage.clocks import GUESS, local_time
 from tbps.footage.detection import FRAME_SIZE, Detection
 from tbps.footage.files import FoundFile, describe_kinds
-from tbps.footage.names import camera_of, series_of
+from tbps.footage.names import camera_of
 from tbps.footage.scanning import scan_pictures, scan_video
 from tbps.footage.tracking import Tracker, mark_forgotten
 from tbps.footage.tracks import Appearance, Sighting, Track
 from tbps.footage.video import Video, is_video
 from tbps.inference.encoder import Arrays, BaseEncoder
-from tbps.search.indexing.erasures import Erasures, ForgottenVideo, Screening
+from tbps.search.indexing.erasures import Erasures, ForgottenVideo, Screening, series_digest
 from tbps.search.records import LAST_STABLE, File, TracksByFile
 from tbps.search.stores.store import Store
 from tbps.utils import UnreadableImage, UnreadableVideo, file_digest
@@ -309,9 +309,8 @@ class Adder:
                 stored_progress = progress
                 unstored = []
 
-        in_sight = tracker.state()
         file = self._timed(file, video, video.length)
-        file = replace(file, ending=json.dumps(in_sight) if in_sight else None, problem=video.damage())
+        file = replace(file, ending=json.dumps(tracker.state()), problem=video.damage())
         if not resumed and screening.is_in_doubt(_crops_of(unstored)):
             self._hold_back(file, IN_DOUBT)
             return
@@ -324,17 +323,21 @@ class Adder:
 
     def _carry_over(self, tracker: Tracker, file: File) -> None:
         """Lets the tracks of the recorder's previous file go on in this one."""
-        series = series_of(os.fsdecode(file.name))
-        ends_with_people = "ending IS NOT NULL AND taken + length BETWEEN ? AND ?"
-        ended = self.store.files_where(ends_with_people, file.taken - FILE_GAP, file.taken + FILE_GAP)
+        series = series_digest(file)
+        ends_at_its_start = "ending IS NOT NULL AND taken + length BETWEEN ? AND ? ORDER BY abs(taken + length - ?)"
+        ended = self.store.files_where(ends_at_its_start, file.taken - FILE_GAP, file.taken + FILE_GAP, file.taken)
         # The number at a name's end may be a counter or a channel. So of several files, take the one that ends alike.
         ended.sort(key=lambda one: [a != b for a, b in zip(reversed(one.name), reversed(file.name), strict=False)])
         for earlier in ended:
-            if earlier.ending and earlier.length and series_of(os.fsdecode(earlier.name)) == series:
+            if earlier.ending and earlier.length and series_digest(earlier) == series:
                 tracks = {match.sighting: match.track for match in self.store.sightings_in([earlier.name])}
                 kept_from = self.kept_from - earlier.taken  # in seconds into that file
                 tracker.carry_over(json.loads(earlier.ending), earlier.length, tracks.get, kept_from)
-                return
+                break
+        for erased in self.erasures.endings:  # of a previous file that has been deleted, or has expired
+            if erased.name == series and abs(erased.frame / 1000 - file.taken) <= FILE_GAP:
+                length, forgotten = json.loads(erased.look)
+                tracker.carry_over(forgotten, length, lambda _: None)
 
 
 def without_people(progress: str, sightings: Collection[Sighting] = (), tracks: Collection[int | None] = ()) -> str:

@@ -1,11 +1,13 @@
 """An erasure is what an index keeps of the forgotten, so that it can recognise them in the files of later updates.
 
 `forget` leaves them (forgetting.py), and each update screens its files for them (adding.py). They hold digests, boxes
-and perceptual hashes, but no name, no picture and no features. `Erasure` lists the five kinds.
+and perceptual hashes, but no name, no picture and no features. `Erasure` lists the six kinds.
 
 A box is enough to keep out a whole track: the tracker marks each track that has such a box as `forgotten`.
 """
 
+import json
+import os
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -17,8 +19,9 @@ from PIL import Image
 
 from tbps.datasets.images import are_copies, are_dressed_alike, hash_rows, matches_hash, mirrored_hash, perceptual_hash
 from tbps.footage.detection import box_iou
+from tbps.footage.names import series_of
 from tbps.footage.tracks import Appearance, Box, FrameRef
-from tbps.search.records import ErasureRow
+from tbps.search.records import ErasureRow, File
 from tbps.utils import digest
 
 SAME_BOX = 0.5  # intersection over union
@@ -41,6 +44,15 @@ class ErasedFrame:
 
     frame: int
     pixels: int | None  # the frame's checksum
+
+
+@dataclass(frozen=True)
+class ErasedEnding:
+    """Keeps the forgotten who were in sight at a video's end out of the next one, once its `File.ending` has gone."""
+
+    name: int  # a digest of the video's `series_of`
+    frame: int  # when it ended, in milliseconds since 1970
+    look: bytes  # as JSON, the video's length and the tracker's state of those people
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +95,7 @@ class ErasedAppearance(ErasedBox):
     whole_file: bool = False  # their video was forgotten as a whole, so all of a file that shows this stays out
 
 
-Erasure = ErasedFile | ErasedFrame | ErasedCrop | ErasedBox | ErasedAppearance
+Erasure = ErasedFile | ErasedFrame | ErasedEnding | ErasedCrop | ErasedBox | ErasedAppearance
 
 
 def to_row(erasure: Erasure) -> ErasureRow:
@@ -97,10 +109,24 @@ def from_row(row: ErasureRow) -> Erasure:
     if row.box:
         kind = ErasedAppearance if row.region and row.look else ErasedBox
     elif row.frame is not None:
-        kind = ErasedFrame
+        kind = ErasedEnding if row.look else ErasedFrame
     elif row.pixels is None and row.look is None and row.number is None:
         kind = ErasedFile
     return kind(**{field.name: getattr(row, field.name) for field in fields(kind)})
+
+
+def erased_endings(files: Iterable[File]) -> Iterator[ErasureRow]:
+    """Gives the erasures that have to stay when these files' endings go."""
+    for file in files:
+        forgotten = [tracklet for tracklet in json.loads(file.ending or "[]") if tracklet["unwanted"]]
+        if forgotten and file.length:
+            end = round(1000 * (file.taken + file.length))
+            yield to_row(ErasedEnding(series_digest(file), end, json.dumps([file.length, forgotten]).encode()))
+
+
+def series_digest(file: File) -> int:
+    """Gives a digest that the files of one camera share."""
+    return digest(os.fsencode(series_of(os.fsdecode(file.name))))
 
 
 def pixel_checksum(picture: Image.Image) -> int:
@@ -125,6 +151,7 @@ class Erasures:
         self.paths = {file.name for file in files}
         self.contents = ({file.content for file in files} | {crop.content for crop in crops}) - {None}
         self.frames = {erasure for erasure in erasures if isinstance(erasure, ErasedFrame)}
+        self.endings = [erasure for erasure in erasures if isinstance(erasure, ErasedEnding)]
         self.crop_hashes = _hashes_of(crops)
         self.appearances = [erasure for erasure in boxes if isinstance(erasure, ErasedAppearance)]
         self.regions = np.array([erasure.region for erasure in self.appearances]).reshape(-1, 4)

@@ -41,6 +41,7 @@ from tbps.search.indexing.erasures import (
     Erasure,
     Erasures,
     Screening,
+    erased_endings,
     folder_digest,
     pixel_checksum,
     to_row,
@@ -131,7 +132,9 @@ def _leave_erasures_of_expired(store: Store, before: float) -> None:
         tracks = _tracks(part.seen_before(before, RECOGNISED_EXPIRED)[1])
         looks = [one for track in tracks for one in _looks(track) if track[0].time is None or _is_passing(one, track)]
         # In place of a track's number, `person` holds minus the time, by which `Store.expire` later drops the erasure.
-        part.erase((), erasures=[to_row(replace(look, person=-int(before))) for look in looks])
+        rows = [to_row(replace(look, person=-int(before))) for look in looks]
+        ended = part.files_where("ending IS NOT NULL AND taken + length < ?", before)
+        part.erase((), erasures=[*rows, *erased_endings(ended)])
 
 
 def _add_number(plans: list["_Plan"], target: int | str) -> None:
@@ -271,14 +274,15 @@ class _Plan:
             if is_empty:
                 erasures.append(ErasedFile(content=file.digest))
             # A walk that the file's end cuts off is kept out of the recorder's next file by this record's `ending`.
-            if is_empty and not file.ending:
+            if is_empty and not json.loads(file.ending or "[]"):
                 removed.add(file.name)
             elif file.ending or file.progress:  # the record stays, and these people's clothes have to leave it
                 ending = file.ending and json.dumps(mark_forgotten(json.loads(file.ending), forgotten))
                 state = file.progress and without_people(file.progress, forgotten, self.matches)
                 self.store.replace_files({file.name: replace(file, ending=ending, progress=state)})
         erased = self.matches | {match.number: match for match in self.store.sightings_in(removed)}
-        self.store.erase(removed, self.matches, map(to_row, erasures))
+        rows = [*map(to_row, erasures), *erased_endings(self.store.files_named(removed))]
+        self.store.erase(removed, self.matches, rows)
         new = {name for name in self.files if not self.earlier.has_file(name) and not self.earlier.has_folder_of(name)}
         return len(erased), new | {match.file.name for match in erased.values()}
 

@@ -20,7 +20,7 @@ from tbps.footage.names import DATE_FOLDER
 from tbps.footage.tracks import FrameRef
 from tbps.footage.video import Video, damage_message, has_frames, is_video
 from tbps.search.indexing.adding import Adder, Changes, StartAgain
-from tbps.search.indexing.erasures import Erasures
+from tbps.search.indexing.erasures import Erasures, erased_endings
 from tbps.search.indexing.models import IndexModel, change_model, check_model, prompts_of
 from tbps.search.records import CLOCK_RULES, LAST_STABLE, File, IndexInfo
 from tbps.search.stores import legacy
@@ -219,7 +219,7 @@ def _clear_unread(store: Store, listing: "Listing") -> None:
 def _drop(store: Store, listing: "Listing", changes: Changes) -> None:
     changes.dropped += len(listing.gone())
     for names in listing.lost():
-        store.erase(names)
+        store.erase(names, erasures=erased_endings(store.files_named(names)))
     if any(listing.lost()):
         try:
             store.scrub(quickly=True)
