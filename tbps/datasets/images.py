@@ -32,15 +32,16 @@ warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
 
 @contextmanager
 def _opened(path: Path, content: bytes | None = None) -> Iterator[Image.Image]:
-    too_large = UnreadableImage(f"The image {path} exceeds the limit of {limits.IMAGE_PIXELS:,} pixels. Shrink it.")
     try:
         with Image.open(path if content is None else io.BytesIO(content), formats=FORMATS) as image:
             if image.width * image.height > limits.IMAGE_PIXELS:
-                raise too_large
+                raise Image.DecompressionBombError  # as Pillow does past its own limit
             yield image
     except Image.DecompressionBombError:
-        raise too_large from None
-    except (UnreadableImage, MemoryError):
+        raise UnreadableImage(
+            f"The image {path} exceeds the limit of {limits.IMAGE_PIXELS:,} pixels. Shrink it."
+        ) from None
+    except MemoryError:
         raise
     except Exception as error:  # each format's decoder has errors of its own
         is_file = os.path.isfile(path)  # noqa: PTH113 (pathlib's fails in a folder that is locked)
