@@ -114,9 +114,8 @@ class PairDataset(Dataset):
         """Word to index, from `vocab_path` or else from the training split, whichever split this is."""
         if self.vocab_path:
             return read_vocabulary(self.vocab_path)
-        if self.split == "train":
-            return build_vocabulary(self.captions, self.min_word_count)
-        return build_vocabulary(self._read().table_of("train").captions, self.min_word_count)
+        captions = self.captions if self.split == "train" else self._read().table_of("train").captions
+        return build_vocabulary(captions, self.min_word_count)
 
     def label_cameras(self) -> None:
         """Gives each sample a `camera`. An id such as gate/17 names its camera before its last slash."""

@@ -29,9 +29,9 @@ IMAGENET = Statistics((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 to_pixels: Callable[[Image.Image], Tensor] = functional.pil_to_tensor  # gives [3, H, W] uint8
 
 
-def resize(image: Image.Image, size: Sequence[int], resample: int = Image.Resampling.BILINEAR) -> Image.Image:
+def resize(image: Image.Image, size: Sequence[int]) -> Image.Image:
     """Stretches an image to `size`, which is height and width."""
-    return image.resize((size[1], size[0]), resample)
+    return image.resize((size[1], size[0]), Image.Resampling.BILINEAR)
 
 
 def normalised(image: Image.Image) -> torch.Tensor:
