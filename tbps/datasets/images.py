@@ -146,9 +146,9 @@ def _colours(image: Image.Image) -> bytes:
     return image.resize((2, 4), Image.Resampling.BOX).tobytes()
 
 
-def mirrored_hash(image: Image.Image) -> bytes:
-    """Gives the perceptual hash of its mirror image."""
-    return perceptual_hash(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT))
+def hash_both_ways(image: Image.Image) -> bytes:
+    """Gives the perceptual hash of the image, followed by that of its mirror image."""
+    return perceptual_hash(image) + perceptual_hash(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT))
 
 
 def hash_rows(hashes: bytes) -> np.ndarray:

@@ -19,9 +19,9 @@ from tbps.datasets import SPLITS, Fault
 from tbps.datasets.images import (
     PERCEPTUAL_HASH_BYTES,
     has_sound_header,
+    hash_both_ways,
     hash_rows,
     load_image,
-    mirrored_hash,
     perceptual_hash,
 )
 from tbps.datasets.records import PackedStrings
@@ -175,12 +175,8 @@ def perceptual_hashes(root: Path, paths: Sequence[str], *, mirrored: bool = Fals
 
     If `mirrored`, each row is followed by that of the picture's mirror image.
     """
-
-    def describe(path: Path) -> bytes:
-        image = load_image(path, enough=(256, 256))
-        return perceptual_hash(image) + (mirrored_hash(image) if mirrored else b"")
-
-    hashes = scan_images(root, paths, describe).features
+    hash_of = hash_both_ways if mirrored else perceptual_hash
+    hashes = scan_images(root, paths, lambda path: hash_of(load_image(path, enough=(256, 256)))).features
     return hash_rows(b"".join(hashes.get(path, bytes((1 + mirrored) * PERCEPTUAL_HASH_BYTES)) for path in paths))
 
 

@@ -17,7 +17,7 @@ from itertools import accumulate, compress
 import numpy as np
 from PIL import Image
 
-from tbps.datasets.images import are_copies, are_dressed_alike, hash_rows, matches_hash, mirrored_hash, perceptual_hash
+from tbps.datasets.images import are_copies, are_dressed_alike, hash_both_ways, hash_rows, matches_hash, perceptual_hash
 from tbps.footage.detection import box_iou
 from tbps.footage.names import series_of
 from tbps.footage.tracks import Appearance, Box, FrameRef
@@ -205,7 +205,7 @@ class Screening:
         """Says whether this crop is a copy of a forgotten one."""
         if self._own and pixel_checksum(picture) in {erasure.pixels for erasure in self._own}:
             return True
-        hashes = hash_rows(perceptual_hash(picture) + mirrored_hash(picture))
+        hashes = hash_rows(hash_both_ways(picture))
         return any(are_copies(self._known.crop_hashes, phash[None]).any() for phash in hashes)
 
     def knows_stored(self, appearance: Appearance, box: Box | None) -> bool:
