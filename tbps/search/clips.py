@@ -14,14 +14,14 @@ from tbps.footage.clocks import local_time
 from tbps.footage.detection import as_box
 from tbps.footage.tracks import Box
 from tbps.footage.video import THREADS, Video
-from tbps.search.pictures import check_file, draw_box
+from tbps.search.pictures import check_file, shrink_and_mark
 from tbps.search.records import Match
 from tbps.search.stores.store import Store
 from tbps.utils import UnreadableVideo, UserError, check_writable, write_bytes
 
 LEAD_SECONDS = 2  # before the person appears, and after they have gone
 LONGEST_SECONDS = 60
-LARGEST_SIDE = 1280
+LARGEST_SIZE = (1280, 1280)
 MOST_FPS = 15
 BOX_SECONDS = 0.25  # how long a box stays before and after the frames in which it is known
 TICK = Fraction(1, 1000)
@@ -109,10 +109,7 @@ def _frames(track: Sequence[Match], first: float, last: float) -> Iterator[tuple
                 if time >= max(first - TICK, latest + 0.9 / MOST_FPS):
                     image = video.picture(frame, as_played=refs[0].as_played)[0]
                     latest = time
-                    width = image.width
-                    image.thumbnail((LARGEST_SIDE, LARGEST_SIDE), Image.Resampling.BILINEAR)
-                    if box := _box_at(time, steps, own):
-                        draw_box(image, box, image.width / width)
+                    shrink_and_mark(image, LARGEST_SIZE, _box_at(time, steps, own), Image.Resampling.BILINEAR)
                     yield time, image
 
 

@@ -53,22 +53,20 @@ def read_whole(match: Match, enough: tuple[int, int] | None = None) -> Image.Ima
 
 def read_picture(match: Match, size: tuple[int, int] | None = None, *, whole_frame: bool = False) -> Image.Image:
     """Reads the person, or the `whole_frame` with their box drawn. With a `size`, it is shrunk to fit that."""
-    box = match.box
-    image = read_whole(match, None if box else size)
-    if box and not whole_frame:
-        image = image.crop(box)
-    width = image.width
-    if size:
-        image.thumbnail(size)
-    if box and whole_frame:
-        draw_box(image, box, image.width / width)
+    image = read_whole(match, None if match.box else size)
+    if match.box and not whole_frame:
+        image = image.crop(match.box)
+    shrink_and_mark(image, size or image.size, match.box if whole_frame else None, Image.Resampling.BICUBIC)
     return image
 
 
-def draw_box(image: Image.Image, box: Box, scale: float) -> None:
-    """Draws a box around a person. `scale` is by how much the image has been shrunk."""
-    pen = ImageDraw.Draw(image)
-    line = max(2, round(max(image.size) / 400))
-    left, top, right, bottom = (scale * side for side in box)
-    for margin, colour in ((line + 1, "black"), (line, "yellow")):  # shows on any background
-        pen.rectangle((left - margin, top - margin, right + margin - 1, bottom + margin - 1), None, colour, line)
+def shrink_and_mark(image: Image.Image, size: tuple[int, int], box: Box | None, resample: Image.Resampling) -> None:
+    """Shrinks an image to fit `size`, and draws any `box`, which is given in the pixels of the full image."""
+    width = image.width
+    image.thumbnail(size, resample)
+    if box:
+        pen = ImageDraw.Draw(image)
+        line = max(2, round(max(image.size) / 400))
+        left, top, right, bottom = (image.width / width * side for side in box)
+        for margin, colour in ((line + 1, "black"), (line, "yellow")):  # shows on any background
+            pen.rectangle((left - margin, top - margin, right + margin - 1, bottom + margin - 1), None, colour, line)
