@@ -6,7 +6,6 @@ far from pictures, so no one depth suits every query. Here a search goes on unti
 """
 
 import math
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -42,8 +41,8 @@ ALTER TABLE sightings_{block} ALTER embedding SET STATISTICS 0, ALTER place SET 
     ALTER other_features SET STATISTICS 0, OWNER TO {owner};
 """
 # A rewritten table keeps the deleted rows that an older transaction can still see, be it a standby's.
-OLDER_TRANSACTIONS = """
-SELECT count(*) FROM (
+NONE_OLDER = """
+SELECT count(*) = 0 FROM (
     SELECT backend_xid FROM pg_stat_activity WHERE usesysid IS NOT NULL
     UNION ALL SELECT backend_xmin FROM pg_stat_activity WHERE pid != pg_backend_pid() AND usesysid IS NOT NULL
         AND coalesce(datname = current_database(), true)
@@ -152,11 +151,8 @@ def scrub(database: Database) -> None:
             connection.run("DELETE FROM folders WHERE NOT EXISTS (SELECT FROM files WHERE folder = folders.id)")
             _drop_empty_blocks(connection)
             transaction = connection.value("SELECT pg_current_xact_id()::xid::text")
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while connection.value(OLDER_TRANSACTIONS, transaction):
-            if time.monotonic() > deadline:
-                raise StoreError(f"An older transaction on {database}, such as a backup, still holds the erased rows")
-            time.sleep(0.05)
+        held = StoreError(f"An older transaction on {database}, such as a backup, still holds the erased rows")
+        connection.wait_until(NONE_OLDER, transaction, seconds=PATIENCE_SECONDS, otherwise=held)
         for block, changed in blocks:
             with suppress(psycopg.errors.UndefinedTable):  # it has been dropped
                 _rewrite_block(connection, block)

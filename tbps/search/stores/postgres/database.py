@@ -82,14 +82,18 @@ class Connection(psycopg.Connection[tuple[Any, ...]], Sql):
     def __del__(self, *_: object) -> None:
         """Spares an idle connection psycopg's warning. It is closed all the same, though not by a forked worker."""
 
-    def take_lock(self, key: int, seconds: float = math.inf, *, shared: bool = False) -> None:
-        """Takes an advisory lock until the session ends. It polls, as a query that waits keeps erased rows alive."""
-        attempt = (SHARED_LOCK if shared else EXCLUSIVE_LOCK).format(lock=LOCK_SPACE, queue=QUEUE_SPACE, key=key)
+    def wait_until(self, query: str, *values: object, seconds: float, otherwise: Exception) -> None:
+        """Repeats a query until it gives true. It polls, as a query that waits keeps erased rows alive."""
         deadline = time.monotonic() + seconds
-        while not self.value(attempt):
+        while not self.value(query, *values):
             if time.monotonic() > deadline:
-                raise psycopg.errors.LockNotAvailable
+                raise otherwise
             time.sleep(0.05)
+
+    def take_lock(self, key: int, seconds: float = math.inf, *, shared: bool = False) -> None:
+        """Takes an advisory lock until the session ends."""
+        attempt = (SHARED_LOCK if shared else EXCLUSIVE_LOCK).format(lock=LOCK_SPACE, queue=QUEUE_SPACE, key=key)
+        self.wait_until(attempt, seconds=seconds, otherwise=psycopg.errors.LockNotAvailable())
 
     def use_pgvector(self) -> None:
         """Makes the tables and pgvector's types known by their bare names. With no index, there may be no pgvector."""
