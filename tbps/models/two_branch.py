@@ -107,18 +107,13 @@ class Cnn(nn.Module):
     def load_pretrained(self, parts: PretrainedParts) -> None:
         """Loads ImageNet's weights, or `--model_path`."""
         settings = parts.settings
-        on_hub = f"timm/{settings.image_model}.{settings.imagenet_weights}_in1k"
-        name = settings.model_path or ("" if settings.image_model == "mobilenet_v2" else on_hub)
         if not settings.model_path and (not settings.pretrained or settings.image_model == "resnet_tiny"):
             return
-        weights = _read_weights(name, parts)
-        name = name or "torchvision's MobileNetV2"
+        name, weights = _read_weights(parts)
         own = self.state_dict()
-        filled: dict[str, Tensor] = {}
-        for key, tensor in weights.items():  # a plain network's tensor fills its namesake in every branch
-            targets = [one for prefix in BRANCH_PREFIXES if (one := prefix + str(key).removeprefix("module.")) in own]
-            if targets and isinstance(tensor, Tensor):
-                filled.update(dict.fromkeys(targets, tensor))
+        tensors = {str(key).removeprefix("module."): one for key, one in weights.items() if isinstance(one, Tensor)}
+        # A plain network's tensor fills its namesake in every branch.
+        filled = {prefix + key: tensors[key] for key in tensors for prefix in BRANCH_PREFIXES if prefix + key in own}
         if not filled:
             hint = "--resume or --init_from" if "network" in weights else f"weights of {settings.image_model}"
             raise UserError(f"--model_path {name} fills no tensor of {settings.image_model}. Give it {hint}.")
@@ -133,12 +128,16 @@ class Cnn(nn.Module):
             log.warning("That file lacks %s (%d tensors in all), which stay random", missing[0], len(missing))
 
 
-def _read_weights(name: str, parts: PretrainedParts) -> dict[str, Tensor]:
+def _read_weights(parts: PretrainedParts) -> tuple[str, dict[str, Tensor]]:
+    """Gives the name of the CNN's starting weights, and their content."""
+    settings = parts.settings
     fix = "Check the connection, give --model_path a weights file, or start from random weights with --no_pretrained."
-    if not name:
+    if not settings.model_path and settings.image_model == "mobilenet_v2":
         url = torchvision.models.MobileNet_V2_Weights.DEFAULT.url
         with fetching(url, fix):
-            return torch.hub.load_state_dict_from_url(url, check_hash=True, weights_only=True)
+            weights = torch.hub.load_state_dict_from_url(url, check_hash=True, weights_only=True)
+        return "torchvision's MobileNetV2", weights
+    name = settings.model_path or f"timm/{settings.image_model}.{settings.imagenet_weights}_in1k"
     path = Path(name)
     is_file_name = path.suffix in (".pth", ".pt", ".tar", ".bin", ".safetensors")
     if not path.exists() and (is_file_name or split_revision(name)[0].count("/") != 1):
@@ -146,7 +145,7 @@ def _read_weights(name: str, parts: PretrainedParts) -> dict[str, Tensor]:
     with fetching(name, fix):
         file = path if path.is_file() else parts.file("model.safetensors", name)
     weights = read_tensor_file(file or path / "model.safetensors")
-    return weights.get("state_dict", weights)
+    return name, weights.get("state_dict", weights)
 
 
 # The text branches. Each gives an output for every position, [B, L, width].
