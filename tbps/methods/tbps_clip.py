@@ -60,7 +60,7 @@ class TbpsClip(DualEncoder):
 
     def build_objective(self) -> None:
         super().build_objective()
-        self.objective.register_parameter("log_scale", nn.Parameter(torch.tensor(self.pretrained_logit_scale)))
+        self.objective.register_parameter("log_scale", nn.Parameter(torch.tensor(self.parts["logit_scale"])))
 
     def logit_scale(self, settings: Settings) -> Tensor:
         scale = self.objective.get_parameter("log_scale").exp()

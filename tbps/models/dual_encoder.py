@@ -70,7 +70,7 @@ class DualEncoder(Model):
         frozen_text_layers = max(settings.frozen_layers, settings.frozen_text_layers)
         if parts.is_open_clip():
             backbone = parts.open_clip()
-            self.image_model = OpenClipImageTower(backbone, settings.activation_checkpointing)
+            self.image_model = OpenClipImageTower(backbone, settings.activation_checkpointing, parts.native_side())
             self.image_model.check_sizes(settings.image_size, settings.training_size)
             self.language_model = OpenClipTextTower(backbone, settings.activation_checkpointing)
         else:
@@ -80,7 +80,7 @@ class DualEncoder(Model):
             if parts.pretrained and hasattr(backbone, "logit_bias"):
                 parts.state["logit_bias"] = backbone.logit_bias.item()
         self.width = self.language_model.width
-        self.pretrained_logit_scale = parts.state.setdefault("logit_scale", backbone.logit_scale.item())
+        parts.state.setdefault("logit_scale", backbone.logit_scale.item())
 
         if min(settings.image_size) < (patch := self.image_model.patch):
             raise UserError(f"--image_size is smaller than one patch of {patch} pixels. Raise it.")

@@ -104,9 +104,9 @@ class Model(nn.Module):
         source = PretrainedParts(given, parts, captions)
         self.settings = self.decided_settings(given, source)
         self.build(source)
+        self.parts = source.state
         self.build_objective()
         self.hubness = Hubness(self.width, self.settings.hub_weight) if self.settings.hub_weight else None
-        self.parts = source.state
         if parts is None:
             self.load_pretrained(source)
         for name, values in self.inputs.statistics._asdict().items():

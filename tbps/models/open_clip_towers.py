@@ -102,10 +102,9 @@ class OpenClipImageTower(_Tower):
     kind = KIND
     patch = 16
 
-    def __init__(self, model: "CustomTextCLIP", recompute: bool) -> None:
+    def __init__(self, model: "CustomTextCLIP", recompute: bool, native_side: int) -> None:
         super().__init__(model.visual, recompute)
-        size = model.visual.image_size
-        self.native_side = size if isinstance(size, int) else size[0]
+        self.native_side = native_side
 
     @property
     @torch.no_grad()
