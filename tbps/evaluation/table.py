@@ -44,10 +44,9 @@ class ScoreTable:
         self.images = images
         self.width = len(images["embedding"])
         self.height = len(captions)
-        self._score = score
         self._encode_batch = encode_batch
         self._stages = [stage for stage in stages if stage.shortlist]  # for every image, `score` is quicker
-        self._is_shortlisted = any(stage.replaces_scores for stage in self._stages)
+        self._first_stage = _dot_product if any(stage.replaces_scores for stage in self._stages) else score
         self._group_size = batch_size * max(1, min(256, BLOCK_SCORES // self.width) // batch_size)
         self._batches_of = [chunks(group, batch_size) for group in chunks(captions, self._group_size)]
         self.spans = chunks(range(self.height), self._group_size)  # the rows of each group
@@ -109,11 +108,6 @@ class ScoreTable:
             self._features[group] = features
         return features
 
-    def _first_stage(self, texts: Features, images: Features) -> Tensor:
-        if self._is_shortlisted:
-            return (texts["embedding"] @ images["embedding"].T).cpu()
-        return self._score(texts, images)
-
     def final_scores(self, texts: Features) -> Tensor:
         """Scores these captions against every image, through the second stages."""
         scores = self._first_stage(texts, self.images)
@@ -125,6 +119,10 @@ class ScoreTable:
         if group in self._scores and not self._stages:
             return self._scores[group][:, span].clone()  # pickling a view would send all of its base
         return self._first_stage(self.texts(group), take(self.images, span))
+
+
+def _dot_product(texts: Features, images: Features) -> Tensor:
+    return (texts["embedding"] @ images["embedding"].T).cpu()
 
 
 def visual_neighbours(embeddings: Tensor) -> Tensor:
