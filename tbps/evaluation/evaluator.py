@@ -15,7 +15,6 @@ from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils.flop_counter import FlopCounterMode
 
 from tbps.evaluation.metrics import Ranking, make_result, trapezoid_map
-from tbps.evaluation.results import Direction
 from tbps.evaluation.split import EvalSplit, SplitContent
 from tbps.evaluation.table import ScoreTable, rank_photos
 from tbps.inference.encoder import BaseEncoder, as_array
@@ -27,7 +26,6 @@ from tbps.utils.results import MODEL_LABELLED, Example, Result, Summary
 from tbps.utils.tensors import Features, concatenate, take
 
 CMC_RANKS = 50
-MARKET_DIRECTIONS: tuple[Direction, ...] = ("t2i", "t2i_seen", "t2i_unseen", "i2i")
 EXAMPLES = 6  # typical queries, and as many failures
 
 
@@ -148,7 +146,7 @@ class ScoredSplit:
         if "i2i" in result:
             result["photo_gallery"] = int(split.photos.in_gallery.sum())
         if split.is_unseen is not None:  # Market-1501, whose published figures use this rule
-            scored = [direction for direction in MARKET_DIRECTIONS if direction in result]
+            scored = [direction for direction in rankings if direction in ("t2i", *result["queries"])]
             result["mAP_trapezoid"] = {direction: trapezoid_map(rankings[direction].ranked) for direction in scored}
         if split.model_labelled:
             result["caption_source"] = MODEL_LABELLED
