@@ -3,7 +3,6 @@
 import math
 import operator
 import warnings
-from collections.abc import Callable
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -14,8 +13,6 @@ from tbps.settings import ABSOLUTE_WARMUP, PER_STEP, Settings
 from tbps.utils import UserError
 
 CHANGES = {"reduce": operator.sub, "add": operator.add, "multi": operator.mul, "div": operator.truediv}
-
-Curve = Callable[[int], float]  # from the epoch or step to a factor of the base rate
 
 
 def ramp(settings: Settings, time: float, length: float) -> float:
@@ -30,65 +27,54 @@ def _half_cosine(share: float) -> float:
     return (1 + math.cos(math.pi * min(share, 1))) / 2
 
 
-def _annealed(settings: Settings, warmup: float, total: int, floor: float) -> Curve:
-    def curve(time: int) -> float:
-        if time < warmup:
-            return ramp(settings, time, warmup)
-        return floor + (1 - floor) * _half_cosine((time - warmup) / max(total - warmup, 1))
-
-    return curve
+def _annealed(settings: Settings, time: int, warmup: float, total: int, floor: float) -> float:
+    if time < warmup:
+        return ramp(settings, time, warmup)
+    return floor + (1 - floor) * _half_cosine((time - warmup) / max(total - warmup, 1))
 
 
-def _epoch_shape(settings: Settings) -> Curve:
+def _decayed(settings: Settings, epoch: int) -> float:
     decay = settings.epoches_decay
     ratio = settings.lr_decay_ratio
     if settings.lr_decay_type == "fixed":
-        return lambda epoch: 1.0
+        return 1.0
     if settings.scheduler == "cosine":
-        return lambda epoch: _half_cosine(epoch / settings.num_epoches)
+        return _half_cosine(epoch / settings.num_epoches)
     if settings.scheduler == "single_step" or (settings.scheduler == "step" and len(decay) == 1):
-        return lambda epoch: ratio ** (epoch // (decay[-1] if decay[-1] > 0 else settings.num_epoches))
-    return lambda epoch: ratio ** sum(milestone <= epoch for milestone in decay)
+        return ratio ** (epoch // (decay[-1] if decay[-1] > 0 else settings.num_epoches))
+    return ratio ** sum(milestone <= epoch for milestone in decay)
 
 
-def _per_epoch(settings: Settings, base_rate: float, floor: float) -> Curve:
+def _factor_at_epoch(settings: Settings, epoch: int, base_rate: float, floor: float) -> float:
     warmup = int(settings.warmup_epochs)
-    shape = _epoch_shape(settings)
     if settings.scheduler == "annealed_cosine":
-        return _annealed(settings, warmup, settings.num_epoches, floor)
+        return _annealed(settings, epoch, warmup, settings.num_epoches, floor)
     if settings.scheduler not in ABSOLUTE_WARMUP:
-        return lambda epoch: max(ramp(settings, epoch, warmup) * shape(epoch), floor if epoch >= warmup else 0)
-
-    def curve(epoch: int) -> float:
-        if epoch >= warmup:
-            factor = shape(epoch - warmup) if settings.warmup_recount else shape(epoch) / (shape(warmup) or 1)
-            return max(factor, floor)
-        if settings.warmup_type == "constant" or epoch == 0:
-            return settings.warmup_lr / (base_rate or 1)
-        return epoch / warmup
-
-    return curve
+        return max(ramp(settings, epoch, warmup) * _decayed(settings, epoch), floor if epoch >= warmup else 0)
+    if epoch < warmup:
+        is_absolute = settings.warmup_type == "constant" or epoch == 0
+        return settings.warmup_lr / (base_rate or 1) if is_absolute else epoch / warmup
+    if settings.warmup_recount:
+        return max(_decayed(settings, epoch - warmup), floor)
+    return max(_decayed(settings, epoch) / (_decayed(settings, warmup) or 1), floor)
 
 
-def _per_step(settings: Settings, steps_per_epoch: int, floor: float) -> Curve:
+def _factor_at_step(settings: Settings, step: int, steps_per_epoch: int, floor: float) -> float:
     total = settings.max_iters or steps_per_epoch * settings.num_epoches
     warmup = settings.warmup_iters or steps_per_epoch * settings.warmup_epochs
     if settings.scheduler == "constant_lr":
-        return lambda step: 1.0
+        return 1.0
     if settings.scheduler == "annealed_cosine_lr":
-        return _annealed(settings, warmup, total, floor)
+        return _annealed(settings, step, warmup, total, floor)
 
-    def milestones(step: int, spacing: int) -> int:
-        return max(0, int((min(step, total) - warmup) // spacing))
-
-    def shape(step: int) -> float:
-        if settings.scheduler == "warmup_cosine_lr":
-            return _half_cosine(step / total)
-        if settings.scheduler == "warmup_exp_decay_lr":
-            return settings.lr_decay_ratio ** milestones(step, max(1, int(settings.cycle_epochs * steps_per_epoch)))
-        return 1 - milestones(step, steps_per_epoch) / max(1, milestones(total, steps_per_epoch))
-
-    return lambda step: max(ramp(settings, step, warmup) * shape(step), floor if step > warmup else 0)
+    since_warmup = max(0, min(step, total) - warmup)
+    if settings.scheduler == "warmup_cosine_lr":
+        shape = _half_cosine(step / total)
+    elif settings.scheduler == "warmup_exp_decay_lr":
+        shape = settings.lr_decay_ratio ** (since_warmup // max(1, int(settings.cycle_epochs * steps_per_epoch)))
+    else:
+        shape = 1 - (since_warmup // steps_per_epoch) / max(1, (total - warmup) // steps_per_epoch)
+    return max(ramp(settings, step, warmup) * shape, floor if step > warmup else 0)
 
 
 def scheduler_for(optimizer: Optimizer, settings: Settings, steps_per_epoch: int, epoch: int, step: int) -> LRScheduler:
@@ -102,9 +88,10 @@ def scheduler_for(optimizer: Optimizer, settings: Settings, steps_per_epoch: int
     if settings.scheduler in PER_STEP:
         if not steps_per_epoch:
             raise UserError(f"--scheduler {settings.scheduler} moves each step: give lr_scheduler steps_per_epoch.")
-        return LambdaLR(optimizer, _per_step(settings, steps_per_epoch, floor), step - 1)
+        return LambdaLR(optimizer, lambda now: _factor_at_step(settings, now, steps_per_epoch, floor), step - 1)
     if settings.scheduler != "step" or settings.lr_decay_type == "fixed" or settings.warmup_epochs or floor:
-        return LambdaLR(optimizer, [_per_epoch(settings, rate, floor) for rate in base_rates], epoch - 1)
+        curves = [lambda now, rate=rate: _factor_at_epoch(settings, now, rate, floor) for rate in base_rates]
+        return LambdaLR(optimizer, curves, epoch - 1)  # type: ignore[arg-type]
     decay = settings.epoches_decay
     ratio = settings.lr_decay_ratio
     scheduler = StepLR(optimizer, decay[0], ratio) if len(decay) == 1 else MultiStepLR(optimizer, decay, ratio)
