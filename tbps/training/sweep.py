@@ -81,6 +81,7 @@ def _claimed(runs: list[SweepRun], failed: dict[str, str]) -> Iterator[tuple[Swe
                 _fail(run, failed, "")
             else:
                 log.info("Sweep: %s, run %d of %d", run.name, runs.index(run) + 1, len(runs))
+                (run.folder / ERROR).unlink(missing_ok=True)  # of an earlier attempt
                 yield run, claim
 
 
@@ -125,7 +126,6 @@ def _start(run: SweepRun, more: dict[str, object], at_once: int) -> subprocess.P
     path = [str(package_folder), *map(str, sys.path)]
     code = f"import sys; sys.path[:] = {path!r}; from {__name__} import work; sys.exit(work())"
     environment = os.environ | {"LOCAL_WORLD_SIZE": str(at_once)}  # the loaders then share the cores
-    (run.folder / ERROR).unlink(missing_ok=True)
     # Each run's train.log has its output in any case.
     output = None if at_once == 1 and log.isEnabledFor(logging.INFO) else subprocess.DEVNULL
     process = subprocess.Popen(
@@ -145,17 +145,12 @@ def _run_in_processes(runs: list[SweepRun], failed: dict[str, str]) -> None:
         stop_heartbeat()
     bar = progress(None, "Sweep", total=sum(not run.is_finished() for run in runs), unit="runs", disable=len(slots) < 2)
     with deferred_signals() as signals, ExitStack() as held, bar:
-        stopping = False
-        while True:
+        while not signals:
             for slot, more in enumerate(slots):
                 if slot not in running and not signals and (found := next(waiting, None)):
                     run, claim = found
                     held.callback(claim.release)
                     running[slot] = run, claim, held.enter_context(_start(run, more, len(slots)))
-            if signals and not stopping:
-                stopping = True
-                for _, _, process in running.values():
-                    process.send_signal(signals[0])
             if not running:
                 break
             time.sleep(0.1)
@@ -167,6 +162,11 @@ def _run_in_processes(runs: list[SweepRun], failed: dict[str, str]) -> None:
                     claim.release()
                     if process.returncode and not signals:
                         _fail(run, failed, f"its process ended with status {process.returncode}")
+        # Only a signal leaves any. Each must save its run before `held` closes its pipe, which would end it at once.
+        for _, _, process in running.values():
+            process.send_signal(signals[0])
+        for _, _, process in running.values():
+            process.wait()
     if signals:
         raise Interrupted("The sweep is stopped. The same command goes on from where each run was saved.", signals[0])
 

@@ -159,7 +159,6 @@ class SweepRun:
 
     def run(self, **more: object) -> None:
         """Trains or resumes, and then tests. A failure is written to error.txt, and raised."""
-        (self.folder / ERROR).unlink(missing_ok=True)
         try:
             flags: Flags = {**self.flags, **more}
             write_text(self.folder / STARTING_WEIGHTS, json.dumps(self.origin))
