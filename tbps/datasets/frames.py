@@ -41,7 +41,8 @@ def read_frames(image_dir: str, anno_dir: str, split: str, columns: Mapping[str,
     notes: list[str] = []
     rows: list[tuple[str, Record, TrueBox | None]] = []
     for path, file_split in layout.files.items():
-        rows += _frame_rows(AnnotationFile(path, named_roles(columns or {}), BOX_COLUMNS, notes=notes), file_split)
+        file = AnnotationFile(path, named_roles(columns or {}), BOX_COLUMNS, notes=notes)
+        rows += _frame_rows(file, file_split, layout.image_prefix(path))
     if any(record.split for _, record, _ in rows):
         if place := next((place for place, record, _ in rows if not record.split), ""):
             raise UserError(f"{place} has no split, though other rows have one. Fill it in.")
@@ -58,10 +59,10 @@ def read_frames(image_dir: str, anno_dir: str, split: str, columns: Mapping[str,
     return Frames(layout.folder.resolve().name, find_image_root(image_dir, layout, paths), notes, paths, boxes, queries)
 
 
-def _frame_rows(file: AnnotationFile, file_split: str) -> Iterator[tuple[str, Record, TrueBox | None]]:
+def _frame_rows(file: AnnotationFile, file_split: str, folder: str) -> Iterator[tuple[str, Record, TrueBox | None]]:
     """Yields each row's place in the file, its record and its box. The first fault is raised."""
     for raw in file.parts():
-        records, _, faults = check_rows(raw, file_split, needs_captions=False)
+        records, _, faults = check_rows(raw, file_split, folder, needs_captions=False)
         raise_first([fault for fault in faults if fault.kind != "empty_caption"][:1])
         box_columns = {key: raw.texts(key) for key in BOX_COLUMNS if key in raw.columns}
         for row, record in enumerate(records):

@@ -29,7 +29,7 @@ from tbps.datasets.records import (
     mapped_strings,
     number_identities,
 )
-from tbps.datasets.rows import check_rows, tidy_paths
+from tbps.datasets.rows import check_rows
 from tbps.utils import UserError, limits, log, read_json, write_json
 from tbps.utils.cache import cache_entry
 
@@ -113,14 +113,12 @@ class RecordReader:
                 path, named_roles(self.columns), [*map(column_key, self.fields)], self.faults, self.notes
             )
             for raw in file.parts_from_plugin(plugin) if plugin else file.parts():
-                rows, is_sound, faults = check_rows(raw, split, self.fields)
+                rows, is_sound, faults = check_rows(raw, split, self.layout.image_prefix(path), self.fields)
                 for fault in faults:
                     self._report(fault)
                 if self._most_faults and len(self.faults) >= self._most_faults:
                     return
                 rows = rows.where(is_sound)
-                if folder := self.layout.image_prefix(path):
-                    rows = replace(rows, paths=PackedStrings(tidy_paths(rows.paths.under(folder).array())))
                 self.are_tracks |= "source_box" in raw.headers
                 self._parts.append((count, f"{path}, {raw.label}", raw.numbers[is_sound]))
                 count += len(rows)

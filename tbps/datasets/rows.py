@@ -38,13 +38,15 @@ LIST_ITEM = re.compile(r"""(?:(?P<text>'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|nan|
 
 
 def check_rows(
-    raw: RawRows, file_split: str, fields: Sequence[str] = (), *, needs_captions: bool = True
+    raw: RawRows, file_split: str, folder: str, fields: Sequence[str] = (), *, needs_captions: bool = True
 ) -> tuple[RecordTable, np.ndarray, list[Fault]]:
     """Gives a record for each row, says which are sound, and lists the first fault of each row that has any.
 
-    `file_split` is for the rows that name no split. A row whose only fault is an "empty_caption" counts as sound.
+    `file_split` is for the rows that name no split, and `folder` is the file's `Layout.image_prefix`. A row whose only
+    fault is an "empty_caption" counts as sound.
     """
     written_paths = _first_text(raw, raw.roles["image"])
+    paths = PackedStrings(tidy_paths(written_paths))
     ids = _column(raw, raw.roles["id"][0]) if raw.roles["id"] else pa.nulls(len(raw))
     split_names = _first_text(raw, raw.roles["split"])
     captions, caption_rows = _flat_texts(raw, raw.roles["caption"])
@@ -57,7 +59,7 @@ def check_rows(
     count_by_row = partial(np.bincount, minlength=len(raw))
     is_model_labelled = pc.starts_with(_first_text(raw, [SOURCE_COLUMN]), "model", ignore_case=True)
     records = RecordTable(
-        paths=PackedStrings(tidy_paths(written_paths)),
+        paths=PackedStrings(tidy_paths(paths.under(folder).array())) if folder else paths,
         names=PackedStrings(_rewritten(_as_text(ids), r"\.0$", identity_text)),
         identities=np.arange(len(raw)),
         splits=_split_codes(split_names, file_split),

@@ -53,6 +53,12 @@ def test_the_rows_of_frames_get_the_same_check_but_need_no_caption():
         read_frames("set", "", "test")
 
 
+def test_frames_may_lie_in_a_folder_for_each_split():
+    text = "file_name,id,caption,box\na.png,7,red,1 2 3 4\n"
+    lay_out({"train/metadata.csv": text, "test/metadata.csv": text})
+    assert read_frames("set", "", "test").boxes == {"7": {"test/a.png": (1, 2, 3, 4)}}
+
+
 def test_the_size_of_a_frame_is_not_taken_for_that_of_a_box():
     lay_out({"a.csv": "image,width,height,x,y,w,h,id,caption\na.png,1920,1080,100,200,50,120,7,red"})
     assert read_frames("set", "", "test").boxes == {"7": {"a.png": (100, 200, 150, 320)}}
