@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from tabulate import tabulate
 
-from tbps.settings import METRICS, Settings, as_typed
+from tbps.settings import METRICS, Settings, as_typed, without_places
 from tbps.utils import EpochLine, Result
 
 Direction = Literal["t2i", "t2i_seen", "t2i_unseen", "t2i_reranked", "i2t", "i2i"]
@@ -77,7 +77,8 @@ def position(epoch: int, step: int | None, within_epoch: bool | None) -> str:
 
 def how_scored(result: Result) -> str:
     """Lists the settings that the scores depend on, in one line."""
-    return ", ".join(f"{name}={as_typed(name, value)}" for name, value in result.get("scored_with", {}).items())
+    scored_with = without_places(result.get("scored_with", {}), ["detector"])  # reports and model cards are handed on
+    return ", ".join(f"{name}={as_typed(name, value)}" for name, value in scored_with.items())
 
 
 def with_interval(result: Mapping[str, Any], direction: str, metric: str) -> str:

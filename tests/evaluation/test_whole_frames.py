@@ -10,6 +10,7 @@ import pytest
 from tbps import evaluate_scores, load_model
 from tbps import test as score
 from tbps.evaluation.frames import candidates, least_overlap, rank_detections
+from tbps.evaluation.results import how_scored
 from tbps.inference.reranking import with_look_alikes
 from tests.videos import WALKERS, box_of, scene_at
 
@@ -59,6 +60,11 @@ def test_whole_frames_are_scored_as_their_crops_would_be(blobs, tbps, refused, t
     ):
         Path("frames/boxes.csv").write_text(f"{header}\n{row}")
         assert message in refused("test", **flags, detect=True)
+
+
+def test_a_detectors_folder_is_not_handed_on():
+    assert how_scored({"scored_with": {"detector": "/home/someone/nano.onnx"}}) == "detector=nano.onnx"
+    assert how_scored({"scored_with": {"detector": "facebook/detr"}}) == "detector=facebook/detr"
 
 
 def test_look_alikes_apply_to_whole_frames(blobs, trained):
