@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import sys
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -252,7 +253,8 @@ def describe_data(
 def _commits(settings: Settings) -> dict[str, str]:
     """Asks git at which commit tbps and each plug-in are. It adds "-dirty" if files have changed since."""
     found = {}
-    for path in (Path(__file__).parents[1], *map(Path, settings.plugin)):
+    plugins = [getattr(sys.modules.get(name), "__file__", name) for name in settings.plugin]  # modules, or files
+    for path in (Path(__file__).parents[1], *map(Path, plugins)):
         if shutil.which("git") and "site-packages" not in path.parts:
             git = ["git", "-C", str(path.parent), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
             found[f"commit of {path.name}"] = subprocess.run(git, capture_output=True, text=True).stdout.strip()

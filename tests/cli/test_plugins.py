@@ -111,6 +111,13 @@ def test_a_sweep_does_not_show_the_results_of_code_that_has_changed(pull, data):
     assert Path("out/losses=cmpm/seed_0/train.log").read_text() == untouched
 
 
+def test_a_plugin_that_is_named_as_a_module_records_its_own_commit(pull, demo, tbps, monkeypatch):
+    monkeypatch.syspath_prepend(pull.parent.resolve())
+    tbps("train", **demo | {"plugin": "pull", "losses": "pull"})
+    commit = subprocess.check_output(["git", "-C", "mine", "rev-parse", "HEAD"], text=True).strip()
+    assert json.loads(Path("run/run.json").read_text())["environment"]["commit of pull.py"] == commit
+
+
 def test_a_run_keeps_its_code_and_goes_on_with_that_alone(pull, demo, tbps, refused, signal_after, tmp_path):
     flags = demo | {"plugin": pull.resolve(), "method": "pulled", "losses": "pull", "resume": True}
     signal_after(1)
