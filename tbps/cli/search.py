@@ -86,7 +86,8 @@ def index(folder: str, out: str, watch: bool, time_zone: list[str], clock_offset
     if changes.people is None and (changes.encoded or changes.encoded_again):
         text_half(open_store(out), {})  # now, so that the first search need not wait for it
     if not changes.unchanged:
-        print(f'Next: tbps search {quote(place)} "a red coat", or tbps serve {quote(place)}', file=sys.stderr)
+        typed = "URL" if "://" in place and place != out else quote(place)  # `place` lacks the user and the options
+        print(f'Next: tbps search {typed} "a red coat", or tbps serve {typed}', file=sys.stderr)
 
 
 def _done(changes: "Changes") -> str:

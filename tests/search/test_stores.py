@@ -240,6 +240,12 @@ def test_a_camera_is_searched_in_its_own_folder_and_in_those_of_dates(place, upd
 
 
 @pytest.mark.database
+def test_the_next_command_names_no_url_that_lacks_its_options(url, tbps, trained):
+    write_camera("gate", 2)
+    assert "Next: tbps search URL " in tbps("index", "gate", model_path=trained("cmpm"), out=url).err
+
+
+@pytest.mark.database
 def test_indexed_folders_of_one_name_keep_their_cameras_apart(url, tbps, trained):
     for site, count in (("north", 2), ("south", 3)):
         write_camera(f"{site}/recordings/gate", count)
