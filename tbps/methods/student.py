@@ -13,7 +13,7 @@ from tbps import losses
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
-from tbps.settings import Settings, register_method
+from tbps.settings import WITHOUT_CAPTIONS, Settings, register_method
 from tbps.utils import UserError, distributed
 from tbps.utils.tensors import Features
 
@@ -55,7 +55,7 @@ class Student(DualEncoder):
         targets.copy_(F.normalize(torch.stack(distributed.gather_objects(sums)).sum(0), dim=1))
 
     def forward(self, batch: Features, seed: int = 0) -> Features:
-        needs_captions = self.settings.losses.keys() - {"imitation"}
+        needs_captions = self.settings.losses.keys() - WITHOUT_CAPTIONS or self.settings.constraints_text
         return super().forward(batch, seed) if needs_captions else self.forward_images(batch, seed)
 
     def loss(self, name: str, batch: Batch) -> Tensor:

@@ -16,11 +16,10 @@ from tbps.models.identity_head import IdentityHead, features_with_parts
 from tbps.models.model import FeaturePass
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
-from tbps.settings import Settings, register_method
+from tbps.settings import WITHOUT_CAPTIONS, Settings, register_method
 from tbps.utils import log
 from tbps.utils.tensors import Features
 
-WITHOUT_CAPTIONS = {"keeping", "centre_nce", "image_nce"}
 TOWER_SHARE = 0.5  # of an image's embedding, beside the identity's 1
 SHRINKAGE = 1.0  # of the scatter within tracks, toward its mean variance
 ROUNDS = 5
@@ -57,7 +56,7 @@ class Tracks(PhraseModel):
         return features_with_parts(self, images)
 
     def forward(self, batch: Features, seed: int = 0) -> Features:
-        needs_captions = self.settings.losses.keys() - WITHOUT_CAPTIONS
+        needs_captions = self.settings.losses.keys() - WITHOUT_CAPTIONS or self.settings.constraints_text
         return super().forward(batch, seed) if needs_captions else self.forward_images(batch, seed)
 
     @torch.no_grad()

@@ -5,7 +5,7 @@ The other folders import what they need from here, or from `scopes`. Nothing her
 
 # ruff: noqa: F401
 from tbps.settings import core, options  # importing each declares its settings
-from tbps.settings.core import ABSOLUTE_WARMUP, METRICS, PER_STEP, WITH_MILESTONES
+from tbps.settings.core import ABSOLUTE_WARMUP, METRICS, PER_STEP, WITH_MILESTONES, WITHOUT_CAPTIONS
 from tbps.settings.legacy import OLD_INDEX_DEFAULTS, upgraded
 from tbps.settings.plugin_code import COPIES, method_digest
 from tbps.settings.plugins import load_named_plugins, load_plugins, plugin_modules, plugin_names

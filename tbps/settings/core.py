@@ -21,6 +21,7 @@ METRICS: tuple[str, ...] = get_args(Metric)
 ABSOLUTE_WARMUP: tuple[str, ...] = get_args(DasslSchedule)
 PER_STEP: tuple[str, ...] = get_args(StepSchedule)
 WITH_MILESTONES = ("step", "single_step", "multi_step")
+WITHOUT_CAPTIONS = {"imitation", "keeping", "centre_nce", "image_nce"}  # the losses that need only images
 
 
 def _items(value: object, separators: str = ",") -> object:
@@ -68,6 +69,14 @@ def _makes_vocabulary(settings: "CoreSettings") -> bool:
 
 def _has_towers(settings: "CoreSettings") -> bool:
     return bool(settings.backbone)
+
+
+def _reads_captions(settings: "CoreSettings") -> bool:
+    return bool(settings.losses.keys() - WITHOUT_CAPTIONS)
+
+
+def _rate_moves(settings: "CoreSettings") -> bool:
+    return settings.scheduler != "constant_lr"
 
 
 def _warms_up(settings: "CoreSettings") -> bool:
@@ -200,7 +209,9 @@ class CoreSettings(BaseModel):
     CMPC: bool = loss(False, "cross-modal projection classification", saved=False)
     CONT: bool = loss(False, "NAFS's local score and its loss", saved=False)
     constraints_images: bool = loss(False, "add the mean squared distance between one identity's images")
-    constraints_text: bool = loss(False, "add the mean squared distance between one identity's captions")
+    constraints_text: bool = loss(
+        False, "add the mean squared distance between one identity's captions", used=_reads_captions
+    )
 
     augment: Annotated[tuple[str, ...], CommaList] = augmentation(
         ("flip",), f"image augmentations: {', '.join(AUGMENTATIONS)}, or a plug-in's", common=True
@@ -214,7 +225,7 @@ class CoreSettings(BaseModel):
     training_scale: float = augmentation(
         1.0, "train on this share of --image_size's height and width, rounded to 16 pixels, to save time", gt=0, le=1
     )
-    word_dropout: float = augmentation(0.0, "chance that a word is dropped from a training caption", ge=0, lt=1)
+    word_dropout: float = augmentation(0.0, "chance that a caption's word is dropped", ge=0, lt=1, used=_reads_captions)
     back_translation: float = augmentation(0.0, "chance that a caption's `captions_bt` entry replaces it", ge=0, le=1)
     caption_noise: float = augmentation(0.0, "share of training pairs whose captions are shuffled", ge=0, le=1)
 
@@ -280,9 +291,7 @@ class CoreSettings(BaseModel):
     )
     lr_decay_type: Literal["exponential", "fixed"] = schedule("exponential", "fixed holds the learning rate")
     end_lr: float = schedule(0.0, "lowest learning rate of the first group", ge=0)
-    warmup_epochs: float = schedule(
-        0.0, "length of the warm-up", ge=0, stretches=True, used=lambda s: s.scheduler != "constant_lr", common=True
-    )
+    warmup_epochs: float = schedule(0.0, "length of the warm-up", ge=0, stretches=True, used=_rate_moves, common=True)
     warmup_type: Literal["linear", "constant"] = schedule("linear", "shape of the warm-up", used=_warms_up)
     warmup_factor: float = schedule(
         0.001,
@@ -293,8 +302,8 @@ class CoreSettings(BaseModel):
     )
     warmup_lr: float = schedule(1e-5, "learning rate that the warm-up starts at", ge=0, used=_warms_up_absolutely)
     warmup_recount: bool = schedule(True, "the clock starts after the warm-up", used=_warms_up_absolutely)
-    warmup_iters: int = schedule(0, "length of the warm-up in steps", ge=0, stretches=True)
-    max_iters: int = schedule(0, "length of the schedule in steps (default: the run's)", ge=0, stretches=True)
+    warmup_iters: int = schedule(0, "length of the warm-up in steps", ge=0, stretches=True, used=_rate_moves)
+    max_iters: int = schedule(0, "steps of the schedule (default: the run's)", ge=0, stretches=True, used=_rate_moves)
     cycle_epochs: float = schedule(
         1.0, "epochs between decays", gt=0, stretches=True, used=when("scheduler", "warmup_exp_decay_lr")
     )

@@ -113,6 +113,20 @@ def test_init_from_holds_out_the_same_people(demo, data):
         assert (child.split_seed, child.holdout) == (7, 0.2)
 
 
+@pytest.mark.parametrize("method", ["student", "tracks"])
+def test_a_method_that_reads_no_captions_survives_a_flag_for_them(method, models, data, caplog):
+    tbps.train(**tiny.flags_for(method, models, data, num_epoches=1, constraints_text=True))
+    assert "have no effect: --constraints_text" in caplog.text
+
+
+def test_an_index_says_that_settings_do_not_reach_a_loaded_model(trained, data, caplog):
+    model = tbps.load_model(trained("cmpm"))
+    tbps.Index.build(data / "imgs", "index", model)
+    assert "no effect" not in caplog.text
+    tbps.Index("index", model, look_alikes=True)
+    assert "`look_alikes` has no effect" in caplog.text
+
+
 def test_the_evaluator_and_search_share_a_shortlist(trained, data):
     records = [record | {"split": "test"} for record in json.loads((data / "reid_raw.json").read_text())]
     Path("all.json").write_text(json.dumps(records).replace("no bag", "a bag"))  # a search would honour the "no"

@@ -49,6 +49,18 @@ def test_a_recipe_keeps_what_it_says_of_the_starting_model():
     assert {name: inherited_settings({"recipe": name}, start).image_size for name in sizes} == sizes
 
 
+@pytest.mark.parametrize("flag", ["word_dropout", "constraints_text"])
+def test_the_flags_for_captions_are_idle_in_a_run_that_reads_none(flag):
+    value = {"word_dropout": 0.1, "constraints_text": True}[flag]
+    assert resolve({"recipe": "adapt", flag: value}).idle_flags() == [f"--{flag}"]
+    assert resolve({"recipe": "best", flag: value}).idle_flags() == []
+
+
+def test_a_constant_rate_leaves_the_lengths_in_steps_idle():
+    settings = resolve({"scheduler": "constant_lr", "warmup_iters": 5, "max_iters": 50})
+    assert settings.idle_flags() == ["--warmup_iters", "--max_iters"]
+
+
 def test_a_methods_settings_count_for_its_subclasses_and_not_for_its_namesakes(monkeypatch):
     monkeypatch.setattr("tbps.settings.core.METHODS", [*METHODS, "mine"])
     for bases, idle in (((Cmpm,), []), ((), ["--pool_stripes"])):

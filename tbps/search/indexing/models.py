@@ -18,7 +18,7 @@ from tbps.search.records import Match
 from tbps.search.stores.store import FeatureBatches, SaveModel, Store, write_folder
 from tbps.settings import Flags, overlay, validate
 from tbps.settings.scopes import DEFAULT_BACKBONE
-from tbps.utils import PathLike, UnreadableImage, UnreadableVideo, UserError, chunks, progress, split_revision
+from tbps.utils import PathLike, UnreadableImage, UnreadableVideo, UserError, chunks, log, progress, split_revision
 from tbps.utils.cache import cache_entry, model_code_digest, remembered
 
 LEAVE_FEATURES_ALONE = ("device", "gpus", "batch_size", "micro_batch_size", "num_workers", "plugin")
@@ -115,6 +115,8 @@ def checked_model(store: Store, model: BaseEncoder | PathLike | None, settings: 
     is_its_own = model is None and not changed and (copy or (record.tokenizer and is_on_hub(record)))
     if model is None or isinstance(model, str | os.PathLike):
         model = load_recorded(record, model or copy, settings)
+    elif settings:
+        log.warning("The model is already loaded, so `%s` has no effect. Give it to load_model", next(iter(settings)))
     # The check reads all the weights. The index's own model needs it only if a plug-in's code may have changed.
     if not is_its_own or (hasattr(model, "settings") and model.settings.method_digest):
         check_model(store, model.record())
