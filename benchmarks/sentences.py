@@ -20,7 +20,7 @@ import torch
 import tbps
 from tbps.datasets.annotations import load_annotations
 from tbps.evaluation.calibration import fitted_limits
-from tbps.evaluation.evaluator import Evaluator, ScoredSplit
+from tbps.evaluation.evaluator import ScoredSplit, evaluate
 from tbps.evaluation.split import EvalSplit, eval_split
 from tbps.evaluation.table import ScoreTable
 from tbps.inference.encoder import Arrays, BaseEncoder
@@ -62,7 +62,7 @@ def encode(model: BaseEncoder, split: EvalSplit, most: int, saved: Path | None =
 def scored_split(model: BaseEncoder, split: EvalSplit, saved: Path | None) -> ScoredSplit:
     """Scores a split as a training run's validation does, from its `saved` features if there are any."""
     if not saved:
-        return Evaluator(model, split).evaluate()
+        return evaluate(model, split)
     images, texts = (torch.from_numpy(np.load(saved)[side]) for side in ("image", "text"))
     table = ScoreTable(
         score=lambda texts, images: texts["embedding"] @ images["embedding"].T,

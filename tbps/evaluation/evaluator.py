@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -29,55 +28,46 @@ CMC_RANKS = 50
 EXAMPLES = 6  # typical queries, and as many failures
 
 
-@dataclass
-class Evaluator:
-    """Scores one split, as often as it is asked.
+def evaluate(
+    encoder: BaseEncoder, split: EvalSplit, content: SplitContent | None = None, rerank_weight: float | None = None
+) -> "ScoredSplit":
+    """Encodes and ranks a split with the model's present weights. The features stay on its device.
 
-    With `content`, each result also says what the split is, and how much of it the model was trained on.
+    With `content`, the result also says what the split is, and how much of it the model was trained on.
     """
+    gallery, distractors = _encode_images(encoder, split)
+    table = ScoreTable(
+        score=lambda texts, images: torch.as_tensor(encoder.score(texts, images)),
+        encode_batch=lambda captions: as_tensors(encoder.text_batch(captions)),
+        captions=[split.captions[pair] for pair in split.caption_order],
+        batch_size=encoder.batch_size,
+        images=gallery,
+        stages=second_stages(encoder),
+    )
+    scored = ScoredSplit(split, table, content, encoder, distractors, rerank_weight)
+    scored.result["cut_captions"] = encoder.tokenizer.count_cut(split.captions, encoder.max_length)
+    add_scoring(scored.result, encoder, {} if rerank_weight is None else {"rerank_weight": rerank_weight})
+    return scored
 
-    encoder: BaseEncoder
-    split: EvalSplit
-    content: SplitContent | None = None
 
-    def evaluate(self, rerank_weight: float | None = None) -> "ScoredSplit":
-        """Encodes and ranks with the model's present weights. The features stay on its device."""
-        encoder = self.encoder
-        if isinstance(encoder, TorchEncoder):
-            encoder.model.eval()
-        gallery, distractors = self._encode_images()
-        table = ScoreTable(
-            score=lambda texts, images: torch.as_tensor(encoder.score(texts, images)),
-            encode_batch=lambda captions: as_tensors(encoder.text_batch(captions)),
-            captions=[self.split.captions[pair] for pair in self.split.caption_order],
-            batch_size=encoder.batch_size,
-            images=gallery,
-            stages=second_stages(encoder),
-        )
-        scored = ScoredSplit(self.split, table, self.content, encoder, distractors, rerank_weight)
-        scored.result["cut_captions"] = encoder.tokenizer.count_cut(self.split.captions, encoder.max_length)
-        add_scoring(scored.result, encoder, {} if rerank_weight is None else {"rerank_weight": rerank_weight})
-        return scored
-
-    def _encode_images(self) -> tuple[Features, list[Tensor]]:
-        """Gives the gallery's features, and the distractors' embeddings in batches."""
-        encoder = self.encoder
-        paths = [*self.split.paths, *self.split.distractors]
-        gallery = chunks(self.split.image_order.tolist(), encoder.batch_size)
-        # Whole batches go to each process in turn, so they are the ones that a single process would encode.
-        mine = distributed.my_share(gallery + chunks(range(len(self.split.paths), len(paths)), encoder.batch_size))
-        encoded = []
-        with distributed.shared_errors():
-            read = encoder.read_files(self.split.image_root, paths, mine)
-            for _, pixels, errors in progress(read, "Encoding images", total=len(mine), unit="batches"):
-                if errors:
-                    raise UnreadableImage(errors[0])
-                encoded.append(as_tensors(encoder.image_batch(pixels)))
-        if distributed.world_size() > 1:  # a pickled tensor would come back on its sender's GPU
-            on_cpu = distributed.gather_shares([to_device(batch, CPU) for batch in encoded])
-            device = encoder.device if isinstance(encoder, TorchEncoder) else CPU
-            encoded = [to_device(batch, device) for batch in on_cpu]
-        return concatenate(encoded[: len(gallery)]), [batch["embedding"] for batch in encoded[len(gallery) :]]
+def _encode_images(encoder: BaseEncoder, split: EvalSplit) -> tuple[Features, list[Tensor]]:
+    """Gives the gallery's features, and the distractors' embeddings in batches."""
+    paths = [*split.paths, *split.distractors]
+    gallery = chunks(split.image_order.tolist(), encoder.batch_size)
+    # Whole batches go to each process in turn, so they are the ones that a single process would encode.
+    mine = distributed.my_share(gallery + chunks(range(len(split.paths), len(paths)), encoder.batch_size))
+    encoded = []
+    with distributed.shared_errors():
+        read = encoder.read_files(split.image_root, paths, mine)
+        for _, pixels, errors in progress(read, "Encoding images", total=len(mine), unit="batches"):
+            if errors:
+                raise UnreadableImage(errors[0])
+            encoded.append(as_tensors(encoder.image_batch(pixels)))
+    if distributed.world_size() > 1:  # a pickled tensor would come back on its sender's GPU
+        on_cpu = distributed.gather_shares([to_device(batch, CPU) for batch in encoded])
+        device = encoder.device if isinstance(encoder, TorchEncoder) else CPU
+        encoded = [to_device(batch, device) for batch in on_cpu]
+    return concatenate(encoded[: len(gallery)]), [batch["embedding"] for batch in encoded[len(gallery) :]]
 
 
 def add_scoring(result: Result, encoder: BaseEncoder, options: dict[str, object]) -> None:

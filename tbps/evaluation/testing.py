@@ -12,7 +12,7 @@ from tbps.datasets.scan import checked_digests, content_digests
 from tbps.datasets.seen import SeenImages
 from tbps.datasets.splits import MadeSplits, apply_splits
 from tbps.evaluation.api import DATA_SETTINGS
-from tbps.evaluation.evaluator import Evaluator, ScoredSplit, cost, evaluate_matrix
+from tbps.evaluation.evaluator import ScoredSplit, cost, evaluate, evaluate_matrix
 from tbps.evaluation.figures import find_queries, write_figure
 from tbps.evaluation.frames import evaluate_frames
 from tbps.evaluation.reading import add_reading
@@ -122,7 +122,7 @@ def _score_crops(checkpoint: Checkpoint | None, annotations: Annotations, job: S
         encoder = _open_encoder(checkpoint, job)
         if isinstance(encoder, TorchEncoder):
             distributed.join(encoder.device)
-        scored = Evaluator(encoder, split, content).evaluate(settings.rerank_weight if settings.reranking else None)
+        scored = evaluate(encoder, split, content, settings.rerank_weight if settings.reranking else None)
         add_reading(scored, encoder)
         if isinstance(encoder, TorchEncoder):
             scored.result["cost"] = cost(encoder)

@@ -67,7 +67,8 @@ class BaseEncoder(ABC, Generic[Array]):
 
     def encode_images(self, images: Sequence[Image.Image | PathLike]) -> dict[str, Array]:
         """Gives the features of any number of image files or PIL images."""
-        return self._collect(map(self.image_batch, self._pixel_batches(images)))
+        batches = self._batches([images] if isinstance(images, str | Path | Image.Image) else images)
+        return self._collect(self.image_batch(np.stack([self.pixels(image) for image in batch])) for batch in batches)
 
     def encode_texts(self, texts: Sequence[str]) -> dict[str, Array]:
         """Gives the features of any number of sentences."""
@@ -120,10 +121,6 @@ class BaseEncoder(ABC, Generic[Array]):
     def unknown_words(self, text: str) -> list[str]:
         """Lists the sentence's words that mean nothing to the model."""
         return self.tokenizer.unknown_words(text)
-
-    def _pixel_batches(self, images: Sequence[Image.Image | PathLike]) -> Iterable[np.ndarray]:
-        for batch in self._batches([images] if isinstance(images, str | Path | Image.Image) else images):
-            yield np.stack([self.pixels(image) for image in batch])
 
     def _batches(self, items: Sequence[T]) -> list[Sequence[T]]:
         if not len(items):

@@ -16,7 +16,7 @@ from typing import NoReturn
 import numpy as np
 import torch
 
-from tbps.evaluation.evaluator import Evaluator
+from tbps.evaluation.evaluator import evaluate
 from tbps.evaluation.split import eval_split
 from tbps.inference.pytorch import TorchEncoder
 from tbps.models.run_folder import LAST, earlier_run, run_folders
@@ -164,14 +164,14 @@ def _time_refitting(trainer: Trainer) -> float:
 
 def _time_validation(trainer: Trainer, data: TrainingData) -> float:
     """Estimates a validation from a part of the split. Encoding grows with its size, and scoring with the square."""
-    if not trainer.evaluator:
+    if not trainer.validation:
         return 0.0
     records = data.validation.table_of(data.scored_split)
-    encoder = trainer.evaluator.encoder
+    encoder = TorchEncoder(trainer.model)
     part = replace(data.validation, records=records.take(np.arange(min(len(records), VALIDATED_IMAGES))))
     protocol = eval_split(part, data.scored_split)
     started = time.perf_counter()
-    table = Evaluator(encoder, protocol).evaluate().table
+    table = evaluate(encoder, protocol).table
     whole = time.perf_counter() - started
     texts = encoder.text_batch(list(islice(protocol.captions, 32)))
     each = timeit(lambda: encoder.score(texts, table.images), number=1) / len(texts["embedding"])

@@ -10,11 +10,9 @@ import torch
 from tbps.datasets.loaders import MOST_COMPARED_PAIRS, EpochSampler, HardNegatives
 from tbps.datasets.pedes import PairDataset
 from tbps.datasets.sample import write_sample
-from tbps.evaluation.evaluator import Evaluator
 from tbps.evaluation.report import write_report
 from tbps.evaluation.results import SELECTIONS, position
 from tbps.evaluation.split import SplitContent, eval_split
-from tbps.inference.pytorch import TorchEncoder
 from tbps.models.checkpoint import Checkpoint, open_checkpoint
 from tbps.models.inputs import Inputs, unknown_words_warning
 from tbps.models.model import Model, method_class
@@ -102,7 +100,7 @@ def prepare_run(settings: Settings, resumed: Checkpoint | None = None) -> Prepar
 
 
 def build_trainer(run: PreparedRun, devices: list[torch.device]) -> Trainer:
-    """Builds the model and its evaluator, ready to train from the start or from the checkpoint."""
+    """Builds the model and its trainer, ready to train from the start or from the checkpoint."""
     record, seen = describe_data(run.settings, run.data, run.resumed, run.started_from, devices[0])
     torch.manual_seed(run.settings.seed)
     sized = run.settings.replace(num_classes=run.settings.num_classes or run.pairs.num_identities)
@@ -113,13 +111,12 @@ def build_trainer(run: PreparedRun, devices: list[torch.device]) -> Trainer:
     log_size(model)
     model.prepare_dataset(run.pairs)
     network = place(model, devices)
-    evaluator = None
+    validation = None
     if run.data.scored_split:
         split = eval_split(run.data.validation, run.data.scored_split)
-        content = SplitContent(split, run.data.images.scored, seen)
-        evaluator = Evaluator(TorchEncoder(model), split, content)
+        validation = split, SplitContent(split, run.data.images.scored, seen)
     model.train()
-    trainer = Trainer(run, network, evaluator, record)
+    trainer = Trainer(run, network, validation, record)
 
     log_cut_captions(model, run.pairs)
     if warning := unknown_words_warning(model.inputs.tokenizer, run.data.validation.records):

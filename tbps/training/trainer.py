@@ -14,8 +14,10 @@ import torch
 
 from tbps.datasets.loaders import make_loader, start_worker, stop_workers
 from tbps.evaluation.calibration import fitted_limits
-from tbps.evaluation.evaluator import Evaluator, ScoredSplit
+from tbps.evaluation.evaluator import ScoredSplit, evaluate
 from tbps.evaluation.results import HEADERS, describe, selection_score
+from tbps.evaluation.split import EvalSplit, SplitContent
+from tbps.inference.pytorch import TorchEncoder
 from tbps.models.checkpoint import DataRecord, EpochState, TrainingState
 from tbps.models.model import Model
 from tbps.models.run_folder import BEST, LAST
@@ -49,11 +51,13 @@ from tbps.utils.tensors import Features
 CURVE_POINTS = 100  # steps.jsonl gets about this many lines an epoch, or one for each step
 LONG_EPOCH_SECONDS = 300
 
+Validation = tuple[EvalSplit, SplitContent]  # the split that a run is scored on
+
 
 class Trainer:
     """Trains, validates after each epoch, and saves checkpoints."""
 
-    def __init__(self, run: PreparedRun, network: Network, evaluator: Evaluator | None, record: DataRecord) -> None:
+    def __init__(self, run: PreparedRun, network: Network, validation: Validation | None, record: DataRecord) -> None:
         """Stands at the run's first step, or at the one that it was saved at."""
         self.model: Model = network.module
         # The run stores what `auto` meant.
@@ -94,10 +98,10 @@ class Trainer:
             self._restore(saved)
 
         # Validation
-        self.evaluator = evaluator
+        self.validation = validation
         self.validated_on = run.data.validation.title(run.data.scored_split) if settings.validate_on else ""
         is_pretrained = settings.init_from or (self.model.scores_untrained and settings.pretrained)
-        self.validates_its_start = bool(is_pretrained and evaluator and settings.select_on != "last")
+        self.validates_its_start = bool(is_pretrained and validation and settings.select_on != "last")
 
     def run(self, on_step: OnStep = None, on_epoch: OnEpoch = None) -> None:
         """Trains to the last epoch. A stop signal saves the run and raises `Interrupted`."""
@@ -118,7 +122,7 @@ class Trainer:
                     with self.average.applied():
                         heads = refitted_heads(self.model, self.pairs, self.settings)
                     self.average.set_refitted(heads)
-                self._finish_epoch(self._validate() if self.evaluator else None)
+                self._finish_epoch(self._validate() if self.validation else None)
                 if on_epoch and distributed.is_writer():
                     on_epoch(deepcopy(self.history[-1]))
 
@@ -279,13 +283,15 @@ class Trainer:
         return f"The run is saved at step {self.step}: the same command with {flag} goes on from there."
 
     def _validate(self) -> ScoredSplit:
-        assert self.evaluator
+        assert self.validation
+        encoder = TorchEncoder(self.model)
+        rerank_weight = self.settings.rerank_weight if self.settings.reranking else None
         distributed.share_buffers(self.model)
         try:
             with self.average.applied():
-                evaluation = self.evaluator.evaluate(self.settings.rerank_weight if self.settings.reranking else None)
+                evaluation = evaluate(encoder, *self.validation, rerank_weight)
                 if evaluation.split.name == "val":  # each checkpoint is saved with the limits for its own weights
-                    self.model.parts["verdict_limits"] = fitted_limits(evaluation, self.evaluator.encoder)._asdict()
+                    self.model.parts["verdict_limits"] = fitted_limits(evaluation, encoder)._asdict()
         except UnreadableImage as error:
             raise UserError(f"{error} {self._pause(for_repairs=True)}") from None
         evaluation.result["selected_on"] = self.settings.select_on

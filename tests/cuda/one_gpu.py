@@ -4,7 +4,7 @@ import torch
 
 from tbps import Index, load_detector, load_model
 from tbps.datasets.annotations import load_annotations
-from tbps.evaluation.evaluator import Evaluator
+from tbps.evaluation.evaluator import evaluate
 from tbps.evaluation.split import eval_split
 from tests import tiny
 from tests.cuda import shared
@@ -51,7 +51,7 @@ def test_the_wait_comes_after_the_backward_pass(gpus, models, data, monkeypatch)
 def test_evaluation_leaves_the_features_on_the_device(gpus, tbps, models, data):
     with shared.off_the_gpus():
         tbps("train", **tiny.recipe_flags("nafs", models, data, checkpoint_dir="run", device="cpu"))
-    table = Evaluator(load_model("run"), eval_split(load_annotations(str(data)), "test")).evaluate().table
+    table = evaluate(load_model("run"), eval_split(load_annotations(str(data)), "test")).table
     assert all(features.is_cuda for features in (*table.images.values(), *table.caption(0).values()))
 
 
