@@ -536,6 +536,34 @@ def test_a_forgotten_walk_stays_out_of_the_next_file_after_its_own_has_gone(remo
     assert people() == ["blue"]
 
 
+def test_a_deleted_files_forgotten_walk_keeps_nobody_out_of_another_channel(update, monkeypatch):
+    first = write_video("clips/2026-03-01_14-00-00_01.mp4", FIRST_SIX[:30], who=["red"])
+    write_video("clips/2026-03-01_14-00-00_02.mp4", FIRST_SIX[:30], who=[])
+    update(detect=True)
+    forget_red()
+    first.unlink()
+    monkeypatch.setitem(footage.WALKERS, "blue", footage.WALKERS["red"])
+    for channel, name in (("01", "red"), ("02", "blue")):
+        write_video(f"clips/2026-03-01_14-00-03_{channel}.mp4", FIRST_SIX[:30], who=[name], since=3)
+    update()
+    assert people() == ["blue"]
+
+
+def test_a_forgotten_walk_that_expired_and_came_back_keeps_no_companion_out(update, monkeypatch):
+    write_video("clips/gate_20260301_150000.mp4", FIRST_SIX[:10], who=[])
+    write_video("clips/gate_20260301_140000.mp4", FIRST_SIX[:30], who=["red", "blue"])
+    update(detect=True)
+    forget_red()
+    forget("index", before="2026-03-01 14:00:04", yes=True)
+    forget("index", before="2026-01-01")
+    update()
+    start, end, left, *rest = footage.WALKERS["red"]
+    monkeypatch.setitem(footage.WALKERS, "green", (start, end, left - 30, *rest))
+    write_video("clips/gate_20260301_140003.mp4", FIRST_SIX[:30], who=["red", "green"], since=3)
+    update()
+    assert people() == ["blue", "green"]
+
+
 def test_a_track_does_not_go_on_in_another_channel_that_was_empty(update):
     write_video("clips/2026-03-01_14-00-00_01.mp4", FIRST_SIX[:30], who=["red"])
     write_video("clips/2026-03-01_14-00-00_02.mp4", FIRST_SIX[:30], who=[])

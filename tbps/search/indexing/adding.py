@@ -14,6 +14,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import chain, islice
+from operator import ne
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,7 @@ from tbps.footage.tracking import Tracker, mark_forgotten
 from tbps.footage.tracks import Appearance, Sighting, Track
 from tbps.footage.video import Video, is_video
 from tbps.inference.encoder import Arrays, BaseEncoder
-from tbps.search.indexing.erasures import Erasures, ForgottenVideo, Screening, series_digest
+from tbps.search.indexing.erasures import Erasures, ForgottenVideo, Screening, digits_of, series_digest
 from tbps.search.records import LAST_STABLE, File, TracksByFile
 from tbps.search.stores.store import Store
 from tbps.utils import UnreadableImage, UnreadableVideo, file_digest
@@ -326,18 +327,17 @@ class Adder:
         series = series_digest(file)
         ends_at_its_start = "ending IS NOT NULL AND taken + length BETWEEN ? AND ? ORDER BY abs(taken + length - ?)"
         ended = self.store.files_where(ends_at_its_start, file.taken - FILE_GAP, file.taken + FILE_GAP, file.taken)
-        # The number at a name's end may be a counter or a channel. So of several files, take the one that ends alike.
-        ended.sort(key=lambda one: [a != b for a, b in zip(reversed(one.name), reversed(file.name), strict=False)])
-        for earlier in ended:
-            if earlier.ending and earlier.length and series_digest(earlier) == series:
-                tracks = {match.sighting: match.track for match in self.store.sightings_in([earlier.name])}
-                kept_from = self.kept_from - earlier.taken  # in seconds into that file
-                tracker.carry_over(json.loads(earlier.ending), earlier.length, tracks.get, kept_from)
-                break
-        for erased in self.erasures.endings:  # of a previous file that has been deleted, or has expired
+        ended = [one for one in ended if series_digest(one) == series]
+        for erased in self.erasures.endings:  # each stands in for a file that has been deleted, or has expired
             if erased.name == series and abs(erased.frame / 1000 - file.taken) <= FILE_GAP:
-                length, forgotten = json.loads(erased.look)
-                tracker.carry_over(forgotten, length, lambda _: None)
+                digits, length, ending = json.loads(erased.look)
+                ended.append(replace(file, name=digits.encode(), length=length, ending=json.dumps(ending)))
+        # The number at a name's end may be a counter or a channel. So of several files, take the one that ends alike.
+        earlier = min(ended, key=lambda one: [*map(ne, digits_of(one)[::-1], digits_of(file)[::-1])], default=None)
+        if earlier and earlier.ending and earlier.length:
+            tracks = {match.sighting: match.track for match in self.store.sightings_in([earlier.name])}
+            kept_from = self.kept_from - earlier.taken  # in seconds into that file
+            tracker.carry_over(json.loads(earlier.ending), earlier.length, tracks.get, kept_from)
 
 
 def without_people(progress: str, sightings: Collection[Sighting] = (), tracks: Collection[int | None] = ()) -> str:

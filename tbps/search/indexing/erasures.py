@@ -52,7 +52,7 @@ class ErasedEnding:
 
     name: int  # a digest of the video's `series_of`
     frame: int  # when it ended, in milliseconds since 1970
-    look: bytes  # as JSON, the video's length and the tracker's state of those people
+    look: bytes  # as JSON: the `digits_of` the video, its length, and the tracker's state of those people
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +121,13 @@ def erased_endings(files: Iterable[File]) -> Iterator[ErasureRow]:
         forgotten = [tracklet for tracklet in json.loads(file.ending or "[]") if tracklet["unwanted"]]
         if forgotten and file.length:
             end = round(1000 * (file.taken + file.length))
-            yield to_row(ErasedEnding(series_digest(file), end, json.dumps([file.length, forgotten]).encode()))
+            state = json.dumps([digits_of(file), file.length, forgotten])
+            yield to_row(ErasedEnding(series_digest(file), end, state.encode()))
+
+
+def digits_of(file: File) -> str:
+    """Gives the digits in a file's name, without its folders. They hold its time, and any channel or counter."""
+    return "".join(filter(str.isdigit, file.name.rpartition(b"/")[2].decode("ascii", "ignore")))
 
 
 def series_digest(file: File) -> int:
