@@ -12,7 +12,6 @@ import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
-from onnx_ir.tape import Tape
 from PIL import Image
 from torch import Tensor, nn
 
@@ -147,7 +146,7 @@ def quantise(model: ir.Model) -> None:
         x, weight = node.inputs if node.op_type == "MatMul" else (None, None)
         if x is None or weight is None or weight.const_value is None or len(weight.const_value.shape) != 2:
             continue
-        tape = Tape()  # it records the nodes that stand for x @ weight
+        tape = ir.tape.Tape()  # it records the nodes that stand for x @ weight
         step = constant(1 / 127, np.float32)
         zero = constant(128, np.uint8)
         if x not in quantised:

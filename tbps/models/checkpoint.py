@@ -296,8 +296,7 @@ def _of_our_file(path: Path, content: Plain) -> Checkpoint:
     training = None
     if "step" in content:
         values = {field.name: content[field.name] for field in fields(TrainingState)}
-        values["current"] = EpochState(**values["current"])
-        training = TrainingState(**values)
+        training = TrainingState(**values | {"current": EpochState(**values["current"])})
     epoch = content.get("epoch", -1)
     return Checkpoint(path, content["network"], settings, content["parts"], content["data"], epoch, training=training)
 

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from tbps.datasets.annotations import Annotations
 from tbps.datasets.pedes import PairDataset
 from tbps.models.hubness import Hubness
-from tbps.models.inputs import Inputs
+from tbps.models.inputs import SWAPPED, Inputs
 from tbps.models.kernels import real_positions
-from tbps.models.objective import Batch, Objective, with_swapped_text
+from tbps.models.objective import Batch, Objective
 from tbps.models.pretrained import PartsRecord, PretrainedParts
 from tbps.settings import ENTRIES, METHODS, Flags, Settings, as_settings, missing_plugin, registered_losses
 from tbps.utils import Plain, UserError
-from tbps.utils.devices import autocast
+from tbps.utils.devices import HOST_PREFIX, autocast, on_host, send
 from tbps.utils.tensors import Features
 
 TOWERS = ("image_model.", "language_model.")  # how the names of their tensors start; the others are heads
@@ -315,6 +315,25 @@ class Model(nn.Module):
             self.hubness.remember(features["text"])
         switched_on = {name: 1.0 for name in ("constraints_images", "constraints_text") if getattr(settings, name)}
         return {name: weight * self.loss(name, batch) for name, weight in (switched_on | settings.losses).items()}
+
+
+def with_swapped_text(model: Model, arguments: tuple[Features, ...], features: Features) -> Features:
+    """Adds what `binding` needs to the `features` of a forward pass: those of the captions with swapped colours.
+
+    The swapped captions are read, and enough others to reach the next multiple of 8. Every device then has a gradient
+    to pass back, and few shapes occur. In bf16 a CPU keeps a kernel for each shape, which fragments its memory.
+    """
+    if not arguments or "is_swapped" not in (batch := arguments[0]):
+        return features
+    is_swapped = on_host(batch, "is_swapped")
+    count = 8 * (int(is_swapped.sum()) // 8 + 1)
+    host_rows = is_swapped.argsort(descending=True, stable=True)[:count]
+    rows = send(host_rows, batch["is_swapped"].device)
+    text = {name.removeprefix(SWAPPED): one[rows] for name, one in batch.items() if name.startswith(SWAPPED)}
+    text[HOST_PREFIX + "length"] = on_host(batch, SWAPPED + "length")[host_rows]
+    read = model.text_features(text)["text"]
+    swapped = read.new_zeros(len(is_swapped), read.shape[1]).index_copy(0, rows, read)
+    return features | {"swapped_text": swapped, "is_swapped": batch["is_swapped"]}
 
 
 def in_fp32(features: Features) -> Features:

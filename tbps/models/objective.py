@@ -4,7 +4,7 @@ import inspect
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,13 +12,8 @@ from torch import Tensor, nn
 
 from tbps import losses
 from tbps.datasets.pedes import Fields
-from tbps.models.inputs import SWAPPED
 from tbps.settings import Settings, register_loss, registered_losses
-from tbps.utils.devices import HOST_PREFIX, on_host, send
 from tbps.utils.tensors import Features
-
-if TYPE_CHECKING:
-    from tbps.models.model import Model
 
 CUHK_PEDES_IDENTITIES = 11003
 
@@ -126,22 +121,3 @@ class CentreLoss(nn.Module):
 @register_loss("binding")
 def _binding(batch: Batch) -> Tensor:
     return losses.binding(*batch.pair, batch.features["swapped_text"], batch.features["is_swapped"], batch.scale)
-
-
-def with_swapped_text(model: "Model", arguments: tuple[Features, ...], features: Features) -> Features:
-    """Adds what `binding` needs to the `features` of a forward pass: those of the captions with swapped colours.
-
-    The swapped captions are read, and enough others to reach the next multiple of 8. Every device then has a gradient
-    to pass back, and few shapes occur. In bf16 a CPU keeps a kernel for each shape, which fragments its memory.
-    """
-    if not arguments or "is_swapped" not in (batch := arguments[0]):
-        return features
-    is_swapped = on_host(batch, "is_swapped")
-    count = 8 * (int(is_swapped.sum()) // 8 + 1)
-    host_rows = is_swapped.argsort(descending=True, stable=True)[:count]
-    rows = send(host_rows, batch["is_swapped"].device)
-    text = {name.removeprefix(SWAPPED): one[rows] for name, one in batch.items() if name.startswith(SWAPPED)}
-    text[HOST_PREFIX + "length"] = on_host(batch, SWAPPED + "length")[host_rows]
-    read = model.text_features(text)["text"]
-    swapped = read.new_zeros(len(is_swapped), read.shape[1]).index_copy(0, rows, read)
-    return features | {"swapped_text": swapped, "is_swapped": batch["is_swapped"]}

@@ -44,8 +44,7 @@ def write_clip(store: Store, match: Match, out: Path) -> None:
     if out.exists():
         raise UserError(f"{out} exists already. Choose another name for the clip.")
     check_writable(out, "The clip", (".mp4",))
-    content, _ = clip_of(match, store.track_of(match.number))
-    write_bytes(out, content)
+    write_bytes(out, clip_of(match, store.track_of(match.number))[0])
 
 
 def clip_of(

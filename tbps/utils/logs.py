@@ -84,11 +84,9 @@ def start_logging(file: Path | None = None, console: TextIO | None = None, level
     for handler in [handler for handler in root.handlers if handler.name == HANDLER_NAME]:
         root.removeHandler(handler)
         handler.close()
-    handlers: list[logging.Handler] = [logging.NullHandler()]
-    if is_first_process():
-        handlers = [_Console(console or sys.stdout)]
-        if file:
-            handlers.append(_File(file))
+    handlers: list[logging.Handler] = [_Console(console or sys.stdout) if is_first_process() else logging.NullHandler()]
+    if file and is_first_process():
+        handlers.append(_File(file))
     for handler in handlers:
         handler.name = HANDLER_NAME
         handler.addFilter(lambda record: record.levelno > logging.WARNING or not record.name.startswith(CHATTY))

@@ -318,14 +318,13 @@ def _erasure_of_sighting(match: Match) -> ErasedBox | ErasedCrop:
 
 def _erasures_of_file(plan: _Plan, name: bytes, tracks: list[list[Match]]) -> Iterator[Erasure]:
     """Gives the erasures of a whole file: its name and its bytes, and for a copy that is saved again, what it shows."""
-    info = plan.info
-    path = info.path_of(name)
+    path = plan.info.path_of(name)
     yield ErasedFile(digest(name), plan.files[name])
     with suppress(UnreadableImage, UnreadableVideo):
-        if not info.detection and not is_video(path.name) and (not tracks or file_problem(tracks[0][0])):
+        if not plan.info.detection and not is_video(path.name) and (not tracks or file_problem(tracks[0][0])):
             yield ErasedCrop(look=perceptual_hash(load_image(path)))
-        elif info.detection and is_video(path.name) and not tracks and path.is_file():
-            yield from _first_changes(path, info.detection["fps"])
+        elif plan.info.detection and is_video(path.name) and not tracks and path.is_file():
+            yield from _first_changes(path, plan.info.detection["fps"])
     for track in tracks:
         reach = max(REACH / len(plan.files) / len(tracks), MARGIN / 2)  # or a large folder would take days
         for look in _looks(track, reach):
