@@ -198,6 +198,8 @@ def _report(trainer: Trainer, image_root: Path | None) -> None:
     log.info("Best model: %s (%s, %s)", checkpoints / BEST, place_in_run, SELECTIONS[settings.select_on])
     if not best["step"]:
         log.warning("No epoch beat the model that the run started with, so that is still the best. Try a lower --lr")
+    elif trainer.model.refit_images and best["step"] != trainer.step:
+        log.warning("Only the last epoch fits the heads, so the best model lacks that fit. Try a lower --num_epoches")
     about = {"Run": str(checkpoints), "Recipe": settings.recipe or "none", "Trained on": trainer.record["name"]}
     write_report(
         logs / REPORT,

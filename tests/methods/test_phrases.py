@@ -10,9 +10,10 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge
 from sklearn.preprocessing import StandardScaler, normalize
 
-from tbps import load_model, test
+from tbps import load_model, test, train
 from tbps.methods.phrases import LEAST_CAPTIONS, NONE, RIDGE, WHITENING, PhraseHead
 from tbps.training import scored_features
+from tests import tiny
 
 PEOPLE = 12
 FILLERS = torch.tensor([0, 1])
@@ -82,6 +83,13 @@ def test_a_run_ends_with_a_fitted_head_that_a_weight_of_zero_leaves_out(trained,
     assert added.std() > 1e-3
     torch.testing.assert_close(scores[0.05], scores[0] + 2 * added, atol=1e-5, rtol=0)
     assert test(last, image_dir=data)["scored_with"]["phrase_weight"] == 0.025
+
+
+def test_a_best_model_from_before_the_fit_gets_a_warning(models, data, monkeypatch, caplog):
+    scores = iter([[0], [2], [1]])  # before training, and after each epoch
+    monkeypatch.setattr("tbps.training.trainer.selection_score", lambda *_: next(scores))
+    train(**tiny.flags_for("best", models, data))
+    assert "the best model lacks that fit" in caplog.text
 
 
 def test_a_large_data_set_is_refitted_on_some_of_its_people(monkeypatch):
