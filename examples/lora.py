@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import tbps
-from tbps.models.dual_encoder import DualEncoder
+from tbps.methods.phrases import PhraseModel
 from tbps.models.pretrained import PretrainedParts
 
 
@@ -32,7 +32,7 @@ def add_change(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tenso
 
 
 @tbps.register_method("lora", options=LoraOptions)
-class Lora(DualEncoder):
+class Lora(PhraseModel):
     """Only the changes are trained. They are saved with the towers."""
 
     def build(self, parts: PretrainedParts) -> None:

@@ -167,7 +167,9 @@ class Checkpoint:
     @property
     def scored_weights(self) -> dict[str, Tensor]:
         """The weights, or their average and the refitted heads where the run has those."""
-        return self.weights | self.training.average | self.training.refitted if self.training else self.weights
+        changed = self.training.average | self.training.refitted if self.training else {}
+        by_memory = {self.weights[name].data_ptr(): tensor for name, tensor in changed.items()}  # shared by two names
+        return {name: by_memory.get(tensor.data_ptr(), tensor) for name, tensor in self.weights.items()}
 
     def settings_with(self, changes: Flags) -> Settings:
         """Gives the stored settings with `changes`, except those that would change the network's shape."""
@@ -211,6 +213,9 @@ class Checkpoint:
         if needed := [key for key in fresh if key.startswith(TOWERS) and "branch" not in key]:
             raise UserError(f"--init_from {self.path} holds another network: nothing fits {needed[0]}. Check --method.")
         model.load_state_dict(fitting, strict=False)
+        lost = [key for key in self.weights if key not in own and not key.startswith("objective.")]
+        if lost and f"method {self.settings['method']}" in self.settings.get("from_plugins", {}):
+            log.warning("This method has no place for %s, so what the plug-in learned there is lost", lost[0])
         modules = sorted({".".join(key.split(".")[:2]) for key in fresh})
         log.info("Took %d tensors from %s. New: %s", len(fitting), self.path, ", ".join(modules) or "nothing")
 
@@ -235,10 +240,11 @@ def write_checkpoint(path: Path, model: Model, settings: Settings, data: DataRec
 
 def write_bundle_weights(model: Model, folder: Path) -> None:
     """Writes a bundle's weights as safetensors. Of the losses' parameters, only a learned temperature is kept."""
-    weights = model.state_dict()
+    # safetensors refuses tensors that share their memory, as a head's do if it has two names.
+    weights = {name: tensor.to("cpu", copy=not name.startswith(TOWERS)) for name, tensor in model.state_dict().items()}
     kept = [name for name, tensor in weights.items() if not name.startswith("objective.") or tensor.ndim == 0]
     try:
-        safetensors.torch.save_file({name: weights[name].cpu().contiguous() for name in kept}, folder / WEIGHTS)
+        safetensors.torch.save_file({name: weights[name].contiguous() for name in kept}, folder / WEIGHTS)
     except safetensors.SafetensorError as error:
         raise OSError(first_line(error)) from None
 
@@ -296,7 +302,8 @@ def _of_our_file(path: Path, content: Plain) -> Checkpoint:
     training = None
     if "step" in content:
         values = {field.name: content[field.name] for field in fields(TrainingState)}
-        training = TrainingState(**values | {"current": EpochState(**values["current"])})
+        values["current"] = EpochState(**values["current"])
+        training = TrainingState(**values)
     epoch = content.get("epoch", -1)
     return Checkpoint(path, content["network"], settings, content["parts"], content["data"], epoch, training=training)
 

@@ -3,11 +3,13 @@
 import inspect
 import json
 import math
+import random
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -153,6 +155,8 @@ class Stepper:
     def _forward(self, network: nn.Module, chunks: list[Features], number: int, step: int, **options: bool) -> Features:
         seed = derive(self.settings.seed, "step", step)
         torch.manual_seed(derive(seed, distributed.rank(), number))
+        random.seed(torch.initial_seed())  # a plug-in's `forward` may draw from any of the three, as mixup does
+        np.random.seed(torch.initial_seed() % 2**32)
         if len(self.gpus) > 1:  # or every replica would draw the same dropout masks
             for replica, gpu in enumerate(self.gpus):
                 torch.cuda.default_generators[gpu].manual_seed(derive(seed, "replica", replica, number))
@@ -169,9 +173,7 @@ class Stepper:
 
     def _sharing_gradients(self, now: bool) -> AbstractContextManager[object]:
         """The processes need to average their gradients only in a step's last backward pass."""
-        if isinstance(self.network, DistributedDataParallel) and not now:
-            return self.network.no_sync()
-        return nullcontext()
+        return nullcontext() if now or not isinstance(self.network, DistributedDataParallel) else self.network.no_sync()
 
     def _backward(self, features: Features, gradients: Mapping[str, Tensor | None]) -> None:
         # DistributedDataParallel waits until the pass has reached every parameter, also those that no loss uses.

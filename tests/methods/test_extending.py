@@ -1,21 +1,26 @@
 """What a subclass of any method can rely on."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 
+import tbps
 from tbps.methods.nafs.local_scoring import plain_local_score
 from tbps.models.model import method_class
 from tbps.settings import resolve
 from tbps.settings.registry import ENTRIES, Entry
 from tests import tiny
+from tests.helpers import load
 
 
 @pytest.fixture
 def extended(monkeypatch, models, data):
     """Builds a subclass of a method with these members, and gives its stepper and a batch."""
 
-    def build(name, **members):
-        flags = tiny.flags_for(name, models, data, num_classes=20)
+    def build(name, changes=(), **members):
+        flags = tiny.flags_for(name, models, data, num_classes=20, **dict(changes))
         method = resolve({"recipe": flags["recipe"]}).method
         monkeypatch.setitem(ENTRIES, f"method {method}", Entry(type("Own", (method_class(method),), members), None))
         return tiny.build(flags)
@@ -55,6 +60,48 @@ def test_every_method_uses_its_inputs_class(name, extended):
 def test_training_uses_the_image_features_of_a_subclass(name, extended):
     stepper, batch = extended(name, image_features=lambda self, images, seed: {"image": torch.ones(8, self.width)})
     assert stepper.model(batch)["image"].eq(1).all()
+
+
+def test_a_micro_batch_draws_the_same_from_numpy_and_python_when_it_is_repeated(extended):
+    draws = []
+
+    def forward(self, batch, seed=0):
+        draws.append((np.random.rand(), random.random()))
+        return method_class("cmpm").__base__.forward(self, batch, seed)
+
+    stepper, batch = extended("cmpm", {"micro_batch_size": 4}, forward=forward)
+    stepper.gradients(batch, 3, 0.5, stepper.settings)
+    assert len(draws) == 3 and draws[0] == draws[2] != draws[1]
+
+
+def test_a_head_with_two_names_is_scored_and_exported_as_it_was_validated(own_registry, demo, data):
+    class Shared(method_class("cmpm")):
+        def build(self, parts):
+            super().build(parts)
+            self.first = self.second = torch.nn.Linear(self.width, self.width)
+
+        def image_features(self, images, seed=0):
+            return {"image": self.second(super().image_features(images, seed)["image"])}
+
+    tbps.register_method("shared")(Shared)
+    tbps.train(**demo | {"method": "shared", "ema_decay": 0.9, "select_on": "last"})
+    saved = load("run/last.pth.tar")
+    tbps.export_model("run", "bundle")
+    for place in ("run", "bundle"):
+        weight = tbps.load_model(place).model.second.weight
+        assert weight.equal(saved["average"]["first.weight"]) and not weight.equal(saved["network"]["first.weight"])
+
+
+def test_starting_from_a_plugins_run_warns_of_the_weights_that_are_lost(own_registry, demo, caplog):
+    class Gated(method_class("cmpm")):
+        def build(self, parts):
+            super().build(parts)
+            self.register_buffer("gate", torch.ones(1))
+
+    tbps.register_method("gated")(Gated)
+    tbps.train(**demo | {"method": "gated"})
+    tbps.train(**demo | {"init_from": "run", "checkpoint_dir": "plain"})
+    assert "no place for gate" in caplog.text
 
 
 def test_a_subclass_replaces_the_local_score_in_the_loss_and_in_scoring(extended):
