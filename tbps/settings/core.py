@@ -166,7 +166,7 @@ class CoreSettings(BaseModel):
     num_classes: int = data(0, "size of the identity classifier (default: from the data)", ge=0, shape=True)
 
     method: str = shape("nafs", f"one of {', '.join(METHODS)}, or a plug-in's", common=True)
-    pretrained: bool = model(True, "start from pretrained weights")
+    pretrained: bool = model(True, "start from pretrained weights", used=lambda s: not s.init_from)
     imagenet_weights: Literal["a1", "tv"] = model(
         "tv", "a ResNet's pretrained weights: timm's A1, or torchvision's first", used=_downloads_resnet
     )
@@ -227,7 +227,7 @@ class CoreSettings(BaseModel):
     )
     word_dropout: float = augmentation(0.0, "chance that a caption's word is dropped", ge=0, lt=1, used=_reads_captions)
     back_translation: float = augmentation(0.0, "chance that a caption's `captions_bt` entry replaces it", ge=0, le=1)
-    caption_noise: float = augmentation(0.0, "share of training pairs whose captions are shuffled", ge=0, le=1)
+    caption_noise: float = augmentation(0.0, "share of pairs whose captions are shuffled", ge=0, le=1, inherited=False)
 
     seed: int = training(
         0, "seed of weights, order, augmentation and dropout", ge=0, lt=2**63, compared=False, common=True

@@ -137,8 +137,9 @@ def changed_settings(earlier: Settings, settings: Settings) -> list[str]:
             old = Path(before[name])
             new = Path(now[name])
             return old.name == new.name or (bool(now[name]) and new.is_dir() and not old.exists())
-        is_fixed = name == "num_epoches" or (name == "init_from" and not before[name])
-        return (_is_free(name) and not is_fixed) or (name == "plugin_digest" and name not in before)
+        if name == "init_from" and now[name] and Path(before[name]).exists():  # so it has not moved
+            return Path(before[name]).resolve() == Path(now[name]).resolve()
+        return (_is_free(name) and name != "num_epoches") or (name == "plugin_digest" and name not in before)
 
     changed = [name for name, value in now.items() if value != before.get(name) and not may_differ(name)]
     titles = {name: f"--{name}" for name in changed} | {"plugin_digest": "the plug-ins' code"}
@@ -168,7 +169,8 @@ def inherited_settings(flags: Mapping[str, object], stored: Mapping[str, object]
     if not known.get("backbone") and (applied := rules_of(recipe).applied_to_a_cnn):
         return resolve(flags, stretched_overlay(inherited, {name: values[name] for name in applied}))
     kept = {name for name in known if ABOUT[name].shape} - {"method", "num_classes"}
-    kept.update(rules_of(str(values.get("from_recipe"))).kept_of_init_from)
+    stated = read_recipe(recipe, built_in=False) if recipe else {}  # in the user's own files
+    kept |= {*rules_of(str(values.get("from_recipe"))).kept_of_init_from} - stated.keys()
     return resolve(flags, splits | values | {name: value for name, value in known.items() if name in kept})
 
 

@@ -45,6 +45,8 @@ def test_a_recipe_keeps_what_it_says_of_the_starting_model():
     start = resolve({"recipe": "best", "image_size": "64x32"}).stored()
     Path("derived.toml").write_text('base = "rerank"')
     Path("copied.toml").write_text((FOLDER / "rerank.toml").read_text())
+    Path("own.toml").write_text('base = "rerank"\nimage_size = "96x48"')
+    assert inherited_settings({"recipe": "own.toml"}, start).image_size == (96, 48)
     sizes = {"rerank": (64, 32), "derived.toml": (64, 32), "copied.toml": (256, 128), "small": (128, 64)}
     assert {name: inherited_settings({"recipe": name}, start).image_size for name in sizes} == sizes
 
@@ -54,6 +56,10 @@ def test_the_flags_for_captions_are_idle_in_a_run_that_reads_none(flag):
     value = {"word_dropout": 0.1, "constraints_text": True}[flag]
     assert resolve({"recipe": "adapt", flag: value}).idle_flags() == [f"--{flag}"]
     assert resolve({"recipe": "best", flag: value}).idle_flags() == []
+
+
+def test_fine_tuning_a_run_with_shuffled_captions_shuffles_none():
+    assert inherited_settings({}, resolve({"recipe": "rde", "caption_noise": 0.5}).stored()).caption_noise == 0
 
 
 def test_a_constant_rate_leaves_the_lengths_in_steps_idle():

@@ -163,6 +163,10 @@ def test_a_resumed_run_keeps_the_model_that_it_started_from_and_gets_no_other(tb
     tbps("train", **second, init_from="copy")
     tbps("train", **second | {"num_epoches": demo["num_epoches"] + 1}, resume=True)
     assert 'init_from = "copy"' in Path("second/settings.toml").read_text()
+    second |= {"num_epoches": demo["num_epoches"] + 1, "resume": True, "init_from": "run"}
+    assert "--init_from: was copy, is now run" in refused("train", **second)
+    shutil.rmtree("copy")  # as if it had been moved
+    tbps("train", **second)
 
 
 def test_more_epochs_do_not_excuse_another_schedule(tbps, refused, demo):
