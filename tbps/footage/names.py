@@ -21,8 +21,8 @@ DATE = re.compile(
     rf"(?!\d|{BEGINS_A_DATE}))"
 )
 HALF_OF_DAY = r"[-_\s]?(?i:[ap]\.?m(?![a-z])\.?)"
-OFFSET = r"(?!-00\d)[+-][01]\d:?(?:00|30|45)(?![\d:])"  # no zone is written -0000 or -0030, so those are counters
-ZONE = rf"Z(?![A-Za-z])|[_ ]?(?:GMT|UTC)(?:[+-]\d\d?(?::?\d\d)?)?|{OFFSET}"
+# No zone is written -0000 or -0030, so those are counters.
+ZONE = r"Z(?![A-Za-z])|[_ ]?(?:GMT|UTC)(?:[+-]\d\d?(?::?\d\d)?)?|(?!-00\d)[+-][01]\d:?(?:00|30|45)(?![\d:])"
 ENDING = rf"(?:\.\d+|_?\d{{3}})?(?!\d)(?P<half>{HALF_OF_DAY})?(?P<zone>{ZONE})?"
 SPELLED = r"(?<!\d)(?P<hour>\d\d?)[-_.:h/](?P<minute>\d\d)[-_.:m/](?P<second>\d\d)"
 PACKED = r"(?P<hour>\d\d)(?P<minute>\d\d)(?P<second>\d\d)"

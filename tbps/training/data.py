@@ -10,14 +10,7 @@ from tbps.datasets.loaders import EpochSampler
 from tbps.datasets.pedes import PairDataset
 from tbps.datasets.records import SPLIT_CODES, PackedStrings, RecordTable
 from tbps.datasets.rows import check_fields
-from tbps.datasets.scan import (
-    MANY_IMAGES,
-    UNREADABLE,
-    ImageTable,
-    path_digests,
-    refuse_unreadable,
-    scan_changed_images,
-)
+from tbps.datasets.scan import MANY_IMAGES, UNREADABLE, ImageTable, path_digests, refuse_unreadable, scan_changed_images
 from tbps.datasets.splits import apply_splits, hold_out
 from tbps.models import legacy
 from tbps.models.checkpoint import Checkpoint, DataRecord

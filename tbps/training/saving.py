@@ -253,7 +253,7 @@ def describe_data(
 def _commits(settings: Settings) -> dict[str, str]:
     """Asks git at which commit tbps and each plug-in are. It adds "-dirty" if files have changed since."""
     found = {}
-    plugins = [getattr(sys.modules.get(name), "__file__", None) or name for name in settings.plugin]  # modules, or files
+    plugins = [getattr(sys.modules.get(name), "__file__", None) or name for name in settings.plugin]
     for path in (Path(__file__).parents[1], *map(Path, plugins)):
         if shutil.which("git") and "site-packages" not in path.parts:
             git = ["git", "-C", str(path.parent), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

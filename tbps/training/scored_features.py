@@ -46,8 +46,7 @@ def starting_features(dataset: PairDataset, settings: Settings, device: torch.de
     machine = {"device": str(device), "precision": settings.precision, "plugin": settings.plugin}
     teacher = open_model(settings.init_from, machine | untuned | {"num_workers": settings.num_workers})
     assert isinstance(teacher, TorchEncoder)  # a run cannot start from an ONNX export
-    images = np.arange(len(dataset.image_labels))
-    return scored_features(teacher, dataset, images, "Asking the teacher", mirrored=True)
+    return scored_features(teacher, dataset, np.arange(len(dataset.image_labels)), "Asking the teacher", mirrored=True)
 
 
 def images_for_refitting(model: Model, dataset: PairDataset, seed: int) -> np.ndarray:

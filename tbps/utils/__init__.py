@@ -51,13 +51,7 @@ from tbps.utils.logs import (
     start_logging,
     stop_heartbeat,
 )
-from tbps.utils.process import (
-    STOP_SIGNALS,
-    collect_garbage_rarely,
-    deferred_signals,
-    is_first_process,
-    package_version,
-)
+from tbps.utils.process import STOP_SIGNALS, collect_garbage_rarely, deferred_signals, is_first_process, package_version
 from tbps.utils.results import LEAST_IDENTITIES, MODEL_LABELLED, EpochLine, Result, RunRecord, StepLine, Summary
 
 T = TypeVar("T")

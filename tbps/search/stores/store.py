@@ -202,8 +202,10 @@ class Store(Backend[Transaction]):
             file = File(*record)
             root, site = sources[source]
             path = str(root / os.fsdecode(file.name))
-            span = seen.get(track, (None, None))
-            matches.append(Match(path, 0.0, number, file, Sighting.from_text(place), track, start, end, *span, site))
+            seen_from, seen_to = seen.get(track, (None, None))
+            matches.append(
+                Match(path, 0.0, number, file, Sighting.from_text(place), track, start, end, seen_from, seen_to, site)
+            )
         return matches
 
     def erasures(self, *, with_expired: bool = False) -> list[ErasureRow]:
