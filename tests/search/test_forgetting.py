@@ -564,6 +564,15 @@ def test_a_forgotten_walk_that_expired_and_came_back_keeps_no_companion_out(upda
     assert people() == ["blue", "green"]
 
 
+def test_a_forgotten_walk_stays_out_where_a_folder_numbers_the_channel(update):
+    write_video("clips/2026-03-01/01/14-00-00.mp4", FIRST_SIX[:30], who=[])
+    write_video("clips/2026-03-01/02/14-00-00.mp4", FIRST_SIX[:30], who=["red"])
+    update(detect=True)
+    forget_red()
+    write_video("clips/2026-03-01/02/14-00-03.mp4", FIRST_SIX[:30], who=["red"], since=3)
+    assert "1 people who were forgotten" in update().err
+
+
 def test_a_track_does_not_go_on_in_another_channel_that_was_empty(update):
     write_video("clips/2026-03-01_14-00-00_01.mp4", FIRST_SIX[:30], who=["red"])
     write_video("clips/2026-03-01_14-00-00_02.mp4", FIRST_SIX[:30], who=[])

@@ -14,7 +14,6 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import chain, islice
-from operator import ne
 from pathlib import Path
 
 import numpy as np
@@ -333,8 +332,8 @@ class Adder:
                 digits, length, ending = json.loads(erased.look)
                 ended.append(replace(file, name=digits.encode(), length=length, ending=json.dumps(ending)))
         # The number at a name's end may be a counter or a channel. So of several files, take the one that ends alike.
-        earlier = min(ended, key=lambda one: [*map(ne, digits_of(one)[::-1], digits_of(file)[::-1])], default=None)
-        if earlier and earlier.ending and earlier.length:
+        ended.sort(key=lambda one: [a != b for a, b in zip(digits_of(one)[::-1], digits_of(file)[::-1], strict=False)])
+        if ended and (earlier := ended[0]).ending and earlier.length:
             tracks = {match.sighting: match.track for match in self.store.sightings_in([earlier.name])}
             kept_from = self.kept_from - earlier.taken  # in seconds into that file
             tracker.carry_over(json.loads(earlier.ending), earlier.length, tracks.get, kept_from)

@@ -126,8 +126,8 @@ def erased_endings(files: Iterable[File]) -> Iterator[ErasureRow]:
 
 
 def digits_of(file: File) -> str:
-    """Gives the digits in a file's name, without its folders. They hold its time, and any channel or counter."""
-    return "".join(filter(str.isdigit, file.name.rpartition(b"/")[2].decode("ascii", "ignore")))
+    """Gives the digits in a file's name and its folders. They hold its time, and any channel or counter."""
+    return "".join(filter(str.isdigit, file.name.decode("ascii", "ignore")))
 
 
 def series_digest(file: File) -> int:
