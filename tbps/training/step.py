@@ -155,13 +155,17 @@ class Stepper:
     def _forward(self, network: nn.Module, chunks: list[Features], number: int, step: int, **options: bool) -> Features:
         seed = derive(self.settings.seed, "step", step)
         torch.manual_seed(derive(seed, distributed.rank(), number))
-        random.seed(torch.initial_seed())  # a plug-in's `forward` may draw from any of the three, as mixup does
+        # A plug-in's `forward` may also draw from Python or NumPy, as mixup does. The caller gets their states back.
+        states = random.getstate(), np.random.get_state()
+        random.seed(torch.initial_seed())
         np.random.seed(torch.initial_seed() % 2**32)
         if len(self.gpus) > 1:  # or every replica would draw the same dropout masks
             for replica, gpu in enumerate(self.gpus):
                 torch.cuda.default_generators[gpu].manual_seed(derive(seed, "replica", replica, number))
         with autocast(self.precision, self.device):
             features = in_fp32(network(chunks[number], seed, **options))
+        random.setstate(states[0])
+        np.random.set_state(states[1])
         return features | {name: chunks[number][name] for name in CARRIED if name in chunks[number]}
 
     @torch.no_grad()
