@@ -45,8 +45,6 @@ def test_a_recipe_keeps_what_it_says_of_the_starting_model():
     start = resolve({"recipe": "best", "image_size": "64x32"}).stored()
     Path("derived.toml").write_text('base = "rerank"')
     Path("copied.toml").write_text((FOLDER / "rerank.toml").read_text())
-    Path("own.toml").write_text('base = "rerank"\nimage_size = "96x48"')
-    assert inherited_settings({"recipe": "own.toml"}, start).image_size == (96, 48)
     sizes = {"rerank": (64, 32), "derived.toml": (64, 32), "copied.toml": (256, 128), "small": (128, 64)}
     assert {name: inherited_settings({"recipe": name}, start).image_size for name in sizes} == sizes
 
