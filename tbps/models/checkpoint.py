@@ -169,7 +169,7 @@ class Checkpoint:
         """The weights, or their average and the refitted heads where the run has those."""
         changed = self.training.average | self.training.refitted if self.training else {}
         by_memory = {self.weights[name].data_ptr(): tensor for name, tensor in changed.items()}  # shared by two names
-        return {name: by_memory.get(tensor.data_ptr(), tensor) for name, tensor in self.weights.items()}
+        return {name: by_memory.get(own.data_ptr(), own) if own.numel() else own for name, own in self.weights.items()}
 
     def settings_with(self, changes: Flags) -> Settings:
         """Gives the stored settings with `changes`, except those that would change the network's shape."""
@@ -215,7 +215,7 @@ class Checkpoint:
         model.load_state_dict(fitting, strict=False)
         lost = [key for key in self.weights if key not in own and not key.startswith("objective.")]
         if lost and f"method {self.settings['method']}" in self.settings.get("from_plugins", {}):
-            log.warning("This method has no place for %s, so what the plug-in learned there is lost", lost[0])
+            log.warning("The plug-in's run has %d tensors that this method leaves out, such as %s", len(lost), lost[-1])
         modules = sorted({".".join(key.split(".")[:2]) for key in fresh})
         log.info("Took %d tensors from %s. New: %s", len(fitting), self.path, ", ".join(modules) or "nothing")
 

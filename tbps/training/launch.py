@@ -115,7 +115,6 @@ def build_trainer(run: PreparedRun, devices: list[torch.device]) -> Trainer:
     if run.data.scored_split:
         split = eval_split(run.data.validation, run.data.scored_split)
         validation = split, SplitContent(split, run.data.images.scored, seen)
-    model.train()
     trainer = Trainer(run, network, validation, record)
 
     log_cut_captions(model, run.pairs)
@@ -198,7 +197,7 @@ def _report(trainer: Trainer, image_root: Path | None) -> None:
     log.info("Best model: %s (%s, %s)", checkpoints / BEST, place_in_run, SELECTIONS[settings.select_on])
     if not best["step"]:
         log.warning("No epoch beat the model that the run started with, so that is still the best. Try a lower --lr")
-    elif trainer.model.refit_images and best["step"] != trainer.step:
+    elif trainer.model.refit_images and (state := open_checkpoint(checkpoints / BEST).training) and not state.refitted:
         log.warning("Only the last epoch fits the heads, so the best model lacks that fit. Try a lower --num_epoches")
     about = {"Run": str(checkpoints), "Recipe": settings.recipe or "none", "Trained on": trainer.record["name"]}
     write_report(

@@ -88,7 +88,7 @@ def departures(settings: Settings, devices: int) -> list[str]:
     theirs = {
         key: one for key, one in published if ABOUT[key].inherited and ABOUT[key].used(settings) and one != "auto"
     }
-    theirs |= {"init_from": "", "also_train_on": [], "devices": PUBLISHED_GPUS[name] or devices}
+    theirs |= {"caption_noise": 0, "init_from": "", "also_train_on": [], "devices": PUBLISHED_GPUS[name] or devices}
     changed = [key for key in theirs if theirs[key] != ours[key]]
     own, other = (listed({key: values[key] for key in changed}) for values in (ours, theirs))
     return [f"This run has {own}. The published {name} run has {other}"] if changed else []

@@ -70,8 +70,10 @@ def test_a_micro_batch_draws_the_same_from_numpy_and_python_when_it_is_repeated(
         return method_class("cmpm").__base__.forward(self, batch, seed)
 
     stepper, batch = extended("cmpm", {"micro_batch_size": 4}, forward=forward)
+    before = random.getstate(), np.random.get_state()[1].tolist()
     stepper.gradients(batch, 3, 0.5, stepper.settings)
     assert len(draws) == 3 and draws[0] == draws[2] != draws[1]
+    assert (random.getstate(), np.random.get_state()[1].tolist()) == before  # the caller's draws go on
 
 
 def test_a_head_with_two_names_is_scored_and_exported_as_it_was_validated(own_registry, demo, data):
@@ -101,7 +103,7 @@ def test_starting_from_a_plugins_run_warns_of_the_weights_that_are_lost(own_regi
     tbps.register_method("gated")(Gated)
     tbps.train(**demo | {"method": "gated"})
     tbps.train(**demo | {"init_from": "run", "checkpoint_dir": "plain"})
-    assert "no place for gate" in caplog.text
+    assert "1 tensors that this method leaves out, such as gate" in caplog.text
 
 
 def test_a_subclass_replaces_the_local_score_in_the_loss_and_in_scoring(extended):
