@@ -128,7 +128,7 @@ def _print_table(rows: "Comparison", style: str) -> None:
     """Prints the table, and for a reader what its numbers mean."""
     print(rows.format(style))
     if style in ("text", "markdown"):
-        print('\nText to image, or where it says "by photo" image to image, in percent.')
+        print('\nScores are in percent. They are text to image, except those marked "by photo".')
         print("One run: [95% interval]. Several seeds: mean ± standard deviation.")
         if "difference" in rows[0]:
             print("Differences are paired, with a 95% interval over identities and seeds.")
