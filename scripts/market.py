@@ -27,7 +27,8 @@ def score_models(options: argparse.Namespace) -> dict[str, list[tbps.Result]]:
     backbone = settings.model_dump(include=SHARED) | {"image_size": settings.training_size}
     trainings = {"market": {"recipe": options.recipe}}
     if options.baselines:
-        trainings |= {"plain": {"recipe": PLAIN} | backbone | settings.model_dump(include=TRAINED_ALIKE), "untuned": {}}
+        alike = settings.model_dump(include=TRAINED_ALIKE, exclude_defaults=True)
+        trainings |= {"plain": {"recipe": PLAIN} | backbone | alike, "untuned": {}}
     results = {}
     for name, training in trainings.items():
         makedir(folder := options.out / name)
