@@ -240,11 +240,11 @@ def write_checkpoint(path: Path, model: Model, settings: Settings, data: DataRec
 
 def write_bundle_weights(model: Model, folder: Path) -> None:
     """Writes a bundle's weights as safetensors. Of the losses' parameters, only a learned temperature is kept."""
+    kept = {name: one for name, one in model.state_dict().items() if not name.startswith("objective.") or one.ndim == 0}
     # safetensors refuses tensors that share their memory, as a head's do if it has two names.
-    weights = {name: tensor.to("cpu", copy=not name.startswith(TOWERS)) for name, tensor in model.state_dict().items()}
-    kept = [name for name, tensor in weights.items() if not name.startswith("objective.") or tensor.ndim == 0]
+    weights = {name: tensor.to("cpu", copy=not name.startswith(TOWERS)).contiguous() for name, tensor in kept.items()}
     try:
-        safetensors.torch.save_file({name: weights[name].contiguous() for name in kept}, folder / WEIGHTS)
+        safetensors.torch.save_file(weights, folder / WEIGHTS)
     except safetensors.SafetensorError as error:
         raise OSError(first_line(error)) from None
 
