@@ -137,8 +137,10 @@ def changed_settings(earlier: Settings, settings: Settings) -> list[str]:
             old = Path(before[name])
             new = Path(now[name])
             return old.name == new.name or (bool(now[name]) and new.is_dir() and not old.exists())
-        if name == "init_from" and now[name] and Path(before[name]).exists():  # so it has not moved
-            return Path(before[name]).resolve() == Path(now[name]).resolve()
+        if name == "init_from" and now[name]:  # if the run had one, it may have moved, or be spelled in another way
+            return bool(before[name]) and (
+                not Path(before[name]).exists() or Path(before[name]).resolve() == Path(now[name]).resolve()
+            )
         return (_is_free(name) and name != "num_epoches") or (name == "plugin_digest" and name not in before)
 
     changed = [name for name, value in now.items() if value != before.get(name) and not may_differ(name)]

@@ -12,6 +12,7 @@ import torch
 
 from tbps.datasets import pedes
 from tbps.datasets.sample import write_sample
+from tbps.settings import changed_settings, resolve
 from tests import tiny
 from tests.disk import full_disk
 from tests.helpers import ROOT, as_flags, assert_same_run, command, forked, load, metrics
@@ -159,6 +160,7 @@ def test_a_resumed_run_keeps_the_model_that_it_started_from_and_gets_no_other(tb
     tbps("train", **demo)
     shutil.copytree("run", "copy")
     assert "--init_from: was , is now copy" in refused("train", **demo, resume=True, init_from="copy")
+    assert changed_settings(resolve({}), resolve({"init_from": "."})) == ["--init_from: was , is now ."]
     second = demo | {"checkpoint_dir": "second"}
     tbps("train", **second, init_from="copy")
     tbps("train", **second | {"num_epoches": demo["num_epoches"] + 1}, resume=True)
