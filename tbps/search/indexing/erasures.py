@@ -1,7 +1,7 @@
 """An erasure is what an index keeps of the forgotten, so that it can recognise them in the files of later updates.
 
 `forget` leaves them (forgetting.py), and each update screens its files for them (adding.py). They hold digests, boxes
-and perceptual hashes, but no name, no picture and no features. `Erasure` lists the six kinds.
+and perceptual hashes, but no whole name, no picture and no features. `Erasure` lists the six kinds.
 
 A box is enough to keep out a whole track: the tracker marks each track that has such a box as `forgotten`.
 """
