@@ -7,6 +7,7 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import cycle, product
 from pathlib import Path
 
@@ -287,6 +288,23 @@ def test_two_indexers_and_thirty_clients_lose_and_double_nothing(url, trained, s
     assert [match.path for match in everyone(url)] == sorted(paths) and len(index) == 604
     assert index.store.cameras() == ["first", "gate", "yard"]
     assert {match.camera for match in index.search("red", 50, within="yard")} == {"yard"}
+
+
+@pytest.mark.database
+def test_an_index_that_is_made_while_a_reader_looks_for_it_is_not_there_yet(url, monkeypatch):
+    original = Database.reading
+
+    @contextmanager
+    def overtaken(database):
+        monkeypatch.setattr(Database, "reading", original)
+        with original(database) as connection:
+            connection.value("SELECT 1")  # fixes the snapshot
+            filled(url, 4)
+            yield connection
+
+    monkeypatch.setattr(Database, "reading", overtaken)
+    assert not Database(url).has_index()
+    assert Database(url).has_index()
 
 
 @pytest.mark.database

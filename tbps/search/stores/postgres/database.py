@@ -190,7 +190,8 @@ class Database:
     def has_index(self) -> bool:
         """Says whether the tables are there, and refuses those of a newer format."""
         with self.reading() as connection:
-            if not connection.value("SELECT to_regclass('tbps.header')"):
+            # `to_regclass` would also find a table that is newer than this transaction, which then sees it empty.
+            if not connection.value("SELECT 1 FROM pg_tables WHERE schemaname = 'tbps' AND tablename = 'header'"):
                 return False
             check_format(self, connection.value("SELECT format_version FROM tbps.header"), FORMAT_VERSION)
         return True
