@@ -35,6 +35,7 @@ OTHER_NAMES = {
     "id": ("(person|identity|pedestrian|subject|individual)(id|no|number)?|pid", "trackid", "imageid"),
     "split": ("subset|set|partition|phase|splitname|datasplit",),
 }
+CAPTION_WORDS = ("caption", "description", "text", "sentence", "title")  # the better names first, numbered or not
 NUMBERED_CAPTION = re.compile(r"(caption|description|text|sentence)\d+")
 SPLIT_NAMES = {split: split for split in SPLITS} | {
     "training": "train",
@@ -127,11 +128,9 @@ def choose_columns(raw: RawRows, named: Roles) -> Roles:
         if role not in named:
             roles[role] = [key for key in names if key in free] or _guess(raw, role, free, roles)
     if "caption" not in named:  # "caption 2" goes with "caption" or "caption 1"
-        numbered = [key for key in free if NUMBERED_CAPTION.fullmatch(_letters(key))]
-        if numbered and roles["caption"] == ["title"]:  # a title is taken only for want of anything better
-            roles["caption"] = []
-        stem = _letters((roles["caption"] or numbered or [""])[0]).rstrip("s0123456789")
-        roles["caption"] += [key for key in numbered if _letters(key).startswith(stem)]
+        keys = roles["caption"] + [key for key in free if NUMBERED_CAPTION.fullmatch(_letters(key))]
+        groups = ([key for key in keys if _letters(key).startswith(word)] for word in CAPTION_WORDS)
+        roles["caption"] = next(filter(None, groups), [])
     for role, word in (("image", "path"), ("caption", "caption")):
         if not roles[role]:
             raise UserError(

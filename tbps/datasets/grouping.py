@@ -33,7 +33,7 @@ from tbps.datasets.rows import check_rows
 from tbps.utils import UserError, limits, log, read_json, write_json
 from tbps.utils.cache import cache_entry
 
-CACHE_VERSION = 6
+CACHE_VERSION = 7
 MOST_FAULTS = 1000  # of large files; reading stops after so many
 
 

@@ -195,6 +195,7 @@ def _flat_texts(raw: RawRows, keys: list[str]) -> tuple[pa.Array, np.ndarray]:
         rows = np.append(rows, more_rows[is_used])
         texts = pa.concat_arrays([texts, more_texts.filter(is_used)]).take(np.argsort(rows, kind="stable"))
         rows.sort()
+    texts = _rewritten(texts, "^N/?A$", lambda _: "")  # as R saves a missing caption, and as people type one
     return _rewritten(texts, "\N{NO-BREAK SPACE}", lambda text: text.replace("\N{NO-BREAK SPACE}", " ")), rows
 
 

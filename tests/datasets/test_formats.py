@@ -48,6 +48,15 @@ CASES = {
     ),
     "only numbered": ({"a.csv": "image,Caption1,Caption2,id\na.png,x,y,1"}, [("a", "1", "", "x", "y")]),
     "a title": ({"a.csv": "image,title,caption_1,caption_2,id\na.png,IMG 1,x,y,1"}, [("a", "1", "", "x", "y")]),
+    "a worse name": (
+        {"a.csv": "image,text,description 1,description 2,id\na.png,OCR,x,y,1"},
+        [("a", "1", "", "x", "y")],
+    ),
+    "a better name": ({"a.csv": "image,text 1,description,id\na.png,OCR,x,1"}, [("a", "1", "", "x")]),
+    "saved by R": (
+        {"a.csv": '"","image","caption1","caption2","id"\n"1","a.png","x",NA,"NA"\n"2","b.png","N/A","NASA cap","2"'},
+        [("a", "NA", "", "x"), ("b", "2", "", "NASA cap")],
+    ),
     "lists in cells": (
         {
             "a.tsv": "image\tcaption\tid\na.png\t['x, null' \"y's\"]\t1\n"
