@@ -27,10 +27,11 @@ def write_transformers_folder(model: Model, parts: PartsRecord, folder: Path) ->
     if getattr(model.image_model, "kind", "") == "open_clip":
         raise UserError("transformers cannot run a backbone of open_clip. Use --format bundle or onnx.")
     base = PhraseModel if isinstance(model, PhraseModel) and not model.phrase_head else DualEncoder
-    if not all(getattr(type(model), name) is getattr(base, name) for name in SCORING_METHODS):
+    has_own_scoring = any(getattr(type(model), name) is not getattr(base, name) for name in SCORING_METHODS)
+    if has_own_scoring or type(model.inputs).text is not DualEncoder.inputs_class.text:
         raise UserError(
-            f"The method {model.settings.method} does not score by a CLIP or SigLIP model's cosine alone, so "
-            "transformers cannot run it. Use --format bundle."
+            f"The method {model.settings.method} does not score by a CLIP or SigLIP model's cosine alone, or it "
+            "prepares captions in its own way, so transformers cannot run it. Use --format bundle."
         )
     backbone = PretrainedParts(model.settings, parts).transformer(KINDS)
     # Towers share their modules with the model that they are made from, so loading them fills it.

@@ -20,7 +20,9 @@ from tbps import test as score
 from tbps.cli import HEAVY_PACKAGES
 from tbps.inference import exporter
 from tbps.inference.onnx import OnnxEncoder
+from tbps.methods.phrases import PhraseModel
 from tbps.models.export_format import ExportInfo
+from tbps.models.inputs import Inputs
 from tbps.utils.errors import EXTRAS
 from tests import tiny
 from tests.disk import full_disk
@@ -224,6 +226,16 @@ def test_towers_that_a_plugin_has_changed_are_not_exported_for_transformers(refu
     original = exporter.open_model
     monkeypatch.setattr(exporter, "open_model", open_model)
     assert "changes the layers" in refused("export", trained("best"), format="transformers", out="out")
+
+
+def test_a_plugin_that_rewrites_captions_is_not_exported_for_transformers(refused, trained, monkeypatch):
+    class Prompted(Inputs):
+        def text(self, caption):
+            return super().text(f"a photo of {caption}")
+
+    model = trained("best")
+    monkeypatch.setattr(PhraseModel, "inputs_class", Prompted)
+    assert "prepares captions in its own way" in refused("export", model, format="transformers", out="out")
 
 
 def test_a_missing_extra_is_named(refused, monkeypatch):
