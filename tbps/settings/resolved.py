@@ -171,7 +171,8 @@ def inherited_settings(flags: Mapping[str, object], stored: Mapping[str, object]
     if not known.get("backbone") and (applied := rules_of(recipe).applied_to_a_cnn):
         return resolve(flags, stretched_overlay(inherited, {name: values[name] for name in applied}))
     kept = {name for name in known if ABOUT[name].shape} - {"method", "num_classes"}
-    kept.update(rules_of(str(values.get("from_recipe"))).kept_of_init_from)
+    stated = read_recipe(recipe, built_in=False) if recipe else {}  # in the user's own files
+    kept |= set(rules_of(str(values.get("from_recipe"))).kept_of_init_from) - stated.keys()
     return resolve(flags, splits | values | {name: value for name, value in known.items() if name in kept})
 
 

@@ -49,6 +49,13 @@ def test_a_recipe_keeps_what_it_says_of_the_starting_model():
     assert {name: inherited_settings({"recipe": name}, start).image_size for name in sizes} == sizes
 
 
+def test_what_a_users_recipe_states_wins_over_the_starting_model():
+    start = resolve({"recipe": "best", "image_size": "64x32", "hub_weight": 0.5}).stored()
+    Path("mine.toml").write_text('base = "adapt"\nimage_size = "96x48"')
+    settings = inherited_settings({"recipe": "mine.toml"}, start)
+    assert settings.image_size == (96, 48) and settings.hub_weight == 0.5
+
+
 @pytest.mark.parametrize("flag", ["word_dropout", "constraints_text"])
 def test_the_flags_for_captions_are_idle_in_a_run_that_reads_none(flag):
     value = {"word_dropout": 0.1, "constraints_text": True}[flag]
