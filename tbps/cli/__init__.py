@@ -81,8 +81,7 @@ def _parser_for(arguments: Sequence[str]) -> Parser:
     early.add_argument("--method", default="nafs")
     found, others = early.parse_known_args(arguments)
     load_named_plugins(vars(found))
-    name = found.recipe or method_recipe(found.method)
-    recipe = read_recipe(name) if name else {}
+    recipe = read_recipe(found.recipe or method_recipe(found.method))
     match others:
         case ["sweep", file, *_] if Path(file).is_file():
             from tbps.training.sweep_plan import read_sweep

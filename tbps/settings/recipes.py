@@ -68,9 +68,9 @@ def read_recipe(name: str, derived: tuple[Path, ...] = (), *, plugins: bool = Tr
     """Reads a recipe's values, and lays them over those of the recipe that its `base` names.
 
     With `plugins`, it imports those that it names. Without `built_in`, it gives only the values that stand in the
-    user's own files. `derived` are the files that have led to this one.
+    user's own files. `derived` are the files that have led to this one. An empty `name` gives no values.
     """
-    if name in RECIPES and not built_in:
+    if not name or (name in RECIPES and not built_in):
         return {}
     path = FOLDER / f"{name}.toml" if name in RECIPES else Path(name)
     if not path.is_file():
@@ -80,10 +80,9 @@ def read_recipe(name: str, derived: tuple[Path, ...] = (), *, plugins: bool = Tr
     values = read_toml(path) | ({"from_recipe": name} if name in RECIPES else {})
     values.pop(RULES_TABLE, None)
     check_format(f"The recipe {path}", version := values.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
-    inherited = {}
-    if base := str(values.pop("base", "")):
-        base = base if base in RECIPES else str(path.parent / base)
-        inherited = read_recipe(base, (*derived, path.resolve()), plugins=plugins, built_in=built_in)
+    base = str(values.pop("base", ""))
+    base = base if base in ("", *RECIPES) else str(path.parent / base)
+    inherited = read_recipe(base, (*derived, path.resolve()), plugins=plugins, built_in=built_in)
     if "plugin" in values:
         values["plugin"] = plugin_names(values["plugin"], path.parent)
     if plugins:

@@ -80,8 +80,7 @@ def resolve(flags: Mapping[str, object], base: Mapping[str, object] | None = Non
     load_named_plugins(flags)
     if base is None:
         method = flags.get("method", "clip" if flags.get("backbone") else "nafs")
-        name = flags.get("recipe") or method_recipe(str(method))
-        base = read_recipe(str(name)) if name else {}
+        base = read_recipe(str(flags.get("recipe") or method_recipe(str(method))))
     settings = validate(stretched_overlay(base, flags))
     if "epoches_decay" in flags and settings.scheduler not in WITH_MILESTONES:
         raise UserError(
@@ -110,7 +109,7 @@ def resumed_settings(settings: Settings, stored: Flags) -> Settings:
         return settings
     # "auto" has become one of the other values in the stored run.
     flags = {name: value for name, value in settings._flags.items() if (name, value) != ("image_positions", "auto")}
-    stated = overlay(read_recipe(settings.recipe, built_in=False) if settings.recipe else {}, flags)
+    stated = overlay(read_recipe(settings.recipe, built_in=False), flags)
     now = at_length(settings, stored["num_epoches"]).stored()
     fixed = {name for name in stored if not _is_free(name) or name in ("from_plugins", "init_from")}
     kept = {name: stored[name] for name in fixed - stated.keys() if stored[name] != now.get(name)}
@@ -167,11 +166,11 @@ def inherited_settings(flags: Mapping[str, object], stored: Mapping[str, object]
 
     method = str(flags.get("method", ""))
     recipe = str(flags.get("recipe") or (method if method in RECIPES else method_recipe(method)))
-    values = read_recipe(recipe) if recipe else {}
+    values = read_recipe(recipe)
     if not known.get("backbone") and (applied := rules_of(recipe).applied_to_a_cnn):
         return resolve(flags, stretched_overlay(inherited, {name: values[name] for name in applied}))
     kept = {name for name in known if ABOUT[name].shape} - {"method", "num_classes"}
-    stated = read_recipe(recipe, built_in=False) if recipe else {}  # in the user's own files
+    stated = read_recipe(recipe, built_in=False)  # in the user's own files
     kept |= set(rules_of(str(values.get("from_recipe"))).kept_of_init_from) - stated.keys()
     return resolve(flags, splits | values | {name: value for name, value in known.items() if name in kept})
 

@@ -259,7 +259,7 @@ def _run_settings(flags: Flags, folder: Path) -> tuple[Flags, Settings]:
 
 def _stated(flags: Flags, recipe: str) -> list[str]:
     """Names the settings that the user has chosen, in the sweep's file or in a recipe of their own."""
-    return [*flags, *(read_recipe(recipe, built_in=False) if recipe else ())]
+    return [*flags, *read_recipe(recipe, built_in=False)]
 
 
 def _test_settings(options: Flags) -> Settings:
