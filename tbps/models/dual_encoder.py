@@ -31,7 +31,10 @@ class DualEncoder(Model):
     @classmethod
     def check(cls, settings: Settings) -> None:
         if not settings.backbone:
-            raise UserError(f"--method {settings.method} needs --backbone, such as google/siglip2-base-patch16-224.")
+            raise UserError(
+                f"--method {settings.method} needs --backbone, such as google/siglip2-base-patch16-224. "
+                "It cannot start from a CNN's checkpoint."
+            )
         for name in ("image_model", "language_model", "model_path"):
             if settings.given(name) and not (name == "model_path" and settings.resume):
                 raise UserError(
