@@ -65,11 +65,11 @@ class Index:
             raise UserError(f"--shortlist is {self.shortlist}. Give at least 1.")
         check_keywords("Index", settings)
         self.reranker = reranker if reranker is None or isinstance(reranker, Reranker) else OtherModel(reranker)
+        self._record = self.store.info().model  # of `self.model`. It is read first, as a new one may come meanwhile
         quick = text_half(self.store, settings) if lazily and model is None else None
         self.model = quick or checked_model(self.store, model, settings)
         self._given_model = model
         self._settings = settings
-        self._record = self.store.info().model  # of `self.model`
         self._prompts: Prompts | None = None
         self._found_grey: dict[tuple[int, Filter], bool] = {}  # for the last size of the index and the last filter
         self._busy = threading.Lock()  # one query already uses every core
@@ -158,7 +158,7 @@ class Index:
                     self._prompts = None
                 try:
                     answer = self._answer(query, top_k)
-                except ValueError:  # as when the vectors have just become another model's
+                except Exception:  # as when the vectors have just become another model's
                     if self._record.is_same_as(self.store.info().model):
                         raise
                 else:

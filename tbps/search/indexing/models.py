@@ -136,7 +136,8 @@ def text_half(store: Store, flags: Flags) -> BaseEncoder | None:
             from tbps.inference.export_onnx import write_text_half
 
             whole = checked_model(store, None, {"device": "cpu", "precision": "fp32"})
-            write_folder(folder, partial(write_text_half, whole, record))
+            if record.is_same_as(store.info().model):  # or --new_model has just replaced it
+                write_folder(folder, partial(write_text_half, whole, record))
         model = OnnxEncoder(folder, ExportInfo.read(folder), flags, record.origin)
         model.whole_model = cache(lambda: checked_model(store, None, flags))
         return model
@@ -176,19 +177,20 @@ def change_model(store: Store, model: IndexModel, changes: Changes) -> None:
                 f"--new_model encodes the whole index again, but this machine cannot read the files of "
                 f"{part.info().images}. Mount them there first."
             )
-    batches = (batch for part in parts for batch in _encode_part(part, model.get(), changes))
-    store.replace_features(replace(store.info(), model=model.record), batches, model.saver())
+    info = replace(store.info(), model=model.record)
+    store.replace_features(info, _encode_parts(store, model.get(), changes), model.saver())
 
 
-def _encode_part(part: Store, model: BaseEncoder, changes: Changes) -> FeatureBatches:
-    encode = _encode_sightings if part.info().detection else _encode_crops
-    files = part.files()
-    with progress(None, "Encoding again", total=part.count()) as bar:
-        while names := [file.name for file in islice(files, FILES_AT_ONCE)]:
-            for numbers, features in encode(model, part.sightings_in(names), changes.unreadable):
-                yield numbers, features
-                changes.encoded_again += len(numbers)
-                bar.update(len(numbers))
+def _encode_parts(store: Store, model: BaseEncoder, changes: Changes) -> FeatureBatches:
+    for part in store.parts():  # the whole index is locked by now, so no more can be added
+        encode = _encode_sightings if part.info().detection else _encode_crops
+        files = part.files()
+        with progress(None, "Encoding again", total=part.count()) as bar:
+            while names := [file.name for file in islice(files, FILES_AT_ONCE)]:
+                for numbers, features in encode(model, part.sightings_in(names), changes.unreadable):
+                    yield numbers, features
+                    changes.encoded_again += len(numbers)
+                    bar.update(len(numbers))
 
 
 def _encode_crops(model: BaseEncoder, matches: list[Match], errors: list[str]) -> FeatureBatches:

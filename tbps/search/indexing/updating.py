@@ -67,7 +67,8 @@ class Update:
         paths = paths if self.source.is_dir() else [self.source.parent.resolve() / self.source.name]
         notes = (changes.passed_over, changes.unreadable)
         found = (file for path in paths or [root] for file in find_files(path, root, bool(self.detection), *notes))
-        with _listed(progress(found, "Finding files")) as listing, store.changing():
+        # The lock comes first, or the files that another update adds during the wait would seem to be gone.
+        with store.changing(), _listed(progress(found, "Finding files")) as listing:
             self._check(listing)
             if lost := store.repair():
                 log.warning("The features of %d files were missing from %s, so those are encoded again", lost, store)

@@ -46,11 +46,10 @@ def store_to_update(place: PathLike, indexed: Path) -> Store | None:
     """Opens the part of the index that holds the folder or file `indexed`. None if the place is free for an index."""
     if store := _database_at(place):
         return store.part_for(indexed) if store.database.has_index() else None
-    if ((folder := Path(place)) / CATALOGUE).is_file():
-        return FolderStore(folder)
-    if folder.is_file() or any(path.suffix != ".f32" for path in folder.glob("[!.]*")):
+    is_used = (folder := Path(place)).is_file() or any(path.suffix != ".f32" for path in folder.glob("[!.]*"))
+    if is_used and not (folder / CATALOGUE).is_file():  # in this order, as another process may be making it
         raise UserError(f"--out {folder} exists and is not an index. Choose a new or empty folder.")
-    return None
+    return FolderStore(folder) if is_used else None
 
 
 def create_store(place: PathLike, indexed: Path, info: IndexInfo) -> Store:

@@ -129,7 +129,7 @@ class PostgresStore(Store[Connection]):
             else:
                 ((first, last),) = connection.run("SELECT min(number), max(number) FROM sightings")
                 following = "SELECT number FROM sightings WHERE number >= one ORDER BY number LIMIT 1"
-                places = np.linspace(first, last, count).astype(int).tolist()
+                places = np.linspace(first, last, count).astype(int).tolist() if last else []  # all just forgotten
                 numbers = connection.column(f"SELECT DISTINCT ({following}) FROM unnest(?::bigint[]) one", places)
         return self.features(numbers)["embedding"]
 
