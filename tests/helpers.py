@@ -49,10 +49,14 @@ def forked(*arguments):
 
     def run():
         os.setsid()
+        has_its_group.set()
         sys.exit(main(list(map(str, arguments))))
 
-    process = multiprocessing.get_context("fork").Process(target=run)
+    context = multiprocessing.get_context("fork")
+    has_its_group = context.Event()
+    process = context.Process(target=run)
     process.start()
+    assert has_its_group.wait(60)
     return process
 
 

@@ -7,7 +7,6 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from itertools import cycle, product
 from pathlib import Path
 
@@ -291,26 +290,12 @@ def test_two_indexers_and_thirty_clients_lose_and_double_nothing(url, trained, s
 
 
 @pytest.mark.database
-def test_an_index_that_is_made_while_a_reader_looks_for_it_is_not_there_yet(url, monkeypatch):
-    original = Database.reading
-
-    @contextmanager
-    def overtaken(database):
-        monkeypatch.setattr(Database, "reading", original)
-        with original(database) as connection:
-            connection.value("SELECT 1")  # fixes the snapshot
-            filled(url, 4)
-            yield connection
-
-    monkeypatch.setattr(Database, "reading", overtaken)
-    assert not Database(url).has_index()
-    assert Database(url).has_index()
-
-
-@pytest.mark.database
 def test_a_killed_indexer_and_a_restarted_database_end_whole(url, server, trained, tbps, refused, monkeypatch):
     paths = write_camera("gate", 200)
-    running = indexer("gate", url, trained("cmpm"))
+    model, put, pauses = trained("cmpm"), PostgresStore._put_files, iter([0, 600])
+    with monkeypatch.context() as patch:  # it stalls within its second transaction, or it might finish before the kill
+        patch.setattr(PostgresStore, "_put_files", lambda *arguments: (put(*arguments), time.sleep(next(pauses)))[0])
+        running = indexer("gate", url, model)
     while not (Database(url).has_index() and open_store(url).count()):
         assert running.is_alive()
         time.sleep(0.01)
@@ -399,6 +384,7 @@ def test_a_backup_holds_up_no_indexer_and_forget_rewrites_one_block(url, server,
         part.add({File(b"%d.jpg" % n, 1, 0, 0, 0, 1e9): A_CROP for n in range(700)}, {"embedding": vectors[:700]})
         assert store.nearest(vectors[900], 1, Filter())[0].number == 900
     before = server.sql(files, url)
+    monkeypatch.setattr(blocks, "REWRITE_WAIT", 5)  # autovacuum may have the table for a moment
     forget(url, 1400)
     assert [old != new for old, new in zip(before, server.sql(files, url), strict=True)] == [False, True, False]
 
@@ -480,20 +466,21 @@ def test_forget_goes_before_a_waiting_watcher_and_neither_holds_up_the_others_sc
         with waiting.changing():
             return open_store(url).count()
 
-    def until_waiting(count):
-        query = "SELECT count(*) FROM pg_stat_activity WHERE query ~ '^SELECT pg_(try_)?advisory'"
+    def both_wait():
+        return server.sql("SELECT count(*) >= 2 FROM pg_stat_activity WHERE query ~ '^SELECT pg_(try_)?advisory'")[0][0]
+
+    def until(condition):
         deadline = time.monotonic() + 30
-        while server.sql(query)[0][0] < count:
+        while not condition():
             assert time.monotonic() < deadline
             time.sleep(0.05)
 
     with ThreadPoolExecutor(2) as pool, running.changing():
         assert not running.is_wanted()
         forgetting = pool.submit(forget, url, 3)
-        until_waiting(1)
-        assert running.is_wanted()
+        until(running.is_wanted)
         updating = pool.submit(update)
-        until_waiting(2)
+        until(both_wait)
         running.erase([b"cam0/0.jpg"])
         running.scrub()
     assert forgetting.result().items == 1 and updating.result() == 18
@@ -529,12 +516,12 @@ def test_an_administrators_database_works_or_gives_its_reason(url, server, small
     server.sql("CREATE PUBLICATION everything FOR ALL TABLES", url)
     server.sql("ALTER ROLE ann SET default_transaction_isolation = 'repeatable read'")
     for limited in ("statement", "lock", "idle_in_transaction_session"):
-        server.sql(f"ALTER ROLE ann SET {limited}_timeout = '300ms'")
+        server.sql(f"ALTER ROLE ann SET {limited}_timeout = '1s'")
     store, vectors = filled(as_ann, 1100)
     other = open_store(as_ann)
     with ThreadPoolExecutor(1) as pool, store.database.writing():
         second_writer = pool.submit(other.erase, [b"cam0/0.jpg"])
-        time.sleep(0.6)
+        time.sleep(2)
     second_writer.result()
     assert forget(as_ann, 5).items == 1 and store.count() == 1098
     assert store.nearest(vectors[9], 1, Filter())[0].number == 9

@@ -111,7 +111,8 @@ def watch(tbps, trained, blobs, monkeypatch):
 
     def run(*events, **flags):
         left = iter([*events, lambda: signal.default_int_handler(0, None)])
-        monkeypatch.setattr(indexing.time, "sleep", lambda _: next(left)())
+        # The clock stands still, since the watcher updates all files every ten minutes.
+        monkeypatch.setattr(indexing, "time", Mock(sleep=lambda _: next(left)(), monotonic=lambda: 0))
         flags |= {"watch": True, "detect": True, "model_path": trained("cmpm")}
         return tbps("index", "clips", out="index", status=130, **flags).out
 
