@@ -154,3 +154,21 @@ def blobs(monkeypatch):
 def demo(data):
     """The flags of the quickest run."""
     return {"recipe": "demo", "image_dir": data, "batch_size": 8, "num_epoches": 1, "checkpoint_dir": "run"}
+
+
+@pytest.fixture
+def before(monkeypatch):
+    """Runs an event once, just before the next call of a function whose arguments pass `when`."""
+
+    def arm(owner, name, event, when=lambda *_: True):
+        original = getattr(owner, name)
+
+        def overtaken(*arguments, **options):
+            if when(*arguments):
+                monkeypatch.setattr(owner, name, original)
+                event()
+            return original(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, overtaken)
+
+    return arm

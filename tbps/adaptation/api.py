@@ -11,7 +11,7 @@ from tbps.datasets.layout import awaits_captions
 from tbps.footage.files import check_source
 from tbps.settings.scopes import ADAPT, CAPTION, CROPS_EACH, DISTIL, check_keywords
 from tbps.training.api import Run
-from tbps.utils import PathLike, UserError, check_writable, exclusive, limits, makedir
+from tbps.utils import PathLike, UserError, check_writable, exclusive, limits
 
 if TYPE_CHECKING:
     from tbps.adaptation.adapting import Adapted
@@ -88,12 +88,12 @@ def caption(
         with distributed.shared_errors():
             model = load_captioner(str(captioner), settings) if isinstance(captioner, str | os.PathLike) else captioner
             if distributed.is_writer():
-                makedir(job.folder)
                 stack.enter_context(exclusive(job.folder))
                 _check_table(out)  # another process may have finished it meanwhile
                 options = {"folder": str(crops.root.resolve()), "captioner": model.name, "per_image": per_image}
                 job.begin(options | given.model_dump(mode="json", include={"seed", *ENCODER_SETTINGS}))
         describe_crops(crops, model, job, per_image, given.seed)
+        distributed.on_writer(lambda: _check_table(out))  # the user may have written captions meanwhile
         return distributed.on_writer(lambda: write_captions(crops, job, model.name))
 
 
@@ -101,4 +101,4 @@ def _check_table(out: Path) -> None:
     """Refuses a file of an unknown kind, and any that exists but the still empty table of `tbps crop`."""
     check_writable(out, "--out", TABLE_SUFFIXES)
     if out.exists() and not (awaits_captions(out) and has_only_crop_columns(out)):
-        raise UserError(f"--out {out} already exists, and may hold your work. Choose another name, or delete it.")
+        raise UserError(f"--out {out} already exists, and may hold your work. Move it, or choose another name.")

@@ -40,6 +40,8 @@ def find_crops(folder: Path) -> Crops:
         raise UserError(f"{folder} is not a folder. Give the folder that holds the crops.")
     top = folder.resolve().parent if folder.resolve().name == "imgs" else folder
     was_cropped = (top / CROP_TABLE).is_file() and (top / "imgs").is_dir()
+    if not was_cropped and (top / ".unfinished").is_dir():
+        raise UserError(f"`tbps crop` has not finished {top}. Wait for it, or repeat that command.")
     crops = Crops(top / "imgs" if was_cropped else folder, [])
     passed_over = Counter[str]()
     files = find_files(crops.root, crops.root, False, passed_over, crops.messages)

@@ -76,13 +76,13 @@ class RecordReader:
             log.info("Preparing a table of the annotations in %s. This is done once", folder)
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
+            stamp = self._stamp()  # first, so that an edit meanwhile counts as a change
             rows = concatenate(self._checked_rows(), folder)
             if not rows or len(self.faults) >= MOST_FAULTS:
                 return RecordTable.of([])
             for name, array in self._group(rows).items():
                 np.save(folder / name, array)
             pa.default_memory_pool().release_unused()
-            stamp = self._stamp()
             if not self.faults:
                 found = {"notes": self.notes, "warnings": self.warnings, "are_tracks": self.are_tracks}
                 write_json(found | {"versions": versions, "stamp": stamp}, summary)

@@ -77,7 +77,6 @@ def crop(
     job = _crop_job(out)
     check_has_files(footage, videos=True)
     detection = load_detection(detector, detection_threshold, fps, settings)
-    makedir(out)
     with exclusive(out):
         job.check_out_folder(out / CROP_TABLE)  # another process may have finished it meanwhile
         job.begin({**detection.record(), "per_track": per_track, "source": str(footage.resolve())})

@@ -13,21 +13,21 @@ from tbps.datasets.sample import write_sample
 from tbps.evaluation.report import write_report
 from tbps.evaluation.results import SELECTIONS, position
 from tbps.evaluation.split import SplitContent, eval_split
-from tbps.models.checkpoint import Checkpoint, open_checkpoint
+from tbps.models.checkpoint import Checkpoint, logs_belong_to, open_checkpoint
 from tbps.models.inputs import Inputs, unknown_words_warning
 from tbps.models.model import Model, method_class
 from tbps.models.pretrained import PartsRecord
-from tbps.models.run_folder import BEST, REPORT, make_run_folders, read_steps, refuse_to_replace, run_folders
+from tbps.models.run_folder import BEST, METRICS, REPORT, make_run_folders, read_steps, refuse_to_replace, run_folders
 from tbps.settings import ENTRIES, Settings, given_values, listed, missing_plugin, resumed_settings
 from tbps.training.api import OnEpoch, OnStep
 from tbps.training.data import PreparedRun, read_training_data
 from tbps.training.plan import departures, log_cut_captions, log_plan, log_size
-from tbps.training.resume import checkpoint_to_resume, refuse_other_logs, take_over_run
+from tbps.training.resume import checkpoint_to_resume, take_over_run
 from tbps.training.saving import describe_data
 from tbps.training.scored_features import starting_features
 from tbps.training.step import count_chunks, place, training_devices
 from tbps.training.trainer import Trainer
-from tbps.utils import distributed, exclusive, log, log_file
+from tbps.utils import UserError, distributed, exclusive, log, log_file
 from tbps.utils.devices import compute_dtype
 from tbps.utils.seeds import derive
 
@@ -42,11 +42,14 @@ def run_training(settings: Settings, on_step: OnStep = None, on_epoch: OnEpoch =
             _claim_folders(settings, stack)
             with distributed.shared_errors():
                 resumed = checkpoint_to_resume(settings)
+                if resumed and not logs_belong_to(resumed, logs):
+                    raise UserError(
+                        f"{logs / METRICS} belongs to another run than {resumed.path}. Choose another --log_dir."
+                    )
         run = prepare_run(settings, resumed)
         if not settings.resume:  # locked only now, so that bad data leaves no folders
             _claim_folders(settings, stack)
         if resumed:
-            refuse_other_logs(resumed, logs)
             devices = training_devices(run.settings)  # its batch size may be the stored one
         stack.enter_context(log_file(logs / "train.log"))
         log_plan(run.settings, run.data)

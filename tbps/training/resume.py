@@ -3,8 +3,8 @@
 from itertools import count
 from pathlib import Path
 
-from tbps.models.checkpoint import Checkpoint, NotACheckpoint, logs_belong_to, open_checkpoint
-from tbps.models.run_folder import BEST, LAST, METRICS, earlier_run, refuse_to_replace, run_folders
+from tbps.models.checkpoint import Checkpoint, NotACheckpoint, open_checkpoint
+from tbps.models.run_folder import BEST, LAST, earlier_run, refuse_to_replace, run_folders
 from tbps.settings import Settings, changed_settings
 from tbps.utils import UserError, copy_file, distributed, log
 
@@ -52,15 +52,6 @@ def take_over_run(checkpoint: Checkpoint | None, settings: Settings, fingerprint
         log.info("There is nothing to resume, so the run starts afresh")
 
 
-def refuse_other_logs(checkpoint: Checkpoint, logs: Path) -> None:
-    """Refuses a log folder that holds another run's metrics."""
-    with distributed.shared_errors():
-        if not logs_belong_to(checkpoint, logs):
-            raise UserError(
-                f"{logs / METRICS} belongs to another run than {checkpoint.path}. Choose another --log_dir."
-            )
-
-
 def _check_resumable(checkpoint: Checkpoint, settings: Settings, found: dict[str, str]) -> None:
     """Refuses settings or data that differ from the run's, and lists the differences."""
     if not checkpoint.training:
@@ -105,8 +96,8 @@ def _bring_best(checkpoint: Checkpoint, folder: Path) -> None:
         kept = next(path for name in names if not (path := folder / BEST.with_name(name)).exists())
         (folder / BEST).rename(kept)
         log.warning("The best model of the abandoned epochs is now %s", kept)
-    source = checkpoint.path if checkpoint.was_best else checkpoint.path.parent / BEST
-    if source.is_file() and open_checkpoint(source).step == best["step"]:
+    files = filter(Path.is_file, (checkpoint.path, checkpoint.path.parent / BEST))  # their run may still be training
+    if source := next((file for file in files if open_checkpoint(file).step == best["step"]), None):
         copy_file(source, folder / BEST)
     else:
         log.warning("The best model so far, of epoch %d, is gone: selection starts again", best["epoch"])

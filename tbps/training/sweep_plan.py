@@ -161,6 +161,9 @@ class SweepRun:
         """Trains or resumes, and then tests. A failure is written to error.txt, and raised."""
         try:
             flags: Flags = {**self.flags, **more}
+            settings = training_settings(flags | {"checkpoint_dir": self.folder, "resume": True})
+            if any(_weights_digest(getattr(settings, name)) not in (None, self.origin.get(name)) for name in STARTS):
+                raise UserError("The initial weights have changed since the sweep began. Start it from a copy of them.")
             write_text(self.folder / STARTING_WEIGHTS, json.dumps(self.origin))
             trained = train(**flags, checkpoint_dir=self.folder, resume=True)
             machine = {name: flags[name] for name in ("device", "gpus", "num_workers") if name in flags}

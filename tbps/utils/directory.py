@@ -135,9 +135,10 @@ def atomic_file(path: PathLike) -> Iterator[IO[bytes]]:
 
 
 def exclusive(folder: Path, *, wait: bool = True) -> AbstractContextManager[object]:
-    """Keeps a second command from writing to `folder`, until the end of the `with` block."""
+    """Makes `folder`, and keeps a second command from writing to it until the end of the `with` block."""
     from filelock import FileLock, Timeout
 
+    makedir(folder)
     try:
         return FileLock(folder / ".lock").acquire(LOCK_SECONDS if wait else 0)
     except Timeout:

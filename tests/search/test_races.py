@@ -15,24 +15,6 @@ from tests.search.test_stores import filled, place, server, url, write_camera  #
 
 
 @pytest.fixture
-def before(monkeypatch):
-    """Runs an event once, just before the next call of a function whose arguments pass `when`."""
-
-    def arm(owner, name, event, when=lambda *_: True):
-        original = getattr(owner, name)
-
-        def overtaken(*arguments, **options):
-            if when(*arguments):
-                monkeypatch.setattr(owner, name, original)
-                event()
-            return original(*arguments, **options)
-
-        monkeypatch.setattr(owner, name, overtaken)
-
-    return arm
-
-
-@pytest.fixture
 def built(place, trained):
     write_camera("clips", 6)
     return Index.build("clips", place, load_model(trained("cmpm")))

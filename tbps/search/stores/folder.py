@@ -17,7 +17,7 @@ from tbps.inference.encoder import Arrays
 from tbps.search.records import File, Filter, IndexInfo, TracksByFile
 from tbps.search.stores.catalogue import CATALOGUE, Catalogue, FilterTable, connected, create_catalogue, transaction
 from tbps.search.stores.store import FeatureBatches, SaveModel, Store, numbered, write_folder
-from tbps.utils import UserError, exclusive, limits, makedir
+from tbps.utils import UserError, exclusive, limits
 
 GATHERED_AT_ONCE = 256  # vectors, so that their copy stays in the cache
 PUT_FILE = f"INSERT INTO files VALUES (?{', ?' * len(fields(File))})"
@@ -56,7 +56,6 @@ class FolderStore(Store[Catalogue]):
     @classmethod
     def create(cls, folder: Path, info: IndexInfo) -> Self:
         """Makes an empty index, unless another process has just made one there."""
-        makedir(folder)
         with exclusive(folder):
             if not (folder / CATALOGUE).is_file():
                 VectorFiles(folder, 0, info.model.shapes).start_afresh(0)
