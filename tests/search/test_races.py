@@ -7,6 +7,7 @@ import torch
 
 from tbps import Index, UserError, forget, load_model
 from tbps.search.indexing import models as index_models
+from tbps.search.indexing import updating
 from tbps.search.stores.postgres import Database, blocks
 from tbps.search.stores.postgres.database import Connection
 from tests.search.test_stores import filled, place, server, url, write_camera  # noqa: F401
@@ -45,6 +46,14 @@ def test_an_update_that_waited_for_another_keeps_what_that_one_added(place, buil
 
     before(type(built.store), "changing", add_a_camera)
     assert len(Index.build("clips", place, built.model)) == 8
+
+
+def test_an_update_lists_its_files_before_it_takes_the_lock(place, built, before):
+    events = []
+    before(updating, "Listing", lambda: events.append("listed"))
+    before(type(built.store), "changing", lambda: events.append("locked"))
+    Index.build("clips", place, built.model)
+    assert events == ["listed", "locked"]  # or `forget` would wait for a slow drive
 
 
 def test_a_new_model_that_comes_while_the_old_one_loads_is_taken_up(place, built, change_model, monkeypatch):

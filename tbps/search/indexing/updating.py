@@ -67,8 +67,8 @@ class Update:
         paths = paths if self.source.is_dir() else [self.source.parent.resolve() / self.source.name]
         notes = (changes.passed_over, changes.unreadable)
         found = (file for path in paths or [root] for file in find_files(path, root, bool(self.detection), *notes))
-        # The lock comes first, or the files that another update adds during the wait would seem to be gone.
-        with store.changing(), _listed(progress(found, "Finding files")) as listing:
+        # The listing comes before the lock, since a slow drive must not hold up `forget` or another update.
+        with _listed(progress(found, "Finding files")) as listing, store.changing():
             self._check(listing)
             if lost := store.repair():
                 log.warning("The features of %d files were missing from %s, so those are encoded again", lost, store)
@@ -192,6 +192,8 @@ def _compare(store: Store, listing: "Listing", root: Path, paths: Collection[Pat
     names = [os.fsencode(path.relative_to(root).as_posix()) for path in paths]
     with progress(None, "Recognising files") as bar:
         listing.compare(store.files_named(names) if names else store.files(), digest_of)
+    # Another update may have added files since the listing was made. (pathlib's test fails on a drive that has gone.)
+    listing.keep([name for name in listing.gone() if os.path.isfile(root / os.fsdecode(name))])  # noqa: PTH113
 
 
 def _reopen(store: Store, file: File) -> bool:
