@@ -92,7 +92,8 @@ def read_recipe(name: str, derived: tuple[Path, ...] = (), *, plugins: bool = Tr
         raise UserError(f"The recipe {path} has the unknown setting {unknown[0]!r}.{hint}")
     if version == 1:
         inherited = FORMAT_1_DEFAULTS | inherited
-    return stretched_overlay(inherited, values)
+    # Without its built-in base, a recipe's schedule is incomplete, and cannot be stretched.
+    return stretched_overlay(inherited, values) if built_in else overlay(inherited, values)
 
 
 def overlay(base: Mapping[str, Any], changes: Mapping[str, object]) -> Flags:

@@ -56,6 +56,12 @@ def test_what_a_users_recipe_states_wins_over_the_starting_model():
     assert settings.image_size == (96, 48) and settings.hub_weight == 0.5
 
 
+def test_a_chain_of_the_users_recipes_stretches_its_warm_up_when_it_starts_from_a_model():
+    Path("long.toml").write_text('base = "best"\nnum_epoches = 4\nwarmup_epochs = 0.5')
+    Path("short.toml").write_text('base = "long.toml"\nnum_epoches = 2')
+    assert inherited_settings({"recipe": "short.toml"}, resolve({"recipe": "best"}).stored()).warmup_epochs == 0.25
+
+
 @pytest.mark.parametrize("flag", ["word_dropout", "constraints_text"])
 def test_the_flags_for_captions_are_idle_in_a_run_that_reads_none(flag):
     value = {"word_dropout": 0.1, "constraints_text": True}[flag]
