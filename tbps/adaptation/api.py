@@ -93,12 +93,13 @@ def caption(
                 options = {"folder": str(crops.root.resolve()), "captioner": model.name, "per_image": per_image}
                 job.begin(options | given.model_dump(mode="json", include={"seed", *ENCODER_SETTINGS}))
         describe_crops(crops, model, job, per_image, given.seed)
-        distributed.on_writer(lambda: _check_table(out))  # the user may have written captions meanwhile
+        fix = f"To keep the new captions too, rename {job.folder} to .NAME.unfinished, and repeat with --out NAME."
+        distributed.on_writer(lambda: _check_table(out, fix))  # the user may have written captions meanwhile
         return distributed.on_writer(lambda: write_captions(crops, job, model.name))
 
 
-def _check_table(out: Path) -> None:
+def _check_table(out: Path, fix: str = "Choose another name, or delete it.") -> None:
     """Refuses a file of an unknown kind, and any that exists but the still empty table of `tbps crop`."""
     check_writable(out, "--out", TABLE_SUFFIXES)
     if out.exists() and not (awaits_captions(out) and has_only_crop_columns(out)):
-        raise UserError(f"--out {out} already exists, and may hold your work. Move it, or choose another name.")
+        raise UserError(f"--out {out} already exists, and may hold your work. {fix}")

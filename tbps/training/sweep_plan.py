@@ -206,7 +206,7 @@ def plan_sweep(file: Path, out: Path, flags: Flags) -> list[SweepRun]:
         noted = read_json(folder / STARTING_WEIGHTS) if has_trained else {}
         if changed := [name for name in weights if noted.get(name, weights[name]) != weights[name]]:
             raise UserError(f"{folder} started from weights that have changed since (--{changed[0]}). {START_AGAIN}")
-        origin = {**weights, "stated": _stated(sweep.variants[variant], settings.recipe)}
+        origin = {**weights, "stated": [*sweep.variants[variant], *read_recipe(settings.recipe, built_in=False)]}
         runs.append(SweepRun(f"{variant}/seed_{seed}", folder, own, sweep.test, settings.num_epoches, data, origin))
         if runs[-1].is_finished():
             (folder / ERROR).unlink(missing_ok=True)  # it had failed on changed data, which is now restored
@@ -251,18 +251,13 @@ def _run_settings(flags: Flags, folder: Path) -> tuple[Flags, Settings]:
     place = {"checkpoint_dir": folder, "resume": True}
     settings = training_settings(flags | place)
     if (folder / SETTINGS).is_file():
-        return flags, _with_earlier_run(settings, _stated(flags, settings.recipe), folder)
+        return flags, _with_earlier_run(settings, [*flags, *read_recipe(settings.recipe, built_in=False)], folder)
     if other_seed := min(folder.parent.glob(f"seed_*/{SETTINGS}"), default=None):
         today = settings.stored()
         then = resumed_settings(settings, read_settings(other_seed.parent).stored()).stored()
         flags = flags | {name: value for name, value in then.items() if value != today.get(name)}
         settings = training_settings(flags | place)
     return flags, settings
-
-
-def _stated(flags: Flags, recipe: str) -> list[str]:
-    """Names the settings that the user has chosen, in the sweep's file or in a recipe of their own."""
-    return [*flags, *read_recipe(recipe, built_in=False)]
 
 
 def _test_settings(options: Flags) -> Settings:

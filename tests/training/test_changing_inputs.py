@@ -52,6 +52,10 @@ def test_captions_that_are_typed_while_a_captioner_runs_are_kept(blobs, before):
     with pytest.raises(UserError, match="may hold your work"):
         caption("set", table, captioner=Counting())
     assert table.read_text() == typed
+    Path("set/.captions.csv.unfinished").rename("set/.model.csv.unfinished")  # as the message says
+    before(Counting, "describe", lambda: pytest.fail("It began again"))
+    caption("set", "set/model.csv", captioner=Counting())
+    assert "id" in Path("set/model.csv").read_text().partition("\n")[0].split(",")
 
 
 def test_crops_are_not_captioned_without_their_ids_while_crop_still_runs(blobs, before):
