@@ -131,7 +131,7 @@ def _detect_in_tiles(detector: Detector, picture: Image.Image, in_whole: np.ndar
     found = []
     for place in product(*map(np.linspace, (0, 0), size - tile, counts)):
         corner = np.round(place).astype(int)
-        people = _as_detections(detector.detect([picture.crop((*corner, *(corner + tile)))])[0])
+        people = _as_detections(detector.detect([picture.crop(as_box([*corner, *(corner + tile)]))])[0])
         cut_at_start = (people[:, :2] < TILE_EDGE) & (corner > 0)
         cut_at_end = (people[:, 2:4] > tile - TILE_EDGE) & (corner + tile < size)
         found.append(people[~(cut_at_start | cut_at_end).any(1)] + [*corner, *corner, 0])

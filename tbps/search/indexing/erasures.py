@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image
 
 from tbps.datasets.images import are_copies, are_dressed_alike, hash_both_ways, hash_rows, matches_hash, perceptual_hash
-from tbps.footage.detection import box_iou
+from tbps.footage.detection import as_box, box_iou
 from tbps.footage.names import series_of
 from tbps.footage.tracks import Appearance, Box, FrameRef
 from tbps.search.records import ErasureRow, File
@@ -256,7 +256,7 @@ class Screening:
         is_in_box = _in_boxes(boxes, people)
         for row in np.flatnonzero(is_in_box.any(1)):
             erasure = self._known.appearances[row]
-            if matches_hash(erasure.look, picture.crop(tuple(boxes[row].round())), is_frame=erasure.frame is not None):
+            if matches_hash(erasure.look, picture.crop(as_box(boxes[row].round())), is_frame=erasure.frame is not None):
                 yield erasure, is_in_box[row]
 
     @property
