@@ -56,16 +56,17 @@ def write_video(path, times=None, *, who=WALKERS, codec="mpeg4", turn=0, started
         return Path(path)
     with av.open(str(path), "w") as container:
         container.metadata.update({"creation_time": started} if started else {})
-        stream = container.add_stream(codec, 10 if times is None else 100, {"g": "12", "qmax": "3", **options})
-        stream.width, stream.height = size[::-1] if turn % 180 else size
-        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
-        stream.codec_context.thread_count = 1
+        rate = 10 if times is None else 100
+        stream = container.add_stream(codec, rate, {"g": "12", "qmax": "3", **options})
+        encoder = stream.codec_context
+        encoder.width, encoder.height = size[::-1] if turn % 180 else size
+        encoder.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        encoder.thread_count = 1
         if turn:
             stream.set_display_rotation(turn)
-        rate = int(stream.codec_context.framerate)
         for seconds in np.arange(120) / 10 if times is None else times:
             frame = av.VideoFrame.from_image(scene_at(since + seconds, who).resize(size).rotate(-turn, expand=True))
-            frame = frame.reformat(format=stream.pix_fmt, threads=1)
+            frame = frame.reformat(format=encoder.pix_fmt, threads=1)
             frame.pts, frame.time_base = round(seconds * rate), Fraction(1, rate)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())

@@ -173,16 +173,15 @@ class Video(ExitStack):
             file = self.enter_context(self.path.open("rb"))
             self._is_fragment = file.peek(8)[4:8] in FRAGMENT_BOXES
             whole = io.BytesIO(self._init_segment() + file.read()) if self._is_fragment else file
-            container = av.open(whole, "r", container_options={"format_whitelist": FORMATS}, metadata_errors="replace")
-            self._container = self.enter_context(container)
+            self._container = self.enter_context(av.open(whole, "r", container_options={"format_whitelist": FORMATS}))
         except (OSError, av.FFmpegError) as error:
             raise self._unreadable(_reason(error)) from None
         self._stream = self._container.streams.best("video")
-        if self._stream is None or self._stream.codec_context is None:
+        if self._stream is None or (decoder := self._stream.codec_context) is None:
             raise self._unreadable("it holds no video that can be decoded")
-        if self._stream.width * self._stream.height > limits.IMAGE_PIXELS:
+        if decoder.width * decoder.height > limits.IMAGE_PIXELS:
             raise self._unreadable(f"its frames exceed the limit of {limits.IMAGE_PIXELS:,} pixels")
-        self._stream.codec_context.thread_count = THREADS
+        decoder.thread_count = THREADS
 
     def _init_segment(self) -> bytes:
         """Reads the header of a fragment. Where a folder holds several streams, it is the one with the closest name."""
@@ -281,6 +280,9 @@ class Video(ExitStack):
         """The frame's RGB pixels after these filters, [height, width, 3]."""
         import av
 
+        # PyAV would mix the colours of the two fields. FFmpeg can keep them apart if each has an even height.
+        if not filters and decoded.interlaced_frame and decoded.height % 4 == 0:
+            filters = (("scale", f"interl=1:flags=bilinear:threads={THREADS}"),)
         try:
             if not filters:
                 return decoded.to_ndarray(format="rgb24", threads=THREADS)
@@ -354,7 +356,7 @@ def _display_filters(frame: "VideoFrame", pixel_aspect: float) -> Filters:
     if width != frame.width:
         filters += (("scale", f"{width}:ih:threads={THREADS}"),)
     if matrix := frame.side_data.get("DISPLAYMATRIX"):
-        a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
+        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
         filters += _flips(a, b, c, d)
     return filters
 

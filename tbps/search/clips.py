@@ -56,16 +56,14 @@ def clip_of(
     frames = takewhile(lambda _: not is_dropped(), _frames(track, *_span(match)))
     buffer = io.BytesIO()
     start, first = _first(frames, match)
+    width, height = (side // 2 * 2 for side in first.size)  # yuv420p, PyAV's default, needs even sides
     with av.open(buffer, "w", "mp4") as container:
         container.metadata["creation_time"] = datetime.fromtimestamp(start, UTC).isoformat()
-        stream = container.add_stream("libx264", MOST_FPS, {"preset": "veryfast", "crf": "21", **COLOUR_TAGS})
-        stream.pix_fmt = "yuv420p"  # which needs even sides
-        stream.width, stream.height = first.width // 2 * 2, first.height // 2 * 2
-        stream.codec_context.time_base = TICK
-        stream.codec_context.thread_count = THREADS
+        options = {"preset": "veryfast", "crf": "21", "threads": str(THREADS), **COLOUR_TAGS}
+        stream = container.add_stream("libx264", MOST_FPS, options, width=width, height=height, time_base=TICK)
         for time, image in chain([(start, first)], frames):
             frame = av.VideoFrame.from_image(image).reformat(
-                stream.width, stream.height, "yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG", threads=THREADS
+                width, height, "yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG", threads=THREADS
             )
             frame.pts = round((time - start) / TICK)
             frame.time_base = TICK

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import struct
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -105,6 +106,31 @@ def test_an_interlaced_frame_is_not_combed(name, codec):
     legs = np.asarray(picture)[60:72].max(2) < 60
     assert picture.size == SIZE and legs[:, 42:48].all() and not legs[:, 60:].any()
     assert read_frame(Path(name), mark) == picture
+
+
+def test_an_interlaced_frames_checksum_is_of_fields_that_keep_their_own_colours():
+    """Stored indexes hold such checksums, by which they find their frames and know the forgotten."""
+    planes = np.random.default_rng(0).integers(16, 236, (96, 64), np.uint8)
+    with av.open("a.ts", "w") as container:
+        stream = container.add_stream("mpeg2video", 25, {"flags": "+ildct+ilme"}, width=64, height=64)
+        for _ in range(3):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(planes, "yuv420p")))
+        container.mux(stream.encode())
+    with Video(Path("a.ts")) as video:
+        _, mark = video.picture(frame := next(video.frames()))
+    luma, chroma = np.split(frame.decoded.to_ndarray(), [64])
+    woven = np.empty((64, 64, 3), np.uint8)
+    for first in (0, 1):
+        field = np.vstack([luma[first::2], chroma.reshape(-1, 32)[first::2].reshape(-1, 64)])
+        woven[first::2] = av.VideoFrame.from_ndarray(field, "yuv420p").to_ndarray(format="rgb24", threads=1)
+    assert mark.checksum == zlib.crc32(woven.tobytes())
+
+
+def test_a_tag_in_another_encoding_than_utf8_is_no_obstacle():
+    path = remux(write_video("a.mp4", SHORT), "b.avi", tags={"title": "Tur Sud"})
+    path.write_bytes(path.read_bytes().replace(b"Tur Sud", "Tür Süd".encode("latin-1")))
+    with Video(path) as video:
+        assert len(list(video.frames())) == len(SHORT) and video.tags["title"].startswith("T")
 
 
 def test_a_fragment_is_read_with_its_own_init_segment_and_is_refused_without_one():

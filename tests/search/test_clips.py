@@ -31,7 +31,7 @@ def wearing(colour, index):
 
 def frames_of(path):
     with av.open(str(path)) as container:
-        assert container.streams.video[0].codec.name == "h264"
+        assert container.streams.video[0].codec_context.name == "h264"
         return [(frame.time, frame.to_image()) for frame in container.decode(video=0)]
 
 
