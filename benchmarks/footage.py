@@ -38,6 +38,8 @@ def video_command(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     untuned = ("--backbone", BACKBONE, "--precision", flags["precision"])
     with tempfile.TemporaryDirectory() as folder:
         release = unpack_release(RELEASE, Path(folder, "code"))
+        reader = release / "tbps/footage/video.py"  # it gives PyAV an argument that version 19 no longer takes
+        reader.write_text(reader.read_text().replace(', metadata_errors="replace"', ""))
         for code in (release, ROOT):
             compileall.compile_dir(code / "tbps", quiet=1)
         tbps.load_model(backbone=BACKBONE).embed_images([Image.new("RGB", (1, 1))])  # so that no side downloads
