@@ -281,13 +281,16 @@ class Video(ExitStack):
         import av
 
         # PyAV would mix the colours of the two fields. FFmpeg can keep them apart if each has an even height.
-        if not filters and decoded.interlaced_frame and decoded.height % 4 == 0:
+        if not filters and decoded.interlaced_frame and all(plane.height % 2 == 0 for plane in decoded.planes):
             filters = (("scale", f"interl=1:flags=bilinear:threads={THREADS}"),)
         try:
             if not filters:
                 return decoded.to_ndarray(format="rgb24", threads=THREADS)
+            # Unless they are stated, a cached graph gives an untagged frame the colours of an earlier video.
+            colours = f"pix_fmt={decoded.format.name}:colorspace={decoded.colorspace}:range={decoded.color_range}"
+            source = f"video_size={decoded.width}x{decoded.height}:time_base=1/1:{colours}"
             with _filtering:
-                graph = _filter_graph(filters, decoded.width, decoded.height, decoded.format.name)
+                graph = _filter_graph((("buffer", source), *filters, ("format", "rgb24"), ("buffersink", "")))
                 graph.push(decoded)
                 return graph.pull().to_ndarray()
         except av.FFmpegError as error:
@@ -376,12 +379,10 @@ def _flips(a: float, b: float, c: float, d: float) -> Filters:
 
 
 @lru_cache(maxsize=8)  # the table for HDR takes over a second to make
-def _filter_graph(filters: Filters, width: int, height: int, pixel_format: str) -> "Graph":
+def _filter_graph(filters: Filters) -> "Graph":
     import av
 
     graph = av.filter.Graph()
     graph.threads = THREADS
-    source = graph.add("buffer", video_size=f"{width}x{height}", pix_fmt=pixel_format, time_base="1/1")
-    steps = [graph.add(name, arguments or None) for name, arguments in (*filters, ("format", "rgb24"))]
-    graph.link_nodes(source, *steps, graph.add("buffersink")).configure()
+    graph.link_nodes(*(graph.add(name, arguments or None) for name, arguments in filters)).configure()
     return graph

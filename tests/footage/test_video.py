@@ -126,6 +126,31 @@ def test_an_interlaced_frames_checksum_is_of_fields_that_keep_their_own_colours(
     assert mark.checksum == zlib.crc32(woven.tobytes())
 
 
+@pytest.mark.parametrize("options", [{"flags": "+ildct+ilme"}, {"aspect": "4/3"}])
+def test_a_videos_colours_do_not_depend_on_which_was_read_before(options):
+    def first_picture(name, **tags):
+        with Video(write_video(name, SHORT, codec="libx264", size=(208, 112), **options, **tags)) as video:
+            return video.picture(next(video.frames()))
+
+    untagged = first_picture("a.mp4")
+    first_picture("b.mp4", colorspace="bt709")
+    assert first_picture("a.mp4") == untagged
+
+
+@pytest.mark.parametrize(("pixels", "height"), [("yuv420p", 38), ("yuv410p", 36), ("yuv422p", 38)])
+def test_an_interlaced_frame_is_read_whatever_the_heights_of_its_fields(pixels, height):
+    with av.open("a.mkv", "w") as container:
+        stream = container.add_stream("ffv1", 10, {"field_order": "tt"}, width=72, height=height, pix_fmt=pixels)
+        graph = av.filter.Graph()
+        source = graph.add("color", f"red:size=72x{height}")
+        graph.link_nodes(source, graph.add("format", pixels), graph.add("setfield", "tff"), graph.add("buffersink"))
+        container.mux([*stream.encode(graph.pull()), *stream.encode()])
+    with Video(Path("a.mkv")) as video:
+        frame = next(video.frames())
+        assert frame.decoded.interlaced_frame
+        assert video.picture(frame)[0].getpixel((9, 9)) == pytest.approx((255, 0, 0), abs=5)
+
+
 def test_a_tag_in_another_encoding_than_utf8_is_no_obstacle():
     path = remux(write_video("a.mp4", SHORT), "b.avi", tags={"title": "Tur Sud"})
     path.write_bytes(path.read_bytes().replace(b"Tur Sud", "Tür Süd".encode("latin-1")))
