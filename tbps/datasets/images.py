@@ -3,7 +3,7 @@
 import io
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -65,20 +65,20 @@ def load_image(path: Path, *, enough: tuple[int, int] | None = None, content: by
         return as_seen(image)
 
 
-def read_exif(path: Path) -> dict[int, object]:
-    """Reads a picture's EXIF tags from its header alone."""
+def read_exif(path: Path, wanted: Iterable[int]) -> dict[int, object]:
+    """Reads at least these EXIF tags from a picture's header alone. Reading them all would fail on a damaged one."""
     with _opened(path) as image:
         # For a PNG file, the method of its own class would decode all the pixels in case the tags follow them.
         tags = Image.Image.getexif(image)
-        return {**tags, **tags.get_ifd(ExifTags.IFD.Exif)}
+        return {tag: tags.get(tag) for tag in wanted} | tags.get_ifd(ExifTags.IFD.Exif)
 
 
 def as_seen(image: Image.Image) -> Image.Image:
     """Gives the image as a viewer shows it: upright, in 8-bit sRGB, and on white where it is transparent."""
     profile = image.info.get("icc_profile")
     # Pillow's exif_transpose also writes the other tags again, which fails on those that a camera got wrong.
-    if (turn := UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
-        image = image.transpose(turn)
+    with suppress(LookupError):  # it needs no turn, or the tag is damaged
+        image = image.transpose(UPRIGHT[image.getexif()[ExifTags.Base.Orientation]])
     if image.mode == "F" or image.mode.startswith("I"):  # `convert` would clip these
         values = np.nan_to_num(np.asarray(image))
         white = 65535 if image.mode != "F" or values.max() > 256 else 255 if values.max() > 2 else 1

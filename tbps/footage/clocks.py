@@ -162,7 +162,8 @@ def _plausible(text: str) -> datetime | None:
 
 def _exif_time(path: Path) -> datetime | None:
     with suppress(UnreadableImage):
-        tags = {tag: value.strip(" \0") for tag, value in read_exif(path).items() if isinstance(value, str)}
+        found = read_exif(path, [tag for pair in EXIF_TIMES for tag in pair])
+        tags = {tag: value.strip(" \0") for tag, value in found.items() if isinstance(value, str)}
         for time_tag, zone_tag in EXIF_TIMES:
             text = tags.get(time_tag, "")
             text = text[:10].replace(":", "-") + text[10:]  # EXIF writes 2026:03:01 14:02:10

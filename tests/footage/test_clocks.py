@@ -7,7 +7,9 @@ from pathlib import Path
 
 import av
 import pytest
+from PIL import Image
 
+from tbps.datasets.images import load_image
 from tbps.footage.clocks import Clocks
 from tbps.footage.names import series_of
 from tbps.footage.video import Video
@@ -92,6 +94,22 @@ def test_what_could_be_a_running_number_is_the_guess_for_a_copied_video(name):
 )
 def test_the_times_in_a_raw_stream_that_states_no_rate_are_guesses(suffix, codec, options, source):
     assert start_of(write_video(f"20260301_140000.{suffix}", SHORT[:2], codec=codec, **options)) == (TWO_PM, source)
+
+
+@pytest.mark.parametrize(
+    "damaged", [[(0x112, 3, 0x4401, 6 << 16)], [(0x10E, 2, 32, 240), (0x11A, 5, 1, 264)]], ids=["count", "overlap"]
+)
+def test_a_damaged_exif_tag_costs_neither_the_picture_nor_its_time(damaged):
+    def directory(*entries):  # each is a tag, its type, its count, and its value or the place of that
+        return struct.pack(">H", len(entries)) + b"".join(struct.pack(">HHLL", *entry) for entry in entries)
+
+    main = b"MM\0*\0\0\0\x08" + directory(*damaged, (0x8769, 4, 1, 100))
+    inner = directory((0x9003, 2, 20, 200), (0x9011, 2, 7, 220))
+    values = b"2026:03:01 14:00:00\0+01:00\0"
+    exif = b"Exif\0\0" + b"".join(part.ljust(100, b"\0") for part in (main, inner, values))
+    Image.new("RGB", (20, 40)).save(path := Path("a.jpg"), exif=exif, dpi=(72, 72))
+    assert load_image(path).size == (20, 40)
+    assert Clocks().taken(Path.cwd(), path.name) == (TWO_PM, "tag")
 
 
 def test_the_best_tag_counts():
