@@ -280,13 +280,13 @@ class Video(ExitStack):
         """The frame's RGB pixels after these filters, [height, width, 3]."""
         import av
 
-        # PyAV would mix the colours of the two fields. FFmpeg can keep them apart if each has an even height.
+        # Stored checksums are of fields converted apart. PyAV mixes their colours, and FFmpeg needs even heights.
         if not filters and decoded.interlaced_frame and all(plane.height % 2 == 0 for plane in decoded.planes):
             filters = (("scale", f"interl=1:flags=bilinear:threads={THREADS}"),)
         try:
             if not filters:
                 return decoded.to_ndarray(format="rgb24", threads=THREADS)
-            # Unless they are stated, a cached graph gives an untagged frame the colours of an earlier video.
+            # The colours are part of the cache's key, or an untagged frame would get those of an earlier video.
             colours = f"pix_fmt={decoded.format.name}:colorspace={decoded.colorspace}:range={decoded.color_range}"
             source = f"video_size={decoded.width}x{decoded.height}:time_base=1/1:{colours}"
             with _filtering:
