@@ -21,24 +21,26 @@ from tbps.models.hubness import NEAREST
 from tbps.models.model import method_class
 from tbps.models.pretrained import PartsRecord
 from tbps.settings import ENTRIES
-from tbps.utils import PathLike, Result, UserError, first_line, log, makedir, write_text
+from tbps.utils import PathLike, Result, UserError, exclusive, first_line, log, write_text
 
 
 def write_export(model_path: PathLike | None, out: Path, form: str, int8: bool, flags: Mapping[str, object]) -> None:
     """Fills the new or empty folder `out`. With no `model_path`, the flags name an untuned backbone."""
     is_new = not out.exists()
-    folder = out / UNFINISHED
-    shutil.rmtree(folder, ignore_errors=True)
-    makedir(folder)
+    lock = exclusive(out / UNFINISHED, wait=False)  # outside `try`, whose clean-up would delete another export's work
+    folder = out / UNFINISHED / "files"
     try:
-        _write_files(open_checkpoint(str(model_path)) if model_path else None, folder, form, int8, flags)
-        for file in sorted(folder.iterdir(), key=lambda file: file.name in (DESCRIPTION, "config.json")):
-            shutil.move(file, out)  # the description goes last, since that makes the folder an export
+        with lock:
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            _write_files(open_checkpoint(str(model_path)) if model_path else None, folder, form, int8, flags)
+            for file in sorted(folder.iterdir(), key=lambda file: file.name in (DESCRIPTION, "config.json")):
+                shutil.move(file, out)  # the description goes last, since that makes the folder an export
     except (OSError, SafetensorError) as error:
         cause = first_line(error).rpartition("error: ")[2]
         raise UserError(f"Cannot write {out}: {cause}. Free some space or choose another place.") from None
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(out / UNFINISHED, ignore_errors=True)
         if is_new and not any(out.iterdir()):
             out.rmdir()
 

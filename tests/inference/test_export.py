@@ -210,10 +210,24 @@ def test_an_export_on_a_full_disk_or_after_a_kill_leaves_no_weights_behind(form,
     with full_disk(20_000):
         assert "Cannot write out" in refused("export", model, format=form, out="out")
     assert not list(Path().iterdir())
-    Path("out/unfinished").mkdir(parents=True)
-    Path("out/unfinished/model.safetensors").write_text("as a kill leaves it")
+    Path("out/unfinished/files").mkdir(parents=True)
+    Path("out/unfinished/model.safetensors").write_text("as a kill left it in an earlier release")
+    Path("out/unfinished/files/image.onnx").write_text("as a kill leaves it")
     tbps("export", model, format=form, out="out")
     assert not Path("out/unfinished").exists() and list(Path().iterdir()) == [Path("out")]
+    assert not Path("out/image.onnx").exists()
+
+
+def test_a_second_export_to_one_folder_is_refused_and_spoils_nothing(refused, trained, monkeypatch):
+    def model_card(*arguments):  # the weights are written by now
+        monkeypatch.setattr(exporter, "model_card", original)
+        assert "Another process is writing" in refused("export", trained("cmpm"), out="out")
+        return original(*arguments)
+
+    original = exporter.model_card
+    expected = load_model(trained("best")).fingerprint()
+    monkeypatch.setattr(exporter, "model_card", model_card)
+    assert load_model(export_model(trained("best"), "out")).fingerprint() == expected
 
 
 def test_towers_that_a_plugin_has_changed_are_not_exported_for_transformers(refused, trained, monkeypatch):
