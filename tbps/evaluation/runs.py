@@ -21,6 +21,8 @@ class RunLog:
     """What a comparison needs of a run's log folder. Reading it imports no plug-in."""
 
     def __init__(self, folder: Path, variant: str = "") -> None:
+        if (folder / ERROR).is_file():
+            raise UserError(f"{folder} has failed, so its results may be out of date. Its {ERROR} says why.")
         has_logs = (folder / SETTINGS).is_file() and (folder / METRICS).is_file()
         self.history = run_folder.read_metrics(folder) if has_logs else []
         if not self.history:

@@ -147,7 +147,7 @@ def test_a_finished_sweep_notices_that_its_images_have_changed(data):
     assert "changed images" in repeat_with_blank(rows[0]).failed["default/seed_0"]
 
 
-def test_a_run_that_fails_on_changed_data_is_in_no_table_until_that_is_restored(data, tbps):
+def test_a_run_that_fails_on_changed_data_is_in_no_table_until_that_is_restored(data, tbps, refused):
     Path("s.toml").write_text('recipe = "demo"\nseeds = [0]\n[grid]\nanno_dir = ["a.json", "b.json"]')
     original = (data / "reid_raw.json").read_text()
     Path("a.json").write_text(original)
@@ -156,6 +156,8 @@ def test_a_run_that_fails_on_changed_data_is_in_no_table_until_that_is_restored(
         outcome = sweep("s.toml", "out", image_dir=data, batch_size=32, num_epoches=1, in_process=True)
         assert len(compare(outcome.folder)) == rows  # a run has one row for its validation, and one for its test
         assert ("b.json/seed_0 has failed" in tbps("compare", "out").err) == bool(outcome.failed) == (rows == 2)
+        for name in outcome.failed:
+            assert "has failed" in refused("compare", "out/anno_dir=a.json/seed_0", f"out/{name}")
 
 
 def test_a_sweep_is_refused_once_the_model_that_it_started_from_has_been_trained_again(swept, data):
