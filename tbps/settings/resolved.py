@@ -172,6 +172,8 @@ def inherited_settings(flags: Mapping[str, object], stored: Mapping[str, object]
     kept = {name for name in known if ABOUT[name].shape} - {"method", "num_classes"}
     stated = read_recipe(recipe, built_in=False)  # in the user's own files
     kept |= set(rules_of(str(values.get("from_recipe"))).kept_of_init_from) - stated.keys()
+    if "init_from" not in flags:  # the recipe names the checkpoint, so what else it states is meant for that one
+        kept -= stated.keys()
     return resolve(flags, splits | values | {name: value for name, value in known.items() if name in kept})
 
 

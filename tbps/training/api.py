@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from tbps.datasets import check_paths
 from tbps.evaluation.api import test
 from tbps.models.run_folder import BEST, DATA_PLACE, LAST, METRICS, read_metrics, refuse_to_replace, run_folders
-from tbps.settings import Flags, Settings, inherited_settings, resolve, validate
+from tbps.settings import Flags, Settings, inherited_settings, read_recipe, resolve, validate
 from tbps.settings.plugins import load_named_plugins, load_plugins, plugin_modules
 from tbps.utils import EpochLine, PathLike, Result, StepLine, UserError, read_json, require
 
@@ -130,14 +130,15 @@ def train(
 def training_settings(flags: Flags) -> Settings:
     """Resolves the flags of `tbps train`. With `init_from`, some settings come from that checkpoint."""
     load_plugins(plugin_modules())  # or a notebook would record a module's edited code, and run the old
-    if not flags.get("init_from"):
+    load_named_plugins(flags)
+    stated = read_recipe(str(flags.get("recipe", "")), built_in=False) | flags
+    if not stated.get("init_from"):
         return resolve(flags)
 
     from tbps.models.checkpoint import open_checkpoint
     from tbps.training.resume import checkpoint_to_resume
 
-    load_named_plugins(flags)
-    place = validate({name: value for name, value in flags.items() if name in PLACE_SETTINGS})
+    place = validate({name: value for name, value in stated.items() if name in PLACE_SETTINGS})
     gone = place.resume and not Path(place.init_from).exists()  # a run that has started no longer needs it
     source = (checkpoint_to_resume(place) if gone else None) or open_checkpoint(place.init_from)
     return inherited_settings(flags, source.settings)

@@ -12,6 +12,7 @@ from tbps.settings.legacy import BEFORE_IT_EXISTED
 from tbps.settings.recipes import FOLDER, rules_of
 from tbps.settings.registry import ENTRIES, Entry
 from tbps.settings.resolved import inherited_settings
+from tbps.training.api import training_settings
 from tests.helpers import ROOT, load
 
 
@@ -54,6 +55,16 @@ def test_what_a_users_recipe_states_wins_over_the_starting_model():
     Path("mine.toml").write_text('base = "adapt"\nimage_size = "96x48"')
     settings = inherited_settings({"recipe": "mine.toml"}, start)
     assert settings.image_size == (96, 48) and settings.hub_weight == 0.5
+
+
+def test_init_from_in_a_recipes_file_brings_the_shape_that_the_file_leaves_open(trained):
+    start = str(trained("best"))
+    Path("open.toml").write_text(f"base = 'clip'\ninit_from = {start!r}")
+    Path("stated.toml").write_text("base = 'open.toml'\nmax_length = 9")
+    by_flag = training_settings({"recipe": "clip", "init_from": start}).stored()
+    assert by_flag["backbone"] != resolve({"recipe": "clip"}).backbone
+    assert training_settings({"recipe": "open.toml"}).stored() == by_flag
+    assert training_settings({"recipe": "stated.toml"}).stored() == by_flag | {"max_length": 9}
 
 
 def test_a_chain_of_the_users_recipes_stretches_its_warm_up_when_it_starts_from_a_model():
