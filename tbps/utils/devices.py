@@ -6,10 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from tbps.utils import distributed
-from tbps.utils.errors import UserError, first_line
-from tbps.utils.logs import log
-from tbps.utils.process import package_version
+from tbps.utils import UserError, distributed, first_line, log, package_version
 from tbps.utils.tensors import Features
 
 CPU = torch.device("cpu")
