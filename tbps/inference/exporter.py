@@ -31,6 +31,8 @@ def write_export(model_path: PathLike | None, out: Path, form: str, int8: bool, 
     folder = out / UNFINISHED / "files"
     try:
         with lock:
+            if (out / "README.md").exists():
+                raise UserError(f"Another export has just filled --out {out}. Choose a new or empty folder.")
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             _write_files(open_checkpoint(str(model_path)) if model_path else None, folder, form, int8, flags)

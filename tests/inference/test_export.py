@@ -228,6 +228,9 @@ def test_a_second_export_to_one_folder_is_refused_and_spoils_nothing(refused, tr
     expected = load_model(trained("best")).fingerprint()
     monkeypatch.setattr(exporter, "model_card", model_card)
     assert load_model(export_model(trained("best"), "out")).fingerprint() == expected
+    with pytest.raises(ValueError, match="just filled"):  # the folder was still empty when this one began
+        exporter.write_export(trained("best"), Path("out"), "onnx", False, {})
+    assert not list(Path("out").glob("*.onnx")) and load_model("out").fingerprint() == expected
 
 
 def test_towers_that_a_plugin_has_changed_are_not_exported_for_transformers(refused, trained, monkeypatch):
