@@ -22,7 +22,7 @@ class RunLog:
 
     def __init__(self, folder: Path, variant: str = "") -> None:
         if (folder / ERROR).is_file():
-            raise UserError(f"{folder} has failed, so its results may be out of date. Its {ERROR} says why.")
+            raise UserError(f"{folder} has failed, as its {ERROR} says. Repeat the sweep, or else delete that file.")
         has_logs = (folder / SETTINGS).is_file() and (folder / METRICS).is_file()
         self.history = run_folder.read_metrics(folder) if has_logs else []
         if not self.history:

@@ -155,7 +155,7 @@ def _is_free(name: str) -> bool:
 def inherited_settings(flags: Mapping[str, object], stored: Mapping[str, object]) -> Settings:
     """Makes the settings for `--init_from`. The checkpoint fixes the shape, and is the recipe if none is named."""
     for name in ("backbone", "language_model"):
-        if name in flags and name in stored and str(flags[name]) != stored[name]:
+        if {name, "init_from"} <= flags.keys() and name in stored and str(flags[name]) != stored[name]:
             raise UserError(f"--init_from brings its own --{name}, {stored[name]!r}. Drop that flag.")
     known = {name: value for name, value in stored.items() if name in ABOUT}
     splits = {name: value for name, value in known.items() if ABOUT[name].splits_data}

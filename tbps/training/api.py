@@ -8,8 +8,17 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from tbps.datasets import check_paths
 from tbps.evaluation.api import test
 from tbps.models.run_folder import BEST, DATA_PLACE, LAST, METRICS, read_metrics, refuse_to_replace, run_folders
-from tbps.settings import Flags, Settings, inherited_settings, read_recipe, resolve, validate
-from tbps.settings.plugins import load_named_plugins, load_plugins, plugin_modules
+from tbps.settings import (
+    Flags,
+    Settings,
+    inherited_settings,
+    load_named_plugins,
+    load_plugins,
+    plugin_modules,
+    read_recipe,
+    resolve,
+    validate,
+)
 from tbps.utils import EpochLine, PathLike, Result, StepLine, UserError, read_json, require
 
 if TYPE_CHECKING:
@@ -132,13 +141,15 @@ def training_settings(flags: Flags) -> Settings:
     load_plugins(plugin_modules())  # or a notebook would record a module's edited code, and run the old
     load_named_plugins(flags)
     stated = read_recipe(str(flags.get("recipe", "")), built_in=False) | flags
-    if not stated.get("init_from"):
+    place = validate({name: value for name, value in stated.items() if name in PLACE_SETTINGS})
+    if not place.init_from:
         return resolve(flags)
 
     from tbps.models.checkpoint import open_checkpoint
     from tbps.training.resume import checkpoint_to_resume
 
-    place = validate({name: value for name, value in stated.items() if name in PLACE_SETTINGS})
-    gone = place.resume and not Path(place.init_from).exists()  # a run that has started no longer needs it
-    source = (checkpoint_to_resume(place) if gone else None) or open_checkpoint(place.init_from)
-    return inherited_settings(flags, source.settings)
+    # A run that has started no longer needs that checkpoint, since its own holds what it took from there.
+    last = run_folders(place)[0] / LAST
+    start = last if place.resume and "init_from" not in flags and last.is_file() else place.init_from
+    source = checkpoint_to_resume(place) if place.resume and not Path(start).exists() else None
+    return inherited_settings(flags, (source or open_checkpoint(start)).settings)

@@ -1,11 +1,13 @@
 """From recipes, flags and stored runs to settings."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
+from tbps import train
 from tbps.methods.cmpm import Cmpm
 from tbps.settings import ABOUT, METHODS, RECIPES, Settings, read_recipe, resolve
 from tbps.settings.legacy import BEFORE_IT_EXISTED
@@ -65,6 +67,16 @@ def test_init_from_in_a_recipes_file_brings_the_shape_that_the_file_leaves_open(
     assert by_flag["backbone"] != resolve({"recipe": "clip"}).backbone
     assert training_settings({"recipe": "open.toml"}).stored() == by_flag
     assert training_settings({"recipe": "stated.toml"}).stored() == by_flag | {"max_length": 9}
+
+
+def test_a_run_from_a_recipes_init_from_resumes_once_that_model_is_deleted(trained, data):
+    shutil.copytree(trained("clip"), "start")
+    recipe = 'method = "clip"\nlosses = "infonce"\nimage_size = "32x32"\nbatch_size = 32'  # it names no backbone
+    Path("mine.toml").write_text(f'{recipe}\ninit_from = "start"')
+    train("mine.toml", image_dir=data, num_epoches=1)
+    shutil.rmtree("start/model_best")
+    assert len(train("mine.toml", image_dir=data, num_epoches=2, resume=True).history) == 2
+    assert len(train("runs/mine/settings.toml", num_epoches=3, resume=True).history) == 3
 
 
 def test_a_chain_of_the_users_recipes_stretches_its_warm_up_when_it_starts_from_a_model():
