@@ -16,8 +16,9 @@ from torchvision import transforms
 
 from benchmarks.common import captions, in_own_process, peak_gigabytes, race, seconds
 from benchmarks.steps import model_folder
+from tbps.config import data_config
 from tbps.datasets.annotations import load_annotations
-from tbps.datasets.loaders import make_loader, start_worker
+from tbps.datasets.loaders import start_worker
 from tbps.datasets.pedes import CuhkPedes
 from tbps.datasets.scan import scan_images
 from tbps.datasets.transforms import IMAGENET
@@ -107,9 +108,10 @@ def annotation_cost(folder: str) -> dict[str, Any]:
     paths = [f"{number}.jpg" for number in range(40_000)]
     result["seconds_to_check_40000_images"] = seconds(lambda: scan_images(found[0].image_root, paths))
     if sys.platform == "linux":
-        pairs = CuhkPedes(folder, None, "train", 100, id, annotations=found[0], image_size=(1, 1))
-        pairs.load = lambda index: pairs.paths[index] and Image.new("1", (1, 1))  # type: ignore
-        loader = make_loader(pairs, 1, batch_size=1000, shuffle=True, drop_last=True)
+        loader = data_config(
+            folder, None, 1000, "train", 100, id, num_workers=1, annotations=found[0], image_size=(1, 1)
+        )
+        loader.dataset.load = lambda index: loader.dataset.paths[index] and Image.new("1", (1, 1))  # type: ignore
         loader.collate_fn = _private_megabytes
         loader.worker_init_fn = start_worker
         first, *_, last = islice(loader, 5, None)

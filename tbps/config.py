@@ -5,6 +5,7 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
 from PIL import Image
@@ -14,10 +15,11 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from tbps.datasets import check_paths
-from tbps.datasets.loaders import make_loader
-from tbps.datasets.pedes import CuhkPedes
+from tbps.datasets.annotations import Annotations
+from tbps.datasets.loaders import EpochSampler, make_loader
+from tbps.datasets.pedes import CuhkPedes, Views
 from tbps.datasets.transforms import normalised
-from tbps.models.checkpoint import open_checkpoint
+from tbps.models.checkpoint import Checkpoint, open_checkpoint
 from tbps.models.run_folder import LAST, make_run_folders, run_folders
 from tbps.settings import Settings, as_settings, describe_settings, given_values
 from tbps.training.launch import new_model
@@ -25,7 +27,7 @@ from tbps.training.optimizer import optimizer_for
 from tbps.training.plan import log_size
 from tbps.training.schedules import scheduler_for
 from tbps.training.step import place, training_devices
-from tbps.utils import PathLike, UserError, log, start_logging
+from tbps.utils import PathLike, log, start_logging
 
 Transform = Callable[[Image.Image], object]
 Parameters = Tensor | Iterable[Tensor] | None
@@ -44,8 +46,18 @@ def data_config(
     *,
     image_size: Sequence[int] = (384, 128),
     num_workers: int = -1,
+    seed: int | None = None,
+    pairs_per_identity: int = 0,
+    annotations: Annotations | None = None,
+    views: Views | None = None,
+    device: torch.device | None = None,
+    persistent: bool = False,
 ) -> DataLoader:
-    """Builds a loader of (images, captions, labels). `train` shuffles and drops the last short batch."""
+    """Builds a loader of (images, captions, labels). `train` shuffles and drops the last short batch.
+
+    With `seed`, order and augmentation follow from it and from `loader.batch_sampler.set_epoch`, and each process of
+    a torchrun launch gets its share of a batch. With `views`, a batch is a dict of a method's inputs.
+    """
     dataset = CuhkPedes(
         image_dir,
         anno_dir,
@@ -56,11 +68,16 @@ def data_config(
         vocab_path=vocab_path,
         min_word_count=min_word_count,
         image_size=image_size,
+        annotations=annotations,
+        views=views,
     )
-    is_training = dataset.split == "train"
-    if is_training and batch_size > len(dataset):
-        raise UserError(f"--batch_size {batch_size} is more than the {len(dataset)} training pairs. Lower it.")
-    return make_loader(dataset, num_workers, batch_size=batch_size, shuffle=is_training, drop_last=is_training)
+    loader = partial(make_loader, dataset, num_workers, device=device, persistent=persistent)
+    if dataset.split != "train":
+        return loader(batch_size=batch_size)
+    sampler = EpochSampler(dataset.labels, batch_size, seed or 0, pairs_per_identity)  # it refuses too large a batch
+    if seed is None and not pairs_per_identity:
+        return loader(batch_size=batch_size, shuffle=True, drop_last=True)
+    return loader(batch_sampler=sampler)
 
 
 def get_image_unique(
@@ -77,22 +94,26 @@ def network_config(
     resume: bool = False,
     model_path: PathLike | None = None,
     param2: Parameters = None,
+    *,
+    checkpoint: Checkpoint | None = None,
+    captions: Sequence[str] | None = None,
+    devices: Sequence[torch.device] | None = None,
 ) -> tuple[torch.nn.Module, Optimizer | None]:
     """Builds the network, wrapped for its devices, and its optimizer, which is None unless `split` is `train`.
 
-    With `resume`, `model_path` is a checkpoint to restore. Without, it is pretrained CNN weights.
-    `param` and `param2` join the first group.
+    With `resume`, `model_path` is a checkpoint to restore, unless it is already open as `checkpoint`.
+    Without, it is pretrained CNN weights. `param` and `param2` join the first group.
     """
     settings = as_settings(args)
     resumed = None
     if resume:
-        resumed = open_checkpoint(str(model_path or run_folders(settings)[0] / LAST), mapped=False)
+        resumed = checkpoint or open_checkpoint(str(model_path or run_folders(settings)[0] / LAST), mapped=False)
         model = resumed.build_model(given_values(args), scoring=split != "train")
     else:
-        model = new_model(settings.replace(model_path=str(model_path or "")), captions=None)
+        model = new_model(settings.replace(model_path=str(model_path or "")), captions)
     args.start_epoch = resumed.epoch + 1 if resumed else 0  # NAFS's loop reads it there
     log_size(model)
-    network = place(model.train(split == "train"), training_devices(model.settings))
+    network = place(model.train(split == "train"), devices or training_devices(model.settings))
     if split != "train":
         return network, None
     return network, optimizer_for(model, resumed, [*_listed(param), *_listed(param2)])

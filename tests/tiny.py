@@ -6,9 +6,7 @@ import tokenizers
 import torch
 import transformers
 
-from tbps.config import network_config
-from tbps.datasets.loaders import EpochSampler, make_loader
-from tbps.datasets.pedes import PairDataset
+from tbps.config import data_config, network_config
 from tbps.settings import resolve
 from tbps.training.step import Stepper
 from tests.market import write_market
@@ -112,8 +110,8 @@ def build(flags):
     stepper = Stepper(*network_config(settings), settings)
     if settings.method == "student":
         stepper.model.objective.teacher_features.normal_(0, stepper.model.width**-0.5)
-    pairs = PairDataset(settings.image_dir, None, "train", 100, views=stepper.model.inputs)
-    batch = next(iter(make_loader(pairs, 0, batch_sampler=EpochSampler(pairs.labels, settings.batch_size, seed=0))))
+    place = (settings.image_dir, None, settings.batch_size, "train", 100, None)
+    batch = next(iter(data_config(*place, seed=0, views=stepper.model.inputs)))
     return stepper, batch | {"weight": (batch["index"] % 5 > 0).float()}
 
 

@@ -31,7 +31,7 @@ def test_only_training_shuffles_and_drops_the_short_batch(data):
     batches = [batch[2].tolist() for batch in config.data_config(data / "imgs", "", 5, "val", 100, to_tensor)]
     assert batches == [[9, 9, 9, 9, 10], [10, 10, 10]]
     assert config.get_image_unique(data, data, 5, "test", 100, None) == [1, 0] * 4
-    with pytest.raises(ValueError, match="--batch_size 33 is more than the 32 training pairs"):
+    with pytest.raises(ValueError, match="--batch_size 33 is larger than the training split's 32 pairs"):
         config.data_config(data, data, 33, "train", 100, to_tensor)
 
 
