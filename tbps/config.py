@@ -114,9 +114,8 @@ def network_config(
     args.start_epoch = resumed.epoch + 1 if resumed else 0  # NAFS's loop reads it there
     log_size(model)
     network = place(model.train(split == "train"), devices or training_devices(model.settings))
-    if split != "train":
-        return network, None
-    return network, optimizer_for(model, resumed, [*_listed(param), *_listed(param2)])
+    optimizer = optimizer_for(model, resumed, [*_listed(param), *_listed(param2)]) if split == "train" else None
+    return network, optimizer
 
 
 def _listed(parameters: Parameters) -> list[Tensor]:

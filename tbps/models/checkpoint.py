@@ -135,12 +135,6 @@ class Checkpoint:
         return self.training.step if self.training else None
 
     @property
-    def was_best(self) -> bool:
-        """Whether this was the run's selected model when it was written."""
-        state = self.training
-        return bool(state and state.best and state.best["step"] == state.step)
-
-    @property
     def made_splits(self) -> MadeSplits:
         """The splits that the run had to make, by image path. Only format 1 holds paths: see `images`."""
         return json.loads(self.data.get("made_splits", "{}"))
@@ -324,9 +318,10 @@ def selection(checkpoint: Checkpoint) -> str:
         return checkpoint.exported.origin.selected_on
     if checkpoint.imported:
         return "nafs" if checkpoint.from_nafs else "unknown"
+    was_best = (state := checkpoint.training) and state.best and state.best["step"] == state.step  # when it was saved
     best = checkpoint.path.parent / BEST
     outdone = best.is_file() and open_checkpoint(best).step != checkpoint.step
-    return checkpoint.settings["select_on"] if checkpoint.was_best and not outdone else "none"
+    return checkpoint.settings["select_on"] if was_best and not outdone else "none"
 
 
 def logs_belong_to(checkpoint: Checkpoint, logs: Path) -> bool:

@@ -126,9 +126,9 @@ def find_export(place: PathLike) -> Path | None:
     if not is_hub_id(name := str(place)):
         return None
     with fetching(name, "There is no checkpoint of that name here either. Check the path, or the hub id."):
-        file, commit = download(name, DESCRIPTION)
+        file = download(name, DESCRIPTION)
         for other in ExportInfo._parse(file).files:
-            download(f"{split_revision(name)[0]}@{commit}", other)
+            download(f"{split_revision(name)[0]}@{file.parent.name}", other)
     return file.parent
 
 

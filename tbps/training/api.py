@@ -8,17 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from tbps.datasets import check_paths
 from tbps.evaluation.api import test
 from tbps.models.run_folder import BEST, DATA_PLACE, LAST, METRICS, read_metrics, refuse_to_replace, run_folders
-from tbps.settings import (
-    Flags,
-    Settings,
-    inherited_settings,
-    load_named_plugins,
-    load_plugins,
-    plugin_modules,
-    read_recipe,
-    resolve,
-    validate,
-)
+from tbps.settings import Flags, Settings, inherited_settings, read_recipe, resolve, validate
+from tbps.settings.plugins import load_named_plugins, load_plugins, plugin_modules
 from tbps.utils import EpochLine, PathLike, Result, StepLine, UserError, read_json, require
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from tbps.models.checkpoint import Checkpoint
-from tbps.models.model import TOWERS, Model, ParameterGroup
+from tbps.models.model import TOWERS, Model
 from tbps.settings import Settings
 from tbps.utils import log, refusing
 
@@ -17,7 +17,7 @@ def optimizer_for(model: Model, resumed: Checkpoint | None = None, extra: Iterab
     """Builds the model's optimizer, with the state it had in `resumed`. `extra` parameters join the first group."""
     groups = model.parameter_groups()
     groups[0]["params"] += extra
-    optimizer = _named_optimizer(groups, model.settings)
+    optimizer = _named_optimizer([dict(group) for group in groups], model.settings)
     if resumed and resumed.training:
         fix = "Use the losses, `param` and `param2` that it was saved with."
         with refusing(f"The optimizer in {resumed.path} is for other parameters", fix, ValueError):
@@ -29,8 +29,7 @@ def optimizer_for(model: Model, resumed: Checkpoint | None = None, extra: Iterab
     return optimizer
 
 
-def _named_optimizer(parameters: list[ParameterGroup], settings: Settings) -> optim.Optimizer:
-    groups = [dict(group) for group in parameters]
+def _named_optimizer(groups: list[dict[str, object]], settings: Settings) -> optim.Optimizer:
     if settings.optimizer in ("adam", "adamw"):
         adam = optim.AdamW if settings.optimizer == "adamw" else optim.Adam
         return adam(groups, settings.lr, (settings.adam_alpha, settings.adam_beta), settings.epsilon, fused=True)

@@ -19,13 +19,12 @@ def split_revision(name: str) -> tuple[str, str | None]:
     return repository, revision or None
 
 
-def download(name: str, file: str) -> tuple[Path, str]:
-    """Downloads one file of the hub repository `NAME` or `NAME@REVISION`. It also returns the file's commit."""
+def download(name: str, file: str) -> Path:
+    """Downloads one file of the hub repository `NAME` or `NAME@REVISION`, into a folder named after its commit."""
     from huggingface_hub import hf_hub_download
 
     repository, revision = split_revision(name)
-    path = Path(hf_hub_download(repository, file, revision=revision))
-    return path, path.parent.name  # the cache keeps it in snapshots/<commit>/
+    return Path(hf_hub_download(repository, file, revision=revision))
 
 
 def model_file(name: str, file: str) -> Path | None:
@@ -37,7 +36,7 @@ def model_file(name: str, file: str) -> Path | None:
     from huggingface_hub.errors import EntryNotFoundError, RemoteEntryNotFoundError
 
     try:
-        return download(name, file)[0]
+        return download(name, file)
     except EntryNotFoundError as error:  # offline, the cache remembers what the hub has said
         repository, revision = split_revision(name)
         is_absent = try_to_load_from_cache(repository, file, revision=revision) is _CACHED_NO_EXIST
