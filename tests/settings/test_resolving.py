@@ -49,13 +49,13 @@ def test_a_recipe_keeps_what_it_says_of_the_starting_model():
     Path("derived.toml").write_text('base = "rerank"')
     Path("copied.toml").write_text((FOLDER / "rerank.toml").read_text())
     sizes = {"rerank": (64, 32), "derived.toml": (64, 32), "copied.toml": (256, 128), "small": (128, 64)}
-    assert {name: inherited_settings({"recipe": name}, start).image_size for name in sizes} == sizes
+    assert {name: inherited_settings({"recipe": name, "init_from": "run"}, start).image_size for name in sizes} == sizes
 
 
 def test_what_a_users_recipe_states_wins_over_the_starting_model():
     start = resolve({"recipe": "best", "image_size": "64x32", "hub_weight": 0.5}).stored()
     Path("mine.toml").write_text('base = "adapt"\nimage_size = "96x48"')
-    settings = inherited_settings({"recipe": "mine.toml"}, start)
+    settings = inherited_settings({"recipe": "mine.toml", "init_from": "run"}, start)
     assert settings.image_size == (96, 48) and settings.hub_weight == 0.5
 
 
@@ -82,7 +82,8 @@ def test_a_run_from_a_recipes_init_from_resumes_once_that_model_is_deleted(train
 def test_a_chain_of_the_users_recipes_stretches_its_warm_up_when_it_starts_from_a_model():
     Path("long.toml").write_text('base = "best"\nnum_epoches = 4\nwarmup_epochs = 0.5')
     Path("short.toml").write_text('base = "long.toml"\nnum_epoches = 2')
-    assert inherited_settings({"recipe": "short.toml"}, resolve({"recipe": "best"}).stored()).warmup_epochs == 0.25
+    start = resolve({"recipe": "best"}).stored()
+    assert inherited_settings({"recipe": "short.toml", "init_from": "run"}, start).warmup_epochs == 0.25
 
 
 @pytest.mark.parametrize("flag", ["word_dropout", "constraints_text"])
