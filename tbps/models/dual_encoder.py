@@ -119,7 +119,7 @@ class DualEncoder(Model):
         self.language_model = TextTower(backbone, self.settings.activation_checkpointing)
         for block in self.language_model.blocks():
             block.dropout = self.settings.text_dropout
-        if self.settings.frozen_text_layers and not self.settings.text_dropout:
+        if self.settings.frozen_text_layers and not (self.settings.text_dropout or self.settings.word_dropout):
             self.language_model.remembered_blocks = min(frozen_layers, len(self.language_model.layers) - 1)
 
     def image_features(self, images: Tensor, seed: int = 0) -> Features:

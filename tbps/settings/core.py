@@ -199,7 +199,7 @@ class CoreSettings(BaseModel):
         0, "freeze the towers' embeddings and this many blocks", ge=0, used=_has_towers, common=True
     )
     frozen_text_layers: int = model(
-        0, "freeze more of the text tower; on a CPU, these blocks then read each sentence once", ge=0, used=_has_towers
+        0, "freeze this many text blocks; without dropout, a CPU caches their output", ge=0, used=_has_towers
     )
 
     losses: Annotated[dict[str, Annotated[float, Field(gt=0)]], BeforeValidator(_weights)] = loss(

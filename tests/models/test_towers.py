@@ -102,8 +102,15 @@ def test_remembered_sentences_give_the_same_gradients_and_are_read_once(kind, mo
     assert {name.split(".")[0] for name in found[0] if ".layers.0." in name} == {"image_model"}
 
 
+@pytest.mark.parametrize("word_dropout", [0.0, 0.1])
+def test_sentences_are_remembered_only_if_they_will_come_again(word_dropout, models, data):
+    stepper, batch = tiny.build(tiny.flags_for("best", models, data, word_dropout=word_dropout))
+    stepper.gradients(batch, 0, 0, stepper.settings)
+    assert bool(stepper.model.language_model._remembered) == (not word_dropout)
+
+
 def test_an_adapter_in_a_frozen_block_learns_at_every_step(models, data):
-    stepper, batch = tiny.build(tiny.flags_for("best", models, data))
+    stepper, batch = tiny.build(tiny.flags_for("best", models, data, word_dropout=0.0))
     adapter = stepper.model.language_model.layers[0].mlp.fc1.bias.requires_grad_()
     for step in range(2):
         adapter.grad = None
