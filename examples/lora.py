@@ -1,6 +1,6 @@
 """LoRA (Hu et al., 2022) as a plug-in: the towers stay as they are, and two small matrices change each attention.
 
-tbps train --plugin examples/lora.py --recipe best --method lora --frozen_layers 0 --lr 5e-4 --image_dir DATA
+tbps train --plugin examples/lora.py --recipe best --method lora --frozen_text_layers 0 --lr 5e-4 --image_dir DATA
 """
 
 import torch
@@ -38,7 +38,7 @@ class Lora(PhraseModel):
     def build(self, parts: PretrainedParts) -> None:
         super().build(parts)
         blocks = [*self.image_model.blocks(), *self.language_model.blocks()]
-        adapted = [block for block in blocks if block.self_attn.q_proj.weight.requires_grad]  # see --frozen_layers
+        adapted = [block for block in blocks if block.self_attn.q_proj.weight.requires_grad]  # those not frozen
         self.requires_grad_(False)
         for layer in (layer for block in adapted for layer in (block.self_attn.q_proj, block.self_attn.v_proj)):
             layer.lora = LowRankChange(layer, self.settings.lora_rank)

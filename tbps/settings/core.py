@@ -199,7 +199,7 @@ class CoreSettings(BaseModel):
         0, "freeze the towers' embeddings and this many blocks", ge=0, used=_has_towers, common=True
     )
     frozen_text_layers: int = model(
-        0, "freeze this many text blocks; without dropout, a CPU caches their output", ge=0, used=_has_towers
+        0, "freeze this many text blocks, if that is more than frozen_layers", ge=0, used=_has_towers, common=True
     )
 
     losses: Annotated[dict[str, Annotated[float, Field(gt=0)]], BeforeValidator(_weights)] = loss(
