@@ -23,6 +23,7 @@ def _unit_lengths(count: int) -> torch.Tensor:
     return torch.tensor([min(101, round(1.1 * words) + 6) for words in caption_lengths(count)], device=DEVICE)
 
 
+@torch.no_grad()
 def local_score(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     torch.manual_seed(0)
     inputs = (*torch.randn(2, 400, 6, WIDTH, device=DEVICE), *torch.randn(2, 128, 101, WIDTH, device=DEVICE))

@@ -87,8 +87,9 @@ def add_scoring(result: Result, encoder: BaseEncoder, options: dict[str, object]
 def cost(encoder: TorchEncoder) -> dict[str, int]:
     """Counts the parameters that scoring uses, and the FLOPs to score one image against one longest caption."""
     used: set[Tensor] = set()
+    # The counter needs plain tensors: it fails on a parameter's view, and would miss what `PackedLinears` computes.
     weights = {name: parameter.detach() for name, parameter in encoder.model.named_parameters()}
-    frozen = _reparametrize_module(encoder.model, weights, tie_weights=True)  # the counter fails on a parameter's view
+    frozen = _reparametrize_module(encoder.model, weights, tie_weights=True)
     calls = register_module_forward_hook(lambda module, *_: used.update(module.parameters()))
     unfused = sdpa_kernel(SDPBackend.MATH)  # the counter does not know the CPU's fused attention
     with frozen, calls, unfused, torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:

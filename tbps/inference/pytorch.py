@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path, PureWindowsPath
 from typing import Self
 
@@ -16,6 +17,7 @@ from tbps.datasets.seen import SeenImages, write_digests
 from tbps.inference.encoder import BaseEncoder, ModelRecord
 from tbps.models.checkpoint import Checkpoint, write_bundle_weights
 from tbps.models.export_format import DIGESTS, ExportInfo, Preparation, Provenance, is_hub_id, recorded_place
+from tbps.models.kernels import PackedLinears
 from tbps.models.model import Model, in_fp32
 from tbps.settings import ABOUT, given_values, method_digest, scoring_settings
 from tbps.utils import devices, log, split_revision
@@ -45,6 +47,7 @@ class TorchEncoder(BaseEncoder[Tensor]):
         settings = self.settings = model.settings
         self.model = model.eval()
         self.device = devices.device_of(model)
+        self._kernels = PackedLinears() if self.device.type == "cpu" and not settings.compile else nullcontext()
         self.origin = origin or {}
         self.image_size = settings.image_size
         self.resample = model.inputs.resample
@@ -58,10 +61,8 @@ class TorchEncoder(BaseEncoder[Tensor]):
         self.verdict_limits = model.parts.get("verdict_limits", {})
         self.checks_outfits = settings.check_outfits and bool(settings.backbone)
         self.decoders = max(settings.num_workers, 0) or (8 if self.device.type == "cuda" else 2)
-        if settings.micro_batch_size:
-            self.batch_size = min(settings.micro_batch_size, settings.batch_size)
-        else:
-            self.batch_size = GPU_BATCH if self.device.type == "cuda" else min(CPU_BATCH, settings.batch_size)
+        usual_batch = GPU_BATCH if self.device.type == "cuda" else min(CPU_BATCH, settings.batch_size)
+        self.batch_size = min(settings.micro_batch_size, settings.batch_size) or usual_batch
 
     @classmethod
     def build(cls, checkpoint: Checkpoint | None, flags: Mapping[str, object], name: str) -> Self:
@@ -91,7 +92,7 @@ class TorchEncoder(BaseEncoder[Tensor]):
     def image_features(self, pixels: ArrayLike, *, mirrored: bool) -> Features:
         """Gives the model's `image_features` of one batch of `pixels`. With `mirrored`, its `--flip_test` counts."""
         images = self.model.normalise(devices.send(torch.as_tensor(pixels), self.device))
-        with devices.autocast(self.settings.precision, self.device):
+        with devices.autocast(self.settings.precision, self.device), self._kernels:
             return self.model.scored_image_features(images) if mirrored else in_fp32(self.model.image_features(images))
 
     @torch.no_grad()
@@ -102,7 +103,7 @@ class TorchEncoder(BaseEncoder[Tensor]):
     def text_batch(self, texts: Sequence[str]) -> Features:
         inputs = default_collate([self.model.inputs.text(text) for text in texts])
         inputs = devices.to_device(inputs, self.device, keep=self.model.host_inputs)
-        with devices.autocast(self.settings.precision, self.device):
+        with devices.autocast(self.settings.precision, self.device), self._kernels:
             features = in_fp32(self.model.text_features(inputs))
         return self.model.index_text(features)
 

@@ -10,7 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.stateless import _reparametrize_module
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
+
+from tbps.utils.devices import has_fast_bf16
 
 
 class _Drop(torch.autograd.Function):
@@ -30,9 +33,7 @@ class _Drop(torch.autograd.Function):
 
 def dropout(x: Tensor, rate: float) -> Tensor:
     """Applies dropout. A CPU cuts four decisions from each random number, so `rate` is kept to 2^-16 there."""
-    if not rate:
-        return x
-    if x.device.type != "cpu" or rate > 0.999 or torch.compiler.is_compiling():
+    if not x.is_cpu or not 0 < rate <= 0.999 or torch.compiler.is_compiling():
         return F.dropout(x, rate)
     return _Drop.apply(x, rate)
 
@@ -51,12 +52,23 @@ class TanhGelu(nn.Module):
         return F.gelu(x, approximate="none" if x.is_cpu and x.dtype == torch.bfloat16 else "tanh")
 
 
-def dot_products(rows: Tensor, columns: Tensor) -> Tensor:
-    """Computes `rows @ columns.T`. On AMD processors oneDNN's fp32 product is faster, but it has no gradient."""
-    plain_fp32 = rows.is_cpu and rows.dtype == torch.float32 and not (rows.requires_grad or columns.requires_grad)
-    if plain_fp32 and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._linear_pointwise(rows, columns, None, "none", [], "")
-    return rows @ columns.T
+def packed_linear(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+    """Gives `F.linear` with these weights. For inference on a CPU, it packs them into oneDNN's fastest layout."""
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else weight.dtype
+    is_native = dtype == torch.float32 or (dtype == torch.bfloat16 and has_fast_bf16(weight.device))
+    if torch.is_grad_enabled() or not (weight.is_cpu and is_native and torch.backends.mkldnn.is_available()):
+        return partial(F.linear, weight=weight, bias=bias)
+    packed = (torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype)), None if bias is None else bias.to(dtype))
+    return lambda x: torch.ops.mkldnn._linear_pointwise(x.to(dtype), *packed, "none", [], "")
+
+
+class PackedLinears(TorchFunctionMode):
+    """A context in which each `nn.Linear` runs as a `packed_linear`. It keeps no weights, so they may change."""
+
+    def __torch_function__(self, func: Callable[..., object], _: object, args: Any = (), kwargs: Any = None) -> object:
+        if func is F.linear and not kwargs and type(args[1]) is nn.Parameter:
+            return packed_linear(*args[1:])(args[0])
+        return func(*args, **kwargs or {})
 
 
 def attention(

@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
+from torch.profiler import ProfilerActivity
 from torchvision.transforms import functional
 
 from tbps import Index, load_model
 from tbps.datasets import loaders, transforms
-from tbps.models.kernels import dot_products
+from tbps.models.kernels import PackedLinears, packed_linear
 from tbps.utils import devices
 from tbps.utils.errors import UserError
 from tests import tiny
@@ -125,9 +126,35 @@ def test_workers_stay_alive_between_epochs_until_they_are_stopped():
         os.kill(first, 0)
 
 
-def test_the_private_onednn_product_is_a_matrix_product():
-    rows, columns = torch.randn(5, 7), torch.randn(3, 7)
-    torch.testing.assert_close(dot_products(rows, columns), rows @ columns.T)
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("has_bias", [True, False])
+@torch.no_grad()
+def test_a_packed_linear_layer_gives_what_a_plain_one_does(precision, has_bias):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(7, 3, has_bias)
+    with devices.autocast(precision, devices.CPU):
+        packed = packed_linear(layer.weight, layer.bias)
+        for x in (torch.randn(7), torch.randn(0, 7), torch.randn(5, 7), torch.randn(2, 7, 4).mT):
+            torch.testing.assert_close(packed(x), layer(x), atol=1e-5 if precision == "fp32" else 0.02, rtol=0)
+
+
+def test_linear_layers_are_packed_only_without_gradients():
+    layer, x = torch.nn.Linear(7, 3), torch.ones(5, 7)
+    with PackedLinears():
+        layer(x).sum().backward()
+    assert layer.weight.grad.eq(5).all()
+    with torch.no_grad(), PackedLinears(), torch.profiler.profile(activities=[ProfilerActivity.CPU]) as profile:
+        layer(x)
+    assert (
+        "mkldnn::_linear_pointwise" in {one.name for one in profile.events()}
+    ) == torch.backends.mkldnn.is_available()
+
+
+def test_a_model_in_use_follows_a_change_of_its_weights(models):
+    model, picture = load_model(backbone=models / "siglip"), Image.new("RGB", (8, 16), "red")
+    before = model.encode_images(picture)["embedding"]
+    model.model.image_model.layers[0].mlp.fc2.weight.data.mul_(-50)
+    assert not torch.allclose(model.encode_images(picture)["embedding"], before, atol=0.01)
 
 
 def test_a_batch_is_distorted_as_torchvision_distorts_each_image():

@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from tbps.footage.detection import FRAME_SIZE, LoadableDetector, nms
+from tbps.models.kernels import packed_linear
 from tbps.models.pretrained import load_with_processor
 from tbps.settings import Settings
 from tbps.utils.devices import autocast, choose_devices, compute_dtype, send
@@ -28,6 +29,7 @@ class HubDetector(LoadableDetector):
     largest_side = 2048  # a larger picture is searched in tiles
     least_size = (480, 320)  # in a smaller picture, DETR's boxes lose their precision
 
+    @torch.no_grad()
     def __init__(self, name: str, threshold: float | None, machine: Settings) -> None:
         self.name = str(Path(name).resolve()) if Path(name).is_dir() else name
         self.device = choose_devices(machine.device, machine.gpus)[0]
@@ -43,6 +45,8 @@ class HubDetector(LoadableDetector):
         for layer in self.model.modules():  # autocast would convert these weights again for every frame
             if type(layer) in (nn.Conv2d, nn.Linear):
                 layer.to(compute_dtype(self.precision, self.device))
+            if type(layer) is nn.Linear:
+                layer.forward = packed_linear(layer.weight, layer.bias)  # type: ignore[method-assign, assignment]
 
     def _inputs(self, pictures: list[Image.Image], **options: object) -> dict[str, Tensor]:
         """Prepares pictures. A model that takes any size gets their own, since enlarging shows nothing new."""

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from tbps import losses
 from tbps.datasets.transforms import IMAGENET
 from tbps.methods.nafs import importer
-from tbps.methods.nafs.local_scoring import attention_weights, local_score
+from tbps.methods.nafs.local_scoring import attention_weights, local_score, products_with
 from tbps.models.inputs import Inputs
 from tbps.models.kernels import without_padding
 from tbps.models.model import ImportedModel
@@ -161,9 +161,9 @@ class Nafs(TwoBranch):
         if not self.local:
             return {}
         settings = self.settings
-        query = F.normalize(image["image_query"], dim=-1).transpose(0, 1)
         key = F.normalize(text["text_key"], dim=-1)
-        weights = attention_weights(query, key, text["text_length"], settings.lambda_softmax, settings.focal_type)
+        cosines = products_with(image["image_query"])(key)
+        weights = attention_weights(cosines, text["text_length"], settings.lambda_softmax, settings.focal_type)
         words = [*LEADING_UNITS, *_numbered(self.inputs.tokenizer.pieces(caption)), *["(end)"] * key.shape[1]]
         explained = {}
         for part, shares in zip(self.explained_bands(), F.normalize(weights[0, :, :, 0].T, p=1).tolist(), strict=True):

@@ -5,11 +5,13 @@ words), all of width D. The `units` are `image_query` and `image_value` [N, R, D
 [C, W, D], and `text_length` [C].
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tbps.models.kernels import dot_products, real_positions
+from tbps.models.kernels import packed_linear, real_positions
 from tbps.utils.tensors import Features
 
 CAPTION_BLOCK = 16
@@ -36,19 +38,24 @@ def plain_local_score(units: Features, sharpness: float = 20.0, focal_type: str 
     return torch.stack(rows)
 
 
-def _products(text: Tensor, image: Tensor) -> Tensor:
-    """Multiplies [C, W, D] and [R, N, D] to [C, W, R, N]. With the images last, later steps run along whole vectors."""
-    return dot_products(text.flatten(0, 1), image.flatten(0, 1)).view(*text.shape[:2], *image.shape[:2])
+def products_with(image_units: Tensor) -> Callable[[Tensor], Tensor]:
+    """Gives a function that multiplies text units [C, W, D] by these units [N, R, D], normalised, to [C, W, R, N].
+
+    With the images last, later steps run along whole vectors.
+    """
+    units = F.normalize(image_units, dim=-1).transpose(0, 1)
+    multiply = packed_linear(units.flatten(0, 1))
+    return lambda text_units: multiply(text_units).unflatten(-1, units.shape[:2])
 
 
-def attention_weights(query: Tensor, key: Tensor, lengths: Tensor, sharpness: float, focal_type: str) -> Tensor:
-    """Computes the attention [C, W, R, N] of unit queries [R, N, D] over unit keys [C, W, D].
+def attention_weights(cosines: Tensor, lengths: Tensor, sharpness: float, focal_type: str) -> Tensor:
+    """Computes the attention [C, W, R, N] of the images' queries over the captions' keys, from their cosines.
 
     A focal type zeroes the weaker weights, and leaves the rest as they are.
     """
-    cosines = F.leaky_relu(_products(key, query), 0.1, inplace=True)
+    cosines = F.leaky_relu(cosines, 0.1)
     norms = cosines.square().sum(2, keepdim=True).clamp_min(1e-30).sqrt() + 1e-8
-    padding = torch.where(real_positions(lengths, key.shape[1]), 0, -torch.inf)[..., None, None]
+    padding = torch.where(real_positions(lengths, cosines.shape[1]), 0, -torch.inf)[..., None, None]
     weights = torch.addcmul(padding, cosines, sharpness / norms).softmax(1)
     if focal_type == "none":
         return weights
@@ -74,10 +81,8 @@ def local_score(
     sum_w a_w (t_w . v / |v|) / sqrt(a^T G a). That needs no D-wide weighted sum. Captions go in blocks by length.
     """
     size = IMAGE_BLOCK * (16 if image_query.is_cuda else 1)
-    images = [
-        [F.normalize(units, dim=-1).transpose(0, 1).contiguous() for units in block]
-        for block in zip(image_query.split(size), image_value.split(size), strict=True)
-    ]
+    queries = [products_with(block) for block in image_query.split(size)]
+    values = [products_with(block) for block in image_value.split(size)]
     on_cpu = lengths.is_cpu
     order = lengths.argsort(stable=True)
     rows = []
@@ -88,9 +93,9 @@ def local_score(
         value = text_value[captions, :longest]
         gram = value @ value.mT  # [C, W, W]
         row = []
-        for query, unit_value in images:
-            a = attention_weights(query, key, lengths[captions], sharpness, focal_type)
-            along = (a * _products(value, unit_value)).sum(1)  # [C, R, N]
+        for times_query, times_value in zip(queries, values, strict=True):
+            a = attention_weights(times_query(key), lengths[captions], sharpness, focal_type)
+            along = (a * times_value(value)).sum(1)  # [C, R, N]
             squared_norm = (a * (gram @ a.flatten(2)).view_as(a)).sum(1)
             row.append((along * squared_norm.clamp_min(1e-16).rsqrt()).mean(1))
         rows.append(torch.cat(row, dim=1))
