@@ -20,7 +20,7 @@ LEAST_SIZE = (4, 16)  # width and height in pixels; a smaller box shows nothing 
 TILE_OVERLAP = 0.2  # of a tile's side
 TILE_EDGE = 4  # pixels. A box that comes so near to a tile's inner edge shows only some of its person
 TILE_NMS_IOU = 0.5
-MOTION_MARGIN = 24  # pixels of context
+MOTION_MARGIN = 8  # pixels of context
 LEAST_MOTION = 0.2  # of a box's pixels. With less, it shows a thing, or pieces that the cuts have brought together
 FRAME_SIZE = "tbps:frame_size"  # in the `info` of a part of a picture, this is the size of the whole
 
