@@ -31,11 +31,15 @@ def video_command(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     Both sides start with their bytecode compiled, and with the libraries and the weights in the system's file cache.
     tbps's own cache is empty for the run `tbps, first`, and has the model's description after it. The release keeps
     nothing of the kind. What each side found is counted in its last index.
+
+    The side `tbps` names no model, and so gets SigLIP 2 at 224x160. The release has no default model. It is given
+    SigLIP 2 by name, which means 224x224, and so is the side `named`.
     """
     video = Path(flags["video"])
     detectors = [str(file.resolve()) if (file := Path(flags["detector"])).exists() else flags["detector"]]
     detectors += [DEFAULT_DETECTOR] if flags["detector"] != DEFAULT_DETECTOR else []
-    untuned = ("--backbone", BACKBONE, "--precision", flags["precision"])
+    default = ("--precision", flags["precision"])
+    named = ("--backbone", BACKBONE, *default)
     with tempfile.TemporaryDirectory() as folder:
         release = unpack_release(RELEASE, Path(folder, "code"))
         reader = release / "tbps/footage/video.py"  # it gives PyAV an argument that version 19 no longer takes
@@ -46,7 +50,7 @@ def video_command(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
         for detector in detectors:
             tbps.load_detector(detector)
         os.environ["TBPS_CACHE"] = str(Path(folder, "cache"))
-        sides: dict[str, tuple[Path, tuple[str, ...]]] = {"release": (release, untuned), "tbps": (ROOT, untuned)}
+        sides = {"release": (release, named), "tbps": (ROOT, default), "named": (ROOT, named)}
         if "small_model" in flags:
             sides["small"] = ROOT, ("--model_path", flags["small_model"])
 
@@ -54,7 +58,7 @@ def video_command(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
         for number, detector in enumerate(detectors):
             runs = defaultdict[str, list[tuple[float, float]]](list)
             indexes = {}
-            first = [] if number else [("tbps, first", sides["tbps"])]
+            first = [] if number else [("tbps, first", sides["tbps"]), ("named, first", sides["named"])]
             for run, (name, (code, options)) in enumerate([*first, *repeats * [*sides.items()]]):
                 indexes[name] = Path(folder, f"index {number} {run}")
                 command = ("-m", "tbps", "index", video, "--out", indexes[name])
@@ -98,7 +102,7 @@ def video_quality(flags: dict[str, Any], repeats: int) -> dict[str, Any]:
     """What an index of the video holds, and what a search of it finds."""
     video = Path(flags["video"])
     with tempfile.TemporaryDirectory() as folder:
-        options = {"detector": flags["detector"], "backbone": BACKBONE, "precision": flags["precision"]}
+        options = {"detector": flags["detector"], "precision": flags["precision"]}
         return _quality(video, tbps.Index.build(video, folder, detect=True, **options))
 
 

@@ -12,6 +12,7 @@ from tbps.settings.resolved import Settings, validate
 from tbps.utils import UserError, did_you_mean
 
 DEFAULT_BACKBONE = "google/siglip2-base-patch16-224"
+DEFAULT_IMAGE_SIZE = "224x160"  # where `index` is given no model. It is as accurate as 224x224, and quicker
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
 DEFAULT_FPS = 2.0
 CROPS_EACH = 4  # of a track, for `crop` and `adapt`

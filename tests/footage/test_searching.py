@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tbps import Index
+from tbps import Index, load_model
 from tbps.footage import scanning
 from tbps.search.indexing import Indexer
 from tests.videos import (
@@ -98,6 +98,16 @@ def test_a_folder_of_videos_needs_no_flags(clips, tbps, models, monkeypatch):
     assert "a.mp4" in tbps(*search).out
     again = tbps("index", "my clips/")
     assert "3 unchanged" in again.out and "Next" not in again.err
+
+
+def test_only_the_default_model_has_the_narrower_size(clips, tbps, models, monkeypatch):
+    monkeypatch.setattr("tbps.search.indexing.models.DEFAULT_BACKBONE", str(models / "siglip"))
+    tbps("index", clips, out="default")
+    tbps("index", clips, out="sized", image_size="64x32")
+    tbps("index", clips, out="named", backbone=models / "siglip")
+    sizes = [Index(name).model.image_size for name in ("default", "sized", "named")]
+    assert sizes == [(224, 160), (64, 32), load_model(backbone=models / "siglip").image_size]
+    assert "3 unchanged" in tbps("index", clips, out="default", backbone=models / "siglip").out
 
 
 def test_among_more_pictures_videos_are_passed_over_with_a_hint(clips, tbps, refused, trained):

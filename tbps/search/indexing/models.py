@@ -17,7 +17,7 @@ from tbps.search.pictures import file_problem, read_picture
 from tbps.search.records import Match
 from tbps.search.stores.store import FeatureBatches, SaveModel, Store, write_folder
 from tbps.settings import Flags, overlay, validate
-from tbps.settings.scopes import DEFAULT_BACKBONE
+from tbps.settings.scopes import DEFAULT_BACKBONE, DEFAULT_IMAGE_SIZE
 from tbps.utils import PathLike, UnreadableImage, UnreadableVideo, UserError, chunks, log, progress, split_revision
 from tbps.utils.cache import cache_entry, model_code_digest, remembered
 
@@ -74,7 +74,8 @@ def _load(store: Store | None, settings: Flags, *, anew: bool) -> BaseEncoder:
         return load_recorded(store.info().model, backbone, settings)
     if store and not backbone and not settings.get("model_path"):
         return load_recorded(store.info().model, None if anew else store.own_model(), settings, anew=anew)
-    return load_model(**settings | ({} if backbone or settings.get("model_path") else {"backbone": DEFAULT_BACKBONE}))
+    default = {"backbone": DEFAULT_BACKBONE, "image_size": settings.get("image_size") or DEFAULT_IMAGE_SIZE}
+    return load_model(**settings if backbone or settings.get("model_path") else settings | default)
 
 
 def _record_of(model: BaseEncoder) -> ModelRecord:
