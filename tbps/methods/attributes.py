@@ -112,6 +112,7 @@ class AttributeModel(DualEncoder):
     """Two towers, with heads on the image tower and a reader beside the text tower."""
 
     own_losses = ("attributes", "reading")
+    loss_modules = ("objective", "heads")
     needed_losses = (*own_losses, "centre_nce")
     reaches_into_towers = True
     scores_untrained = False  # its heads start at random
@@ -129,9 +130,6 @@ class AttributeModel(DualEncoder):
         super().build(parts)
         self.heads = ImageHeads(self.image_model, self.width)
         self.reader = Reader(self.language_model.embeddings.token_embedding.embedding_dim)
-
-    def loss_parameters(self) -> dict[str, Tensor]:
-        return super().loss_parameters() | dict(self.heads.named_parameters("heads"))
 
     def rate_factor(self, name: str) -> float:
         if name == "heads.attributes.bias":  # the inputs are centred, so it alone has to learn each value's frequency

@@ -48,6 +48,7 @@ class CrossEncoder(PhraseModel):
     """The towers rank everyone, and the matcher then orders the `shortlist` best."""
 
     own_losses = ("matching",)
+    loss_modules = ("objective", "matcher")
     reads_tokens = True
     unstored = ("patches",)
 
@@ -59,9 +60,6 @@ class CrossEncoder(PhraseModel):
         self.narrow_patches = _narrowing(self.image_model.token_width, width)
         self.narrow_words = _narrowing(self.language_model.token_width, width)
         self.matcher = Matcher(width, self.settings.matcher_layers)
-
-    def loss_parameters(self) -> dict[str, Tensor]:
-        return super().loss_parameters() | dict(self.matcher.named_parameters("matcher"))
 
     def image_outputs(self, pooled: Tensor, tokens: Tensor) -> Features:
         return super().image_outputs(pooled, tokens) | {"patches": self.narrow_patches(tokens)}

@@ -13,7 +13,7 @@ from tbps import losses
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
-from tbps.settings import WITHOUT_CAPTIONS, Settings, register_method
+from tbps.settings import Settings, register_method
 from tbps.utils import UserError, distributed
 from tbps.utils.tensors import Features
 
@@ -54,13 +54,8 @@ class Student(DualEncoder):
             sums.index_add_(0, features["label"], F.normalize(features["image"], dim=1))
         targets.copy_(F.normalize(torch.stack(distributed.gather_objects(sums)).sum(0), dim=1))
 
-    def forward(self, batch: Features, seed: int = 0) -> Features:
-        needs_captions = self.settings.losses.keys() - WITHOUT_CAPTIONS or self.settings.constraints_text
-        return super().forward(batch, seed) if needs_captions else self.forward_images(batch, seed)
-
     def loss(self, name: str, batch: Batch) -> Tensor:
         if name != "imitation":
             return super().loss(name, batch)
         targets = self.objective.get_buffer("teacher_features")[batch.labels]
-        captions = self.hubness.captions if self.hubness else None
-        return losses.imitation(batch.features["image"], targets, captions, batch.scale)
+        return losses.imitation(batch.features["image"], targets, getattr(self.hubness, "captions", None), batch.scale)

@@ -16,7 +16,7 @@ from tbps.models.identity_head import IdentityHead, features_with_parts
 from tbps.models.model import FeaturePass
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
-from tbps.settings import WITHOUT_CAPTIONS, Settings, register_method
+from tbps.settings import Settings, register_method
 from tbps.utils import log
 from tbps.utils.tensors import Features
 
@@ -32,6 +32,7 @@ class Tracks(PhraseModel):
     """Two towers, and a head for the search by photo."""
 
     own_losses = ("keeping",)
+    loss_modules = ("objective", "heads")
     needed_losses = ("centre_nce",)
 
     def build(self, parts: PretrainedParts) -> None:
@@ -45,19 +46,12 @@ class Tracks(PhraseModel):
         self.objective.register_buffer("track_groups", torch.arange(tracks))
         self.objective.register_buffer("track_features", torch.zeros(tracks, self.width))  # by the starting model
 
-    def loss_parameters(self) -> dict[str, Tensor]:
-        return super().loss_parameters() | dict(self.heads.named_parameters("heads"))
-
     def prepare_dataset(self, dataset: PairDataset) -> None:
         super().prepare_dataset(dataset)
         dataset.label_cameras()
 
     def image_features(self, images: Tensor, seed: int = 0) -> Features:
         return features_with_parts(self, images)
-
-    def forward(self, batch: Features, seed: int = 0) -> Features:
-        needs_captions = self.settings.losses.keys() - WITHOUT_CAPTIONS or self.settings.constraints_text
-        return super().forward(batch, seed) if needs_captions else self.forward_images(batch, seed)
 
     @torch.no_grad()
     def pair_weights(self, survey: FeaturePass, epoch: int, data_set: str) -> None:
@@ -97,8 +91,7 @@ class Tracks(PhraseModel):
         starting = self.objective.get_buffer("track_features")
         person = F.normalize((batch.labels[:, None] == self.identity_groups()).float() @ starting, dim=1)
         target = F.normalize(person + starting[batch.features["track"]], dim=1)
-        captions = self.hubness.captions if self.hubness else None
-        return losses.imitation(batch.features["image"], target, captions, batch.scale)
+        return losses.imitation(batch.features["image"], target, getattr(self.hubness, "captions", None), batch.scale)
 
     def index_image(self, features: Features) -> Features:
         identity = F.normalize(self.heads(features["parts"])["identity"], dim=1) * self._has_learned()

@@ -17,7 +17,7 @@ from tbps.models.inputs import SWAPPED, Inputs
 from tbps.models.kernels import real_positions
 from tbps.models.objective import Batch, Objective
 from tbps.models.pretrained import PartsRecord, PretrainedParts
-from tbps.settings import ENTRIES, METHODS, Flags, Settings, as_settings, missing_plugin, registered_losses
+from tbps.settings import ENTRIES, METHODS, WITHOUT_CAPTIONS, Settings, as_settings, missing_plugin, registered_losses
 from tbps.utils import Plain, UserError
 from tbps.utils.devices import HOST_PREFIX, autocast, on_host, send
 from tbps.utils.tensors import Features
@@ -59,7 +59,7 @@ class ImportedModel:
 
     written_by: str  # such as "NAFS"
     weights: dict[str, Tensor]
-    settings: Flags  # only those that the file implies
+    settings: Plain  # only those that the file implies
     parts: PartsRecord = field(default_factory=lambda: PartsRecord())  # any that are missing here are fetched
 
 
@@ -79,6 +79,7 @@ class Model(nn.Module):
 
     own_losses: ClassVar[tuple[str, ...]] = ()  # beyond the shared ones; `loss` computes them
     needed_losses: ClassVar[tuple[str, ...]] = ()  # without these, some of its heads would not be trained
+    loss_modules: ClassVar[tuple[str, ...]] = ("objective",)  # the modules that hold its `loss_parameters`
     scores_untrained: ClassVar[bool] = False  # its pretrained parts already match text with images
     extends_embeddings: ClassVar[bool] = False  # its own scoring builds on `Model`'s, so `--hub_weight` applies
     head_weights: ClassVar[tuple[str, ...]] = ()  # settings that weigh a head in the score; at 0, it has no such head
@@ -173,7 +174,7 @@ class Model(nn.Module):
 
     def loss_parameters(self) -> dict[str, Tensor]:
         """The parameters that the losses use, and `forward` does not."""
-        return dict(self.objective.named_parameters("objective"))
+        return dict(pair for name in self.loss_modules for pair in self.get_submodule(name).named_parameters(name))
 
     def load_pretrained(self, parts: PretrainedParts) -> None:
         """Loads the weights that `build` did not."""
@@ -191,7 +192,8 @@ class Model(nn.Module):
 
     def forward(self, batch: Features, seed: int = 0) -> Features:
         """Computes what the losses need of each pair. Rows are joined across devices, so shapes must not vary."""
-        return self.forward_images(batch, seed) | self.text_features(batch)
+        needs_captions = self.settings.losses.keys() - WITHOUT_CAPTIONS or self.settings.constraints_text
+        return self.forward_images(batch, seed) | (self.text_features(batch) if needs_captions else {})
 
     def logit_scale(self, settings: Settings) -> float | Tensor:
         """The factor from cosines to `Batch.logits`."""
