@@ -29,7 +29,7 @@ class _RandomModel:
     rescores = False
     checks_outfits = False
     decoders = 2
-    tokenizer = SimpleNamespace(count_cut=lambda *_: 0)
+    tokenizer = SimpleNamespace(count_cut=lambda *_: 0, unknown_words=lambda _: [])
 
     def __init__(self, width: int) -> None:
         self.width = width

@@ -118,10 +118,6 @@ class BaseEncoder(ABC, Generic[Array]):
         height, width = self.image_size
         return np.array(opened.resize((width, height), self.resample)).transpose(2, 0, 1)
 
-    def unknown_words(self, text: str) -> list[str]:
-        """Lists the sentence's words that mean nothing to the model."""
-        return self.tokenizer.unknown_words(text)
-
     def _batches(self, items: Sequence[T]) -> list[Sequence[T]]:
         if not len(items):
             raise UserError("There is nothing to encode. Give at least one image or text.")

@@ -216,7 +216,7 @@ class Index:
 
     def _read(self, sentence: str) -> Description | None:
         """Reads a sentence, unless the model knows none of its words. It would then rank by chance."""
-        if set(words_with_letters(sentence)) <= set(self.model.unknown_words(sentence)):
+        if set(words_with_letters(sentence)) <= set(self.model.tokenizer.unknown_words(sentence)):
             return None
         self._prompts = self._prompts or prompts_of(self.model, self._record)
         # A re-ranker of one's own is trusted to know which garment has which colour.
@@ -283,7 +283,7 @@ class Index:
         found = understood.warnings()
         if self.model.tokenizer.count_cut([understood.wanted], self.model.max_length):
             found.append(f"The model reads {self.model.max_length} tokens, so the query's end was cut off.")
-        if words := self.model.unknown_words(understood.wanted):
+        if words := self.model.tokenizer.unknown_words(understood.wanted):
             found.append(f"The model does not know these words, so they cannot guide it: {', '.join(words[:10])}.")
         if query.filter.spans and (guessed := self.store.files_where("time_source = 'guess' LIMIT 1")):
             found.append(

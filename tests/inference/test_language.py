@@ -41,7 +41,8 @@ class Careless:
     """
 
     rescores, shortlist, unstored, look_alikes, checks_outfits = False, 0, (), False, True
-    decoders, max_length, tokenizer = 1, 64, SimpleNamespace(count_cut=lambda *_: 0)
+    decoders, max_length = 1, 64
+    tokenizer = SimpleNamespace(count_cut=lambda *_: 0, unknown_words=re.compile("sombrero|shorts|skirt|dress").findall)
     WORDS = (*words.BASIC_COLOURS, "backpack", "hat", "vest", "firefighter")
     PEOPLE = tuple(itertools.product(("white", "black", "red"), ("white", "black", "blue"), ("", "backpack", "vest")))
 
@@ -78,9 +79,6 @@ class Careless:
 
     def record(self):
         return ModelRecord({"backbone": "careless"}, "careless", "", {"embedding": [3 * len(self.WORDS) + 3]}, {})
-
-    def unknown_words(self, text):
-        return re.findall("sombrero|shorts|skirt|dress", text)
 
 
 @pytest.fixture

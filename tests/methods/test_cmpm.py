@@ -57,7 +57,7 @@ def test_chinese_is_read_as_if_it_had_spaces_and_unknown_words_are_reported(data
         Path(f"{name}.json").write_text(json.dumps([row | own for row, own in zip(rows, captions, strict=True)]))
         assert "unknown" not in tbps("train", **demo | {"checkpoint_dir": name}, anno_dir=f"{name}.json").out
     assert metrics(Path("plain"))[0]["loss"] == metrics(Path("spaced"))[0]["loss"]
-    assert load_model("plain").unknown_words("紫色上衣") == ["紫"]
+    assert load_model("plain").tokenizer.unknown_words("紫色上衣") == ["紫"]
     assert Tokenizer(Tokenizer.describe_words({"红色": 0, "的": 1})).encode("红色 的") == [2, 3]  # split by the user
 
     english = {"anno_dir": "plain.json", "language_model": models / "bert"}

@@ -43,7 +43,9 @@ class Prompts:
     def __init__(self, model: BaseEncoder, cached: Sequence[Sequence[float]] = ()) -> None:
         vectors = np.array(cached, np.float32) if cached else model.embed_texts(PROMPTS)["embedding"]
         self.greyness = vectors[-2] - vectors[-1]
-        self._known = {prompt: vectors[row] for row, prompt in enumerate(ANSWERS) if not model.unknown_words(prompt)}
+        self._known = {
+            prompt: vectors[row] for row, prompt in enumerate(ANSWERS) if not model.tokenizer.unknown_words(prompt)
+        }
         self.vectors = self.of(ANSWERS)  # [prompts, width]
 
     def of(self, prompts: Collection[str]) -> np.ndarray:
@@ -103,7 +105,9 @@ class Description:
         self._parts = [*filter(None, map(self._claimed, claims.values())), *honoured.values()]
         has_other_words = says_more(understood.wanted)
         self.is_full = length >= FULL_LENGTH and has_other_words
-        self._is_covered = self._parts and not (has_other_words or left_out or model.unknown_words(understood.wanted))
+        self._is_covered = self._parts and not (
+            has_other_words or left_out or model.tokenizer.unknown_words(understood.wanted)
+        )
         self.has_colours = any(word.text in COLOURS for word in words_of(" ".join([understood.wanted, *honoured])))
         outfit = self._outfit(claims) if checks_outfit else None
         self.outfit = None if outfit is None else OUTFIT_WEIGHT / length * min(FULL_LENGTH / length, 1) * outfit
@@ -127,7 +131,7 @@ class Description:
             is_wanted = claim.question in wanted and wanted[claim.question].answers[0] in claim.answers
             return None if is_wanted else _Part(f"NOT {phrase}", part.rivals, part.agreeing)
         having = f"a person with {phrase}."
-        if model.unknown_words(having):
+        if model.tokenizer.unknown_words(having):
             return None
         return _Part(f"NOT {phrase}", self.prompts.of([PLAIN_PERSON]), model.embed_texts([having])["embedding"])
 
