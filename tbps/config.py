@@ -5,7 +5,6 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 
 import torch
 from PIL import Image
@@ -71,13 +70,12 @@ def data_config(
         annotations=annotations,
         views=views,
     )
-    loader = partial(make_loader, dataset, num_workers, device=device, persistent=persistent)
-    if dataset.split != "train":
-        return loader(batch_size=batch_size)
-    sampler = EpochSampler(dataset.labels, batch_size, seed or 0, pairs_per_identity)  # it refuses too large a batch
-    if seed is None and not pairs_per_identity:
-        return loader(batch_size=batch_size, shuffle=True, drop_last=True)
-    return loader(batch_sampler=sampler)
+    is_training = dataset.split == "train"
+    order: dict[str, object] = {"batch_size": batch_size, "shuffle": is_training, "drop_last": is_training}
+    if is_training:  # the sampler is made in any case, since it refuses too large a batch
+        sampler = EpochSampler(dataset.labels, batch_size, seed or 0, pairs_per_identity)
+        order = order if seed is None and not pairs_per_identity else {"batch_sampler": sampler}
+    return make_loader(dataset, num_workers, device=device, persistent=persistent, **order)
 
 
 def get_image_unique(

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
+import pyarrow.parquet
 from PIL import Image
 
 from tbps.adaptation.captioners import Captioner, usable
@@ -168,16 +169,10 @@ def write_rows(out: Path, rows: Iterator[TextRow]) -> None:
                 first = next(rows)
                 file.write(csv_bytes(chain([list(first)], map(_cells, chain([first], rows)))))
             case _:
-                _write_parquet(file, rows)
+                parts = iter(lambda: list(islice(rows, ROWS_AT_ONCE)), [])
+                pyarrow.parquet.write_table(pyarrow.concat_tables(map(pyarrow.Table.from_pylist, parts)), file)
 
 
 def _cells(row: TextRow) -> list[str]:
     """Gives a row's cells. A path that looks like a formula gets "./", since an apostrophe would name another file."""
     return [f"./{cell}" if key == "image" and as_text(cell) != cell else cell for key, cell in row.items()]
-
-
-def _write_parquet(file: IO[bytes], rows: Iterator[TextRow]) -> None:
-    import pyarrow.parquet
-
-    tables = map(pyarrow.Table.from_pylist, iter(lambda: list(islice(rows, ROWS_AT_ONCE)), []))
-    pyarrow.parquet.write_table(pyarrow.concat_tables(tables), file)

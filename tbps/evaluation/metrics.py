@@ -46,15 +46,12 @@ class Gallery:
         if scores.shape != (len(identities), len(self.order)) or not scores.size:
             raise UserError(f"Scores of shape {scores.shape} do not fit {len(identities)} x {len(self.order)} ids.")
         rows = max(1, BLOCK_SCORES // len(self.order))
-        blocks = [slice(start, start + rows) for start in range(0, len(scores), rows)]
-
-        def rank_block(block: slice) -> np.ndarray:
-            return self._rank(scores[block], identities[block], None if query_views is None else query_views[block])
-
+        cuts = range(rows, len(scores), rows)
+        blocks = [np.split(column, cuts) for column in (scores, identities, query_views) if column is not None]
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return np.concatenate(list(pool.map(rank_block, blocks)))
+            return np.concatenate(list(pool.map(self._rank, *blocks)))
 
-    def _rank(self, scores: np.ndarray, identities: np.ndarray, views: np.ndarray | None) -> np.ndarray:
+    def _rank(self, scores: np.ndarray, identities: np.ndarray, views: np.ndarray | None = None) -> np.ndarray:
         """Ranks a block with no sort indices: the n-th relevant item's rank is n plus the others that score as high."""
         others = np.array(scores, dtype=np.result_type(scores.dtype, np.float32), order="C")
         if not np.isfinite(others).all():

@@ -15,6 +15,7 @@ from pgvector import HalfVector
 
 from tbps.search.stores.postgres.database import LOCK_SPACE, SORTING, Connection, Database
 from tbps.search.stores.store import StoreError
+from tbps.utils import chunks
 
 BLOCK = 2**17
 CELL_SIZE = 128
@@ -114,17 +115,15 @@ def _first_cell(block: int) -> int:
 
 def k_means(vectors: Sequence[np.ndarray], count: int) -> np.ndarray:
     """Gives each vector one of `count` cells. Only a few vectors are held in fp32 at once."""
+    from scipy.cluster.vq import vq
+
     chosen = np.random.default_rng(0).choice(len(vectors), count, replace=False)
     centres = np.array([vectors[row] for row in chosen], np.float32)
-    cells = np.zeros(len(vectors), int)
     for _ in range(ITERATIONS):
+        cells = np.concatenate([vq(np.array(part, np.float32), centres)[0] for part in chunks(vectors, ROWS_AT_ONCE)])
         sums = np.zeros_like(centres)
-        halves = np.square(centres).sum(1) / 2  # the nearest centre c to x has the highest x·c - |c|²/2
-        for start in range(0, len(vectors), ROWS_AT_ONCE):
-            part = np.array(vectors[start : start + ROWS_AT_ONCE], np.float32)
-            nearest = cells[start : start + ROWS_AT_ONCE] = (part @ centres.T - halves).argmax(1)
-            for cell, vector in zip(nearest, part, strict=True):
-                sums[cell] += vector
+        for cell, vector in zip(cells, vectors, strict=True):
+            sums[cell] += vector
         sizes = np.bincount(cells, minlength=count)
         centres[sizes > 0] = sums[sizes > 0] / sizes[sizes > 0, None]
     return cells
