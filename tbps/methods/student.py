@@ -13,7 +13,7 @@ from tbps import losses
 from tbps.models.dual_encoder import DualEncoder
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
-from tbps.settings import Settings, register_method
+from tbps.settings import WITHOUT_CAPTIONS, Settings, register_method
 from tbps.utils import UserError, distributed
 from tbps.utils.tensors import Features
 
@@ -23,6 +23,7 @@ class Student(DualEncoder):
     """Imitates its teacher, which is the model in `--init_from`, or else the untuned backbone."""
 
     own_losses = ("imitation",)
+    captionless_losses = WITHOUT_CAPTIONS
     scores_untrained = False
     reaches_into_towers = True
 

@@ -70,8 +70,8 @@ class TbpsClip(DualEncoder):
         features = super().forward(batch, seed)
         # Only the text tower has dropout, so only its second pass can differ from the first.
         with torch.no_grad():
-            is_same = "text" in features and not (self.training and self.settings.text_dropout)
-            features["teacher_text"] = (features if is_same else self.text_features(batch))["text"].detach()
+            varies = self.training and self.settings.text_dropout
+            features["teacher_text"] = (self.text_features(batch) if varies else features)["text"].detach()
         if "second_pixels" in batch:
             features["second_image"] = self.image_features(self.normalise(batch["second_pixels"]), seed)["image"]
         if "strong_a_pixels" in batch:

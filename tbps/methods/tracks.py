@@ -16,7 +16,7 @@ from tbps.models.identity_head import IdentityHead, features_with_parts
 from tbps.models.model import FeaturePass
 from tbps.models.objective import Batch
 from tbps.models.pretrained import PretrainedParts
-from tbps.settings import Settings, register_method
+from tbps.settings import WITHOUT_CAPTIONS, Settings, register_method
 from tbps.utils import log
 from tbps.utils.tensors import Features
 
@@ -32,6 +32,7 @@ class Tracks(PhraseModel):
     """Two towers, and a head for the search by photo."""
 
     own_losses = ("keeping",)
+    captionless_losses = WITHOUT_CAPTIONS
     loss_modules = ("objective", "heads")
     needed_losses = ("centre_nce",)
 

@@ -1,6 +1,6 @@
 """What the training loop, the evaluator and search ask of a method."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -17,7 +17,7 @@ from tbps.models.inputs import SWAPPED, Inputs
 from tbps.models.kernels import real_positions
 from tbps.models.objective import Batch, Objective
 from tbps.models.pretrained import PartsRecord, PretrainedParts
-from tbps.settings import ENTRIES, METHODS, WITHOUT_CAPTIONS, Settings, as_settings, missing_plugin, registered_losses
+from tbps.settings import ENTRIES, METHODS, Flags, Settings, as_settings, missing_plugin, registered_losses
 from tbps.utils import Plain, UserError
 from tbps.utils.devices import HOST_PREFIX, autocast, on_host, send
 from tbps.utils.tensors import Features
@@ -59,7 +59,7 @@ class ImportedModel:
 
     written_by: str  # such as "NAFS"
     weights: dict[str, Tensor]
-    settings: Plain  # only those that the file implies
+    settings: Flags  # only those that the file implies
     parts: PartsRecord = field(default_factory=lambda: PartsRecord())  # any that are missing here are fetched
 
 
@@ -79,6 +79,7 @@ class Model(nn.Module):
 
     own_losses: ClassVar[tuple[str, ...]] = ()  # beyond the shared ones; `loss` computes them
     needed_losses: ClassVar[tuple[str, ...]] = ()  # without these, some of its heads would not be trained
+    captionless_losses: ClassVar[Set[str]] = frozenset()  # with only these, `forward` skips its frozen text tower
     loss_modules: ClassVar[tuple[str, ...]] = ("objective",)  # the modules that hold its `loss_parameters`
     scores_untrained: ClassVar[bool] = False  # its pretrained parts already match text with images
     extends_embeddings: ClassVar[bool] = False  # its own scoring builds on `Model`'s, so `--hub_weight` applies
@@ -192,7 +193,7 @@ class Model(nn.Module):
 
     def forward(self, batch: Features, seed: int = 0) -> Features:
         """Computes what the losses need of each pair. Rows are joined across devices, so shapes must not vary."""
-        needs_captions = self.settings.losses.keys() - WITHOUT_CAPTIONS or self.settings.constraints_text
+        needs_captions = self.settings.losses.keys() - self.captionless_losses or self.settings.constraints_text
         return self.forward_images(batch, seed) | (self.text_features(batch) if needs_captions else {})
 
     def logit_scale(self, settings: Settings) -> float | Tensor:

@@ -29,6 +29,12 @@ def test_the_cmpm_recipe_builds_mobilenet(data):
     assert model.image_features(torch.randn(2, 3, 64, 32))["image"].shape == (2, 512)
 
 
+@pytest.mark.parametrize("method", ["cmpm", "clip"])
+def test_a_trainable_text_encoder_runs_even_if_no_loss_reads_it(method, models, data):
+    stepper, batch = tiny.build(tiny.flags_for(method, models, data, losses="image_nce"))
+    assert stepper.model(batch)["text"].requires_grad  # or several processes would wait for its gradients
+
+
 @pytest.mark.parametrize("pooling", ["max", "mean"])
 def test_the_baseline_pools_a_caption_without_its_padding(pooling, models, data):
     stepper, batch = tiny.build(
