@@ -3,8 +3,9 @@
 import json
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import compress, islice
+from itertools import compress, count, islice, pairwise, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -130,15 +131,17 @@ def _detections(
     frames = iter(frames)
     changes = FrameChanges()
     people = np.empty((0, 5))
-    while batch := list(islice(frames, detector.batch_size)):
-        changed = [changes(picture, ref.time) for picture, ref in batch]
-        if changed == [True] and hasattr(detector, "least_size"):  # a GPU's batches need frames of one size
-            detected = [find_moving_people(detector, batch[0][0], changes.moving, [one.box for one in tracker.open])]
-        else:
-            detected = find_people(detector, [picture for picture, _ in compress(batch, changed)])
-        for (picture, ref), has_changed in zip(batch, changed, strict=True):
-            people = detected.pop(0) if has_changed else people
-            yield picture, ref, people, has_changed
+    with ThreadPoolExecutor(1) as decoder:  # it stays one batch ahead of the detector
+        reads = (decoder.submit(list, islice(frames, detector.batch_size)) for _ in count())
+        for batch in takewhile(bool, (read.result() for read, _ in pairwise(reads))):
+            changed = [changes(picture, ref.time) for picture, ref in batch]
+            if changed == [True] and hasattr(detector, "least_size"):  # a GPU's batches need frames of one size
+                found = [find_moving_people(detector, batch[0][0], changes.moving, [one.box for one in tracker.open])]
+            else:
+                found = find_people(detector, [picture for picture, _ in compress(batch, changed)])
+            for (picture, ref), has_changed in zip(batch, changed, strict=True):
+                people = found.pop(0) if has_changed else people
+                yield picture, ref, people, has_changed
 
 
 def _joined(segments: list[Segment]) -> Segment:

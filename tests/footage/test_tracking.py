@@ -1,5 +1,6 @@
 """From frames to tracks, in segments that a scan can go on from."""
 
+import threading
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -50,6 +51,15 @@ def test_a_long_walk_keeps_its_ends_and_its_turn_in_few_waypoints(monkeypatch):
     (track,) = [track for segment in segments for track in segment.tracks]
     waypoints = sorted(point[:2] for one in track.sightings for point in one.trajectory)
     assert waypoints == [(0, 100), (10, 180), (20, 100)]
+
+
+def test_a_scan_that_fails_stops_decoding_before_its_video_is_closed():
+    detection = Detection(Blobs())
+    with Video(write_video("a.mp4")) as video:
+        before = set(threading.enumerate())
+        with pytest.raises(KeyboardInterrupt) as failure:  # which keeps the traceback, and so the scan's frames
+            list(scan_video(video, detection, Tracker(detection), screen=Mock(side_effect=KeyboardInterrupt)))
+        assert failure.tb and not any("ThreadPool" in one.name for one in set(threading.enumerate()) - before)
 
 
 def test_frames_are_sampled_by_their_own_times():
