@@ -66,7 +66,7 @@ class PackedLinears(TorchFunctionMode):
     """A context in which each `nn.Linear` runs as a `packed_linear`. It keeps no weights, so they may change."""
 
     def __torch_function__(self, func: Callable[..., object], _: object, args: Any = (), kwargs: Any = None) -> object:
-        if func is F.linear and not kwargs and type(args[1]) is nn.Parameter:
+        if func is F.linear and not kwargs and type(args[1]) is nn.Parameter and args[1].ndim == 2:
             return packed_linear(*args[1:])(args[0])
         return func(*args, **kwargs or {})
 

@@ -150,6 +150,12 @@ def test_linear_layers_are_packed_only_without_gradients():
     ) == torch.backends.mkldnn.is_available()
 
 
+@torch.no_grad()
+def test_a_vector_of_weights_is_not_packed():
+    with PackedLinears():
+        assert torch.nn.functional.linear(torch.ones(2, 3), torch.nn.Parameter(torch.ones(3))).tolist() == [3, 3]
+
+
 def test_a_model_in_use_follows_a_change_of_its_weights(models):
     model, picture = load_model(backbone=models / "siglip"), Image.new("RGB", (8, 16), "red")
     before = model.encode_images(picture)["embedding"]
