@@ -53,7 +53,7 @@ INDEX_MODEL = setting_flags(
         "--time_zone", "[CAMERA=]ZONE", "the zone of the clocks, or of one camera's: Europe/Berlin, --time_zone=-05:00"
     ),
     repeatable("--clock_offset", "[CAMERA=]SECONDS", "seconds to add to the cameras' times, or to one camera's"),
-    setting_flags(scopes.SCORING, SCORING_HELP | {"backbone": f"a model to use untuned ({scopes.DEFAULT_BACKBONE})"}),
+    setting_flags(scopes.SCORING, SCORING_HELP | {"backbone": "a model to use untuned, in place of SigLIP 2"}),
     plugin_flags,
     DETECTOR,
     DETECTION_THRESHOLD,

@@ -14,7 +14,7 @@ from tbps.datasets import market
 from tbps.datasets.annotations import Annotations
 from tbps.datasets.images import pairs_of_copies
 from tbps.datasets.pedes import PairDataset
-from tbps.datasets.records import PackedStrings
+from tbps.datasets.records import PackedStrings, RecordTable
 from tbps.datasets.scan import MANY_IMAGES, perceptual_hashes
 from tbps.datasets.seen import SeenImages
 from tbps.datasets.sentences import fixed_sentence
@@ -58,8 +58,7 @@ class EvalSplit:
     @cached_property
     def image_order(self) -> np.ndarray:
         """The images' numbers, by path."""
-        paths = list(self.paths)
-        return np.array(sorted(range(len(paths)), key=paths.__getitem__))
+        return np.argsort(np.array(list(self.paths), object), kind="stable")
 
     @cached_property
     def caption_order(self) -> np.ndarray:
@@ -85,13 +84,12 @@ def eval_split(annotations: Annotations, split: str) -> EvalSplit:
         photos=PhotoSearch(pairs.image_labels, np.arange(len(every)), every, every),
         model_labelled=annotations.is_model_labelled(split),
     )
-    return _by_markets_rules(plain, annotations, annotations.market) if annotations.market else plain
+    return _by_markets_rules(plain, annotations.records, annotations.market) if annotations.market else plain
 
 
-def _by_markets_rules(split: EvalSplit, annotations: Annotations, labels: market.Labels) -> EvalSplit:
+def _by_markets_rules(split: EvalSplit, table: RecordTable, labels: market.Labels) -> EvalSplit:
     """Makes one query of each category. Held-out training people have no `query` folder, so all their images ask."""
     is_test = split.name == "test"
-    table = annotations.records
     sentence_of = {identity: fixed_sentence(person) for identity, person in labels.attributes.items()}
     people = [str(person) for person in split.image_labels.tolist()]
     sentences, first_image, categories = np.unique(

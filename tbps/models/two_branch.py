@@ -91,11 +91,8 @@ class Cnn(nn.Module):
 
     def run(self, x: Tensor, *stages: str) -> Tensor:
         for stage in map(self.get_submodule, stages):
-            if isinstance(stage, nn.Sequential):
-                for block in stage:
-                    x = run_block(block, self.recompute)(x)
-            else:
-                x = stage(x)
+            for block in stage if isinstance(stage, nn.Sequential) else [stage]:
+                x = run_block(block, self.recompute and block is not stage)(x)  # the stem's layers are not repeated
         return x
 
     def forward(self, images: Tensor) -> Tensor:

@@ -36,8 +36,9 @@ class HubDetector(LoadableDetector):
         self.precision = machine.precision
         self.batch_size = GPU_BATCH if self.device.type == "cuda" else 1
         fix = 'Give --detector the hub id or folder of an object detector. Some need `pip install ".[footage]"`.'
-        classes = ("AutoImageProcessor", "AutoModelForObjectDetection")
-        self.processor, self.model = load_with_processor(name, *classes, torch.float32, fix)
+        self.processor, self.model = load_with_processor(
+            name, "AutoImageProcessor", "AutoModelForObjectDetection", torch.float32, fix
+        )
         self.classes = self.person_classes(self.model.config.id2label)
         self.threshold = threshold or SOFTMAX_THRESHOLDS.get(self.model.config.model_type, SIGMOID_THRESHOLD)
         _fold_frozen_norms(self.model.eval())
@@ -88,6 +89,7 @@ def _fold_frozen_norms(model: nn.Module) -> None:
         convolution = getattr(model.get_submodule(block), CONVOLUTIONS.get(own_name, ""), None)
         if "FrozenBatchNorm2d" in type(norm).__name__ and type(convolution) is nn.Conv2d:
             frozen = (norm.running_mean, norm.running_var, 1e-5, norm.weight, norm.bias)  # all have this epsilon
-            fused = nn.utils.fuse_conv_bn_weights(convolution.weight, convolution.bias, *frozen)
-            convolution.weight, convolution.bias = fused
+            convolution.weight, convolution.bias = nn.utils.fuse_conv_bn_weights(
+                convolution.weight, convolution.bias, *frozen
+            )
             model.set_submodule(name, nn.Identity())

@@ -39,11 +39,8 @@ def plain_local_score(units: Features, sharpness: float = 20.0, focal_type: str 
 
 
 def products_with(image_units: Tensor) -> Callable[[Tensor], Tensor]:
-    """Gives a function that multiplies text units [C, W, D] by these units [N, R, D], normalised, to [C, W, R, N].
-
-    With the images last, later steps run along whole vectors.
-    """
-    units = F.normalize(image_units, dim=-1).transpose(0, 1)
+    """Gives a function that multiplies text units [C, W, D] by these units [N, R, D], normalised, to [C, W, R, N]."""
+    units = F.normalize(image_units, dim=-1).transpose(0, 1)  # with the images last, later steps run along vectors
     multiply = packed_linear(units.flatten(0, 1))
     return lambda text_units: multiply(text_units).unflatten(-1, units.shape[:2])
 

@@ -75,7 +75,7 @@ def _load(store: Store | None, settings: Flags, *, anew: bool) -> BaseEncoder:
     if store and not backbone and not settings.get("model_path"):
         return load_recorded(store.info().model, None if anew else store.own_model(), settings, anew=anew)
     default = {"backbone": DEFAULT_BACKBONE, "image_size": settings.get("image_size") or DEFAULT_IMAGE_SIZE}
-    return load_model(**settings if backbone or settings.get("model_path") else settings | default)
+    return load_model(**settings | ({} if backbone or settings.get("model_path") else default))
 
 
 def _record_of(model: BaseEncoder) -> ModelRecord:
