@@ -8,7 +8,6 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-import pyarrow.parquet
 from PIL import Image
 
 from tbps.adaptation.captioners import Captioner, usable
@@ -169,6 +168,8 @@ def write_rows(out: Path, rows: Iterator[TextRow]) -> None:
                 first = next(rows)
                 file.write(csv_bytes(chain([list(first)], map(_cells, chain([first], rows)))))
             case _:
+                import pyarrow.parquet
+
                 parts = iter(lambda: list(islice(rows, ROWS_AT_ONCE)), [])
                 pyarrow.parquet.write_table(pyarrow.concat_tables(map(pyarrow.Table.from_pylist, parts)), file)
 
